@@ -1,0 +1,1 @@
+//! The page pool and its prefix cache.

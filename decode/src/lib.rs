@@ -1,0 +1,1 @@
+//! The decode role: admission, preemption and tokens.

@@ -1,0 +1,1 @@
+//! A model's forward pass, written once for every device.

@@ -1,0 +1,172 @@
+//! The operations that a forward pass is made of.
+
+use std::sync::Arc;
+
+use baton_geometry::Weight;
+
+use crate::{Pool, Sample, Step};
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The device cannot run this model or this setting. The text says what and, if it can, what would work.
+    #[error("{0}")]
+    Unsupported(String),
+    #[error("out of memory: {bytes} bytes for {what}")]
+    OutOfMemory { what: &'static str, bytes: usize },
+    #[error("a copy reaches outside the page pool, or its buffer has the wrong length")]
+    BadSpan,
+    /// The driver or a library failed. The device must not be used again.
+    #[error("{0}")]
+    Driver(String),
+}
+
+/// The largest step that a device is asked to run. Scratch memory is sized from it, once.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    pub rows: usize,
+    /// Decodes and chunks together. Never more than `rows`.
+    pub sequences: usize,
+    /// Positions in one sequence.
+    pub context: usize,
+}
+
+/// `down(silu(gate x) * up x)`.
+#[derive(Clone, Debug)]
+pub struct Mlp {
+    pub gate: Weight,
+    pub up: Weight,
+    pub down: Weight,
+}
+
+/// One layer's experts.
+#[derive(Clone, Debug)]
+pub struct Mixture {
+    pub router: Weight,
+    /// Present for [`baton_geometry::Gate::BiasedSigmoid`].
+    pub bias: Option<Weight>,
+    pub routed: Vec<Mlp>,
+    pub shared: Option<Mlp>,
+}
+
+/// A processor, set up for one [`baton_geometry::Geometry`], one cache type and one set of [`Limits`].
+///
+/// A tensor has one row for each row of the step. An operation gives its output the width that it needs, and reads
+/// the leading columns of its inputs unless it says otherwise, so the parts of a stacked projection need no copies.
+/// Attention reads only the valid rows of a page: the others may hold anything, NaN included.
+pub trait Device: Sized + Send + 'static {
+    type Matrix: Send;
+    type Vector: Send;
+    type Mixture: Send;
+    type Tensor: Send;
+    /// A [`Step`] as the operations need it.
+    type Batch;
+
+    /// Stacks the rows of `parts`, which are equally wide, into one matrix.
+    fn load_matrix(&mut self, parts: &[Weight]) -> Result<Self::Matrix>;
+    fn load_vector(&mut self, weight: &Weight) -> Result<Self::Vector>;
+    fn load_mixture(&mut self, mixture: &Mixture) -> Result<Self::Mixture>;
+
+    /// Room for [`Limits::rows`] rows of up to `width` activations.
+    fn tensor(&mut self, width: usize) -> Result<Self::Tensor>;
+
+    /// Makes the page pool. It is called once, before the first step.
+    fn allocate_pool(&mut self, pages: usize) -> Result<Arc<dyn Pool>>;
+
+    /// Runs one step to its end, and returns a sample for each decode.
+    ///
+    /// `forward` must issue the same operations on the same tensors whenever the step has no chunks, because a device
+    /// may record them once and replay them without calling it.
+    fn step(&mut self, step: &Step, forward: impl FnOnce(&mut Self, &Self::Batch) -> Result<()>) -> Result<Vec<Sample>>;
+
+    /// `out` = the rows of `table` that the step's tokens name.
+    fn embed(&mut self, batch: &Self::Batch, table: &Self::Matrix, out: &mut Self::Tensor) -> Result<()>;
+
+    /// `out = RMSNorm(x) * weight`, over as many columns as `weight` has.
+    fn norm(&mut self, batch: &Self::Batch, x: &Self::Tensor, weight: &Self::Vector, out: &mut Self::Tensor)
+    -> Result<()>;
+
+    /// `residual += x`, and then `x = RMSNorm(residual) * weight`.
+    fn add_norm(
+        &mut self,
+        batch: &Self::Batch,
+        residual: &mut Self::Tensor,
+        x: &mut Self::Tensor,
+        weight: &Self::Vector,
+    ) -> Result<()>;
+
+    /// `out = x Wᵀ`.
+    fn linear(&mut self, batch: &Self::Batch, x: &Self::Tensor, w: &Self::Matrix, out: &mut Self::Tensor)
+    -> Result<()>;
+
+    /// `out = silu(gate) * up`, where a row of `gate_up` is `[gate | up]`.
+    fn swiglu(&mut self, batch: &Self::Batch, gate_up: &Self::Tensor, out: &mut Self::Tensor) -> Result<()>;
+
+    /// Routes each row of `x`, and replaces it with the weighted sum of its experts plus the shared MLP.
+    fn mix_experts(&mut self, batch: &Self::Batch, mixture: &Self::Mixture, x: &mut Self::Tensor) -> Result<()>;
+
+    /// Caches the rotated keys and the values of `qkv`, whose rows are `[queries | keys | values]`.
+    fn store_gqa(&mut self, batch: &Self::Batch, layer: usize, qkv: &Self::Tensor) -> Result<()>;
+
+    /// Causal attention over the cache. `queries` are not rotated yet, and may be overwritten.
+    fn attend_gqa(
+        &mut self,
+        batch: &Self::Batch,
+        layer: usize,
+        queries: &mut Self::Tensor,
+        out: &mut Self::Tensor,
+    ) -> Result<()>;
+
+    /// Caches the **last** columns of `projected`, `[latent | rope key]`, normalising the one and rotating the other.
+    fn store_latent(
+        &mut self,
+        batch: &Self::Batch,
+        layer: usize,
+        projected: &Self::Tensor,
+        norm: &Self::Vector,
+    ) -> Result<()>;
+
+    /// Causal MLA over the cache: absorbed for decodes, expanded for chunks. `up` holds each head's key rows and then
+    /// its value rows. `queries` are not rotated yet, and may be overwritten.
+    fn attend_mla(
+        &mut self,
+        batch: &Self::Batch,
+        layer: usize,
+        queries: &mut Self::Tensor,
+        up: &Self::Matrix,
+        out: &mut Self::Tensor,
+    ) -> Result<()>;
+
+    /// Caches the index key of `index`, whose rows are `[key | a weight for each index head]`: LayerNorm, rope and,
+    /// unless the cache is float32, the Hadamard rotation and FP8.
+    fn store_index_key(
+        &mut self,
+        batch: &Self::Batch,
+        layer: usize,
+        index: &Self::Tensor,
+        norm: &Self::Vector,
+        norm_bias: &Self::Vector,
+    ) -> Result<()>;
+
+    /// As [`Device::attend_mla`], but each row attends only to the tokens that the indexer ranks highest for it.
+    fn attend_sparse(
+        &mut self,
+        batch: &Self::Batch,
+        layer: usize,
+        queries: SparseQueries<'_, Self::Tensor>,
+        up: &Self::Matrix,
+        out: &mut Self::Tensor,
+    ) -> Result<()>;
+
+    /// Applies `head` to the decodes' rows of `x`, in float32, and samples each. [`Device::step`] returns the results.
+    fn sample(&mut self, batch: &Self::Batch, x: &Self::Tensor, head: &Self::Matrix) -> Result<()>;
+}
+
+/// The inputs of sparse attention. Neither kind of query is rotated yet, and both may be overwritten.
+pub struct SparseQueries<'a, Tensor> {
+    pub attention: &'a mut Tensor,
+    pub index: &'a mut Tensor,
+    /// What [`Device::store_index_key`] was given, for the weights at the end of each row.
+    pub head_weights: &'a Tensor,
+}

@@ -1,0 +1,14 @@
+//! Device memory and a model's operations, on the CPU and in CUDA.
+//!
+//! The engine writes the forward pass once, against [`Device`]. Transfers reach a device's pages through [`Pool`].
+
+pub mod cpu;
+#[cfg(feature = "cuda")]
+pub mod cuda;
+mod device;
+mod pool;
+mod step;
+
+pub use device::{Device, Error, Limits, Mixture, Mlp, Result, SparseQueries};
+pub use pool::{Pool, checksum};
+pub use step::{Adjustment, Chunk, Decode, MAX_TOP_LOGPROBS, Sample, Sampling, Step};

@@ -1,0 +1,165 @@
+//! What peers say to each other. Every exchange is one stream, and closing it cancels its work.
+//!
+//! Messages are CBOR maps: a reader skips fields that it does not know, so a new field needs only a default.
+
+use baton_pages::{Fingerprint, ModelId, Token};
+use serde::{Deserialize, Serialize};
+
+use crate::{Member, Peer};
+
+/// The first message on a stream.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Request {
+    /// Router to decode worker. Answered with [`Progress`] until `Finished` or `Refused`.
+    Generate(Generate),
+    /// Worker to worker. Answered in the fill protocol.
+    Fill(Fill),
+    /// Router to worker. Answered with a [`Load`] at once, and with another soon after each change.
+    WatchLoad,
+    /// Router to worker. Answered with one [`Status`].
+    Status,
+    /// Worker to a router that holds the directory. The worker is a member while the stream is open.
+    Join(Member),
+}
+
+/// A sequence is its tokens and its parameters, so any decode worker of the same model can carry it on.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Generate {
+    pub model: ModelId,
+    /// The prompt, and then whatever earlier attempts have produced.
+    pub tokens: Vec<Token>,
+    pub prompt_len: usize,
+    pub params: Params,
+    /// Keeps one tenant's cached pages from another's.
+    pub salt: String,
+    /// When the router received the request, in microseconds since the Unix epoch. Older sequences come first.
+    pub arrival_us: u64,
+    /// Where to get the prompt's pages. With none, or if the fill fails, the decode worker computes them itself.
+    pub source: Option<Peer>,
+    /// Whether to refuse with [`Refusal::FillFailed`] instead, so that the router can name another source.
+    pub source_required: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Params {
+    /// Counts from the end of the prompt, as `min_tokens` does. At least 1.
+    pub max_tokens: usize,
+    /// `stop_tokens` cannot be sampled until there are this many.
+    pub min_tokens: usize,
+    /// Each ends the sequence, and is sent as its last token.
+    pub stop_tokens: Vec<Token>,
+    pub temperature: f32,
+    /// 0 keeps every token.
+    pub top_k: usize,
+    pub top_p: f32,
+    pub min_p: f32,
+    pub seed: u64,
+    /// Which of the request's choices this is. Each draws its own random numbers.
+    pub choice: u32,
+    pub presence_penalty: f32,
+    pub frequency_penalty: f32,
+    pub repetition_penalty: f32,
+    pub logit_bias: Vec<(Token, f32)>,
+    /// Alternatives to report with each token.
+    pub top_logprobs: usize,
+}
+
+/// Asks for the KV pages of `tokens`, leaving out the first `skip_pages`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Fill {
+    pub fingerprint: Fingerprint,
+    pub tokens: Vec<Token>,
+    pub skip_pages: usize,
+    pub salt: String,
+    pub arrival_us: u64,
+}
+
+/// A decode worker's replies to [`Generate`]. A stream that ends without `Finished` or `Refused` has failed.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Progress {
+    /// The prompt's pages are in place, and the source is free again. Sent once, before the first token.
+    Started {
+        /// Positions that no worker had to compute.
+        cached_tokens: usize,
+    },
+    Token(Output),
+    Finished(Finish),
+    Refused(Refusal),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Output {
+    /// Counted from the start of the prompt.
+    pub position: usize,
+    pub token: Token,
+    pub logprob: f32,
+    pub top: Vec<(Token, f32)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Finish {
+    Stop,
+    Length,
+}
+
+/// Why a worker will not start, or go on with, a sequence or a fill.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
+pub enum Refusal {
+    /// Worth trying again, here or elsewhere.
+    #[error("the worker's queue is full")]
+    Busy,
+    /// Worth trying again at once, with the tokens so far.
+    #[error("an older sequence needed the pages")]
+    Preempted,
+    /// Worth trying again once the reader has caught up.
+    #[error("its tokens were not being read")]
+    Unread,
+    /// Worth trying again with another source.
+    #[error("the fill failed: {0}")]
+    FillFailed(String),
+    /// Only another worker can serve it.
+    #[error("{0}")]
+    Mismatch(String),
+    /// No worker will serve it.
+    #[error("{0}")]
+    Invalid(String),
+}
+
+/// What a worker is doing for all routers together.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Load {
+    /// Sequences or fills that hold pages.
+    pub running: usize,
+    /// Those that wait for pages.
+    pub waiting: usize,
+    /// Pages that requests and transfers hold. Cached pages are free for the taking.
+    pub pages_in_use: usize,
+    /// Prompt positions that this worker has accepted and not yet computed.
+    pub backlog_tokens: usize,
+}
+
+/// A worker's live state. Counters run from its start.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Status {
+    pub pid: u32,
+    pub device: String,
+    #[serde(flatten)]
+    pub load: Load,
+    pub pages_total: usize,
+    pub pages_cached: usize,
+    pub bytes_per_token: usize,
+    pub tokens_prefilled: u64,
+    pub tokens_generated: u64,
+    pub tokens_drafted: u64,
+    pub drafts_accepted: u64,
+    pub preemptions: u64,
+    pub bytes_received: BytesReceived,
+}
+
+/// KV payload by transport.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BytesReceived {
+    pub quic: u64,
+    pub rdma: u64,
+    pub local: u64,
+}

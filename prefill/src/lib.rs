@@ -1,0 +1,1 @@
+//! The prefill role: admits, orders and chunks fills.

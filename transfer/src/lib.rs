@@ -1,0 +1,1 @@
+//! The fill protocol: moves KV pages between pools by buffer descriptors.
