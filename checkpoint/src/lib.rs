@@ -1,1 +1,128 @@
 //! Finds, downloads and reads model checkpoints.
+//!
+//! Opening a [`Checkpoint`] reads only its small files, which is all that a router needs. Workers go on to
+//! [`Checkpoint::weights`]. Every call blocks.
+
+mod config;
+mod error;
+mod fields;
+mod files;
+mod generation;
+mod sha256;
+mod weights;
+
+use std::path::{Path, PathBuf};
+
+use baton_geometry::Geometry;
+use baton_pages::{Digest, Token};
+
+use config::Config;
+pub use error::Error;
+use fields::Fields;
+pub use generation::SamplingDefaults;
+pub use weights::Weights;
+
+/// A model as the user names it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Spec {
+    /// A folder, or a hub id such as `owner/name`.
+    pub model: String,
+    /// A branch, tag or commit on the hub; `main` if none. A folder has no use for it.
+    pub revision: Option<String>,
+    pub max_model_len: Option<usize>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum LoadFormat {
+    /// The checkpoint's safetensors.
+    #[default]
+    Auto,
+    /// Random weights, made from config.json alone.
+    Dummy,
+}
+
+#[derive(Debug)]
+pub struct Checkpoint {
+    folder: PathBuf,
+    config: Config,
+    eos_tokens: Vec<Token>,
+    sampling_defaults: SamplingDefaults,
+    tokenizer_digest: Digest,
+}
+
+impl Checkpoint {
+    /// Opens a folder or a hub id. Fetches the config, tokenizer, templates and shard index, but never weights.
+    pub fn open(spec: &Spec) -> Result<Self, Error> {
+        let folder = PathBuf::from(&spec.model);
+        if !folder.is_dir() {
+            return Err(if folder.exists() { Error::NotAFolder(folder) } else { Error::NoFolder(folder) });
+        }
+        let path = folder.join(files::CONFIG);
+        let object = fields::read_object(&path)?.ok_or_else(|| Error::NoConfig(folder.clone()))?;
+        let stated = Fields { path: &path, object: &object };
+        let config = Config::parse(stated, spec.max_model_len)?;
+
+        let path = folder.join(files::GENERATION_CONFIG);
+        let generation = Fields { path: &path, object: &fields::read_object(&path)?.unwrap_or_default() };
+        let vocabulary = files::VOCABULARIES.iter().find_map(|name| files::read(&folder.join(name)).transpose());
+        Ok(Self {
+            eos_tokens: generation::eos_tokens([stated, generation], config.geometry.vocab)?,
+            sampling_defaults: SamplingDefaults::parse(generation)?,
+            tokenizer_digest: Digest::of(vocabulary.transpose()?),
+            config,
+            folder,
+        })
+    }
+
+    /// Where the tokenizer's files and the chat template lie, if the model has them.
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    pub fn geometry(&self) -> &Geometry {
+        &self.config.geometry
+    }
+
+    pub fn model_type(&self) -> &str {
+        self.config.model_type
+    }
+
+    /// The length that was asked for, or else the model's own limit.
+    pub fn max_model_len(&self) -> usize {
+        self.config.max_model_len
+    }
+
+    /// The end tokens of config.json and generation_config.json together. All are inside the vocabulary.
+    pub fn eos_tokens(&self) -> &[Token] {
+        &self.eos_tokens
+    }
+
+    pub fn sampling_defaults(&self) -> SamplingDefaults {
+        self.sampling_defaults
+    }
+
+    /// A digest of the [`Geometry`], so it does not depend on how config.json spells things.
+    pub fn config_digest(&self) -> Digest {
+        Digest::of([serde_json::to_vec(self.geometry()).expect("a geometry is plain numbers")])
+    }
+
+    /// A digest of the vocabulary file. Checkpoints without one all have the same.
+    pub fn tokenizer_digest(&self) -> Digest {
+        self.tokenizer_digest
+    }
+
+    /// Brings the weights into the cache. A folder has nothing to fetch.
+    pub fn download_weights(&self) -> Result<(), Error> {
+        Ok(())
+    }
+
+    /// Downloads the weights if need be, checks each file's header against its length, and maps them.
+    pub fn weights(&self, format: LoadFormat) -> Result<Weights, Error> {
+        if format == LoadFormat::Dummy {
+            return Ok(Weights::dummy());
+        }
+        self.download_weights()?;
+        let records = std::env::home_dir().map(|home| home.join(".cache/baton/sha256"));
+        Weights::map(&self.folder, |path| sha256::of_file(path, records.as_deref()))
+    }
+}

@@ -1,0 +1,46 @@
+//! What a checkpoint says about generating: where to stop, and how to sample.
+
+use baton_pages::Token;
+
+use crate::Error;
+use crate::fields::{self, Fields};
+
+/// The sampling settings of generation_config.json, for requests that give none.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct SamplingDefaults {
+    pub temperature: Option<f32>,
+    pub top_p: Option<f32>,
+    pub min_p: Option<f32>,
+    pub repetition_penalty: Option<f32>,
+    /// Never 0: a file that turns the limit off gives `None`.
+    pub top_k: Option<usize>,
+}
+
+impl SamplingDefaults {
+    pub(crate) fn parse(generation: Fields) -> Result<Self, Error> {
+        let probability =
+            |key| generation.parse(key, "from 0 to 1", |value| value.as_f64().filter(|p| (0.0..=1.0).contains(p)));
+        let top_k = generation.parse("top_k", "a whole number", fields::whole)?;
+        Ok(Self {
+            temperature: generation.magnitude("temperature")?.map(|value| value as f32),
+            top_p: probability("top_p")?.map(|value| value as f32),
+            min_p: probability("min_p")?.map(|value| value as f32),
+            repetition_penalty: generation.positive("repetition_penalty")?.map(|value| value as f32),
+            top_k: top_k.filter(|&k| k > 0).map(|k| k as usize),
+        })
+    }
+}
+
+/// The end tokens of both files, in order of id. One outside the vocabulary can never be sampled, and is left out.
+pub(crate) fn eos_tokens(files: [Fields; 2], vocab: usize) -> Result<Vec<Token>, Error> {
+    let mut tokens = Vec::new();
+    for file in files {
+        let ids: Option<Vec<i64>> = file.parse("eos_token_id", "a token id or a list of them", |value| {
+            value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice).iter().map(fields::whole).collect()
+        })?;
+        tokens.extend(ids.into_iter().flatten().filter(|id| (0..vocab as i64).contains(id)).map(|id| id as Token));
+    }
+    tokens.sort_unstable();
+    tokens.dedup();
+    Ok(tokens)
+}

@@ -1,0 +1,82 @@
+//! Finds a checkpoint's safetensors files and maps them.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+
+use bytes::Bytes;
+use safetensors::tensor::Metadata;
+
+use crate::fields::{self, Fields};
+use crate::{Error, files};
+
+/// The format's own limit.
+const HEADER_BYTES_MAX: u64 = 100_000_000;
+const OTHER_FORMATS: [&str; 4] = ["bin", "pt", "pth", "gguf"];
+
+/// The files that hold the weights. As in transformers, a single file wins over an index.
+pub(crate) fn names(folder: &Path) -> Result<BTreeSet<String>, Error> {
+    if files::open(&folder.join(files::WEIGHTS))?.is_some() {
+        return Ok([files::WEIGHTS.to_owned()].into());
+    }
+    let path = folder.join(files::SHARD_INDEX);
+    let Some(object) = fields::read_object(&path)? else { return Err(no_weights(folder)) };
+    let index = Fields { path: &path, object: &object };
+    let map = index.nested("weight_map")?.ok_or_else(|| index.error("weight_map is missing or empty"))?;
+    let name = |file: &serde_json::Value| match file.as_str() {
+        Some(name) if files::stays_inside(name) => Ok(name.to_owned()),
+        _ => Err(index.error(format!("the shard {file} is not a file inside the model's folder"))),
+    };
+    map.object.values().map(name).collect()
+}
+
+fn no_weights(folder: &Path) -> Error {
+    let paths = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+    let others = paths.filter(|path| OTHER_FORMATS.iter().any(|format| path.extension() == Some(format.as_ref())));
+    match others.min().as_deref().and_then(Path::file_name) {
+        Some(name) => Error::NotSafetensors(folder.to_owned(), name.to_string_lossy().into_owned()),
+        None => Error::NoWeights(folder.display().to_string()),
+    }
+}
+
+/// One mapped file, whose header agrees with its length.
+pub(super) struct Shard {
+    pub(super) path: PathBuf,
+    pub(super) header: Metadata,
+    /// What follows the header. Tensors' offsets count from here.
+    pub(super) data: Bytes,
+}
+
+impl Shard {
+    pub(super) fn open(path: PathBuf) -> Result<Self, Error> {
+        let damaged = |problem: String| Error::invalid(&path, format!("{problem}; copy or download the file again"));
+        let file = files::open(&path)?.ok_or_else(|| damaged("listed in the shard index, but missing".into()))?;
+        let content = map(&file).map_err(Error::io(&path))?;
+        files::refuse_lfs_pointer(&path, &content)?;
+        let length = content.len();
+        let truncated = || damaged(format!("truncated: its {length} bytes end inside the safetensors header"));
+
+        let (header_bytes, rest) = content.split_first_chunk().ok_or_else(truncated)?;
+        let header_bytes = u64::from_le_bytes(*header_bytes);
+        if header_bytes > HEADER_BYTES_MAX {
+            return Err(damaged("corrupt, or not in the safetensors format".into()));
+        }
+        let (header, data) = rest.split_at_checked(header_bytes as usize).ok_or_else(truncated)?;
+        // Parsing also checks that the tensors tile the data, and that each is as long as its shape says.
+        let header: Metadata =
+            serde_json::from_slice(header).map_err(|cause| damaged(format!("corrupt safetensors header: {cause}")))?;
+        if data.len() != header.data_len() {
+            let state = if data.len() < header.data_len() { "truncated" } else { "corrupt" };
+            let (found, expected) = (data.len(), header.data_len());
+            return Err(damaged(format!("{state}: it has {found} bytes of tensors, and its header lists {expected}")));
+        }
+        Ok(Self { data: content.slice_ref(data), header, path })
+    }
+}
+
+#[allow(unsafe_code)]
+fn map(file: &File) -> std::io::Result<Bytes> {
+    // SAFETY: sound while nobody rewrites the file in place. Downloads only ever rename finished files into the
+    // cache, and the manual asks the same of a model's folder.
+    unsafe { memmap2::Mmap::map(file) }.map(Bytes::from_owner)
+}
