@@ -1,9 +1,28 @@
 //! Messages, QUIC links and the directory of workers.
+//!
+//! Every process binds one [`Endpoint`]. It opens a [`Stream`] to a [`Peer`] with a [`Request`], and both ends of
+//! the link under it have proved the mesh [`Secret`]. Routers learn who the peers are from the [`directory`].
 
+pub mod directory;
+pub mod http;
+
+mod endpoint;
+mod error;
+mod inbound;
 mod member;
 mod message;
+mod outbound;
+mod quic;
+mod secret;
+mod stream;
+mod system;
+mod tls;
 
+pub use directory::Members;
+pub use endpoint::{Endpoint, EndpointConfig};
+pub use error::{BindError, LinkError};
 pub use member::{BootId, Limits, Member, Peer, Role};
-pub use message::{
-    BytesReceived, Fill, Finish, Generate, Load, Output, Params, Progress, Refusal, Request, Status,
-};
+pub use message::{BytesReceived, Fill, Finish, Generate, Load, Output, Params, Progress, Refusal, Request, Status};
+pub use secret::{Secret, SecretError};
+pub use stream::{MESSAGE_BYTES_MAX, Receiver, Sender, Stream};
+pub use system::{now_us, random_u64};

@@ -1,0 +1,147 @@
+//! A process's door to the mesh: one UDP socket that both dials and accepts.
+
+use std::net::{IpAddr, SocketAddr};
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fmt, io};
+
+use quinn::{Connection, VarInt};
+use tokio::time::timeout;
+
+use crate::inbound::Inbound;
+use crate::outbound::{Dialler, Links};
+use crate::stream::Deliveries;
+use crate::{BindError, BootId, LinkError, Peer, Request, Secret, Stream, quic, random_u64};
+
+/// Anything shorter would keep a core busy with keep-alives, and anything longer is a mistaken unit.
+pub(crate) const PEER_TIMEOUTS: RangeInclusive<Duration> = Duration::from_millis(10)..=Duration::from_secs(86_400);
+/// How long closing waits for finished streams to arrive, and then again for peers to be told.
+const CLOSE_WAIT: Duration = Duration::from_millis(500);
+
+#[derive(Clone, Debug)]
+pub struct EndpointConfig {
+    pub bind: SocketAddr,
+    /// The address that peers dial, if it is not the bound one. A wildcard bind needs it.
+    pub advertise: Option<IpAddr>,
+    pub secret: Secret,
+    /// How long a peer may be silent before it counts as dead. Keep-alives cover any wait for work.
+    pub peer_timeout: Duration,
+}
+
+impl EndpointConfig {
+    fn advertised_ip(&self) -> Result<IpAddr, BindError> {
+        let bind = self.bind.ip().to_canonical();
+        let advertise = self.advertise.unwrap_or(bind).to_canonical();
+        let dual_stack = bind.is_ipv6() && bind.is_unspecified();
+        if advertise.is_unspecified() {
+            Err(BindError::Wildcard(advertise))
+        } else if advertise.is_ipv4() != bind.is_ipv4() && !dual_stack {
+            Err(BindError::Family { bind, advertise })
+        } else {
+            Ok(advertise)
+        }
+    }
+}
+
+/// Dropping the last clone closes every link, and with them every stream.
+#[derive(Clone)]
+pub struct Endpoint(Arc<Shared>);
+
+struct Shared {
+    peer: Peer,
+    quic: quinn::Endpoint,
+    peer_timeout: Duration,
+    dialler: Dialler,
+    links: Links,
+    inbound: Inbound,
+    deliveries: Deliveries,
+}
+
+impl Endpoint {
+    /// Binds the socket and draws a boot id. Must be called in a tokio runtime.
+    pub fn bind(config: EndpointConfig) -> Result<Self, BindError> {
+        let EndpointConfig { bind, peer_timeout, .. } = config;
+        if !PEER_TIMEOUTS.contains(&peer_timeout) {
+            return Err(BindError::PeerTimeout { found: peer_timeout });
+        }
+        let ip = config.advertised_ip()?;
+        let failed = |cause: io::Error| match cause.kind() {
+            io::ErrorKind::AddrInUse => BindError::InUse(bind),
+            _ => BindError::Socket { address: bind, cause },
+        };
+        let socket = quic::socket(bind).map_err(failed)?;
+        let address = SocketAddr::new(ip, socket.local_addr().map_err(failed)?.port());
+        let quic = quic::endpoint(socket, address, &config.secret, peer_timeout).map_err(failed)?;
+
+        let peer = Peer { boot: BootId(random_u64()), address };
+        let deliveries = Deliveries::new();
+        let dialler = Dialler { quic: quic.clone(), peer_timeout, on_loopback: bind.ip().is_loopback() };
+        let inbound = Inbound::start(quic.clone(), peer.boot, deliveries.clone());
+        Ok(Self(Arc::new(Shared { peer, quic, peer_timeout, dialler, links: Links::default(), inbound, deliveries })))
+    }
+
+    /// What others need to reach this process.
+    pub fn peer(&self) -> Peer {
+        self.0.peer
+    }
+
+    /// Opens a stream and sends `request`, dialling first if there is no live link to `peer`.
+    ///
+    /// A peer that has only just died shows as an error on the stream rather than here.
+    pub async fn open(&self, peer: Peer, request: &Request) -> Result<Stream, LinkError> {
+        let link = self.0.links.get(peer, &self.0.dialler).await?;
+        self.open_on(&link, request).await
+    }
+
+    /// The next stream that a peer has opened, or `None` once the endpoint is closed. Cancel-safe.
+    pub async fn accept(&self) -> Option<(Request, Stream)> {
+        self.0.inbound.next().await
+    }
+
+    /// Lets finished streams arrive, then ends every link and tells the peers. Takes at most a second.
+    pub async fn close(&self) {
+        timeout(CLOSE_WAIT, self.0.deliveries.done()).await.ok();
+        self.0.close();
+        timeout(CLOSE_WAIT, self.0.quic.wait_idle()).await.ok();
+    }
+
+    pub(crate) async fn closed(&self) {
+        self.0.inbound.stopped().await;
+    }
+
+    /// A link of the caller's own to whichever process is at `address`. It lasts as long as its streams.
+    pub(crate) async fn dial(&self, address: SocketAddr) -> Result<Connection, LinkError> {
+        self.0.dialler.dial(address).await.map(|(link, _)| link)
+    }
+
+    pub(crate) async fn open_on(&self, link: &Connection, request: &Request) -> Result<Stream, LinkError> {
+        let address = link.remote_address();
+        let halves = timeout(self.0.peer_timeout, link.open_bi())
+            .await
+            .map_err(|_| LinkError::Crowded(address))?
+            .map_err(|error| LinkError::lost(address, error))?;
+        let mut stream = Stream::new(halves, address, self.0.deliveries.clone());
+        stream.sender.send(request).await?;
+        Ok(stream)
+    }
+}
+
+impl fmt::Debug for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Endpoint").field(&self.0.peer).finish()
+    }
+}
+
+impl Shared {
+    fn close(&self) {
+        self.inbound.stop();
+        self.quic.close(VarInt::default(), b"");
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        self.close();
+    }
+}

@@ -1,0 +1,109 @@
+//! quinn, set up for a data centre rather than for the internet.
+
+use std::io;
+use std::net::{SocketAddr, UdpSocket};
+use std::sync::Arc;
+use std::time::Duration;
+
+use quinn::congestion::CubicConfig;
+use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
+use quinn::{MtuDiscoveryConfig, TransportConfig, VarInt};
+use quinn_proto::HashedConnectionIdGenerator;
+use ring::hmac;
+use socket2::{Domain, Socket, Type};
+
+use crate::Secret;
+use crate::tls::MeshKey;
+
+/// Open streams on one link: one for each sequence or fill that a peer has here.
+pub(crate) const STREAMS_MAX: u32 = 8192;
+/// Unread bytes on one stream. quinn closes a link when a stream has over 1,024 gaps, and this many bytes in the
+/// smallest packets cannot have that many even if every other one is lost.
+const STREAM_WINDOW_BYTES: u32 = 2 << 20;
+/// quinn hands the kernel ten packets at once, and together they must stay under UDP's 64 KiB.
+const PACKET_BYTES_MAX: u16 = 6500;
+/// Asked for in each direction. The kernel grants no more than `net.core.rmem_max` and `net.core.wmem_max`.
+const SOCKET_BUFFER_BYTES: usize = 8 << 20;
+/// Lets a short fill on a new link cross without waiting for slow start, yet fits the default socket buffer.
+const INITIAL_WINDOW_BYTES: u64 = 128 << 10;
+/// Sets how soon a lost handshake packet is sent again.
+const INITIAL_RTT: Duration = Duration::from_millis(5);
+/// A burst of loss can pass for a shrunken MTU. This is how long packets then stay small.
+const MTU_COOLDOWN: Duration = Duration::from_secs(2);
+/// Several in a row must be lost before a live peer is taken for dead.
+const KEEP_ALIVES_PER_TIMEOUT: u32 = 5;
+/// A restarted process has many old links to reset, and each reset is smaller than the packet that caused it.
+const RESET_INTERVAL: Duration = Duration::from_millis(1);
+
+pub(crate) fn socket(address: SocketAddr) -> io::Result<UdpSocket> {
+    let socket = Socket::new(Domain::for_address(address), Type::DGRAM, None)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    // Some systems refuse a large buffer where Linux caps it. A small one is slower but works.
+    socket.set_recv_buffer_size(SOCKET_BUFFER_BYTES).ok();
+    socket.set_send_buffer_size(SOCKET_BUFFER_BYTES).ok();
+    socket.bind(&address.into())?;
+    Ok(socket.into())
+}
+
+pub(crate) fn endpoint(
+    socket: UdpSocket,
+    advertised: SocketAddr,
+    secret: &Secret,
+    peer_timeout: Duration,
+) -> io::Result<quinn::Endpoint> {
+    let key = MeshKey::new(secret);
+
+    // Requests travel from the dialler, and the other end opens only the stream that names its boot id.
+    let tls = QuicServerConfig::try_from(key.server()).map_err(io::Error::other)?;
+    let mut server = quinn::ServerConfig::with_crypto(Arc::new(tls));
+    server.transport_config(transport(peer_timeout, STREAMS_MAX, 0));
+    let tls = QuicClientConfig::try_from(key.client()).map_err(io::Error::other)?;
+    let mut client = quinn::ClientConfig::new(Arc::new(tls));
+    client.transport_config(transport(peer_timeout, 0, 1));
+
+    let config = endpoint_config(advertised, secret);
+    let mut endpoint = quinn::Endpoint::new(config, Some(server), socket, Arc::new(quinn::TokioRuntime))?;
+    endpoint.set_default_client_config(client);
+    Ok(endpoint)
+}
+
+/// Both keys outlive the process, so its successor at the same address resets old links at their first packet. They
+/// differ between addresses, or one member could be made to reset another's links (RFC 9000, section 21.11).
+fn endpoint_config(address: SocketAddr, secret: &Secret) -> quinn::EndpointConfig {
+    let reset_key = hmac::Key::new(hmac::HMAC_SHA256, &secret.derive(&format!("stateless reset at {address}")));
+    let id_key = secret.derive(&format!("connection ids at {address}"));
+    let id_key = u64::from_le_bytes(std::array::from_fn(|index| id_key[index]));
+
+    let mut config = quinn::EndpointConfig::new(Arc::new(reset_key));
+    config
+        .cid_generator(move || Box::new(HashedConnectionIdGenerator::from_key(id_key)))
+        .min_reset_interval(RESET_INTERVAL)
+        .max_udp_payload_size(PACKET_BYTES_MAX)
+        .expect("QUIC allows packets of this size");
+    config
+}
+
+fn transport(peer_timeout: Duration, two_way_streams: u32, one_way_streams: u32) -> Arc<TransportConfig> {
+    let mut mtu = MtuDiscoveryConfig::default();
+    mtu.upper_bound(PACKET_BYTES_MAX).black_hole_cooldown(MTU_COOLDOWN);
+    let mut congestion = CubicConfig::default();
+    congestion.initial_window(INITIAL_WINDOW_BYTES);
+
+    let mut config = TransportConfig::default();
+    config
+        .max_idle_timeout(Some(peer_timeout.try_into().expect("`Endpoint::bind` has checked the timeout")))
+        .keep_alive_interval(Some(peer_timeout / KEEP_ALIVES_PER_TIMEOUT))
+        .max_concurrent_bidi_streams(two_way_streams.into())
+        .max_concurrent_uni_streams(one_way_streams.into())
+        .stream_receive_window(STREAM_WINDOW_BYTES.into())
+        // Only the streams' own windows bound a link. Stalled or bulk streams could use up a shared one.
+        .receive_window(VarInt::MAX)
+        .send_window(u64::from(STREAMS_MAX) * u64::from(STREAM_WINDOW_BYTES))
+        .datagram_receive_buffer_size(None)
+        .initial_rtt(INITIAL_RTT)
+        .mtu_discovery_config(Some(mtu))
+        .congestion_controller_factory(Arc::new(congestion));
+    Arc::new(config)
+}
