@@ -1,6 +1,8 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
+use crate::HubError;
+
 /// Why a checkpoint cannot be used. The text is the whole message.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -10,6 +12,8 @@ pub enum Error {
     NotAFolder(PathBuf),
     #[error("{0} has no config.json, so it is not a model in the Hugging Face format")]
     NoConfig(PathBuf),
+    #[error(transparent)]
+    Hub(#[from] HubError),
     #[error("{path}: {cause}")]
     Io { path: PathBuf, cause: io::Error },
     /// A file is corrupt, or describes something that Baton cannot run correctly.

@@ -4,10 +4,13 @@
 //! [`Checkpoint::weights`]. Every call blocks.
 
 mod config;
+mod environment;
 mod error;
 mod fields;
 mod files;
 mod generation;
+mod hub;
+mod parallel;
 mod sha256;
 mod weights;
 
@@ -17,9 +20,12 @@ use baton_geometry::Geometry;
 use baton_pages::{Digest, Token};
 
 use config::Config;
+use environment::Environment;
 pub use error::Error;
 use fields::Fields;
 pub use generation::SamplingDefaults;
+pub use hub::HubError;
+use hub::Snapshot;
 pub use weights::Weights;
 
 /// A model as the user names it.
@@ -44,6 +50,9 @@ pub enum LoadFormat {
 #[derive(Debug)]
 pub struct Checkpoint {
     folder: PathBuf,
+    /// `None` for a folder of the user's.
+    snapshot: Option<Snapshot>,
+    hash_records: PathBuf,
     config: Config,
     eos_tokens: Vec<Token>,
     sampling_defaults: SamplingDefaults,
@@ -53,10 +62,21 @@ pub struct Checkpoint {
 impl Checkpoint {
     /// Opens a folder or a hub id. Fetches the config, tokenizer, templates and shard index, but never weights.
     pub fn open(spec: &Spec) -> Result<Self, Error> {
-        let folder = PathBuf::from(&spec.model);
-        if !folder.is_dir() {
-            return Err(if folder.exists() { Error::NotAFolder(folder) } else { Error::NoFolder(folder) });
-        }
+        Self::open_in(spec, &Environment::of_process())
+    }
+
+    fn open_in(spec: &Spec, environment: &Environment) -> Result<Self, Error> {
+        let path = PathBuf::from(&spec.model);
+        let (folder, snapshot) = match path.metadata() {
+            Ok(found) if found.is_dir() => (path, None),
+            Ok(_) => return Err(Error::NotAFolder(path)),
+            Err(_) if hub::is_id(&spec.model) => {
+                let snapshot = Snapshot::open(&spec.model, spec.revision.as_deref().unwrap_or("main"), environment)?;
+                (snapshot.folder(), Some(snapshot))
+            }
+            Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => return Err(Error::NoFolder(path)),
+            Err(cause) => return Err(Error::Io { path, cause }),
+        };
         let path = folder.join(files::CONFIG);
         let object = fields::read_object(&path)?.ok_or_else(|| Error::NoConfig(folder.clone()))?;
         let stated = Fields { path: &path, object: &object };
@@ -69,8 +89,10 @@ impl Checkpoint {
             eos_tokens: generation::eos_tokens([stated, generation], config.geometry.vocab)?,
             sampling_defaults: SamplingDefaults::parse(generation)?,
             tokenizer_digest: Digest::of(vocabulary.transpose()?),
+            hash_records: environment.hash_records.clone(),
             config,
             folder,
+            snapshot,
         })
     }
 
@@ -113,7 +135,7 @@ impl Checkpoint {
 
     /// Brings the weights into the cache. A folder has nothing to fetch.
     pub fn download_weights(&self) -> Result<(), Error> {
-        Ok(())
+        self.snapshot.as_ref().map_or(Ok(()), Snapshot::fetch_weights)
     }
 
     /// Downloads the weights if need be, checks each file's header against its length, and maps them.
@@ -122,7 +144,9 @@ impl Checkpoint {
             return Ok(Weights::dummy());
         }
         self.download_weights()?;
-        let records = std::env::home_dir().map(|home| home.join(".cache/baton/sha256"));
-        Weights::map(&self.folder, |path| sha256::of_file(path, records.as_deref()))
+        Weights::map(&self.folder, |path| {
+            let listed = self.snapshot.as_ref().and_then(|snapshot| snapshot.sha256(path));
+            listed.map_or_else(|| sha256::of_file(path, &self.hash_records), Ok)
+        })
     }
 }

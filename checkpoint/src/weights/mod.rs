@@ -9,9 +9,12 @@ use std::path::{Path, PathBuf};
 use baton_geometry::{Dtype, Values, Weight};
 use baton_pages::Digest;
 
-use crate::Error;
-use crate::sha256::{self, Sha256};
+use crate::sha256::Sha256;
+use crate::{Error, parallel};
 use shard::Shard;
+
+/// Enough to keep up with a fast disk.
+const HASHING_THREADS: usize = 8;
 
 /// Mapped or dummy weights. A [`Weight`] keeps its file mapped after this is dropped.
 pub struct Weights {
@@ -45,7 +48,7 @@ impl Weights {
             }
         }
         // No tensor is in two files, so neither the files' names nor their order can change a result.
-        let mut hashes = sha256::in_parallel(&paths, hash)?;
+        let mut hashes = parallel::map(&paths, HASHING_THREADS, |path| hash(path))?;
         hashes.sort_unstable();
         let digest = Digest::of(hashes.iter().map(Sha256::as_str));
         Ok(Self { digest, stored: Some(Stored { folder: folder.to_owned(), shards, shard_of }) })

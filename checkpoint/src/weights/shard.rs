@@ -49,8 +49,10 @@ pub(super) struct Shard {
 
 impl Shard {
     pub(super) fn open(path: PathBuf) -> Result<Self, Error> {
-        let damaged = |problem: String| Error::invalid(&path, format!("{problem}; copy or download the file again"));
-        let file = files::open(&path)?.ok_or_else(|| damaged("listed in the shard index, but missing".into()))?;
+        let damaged =
+            |problem: String| Error::invalid(&path, format!("{problem}; delete it, and copy or download it again"));
+        let file =
+            files::open(&path)?.ok_or_else(|| Error::invalid(&path, "listed in the shard index, but missing"))?;
         let content = map(&file).map_err(Error::io(&path))?;
         files::refuse_lfs_pointer(&path, &content)?;
         let length = content.len();
