@@ -1,1 +1,113 @@
-//! The OpenAI-compatible API, tokenizing and placement.
+//! The front of the mesh: OpenAI's API on one side, streams to decode workers on the other.
+//!
+//! A request is validated and tokenized once (`api`, `text`) and becomes a sequence for each choice. A sequence waits
+//! for workers (`placement`, driven by `dispatch`) and outlives any of them (`sequence`). Its tokens become text in
+//! `choice`.
+
+mod api;
+mod choice;
+mod dispatch;
+mod placement;
+mod sequence;
+mod status;
+mod text;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use baton_checkpoint::Checkpoint;
+use baton_mesh::{Endpoint, Members, now_us};
+use tokio::sync::Semaphore;
+use tokio::task::JoinSet;
+
+use crate::dispatch::Dispatcher;
+use crate::placement::{Identity, Placement};
+pub use crate::status::{MeshStatus, Mismatch, WorkerState, WorkerStatus};
+use crate::text::Model;
+
+/// Requests that are parsed, rendered and tokenized at once. A long prompt takes a core and much memory.
+const PREPARING_MAX: usize = 4;
+
+pub struct Config {
+    pub served_model_name: String,
+    /// Guards every route but `/health` and `/ready`.
+    pub api_key: Option<String>,
+    pub without_prefill: WithoutPrefill,
+    /// `/ready` first waits, once, for this many workers of each role.
+    pub expected_prefill: usize,
+    pub expected_decode: usize,
+}
+
+/// What happens to a prompt that no prefill worker can take.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WithoutPrefill {
+    /// The decode worker computes it.
+    Local,
+    /// It waits for one, for a limited time.
+    Wait,
+}
+
+/// A tokenizer file or a chat template that cannot be used.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot load {}: {cause}", path.display())]
+pub struct StartError {
+    path: PathBuf,
+    cause: String,
+}
+
+pub struct Router(Arc<Service>);
+
+/// What the handlers share.
+struct Service {
+    config: Config,
+    model: Model,
+    identity: Identity,
+    endpoint: Endpoint,
+    members: Members,
+    dispatcher: Arc<Dispatcher>,
+    preparing: Arc<Semaphore>,
+    started_s: u64,
+    /// Dropping this stops following the workers.
+    _background: JoinSet<()>,
+}
+
+impl Router {
+    /// Loads the tokenizer and the chat template, and starts to follow `members`. Needs a tokio runtime.
+    pub fn new(
+        config: Config,
+        checkpoint: &Checkpoint,
+        endpoint: Endpoint,
+        members: Members,
+    ) -> Result<Self, StartError> {
+        let model = Model::load(checkpoint)?;
+        let identity = Identity { tokenizer: checkpoint.tokenizer_digest(), config: checkpoint.config_digest() };
+        let placement =
+            Placement::new(identity, config.without_prefill).expecting(config.expected_prefill, config.expected_decode);
+        let dispatcher = Arc::new(Dispatcher::new(placement));
+        let mut background = JoinSet::new();
+        background.spawn(dispatcher.clone().follow(endpoint.clone(), members.clone()));
+        Ok(Self(Arc::new(Service {
+            config,
+            model,
+            identity,
+            endpoint,
+            members,
+            dispatcher,
+            preparing: Arc::new(Semaphore::new(PREPARING_MAX)),
+            started_s: now_us() / 1_000_000,
+            _background: background,
+        })))
+    }
+
+    /// The HTTP routes. They keep the router alive.
+    pub fn app(&self) -> axum::Router {
+        api::routes(self.0.clone())
+    }
+}
+
+impl Service {
+    /// The longest sequence that the mesh takes at present.
+    fn max_model_len(&self) -> usize {
+        self.dispatcher.longest_sequence().unwrap_or(usize::MAX).min(self.model.max_model_len)
+    }
+}

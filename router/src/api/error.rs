@@ -1,0 +1,80 @@
+//! Every error, in OpenAI's shape.
+
+use std::fmt::Display;
+
+use axum::http::{HeaderValue, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use serde_json::{Value, json};
+
+use super::json_response;
+use crate::dispatch::QueueFull;
+use crate::placement::Unplaced;
+use crate::sequence::Failure;
+
+#[derive(Debug)]
+pub(super) struct ApiError {
+    status: StatusCode,
+    message: String,
+    param: Option<String>,
+    code: Option<&'static str>,
+}
+
+impl ApiError {
+    pub(super) fn new(status: StatusCode, message: impl Display) -> Self {
+        Self { status, message: message.to_string(), param: None, code: None }
+    }
+
+    /// A 400 whose message starts with the field's name, and goes on with `problem`.
+    pub(super) fn field(name: &str, problem: impl Display) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, format_args!("`{name}` {problem}")).param(name)
+    }
+
+    pub(super) fn param(self, name: &str) -> Self {
+        Self { param: Some(name.to_owned()), ..self }
+    }
+
+    pub(super) fn code(self, code: &'static str) -> Self {
+        Self { code: Some(code), ..self }
+    }
+
+    pub(super) fn body(&self) -> Value {
+        let kind = match self.status {
+            StatusCode::UNAUTHORIZED => "authentication_error",
+            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
+            status if status.is_server_error() => "server_error",
+            _ => "invalid_request_error",
+        };
+        json!({"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}})
+    }
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        let mut response = (self.status, json_response(&self.body())).into_response();
+        let (name, value) = match self.status {
+            StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => (header::RETRY_AFTER, "1"),
+            StatusCode::UNAUTHORIZED => (header::WWW_AUTHENTICATE, "Bearer"),
+            _ => return response,
+        };
+        response.headers_mut().insert(name, HeaderValue::from_static(value));
+        response
+    }
+}
+
+impl From<QueueFull> for ApiError {
+    fn from(full: QueueFull) -> Self {
+        Self::new(StatusCode::TOO_MANY_REQUESTS, full).code("queue_full")
+    }
+}
+
+impl From<Failure> for ApiError {
+    fn from(failure: Failure) -> Self {
+        let (status, code) = match failure {
+            Failure::Unplaced(Unplaced::TooLong { .. }) => (StatusCode::BAD_REQUEST, "context_length_exceeded"),
+            Failure::Unplaced(_) => (StatusCode::SERVICE_UNAVAILABLE, "no_worker"),
+            Failure::Invalid(_) => (StatusCode::BAD_REQUEST, "refused_by_worker"),
+            Failure::Exhausted { .. } => (StatusCode::BAD_GATEWAY, "worker_failed"),
+        };
+        Self::new(status, failure).code(code)
+    }
+}

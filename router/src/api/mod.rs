@@ -1,0 +1,176 @@
+//! The HTTP routes, and what they all share: the key, the body's limits and the way off the async threads.
+
+mod conversation;
+mod error;
+mod fields;
+mod options;
+mod request;
+mod respond;
+mod shapes;
+mod tokens;
+mod unsupported;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::extract::{Path, Request, State};
+use axum::http::{Method, StatusCode, Uri, header};
+use axum::middleware::{self, Next};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use baton_mesh::now_us;
+use baton_pages::Digest;
+use futures_util::StreamExt;
+use serde::Serialize;
+use serde_json::{Value, json};
+use subtle::ConstantTimeEq;
+use tokio::time::timeout;
+
+use self::error::ApiError;
+use self::fields::Fields;
+use crate::{Service, status};
+
+/// Room for a million token ids.
+const BODY_BYTES_MAX: usize = 8 << 20;
+/// How long a client has to send its body.
+const BODY_PATIENCE: Duration = Duration::from_secs(60);
+
+type Shared = State<Arc<Service>>;
+type Answer = Result<Response, ApiError>;
+
+pub(crate) fn routes(service: Arc<Service>) -> axum::Router {
+    axum::Router::new()
+        .route("/v1/chat/completions", post(async |State(s), body| generate(s, body, request::chat).await))
+        .route("/v1/completions", post(async |State(s), body| generate(s, body, request::completion).await))
+        .route("/tokenize", post(async |State(s), body| prepare(&s, body, tokens::tokenize).await))
+        .route("/detokenize", post(async |State(s), body| prepare(&s, body, tokens::detokenize).await))
+        .route("/v1/models", get(models))
+        .route("/v1/models/{*name}", get(model))
+        .route("/status", get(mesh_status))
+        .route("/health", get(async || json_response(&json!({"status": "ok"}))))
+        .route("/ready", get(ready))
+        .fallback(async |uri: Uri| ApiError::new(StatusCode::NOT_FOUND, format!("there is no route {}", uri.path())))
+        .method_not_allowed_fallback(async |method: Method, uri: Uri| {
+            ApiError::new(StatusCode::METHOD_NOT_ALLOWED, format!("{} does not take {method}", uri.path()))
+        })
+        .layer(middleware::from_fn_with_state(service.clone(), authorize))
+        .with_state(service)
+}
+
+async fn authorize(State(service): Shared, request: Request, next: Next) -> Answer {
+    if let Some(key) = &service.config.api_key
+        && !matches!(request.uri().path(), "/health" | "/ready")
+    {
+        let header = request.headers().get(header::AUTHORIZATION).map_or(&[][..], |value| value.as_bytes());
+        let (scheme, offered) = header.split_at_checked("bearer ".len()).unwrap_or_default();
+        // Digests have one length, so the time taken does not tell the key's.
+        let [offered, key] = [offered.trim_ascii(), key.as_bytes()].map(|text| Digest::of([text]));
+        if !(scheme.eq_ignore_ascii_case(b"bearer ") && bool::from(offered.as_bytes().ct_eq(key.as_bytes()))) {
+            let message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`";
+            return Err(ApiError::new(StatusCode::UNAUTHORIZED, message).code("invalid_api_key"));
+        }
+    }
+    Ok(next.run(request).await)
+}
+
+/// Makes something of a request's fields. It may take seconds.
+type Reader<T> = fn(&Service, &Fields) -> Result<T, ApiError>;
+
+async fn generate(service: Arc<Service>, body: Body, read: Reader<request::Generation>) -> Answer {
+    let arrival_us = now_us();
+    let generation = prepare(&service, body, read).await?;
+    respond::generate(&service, generation, arrival_us).await
+}
+
+async fn prepare<T: Send + 'static>(service: &Arc<Service>, body: Body, read: Reader<T>) -> Result<T, ApiError> {
+    let late = || format!("the body did not arrive within {} s", BODY_PATIENCE.as_secs());
+    let body = timeout(BODY_PATIENCE, read_body(body)).await;
+    let body = body.map_err(|_| ApiError::new(StatusCode::REQUEST_TIMEOUT, late()))??;
+    let shared = service.clone();
+    let work = move || {
+        let object = fields::parse(&body)?;
+        let fields = Fields::new(&object);
+        if let Some(name) = fields.text("model")?.filter(|name| !name.is_empty()) {
+            check_model(&shared, name)?;
+        }
+        read(&shared, &fields)
+    };
+    off_thread(service, work).await?
+}
+
+async fn read_body(body: Body) -> Result<Vec<u8>, ApiError> {
+    let (mut bytes, mut length) = (Vec::new(), 0);
+    let mut chunks = body.into_data_stream();
+    // What is over the limit is read and thrown away: a client that is cut off while sending never sees the error.
+    while let Some(chunk) = chunks.next().await {
+        let chunk = chunk.map_err(|error| ApiError::new(StatusCode::BAD_REQUEST, format!("broken body: {error}")))?;
+        length += chunk.len();
+        if length <= BODY_BYTES_MAX {
+            bytes.extend_from_slice(&chunk);
+        }
+    }
+    if length > BODY_BYTES_MAX {
+        let message = format!("the body may have at most {BODY_BYTES_MAX} bytes, not {length}");
+        return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message));
+    }
+    Ok(bytes)
+}
+
+/// Runs `work` where it cannot delay other clients' tokens.
+async fn off_thread<T: Send + 'static>(
+    service: &Service,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<T, ApiError> {
+    // The thread holds the permit, since it goes on even if the client hangs up.
+    let permit = service.preparing.clone().acquire_owned().await;
+    let task = tokio::task::spawn_blocking(move || {
+        let _permit = permit;
+        work()
+    });
+    task.await.map_err(|_| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "the router failed on this request"))
+}
+
+fn check_model(service: &Service, name: &str) -> Result<(), ApiError> {
+    let served = &service.config.served_model_name;
+    if name == served {
+        return Ok(());
+    }
+    let message = format!("the model `{name:.256}` does not exist; this server has `{served}`");
+    Err(ApiError::new(StatusCode::NOT_FOUND, message).param("model").code("model_not_found"))
+}
+
+async fn models(State(service): Shared) -> Response {
+    json_response(&json!({"object": "list", "data": [model_card(&service)]}))
+}
+
+async fn model(State(service): Shared, name: Result<Path<String>, axum::extract::rejection::PathRejection>) -> Answer {
+    check_model(&service, &name.map_err(|error| ApiError::new(StatusCode::BAD_REQUEST, error))?)?;
+    Ok(json_response(&model_card(&service)))
+}
+
+fn model_card(service: &Service) -> Value {
+    json!({
+        "id": service.config.served_model_name,
+        "object": "model",
+        "created": service.started_s,
+        "owned_by": "baton",
+        "max_model_len": service.max_model_len(),
+    })
+}
+
+async fn ready(State(service): Shared) -> Answer {
+    let readiness = service.dispatcher.readiness();
+    readiness.map_err(|reason| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, reason).code("no_worker"))?;
+    Ok(json_response(&json!({"status": "ready"})))
+}
+
+async fn mesh_status(State(service): Shared) -> Response {
+    let members = service.members.borrow().clone();
+    json_response(&status::gather(&service.endpoint, service.identity, &members).await)
+}
+
+fn json_response(body: &impl Serialize) -> Response {
+    let json = serde_json::to_vec(body).expect("responses have only strings as keys");
+    ([(header::CONTENT_TYPE, "application/json")], json).into_response()
+}

@@ -1,0 +1,197 @@
+//! The options that both generating routes share, with their ranges.
+
+use std::sync::Arc;
+
+use baton_mesh::{Params, random_u64};
+use baton_pages::Token;
+use serde_json::Value;
+
+use super::error::ApiError;
+use super::fields::{Fields, expected, token_ids};
+use super::unsupported;
+use crate::choice::TextOptions;
+use crate::placement::QUEUE_MAX;
+use crate::sequence::Job;
+use crate::text::Model;
+
+/// OpenAI's limits.
+const CHOICES_MAX: usize = 128;
+pub(super) const TOP_LOGPROBS_MAX: usize = 20;
+/// Prompts times choices in one request, which must fit the queue together.
+const SEQUENCES_MAX: usize = 1024;
+const _: () = assert!(SEQUENCES_MAX <= QUEUE_MAX);
+/// Each of these is looked at for every token.
+const STOPS_MAX: usize = 64;
+const STOP_BYTES_MAX: usize = 1024;
+const STOP_TOKENS_MAX: usize = 256;
+const BIASES_MAX: usize = 1024;
+/// The salt travels with every attempt and every fill.
+const SALT_BYTES_MAX: usize = 1024;
+/// Beyond any model's context, and small enough to add to.
+const LENGTH_MAX: usize = i32::MAX as usize;
+/// Dividing logits by less than this could overflow, so it means greedy.
+const TEMPERATURE_MIN: f32 = 1e-5;
+
+pub(super) struct Options {
+    pub(super) n: usize,
+    pub(super) text: Arc<TextOptions>,
+    pub(super) stream: bool,
+    pub(super) include_usage: bool,
+    /// Whether logprobs are wanted, and with how many alternatives.
+    pub(super) logprobs: Option<usize>,
+    pub(super) return_token_ids: bool,
+    pub(super) return_tokens_as_token_ids: bool,
+    /// With the name that the client used for it.
+    max_tokens: Option<(&'static str, usize)>,
+    seed: Option<u64>,
+    salt: String,
+    /// All but `max_tokens`, `seed` and `choice`, which differ among the sequences.
+    params: Params,
+}
+
+impl Options {
+    pub(super) fn read(fields: &Fields, model: &Model, logprobs: Option<usize>) -> Result<Self, ApiError> {
+        unsupported::refuse(fields)?;
+        let params = Params { top_logprobs: logprobs.unwrap_or(0), ..params(fields, model)? };
+        let text = TextOptions {
+            stop: stop_strings(fields)?,
+            include_stop: fields.flag("include_stop_str_in_output")?.unwrap_or(false),
+            skip_special_tokens: fields.flag("skip_special_tokens")?.unwrap_or(true),
+            min_tokens: params.min_tokens,
+        };
+        let length = |name| Ok::<_, ApiError>(fields.integer(name, 1..=LENGTH_MAX)?.map(|tokens| (name, tokens)));
+        let include_usage = fields.object("stream_options")?.map(|options| options.flag("include_usage"));
+        let salt = fields.text("cache_salt")?.unwrap_or_default();
+        at_most("cache_salt", salt.len(), SALT_BYTES_MAX, "bytes")?;
+        Ok(Self {
+            n: fields.integer("n", 1..=CHOICES_MAX)?.unwrap_or(1),
+            text: Arc::new(text),
+            stream: fields.flag("stream")?.unwrap_or(false),
+            include_usage: include_usage.transpose()?.flatten().unwrap_or(false),
+            logprobs,
+            return_token_ids: fields.flag("return_token_ids")?.unwrap_or(false),
+            return_tokens_as_token_ids: fields.flag("return_tokens_as_token_ids")?.unwrap_or(false),
+            max_tokens: length("max_completion_tokens")?.or(length("max_tokens")?),
+            seed: fields.integer("seed", i128::from(i64::MIN)..=i128::from(u64::MAX))?.map(|seed| seed as u64),
+            salt: salt.to_owned(),
+            params,
+        })
+    }
+
+    pub(super) fn check_prompt_count(&self, prompts: usize) -> Result<(), ApiError> {
+        at_most("prompt", prompts * self.n, SEQUENCES_MAX, "sequences, counting `n` for each prompt")
+    }
+
+    /// A job for each choice of a prompt that is shorter than `max_model_len`.
+    pub(super) fn jobs(
+        &self,
+        prompt: Vec<Token>,
+        max_model_len: usize,
+        default_max_tokens: usize,
+    ) -> Result<Vec<Job>, ApiError> {
+        let room = max_model_len - prompt.len();
+        let min_tokens = self.params.min_tokens;
+        let max_tokens = match self.max_tokens {
+            Some((name, asked)) if asked > room => {
+                let problem = format!(
+                    "is too large: the maximum context length is {max_model_len} tokens and the prompt has {}, which \
+                     leaves {room}, not {asked}",
+                    prompt.len()
+                );
+                return Err(ApiError::field(name, problem).code("context_length_exceeded"));
+            }
+            Some((_, asked)) => asked,
+            None => default_max_tokens.min(room),
+        };
+        if min_tokens > max_tokens {
+            let problem = format!("must be at most `max_tokens`, which is {max_tokens}, not {min_tokens}");
+            return Err(ApiError::field("min_tokens", problem));
+        }
+        let (prompt, seed) = (Arc::<[Token]>::from(prompt), self.seed.unwrap_or_else(random_u64));
+        let job = |choice| Job {
+            prompt: prompt.clone(),
+            params: Params { max_tokens, seed, choice, ..self.params.clone() },
+            salt: self.salt.clone(),
+            open_ended: self.max_tokens.is_none(),
+        };
+        Ok((0..self.n as u32).map(job).collect())
+    }
+}
+
+fn params(fields: &Fields, model: &Model) -> Result<Params, ApiError> {
+    let defaults = &model.defaults;
+    let temperature = fields.number("temperature", 0.0..=2.0)?.or(defaults.temperature).unwrap_or(1.0);
+    let top_k = fields.integer("top_k", -1..=i64::MAX)?.map(|k| usize::try_from(k).unwrap_or(0));
+    let top_p = fields.read("top_p", "a number above 0 and at most 1", |value| {
+        value.as_f64().map(|p| p as f32).filter(|&p| 0.0 < p && p <= 1.0)
+    })?;
+    let repetition_penalty = fields.number("repetition_penalty", 0.01..=10.0)?;
+    Ok(Params {
+        max_tokens: 0,
+        min_tokens: fields.integer("min_tokens", 0..=LENGTH_MAX)?.unwrap_or(0),
+        stop_tokens: stop_tokens(fields, model)?,
+        temperature: if temperature < TEMPERATURE_MIN { 0.0 } else { temperature },
+        top_k: top_k.or(defaults.top_k).filter(|&k| k < model.vocab_size).unwrap_or(0),
+        top_p: top_p.or(defaults.top_p).unwrap_or(1.0),
+        min_p: fields.number("min_p", 0.0..=1.0)?.or(defaults.min_p).unwrap_or(0.0),
+        seed: 0,
+        choice: 0,
+        presence_penalty: fields.number("presence_penalty", -2.0..=2.0)?.unwrap_or(0.0),
+        frequency_penalty: fields.number("frequency_penalty", -2.0..=2.0)?.unwrap_or(0.0),
+        repetition_penalty: repetition_penalty.or(defaults.repetition_penalty).unwrap_or(1.0),
+        logit_bias: logit_bias(fields, model.vocab_size)?,
+        top_logprobs: 0,
+    })
+}
+
+fn stop_tokens(fields: &Fields, model: &Model) -> Result<Vec<Token>, ApiError> {
+    let ids = fields.list("stop_token_ids")?.unwrap_or_default();
+    at_most("stop_token_ids", ids.len(), STOP_TOKENS_MAX, "ids")?;
+    let mut tokens = token_ids("stop_token_ids", ids, model.vocab_size)?;
+    if fields.flag("ignore_eos")? != Some(true) {
+        tokens.extend(&model.eos_tokens);
+    }
+    tokens.sort_unstable();
+    tokens.dedup();
+    Ok(tokens)
+}
+
+fn stop_strings(fields: &Fields) -> Result<Arc<[String]>, ApiError> {
+    let stops = match fields.get("stop") {
+        None => &[],
+        Some(Value::Array(stops)) => stops.as_slice(),
+        Some(stop) => std::slice::from_ref(stop),
+    };
+    at_most("stop", stops.len(), STOPS_MAX, "strings")?;
+    let read = |stop: &Value| {
+        let stop = stop.as_str().ok_or_else(|| expected("stop", "a string or a list of strings", stop))?;
+        at_most("stop", stop.len(), STOP_BYTES_MAX, "bytes in a string").map(|()| stop.to_owned())
+    };
+    // Forms send an empty string for no stop at all.
+    stops.iter().filter(|stop| *stop != "").map(read).collect()
+}
+
+fn logit_bias(fields: &Fields, vocab_size: usize) -> Result<Vec<(Token, f32)>, ApiError> {
+    let Some(biases) = fields.object("logit_bias")? else { return Ok(Vec::new()) };
+    at_most("logit_bias", biases.entries().count(), BIASES_MAX, "entries")?;
+    let refuse = || {
+        let problem = format!("must map token ids from 0 to {} to numbers from -100 to 100", vocab_size - 1);
+        ApiError::field("logit_bias", problem)
+    };
+    let read = |(id, bias): (&String, &Value)| {
+        let token = id.parse().ok().filter(|&token: &Token| (token as usize) < vocab_size)?;
+        Some((token, bias.as_f64().filter(|bias| bias.abs() <= 100.0)? as f32))
+    };
+    let mut biases: Vec<_> = biases.entries().map(read).collect::<Option<_>>().ok_or_else(refuse)?;
+    // "7" and "07" are one token.
+    biases.sort_by_key(|&(token, _)| token);
+    biases.dedup_by_key(|&mut (token, _)| token);
+    Ok(biases)
+}
+
+fn at_most(name: &str, count: usize, limit: usize, unit: &str) -> Result<(), ApiError> {
+    if count > limit {
+        return Err(ApiError::field(name, format_args!("may have at most {limit} {unit}, not {count}")));
+    }
+    Ok(())
+}

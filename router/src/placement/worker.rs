@@ -1,0 +1,95 @@
+//! What the router knows of one worker's load.
+//!
+//! A report is always a little old, so a burst placed by reports alone would all land on one worker. The router
+//! therefore keeps its own exact account, and takes from a report only the part that this account does not explain.
+
+use std::time::Instant;
+
+use baton_mesh::{Load, Member, Role};
+use baton_pages::pages_for;
+
+pub(super) struct Worker {
+    pub(super) member: Member,
+    /// Set when it said that it was busy.
+    pub(super) paused_until: Option<Instant>,
+    /// The latest report, while the link is up.
+    report: Option<Load>,
+    /// This router's sequences here: all on a decode worker, those being filled on a prefill worker.
+    sequences: usize,
+    /// The size of those that have not started.
+    unstarted_tokens: usize,
+    unstarted_pages: usize,
+    /// What other routers have placed here, as of the latest report.
+    foreign_sequences: usize,
+    foreign_tokens: usize,
+}
+
+impl Worker {
+    pub(super) fn new(member: Member) -> Self {
+        Self {
+            member,
+            paused_until: None,
+            report: None,
+            sequences: 0,
+            unstarted_tokens: 0,
+            unstarted_pages: 0,
+            foreign_sequences: 0,
+            foreign_tokens: 0,
+        }
+    }
+
+    pub(super) fn is_up(&self) -> bool {
+        self.report.is_some()
+    }
+
+    pub(super) fn set_report(&mut self, report: Option<Load>) {
+        let load = report.unwrap_or_default();
+        self.foreign_sequences = (load.running + load.waiting).saturating_sub(self.sequences);
+        self.foreign_tokens = load.backlog_tokens.saturating_sub(self.unstarted_tokens);
+        self.report = report;
+    }
+
+    pub(super) fn add(&mut self, tokens: usize) {
+        self.sequences += 1;
+        self.unstarted_tokens += tokens;
+        self.unstarted_pages += pages_for(tokens);
+    }
+
+    /// From here on the reports count the sequence's pages, which it may share and which grow.
+    pub(super) fn start(&mut self, tokens: usize) {
+        self.unstarted_tokens -= tokens;
+        self.unstarted_pages -= pages_for(tokens);
+    }
+
+    pub(super) fn remove_started(&mut self) {
+        self.sequences -= 1;
+    }
+
+    pub(super) fn has_room(&self, tokens: usize, now: Instant) -> bool {
+        let limits = self.member.limits;
+        self.paused_until.is_none_or(|until| until <= now)
+            && self.all_sequences() < limits.max_num_seqs
+            && (self.all_sequences() == 0 || self.pages() + pages_for(tokens) <= limits.pages)
+    }
+
+    /// Lower is better. A decode step slows with its batch, and a fill waits for the tokens ahead of it.
+    pub(super) fn cost(&self) -> (usize, usize) {
+        match self.member.role {
+            Role::Decode => (self.all_sequences(), self.pages()),
+            Role::Prefill => (self.unstarted_tokens + self.foreign_tokens, self.all_sequences()),
+        }
+    }
+
+    fn all_sequences(&self) -> usize {
+        self.sequences + self.foreign_sequences
+    }
+
+    fn pages(&self) -> usize {
+        let reported = self.report.map_or(0, |load| load.pages_in_use);
+        match self.member.role {
+            // Pages that are being filled count twice until the sequence starts, which errs towards leaving room.
+            Role::Decode => reported + self.unstarted_pages,
+            Role::Prefill => reported.max(self.unstarted_pages),
+        }
+    }
+}

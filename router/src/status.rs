@@ -1,0 +1,98 @@
+//! The live state of every worker, as `GET /status` returns it.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use baton_mesh::{Endpoint, Member, Peer, Request, Role, Status};
+use baton_pages::Fingerprint;
+use futures_util::future::join_all;
+use serde::{Deserialize, Serialize};
+use tokio::time::timeout;
+
+use crate::placement::Identity;
+
+/// How long a worker has to answer before it is called unreachable.
+const ANSWER_PATIENCE: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct MeshStatus {
+    /// Prefill workers first, and then by id.
+    pub workers: Vec<WorkerStatus>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct WorkerStatus {
+    pub id: String,
+    pub role: Role,
+    pub state: WorkerState,
+    /// All zeros when the worker did not answer.
+    #[serde(flatten)]
+    pub status: Status,
+    pub address: SocketAddr,
+    pub max_model_len: usize,
+    pub fingerprint: Fingerprint,
+    pub mismatch: Vec<Mismatch>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum WorkerState {
+    Ready,
+    /// Its config or tokenizer is not the router's, so it gets no work.
+    Mismatched,
+    Unreachable,
+}
+
+impl std::fmt::Display for WorkerState {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.pad(match self {
+            Self::Ready => "ready",
+            Self::Mismatched => "mismatched",
+            Self::Unreachable => "unreachable",
+        })
+    }
+}
+
+/// How a worker's fingerprint differs from another's.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Mismatch {
+    /// A worker's id, or `router`.
+    pub with: String,
+    pub fields: Vec<String>,
+}
+
+pub(crate) async fn gather(endpoint: &Endpoint, identity: Identity, members: &[Member]) -> MeshStatus {
+    let answers = join_all(members.iter().map(|member| timeout(ANSWER_PATIENCE, ask(endpoint, member.peer)))).await;
+    let describe = |(member, answer): (&Member, Option<Status>)| WorkerStatus {
+        id: member.id.clone(),
+        role: member.role,
+        state: match answer {
+            None => WorkerState::Unreachable,
+            Some(_) if identity.differences(&member.fingerprint).is_empty() => WorkerState::Ready,
+            Some(_) => WorkerState::Mismatched,
+        },
+        status: answer.unwrap_or_default(),
+        address: member.peer.address,
+        max_model_len: member.limits.max_model_len,
+        fingerprint: member.fingerprint,
+        mismatch: mismatches(&member.fingerprint, identity, members),
+    };
+    let answers = answers.into_iter().map(|answer| answer.ok().flatten());
+    let mut workers: Vec<WorkerStatus> = members.iter().zip(answers).map(describe).collect();
+    workers.sort_by(|a, b| (a.role, &a.id).cmp(&(b.role, &b.id)));
+    MeshStatus { workers }
+}
+
+async fn ask(endpoint: &Endpoint, peer: Peer) -> Option<Status> {
+    let mut stream = endpoint.open(peer, &Request::Status).await.ok()?;
+    stream.receiver.recv().await.ok()
+}
+
+fn mismatches(fingerprint: &Fingerprint, identity: Identity, members: &[Member]) -> Vec<Mismatch> {
+    let workers = members.iter().map(|other| (other.id.as_str(), fingerprint.differences(&other.fingerprint)));
+    std::iter::once(("router", identity.differences(fingerprint)))
+        .chain(workers)
+        .filter(|(_, fields)| !fields.is_empty())
+        .map(|(with, fields)| Mismatch { with: with.into(), fields: fields.into_iter().map(String::from).collect() })
+        .collect()
+}

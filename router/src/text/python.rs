@@ -1,0 +1,101 @@
+//! What chat templates expect of Python and of transformers.
+
+use minijinja::value::{Kwargs, Serde};
+use minijinja::{Environment, Error, ErrorKind, Value};
+use serde_json::Value as Json;
+use time::OffsetDateTime;
+
+/// The widest indent that `tojson` takes, since a template may pass on a number from the client.
+const INDENT_MAX: usize = 16;
+
+pub(super) fn install(environment: &mut Environment) {
+    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    environment.add_filter("tojson", tojson);
+    environment.add_function("raise_exception", |message: String| Err::<Value, _>(invalid(message)));
+    environment.add_function("strftime_now", |format: &str| {
+        let now = OffsetDateTime::from_unix_timestamp((baton_mesh::now_us() / 1_000_000) as i64).map_err(invalid)?;
+        strftime(format, now)
+    });
+}
+
+fn invalid(cause: impl ToString) -> Error {
+    Error::new(ErrorKind::InvalidOperation, cause.to_string())
+}
+
+/// `json.dumps`, which by default escapes neither HTML nor other alphabets.
+fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
+    let indent = options.get::<Option<usize>>("indent")?.map(|width| width.min(INDENT_MAX));
+    let (comma, colon) = match options.get::<Option<Serde<(String, String)>>>("separators")? {
+        Some(Serde(separators)) => separators,
+        None => (if indent.is_some() { "," } else { ", " }.into(), ": ".into()),
+    };
+    let mut json = serde_json::to_value(value).map_err(invalid)?;
+    if options.get::<Option<bool>>("sort_keys")? == Some(true) {
+        json.sort_all_objects();
+    }
+    let text = Layout { indent, comma, colon }.dump(&json, 0);
+    let ensure_ascii = options.get::<Option<bool>>("ensure_ascii")? == Some(true);
+    options.assert_all_used()?;
+    Ok(if ensure_ascii { text.encode_utf16().map(ascii_escape).collect() } else { text })
+}
+
+fn ascii_escape(unit: u16) -> String {
+    if unit < 0x7f { char::from(unit as u8).into() } else { format!("\\u{unit:04x}") }
+}
+
+struct Layout {
+    indent: Option<usize>,
+    comma: String,
+    colon: String,
+}
+
+impl Layout {
+    fn dump(&self, json: &Json, depth: usize) -> String {
+        let entry = |(key, value): (&String, _)| {
+            format!("{}{}{}", Json::from(key.as_str()), self.colon, self.dump(value, depth + 1))
+        };
+        let (open, items, close): (_, Vec<String>, _) = match json {
+            Json::Array(items) if !items.is_empty() => {
+                ('[', items.iter().map(|item| self.dump(item, depth + 1)).collect(), ']')
+            }
+            Json::Object(entries) if !entries.is_empty() => ('{', entries.iter().map(entry).collect(), '}'),
+            other => return other.to_string(),
+        };
+        let line = |depth| self.indent.map_or(String::new(), |width| format!("\n{}", " ".repeat(width * depth)));
+        let items = items.join(&format!("{}{}", self.comma, line(depth + 1)));
+        format!("{open}{}{items}{}{close}", line(depth + 1), line(depth))
+    }
+}
+
+fn strftime(format: &str, time: OffsetDateTime) -> Result<String, Error> {
+    let mut text = String::new();
+    let mut letters = format.chars().peekable();
+    while let Some(letter) = letters.next() {
+        if letter != '%' {
+            text.push(letter);
+            continue;
+        }
+        let width = if letters.next_if_eq(&'-').is_some() { 1 } else { 2 };
+        let number = |value: u8| format!("{value:0width$}");
+        text += &match letters.next().unwrap_or('%') {
+            'Y' => time.year().to_string(),
+            'y' => number((time.year() % 100) as u8),
+            'm' => number(time.month().into()),
+            'd' => number(time.day()),
+            'H' => number(time.hour()),
+            'I' => number((time.hour() + 11) % 12 + 1),
+            'M' => number(time.minute()),
+            'S' => number(time.second()),
+            'p' => if time.hour() < 12 { "AM" } else { "PM" }.into(),
+            'B' => time.month().to_string(),
+            'b' => time.month().to_string()[..3].into(),
+            'A' => time.weekday().to_string(),
+            'a' => time.weekday().to_string()[..3].into(),
+            'F' => strftime("%Y-%m-%d", time)?,
+            'T' => strftime("%H:%M:%S", time)?,
+            '%' => "%".into(),
+            other => return Err(invalid(format!("strftime_now does not know %{other}"))),
+        };
+    }
+    Ok(text)
+}
