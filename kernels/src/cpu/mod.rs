@@ -1,1 +1,261 @@
 //! The CPU device.
+//!
+//! Weights are read where they are mapped, in their stored type, and all arithmetic is float32. A token's result is the
+//! same, bit for bit, whatever shares its step, however its prompt was cut into chunks, and on any number of threads.
+
+mod batch;
+mod best;
+mod cache;
+mod context;
+mod experts;
+mod fp8;
+mod gqa;
+mod grid;
+mod indexer;
+mod matrix;
+mod memory;
+mod mla;
+mod norm;
+mod pool;
+mod sample;
+mod simd;
+mod softmax;
+mod threads;
+
+use std::mem;
+use std::sync::Arc;
+
+use baton_geometry::{Geometry, Weight};
+use baton_pages::{CacheDtype, Layout};
+
+use crate::{Device, Error, Limits, Mixture, Pool, Result, Sample, SparseQueries, Step};
+use batch::Batch;
+use cache::Cache;
+use context::{Context, ROW_WORK};
+use experts::{Experts, Mixer};
+use indexer::Index;
+use matrix::Matrix;
+use memory::Tensor;
+use mla::{ABSORBED_ROWS, Absorbed, Inputs};
+use norm::{add_scaled, rms_norm};
+use pool::HostPool;
+use simd::{Isa, TILE_ROWS};
+
+/// Decodes whose logits exist at once: enough to pay for reading the head, and 29 MB at a vocabulary of 150,000.
+const SAMPLED_ROWS: usize = 16 * TILE_ROWS;
+
+/// The host's processor.
+pub struct Cpu {
+    context: Context,
+    limits: Limits,
+    pages: Pages,
+    absorbed: Absorbed,
+    mixer: Mixer,
+    logits: Tensor,
+    /// What the step in progress has sampled.
+    samples: Vec<Sample>,
+}
+
+struct Pages {
+    dtype: CacheDtype,
+    layout: Layout,
+    pool: Option<Arc<HostPool>>,
+}
+
+impl Pages {
+    fn layer(&self, isa: Isa, layer: usize) -> Result<Cache<'_>> {
+        Cache::new(isa, self.pool.as_deref(), self.dtype, layer)
+    }
+}
+
+impl Cpu {
+    /// A device that computes on the calling thread and on `threads - 1` of its own, which sleep between steps.
+    pub fn new(threads: usize, geometry: &Geometry, dtype: CacheDtype, limits: Limits) -> Result<Self> {
+        Self::with_isa(Isa::best(), threads, geometry, dtype, limits)
+    }
+
+    fn with_isa(isa: Isa, threads: usize, geometry: &Geometry, dtype: CacheDtype, limits: Limits) -> Result<Self> {
+        let layout = geometry.layout(dtype).map_err(|error| Error::Unsupported(error.to_string()))?;
+        let context = Context::new(isa, threads, geometry, dtype)?;
+        tracing::debug!(?isa, threads = context.threads.count(), "computing on the CPU");
+        Ok(Self {
+            limits,
+            pages: Pages { dtype, layout, pool: None },
+            absorbed: Absorbed::new(geometry.heads, context.mla().ok())?,
+            mixer: Mixer::new(geometry, limits.rows)?,
+            logits: Tensor::new(SAMPLED_ROWS, geometry.vocab)?,
+            samples: Vec::new(),
+            context,
+        })
+    }
+}
+
+impl Device for Cpu {
+    type Matrix = Matrix;
+    type Vector = Vec<f32>;
+    type Mixture = Experts;
+    type Tensor = Tensor;
+    type Batch = Batch;
+
+    fn load_matrix(&mut self, parts: &[Weight]) -> Result<Matrix> {
+        Matrix::load(&mut self.context.threads, parts)
+    }
+
+    fn load_vector(&mut self, weight: &Weight) -> Result<Vec<f32>> {
+        matrix::load_vector(self.context.isa, &mut self.context.threads, weight)
+    }
+
+    fn load_mixture(&mut self, mixture: &Mixture) -> Result<Experts> {
+        Experts::load(&mut self.context, mixture)
+    }
+
+    fn tensor(&mut self, width: usize) -> Result<Tensor> {
+        Tensor::new(self.limits.rows, width)
+    }
+
+    fn allocate_pool(&mut self, pages: usize) -> Result<Arc<dyn Pool>> {
+        let pool = Arc::new(HostPool::new(&self.pages.layout, pages)?);
+        self.pages.pool = Some(Arc::clone(&pool));
+        Ok(pool)
+    }
+
+    fn step(&mut self, step: &Step, forward: impl FnOnce(&mut Self, &Batch) -> Result<()>) -> Result<Vec<Sample>> {
+        let pages = self.pages.pool.as_ref().map_or(0, |pool| pool.pages);
+        let batch = Batch::new(step, &self.context.geometry, self.limits, pages)?;
+        let outcome = forward(self, &batch);
+        outcome.and(Ok(mem::take(&mut self.samples)))
+    }
+
+    fn embed(&mut self, batch: &Batch, table: &Matrix, out: &mut Tensor) -> Result<()> {
+        let mut rows = out.write(batch.len(), table.columns)?.into_rows().zip(&batch.rows);
+        rows.try_for_each(|(out, row)| table.read_row(self.context.isa, row.token as usize, out))
+    }
+
+    fn norm(&mut self, batch: &Batch, x: &Tensor, weight: &Vec<f32>, out: &mut Tensor) -> Result<()> {
+        let (x, out) = (x.read(batch.len(), weight.len())?, out.write(batch.len(), weight.len())?);
+        let eps = self.context.geometry.norm_eps;
+        self.context.for_each_row(out, |row, out| rms_norm(x.row(row), weight, eps, out));
+        Ok(())
+    }
+
+    fn add_norm(&mut self, batch: &Batch, residual: &mut Tensor, x: &mut Tensor, weight: &Vec<f32>) -> Result<()> {
+        let (sum, term) = (residual.edit(batch.len(), weight.len())?, x.read(batch.len(), weight.len())?);
+        self.context.for_each_row(sum, |row, sum| add_scaled(sum, 1.0, term.row(row)));
+        self.norm(batch, residual, weight, x)
+    }
+
+    fn linear(&mut self, batch: &Batch, x: &Tensor, w: &Matrix, out: &mut Tensor) -> Result<()> {
+        self.context.linear(x.read(batch.len(), w.columns)?, w, out.write(batch.len(), w.rows)?);
+        Ok(())
+    }
+
+    fn swiglu(&mut self, batch: &Batch, gate_up: &Tensor, out: &mut Tensor) -> Result<()> {
+        let width = gate_up.width() / 2;
+        self.context.swiglu(gate_up.read(batch.len(), 2 * width)?, out.write(batch.len(), width)?);
+        Ok(())
+    }
+
+    fn mix_experts(&mut self, batch: &Batch, mixture: &Experts, x: &mut Tensor) -> Result<()> {
+        let x = x.edit(batch.len(), self.context.geometry.hidden)?;
+        self.mixer.mix(&mut self.context, mixture, x)
+    }
+
+    fn store_gqa(&mut self, batch: &Batch, layer: usize, qkv: &Tensor) -> Result<()> {
+        let (gqa, cache) = (self.context.gqa()?, self.pages.layer(self.context.isa, layer)?);
+        let start = self.context.geometry.heads * gqa.head_size;
+        let end = start + 2 * gqa.kv_heads * gqa.head_size;
+        gqa::store(&mut self.context, gqa, batch, cache, qkv.read(batch.len(), end)?.slice_columns(start..end));
+        Ok(())
+    }
+
+    fn attend_gqa(&mut self, batch: &Batch, layer: usize, queries: &mut Tensor, out: &mut Tensor) -> Result<()> {
+        let (gqa, cache) = (self.context.gqa()?, self.pages.layer(self.context.isa, layer)?);
+        let width = self.context.geometry.heads * gqa.head_size;
+        let (queries, out) = (queries.edit(batch.len(), width)?, out.write(batch.len(), width)?);
+        gqa::attend(&mut self.context, gqa, batch, cache, queries, out);
+        Ok(())
+    }
+
+    fn store_latent(&mut self, batch: &Batch, layer: usize, projected: &Tensor, norm: &Vec<f32>) -> Result<()> {
+        let (mla, cache) = (self.context.mla()?, self.pages.layer(self.context.isa, layer)?);
+        let rows = projected.read_last(batch.len(), mla.latent + mla.rope)?;
+        mla::store(&mut self.context, mla, batch, cache, rows, sized(norm, mla.latent)?);
+        Ok(())
+    }
+
+    fn attend_mla(
+        &mut self,
+        batch: &Batch,
+        layer: usize,
+        queries: &mut Tensor,
+        up: &Matrix,
+        out: &mut Tensor,
+    ) -> Result<()> {
+        let cache = self.pages.layer(self.context.isa, layer)?;
+        let inputs = Inputs::new(&mut self.context, batch, cache, queries, up)?;
+        let mut out = out.write(batch.len(), self.context.geometry.heads * inputs.mla.value)?;
+        for (block, out) in out.take_rows(batch.decodes()).row_blocks(ABSORBED_ROWS).enumerate() {
+            self.absorbed.attend(&mut self.context, inputs, block * ABSORBED_ROWS, None, out)?;
+        }
+        mla::attend_expanded(&mut self.context, inputs, out);
+        Ok(())
+    }
+
+    fn store_index_key(
+        &mut self,
+        batch: &Batch,
+        layer: usize,
+        index: &Tensor,
+        norm: &Vec<f32>,
+        norm_bias: &Vec<f32>,
+    ) -> Result<()> {
+        let (indexer, cache) = (self.context.indexer()?, self.pages.layer(self.context.isa, layer)?);
+        let (norm, bias) = (sized(norm, indexer.head_size)?, sized(norm_bias, indexer.head_size)?);
+        let keys = index.read(batch.len(), indexer.head_size)?;
+        Index { indexer, batch, cache }.store(&mut self.context, keys, norm, bias);
+        Ok(())
+    }
+
+    fn attend_sparse(
+        &mut self,
+        batch: &Batch,
+        layer: usize,
+        queries: SparseQueries<'_, Tensor>,
+        up: &Matrix,
+        out: &mut Tensor,
+    ) -> Result<()> {
+        let (indexer, cache) = (self.context.indexer()?, self.pages.layer(self.context.isa, layer)?);
+        let inputs = Inputs::new(&mut self.context, batch, cache, queries.attention, up)?;
+        let weights = queries.head_weights.read_last(batch.len(), indexer.heads)?;
+        let mut index_queries = queries.index.edit(batch.len(), indexer.heads * indexer.head_size)?;
+        let out = out.write(batch.len(), self.context.geometry.heads * inputs.mla.value)?;
+        for (out, first) in out.row_blocks(ABSORBED_ROWS).zip((0..).step_by(ABSORBED_ROWS)) {
+            let queries = index_queries.take_rows(out.rows());
+            let selected = Index { indexer, batch, cache }.select(&mut self.context, first, queries, weights);
+            self.absorbed.attend(&mut self.context, inputs, first, Some(&selected), out)?;
+        }
+        Ok(())
+    }
+
+    fn sample(&mut self, batch: &Batch, x: &Tensor, head: &Matrix) -> Result<()> {
+        let (isa, x) = (self.context.isa, x.read(batch.decodes(), head.columns)?);
+        self.samples = vec![Sample { token: 0, logprob: 0.0, top: Vec::new() }; batch.decodes()];
+        for (samples, first) in self.samples.chunks_mut(SAMPLED_ROWS).zip((0..).step_by(SAMPLED_ROWS)) {
+            let mut logits = self.logits.write(samples.len(), head.rows)?;
+            self.context.linear(x.slice_rows(first..first + samples.len()), head, logits.reborrow());
+            let work = samples.len() * head.rows * ROW_WORK;
+            let tasks = logits.into_rows().zip(&batch.samplings[first..]).zip(samples);
+            self.context.threads.for_each(work, tasks, |((logits, sampling), sample), scratch| {
+                *sample = sample::sample(isa, logits, sampling, scratch);
+            });
+        }
+        Ok(())
+    }
+}
+
+fn sized(vector: &[f32], len: usize) -> Result<&[f32]> {
+    if vector.len() != len {
+        return Err(Error::Unsupported(format!("a norm has {} weights where {len} are needed", vector.len())));
+    }
+    Ok(vector)
+}

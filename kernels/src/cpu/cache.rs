@@ -1,0 +1,118 @@
+//! One layer's rows in the pool, in the layout that `baton_geometry` describes.
+
+use baton_geometry::{Dtype, FP8_LATENT_TILE, Mla};
+use baton_pages::{CacheDtype, PageId};
+use half::bf16;
+
+use super::fp8;
+use super::grid::GridMut;
+use super::pool::HostPool;
+use super::simd::{Isa, Stored};
+use crate::{Error, Pool, Result};
+
+/// A page, and a row in it.
+pub(super) type Slot = (PageId, usize);
+
+#[derive(Clone, Copy)]
+pub(super) struct Cache<'a> {
+    isa: Isa,
+    pool: &'a HostPool,
+    dtype: CacheDtype,
+    /// The layer's first buffer. Index keys are in the next, and their scales in the one after.
+    buffer: usize,
+}
+
+impl<'a> Cache<'a> {
+    pub(super) fn new(isa: Isa, pool: Option<&'a HostPool>, dtype: CacheDtype, layer: usize) -> Result<Self> {
+        pool.and_then(|pool| {
+            let buffer = pool.buffers().iter().position(|buffer| buffer.layer == layer)?;
+            Some(Self { isa, pool, dtype, buffer })
+        })
+        .ok_or_else(|| Error::Unsupported(format!("the page pool has no layer {layer}")))
+    }
+
+    /// Whether index keys are kept in FP8.
+    pub(super) fn quantises_index(self) -> bool {
+        self.dtype != CacheDtype::Float32
+    }
+
+    /// The type of the values that are not FP8.
+    fn plain(self) -> Dtype {
+        if self.dtype == CacheDtype::Float32 { Dtype::F32 } else { Dtype::Bf16 }
+    }
+
+    /// The first rows of a page that holds no FP8.
+    pub(super) fn rows(self, page: PageId, rows: usize) -> Stored<'a> {
+        Stored { dtype: self.plain(), bytes: self.pool.rows(self.buffer, page, rows) }
+    }
+
+    pub(super) fn write_row(self, slot: Slot, values: &[f32]) {
+        self.pool.fill_row(self.buffer, slot, |bytes| self.narrow(values, bytes));
+    }
+
+    /// Writes `[latent | rope key]`.
+    pub(super) fn write_latent(self, mla: &Mla, slot: Slot, values: &[f32]) {
+        if self.dtype != CacheDtype::Fp8 {
+            return self.write_row(slot, values);
+        }
+        self.pool.fill_row(self.buffer, slot, |bytes| {
+            let (codes, rest) = bytes.split_at_mut(mla.latent);
+            let (scales, rope) = rest.split_at_mut(4 * mla.latent / FP8_LATENT_TILE);
+            let tiles = values.chunks(FP8_LATENT_TILE).zip(codes.chunks_mut(FP8_LATENT_TILE));
+            for ((values, codes), bytes) in tiles.zip(scales.as_chunks_mut().0) {
+                let scale = fp8::scale(values, false);
+                fp8::quantise(values, scale, codes);
+                *bytes = scale.to_le_bytes();
+            }
+            self.narrow(&values[mla.latent..], rope);
+        });
+    }
+
+    /// Reads `[latent | rope key]`.
+    pub(super) fn read_latent(self, mla: &Mla, (page, row): Slot, out: &mut [f32]) {
+        let rows = self.rows(page, row + 1);
+        if self.dtype != CacheDtype::Fp8 {
+            return self.isa.widen(rows, row, out);
+        }
+        let rope = mla.latent + 4 * mla.latent / FP8_LATENT_TILE;
+        let (codes, scales) = rows.bytes.row(row)[..rope].split_at(mla.latent);
+        let tiles = out.chunks_mut(FP8_LATENT_TILE).zip(codes.chunks(FP8_LATENT_TILE));
+        for ((out, codes), scale) in tiles.zip(scales.as_chunks().0) {
+            fp8::dequantise(codes, f32::from_le_bytes(*scale), out);
+        }
+        let bytes = rows.bytes.slice_columns(rope..rows.bytes.columns());
+        self.isa.widen(Stored { bytes, ..rows }, row, &mut out[mla.latent..]);
+    }
+
+    pub(super) fn write_index_key(self, slot: Slot, key: &[f32], power_of_two_scale: bool) {
+        if !self.quantises_index() {
+            return self.pool.fill_row(self.buffer + 1, slot, |bytes| self.narrow(key, bytes));
+        }
+        let scale = fp8::scale(key, power_of_two_scale);
+        self.pool.fill_row(self.buffer + 1, slot, |codes| fp8::quantise(key, scale, codes));
+        self.pool.fill_row(self.buffer + 2, slot, |bytes| bytes.copy_from_slice(&scale.to_le_bytes()));
+    }
+
+    /// Reads as many of a page's first index keys as `out` has rows.
+    pub(super) fn read_index_keys(self, page: PageId, out: GridMut) {
+        let keys = self.pool.rows(self.buffer + 1, page, out.rows());
+        let scales = self.quantises_index().then(|| self.pool.rows(self.buffer + 2, page, out.rows()));
+        for (row, out) in out.into_rows().enumerate() {
+            match scales {
+                Some(scales) => {
+                    fp8::dequantise(keys.row(row), f32::from_le_bytes(scales.row(row).as_chunks().0[0]), out)
+                }
+                None => self.isa.widen(Stored { dtype: Dtype::F32, bytes: keys }, row, out),
+            }
+        }
+    }
+
+    fn narrow(self, values: &[f32], bytes: &mut [u8]) {
+        if self.plain() == Dtype::F32 {
+            bytes.as_chunks_mut().0.iter_mut().zip(values).for_each(|(bytes, value)| *bytes = value.to_le_bytes());
+        } else {
+            let pairs = bytes.as_chunks_mut().0.iter_mut().zip(values);
+            pairs.for_each(|(bytes, &value)| *bytes = bf16::from_f32(value).to_le_bytes());
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! Mixtures of experts. Each expert runs once, on all the rows that chose it, and rows add them up in order of id.
+
+use baton_geometry::{Gate, Geometry, Moe};
+
+use super::best::Best;
+use super::context::Context;
+use super::grid::GridMut;
+use super::matrix::{Matrix, load_vector};
+use super::memory::Tensor;
+use super::norm::add_scaled;
+use crate::{Error, Mixture, Mlp, Result};
+
+/// One layer's experts.
+pub struct Experts {
+    moe: Moe,
+    router: Matrix,
+    bias: Vec<f32>,
+    routed: Vec<Expert>,
+    shared: Option<Expert>,
+}
+
+struct Expert {
+    gate_up: Matrix,
+    down: Matrix,
+}
+
+/// The scratch that every layer's experts share.
+pub(super) struct Mixer {
+    gathered: Tensor,
+    sum: Tensor,
+    gate_up: Tensor,
+    activated: Tensor,
+}
+
+impl Experts {
+    pub(super) fn load(context: &mut Context, mixture: &Mixture) -> Result<Self> {
+        let Context { isa, threads, geometry } = context;
+        let moe = geometry.moe.clone().ok_or_else(|| Error::Unsupported("this model has no experts".into()))?;
+        let router = Matrix::load(threads, [&mixture.router])?;
+        router.whole(moe.experts, geometry.hidden)?;
+        let bias = mixture.bias.as_ref().map_or(Ok(vec![0.0; moe.experts]), |bias| load_vector(*isa, threads, bias))?;
+        if mixture.routed.len() != moe.experts || bias.len() != moe.experts {
+            return Err(Error::Unsupported(format!("a mixture needs {} experts, each with one bias", moe.experts)));
+        }
+        let mut load = |mlp: &Mlp| {
+            let (gate_up, down) = (Matrix::load(threads, [&mlp.gate, &mlp.up])?, Matrix::load(threads, [&mlp.down])?);
+            if (gate_up.rows, gate_up.columns, down.rows) != (2 * down.columns, geometry.hidden, geometry.hidden) {
+                return Err(Error::Unsupported("an expert's three weights do not fit each other and the model".into()));
+            }
+            Ok(Expert { gate_up, down })
+        };
+        let routed = mixture.routed.iter().map(&mut load).collect::<Result<_>>()?;
+        Ok(Self { moe, router, bias, routed, shared: mixture.shared.as_ref().map(load).transpose()? })
+    }
+}
+
+impl Mixer {
+    pub(super) fn new(geometry: &Geometry, rows: usize) -> Result<Self> {
+        let (hidden, experts, width) = geometry
+            .moe
+            .as_ref()
+            .map_or((0, 0, 0), |moe| (geometry.hidden, moe.experts, moe.width * moe.shared.max(1)));
+        Ok(Self {
+            gathered: Tensor::new(rows, hidden.max(experts))?,
+            sum: Tensor::new(rows, hidden)?,
+            gate_up: Tensor::new(rows, 2 * width)?,
+            activated: Tensor::new(rows, width)?,
+        })
+    }
+
+    pub(super) fn mix(&mut self, context: &mut Context, experts: &Experts, mut x: GridMut) -> Result<()> {
+        let (rows, hidden) = (x.rows(), x.columns());
+        let mut logits = self.gathered.write(rows, experts.moe.experts)?;
+        context.linear(x.view(), &experts.router, logits.reborrow());
+        let mut choices = Vec::with_capacity(rows * experts.moe.active);
+        for (row, logits) in logits.into_rows().enumerate() {
+            let chosen = route(context, &experts.moe, &experts.bias, logits);
+            choices.extend(chosen.into_iter().map(|(expert, weight)| (expert, row, weight)));
+        }
+        choices.sort_unstable_by_key(|&(expert, row, _)| (expert, row));
+
+        let mut sum = self.sum.write(rows, hidden)?;
+        sum.clear();
+        for choices in choices.chunk_by(|a, b| a.0 == b.0) {
+            let mut gathered = self.gathered.write(choices.len(), hidden)?;
+            for (index, &(_, row, _)) in choices.iter().enumerate() {
+                gathered.row(index).copy_from_slice(x.row(row));
+            }
+            experts.routed[choices[0].0].apply(context, gathered.reborrow(), &mut self.gate_up, &mut self.activated)?;
+            for (result, &(_, row, weight)) in gathered.into_rows().zip(choices) {
+                add_scaled(sum.row(row), weight, result);
+            }
+        }
+        match &experts.shared {
+            Some(shared) => shared.apply(context, x.reborrow(), &mut self.gate_up, &mut self.activated)?,
+            None => x.clear(),
+        }
+        x.into_rows().zip(sum.into_rows()).for_each(|(x, sum)| add_scaled(x, 1.0, sum));
+        Ok(())
+    }
+}
+
+impl Expert {
+    /// Replaces `x` with the expert's output.
+    fn apply(&self, context: &mut Context, x: GridMut, gate_up: &mut Tensor, activated: &mut Tensor) -> Result<()> {
+        let mut gate_up = gate_up.write(x.rows(), self.gate_up.rows)?;
+        let mut activated = activated.write(x.rows(), self.down.columns)?;
+        context.linear(x.view(), &self.gate_up, gate_up.reborrow());
+        context.swiglu(gate_up.view(), activated.reborrow());
+        context.linear(activated.view(), &self.down, x);
+        Ok(())
+    }
+}
+
+/// One row's experts and their weights. `scores` come in as the router's logits.
+fn route(context: &Context, moe: &Moe, bias: &[f32], scores: &mut [f32]) -> Vec<(usize, f32)> {
+    match moe.gate {
+        Gate::Softmax => {
+            let total = context.isa.exponentiate(scores, context.isa.peak(scores), 1.0);
+            scores.iter_mut().for_each(|score| *score /= total);
+        }
+        Gate::BiasedSigmoid => scores.iter_mut().for_each(|score| *score = (1.0 + (-*score).exp()).recip()),
+    }
+    let mut ranks: Vec<f32> = scores.iter().zip(bias).map(|(score, bias)| score + bias).collect();
+    if moe.groups_kept < moe.groups {
+        let (size, counted) = (moe.experts / moe.groups, if moe.gate == Gate::Softmax { 1 } else { 2 });
+        let merit = |group| Best::of(counted, group).iter().map(|best| best.1).sum();
+        let merits: Vec<f32> = ranks.chunks(size).map(merit).collect();
+        for &(group, _) in &Best::of(moe.groups, &merits)[moe.groups_kept..] {
+            ranks[group as usize * size..][..size].fill(f32::NEG_INFINITY);
+        }
+    }
+    let best = Best::of(moe.active, &ranks);
+    let chosen = best.iter().map(|&(expert, _)| (expert as usize, scores[expert as usize]));
+    let total = if moe.normalise { chosen.clone().map(|(_, score)| score).sum::<f32>() } else { 1.0 };
+    // Every sigmoid can underflow to zero.
+    chosen.map(|(expert, score)| (expert, score / (total + 1e-20) * moe.scale)).collect()
+}

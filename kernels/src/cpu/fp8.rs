@@ -1,0 +1,61 @@
+//! FP8 in the e4m3 form: four exponent bits, three of mantissa, no infinities, and NaN where all seven are set.
+
+const LARGEST: f32 = 448.0;
+const NAN: u8 = 0x7f;
+
+/// Below this, codes count steps of 2⁻⁹.
+const SMALLEST_NORMAL: f32 = 1.0 / 64.0;
+const STEPS_IN_ONE: f32 = 512.0;
+
+/// The difference between float32's exponent bias and e4m3's, in a code's position.
+const REBIAS: u32 = (127 - 7) << 3;
+
+/// Keeps the scale of an all-zero run from being zero.
+const SMALLEST_PEAK: f32 = 1e-4;
+
+static VALUES: [f32; 256] = {
+    let (mut values, mut code) = ([0.0; 256], 0);
+    while code < 128 {
+        values[code] = match code as u8 {
+            0..8 => code as f32 / STEPS_IN_ONE,
+            NAN => f32::NAN,
+            _ => f32::from_bits((code as u32 + REBIAS) << 20),
+        };
+        values[code + 128] = -values[code];
+        code += 1;
+    }
+    values
+};
+
+#[inline]
+pub(super) fn decode(code: u8) -> f32 {
+    VALUES[usize::from(code)]
+}
+
+/// Rounds to the nearest code, and to the even one in a tie. Anything larger than 448 becomes 448.
+#[inline]
+pub(super) fn encode(value: f32) -> u8 {
+    let magnitude = match value.abs() {
+        small if small < SMALLEST_NORMAL => (small * STEPS_IN_ONE).round_ties_even() as u8,
+        nan if nan.is_nan() => NAN,
+        normal => {
+            let bits = normal.min(LARGEST).to_bits();
+            (((bits + 0x7_ffff + (bits >> 20 & 1)) >> 20) - REBIAS) as u8
+        }
+    };
+    u8::from(value.is_sign_negative()) << 7 | magnitude
+}
+
+/// What to divide `values` by so that they fit.
+pub(super) fn scale(values: &[f32], power_of_two: bool) -> f32 {
+    let scale = values.iter().fold(SMALLEST_PEAK, |peak, value| peak.max(value.abs())) / LARGEST;
+    if power_of_two { f32::from_bits((scale.to_bits() + 0x7f_ffff) & 0x7f80_0000) } else { scale }
+}
+
+pub(super) fn quantise(values: &[f32], scale: f32, codes: &mut [u8]) {
+    codes.iter_mut().zip(values).for_each(|(code, value)| *code = encode(value / scale));
+}
+
+pub(super) fn dequantise(codes: &[u8], scale: f32, values: &mut [f32]) {
+    values.iter_mut().zip(codes).for_each(|(value, &code)| *value = decode(code) * scale);
+}

@@ -1,0 +1,121 @@
+//! AVX2 with FMA and F16C.
+#![allow(unsafe_code)]
+
+use std::arch::x86_64::*;
+use std::mem::transmute;
+
+use super::Vector;
+
+/// Proof that the processor has the instructions.
+#[derive(Clone, Copy, Debug)]
+pub(in crate::cpu) struct Detected(());
+
+impl Detected {
+    pub(super) fn new() -> Option<Self> {
+        (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c"))
+            .then_some(Self(()))
+    }
+}
+
+/// Only the `kernels!` macro may name this type, since it does so behind a [`Detected`].
+#[derive(Clone, Copy)]
+pub(super) struct Avx2(__m256);
+
+macro_rules! detected {
+    ($body:expr) => {
+        // SAFETY: `Avx2` is used only once its features are detected. The bodies touch no memory, and transmute only
+        // between plain numbers.
+        unsafe { $body }
+    };
+}
+
+impl Vector<8> for Avx2 {
+    #[inline(always)]
+    fn splat(value: f32) -> Self {
+        Self(detected!(_mm256_set1_ps(value)))
+    }
+
+    #[inline(always)]
+    fn load(values: &[f32; 8]) -> Self {
+        Self(detected!(transmute::<[f32; 8], __m256>(*values)))
+    }
+
+    #[inline(always)]
+    fn load_f32(bytes: &[[u8; 4]; 8]) -> Self {
+        Self(detected!(transmute::<[[u8; 4]; 8], __m256>(*bytes)))
+    }
+
+    /// Loading into both halves is free, and one shuffle then puts each value on top of its lane.
+    #[inline(always)]
+    fn load_bf16(bytes: &[[u8; 2]; 8]) -> Self {
+        Self(detected!({
+            let both = _mm256_broadcastsi128_si256(transmute::<[[u8; 2]; 8], __m128i>(*bytes));
+            let order = _mm256_setr_epi16(
+                -1, 0x0100, -1, 0x0302, -1, 0x0504, -1, 0x0706, -1, 0x0908, -1, 0x0b0a, -1, 0x0d0c, -1, 0x0f0e,
+            );
+            _mm256_castsi256_ps(_mm256_shuffle_epi8(both, order))
+        }))
+    }
+
+    #[inline(always)]
+    fn load_f16(bytes: &[[u8; 2]; 8]) -> Self {
+        Self(detected!(_mm256_cvtph_ps(transmute::<[[u8; 2]; 8], __m128i>(*bytes))))
+    }
+
+    #[inline(always)]
+    fn lanes(self) -> [f32; 8] {
+        detected!(transmute::<__m256, [f32; 8]>(self.0))
+    }
+
+    #[inline(always)]
+    fn add(self, other: Self) -> Self {
+        Self(detected!(_mm256_add_ps(self.0, other.0)))
+    }
+
+    #[inline(always)]
+    fn mul(self, other: Self) -> Self {
+        Self(detected!(_mm256_mul_ps(self.0, other.0)))
+    }
+
+    #[inline(always)]
+    fn div(self, other: Self) -> Self {
+        Self(detected!(_mm256_div_ps(self.0, other.0)))
+    }
+
+    #[inline(always)]
+    fn mul_add(self, factor: Self, term: Self) -> Self {
+        Self(detected!(_mm256_fmadd_ps(self.0, factor.0, term.0)))
+    }
+
+    #[inline(always)]
+    fn max(self, other: Self) -> Self {
+        Self(detected!(_mm256_max_ps(self.0, other.0)))
+    }
+
+    #[inline(always)]
+    fn min(self, other: Self) -> Self {
+        Self(detected!(_mm256_min_ps(self.0, other.0)))
+    }
+
+    #[inline(always)]
+    fn shift_to_exponent(self) -> Self {
+        Self(detected!(_mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(self.0)))))
+    }
+
+    #[inline(always)]
+    fn sums([Self(a), Self(b), Self(c), Self(d)]: [Self; 4]) -> [f32; 4] {
+        detected!({
+            let ab = _mm256_add_ps(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
+            let cd = _mm256_add_ps(_mm256_unpacklo_ps(c, d), _mm256_unpackhi_ps(c, d));
+            let halves = _mm256_add_ps(_mm256_shuffle_ps::<0x44>(ab, cd), _mm256_shuffle_ps::<0xee>(ab, cd));
+            let sums = _mm_add_ps(_mm256_castps256_ps128(halves), _mm256_extractf128_ps::<1>(halves));
+            transmute::<__m128, [f32; 4]>(sums)
+        })
+    }
+}
+
+#[inline(always)]
+pub(super) fn prefetch(address: *const u8) {
+    // SAFETY: every x86-64 processor has the instruction, and it never faults.
+    unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+}

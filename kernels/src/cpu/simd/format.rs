@@ -1,0 +1,115 @@
+//! Reading weights and cache rows in the type that they are stored in.
+
+use std::ops::Range;
+
+use baton_geometry::Dtype;
+
+use super::{Vector, prefetch};
+use crate::cpu::grid::Grid;
+
+pub(super) const LINE_BYTES: usize = 64;
+
+/// A matrix of little-endian values, aligned or not.
+#[derive(Clone, Copy)]
+pub(in crate::cpu) struct Stored<'a> {
+    pub dtype: Dtype,
+    pub bytes: Grid<'a, u8>,
+}
+
+impl Stored<'_> {
+    #[inline(always)]
+    pub(in crate::cpu) fn rows(self) -> usize {
+        self.bytes.rows()
+    }
+
+    #[inline(always)]
+    pub(in crate::cpu) fn columns(self) -> usize {
+        self.bytes.columns() / self.dtype.bytes()
+    }
+
+    #[inline(always)]
+    pub(in crate::cpu) fn slice_rows(self, rows: Range<usize>) -> Self {
+        Self { bytes: self.bytes.slice_rows(rows), ..self }
+    }
+
+    #[inline(always)]
+    pub(in crate::cpu) fn slice_columns(self, columns: Range<usize>) -> Self {
+        let size = self.dtype.bytes();
+        Self { bytes: self.bytes.slice_columns(columns.start * size..columns.end * size), ..self }
+    }
+
+    /// Starts fetching one row, which may lie past the last.
+    #[inline(always)]
+    pub(in crate::cpu) fn prefetch(self, row: usize) {
+        for line in 0..self.bytes.columns().div_ceil(LINE_BYTES) {
+            prefetch(self.bytes.address(row).wrapping_add(line.wrapping_mul(LINE_BYTES)));
+        }
+    }
+}
+
+impl<'a> From<Grid<'a>> for Stored<'a> {
+    #[inline(always)]
+    fn from(grid: Grid<'a>) -> Self {
+        const { assert!(cfg!(target_endian = "little"), "activations are read as little-endian values") };
+        Self { dtype: Dtype::F32, bytes: grid.bytes() }
+    }
+}
+
+/// A [`Dtype`], known when compiling.
+pub(super) trait Format {
+    type Bytes: Copy + 'static;
+
+    fn split(row: &[u8]) -> &[Self::Bytes];
+    fn value(bytes: Self::Bytes) -> f32;
+    fn load<const N: usize, V: Vector<N>>(bytes: &[Self::Bytes; N]) -> V;
+}
+
+macro_rules! format_of {
+    ($name:ident, $size:literal, $load:ident, |$bytes:ident| $value:expr) => {
+        pub(super) struct $name;
+
+        impl Format for $name {
+            type Bytes = [u8; $size];
+
+            #[inline(always)]
+            fn split(row: &[u8]) -> &[Self::Bytes] {
+                row.as_chunks().0
+            }
+
+            #[inline(always)]
+            fn value($bytes: Self::Bytes) -> f32 {
+                $value
+            }
+
+            #[inline(always)]
+            fn load<const N: usize, V: Vector<N>>(bytes: &[Self::Bytes; N]) -> V {
+                V::$load(bytes)
+            }
+        }
+    };
+}
+
+format_of!(Bf16, 2, load_bf16, |bytes| f32::from_bits(u32::from(u16::from_le_bytes(bytes)) << 16));
+format_of!(F16, 2, load_f16, |bytes| half::f16::from_le_bytes(bytes).to_f32_const());
+format_of!(F32, 4, load_f32, |bytes| f32::from_le_bytes(bytes));
+
+#[inline(always)]
+pub(super) fn widen<const N: usize, V: Vector<N>>(w: Stored, row: usize, out: &mut [f32]) {
+    assert_eq!(w.columns(), out.len());
+    match w.dtype {
+        Dtype::Bf16 => widen_as::<N, V, Bf16>(w.bytes.row(row), out),
+        Dtype::F16 => widen_as::<N, V, F16>(w.bytes.row(row), out),
+        Dtype::F32 => widen_as::<N, V, F32>(w.bytes.row(row), out),
+    }
+}
+
+#[inline(always)]
+fn widen_as<const N: usize, V: Vector<N>, F: Format>(row: &[u8], out: &mut [f32]) {
+    let ((vectors, rest), (out, out_rest)) = (F::split(row).as_chunks::<N>(), out.as_chunks_mut::<N>());
+    for (out, bytes) in out.iter_mut().zip(vectors) {
+        *out = F::load::<N, V>(bytes).lanes();
+    }
+    for (out, bytes) in out_rest.iter_mut().zip(rest) {
+        *out = F::value(*bytes);
+    }
+}
