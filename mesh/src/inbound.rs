@@ -116,3 +116,31 @@ async fn read_request(mut stream: Stream, address: SocketAddr, requests: mpsc::S
         Err(_) => tracing::warn!("{address} opened a stream and sent no request within {REQUEST_WAIT:?}"),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Endpoint, EndpointConfig, Secret};
+
+    #[tokio::test]
+    async fn slow_junk_and_unknown_requests_hold_up_no_others() {
+        let secret = Secret::from_bytes(b"the secret of this mesh").unwrap();
+        let bind = ([127, 0, 0, 1], 0).into();
+        let config = EndpointConfig { bind, advertise: None, secret, peer_timeout: Duration::from_secs(60) };
+        let (client, server) = (Endpoint::bind(config.clone()).unwrap(), Endpoint::bind(config).unwrap());
+        let link = client.dial(server.peer().address).await.unwrap();
+
+        let (mut slow, _reply) = link.open_bi().await.unwrap();
+        let late = frame(&Request::WatchLoad).unwrap();
+        slow.write_all(&late[..6]).await.unwrap();
+        for refused in [vec![0xff; 64], vec![0, 0, 0, 1, 0xff], frame(&"FromALaterVersion").unwrap()] {
+            let (mut request, mut reply) = link.open_bi().await.unwrap();
+            request.write_all(&refused).await.unwrap();
+            assert!(matches!(reply.read(&mut [0]).await, Err(quinn::ReadError::Reset(_))));
+        }
+        let _prompt = client.open_on(&link, &Request::Status).await.unwrap();
+        assert_eq!(server.accept().await.unwrap().0, Request::Status);
+        slow.write_all(&late[6..]).await.unwrap();
+        assert_eq!(server.accept().await.unwrap().0, Request::WatchLoad);
+    }
+}

@@ -64,6 +64,28 @@ pub struct Params {
     pub top_logprobs: usize,
 }
 
+/// One greedy token, with nothing adjusted.
+impl Default for Params {
+    fn default() -> Self {
+        Self {
+            max_tokens: 1,
+            min_tokens: 0,
+            stop_tokens: Vec::new(),
+            temperature: 0.0,
+            top_k: 0,
+            top_p: 1.0,
+            min_p: 0.0,
+            seed: 0,
+            choice: 0,
+            presence_penalty: 0.0,
+            frequency_penalty: 0.0,
+            repetition_penalty: 1.0,
+            logit_bias: Vec::new(),
+            top_logprobs: 0,
+        }
+    }
+}
+
 /// Asks for the KV pages of `tokens`, leaving out the first `skip_pages`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Fill {
@@ -77,7 +99,7 @@ pub struct Fill {
 /// A decode worker's replies to [`Generate`]. A stream that ends without `Finished` or `Refused` has failed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Progress {
-    /// The prompt's pages are in place, and the source is free again. Sent once, before the first token.
+    /// The sequence has its pages and no further use for its source. Sent once, before the first token.
     Started {
         /// Positions that no worker had to compute.
         cached_tokens: usize,

@@ -106,3 +106,37 @@ fn is_dead(dial: &Dial) -> bool {
         Some(Err(_)) => true,
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use futures_util::future::join_all;
+
+    use super::*;
+    use crate::{Endpoint, EndpointConfig, Secret, quic};
+
+    #[tokio::test]
+    async fn callers_share_one_link_which_is_replaced_when_lost_and_forgotten_when_dead() {
+        let (bind, peer_timeout) = (([127, 0, 0, 1], 0).into(), Duration::from_secs(60));
+        let secret = Secret::from_bytes(b"the secret of this mesh").unwrap();
+        let quic = quic::endpoint(quic::socket(bind).unwrap(), bind, &secret, peer_timeout).unwrap();
+        let dialler = Dialler { quic, peer_timeout, on_loopback: true };
+        let server = Endpoint::bind(EndpointConfig { bind, advertise: None, secret, peer_timeout }).unwrap();
+        let links = Links::default();
+
+        let shared = join_all((0..50).map(|_| links.get(server.peer(), &dialler))).await;
+        assert!(shared.iter().all(Result::is_ok));
+        assert_eq!(dialler.quic.open_connections(), 1);
+
+        shared[0].as_ref().unwrap().close(0u8.into(), b"");
+        let second = links.get(server.peer(), &dialler).await.unwrap();
+        assert_eq!((second.close_reason(), links.lock().len()), (None, 1));
+
+        server.close().await;
+        let forgotten = async {
+            while !links.lock().is_empty() {
+                tokio::time::sleep(Duration::from_millis(10)).await;
+            }
+        };
+        timeout(peer_timeout, forgotten).await.expect("the dead link is still kept");
+    }
+}

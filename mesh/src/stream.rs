@@ -84,7 +84,7 @@ impl Sender {
     }
 
     /// Resolves when the peer drops its [`Receiver`] or the link dies. After [`finish`](Self::finish) it resolves once
-    /// everything has been delivered.
+    /// everything has been delivered. It says nothing about a sender that was dropped instead.
     pub fn closed(&self) -> impl Future<Output = ()> + Send + use<> {
         let stopped = self.quic.stopped();
         async move {

@@ -35,6 +35,7 @@ pub(crate) struct MeshKey {
 
 impl MeshKey {
     pub(crate) fn new(secret: &Secret) -> Self {
+        #[allow(deprecated, reason = "ring has no post-quantum key exchange, but it builds with a C compiler alone")]
         let mut provider = rustls::crypto::ring::default_provider();
         // The cheapest cipher on any CPU with AES instructions, and the one that QUIC requires of everybody.
         provider.cipher_suites = vec![rustls::crypto::ring::cipher_suite::TLS13_AES_128_GCM_SHA256];
@@ -149,3 +150,6 @@ impl ClientCertVerifier for MeshKey {
         &[]
     }
 }
+
+#[cfg(test)]
+mod tests;
