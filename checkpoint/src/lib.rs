@@ -12,6 +12,8 @@ mod generation;
 mod hub;
 mod parallel;
 mod sha256;
+#[cfg(test)]
+mod tests;
 mod weights;
 
 use std::path::{Path, PathBuf};

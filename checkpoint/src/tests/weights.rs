@@ -1,0 +1,143 @@
+use std::os::unix::fs::{FileExt, MetadataExt};
+
+use baton_geometry::Dtype;
+
+use super::*;
+use crate::sha256::{self, REMEMBERED_BYTES_MIN};
+
+const SINGLE: &str = "model/model.safetensors";
+const INDEX: &str = "model/model.safetensors.index.json";
+
+fn one(name: &str) -> Vec<u8> {
+    safetensors(&[(name, "BF16", &[2], &[1, 2, 3, 4])])
+}
+
+#[test]
+fn tensors_come_in_their_stored_type_and_outlive_the_weights() {
+    let home = Home::new();
+    let tensors: [(_, _, &[usize], &[u8]); 3] =
+        [("a", "BF16", &[1, 2], &[1; 4]), ("b", "F16", &[2, 1], &[2; 4]), ("c", "F32", &[1, 1], &[3; 4])];
+    home.write(SINGLE, safetensors(&tensors));
+    for ((name, _, shape, content), expected) in tensors.into_iter().zip([Dtype::Bf16, Dtype::F16, Dtype::F32]) {
+        let weight = home.weights().unwrap().matrix(name, shape[0], shape[1]).unwrap();
+        assert!(matches!(weight.values, Values::Stored { dtype, .. } if dtype == expected));
+        assert_eq!(stored(weight), content);
+    }
+}
+
+#[test]
+fn a_tensor_must_exist_with_the_right_shape_and_a_float_type() {
+    let home = Home::new();
+    home.write(SINGLE, safetensors(&[("a", "BF16", &[1, 2], &[0; 4]), ("q", "I8", &[2], &[0; 2])]));
+    let weights = home.weights().unwrap();
+    assert_refused(weights.vector("b", 2), "no tensor b");
+    assert_refused(weights.matrix("a", 2, 1), "tensor a has shape [1, 2], but config.json calls for [2, 1]");
+    assert_refused(weights.vector("a", 2), "calls for [2]");
+    assert_refused(weights.vector("q", 2), "tensor q is I8");
+}
+
+#[test]
+fn a_file_cut_at_any_byte_is_called_truncated() {
+    let (home, whole) = (Home::new(), one("a"));
+    for length in 0..whole.len() {
+        home.write(SINGLE, &whole[..length]);
+        assert_refused(home.weights(), "model.safetensors: truncated");
+    }
+}
+
+#[test]
+fn other_kinds_of_damage_are_named() {
+    let home = Home::new();
+    assert_refused(home.weights(), "--load-format dummy");
+    home.write("model/pytorch_model.bin", "");
+    assert_refused(home.weights(), "only as pytorch_model.bin");
+    let cases = [
+        (b"version https://git-lfs.github.com/spec/v1\n".to_vec(), "git lfs pull"),
+        (b"<html>Not found</html>".to_vec(), "not in the safetensors format"),
+        ([one("a"), vec![0]].concat(), "corrupt"),
+        (safetensors(&[("a", "F32", &[2], &[0; 4])]), "corrupt safetensors header"),
+        (safetensors(&[("a", "F32", &[usize::MAX, 2], &[0; 4])]), "corrupt safetensors header"),
+    ];
+    for (content, words) in cases {
+        home.write(SINGLE, content);
+        assert_refused(home.weights(), words);
+    }
+}
+
+#[test]
+fn shards_must_exist_inside_the_folder_and_not_overlap() {
+    let home = Home::new();
+    let with_second = |name: &str| {
+        home.write(INDEX, json!({"weight_map": {"a": "1.safetensors", "b": name}}).to_string());
+        home.weights()
+    };
+    home.write("model/1.safetensors", one("a"));
+    assert_refused(with_second("2.safetensors"), "2.safetensors: listed in the shard index, but missing");
+    home.write("model/2.safetensors", one("a"));
+    assert_refused(with_second("2.safetensors"), "tensor a is in");
+    home.write("model/2.safetensors", one("b"));
+    assert_eq!(stored(with_second("2.safetensors").unwrap().vector("b", 2).unwrap()), [1, 2, 3, 4]);
+
+    home.write("outside.safetensors", one("b"));
+    for name in ["../outside.safetensors", home.path("outside.safetensors").to_str().unwrap(), ""] {
+        assert_refused(with_second(name), "not a file inside the model's folder");
+    }
+}
+
+#[test]
+fn the_digest_follows_the_content_and_not_the_place() {
+    let digest = |value| {
+        let home = Home::new();
+        home.write(SINGLE, safetensors(&[("a", "BF16", &[1], &[0, value])]));
+        home.weights().unwrap().digest()
+    };
+    assert_eq!(digest(1), digest(1));
+    assert_ne!(digest(1), digest(2));
+}
+
+#[test]
+fn a_hash_is_remembered_until_the_file_changes_even_if_its_mtime_is_put_back() {
+    let home = Home::new();
+    let file = fs::File::create(home.path("big")).unwrap();
+    file.set_len(REMEMBERED_BYTES_MIN).unwrap();
+    let hash = |records| sha256::of_file(&home.path("big"), &home.path(records)).unwrap().as_str().to_owned();
+    let zeros = "080acf35a507ac9849cfcba47dc2ad83e01b75663a516279c8b9d243b719643e";
+    assert_eq!(hash("big/cannot be written"), zeros);
+    assert_eq!(hash("records"), zeros);
+
+    // An altered record comes back, which shows that the file is not read again. A broken one is ignored.
+    let record = fs::read_dir(home.path("records")).unwrap().next().unwrap().unwrap().path();
+    let line = fs::read_to_string(&record).unwrap();
+    fs::write(&record, line.replace(zeros, &"a".repeat(64))).unwrap();
+    assert_eq!(hash("records"), "a".repeat(64));
+    fs::write(&record, &line[..line.len() - 1]).unwrap();
+    assert_eq!(hash("records"), zeros);
+
+    let before = file.metadata().unwrap();
+    let ctime = |it: &fs::Metadata| (it.ctime(), it.ctime_nsec());
+    file.write_all_at(&[1], 0).unwrap();
+    file.set_modified(before.modified().unwrap()).unwrap();
+    // Some file systems count whole seconds.
+    while ctime(&file.metadata().unwrap()) == ctime(&before) {
+        file.set_modified(before.modified().unwrap()).unwrap();
+    }
+    assert_ne!(hash("records"), zeros);
+}
+
+#[test]
+fn dummy_weights_need_only_a_config_and_depend_on_the_name() {
+    let weights = open(llama()).weights(LoadFormat::Dummy).unwrap();
+    let parts = |weight: Result<Weight, Error>| match weight.unwrap().values {
+        Values::Random { seed, mean, deviation } => (seed, (mean, deviation)),
+        Values::Stored { .. } => panic!("stored values"),
+    };
+    assert_eq!(parts(weights.matrix("lm_head.weight", 4, 64)).1, (0.0, 0.125));
+    assert_eq!(parts(weights.matrix("model.embed_tokens.weight", 4, 64)).1, (0.0, 1.0));
+    assert_eq!(parts(weights.vector("model.norm.weight", 4)).1, (1.0, 0.0));
+    assert_eq!(parts(weights.vector("model.layers.1.mlp.gate.e_score_correction_bias", 4)).1, (0.0, 0.0));
+
+    let other = open(v3()).weights(LoadFormat::Dummy).unwrap();
+    assert_eq!(weights.digest(), other.digest());
+    assert_eq!(parts(weights.matrix("a", 1, 1)), parts(other.matrix("a", 1, 1)));
+    assert_ne!(parts(weights.matrix("a", 1, 1)), parts(weights.matrix("b", 1, 1)));
+}
