@@ -18,13 +18,14 @@ pub struct SamplingDefaults {
 
 impl SamplingDefaults {
     pub(crate) fn parse(generation: Fields) -> Result<Self, Error> {
-        let probability =
-            |key| generation.parse(key, "from 0 to 1", |value| value.as_f64().filter(|p| (0.0..=1.0).contains(p)));
+        let at_most_one = |p: &f64| (0.0..=1.0).contains(p);
+        let top_p = generation.parse("top_p", "above 0 and at most 1", |p| fields::positive(p).filter(at_most_one))?;
+        let min_p = generation.parse("min_p", "from 0 to 1", |p| p.as_f64().filter(at_most_one))?;
         let top_k = generation.parse("top_k", "a whole number", fields::whole)?;
         Ok(Self {
             temperature: generation.magnitude("temperature")?.map(|value| value as f32),
-            top_p: probability("top_p")?.map(|value| value as f32),
-            min_p: probability("min_p")?.map(|value| value as f32),
+            top_p: top_p.map(|value| value as f32),
+            min_p: min_p.map(|value| value as f32),
             repetition_penalty: generation.positive("repetition_penalty")?.map(|value| value as f32),
             top_k: top_k.filter(|&k| k > 0).map(|k| k as usize),
         })

@@ -183,8 +183,8 @@ fn generation_config_adds_end_tokens_and_sampling_defaults() {
     assert_eq!(open().unwrap().eos_tokens(), [7, 9]);
     assert_eq!(open().unwrap().sampling_defaults(), SamplingDefaults { temperature: Some(0.5), ..Default::default() });
 
-    home.write("generation_config.json", r#"{"top_p": 2}"#);
-    assert_refused(open(), "generation_config.json: top_p is 2");
+    home.write("generation_config.json", r#"{"top_p": 0}"#);
+    assert_refused(open(), "generation_config.json: top_p is 0");
 }
 
 #[test]
