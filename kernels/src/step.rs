@@ -48,7 +48,7 @@ pub struct Sampling {
     pub top_p: f32,
     /// Keeps tokens at least this share as likely as the likeliest.
     pub min_p: f32,
-    /// Keys this one draw: the caller has mixed seed, choice and position into it.
+    /// Keys this one draw. See [`Sampling::key`].
     pub key: u64,
     /// At most one for any token.
     pub adjustments: Vec<Adjustment>,
@@ -84,6 +84,11 @@ impl Step {
 impl Sampling {
     pub const GREEDY: Self =
         Self { temperature: 0.0, top_k: 0, top_p: 1.0, min_p: 0.0, key: 0, adjustments: Vec::new(), top_logprobs: 0 };
+
+    /// The key for the token at `position`. Nothing else enters it, so any worker can make the draw.
+    pub fn key(seed: u64, choice: u32, position: usize) -> u64 {
+        baton_geometry::mix(baton_geometry::mix(seed, choice.into()), position as u64)
+    }
 
     /// Gumbel noise for one token of one draw.
     pub fn noise(&self, token: Token) -> f32 {

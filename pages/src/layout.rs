@@ -81,7 +81,11 @@ impl Layout {
 
     pub fn digest(&self) -> Digest {
         let numbers = |region: &Region| -> Vec<u8> {
-            [PAGE_TOKENS, region.layer].iter().chain(&region.row_bytes).flat_map(|&n| (n as u64).to_le_bytes()).collect()
+            [PAGE_TOKENS, region.layer]
+                .iter()
+                .chain(&region.row_bytes)
+                .flat_map(|&n| (n as u64).to_le_bytes())
+                .collect()
         };
         Digest::of(self.regions.iter().map(numbers))
     }

@@ -1,1 +1,137 @@
 //! The prefill role: admits, orders and chunks fills.
+//!
+//! Fills run oldest first. One is admitted only when the next step has room for it, so that it finds the pages of
+//! those before it in the cache, and only when all of its pages can be reserved, so that it never stalls half way.
+//! Pages are supplied as soon as their rows are final, and cross while later ones are computed.
+
+use std::collections::VecDeque;
+
+use baton_cache::PageTable;
+use baton_kernels::{Chunk, Sample, Step};
+use baton_mesh::{Fill, Load, Refusal};
+use baton_pages::{Filled, PAGE_TOKENS, PageKey};
+use baton_worker::{Action, Context, Event, JobId, Policy, Queue, Supply};
+
+pub struct Prefill {
+    context: Context,
+    /// At most `max_num_seqs`. The long queue is the router's.
+    waiting: Queue<Fill>,
+    running: Queue<Running>,
+    actions: VecDeque<Action>,
+}
+
+struct Running {
+    fill: Fill,
+    table: PageTable,
+    cached_tokens: usize,
+    /// Pages that the receiver had already, or has been supplied with.
+    supplied: usize,
+    /// Where the chunk in the current step ends.
+    planned: usize,
+}
+
+impl Prefill {
+    pub fn new(context: Context) -> Self {
+        Self { context, waiting: Queue::new(), running: Queue::new(), actions: VecDeque::new() }
+    }
+
+    /// Admits the oldest waiting fill, if its pages can be had.
+    fn admit(&mut self) -> Option<()> {
+        let entry = self.waiting.first_entry()?;
+        let Fill { fingerprint, salt, tokens, .. } = entry.get();
+        let root = PageKey::root(fingerprint, salt);
+        let full_pages = &tokens[..tokens.len() / PAGE_TOKENS * PAGE_TOKENS];
+        let mut table = PageTable::from_cache(&self.context.pages, root, &root.chain(full_pages));
+        table.grow(tokens.len()).then_some(())?;
+
+        let (key @ (_, job), fill) = entry.remove_entry();
+        let cached_tokens = table.valid();
+        let mut running = Running { supplied: fill.skip_pages, fill, table, cached_tokens, planned: cached_tokens };
+        if running.supply(job, &mut self.actions) {
+            self.running.insert(key, running);
+        }
+        Some(())
+    }
+
+    fn backlog(&self) -> usize {
+        self.running.values().map(|running| running.fill.tokens.len() - running.table.valid()).sum()
+    }
+}
+
+impl Running {
+    /// Supplies the pages that have become final, and says whether there are more to compute.
+    fn supply(&mut self, job: JobId, actions: &mut VecDeque<Action>) -> bool {
+        let done = self.table.valid() == self.fill.tokens.len();
+        let ready = if done { self.table.pages().len() } else { self.table.valid() / PAGE_TOKENS };
+        if ready > self.supplied {
+            let pages = self.table.pages()[self.supplied..ready].iter().map(Filled::pin).collect();
+            actions.push_back(Action::Supply(job, Supply::Pages(pages)));
+            self.supplied = ready;
+        }
+        if done {
+            actions.push_back(Action::Supply(job, Supply::Done { cached_tokens: self.cached_tokens }));
+        }
+        !done
+    }
+}
+
+impl Policy for Prefill {
+    fn handle(&mut self, event: Event) {
+        match event {
+            Event::Fill(job, _) if self.waiting.len() >= self.context.capacity.max_num_seqs => {
+                self.actions.push_back(Action::Supply(job, Supply::Refused(Refusal::Busy)));
+            }
+            Event::Fill(job, fill) => drop(self.waiting.insert((fill.arrival_us, job), fill)),
+            Event::Closed(closed) => {
+                self.waiting.retain(|&(_, job), _| job != closed);
+                self.running.retain(|&(_, job), _| job != closed);
+            }
+            // These are for decode workers alone.
+            Event::Generate(..) | Event::Pulled(..) => {}
+        }
+    }
+
+    fn plan(&mut self) -> Option<Step> {
+        let mut budget = self.context.capacity.max_num_batched_tokens;
+        while self.backlog() < budget && self.running.len() < self.context.capacity.max_num_seqs {
+            let Some(()) = self.admit() else { break };
+        }
+        let mut step = Step::default();
+        for Running { fill, table, planned, .. } in self.running.values_mut() {
+            let start = table.valid();
+            *planned = fill.tokens.len().min(start + budget);
+            budget -= *planned - start;
+            if *planned > start {
+                step.chunks.push(Chunk {
+                    tokens: fill.tokens[start..*planned].to_vec(),
+                    start,
+                    pages: table.ids(*planned),
+                });
+            }
+        }
+        (step.rows() > 0).then_some(step)
+    }
+
+    fn complete(&mut self, _: Vec<Sample>) {
+        self.running.retain(|&(_, job), running| {
+            running.table.advance(&running.fill.tokens[..running.planned]);
+            running.supply(job, &mut self.actions)
+        });
+    }
+
+    fn poll_action(&mut self) -> Option<Action> {
+        self.actions.pop_front()
+    }
+
+    fn load(&self) -> Load {
+        Load {
+            running: self.running.len(),
+            waiting: self.waiting.len(),
+            pages_in_use: self.context.pages.usage().in_use,
+            backlog_tokens: self.backlog() + self.waiting.values().map(|fill| fill.tokens.len()).sum::<usize>(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,1 +1,16 @@
 //! The step loop and the servers that both worker roles share.
+//!
+//! A role is a [`Policy`]: a state machine without I/O that decides what each step computes. One thread drives it and
+//! the engine, and never waits for a peer. Each stream has an async task, which talks to that thread over channels.
+
+mod check;
+mod jobs;
+mod lifecycle;
+mod policy;
+mod state;
+mod step_loop;
+
+pub use baton_engine::Capacity;
+pub use baton_transfer::{Failed, Received, Supply};
+pub use lifecycle::{Config, Error, run};
+pub use policy::{Action, Context, Event, JobId, Policy, Pull, Queue};

@@ -1,0 +1,245 @@
+//! Drives the policy with a model whose pages record which prefix each row stands for.
+
+use std::collections::HashMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use baton_cache::PagePool;
+use baton_kernels::Adjustment;
+use baton_mesh::{BootId, Finish, Generate, Params, Peer};
+use baton_pages::{CacheDtype, Digest, Fingerprint, ModelId, PageId, Reserved, Token};
+use baton_worker::Capacity;
+use proptest::prelude::*;
+
+use super::*;
+
+const VOCAB: usize = 50;
+
+/// What a row holds: a hash of every token up to its own.
+fn rows(mut before: u64, tokens: &[Token]) -> Vec<u64> {
+    let mut row = |token| {
+        let mut hasher = DefaultHasher::new();
+        (before, token).hash(&mut hasher);
+        before = hasher.finish();
+        before
+    };
+    tokens.iter().map(&mut row).collect()
+}
+
+/// The model's answer depends on every row, so a wrong one anywhere changes it.
+fn predict(rows: &[u64]) -> Token {
+    (rows.iter().fold(0, |sum, row| sum ^ row) % VOCAB as u64) as Token
+}
+
+fn reference(mut tokens: Vec<Token>, more: usize) -> Vec<Token> {
+    (0..more).for_each(|_| tokens.push(predict(&rows(0, &tokens))));
+    tokens
+}
+
+fn fingerprint() -> Fingerprint {
+    let any = Digest::of(["any"]);
+    let model = ModelId { weights: any, tokenizer: any, config: any };
+    Fingerprint { model, kv_cache_dtype: CacheDtype::Bf16, layout: any }
+}
+
+fn request(tokens: Vec<Token>, max_tokens: usize) -> Generate {
+    let params = Params { max_tokens, ..Params::default() };
+    let source = Some(Peer { boot: BootId(1), address: ([127, 0, 0, 1], 1).into() });
+    let (model, prompt_len, salt) = (fingerprint().model, tokens.len(), String::new());
+    Generate { model, tokens, prompt_len, params, salt, arrival_us: 0, source, source_required: false }
+}
+
+/// A decode worker, with the test as its device, its source and its router.
+struct World {
+    decode: Decode,
+    memory: HashMap<(PageId, usize), u64>,
+    requests: Vec<Generate>,
+    pulls: VecDeque<(JobId, Pull)>,
+    log: Vec<(JobId, Progress)>,
+}
+
+impl World {
+    fn new(pages: usize, max_num_seqs: usize) -> Self {
+        let capacity =
+            Capacity { pages, vocab: VOCAB, max_model_len: pages * 64, max_num_seqs, max_num_batched_tokens: 100 };
+        let decode =
+            Decode::new(Context { pages: PagePool::new(pages, true), capacity, fingerprint: fingerprint() }, 128);
+        Self { decode, memory: HashMap::new(), requests: Vec::new(), pulls: VecDeque::new(), log: Vec::new() }
+    }
+
+    fn submit(&mut self, request: Generate) {
+        let job = self.requests.len() as JobId;
+        self.requests.push(Generate { arrival_us: job, ..request });
+        self.decode.handle(Event::Generate(job, self.requests[job as usize].clone()));
+    }
+
+    /// Writes the rows of `tokens` after reading those before them, and returns them all.
+    fn compute(&mut self, pages: &[PageId], start: usize, tokens: &[Token]) -> Vec<u64> {
+        let slot = |position: usize| (pages[position / 64], position % 64);
+        let mut all: Vec<u64> = (0..start).map(|position| self.memory[&slot(position)]).collect();
+        all.extend(rows(all.last().copied().unwrap_or(0), tokens));
+        self.memory.extend((start..all.len()).map(|position| (slot(position), all[position])));
+        all
+    }
+
+    fn step(&mut self) -> bool {
+        let step = self.decode.plan();
+        if let Some(step) = &step {
+            assert!(step.rows() <= 100);
+            step.chunks.iter().for_each(|chunk| drop(self.compute(&chunk.pages, chunk.start, &chunk.tokens)));
+            let mut sample = |row: &baton_kernels::Decode| {
+                let token = predict(&self.compute(&row.pages, row.position, &[row.token]));
+                Sample { token, logprob: 0.0, top: Vec::new() }
+            };
+            let samples = step.decodes.iter().map(&mut sample).collect();
+            self.decode.complete(samples);
+        }
+        let mut acted = step.is_some();
+        while let Some(action) = self.decode.poll_action() {
+            acted = true;
+            match action {
+                Action::Pull(job, pull) => self.pulls.push_back((job, pull)),
+                Action::Reply(job, progress) => self.route(job, progress),
+                Action::Supply(..) => panic!("a decode worker supplies no pages"),
+            }
+        }
+        acted
+    }
+
+    fn route(&mut self, job: JobId, progress: Progress) {
+        let request = &mut self.requests[job as usize];
+        match &progress {
+            Progress::Token(output) => {
+                assert_eq!(output.position, request.tokens.len());
+                request.tokens.push(output.token);
+            }
+            Progress::Refused(Refusal::Preempted) => self.decode.handle(Event::Generate(job, request.clone())),
+            _ => {}
+        }
+        self.log.push((job, progress));
+    }
+
+    /// Ends the oldest pull. One that fails leaves rubbish in its pages.
+    fn land(&mut self, succeeds: bool) -> bool {
+        let Some((job, Pull { fill, pages, .. })) = self.pulls.pop_front() else { return false };
+        for (index, row) in rows(u64::from(!succeeds), &fill.tokens)[fill.skip_pages * 64..].iter().enumerate() {
+            self.memory.insert((pages[index / 64].id(), index % 64), *row);
+        }
+        let result = match succeeds {
+            true => Ok(Received { pages: pages.into_iter().map(Reserved::commit).collect(), cached_tokens: 0 }),
+            false => Err(Failed { pages, error: baton_transfer::Error::Incomplete }),
+        };
+        self.decode.handle(Event::Pulled(job, result));
+        true
+    }
+
+    fn settle(&mut self) {
+        while self.step() | self.land(true) {}
+    }
+
+    fn replies(&self, wanted: &Progress) -> Vec<JobId> {
+        self.log.iter().filter(|(_, progress)| progress == wanted).map(|(job, _)| *job).collect()
+    }
+}
+
+#[test]
+fn a_source_is_asked_for_all_but_the_last_position_unless_the_tail_is_short() {
+    let mut world = World::new(16, 4);
+    let mut asked = |len| {
+        world.submit(request(vec![7; len], 1));
+        world.step();
+        let asked =
+            world.pulls.front().map(|(_, pull)| (pull.fill.tokens.len(), pull.fill.skip_pages, pull.pages.len()));
+        world.settle();
+        asked
+    };
+    assert_eq!(asked(1), None);
+    assert_eq!(asked(2), Some((1, 0, 1)));
+    assert_eq!(asked(65), Some((64, 0, 1)));
+    assert_eq!(asked(64 + 129), None);
+    assert_eq!(asked(192 + 130), Some((321, 3, 3)));
+}
+
+#[test]
+fn a_failed_fill_goes_back_to_the_router_when_a_source_is_required() {
+    let mut world = World::new(4, 4);
+    world.submit(Generate { source_required: true, ..request(vec![7; 100], 5) });
+    world.step();
+    world.land(false);
+    world.settle();
+    assert!(matches!(world.log[..], [(0, Progress::Refused(Refusal::FillFailed(_)))]), "{:?}", world.log);
+    assert_eq!(world.decode.load(), Load::default());
+}
+
+#[test]
+fn a_stop_token_wins_over_the_length_even_as_the_first_token() {
+    let mut world = World::new(4, 4);
+    let mut first = request(vec![1, 2, 3], 1);
+    first.params.stop_tokens = reference(vec![1, 2, 3], 1).split_off(3);
+    world.submit(first);
+    world.settle();
+    assert_eq!(world.replies(&Progress::Finished(Finish::Stop)), [0]);
+}
+
+#[test]
+fn the_younger_sequence_is_preempted_and_both_finish() {
+    let mut world = World::new(7, 4);
+    (0..2).for_each(|token| world.submit(request(vec![token; 10], 400)));
+    world.settle();
+    assert_eq!(world.replies(&Progress::Refused(Refusal::Preempted))[..1], [1]);
+    assert_eq!(world.replies(&Progress::Finished(Finish::Length)), [0, 1]);
+}
+
+#[test]
+fn a_full_queue_refuses() {
+    let mut world = World::new(4, 1);
+    (0..3).for_each(|_| world.submit(request(vec![7], 5)));
+    world.settle();
+    assert_eq!(world.replies(&Progress::Refused(Refusal::Busy)), [2]);
+}
+
+#[test]
+fn penalties_bias_and_min_tokens_follow_from_the_tokens_alone() {
+    let params = Params {
+        min_tokens: 4,
+        stop_tokens: vec![9, VOCAB as Token],
+        presence_penalty: 0.5,
+        frequency_penalty: 0.25,
+        repetition_penalty: 2.0,
+        logit_bias: vec![(3, 10.0)],
+        ..Params::default()
+    };
+    let resumed = Generate { prompt_len: 2, params, ..request(vec![1, 2, 2, 3, 3], 9) };
+    let expected = [(1, 2.0, 0.0), (2, 2.0, -0.75), (3, 2.0, 9.0), (9, 1.0, f32::NEG_INFINITY)];
+    let adjustments = sampler::Sampler::new(&resumed).next(&resumed, VOCAB).adjustments;
+    assert_eq!(adjustments, expected.map(|(token, penalty, bias)| Adjustment { token, penalty, bias }));
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig::with_cases(48))]
+
+    #[test]
+    fn in_a_tiny_pool_every_survivor_gets_its_own_tokens_and_every_page_comes_back(
+        prompts in prop::collection::vec((0..2 as Token, prop_oneof![1..200usize, 63..66usize, 127..130usize], 1..120usize), 1..7),
+        turns in prop::collection::vec(0..40u8, 0..300),
+    ) {
+        let mut world = World::new(5, 4);
+        prompts.iter().for_each(|&(token, len, more)| world.submit(request(vec![token; len], more)));
+        let mut closed = None;
+        for turn in turns {
+            match turn {
+                0 if closed.is_none() => {
+                    closed = Some(world.log.len() % prompts.len());
+                    world.pulls.retain(|(job, _)| Some(*job as usize) != closed);
+                    closed.into_iter().for_each(|job| world.decode.handle(Event::Closed(job as JobId)));
+                }
+                1..6 => drop(world.land(turn > 2)),
+                _ => drop(world.step()),
+            }
+        }
+        world.settle();
+        for (job, &(token, len, more)) in prompts.iter().enumerate().filter(|(job, _)| Some(*job) != closed) {
+            prop_assert_eq!(&world.requests[job].tokens, &reference(vec![token; len], more));
+        }
+        prop_assert_eq!(world.decode.load(), Load::default());
+    }
+}

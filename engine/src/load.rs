@@ -1,0 +1,125 @@
+//! Choosing a device and bringing an engine up on it. Whatever cannot fit is refused before weights are downloaded.
+
+use std::num::NonZero;
+use std::thread;
+
+use baton_checkpoint::{Checkpoint, LoadFormat};
+use baton_kernels::Device;
+use baton_kernels::cpu::Cpu;
+use baton_pages::{Fingerprint, ModelId, PAGE_TOKENS};
+
+#[cfg(feature = "cuda")]
+use crate::cuda;
+use crate::forward::{Activations, Runner};
+use crate::memory::{self, Bytes};
+use crate::model::Model;
+use crate::{Capacity, DeviceChoice, Engine, Error, Settings};
+
+impl Engine {
+    pub fn load(checkpoint: &Checkpoint, settings: &Settings) -> Result<Self, Error> {
+        #[cfg(feature = "cuda")]
+        if let Some(&ordinal) = cuda::ordinals(settings.device)?.first() {
+            return cuda::load(checkpoint, settings, ordinal);
+        }
+        let plan = plan_cpu(checkpoint, settings, 1)?;
+        let limits = settings.limits(plan.device, plan.max_model_len);
+        let threads = settings.threads.unwrap_or_else(cores);
+        let device = Cpu::new(threads, checkpoint.geometry(), settings.kv_cache_dtype, limits)?;
+        Self::assemble(device, checkpoint, settings, plan)
+    }
+
+    pub(crate) fn assemble<D: Device>(
+        mut device: D,
+        checkpoint: &Checkpoint,
+        settings: &Settings,
+        Plan { device: choice, pages, max_model_len }: Plan,
+    ) -> Result<Self, Error> {
+        let geometry = checkpoint.geometry();
+        let layout = geometry.layout(settings.kv_cache_dtype)?;
+        let weights = checkpoint.weights(settings.load_format)?;
+        let model = Model::load(&mut device, geometry, &weights)?;
+        let activations = Activations::new(geometry, |width| device.tensor(width))?;
+        let pool = device.allocate_pool(pages)?;
+
+        let (tokens, size) = (pages * PAGE_TOKENS, Bytes(layout.pool_bytes(pages)));
+        tracing::info!("loaded on {choice}, with a {} KV pool of {tokens} tokens ({size})", settings.kv_cache_dtype);
+        if max_model_len < checkpoint.max_model_len() {
+            let limit = checkpoint.max_model_len();
+            tracing::info!("sequences are limited to the {max_model_len} tokens that the pool holds, not {limit}");
+        }
+        let limits = settings.limits(choice, max_model_len);
+        let (tokenizer, config) = (checkpoint.tokenizer_digest(), checkpoint.config_digest());
+        Ok(Self {
+            runner: Box::new(Runner { model, activations, device }),
+            pool,
+            limits,
+            capacity: Capacity {
+                pages,
+                vocab: geometry.vocab,
+                max_model_len,
+                max_num_seqs: limits.sequences,
+                max_num_batched_tokens: settings.max_num_batched_tokens(choice),
+            },
+            fingerprint: Fingerprint {
+                model: ModelId { weights: weights.digest(), tokenizer, config },
+                kv_cache_dtype: settings.kv_cache_dtype,
+                layout: layout.digest(),
+            },
+            device: choice,
+        })
+    }
+}
+
+/// A pool size that is known to fit.
+#[derive(Debug)]
+pub(crate) struct Plan {
+    pub device: DeviceChoice,
+    pub pages: usize,
+    pub max_model_len: usize,
+}
+
+/// One worker's share of this host.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Placement {
+    pub device: DeviceChoice,
+    pub threads: usize,
+    pub gpu_memory_utilization: f64,
+}
+
+/// Spreads `workers` over this host's GPUs or cores, or says why they cannot fit. It needs no weights.
+pub fn place_workers(checkpoint: &Checkpoint, settings: &Settings, workers: usize) -> Result<Vec<Placement>, Error> {
+    let threads = settings.threads.unwrap_or((cores() / workers).max(1));
+    #[cfg(feature = "cuda")]
+    if let ordinals @ [_, ..] = &cuda::ordinals(settings.device)?[..] {
+        return cuda::place(checkpoint, settings, ordinals, workers, threads);
+    }
+    let Plan { device, .. } = plan_cpu(checkpoint, settings, workers)?;
+    Ok(vec![Placement { device, threads, gpu_memory_utilization: settings.gpu_memory_utilization }; workers])
+}
+
+fn plan_cpu(checkpoint: &Checkpoint, settings: &Settings, workers: usize) -> Result<Plan, Error> {
+    if !matches!(settings.device, DeviceChoice::Auto | DeviceChoice::Cpu) {
+        return Err(Error::NoDevice("this binary was built without the `cuda` feature: use --device cpu".into()));
+    }
+    let layout = checkpoint.geometry().layout(settings.kv_cache_dtype)?;
+    let pages = memory::pool_pages(settings, &layout, memory::cpu_pool_bytes());
+    // Stored weights are mapped from their files, so only dummy ones need memory of their own.
+    let weights = match settings.load_format {
+        LoadFormat::Auto => 0,
+        LoadFormat::Dummy => memory::weight_bytes(checkpoint.geometry()),
+    };
+    let pool = layout.pool_bytes(pages);
+    if let Some(free) = memory::host_bytes_available().filter(|&free| workers * weights + pool > free) {
+        let needs = match weights {
+            0 => format!("a KV pool of {}", Bytes(pool)),
+            _ => format!("{workers} x {} of dummy weights and a KV pool of {}", Bytes(weights), Bytes(pool)),
+        };
+        return Err(Error::WillNotFit(format!("{needs} will not fit the {} of free memory", Bytes(free))));
+    }
+    let max_model_len = memory::max_model_len(settings, checkpoint.max_model_len(), pages)?;
+    Ok(Plan { device: DeviceChoice::Cpu, pages, max_model_len })
+}
+
+fn cores() -> usize {
+    thread::available_parallelism().map_or(1, NonZero::get)
+}

@@ -1,0 +1,100 @@
+use std::iter;
+
+use baton_cache::PagePool;
+use baton_pages::{CacheDtype, Digest, Fingerprint, ModelId, Token};
+use baton_worker::Capacity;
+
+use super::*;
+
+fn prefill(pages: usize, max_num_batched_tokens: usize) -> Prefill {
+    let any = Digest::of(["any"]);
+    let model = ModelId { weights: any, tokenizer: any, config: any };
+    Prefill::new(Context {
+        pages: PagePool::new(pages, true),
+        capacity: Capacity { pages, vocab: 1000, max_model_len: pages * 64, max_num_seqs: 2, max_num_batched_tokens },
+        fingerprint: Fingerprint { model, kv_cache_dtype: CacheDtype::Bf16, layout: any },
+    })
+}
+
+/// Asks for `len` copies of `token`. The job's id is also its time of arrival.
+fn ask(prefill: &mut Prefill, job: JobId, token: Token, len: usize, skip_pages: usize) {
+    let (fingerprint, tokens) = (prefill.context.fingerprint, vec![token; len]);
+    prefill.handle(Event::Fill(job, Fill { fingerprint, tokens, skip_pages, salt: String::new(), arrival_us: job }));
+}
+
+fn describe(action: &Action) -> String {
+    match action {
+        Action::Supply(job, Supply::Pages(pages)) => format!("{job}: {} pages", pages.len()),
+        Action::Supply(job, last) => format!("{job}: {last:?}"),
+        other => panic!("{other:?}"),
+    }
+}
+
+/// Runs until idle, and lists each chunk and each action. The actions are returned too, with their claims.
+fn run(prefill: &mut Prefill) -> (Vec<String>, Vec<Action>) {
+    let (mut log, mut held) = (Vec::new(), Vec::new());
+    loop {
+        let step = prefill.plan();
+        if let Some(step) = &step {
+            let chunks =
+                step.chunks.iter().map(|chunk| format!("{}..{}", chunk.start, chunk.start + chunk.tokens.len()));
+            log.push(chunks.collect::<Vec<_>>().join(" + "));
+            prefill.complete(Vec::new());
+        }
+        held.extend(iter::from_fn(|| prefill.poll_action()).inspect(|action| log.push(describe(action))));
+        if step.is_none() {
+            return (log, held);
+        }
+    }
+}
+
+#[test]
+fn a_page_is_supplied_as_soon_as_its_rows_are_final() {
+    let mut prefill = prefill(8, 100);
+    ask(&mut prefill, 1, 7, 210, 0);
+    let expected =
+        ["0..100", "1: 1 pages", "100..200", "1: 2 pages", "200..210", "1: 1 pages", "1: Done { cached_tokens: 0 }"];
+    assert_eq!(run(&mut prefill).0, expected);
+    assert_eq!(prefill.load(), Load::default());
+}
+
+#[test]
+fn the_older_fill_goes_first_and_the_next_takes_up_the_rest_of_the_step() {
+    let mut prefill = prefill(8, 50);
+    ask(&mut prefill, 2, 7, 30, 0);
+    ask(&mut prefill, 1, 8, 40, 0);
+    assert_eq!(run(&mut prefill).0[..2], ["0..40 + 0..10", "1: 1 pages"]);
+}
+
+#[test]
+fn a_cached_prefix_is_not_computed_and_skipped_pages_are_not_supplied() {
+    let mut prefill = prefill(8, 512);
+    ask(&mut prefill, 1, 7, 200, 0);
+    run(&mut prefill);
+    ask(&mut prefill, 2, 7, 192, 1);
+    assert_eq!(run(&mut prefill).0, ["2: 2 pages", "2: Done { cached_tokens: 192 }"]);
+}
+
+#[test]
+fn a_fill_waits_whole_until_a_transfer_lets_go_of_its_pages() {
+    let mut prefill = prefill(4, 512);
+    ask(&mut prefill, 1, 7, 150, 0);
+    ask(&mut prefill, 2, 8, 100, 0);
+    let (log, in_transfer) = run(&mut prefill);
+    assert_eq!(log, ["0..150", "1: 3 pages", "1: Done { cached_tokens: 0 }"]);
+    assert_eq!(prefill.load(), Load { running: 0, waiting: 1, pages_in_use: 3, backlog_tokens: 100 });
+    drop(in_transfer);
+    assert_eq!(run(&mut prefill).0[0], "0..100");
+}
+
+#[test]
+fn a_full_queue_refuses_and_closing_frees_everything() {
+    let mut prefill = prefill(8, 64);
+    (1..=3).for_each(|job| ask(&mut prefill, job, 7, 200, 0));
+    assert_eq!(describe(&prefill.poll_action().unwrap()), "3: Refused(Busy)");
+    prefill.plan().unwrap();
+    prefill.complete(Vec::new());
+    drop(prefill.poll_action());
+    (1..=2).for_each(|job| prefill.handle(Event::Closed(job)));
+    assert_eq!(prefill.load(), Load::default());
+}

@@ -1,0 +1,68 @@
+//! What a role is told, and what it may ask for.
+
+use std::collections::BTreeMap;
+
+use baton_cache::PagePool;
+use baton_engine::Capacity;
+use baton_kernels::{Sample, Step};
+use baton_mesh::{Fill, Generate, Load, Peer, Progress};
+use baton_pages::{Fingerprint, Reserved};
+use baton_transfer::{Failed, Received, Supply};
+
+/// Names one stream's request inside one worker.
+pub type JobId = u64;
+
+/// Jobs by their arrival at the router, oldest first.
+pub type Queue<Job> = BTreeMap<(u64, JobId), Job>;
+
+/// What a policy schedules.
+#[derive(Clone)]
+pub struct Context {
+    pub pages: PagePool,
+    pub capacity: Capacity,
+    pub fingerprint: Fingerprint,
+}
+
+/// Requests have been checked: they are for this role and this model, and can fit the pool.
+#[derive(Debug)]
+pub enum Event {
+    Generate(JobId, Generate),
+    Fill(JobId, Fill),
+    /// The outcome of [`Action::Pull`].
+    Pulled(JobId, Result<Received, Failed>),
+    /// The job's stream has ended, for whatever reason, and whatever pages its task held are back in the pool.
+    Closed(JobId),
+}
+
+#[derive(Debug)]
+pub enum Action {
+    Reply(JobId, Progress),
+    Pull(JobId, Pull),
+    Supply(JobId, Supply),
+}
+
+/// Asks `source` to fill `pages`.
+#[derive(Debug)]
+pub struct Pull {
+    pub source: Peer,
+    pub fill: Fill,
+    pub pages: Vec<Reserved>,
+}
+
+/// A role's scheduler.
+///
+/// No event is handled between [`Policy::plan`] and [`Policy::complete`], so a step's pages stay claimed while its
+/// kernels run.
+pub trait Policy: Send {
+    fn handle(&mut self, event: Event);
+
+    /// The next step, or `None` if nothing can be computed until another event.
+    fn plan(&mut self) -> Option<Step>;
+
+    /// Takes the results of the step that was planned last.
+    fn complete(&mut self, samples: Vec<Sample>);
+
+    fn poll_action(&mut self) -> Option<Action>;
+
+    fn load(&self) -> Load;
+}

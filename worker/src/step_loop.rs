@@ -1,0 +1,109 @@
+//! The thread that drives a policy and an engine.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use baton_engine::{Engine, Error};
+use baton_mesh::{Fill, Generate, Progress, Refusal};
+use baton_transfer::Supply;
+use tokio::sync::mpsc;
+
+use crate::state::State;
+use crate::{Action, Event, JobId, Policy, Pull};
+
+/// What the streams' tasks send to the loop.
+pub(crate) enum Message {
+    Generate(JobId, Generate, mpsc::Sender<Order>),
+    Fill(JobId, Fill, mpsc::Sender<Supply>),
+    Event(Event),
+    Stop,
+}
+
+/// What the loop sends to a sequence's task.
+pub(crate) enum Order {
+    Reply(Progress),
+    Pull(Box<Pull>),
+}
+
+pub(crate) struct StepLoop {
+    engine: Engine,
+    policy: Box<dyn Policy>,
+    state: Arc<State>,
+    sequences: HashMap<JobId, mpsc::Sender<Order>>,
+    fills: HashMap<JobId, mpsc::Sender<Supply>>,
+}
+
+impl StepLoop {
+    pub(crate) fn new(engine: Engine, policy: Box<dyn Policy>, state: Arc<State>) -> Self {
+        Self { engine, policy, state, sequences: HashMap::new(), fills: HashMap::new() }
+    }
+
+    /// Runs until it is stopped or the device fails.
+    pub(crate) fn run(mut self, mut inbox: mpsc::Receiver<Message>) -> Result<(), Error> {
+        let mut idle = true;
+        loop {
+            // Only what is there now, so that a flood of requests cannot keep the next step from starting.
+            for _ in 0..inbox.len().max(idle.into()) {
+                match inbox.blocking_recv() {
+                    Some(Message::Generate(job, request, orders)) => {
+                        self.sequences.insert(job, orders);
+                        self.handle(Event::Generate(job, request));
+                    }
+                    Some(Message::Fill(job, request, supplies)) => {
+                        self.fills.insert(job, supplies);
+                        self.handle(Event::Fill(job, request));
+                    }
+                    Some(Message::Event(event)) => self.handle(event),
+                    Some(Message::Stop) | None => return Ok(()),
+                }
+            }
+            let step = self.policy.plan();
+            self.dispatch();
+            idle = step.is_none();
+            if let Some(step) = step {
+                let samples = self.state.watch_step(|| self.engine.step(&step))?;
+                self.state.counters.tokens_generated.fetch_add(samples.len() as u64, Relaxed);
+                self.state.counters.tokens_prefilled.fetch_add((step.rows() - samples.len()) as u64, Relaxed);
+                self.policy.complete(samples);
+                self.dispatch();
+            }
+        }
+    }
+
+    fn handle(&mut self, event: Event) {
+        if let Event::Closed(job) = event {
+            self.sequences.remove(&job);
+            self.fills.remove(&job);
+        }
+        self.policy.handle(event);
+    }
+
+    /// Passes the policy's actions on without waiting. A send fails only if the task has gone, and then its
+    /// [`Event::Closed`] is on the way.
+    fn dispatch(&mut self) {
+        while let Some(action) = self.policy.poll_action() {
+            match action {
+                Action::Reply(job, progress) => self.order(job, Order::Reply(progress)),
+                Action::Pull(job, pull) => self.order(job, Order::Pull(Box::new(pull))),
+                Action::Supply(job, supply) => drop(self.fills.get(&job).map(|task| task.try_send(supply))),
+            }
+        }
+        let load = self.policy.load();
+        self.state.load.send_if_modified(|published| std::mem::replace(published, load) != load);
+    }
+
+    fn order(&mut self, job: JobId, order: Order) {
+        let Some(task) = self.sequences.get(&job) else { return };
+        if matches!(order, Order::Reply(Progress::Refused(Refusal::Preempted))) {
+            self.state.counters.preemptions.fetch_add(1, Relaxed);
+        }
+        if task.capacity() > 1 {
+            drop(task.try_send(order));
+        } else {
+            // The last slot is kept for this. The router can start the sequence again once its client has caught up.
+            drop(task.try_send(Order::Reply(Progress::Refused(Refusal::Unread))));
+            self.handle(Event::Closed(job));
+        }
+    }
+}
