@@ -1,1 +1,63 @@
-fn main() {}
+//! The `baton` command.
+
+mod bench;
+mod client;
+mod flags;
+mod logging;
+mod roles;
+mod signals;
+mod up;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{ArgMatches, FromArgMatches};
+
+use flags::{Cli, Command};
+
+/// Threads for links and HTTP in a worker. The rest of its cores are the engine's.
+const WORKER_IO_THREADS: usize = 4;
+
+fn main() -> ExitCode {
+    let matches = flags::command().get_matches();
+    let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    logging::init(cli.log_level, matches.subcommand_name().unwrap_or_default());
+    let supervised = cli.supervised;
+    let Err(error) = run(cli, &matches) else { return ExitCode::SUCCESS };
+    if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
+        // Whoever was reading our output, such as `head`, has seen enough.
+        return ExitCode::SUCCESS;
+    }
+    // A supervisor hears of it instead, and reports it once however many of its children fail alike.
+    let mut report: Box<dyn Write> = if supervised { Box::new(io::stdout()) } else { Box::new(io::stderr()) };
+    drop(writeln!(report, "{}{error:#}", up::ERROR_LINE));
+    ExitCode::FAILURE
+}
+
+fn run(Cli { command, supervised, .. }: Cli, matches: &ArgMatches) -> Result<()> {
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let io_threads = cores.min(WORKER_IO_THREADS);
+    match command {
+        Command::Up(flags) => block_on(1, up::run(flags, matches)),
+        Command::Router(flags) => block_on(cores, roles::router(flags, supervised)),
+        Command::Prefill(flags) => block_on(io_threads, roles::prefill(flags, supervised)),
+        Command::Decode(flags) => block_on(io_threads, roles::decode(flags, supervised)),
+        Command::Chat(flags) => client::chat(flags),
+        Command::Status(flags) => client::status(flags),
+        Command::Download(flags) => {
+            let checkpoint = flags.open()?;
+            checkpoint.weights(baton_checkpoint::LoadFormat::Auto)?;
+            Ok(writeln!(io::stdout(), "{}", checkpoint.folder().display())?)
+        }
+        Command::Bench(bench) => bench::run(bench),
+    }
+}
+
+fn block_on(threads: usize, work: impl Future<Output = Result<()>>) -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
+    let result = runtime.block_on(work);
+    // A download or a model load cannot be interrupted, and must not hold up the exit.
+    runtime.shutdown_background();
+    result
+}

@@ -1,0 +1,120 @@
+//! The commands that talk to a running router.
+
+mod chat;
+mod status;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, bail};
+use clap::Args;
+use serde_json::Value;
+use ureq::http::Response;
+use ureq::tls::{RootCerts, TlsConfig};
+use ureq::{Agent, Body, RequestBuilder};
+
+pub(crate) use chat::{ChatFlags, chat};
+pub(crate) use status::{StatusFlags, status};
+
+/// For connecting, and for the whole of any request but a generation.
+const PATIENCE: Duration = Duration::from_secs(10);
+/// A generation may wait this long for its next token, its time in the queue included.
+const TOKEN_PATIENCE: Duration = Duration::from_secs(600);
+
+#[derive(Args)]
+struct ClientFlags {
+    /// The router
+    #[arg(long, default_value = "http://127.0.0.1:8000")]
+    url: String,
+    /// The router's API key, if it has one
+    #[arg(long, value_name = "KEY")]
+    api_key: Option<String>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Client {
+    agent: Agent,
+    url: String,
+    api_key: Option<String>,
+}
+
+impl ClientFlags {
+    fn client(self) -> Client {
+        Client::new(&self.url, self.api_key)
+    }
+}
+
+impl Client {
+    /// Takes the URL as OpenAI's clients do too, with `/v1`, and without a scheme.
+    pub(crate) fn new(url: &str, api_key: Option<String>) -> Self {
+        let url = url.trim_end_matches('/').trim_end_matches("/v1");
+        let url = if url.contains("://") { url.into() } else { format!("http://{url}") };
+        #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds with only a C compiler")]
+        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let tls =
+            TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).unversioned_rustls_crypto_provider(provider);
+        let mut config = Agent::config_builder()
+            .tls_config(tls.build())
+            .http_status_as_error(false)
+            .timeout_connect(Some(PATIENCE))
+            .timeout_per_read(Some(TOKEN_PATIENCE));
+        if ["://127.", "://localhost", "://[::1]"].iter().any(|loopback| url.contains(loopback)) {
+            // A proxy from the environment cannot reach this host's loopback.
+            config = config.proxy(None);
+        }
+        Self { agent: config.build().into(), url, api_key }
+    }
+
+    pub(crate) fn get(&self, path: &str) -> Result<Body> {
+        let request = self.authorised(self.agent.get(format!("{}{path}", self.url)));
+        self.body(request.config().timeout_global(Some(PATIENCE)).build().call())
+    }
+
+    fn post(&self, path: &str, body: &Value) -> Result<Body> {
+        let request = self.authorised(self.agent.post(format!("{}{path}", self.url)));
+        self.body(request.content_type("application/json").send(body.to_string()))
+    }
+
+    fn authorised<B>(&self, request: RequestBuilder<B>) -> RequestBuilder<B> {
+        match &self.api_key {
+            Some(key) => request.header("Authorization", format!("Bearer {key}")),
+            None => request,
+        }
+    }
+
+    fn body(&self, response: Result<Response<Body>, ureq::Error>) -> Result<Body> {
+        let unreachable =
+            |error| anyhow!("no router answers at {} ({error}): start `baton up`, or set --url", self.url);
+        let (head, mut body) = response.map_err(unreachable)?.into_parts();
+        if head.status.is_success() {
+            return Ok(body);
+        }
+        let reply: Value = serde_json::from_slice(&body.read_to_vec().unwrap_or_default()).unwrap_or_default();
+        match reply["error"]["message"].as_str() {
+            Some(message) => bail!("{} ({})", printable(message), head.status),
+            None => bail!("{} answered {}", self.url, head.status),
+        }
+    }
+}
+
+/// Drops the characters that would command a terminal rather than show on it.
+fn printable(text: &str) -> String {
+    text.chars().filter(|&c| !c.is_control() || c == '\n' || c == '\t').collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_model_cannot_command_the_terminal() {
+        assert_eq!(printable("a\x1b[2J\r\u{9b}é\n\t"), "a[2Jé\n\t");
+    }
+
+    #[test]
+    fn a_url_may_be_written_as_other_clients_take_it() {
+        for url in ["http://127.0.0.1:9", "http://127.0.0.1:9/", "http://127.0.0.1:9/v1/", "127.0.0.1:9"] {
+            assert_eq!(Client::new(url, None).url, "http://127.0.0.1:9");
+        }
+    }
+}

@@ -1,0 +1,82 @@
+//! `baton status`.
+
+use std::io::{self, Write};
+
+use anyhow::{Context, Result};
+use baton_engine::Bytes;
+use baton_mesh::{BytesReceived, Status};
+use baton_router::{MeshStatus, Mismatch, WorkerStatus};
+use clap::Args;
+use serde_json::Value;
+
+use super::{ClientFlags, printable};
+
+const HEADINGS: [&str; 11] = [
+    "WORKER",
+    "STATE",
+    "DEVICE",
+    "RUNNING",
+    "WAITING",
+    "PAGES",
+    "CACHED",
+    "BYTES/TOKEN",
+    "PREFILLED",
+    "GENERATED",
+    "KV RECEIVED",
+];
+
+#[derive(Args)]
+pub(crate) struct StatusFlags {
+    /// Print every field, as JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    client: ClientFlags,
+}
+
+pub(crate) fn status(StatusFlags { json, client }: StatusFlags) -> Result<()> {
+    const NOT_OURS: &str = "what answers at --url is not a Baton router";
+    let reply: Value = serde_json::from_slice(&client.client().get("/status")?.read_to_vec()?).context(NOT_OURS)?;
+    let text = if json { format!("{reply:#}\n") } else { report(&serde_json::from_value(reply).context(NOT_OURS)?) };
+    Ok(io::stdout().write_all(text.as_bytes())?)
+}
+
+fn report(MeshStatus { workers }: &MeshStatus) -> String {
+    if workers.is_empty() {
+        return "The router has no workers.\n".into();
+    }
+    let rows: Vec<_> = [HEADINGS.map(String::from)].into_iter().chain(workers.iter().map(row)).collect();
+    let width = |column: usize| rows.iter().map(|row| row[column].len()).max().unwrap_or(0);
+    let widths: Vec<usize> = (0..HEADINGS.len()).map(width).collect();
+    let mut text = String::new();
+    for row in &rows {
+        let cells: Vec<_> = row.iter().zip(&widths).map(|(cell, &width)| format!("{cell:width$}")).collect();
+        text.extend([cells.join("  ").trim_end(), "\n"]);
+    }
+    for worker in workers {
+        for Mismatch { with, fields } in &worker.mismatch {
+            text += &format!("{} does not pair with {with}: they differ in {}\n", worker.id, fields.join(", "));
+        }
+    }
+    printable(&text)
+}
+
+fn row(WorkerStatus { id, state, status, .. }: &WorkerStatus) -> [String; HEADINGS.len()] {
+    let Status { device, load, bytes_received: BytesReceived { quic, rdma, local }, .. } = status;
+    let used = [("quic", quic), ("rdma", rdma), ("local", local)].into_iter().filter(|(_, bytes)| **bytes > 0);
+    let received: Vec<_> =
+        used.map(|(transport, &bytes)| format!("{} by {transport}", Bytes(bytes as usize))).collect();
+    [
+        id.clone(),
+        state.to_string(),
+        device.clone(),
+        load.running.to_string(),
+        load.waiting.to_string(),
+        format!("{}/{}", load.pages_in_use, status.pages_total),
+        status.pages_cached.to_string(),
+        status.bytes_per_token.to_string(),
+        status.tokens_prefilled.to_string(),
+        status.tokens_generated.to_string(),
+        if received.is_empty() { "-".into() } else { received.join(", ") },
+    ]
+}

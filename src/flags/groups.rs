@@ -1,0 +1,135 @@
+//! Flags that several commands share, and what each group configures.
+
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use baton_checkpoint::{Checkpoint, LoadFormat, Spec};
+use baton_engine::{DeviceChoice, Settings};
+use baton_mesh::{Endpoint, EndpointConfig, Secret};
+use baton_pages::CacheDtype;
+use clap::Args;
+
+use super::values::{self, count};
+
+#[derive(Args, Clone)]
+#[command(next_help_heading = "Model")]
+pub(crate) struct ModelFlags {
+    /// A Hugging Face model id, or a folder
+    #[arg(
+        long,
+        alias = "model-path",
+        default_value = "HuggingFaceTB/SmolLM2-135M-Instruct",
+        value_name = "ID_OR_FOLDER"
+    )]
+    pub model: String,
+    /// A branch, tag or commit of a hub model
+    #[arg(long)]
+    revision: Option<String>,
+    /// The longest sequence [default: the model's limit, or what the pool holds if that is less]
+    #[arg(long, alias = "context-length", value_name = "N", value_parser = count(2..=1 << 24))]
+    pub max_model_len: Option<usize>,
+}
+
+impl ModelFlags {
+    /// Reads the model's small files. It downloads no weights.
+    pub(crate) fn open(&self) -> Result<Checkpoint> {
+        let Self { model, revision, max_model_len } = self.clone();
+        Ok(Checkpoint::open(&Spec { model, revision, max_model_len })?)
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Engine")]
+pub(crate) struct EngineFlags {
+    /// auto, cpu, cuda or cuda:N. auto fails if there is a GPU that it cannot use
+    #[arg(long, default_value = "auto")]
+    device: DeviceChoice,
+    /// CPU threads for each worker [default: its share of the cores]
+    #[arg(long, value_name = "N", value_parser = count(1..=1024))]
+    threads: Option<usize>,
+    /// dummy makes random weights from config.json alone
+    #[arg(long, default_value = "auto", value_name = "FORMAT", value_parser = values::load_format())]
+    load_format: LoadFormat,
+    /// auto is bf16. float32 is for exact comparisons on the CPU
+    #[arg(long, default_value = "auto", value_name = "TYPE", value_parser = values::cache_dtype())]
+    kv_cache_dtype: CacheDtype,
+    /// The size of each worker's KV pool [default: what a GPU has left; on the CPU at most 1 GiB]
+    #[arg(long, alias = "max-total-tokens", value_name = "N", value_parser = count(1..=1 << 30))]
+    kv_cache_tokens: Option<usize>,
+    /// The share of a GPU's memory to use. `baton up` divides it among the workers on each card
+    #[arg(long, alias = "mem-fraction-static", default_value_t = 0.9, value_name = "F", value_parser = values::share)]
+    gpu_memory_utilization: f64,
+    /// Sequences that a worker runs at once [default: 256 on a GPU, 64 on the CPU]
+    #[arg(long, alias = "max-running-requests", value_name = "N", value_parser = count(1..=2048))]
+    max_num_seqs: Option<usize>,
+    /// Tokens in one step [default: 8192 on a GPU, 512 on the CPU]
+    #[arg(long, alias = "chunked-prefill-size", value_name = "N", value_parser = count(1..=1 << 15))]
+    max_num_batched_tokens: Option<usize>,
+    /// Launch each kernel by itself, without CUDA graphs
+    #[arg(long, alias = "disable-cuda-graph")]
+    enforce_eager: bool,
+}
+
+impl EngineFlags {
+    pub(crate) fn settings(&self, model: &ModelFlags) -> Settings {
+        Settings {
+            device: self.device,
+            threads: self.threads,
+            load_format: self.load_format,
+            kv_cache_dtype: self.kv_cache_dtype,
+            kv_cache_tokens: self.kv_cache_tokens,
+            gpu_memory_utilization: self.gpu_memory_utilization,
+            max_model_len: model.max_model_len,
+            max_num_seqs: self.max_num_seqs,
+            max_num_batched_tokens: self.max_num_batched_tokens,
+            cuda_graphs: !self.enforce_eager,
+        }
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Mesh")]
+pub(crate) struct MeshFlags {
+    /// Keep the directory of workers in this etcd, rather than in the router
+    #[arg(long, value_name = "URL[,URL]", value_delimiter = ',')]
+    pub etcd: Vec<String>,
+    /// Keeps meshes apart in one etcd
+    #[arg(long, default_value = "/baton", value_name = "PREFIX")]
+    pub etcd_prefix: String,
+    /// Where to listen for peers, over UDP. Without a port, the system picks one
+    #[arg(long, default_value = "127.0.0.1", value_name = "ADDR[:PORT]", value_parser = values::bind_address)]
+    pub mesh_bind: SocketAddr,
+    /// The address that peers should dial [default: that of --mesh-bind]
+    #[arg(long, value_name = "ADDR", value_parser = values::ip_address)]
+    advertise_address: Option<IpAddr>,
+    /// The secret that peers prove to each other. Required beyond loopback [default: one in the user's config folder]
+    #[arg(long, value_name = "PATH")]
+    secret_file: Option<PathBuf>,
+    /// How KV pages travel
+    #[arg(long, default_value = "auto", value_parser = ["auto", "quic"])]
+    transport: String,
+    /// A peer that is silent for this long is taken for dead
+    #[arg(long, default_value = "2s", value_name = "TIME", value_parser = values::duration(0.1))]
+    peer_timeout: Duration,
+    /// After SIGTERM, how long the work in hand may take to finish
+    #[arg(long, default_value = "120s", value_name = "TIME", value_parser = values::duration(0.0))]
+    pub drain_timeout: Duration,
+}
+
+impl MeshFlags {
+    pub(crate) fn bind(&self) -> Result<Endpoint> {
+        let secret = match &self.secret_file {
+            Some(path) => Secret::read(path)?,
+            None if self.mesh_bind.ip().is_loopback() => Secret::of_user()?,
+            None => bail!(
+                "--mesh-bind {} reaches beyond this host, so it needs --secret-file: a file with the same random \
+                 text on every host, such as the output of `openssl rand -hex 32`",
+                self.mesh_bind.ip()
+            ),
+        };
+        let Self { mesh_bind: bind, advertise_address: advertise, peer_timeout, .. } = *self;
+        Ok(Endpoint::bind(EndpointConfig { bind, advertise, secret, peer_timeout })?)
+    }
+}

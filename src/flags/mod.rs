@@ -1,0 +1,194 @@
+//! The command line. Flags take vLLM's names, with SGLang's as aliases.
+
+mod groups;
+mod values;
+
+use baton_router::WithoutPrefill;
+use clap::builder::BoolishValueParser;
+use clap::{Arg, ArgAction, Args, CommandFactory, Parser, Subcommand};
+use tracing::level_filters::LevelFilter;
+
+pub(crate) use groups::{EngineFlags, MeshFlags, ModelFlags};
+pub(crate) use values::count;
+
+use crate::bench::Bench;
+use crate::client::{ChatFlags, StatusFlags};
+
+/// A disaggregated LLM serving mesh. Start with `baton up`.
+#[derive(Parser)]
+#[command(name = "baton", version, arg_required_else_help = true)]
+pub(crate) struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+    /// One of error, warn, info, debug and trace
+    #[arg(long, global = true, default_value = "info", value_name = "LEVEL", display_order = 99)]
+    pub log_level: LevelFilter,
+    /// Set by `baton up` on its children
+    #[arg(long, global = true, hide = true)]
+    pub supervised: bool,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    /// Run a router and its workers on this host
+    Up(Up),
+    /// Run a router: the OpenAI-compatible endpoint
+    Router(Router),
+    /// Run a worker that computes prompts' KV pages
+    Prefill(Worker),
+    /// Run a worker that generates tokens
+    Decode(Decode),
+    /// Stream an answer in the terminal
+    Chat(ChatFlags),
+    /// Show the live state of every worker
+    Status(StatusFlags),
+    /// Fetch a model into the cache, and print its folder
+    Download(ModelFlags),
+    /// Measure speed
+    #[command(subcommand)]
+    Bench(Bench),
+}
+
+#[derive(Args)]
+pub(crate) struct Up {
+    /// Prefill workers. With 0, decode workers compute prompts too
+    #[arg(long, default_value_t = 1, value_name = "N", value_parser = count(0..=256))]
+    pub prefill: usize,
+    /// Decode workers
+    #[arg(long, default_value_t = 1, value_name = "N", value_parser = count(1..=256))]
+    pub decode: usize,
+    #[command(flatten)]
+    pub model: ModelFlags,
+    #[command(flatten)]
+    pub api: ApiFlags,
+    #[command(flatten)]
+    pub engine: EngineFlags,
+    #[command(flatten)]
+    pub cache: CacheFlags,
+    #[command(flatten)]
+    pub decoding: DecodeFlags,
+    #[command(flatten)]
+    pub mesh: MeshFlags,
+}
+
+#[derive(Args)]
+pub(crate) struct Router {
+    #[command(flatten)]
+    pub model: ModelFlags,
+    #[command(flatten)]
+    pub api: ApiFlags,
+    #[command(flatten)]
+    pub mesh: MeshFlags,
+    /// Set by `baton up`: the prefill workers that `/ready` first waits for
+    #[arg(long, hide = true, default_value_t = 0)]
+    pub expect_prefill: usize,
+    /// Likewise the decode workers
+    #[arg(long, hide = true, default_value_t = 0)]
+    pub expect_decode: usize,
+}
+
+#[derive(Args)]
+pub(crate) struct Worker {
+    /// The mesh address that a router printed. Use this or --etcd
+    #[arg(long, value_name = "ADDR", value_parser = values::resolved_address, conflicts_with = "etcd")]
+    pub join: Option<std::net::SocketAddr>,
+    /// The address for /health and /ready
+    #[arg(long, default_value = "127.0.0.1")]
+    pub host: String,
+    /// The port for /health and /ready. With 0, the system picks one
+    #[arg(long, default_value_t = 0)]
+    pub port: u16,
+    #[command(flatten)]
+    pub model: ModelFlags,
+    #[command(flatten)]
+    pub engine: EngineFlags,
+    #[command(flatten)]
+    pub cache: CacheFlags,
+    #[command(flatten)]
+    pub mesh: MeshFlags,
+}
+
+#[derive(Args)]
+pub(crate) struct Decode {
+    #[command(flatten)]
+    pub worker: Worker,
+    #[command(flatten)]
+    pub decoding: DecodeFlags,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "API")]
+pub(crate) struct ApiFlags {
+    /// The address to serve on
+    #[arg(long, default_value = "127.0.0.1")]
+    pub host: String,
+    /// The port to serve on
+    #[arg(long, default_value_t = 8000)]
+    pub port: u16,
+    /// The model's name in the API [default: --model as typed]
+    #[arg(long, value_name = "NAME")]
+    pub served_model_name: Option<String>,
+    /// Require this bearer token on every route but /health and /ready
+    #[arg(long, value_name = "KEY")]
+    pub api_key: Option<String>,
+    /// While no prefill worker is alive: compute prompts on decode workers, or wait
+    #[arg(long, default_value = "local", value_name = "POLICY", value_parser = values::without_prefill())]
+    pub without_prefill: WithoutPrefill,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Cache")]
+pub(crate) struct CacheFlags {
+    /// Keep no pages for later requests with the same prefix
+    #[arg(long, alias = "disable-radix-cache")]
+    pub no_enable_prefix_caching: bool,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Cache")]
+pub(crate) struct DecodeFlags {
+    /// A decode worker computes a tail this short after a cached prefix itself
+    #[arg(long, default_value_t = 128, value_name = "N")]
+    pub local_prefill_tokens: usize,
+}
+
+/// The parser, with every flag also read from its variable.
+pub(crate) fn command() -> clap::Command {
+    fn with_variables(command: clap::Command) -> clap::Command {
+        let with_variable = |arg: Arg| match arg.get_long().map(variable) {
+            None => arg,
+            Some(name) if matches!(arg.get_action(), ArgAction::SetTrue) => {
+                arg.env(name).hide_env(true).value_parser(BoolishValueParser::new())
+            }
+            Some(name) => arg.env(name).hide_env(true),
+        };
+        command
+            .mut_args(with_variable)
+            .mut_subcommands(with_variables)
+            .after_help("Every flag can also be set in the environment: --max-model-len is BATON_MAX_MODEL_LEN.")
+    }
+    with_variables(Cli::command())
+}
+
+/// The environment variable that stands for a flag.
+pub(crate) fn variable(flag: &str) -> String {
+    format!("BATON_{}", flag.to_uppercase().replace('-', "_"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn up_takes_every_flag_of_the_roles() {
+        command().debug_assert();
+        let flags = |name| -> Vec<String> {
+            let subcommand = command().find_subcommand(name).unwrap().clone();
+            subcommand.get_arguments().filter(|arg| !arg.is_hide_set()).map(|arg| arg.get_id().to_string()).collect()
+        };
+        let up = flags("up");
+        let mut others = [flags("router"), flags("prefill"), flags("decode")].concat();
+        others.retain(|flag| !up.contains(flag));
+        assert_eq!(others, ["join"; 2]);
+    }
+}

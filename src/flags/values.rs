@@ -1,0 +1,98 @@
+//! Parsers for flags' values.
+
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use baton_checkpoint::LoadFormat;
+use baton_pages::CacheDtype;
+use baton_router::WithoutPrefill;
+use clap::builder::{PossibleValue, PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
+
+const DURATION_SECONDS_MAX: f64 = 86_400.0;
+
+pub(crate) fn count(range: RangeInclusive<u64>) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(range)
+}
+
+pub(super) fn share(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|share| *share > 0.0 && *share <= 1.0).ok_or("expected a number above 0 and up to 1")
+}
+
+/// Seconds, or a number with `ms`, `s` or `m`.
+pub(super) fn duration(seconds_min: f64) -> impl Fn(&str) -> Result<Duration, String> + Clone {
+    move |text| {
+        let with_unit =
+            |(unit, seconds): (&str, f64)| Some(text.strip_suffix(unit)?.trim().parse::<f64>().ok()? * seconds);
+        let seconds = [("ms", 1e-3), ("s", 1.0), ("m", 60.0), ("", 1.0)].into_iter().find_map(with_unit);
+        let seconds = seconds.filter(|seconds| (seconds_min..=DURATION_SECONDS_MAX).contains(seconds));
+        let expected = || format!("expected a time such as 2, 2s, 500ms or 5m, from {seconds_min} s to a day");
+        seconds.map(Duration::from_secs_f64).ok_or_else(expected)
+    }
+}
+
+pub(super) fn ip_address(text: &str) -> Result<IpAddr, &'static str> {
+    match text.trim_matches(['[', ']']) {
+        "localhost" => Ok([127, 0, 0, 1].into()),
+        address => address.parse().map_err(|_| "expected an IP address"),
+    }
+}
+
+/// An address with or without a port.
+pub(super) fn bind_address(text: &str) -> Result<SocketAddr, &'static str> {
+    let with_port = || {
+        let (ip, port) = text.rsplit_once(':')?;
+        Some((ip_address(ip).ok()?, port.parse().ok()?))
+    };
+    let address = ip_address(text).ok().map(|ip| (ip, 0)).or_else(with_port);
+    address.map(SocketAddr::from).ok_or("expected an IP address, with or without a port")
+}
+
+/// A host and a port. A name is looked up once, and IPv4 is preferred because mesh binds default to it.
+pub(super) fn resolved_address(text: &str) -> Result<SocketAddr, String> {
+    let addresses = text.to_socket_addrs().map_err(|error| format!("expected HOST:PORT ({error})"))?;
+    addresses.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| "the name has no address".into())
+}
+
+pub(super) fn load_format() -> impl TypedValueParser<Value = LoadFormat> {
+    PossibleValuesParser::new([PossibleValue::new("auto").alias("safetensors"), "dummy".into()])
+        .map(|name| if name == "dummy" { LoadFormat::Dummy } else { LoadFormat::Auto })
+}
+
+pub(super) fn cache_dtype() -> impl TypedValueParser<Value = CacheDtype> {
+    let names = [("bf16", "bfloat16"), ("fp8", "fp8_e4m3"), ("float32", "fp32")];
+    let names = names.map(|(name, alias)| PossibleValue::new(name).alias(alias));
+    PossibleValuesParser::new(["auto".into()].into_iter().chain(names)).map(|name| match name.as_str() {
+        "fp8" | "fp8_e4m3" => CacheDtype::Fp8,
+        "float32" | "fp32" => CacheDtype::Float32,
+        _ => CacheDtype::Bf16,
+    })
+}
+
+pub(super) fn without_prefill() -> impl TypedValueParser<Value = WithoutPrefill> {
+    PossibleValuesParser::new(["local", "wait"])
+        .map(|name| if name == "wait" { WithoutPrefill::Wait } else { WithoutPrefill::Local })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn times_take_a_unit_or_none_and_stay_in_range() {
+        let millis = |text| duration(0.1)(text).ok().map(|time| time.as_millis());
+        assert_eq!(
+            ["2", "2s", "2 s", "1.5", "500ms", "5m"].map(millis),
+            [2000, 2000, 2000, 1500, 500, 300_000].map(Some)
+        );
+        assert_eq!(["0", "-1", "nan", "inf", "1e300", "soon", ""].map(millis), [None; 7]);
+    }
+
+    #[test]
+    fn a_bind_address_may_leave_out_its_port() {
+        let parsed = ["10.1.2.3", "0.0.0.0:7", "::1", "[::1]", "[::1]:7", "localhost:7"].map(bind_address);
+        let expected = ["10.1.2.3:0", "0.0.0.0:7", "[::1]:0", "[::1]:0", "[::1]:7", "127.0.0.1:7"];
+        assert_eq!(parsed.map(|address| address.unwrap().to_string()), expected);
+        assert!(bind_address("10.1.2.3:70000").is_err());
+    }
+}

@@ -1,0 +1,118 @@
+//! `baton router`, `baton prefill` and `baton decode`.
+
+use std::io::{self, Write};
+
+use anyhow::{Result, bail};
+use baton_checkpoint::Checkpoint;
+use baton_decode::Decode;
+use baton_mesh::directory::{self, Embedded, Location};
+use baton_mesh::{Endpoint, Request, Role, http};
+use baton_prefill::Prefill;
+use baton_router::Router;
+use baton_worker::{Context, Policy};
+use tokio::task::spawn_blocking;
+use tokio::time::sleep;
+
+use crate::flags::{self, MeshFlags, ModelFlags};
+use crate::signals::Signals;
+use crate::up::{HTTP_LINE, MESH_LINE};
+
+pub(crate) async fn router(flags: flags::Router, supervised: bool) -> Result<()> {
+    let flags::Router { model, api, mesh, expect_prefill, expect_decode } = flags;
+    with_endpoint(&mesh, supervised, async |endpoint, signals| {
+        let listener = http::listen(&api.host, api.port).await?;
+        let config = baton_router::Config {
+            served_model_name: api.served_model_name.unwrap_or_else(|| model.model.clone()),
+            api_key: api.api_key,
+            without_prefill: api.without_prefill,
+            expected_prefill: expect_prefill,
+            expected_decode: expect_decode,
+        };
+        let embedded = mesh.etcd.is_empty().then(Embedded::default);
+        let members = match &embedded {
+            Some(directory) => directory.members(),
+            None => directory::watch_etcd(&mesh.etcd, &mesh.etcd_prefix).await?,
+        };
+        let router = Router::new(config, &open(model).await?, endpoint.clone(), members)?;
+        tokio::spawn(admit_workers(endpoint.clone(), embedded));
+        writeln!(io::stdout(), "{HTTP_LINE}{}\n{MESH_LINE}{}", listener.local_addr()?, endpoint.peer().address)?;
+
+        let out_of_time = async {
+            signals.leave().await;
+            sleep(mesh.drain_timeout).await;
+        };
+        tokio::select! {
+            () = http::serve(listener, router.app(), signals.leave()) => {}
+            () = out_of_time => tracing::warn!("responses were still open after --drain-timeout"),
+        }
+        Ok(())
+    })
+    .await
+}
+
+/// Lists the workers that come with `--join`, if this router holds the directory.
+async fn admit_workers(endpoint: Endpoint, embedded: Option<Embedded>) {
+    while let Some((request, stream)) = endpoint.accept().await {
+        if let (Request::Join(member), Some(directory)) = (request, embedded.clone()) {
+            tokio::spawn(async move { directory.serve(member, stream).await });
+        }
+    }
+}
+
+pub(crate) async fn prefill(flags: flags::Worker, supervised: bool) -> Result<()> {
+    worker(Role::Prefill, flags, supervised, |context| Box::new(Prefill::new(context))).await
+}
+
+pub(crate) async fn decode(flags: flags::Decode, supervised: bool) -> Result<()> {
+    let local_prefill_tokens = flags.decoding.local_prefill_tokens;
+    worker(Role::Decode, flags.worker, supervised, |context| Box::new(Decode::new(context, local_prefill_tokens))).await
+}
+
+async fn worker(
+    role: Role,
+    flags: flags::Worker,
+    supervised: bool,
+    policy: impl FnOnce(Context) -> Box<dyn Policy>,
+) -> Result<()> {
+    let flags::Worker { join, host, port, model, engine, cache, mesh } = flags;
+    let directory = match join {
+        Some(router) => Location::Router(router),
+        None if mesh.etcd.is_empty() => bail!("a worker needs --etcd URL, or --join with a router's mesh address"),
+        None => Location::Etcd { urls: mesh.etcd.clone(), prefix: mesh.etcd_prefix.clone() },
+    };
+    with_endpoint(&mesh, supervised, async |endpoint, signals| {
+        let listener = http::listen(&host, port).await?;
+        writeln!(io::stdout(), "{HTTP_LINE}{}", listener.local_addr()?)?;
+        let config = baton_worker::Config {
+            role,
+            engine: engine.settings(&model),
+            checkpoint: open(model).await?,
+            prefix_caching: !cache.no_enable_prefix_caching,
+            endpoint: endpoint.clone(),
+            directory,
+            listener,
+            drain_timeout: mesh.drain_timeout,
+        };
+        Ok(baton_worker::run(config, policy, signals.leave()).await?)
+    })
+    .await
+}
+
+/// Runs a role until it ends or is stopped. Either way its peers are told at once, and need not wait for a timeout.
+async fn with_endpoint(
+    mesh: &MeshFlags,
+    supervised: bool,
+    role: impl AsyncFnOnce(&Endpoint, &Signals) -> Result<()>,
+) -> Result<()> {
+    let (signals, endpoint) = (Signals::listen(supervised)?, mesh.bind()?);
+    let result = tokio::select! {
+        result = role(&endpoint, &signals) => result,
+        () = signals.stop() => Ok(()),
+    };
+    endpoint.close().await;
+    result
+}
+
+pub(crate) async fn open(model: ModelFlags) -> Result<Checkpoint> {
+    spawn_blocking(move || model.open()).await?
+}
