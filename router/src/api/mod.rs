@@ -14,6 +14,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::Body;
+use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, Request, State};
 use axum::http::{Method, StatusCode, Uri, header};
 use axum::middleware::{self, Next};
@@ -144,7 +145,7 @@ async fn models(State(service): Shared) -> Response {
     json_response(&json!({"object": "list", "data": [model_card(&service)]}))
 }
 
-async fn model(State(service): Shared, name: Result<Path<String>, axum::extract::rejection::PathRejection>) -> Answer {
+async fn model(State(service): Shared, name: Result<Path<String>, PathRejection>) -> Answer {
     check_model(&service, &name.map_err(|error| ApiError::new(StatusCode::BAD_REQUEST, error))?)?;
     Ok(json_response(&model_card(&service)))
 }

@@ -22,6 +22,8 @@ pub(crate) const QUEUE_MAX: usize = 8192;
 const ARRIVAL_PATIENCE: Duration = Duration::from_secs(1);
 /// How long a sequence waits for a worker that it has lost, or for a prefill worker: enough for a restart.
 const RESTART_PATIENCE: Duration = Duration::from_secs(30);
+/// Sequences that one round looks past for a younger one that suits an idle worker. This bounds the round's cost.
+const LOOKAHEAD_MAX: usize = 256;
 /// How long a worker that said it was busy is left alone.
 const BUSY_PAUSE: Duration = Duration::from_millis(50);
 
@@ -202,10 +204,11 @@ impl Placement {
         let mut assigned = Vec::new();
         // Workers that an older sequence waits for. Were younger ones let past it, a long prompt would starve.
         let mut reserved = Vec::new();
+        let mut passed = 0;
         let decoders = self.usable(Role::Decode).count();
         let mut queue = std::mem::take(&mut self.queue);
         for (&ticket, Waiting { need, .. }) in &queue {
-            if reserved.len() == decoders {
+            if reserved.len() == decoders || passed == LOOKAHEAD_MAX {
                 break;
             }
             let Ok(mut candidates) = self.decoders_for(need) else { continue };
@@ -216,7 +219,10 @@ impl Placement {
                     self.charge(ticket, &assignment, need.tokens);
                     assigned.push((ticket, assignment));
                 }
-                None => reserved.extend(candidates.iter().map(|worker| worker.member.peer)),
+                None => {
+                    reserved.extend(candidates.iter().map(|worker| worker.member.peer));
+                    passed += 1;
+                }
             }
         }
         for (ticket, _) in &assigned {

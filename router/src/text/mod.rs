@@ -4,6 +4,8 @@ mod detokenize;
 mod python;
 mod stop;
 mod template;
+#[cfg(test)]
+mod tests;
 mod vocabulary;
 
 use std::fmt::Display;

@@ -67,7 +67,7 @@ impl Layout {
     }
 }
 
-fn strftime(format: &str, time: OffsetDateTime) -> Result<String, Error> {
+pub(super) fn strftime(format: &str, time: OffsetDateTime) -> Result<String, Error> {
     let mut text = String::new();
     let mut letters = format.chars().peekable();
     while let Some(letter) = letters.next() {

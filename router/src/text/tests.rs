@@ -1,0 +1,202 @@
+use std::path::PathBuf;
+use std::sync::LazyLock;
+
+use baton_checkpoint::Spec;
+use proptest::prelude::*;
+use serde_json::json;
+
+use super::*;
+
+fn references() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/reference/models")
+}
+
+fn open(folder: &Path) -> Result<Model, StartError> {
+    let spec = Spec { model: folder.to_str().unwrap().into(), revision: None, max_model_len: None };
+    Model::load(&Checkpoint::open(&spec).unwrap())
+}
+
+/// A reference checkpoint's config and tokenizer, with `files` added or in their place.
+fn variant(name: &str, files: &[(&str, String)]) -> Result<Model, StartError> {
+    let folder = tempfile::tempdir().unwrap();
+    for file in ["config.json", "tokenizer.json"] {
+        std::fs::copy(references().join(name).join(file), folder.path().join(file)).unwrap();
+    }
+    for (file, text) in files {
+        std::fs::write(folder.path().join(file), text).unwrap();
+    }
+    open(folder.path())
+}
+
+fn render(model: &Model, variables: Value) -> Result<String, TextError> {
+    model.template()?.render(serde_json::from_value(variables).unwrap())
+}
+
+fn render_source(source: &str, variables: Value) -> Result<String, TextError> {
+    render(&variant("llama", &[("chat_template.jinja", source.into())]).unwrap(), variables)
+}
+
+fn stream(model: &Model, tokens: &[Token], skip_special_tokens: bool) -> Vec<String> {
+    let mut detokenizer = Detokenizer::new(model.vocabulary.clone(), skip_special_tokens);
+    let mut pieces = vec![String::new(); tokens.len() + 1];
+    tokens.iter().zip(&mut pieces).for_each(|(&token, piece)| detokenizer.push(token, piece));
+    detokenizer.flush(&mut pieces[tokens.len()]);
+    pieces
+}
+
+static LLAMA: LazyLock<Model> = LazyLock::new(|| open(&references().join("llama")).unwrap());
+
+#[test]
+fn every_reference_chat_has_the_text_and_ids_of_transformers() {
+    let folders: Vec<_> = references().read_dir().unwrap().map(|entry| entry.unwrap().path()).collect();
+    assert!(!folders.is_empty());
+    for folder in folders {
+        let (model, chat) = (open(&folder).unwrap(), &read_object(&folder.join("expected.json")).unwrap()["chat"]);
+        let text = render(&model, json!({"messages": chat["messages"], "add_generation_prompt": true})).unwrap();
+        assert_eq!(text, chat["text"]);
+        assert_eq!(json!(model.encode(&text, false).unwrap()), chat["ids"]);
+    }
+}
+
+#[test]
+fn the_jinja_file_wins_over_the_default_of_a_named_list() {
+    let list = json!([{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "listed"}]);
+    let settings = ("tokenizer_config.json", json!({"chat_template": list}).to_string());
+    let files = [settings, ("chat_template.jinja", "file".into())];
+    assert_eq!(render(&variant("llama", &files[..1]).unwrap(), json!({})).unwrap(), "listed");
+    assert_eq!(render(&variant("llama", &files).unwrap(), json!({})).unwrap(), "file");
+}
+
+#[test]
+fn templates_render_as_in_transformers() {
+    let variables = json!({"x": {"b": [1, 2.5, null], "a": "<é>", "e": {}}});
+    let cases = [
+        ("  {% if true %}\n<a>{{ '&' }}\n  {% endif %}\nb\n", "<a>&\nb"),
+        ("a\n  {% generation %}\nb {%- endgeneration -%} c", "a\nbc"),
+        ("{{ ' a,b '.strip().split(',')[-1].upper() }}{{ x.get('z', 3) }}", "B3"),
+        ("{% for n in [1, 2, 3] %}{% if n == 3 %}{% break %}{% endif %}{{ n }}{% endfor %}", "12"),
+        ("{{ tools is none }} {{ none }}", "True None"),
+        ("{{ x | tojson }}", r#"{"b": [1, 2.5, null], "a": "<é>", "e": {}}"#),
+        ("{{ x.a | tojson(ensure_ascii=true) }}", r#""<\u00e9>""#),
+        ("{{ x | tojson(separators=(',', ':'), sort_keys=true) }}", r#"{"a":"<é>","b":[1,2.5,null],"e":{}}"#),
+        ("{{ [x.b[:1], x.e] | tojson(indent=2) }}", "[\n  [\n    1\n  ],\n  {}\n]"),
+        ("{{ strftime_now('%d %b %Y') | length }}", "11"),
+    ];
+    for (source, expected) in cases {
+        assert_eq!(render_source(source, variables.clone()).unwrap(), expected, "{source}");
+    }
+}
+
+#[test]
+fn dates_are_written_as_python_writes_them() {
+    let time = time::OffsetDateTime::from_unix_timestamp(1_720_051_629).unwrap();
+    let text = python::strftime("%a %A %-d %d %b %B %y %F %T %I%p %%", time).unwrap();
+    assert_eq!(text, "Thu Thursday 4 04 Jul July 24 2024-07-04 00:07:09 12AM %");
+}
+
+#[test]
+fn a_template_that_raises_or_never_ends_is_an_error() {
+    let error = |source| render_source(source, json!({})).unwrap_err().to_string();
+    assert!(error("{{ raise_exception('roles must alternate') }}").contains("roles must alternate"));
+    assert!(error("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}").contains("fuel"));
+}
+
+#[test]
+fn a_broken_file_stops_the_start_and_is_named() {
+    for file in ["chat_template.jinja", "tokenizer.json", "tokenizer_config.json"] {
+        let error = variant("llama", &[(file, "{% if".into())]).err().unwrap();
+        assert!(error.to_string().contains(file), "{error}");
+    }
+}
+
+#[test]
+fn deepseek_v32_needs_no_template() {
+    let model = variant("deepseek_v32", &[]).unwrap();
+    let messages = json!([
+        {"role": "system", "content": "S"},
+        {"role": "user", "content": "Q"},
+        {"role": "assistant", "content": "A", "reasoning_content": "dropped"},
+        {"role": "user", "content": "R"},
+    ]);
+    let history =
+        "<｜begin▁of▁sentence｜>S<｜User｜>Q<｜Assistant｜></think>A<｜end▁of▁sentence｜><｜User｜>R<｜Assistant｜>";
+    for (thinking, opening) in [(false, "</think>"), (true, "<think>")] {
+        let text = render(&model, json!({"messages": messages, "add_generation_prompt": true, "thinking": thinking}));
+        assert_eq!(text.unwrap(), format!("{history}{opening}"));
+    }
+    assert!(render(&model, json!({"messages": [{"role": "tool", "content": "T"}]})).is_err());
+    assert!(matches!(variant("llama", &[]).unwrap().template(), Err(TextError::NoTemplate)));
+}
+
+#[test]
+fn eos_is_found_by_name() {
+    let named = json!({"eos_token": {"content": "<|end|>"}}).to_string();
+    for file in ["tokenizer_config.json", "special_tokens_map.json"] {
+        assert_eq!(variant("llama", &[(file, named.clone())]).unwrap().eos_tokens, [1, 5]);
+    }
+}
+
+#[test]
+fn special_tokens_are_added_on_request_and_stored_truncation_and_padding_never() {
+    let mut json = read_object(&references().join("llama/tokenizer.json")).unwrap();
+    json["truncation"] = json!({"max_length": 2, "strategy": "LongestFirst", "stride": 0});
+    json["padding"] =
+        json!({"strategy": {"Fixed": 50}, "direction": "Right", "pad_id": 1, "pad_type_id": 0, "pad_token": "<|eos|>"});
+    let single = json!([{"SpecialToken": {"id": "bos", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]);
+    let special = json!({"bos": {"id": "bos", "ids": [0], "tokens": ["<|bos|>"]}});
+    json["post_processor"] =
+        json!({"type": "TemplateProcessing", "single": single, "pair": single, "special_tokens": special});
+    let model = variant("llama", &[("tokenizer.json", json!(json).to_string())]).unwrap();
+    assert_eq!(model.encode("ABC", false).unwrap(), [38, 39, 40]);
+    assert_eq!(model.encode("ABC", true).unwrap(), [0, 38, 39, 40]);
+}
+
+#[test]
+fn sentencepiece_keeps_its_spaces_and_joins_its_bytes() {
+    let vocab = json!({"▁a": 0, "b": 1, "<0xC3>": 2, "<0xA9>": 3, "▁": 4});
+    let steps = json!([
+        {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+        {"type": "ByteFallback"},
+        {"type": "Fuse"},
+        {"type": "Strip", "content": " ", "start": 1, "stop": 0},
+    ]);
+    let json = json!({
+        "model": {"type": "BPE", "vocab": vocab, "merges": [], "byte_fallback": true},
+        "decoder": {"type": "Sequence", "decoders": steps},
+    });
+    let model = variant("llama", &[("tokenizer.json", json.to_string())]).unwrap();
+    assert_eq!(stream(&model, &[0, 1, 4, 2, 3, 200, 0], true), [" a", "b", " ", "", "é", "", " a", ""]);
+}
+
+proptest! {
+    /// Most of these are broken UTF-8, and the last few ids are beyond the vocabulary.
+    #[test]
+    fn streamed_text_equals_the_whole_decode(tokens in prop::collection::vec(0..300u32, 0..60), skip: bool) {
+        let whole = LLAMA.tokenizer().unwrap().decode(&tokens, skip).unwrap();
+        prop_assert_eq!(stream(&LLAMA, &tokens, skip).concat(), whole);
+    }
+
+    #[test]
+    fn a_text_is_cut_at_its_first_stop_however_it_is_split(
+        text in "[aé你🙂]{0,24}",
+        stops in prop::collection::vec("[aé你🙂]{1,4}", 0..4),
+        group in 1..9usize,
+        include_stop: bool,
+    ) {
+        let ends = text.char_indices().map(|(start, letter)| start + letter.len_utf8());
+        let cut = ends.filter_map(|end| {
+            let longest = stops.iter().filter(|stop| text[..end].ends_with(*stop)).map(String::len).max()?;
+            Some(if include_stop { end } else { end - longest })
+        }).next();
+
+        let mut filter = StopFilter::new(stops.into(), include_stop);
+        let mut shown = String::new();
+        let stopped = stream(&LLAMA, &LLAMA.encode(&text, false).unwrap(), true).chunks(group).any(|pieces| {
+            let (safe, stopped) = filter.push(&pieces.concat(), true);
+            shown += &safe;
+            stopped
+        });
+        shown += &filter.flush();
+        prop_assert_eq!((shown.as_str(), stopped), (&text[..cut.unwrap_or(text.len())], cut.is_some()));
+    }
+}

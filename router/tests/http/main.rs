@@ -1,0 +1,7 @@
+//! The router as its clients see it, in front of scripted workers on real loopback links.
+
+mod answers;
+mod harness;
+mod operations;
+mod recovery;
+mod validation;
