@@ -75,8 +75,8 @@ async fn streamed(shapes: Shapes, mut events: Events) -> Result<Response, ApiErr
     // The status line waits for the first token, so that a request that nobody can serve gets an HTTP error.
     let first = events.next().await.transpose()?;
     let batches = stream::iter(first.map(Ok)).chain(events).ready_chunks(BATCH_MAX);
-    let writer =
-        EventWriter { tallies: vec![Tally::default(); shapes.choices()], unfinished: shapes.choices(), shapes };
+    let tallies = vec![Tally::default(); shapes.choices()];
+    let writer = EventWriter { unfinished: tallies.len(), tallies, shapes, opened: false };
     let writes = stream::unfold(Some((writer, batches)), |state| async {
         let (mut writer, mut batches) = state?;
         let bytes = writer.write(batches.next().await?);
@@ -91,12 +91,16 @@ struct EventWriter {
     shapes: Shapes,
     tallies: Vec<Tally>,
     unfinished: usize,
+    opened: bool,
 }
 
 impl EventWriter {
     fn write(&mut self, batch: Vec<Event>) -> Bytes {
         let mut text = String::new();
         let mut send = |event: Value| text.extend(["data: ", &event.to_string(), "\n\n"]);
+        if !std::mem::replace(&mut self.opened, true) {
+            self.shapes.opening_chunks().for_each(&mut send);
+        }
         for event in batch {
             let (index, delta) = match event {
                 Ok(event) => event,
@@ -107,7 +111,7 @@ impl EventWriter {
                     return text.into();
                 }
             };
-            self.shapes.chunks(index, &delta, self.tallies[index].tokens == 0).for_each(&mut send);
+            send(self.shapes.chunk(index, &delta, self.tallies[index].tokens == 0));
             self.tallies[index].add(&delta);
             self.unfinished -= usize::from(delta.step.finish.is_some());
         }

@@ -64,20 +64,25 @@ impl Shapes {
         response
     }
 
-    /// The chunks for one delta. A chat's choice opens with one that names the role.
-    pub(super) fn chunks(&self, index: usize, delta: &Delta, first: bool) -> impl Iterator<Item = Value> + use<> {
-        let role = (first && self.route == Route::Chat).then(|| {
+    /// A chat opens with the role of each choice. OpenAI's client fails unless these come in order.
+    pub(super) fn opening_chunks(&self) -> impl Iterator<Item = Value> {
+        (0..self.choices()).filter(|_| self.route == Route::Chat).map(|index| {
             let delta = json!({"role": "assistant", "content": ""});
             let choice = json!({"index": index, "delta": delta, "logprobs": null, "finish_reason": null});
             let mut chunk = self.envelope(vec![choice]);
-            self.add_prompt(&mut chunk, index);
+            if index == 0 {
+                self.add_prompt(&mut chunk, index);
+            }
             chunk
-        });
+        })
+    }
+
+    pub(super) fn chunk(&self, index: usize, delta: &Delta, first: bool) -> Value {
         let mut choice = self.choice(index, std::slice::from_ref(delta));
         if first && self.route == Route::Completion {
             self.add_prompt(&mut choice, index);
         }
-        role.into_iter().chain([self.envelope(vec![choice])])
+        self.envelope(vec![choice])
     }
 
     pub(super) fn usage_chunk(&self, tallies: &[Tally]) -> Value {

@@ -54,6 +54,18 @@ fn a_stream_opens_with_the_role_and_has_usage_only_on_request() {
 }
 
 #[test]
+fn choices_open_in_order_whichever_answers_first() {
+    let mesh = Mesh::new();
+    mesh.decode(|generate, _| match generate.params.choice {
+        2 => Script::End(replies(generate, &ids("A"))),
+        _ => Script::Hold(Vec::new()),
+    });
+    let chunks = mesh.stream(CHAT, json!({"messages": hello(), "n": 3})).take(4);
+    let brief = chunks.map(|chunk| json!([chunk["choices"][0]["index"], chunk["choices"][0]["delta"]["role"]]));
+    assert_eq!(brief.collect::<Value>(), json!([[0, "assistant"], [1, "assistant"], [2, "assistant"], [2, null]]));
+}
+
+#[test]
 fn every_option_reaches_the_worker() {
     let (mesh, worker) = Mesh::saying(ids("ABC"));
     let request = json!({
