@@ -2,12 +2,11 @@
 
 use baton_geometry::{Dtype, FP8_LATENT_TILE, Mla};
 use baton_pages::{CacheDtype, PageId};
-use half::bf16;
 
 use super::fp8;
 use super::grid::GridMut;
 use super::pool::HostPool;
-use super::simd::{Isa, Stored};
+use super::simd::{Isa, Stored, to_bf16};
 use crate::{Error, Pool, Result};
 
 /// A page, and a row in it.
@@ -111,8 +110,7 @@ impl<'a> Cache<'a> {
         if self.plain() == Dtype::F32 {
             bytes.as_chunks_mut().0.iter_mut().zip(values).for_each(|(bytes, value)| *bytes = value.to_le_bytes());
         } else {
-            let pairs = bytes.as_chunks_mut().0.iter_mut().zip(values);
-            pairs.for_each(|(bytes, &value)| *bytes = bf16::from_f32(value).to_le_bytes());
+            bytes.as_chunks_mut().0.iter_mut().zip(values).for_each(|(bytes, &value)| *bytes = to_bf16(value));
         }
     }
 }

@@ -59,3 +59,45 @@ pub(super) fn quantise(values: &[f32], scale: f32, codes: &mut [u8]) {
 pub(super) fn dequantise(codes: &[u8], scale: f32, values: &mut [f32]) {
     values.iter_mut().zip(codes).for_each(|(value, &code)| *value = decode(code) * scale);
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_code_has_the_value_that_its_fields_spell_and_encodes_back() {
+        for code in 0..=255u8 {
+            let (exponent, mantissa) = (i32::from(code >> 3 & 15), f32::from(code & 7) / 8.0);
+            let magnitude = if exponent == 0 { mantissa / 64.0 } else { (1.0 + mantissa) * 2f32.powi(exponent - 7) };
+            match code & NAN {
+                NAN => assert!(decode(code).is_nan()),
+                _ => assert_eq!(decode(code), if code < 128 { magnitude } else { -magnitude }),
+            }
+            assert_eq!(encode(decode(code)), code);
+        }
+    }
+
+    #[test]
+    fn rounding_goes_to_the_nearest_code_and_to_the_even_one_in_a_tie() {
+        for code in 0..126 {
+            let middle = f32::midpoint(decode(code), decode(code + 1));
+            let values = [middle.next_down(), middle, middle.next_up()];
+            assert_eq!(values.map(encode), [code, code + code % 2, code + 1]);
+            assert_eq!(values.map(|value| encode(-value)), values.map(|value| encode(value) | 128));
+        }
+    }
+
+    #[test]
+    fn large_values_saturate() {
+        assert_eq!(
+            [464.0, 480.0, f32::INFINITY, -1e30].map(|value| decode(encode(value))),
+            [448.0, 448.0, 448.0, -448.0]
+        );
+    }
+
+    #[test]
+    fn scales_have_a_floor_and_round_up_to_a_power_of_two_if_asked() {
+        assert_eq!(scale(&[0.0; 4], false), 1e-4 / 448.0);
+        assert_eq!([448.0, 449.0, -896.0, 100.0].map(|peak| scale(&[1.0, peak], true)), [1.0, 2.0, 2.0, 0.25]);
+    }
+}

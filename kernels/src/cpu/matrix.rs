@@ -4,11 +4,10 @@ use std::iter;
 
 use baton_geometry::{Dtype, Values, Weight};
 use bytes::Bytes;
-use half::bf16;
 
 use super::grid::{Grid, GridMut};
 use super::memory::map;
-use super::simd::{Isa, Stored, TILE_ROWS};
+use super::simd::{Isa, Stored, TILE_ROWS, to_bf16};
 use super::threads::Threads;
 use crate::{Error, Result};
 
@@ -102,7 +101,7 @@ impl Part {
                 let runs = memory.as_chunks_mut().0.chunks_mut(RANDOM_RUN).zip((0..).step_by(RANDOM_RUN));
                 threads.for_each(count.saturating_mul(16), runs, |(run, first), _| {
                     for (bytes, index) in run.iter_mut().zip(first..) {
-                        *bytes = bf16::from_f32(Values::random(seed, mean, deviation, index)).to_le_bytes();
+                        *bytes = to_bf16(Values::random(seed, mean, deviation, index));
                     }
                 });
                 (Dtype::Bf16, Bytes::from_owner(memory).slice(..2 * count))

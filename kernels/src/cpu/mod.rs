@@ -20,6 +20,8 @@ mod pool;
 mod sample;
 mod simd;
 mod softmax;
+#[cfg(test)]
+mod tests;
 mod threads;
 
 use std::mem;

@@ -11,7 +11,7 @@ use crate::{Adjustment, MAX_TOP_LOGPROBS, Sample, Sampling};
 const LARGEST_LOGIT: f32 = 1e30;
 
 /// No [`Sampling::noise`] reaches this, so a token this far behind cannot win and needs no draw.
-const NOISE_BOUND: f32 = 17.0;
+pub(super) const NOISE_BOUND: f32 = 17.0;
 
 pub(super) fn sample(isa: Isa, logits: &mut [f32], sampling: &Sampling, scratch: &mut Scratch) -> Sample {
     let [mut adjusted, mut weights, mut spare] = scratch.grids([(1, logits.len()); 3]);

@@ -151,3 +151,54 @@ impl Board {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Barrier;
+
+    use super::*;
+
+    /// Runs one task on each thread, all at once.
+    fn on_every_thread(threads: &mut Threads, run: impl Fn() + Sync) {
+        let (count, barrier) = (threads.count(), Barrier::new(threads.count()));
+        threads.for_each(SHARED_WORK, 0..count, |_, _| {
+            barrier.wait();
+            run();
+        });
+    }
+
+    #[test]
+    fn every_task_has_run_once_when_the_call_returns() {
+        let (mut threads, mut counts) = (Threads::new(4).unwrap(), [0; 37]);
+        for round in 1..=2000 {
+            threads.for_each(SHARED_WORK, counts.iter_mut(), |count, _| *count += 1);
+            assert_eq!(counts, [round; 37]);
+        }
+    }
+
+    #[test]
+    fn a_panic_in_a_helper_reaches_the_caller_and_leaves_the_threads_usable() {
+        let (mut threads, caller) = (Threads::new(3).unwrap(), thread::current().id());
+        let only_the_caller_passes = || assert_eq!(thread::current().id(), caller);
+        assert!(catch_unwind(AssertUnwindSafe(|| on_every_thread(&mut threads, only_the_caller_passes))).is_err());
+        on_every_thread(&mut threads, || {});
+    }
+
+    #[test]
+    #[cfg(target_os = "linux")]
+    fn an_idle_helper_falls_asleep_and_wakes_for_work() {
+        let (mut threads, caller, helper) = (Threads::new(2).unwrap(), thread::current().id(), Mutex::default());
+        on_every_thread(&mut threads, || {
+            if thread::current().id() != caller {
+                *helper.lock().unwrap() = std::fs::canonicalize("/proc/thread-self").unwrap();
+            }
+        });
+        let status = helper.into_inner().unwrap().join("status");
+        let asleep = |_| {
+            thread::sleep(Duration::from_millis(1));
+            std::fs::read_to_string(&status).unwrap().contains("S (sleeping)")
+        };
+        assert!((0..60_000).any(asleep));
+        on_every_thread(&mut threads, || {});
+    }
+}

@@ -45,16 +45,10 @@ impl Vector<8> for Avx2 {
         Self(detected!(transmute::<[[u8; 4]; 8], __m256>(*bytes)))
     }
 
-    /// Loading into both halves is free, and one shuffle then puts each value on top of its lane.
     #[inline(always)]
     fn load_bf16(bytes: &[[u8; 2]; 8]) -> Self {
-        Self(detected!({
-            let both = _mm256_broadcastsi128_si256(transmute::<[[u8; 2]; 8], __m128i>(*bytes));
-            let order = _mm256_setr_epi16(
-                -1, 0x0100, -1, 0x0302, -1, 0x0504, -1, 0x0706, -1, 0x0908, -1, 0x0b0a, -1, 0x0d0c, -1, 0x0f0e,
-            );
-            _mm256_castsi256_ps(_mm256_shuffle_epi8(both, order))
-        }))
+        let words = detected!(_mm256_cvtepu16_epi32(transmute::<[[u8; 2]; 8], __m128i>(*bytes)));
+        Self(detected!(_mm256_castsi256_ps(_mm256_slli_epi32::<16>(words))))
     }
 
     #[inline(always)]

@@ -24,7 +24,7 @@ impl Stored<'_> {
 
     #[inline(always)]
     pub(in crate::cpu) fn columns(self) -> usize {
-        self.bytes.columns() / self.dtype.bytes()
+        self.bytes.columns() >> self.size_log2()
     }
 
     #[inline(always)]
@@ -34,8 +34,13 @@ impl Stored<'_> {
 
     #[inline(always)]
     pub(in crate::cpu) fn slice_columns(self, columns: Range<usize>) -> Self {
-        let size = self.dtype.bytes();
-        Self { bytes: self.bytes.slice_columns(columns.start * size..columns.end * size), ..self }
+        let shift = self.size_log2();
+        Self { bytes: self.bytes.slice_columns(columns.start << shift..columns.end << shift), ..self }
+    }
+
+    #[inline(always)]
+    fn size_log2(self) -> u32 {
+        if matches!(self.dtype, Dtype::F32) { 2 } else { 1 }
     }
 
     /// Starts fetching one row, which may lie past the last.
@@ -92,6 +97,14 @@ macro_rules! format_of {
 format_of!(Bf16, 2, load_bf16, |bytes| f32::from_bits(u32::from(u16::from_le_bytes(bytes)) << 16));
 format_of!(F16, 2, load_f16, |bytes| half::f16::from_le_bytes(bytes).to_f32_const());
 format_of!(F32, 4, load_f32, |bytes| f32::from_le_bytes(bytes));
+
+/// Rounds to the nearest bf16, and to the even one in a tie. Unlike `half`'s, it has no branch to mispredict.
+#[inline]
+pub(in crate::cpu) fn to_bf16(value: f32) -> [u8; 2] {
+    let bits = value.to_bits();
+    let rounded = if value.is_nan() { bits | 0x40_0000 } else { bits.wrapping_add(0x7fff + (bits >> 16 & 1)) };
+    ((rounded >> 16) as u16).to_le_bytes()
+}
 
 #[inline(always)]
 pub(super) fn widen<const N: usize, V: Vector<N>>(w: Stored, row: usize, out: &mut [f32]) {

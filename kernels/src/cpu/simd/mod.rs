@@ -12,7 +12,7 @@ mod portable;
 mod product;
 
 use super::grid::{Grid, GridMut};
-pub(super) use format::Stored;
+pub(super) use format::{Stored, to_bf16};
 use portable::Portable;
 pub(super) use product::TILE_ROWS;
 

@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use baton_geometry::Dtype;
 
-use super::format::{Bf16, F16, F32, Format, Stored, widen};
+use super::format::{Bf16, F16, F32, Format, LINE_BYTES, Stored, widen};
 use super::{Vector, prefetch};
 use crate::cpu::grid::{Grid, GridMut};
 
@@ -54,11 +54,20 @@ fn streamed<const N: usize, V: Vector<N>, F: Format>(x: Grid, w: Stored, mut out
     let (size, len) = (size_of::<F::Bytes>(), segment_len(x.columns()));
     for columns in runs(w.rows(), TILE_COLUMNS) {
         let next = w.bytes.address(columns.end).wrapping_add(PREFETCH_BYTES);
+        // A short tile repeats its last row, and the repeats are not stored.
+        let row = |index: usize| F::split(w.bytes.row((columns.start + index).min(columns.end - 1)));
+        let (rows, mut out) = ([row(0), row(1), row(2), row(3)], out.slice_columns(columns.clone()));
         for segment in runs(x.columns(), len) {
-            let ahead = next.wrapping_add(TILE_COLUMNS * size * segment.start);
-            let weights = w.slice_rows(columns.clone()).slice_columns(segment.clone());
-            let (x, out) = (x.slice_columns(segment.clone()), out.slice_columns(columns.clone()));
-            tiles::<N, V, F, true>(x, weights, out, segment.start > 0, ahead);
+            let weights = rows.map(|row| &row[segment.clone()]);
+            let ahead = Some(next.wrapping_add(TILE_COLUMNS * size * segment.start));
+            tiles::<N, V, F>(
+                x.slice_columns(segment.clone()),
+                weights,
+                out.reborrow(),
+                segment.start > 0,
+                ahead,
+                || {},
+            );
         }
     }
 }
@@ -67,69 +76,81 @@ fn streamed<const N: usize, V: Vector<N>, F: Format>(x: Grid, w: Stored, mut out
 #[inline(always)]
 fn blocked<const N: usize, V: Vector<N>>(x: Grid, w: Stored, mut out: GridMut) {
     #[repr(align(64))]
-    struct Panel([f32; TILE_COLUMNS * SEGMENT]);
+    struct Panel([[f32; SEGMENT]; TILE_COLUMNS]);
 
-    let mut panel = Panel([0.0; _]);
+    let Panel(panel) = &mut Panel([[0.0; _]; _]);
     for segment in runs(x.columns(), segment_len(x.columns())) {
         let (x, w) = (x.slice_columns(segment.clone()), w.slice_columns(segment.clone()));
+        let lines = w.bytes.columns().div_ceil(LINE_BYTES);
+        let lines_a_tile = lines.div_ceil(x.rows() / TILE_ROWS);
         for columns in runs(w.rows(), TILE_COLUMNS) {
-            let mut panel = GridMut::new(&mut panel.0, columns.len(), segment.len(), SEGMENT);
-            for (index, row) in columns.clone().enumerate() {
-                w.prefetch(row + TILE_COLUMNS);
-                widen::<N, V>(w, row, panel.row(index));
+            for (row, panel) in columns.clone().zip(&mut *panel) {
+                widen::<N, V>(w, row, &mut panel[..segment.len()]);
             }
-            let out = out.slice_columns(columns);
-            tiles::<N, V, F32, false>(x, panel.view().into(), out, segment.start > 0, std::ptr::null());
+            // The next panel is fetched a little at a time, which hides it behind the arithmetic.
+            let mut unfetched = 0..lines;
+            let fetch = || {
+                for line in unfetched.by_ref().take(lines_a_tile) {
+                    for row in 0..TILE_COLUMNS {
+                        prefetch(w.bytes.address(columns.end + row).wrapping_add(line * LINE_BYTES));
+                    }
+                }
+            };
+            let bytes = Grid::new(panel.as_flattened(), TILE_COLUMNS, SEGMENT, SEGMENT).bytes();
+            let weights = [0, 1, 2, 3].map(|row| F32::split(bytes.row(row)));
+            tiles::<N, V, F32>(x, weights, out.slice_columns(columns.clone()), segment.start > 0, None, fetch);
         }
     }
 }
 
-/// One segment of every row of `x` against up to [`TILE_COLUMNS`] rows of weights, written to `out` or added to it.
+/// One segment of every row of `x` against a tile's weights, written to `out` or added to it.
 #[inline(always)]
-fn tiles<const N: usize, V: Vector<N>, F: Format, const PREFETCH: bool>(
+fn tiles<const N: usize, V: Vector<N>, F: Format>(
     x: Grid,
-    w: Stored,
+    w: [&[F::Bytes]; TILE_COLUMNS],
     mut out: GridMut,
     add: bool,
-    ahead: *const u8,
+    ahead: Option<*const u8>,
+    mut before_tile: impl FnMut(),
 ) {
-    // A short tile repeats its last row, and the repeats are not stored.
-    let row = |index: usize| &F::split(w.bytes.row(index.min(w.rows() - 1)))[..x.columns()];
-    let w = [row(0), row(1), row(2), row(3)];
     let mut first = 0;
     while x.rows() - first >= TILE_ROWS {
-        let sums = tile::<N, V, F, PREFETCH, _>([x.row(first), x.row(first + 1), x.row(first + 2)], w, ahead);
+        before_tile();
+        let sums = tile::<N, V, F, _>([x.row(first), x.row(first + 1), x.row(first + 2)], w, ahead);
         store(sums, &mut out, first, add);
         first += TILE_ROWS;
     }
     match x.rows() - first {
-        2 => store(tile::<N, V, F, PREFETCH, _>([x.row(first), x.row(first + 1)], w, ahead), &mut out, first, add),
-        1 => store(tile::<N, V, F, PREFETCH, _>([x.row(first)], w, ahead), &mut out, first, add),
+        2 => store(tile::<N, V, F, _>([x.row(first), x.row(first + 1)], w, ahead), &mut out, first, add),
+        1 => store(tile::<N, V, F, _>([x.row(first)], w, ahead), &mut out, first, add),
         _ => {}
     }
 }
 
+/// Meanwhile fetches, from `ahead` on, as many bytes as it reads of `w`.
 #[inline(always)]
-fn tile<const N: usize, V: Vector<N>, F: Format, const PREFETCH: bool, const ROWS: usize>(
+fn tile<const N: usize, V: Vector<N>, F: Format, const ROWS: usize>(
     x: [&[f32]; ROWS],
     w: [&[F::Bytes]; TILE_COLUMNS],
-    mut ahead: *const u8,
+    ahead: Option<*const u8>,
 ) -> [[f32; TILE_COLUMNS]; ROWS] {
-    let len = x[0].len();
+    let (len, step_bytes) = (x[0].len(), size_of::<[[F::Bytes; N]; TILE_COLUMNS]>());
+    let steps = len / N;
+    // Slicing to one length here leaves the loop without bounds checks.
+    let (x_vectors, w_vectors) = (x.map(|x| &x.as_chunks().0[..steps]), w.map(|w| &w.as_chunks().0[..steps]));
     let mut lanes = [[V::splat(0.0); TILE_COLUMNS]; ROWS];
-    for step in 0..len / N {
-        if PREFETCH {
-            for line in 0..size_of::<[[F::Bytes; N]; TILE_COLUMNS]>().div_ceil(64) {
-                prefetch(ahead.wrapping_add(64 * line));
+    for step in 0..steps {
+        if let Some(ahead) = ahead {
+            for line in 0..step_bytes.div_ceil(LINE_BYTES) {
+                prefetch(ahead.wrapping_add(step.wrapping_mul(step_bytes)).wrapping_add(line * LINE_BYTES));
             }
-            ahead = ahead.wrapping_add(size_of::<[[F::Bytes; N]; TILE_COLUMNS]>());
         }
         let mut inputs = [V::splat(0.0); ROWS];
         for row in 0..ROWS {
-            inputs[row] = V::load(&x[row].as_chunks().0[step]);
+            inputs[row] = V::load(&x_vectors[row][step]);
         }
         for column in 0..TILE_COLUMNS {
-            let weights: V = F::load(&w[column].as_chunks().0[step]);
+            let weights: V = F::load(&w_vectors[column][step]);
             for row in 0..ROWS {
                 lanes[row][column] = inputs[row].mul_add(weights, lanes[row][column]);
             }
@@ -139,7 +160,7 @@ fn tile<const N: usize, V: Vector<N>, F: Format, const PREFETCH: bool, const ROW
     for row in 0..ROWS {
         sums[row] = V::sums(lanes[row]);
     }
-    for index in len / N * N..len {
+    for index in steps * N..len {
         for row in 0..ROWS {
             for column in 0..TILE_COLUMNS {
                 sums[row][column] += x[row][index] * F::value(w[column][index]);

@@ -1,0 +1,127 @@
+use std::mem;
+
+use super::*;
+use crate::cpu::grid::{Grid, GridMut};
+use crate::cpu::matrix::Matrix;
+use crate::cpu::simd::to_bf16;
+
+const DTYPES: [Dtype; 3] = [Dtype::Bf16, Dtype::F16, Dtype::F32];
+
+fn linear(cpu: &mut Cpu, x: &[Vec<f32>], w: &Matrix) -> Rows {
+    run(cpu, x, |cpu, batch, x| {
+        let input = mem::replace(x, cpu.tensor(w.rows)?);
+        cpu.linear(batch, &input, w, x)
+    })
+}
+
+#[test]
+fn a_stacked_product_is_right_for_every_type_and_awkward_size() {
+    for (isa, columns) in isas().into_iter().flat_map(|isa| [1, 7, 16, 61, 769, 1613].map(|columns| (isa, columns))) {
+        let (parts, exact): (Vec<_>, Vec<_>) =
+            (0..3).map(|at| weight(at as u64, DTYPES[at], [17, 6, 3][at], columns)).unzip();
+        let (mut cpu, exact) = (cpu(isa, 2, &small_geometry()), exact.concat());
+        let w = cpu.load_matrix(&parts).unwrap();
+        for rows in [1, 2, 3, 5, 14, 16] {
+            // Inputs may be wider than the weights.
+            let x = random_rows(9, rows, columns + 3);
+            for (found, x) in linear(&mut cpu, &x, &w).iter().zip(&x) {
+                assert_close(found, &times(&exact, &wide(&x[..columns])), 1e-5);
+            }
+        }
+    }
+}
+
+#[test]
+fn a_row_of_a_product_is_the_same_in_any_batch_on_any_threads() {
+    for (isa, dtype) in isas().into_iter().flat_map(|isa| DTYPES.map(|dtype| (isa, dtype))) {
+        let (x, mut alone) = (random_rows(1, 200, 1613), cpu(isa, 1, &small_geometry()));
+        let w = alone.load_matrix(&[weight(2, dtype, 87, 1613).0]).unwrap();
+        let expected: Rows = x.chunks(1).flat_map(|x| linear(&mut alone, x, &w)).collect();
+        for (threads, rows) in [(1, 200), (3, 200), (2, 1), (3, 5), (2, 64)] {
+            let mut cpu = cpu(isa, threads, &small_geometry());
+            let found: Rows = x.chunks(rows).flat_map(|x| linear(&mut cpu, x, &w)).collect();
+            assert!(found == expected, "{isa:?}, {dtype:?}, {rows} rows on {threads} threads");
+        }
+    }
+}
+
+#[test]
+fn weighted_sums_of_rows_are_added_to_what_was_there() {
+    for (isa, dtype) in isas().into_iter().flat_map(|isa| DTYPES.map(|dtype| (isa, dtype))) {
+        for (rows, inner, columns) in [(1, 1, 3), (2, 19, 45), (7, 70, 83)] {
+            let (w, exact) = weight(1, dtype, inner, columns);
+            let w = cpu(isa, 1, &small_geometry()).load_matrix(&[w]).unwrap();
+            let (x, mut out) = (random(2, 1.0, rows * inner), vec![0.5; rows * columns]);
+            let out_grid = GridMut::new(&mut out, rows, columns, columns);
+            isa.combine(Grid::new(&x, rows, inner, inner), w.whole(inner, columns).unwrap(), out_grid);
+            let transposed: Rows<f64> =
+                (0..columns).map(|column| exact.iter().map(|row| row[column]).collect()).collect();
+            let sums = x.chunks(inner).flat_map(|x| times(&transposed, &wide(x)));
+            assert_close(&out, &sums.map(|sum| sum + 0.5).collect::<Vec<_>>(), 1e-5);
+        }
+    }
+}
+
+#[test]
+fn dummy_weights_are_the_shared_generator_rounded_to_bf16() {
+    let (mut cpu, columns) = (cpu(Isa::best(), 2, &small_geometry()), 1001);
+    let part = |seed, rows| Weight { rows, columns, values: Values::Random { seed, mean: 0.5, deviation: 0.1 } };
+    let table = cpu.load_matrix(&[part(7, 80), part(8, 21)]).unwrap();
+    let found = run(&mut cpu, &vec![vec![0.0; columns]; 101], |cpu, batch, x| cpu.embed(batch, &table, x));
+    let indices = (0..80 * 1001).map(|index| (7, index)).chain((0..21 * 1001).map(|index| (8, index)));
+    let expected = indices.map(|(seed, index)| bf16::from_f32(Values::random(seed, 0.5, 0.1, index)).to_f32());
+    assert!(found.into_iter().flatten().eq(expected));
+}
+
+#[test]
+fn rounding_to_bf16_agrees_with_half_at_every_boundary() {
+    for bits in (0..=0xffff).flat_map(|high: u32| [0, 1, 0x7fff, 0x8000, 0x8001, 0xffff].map(|low| high << 16 | low)) {
+        let value = f32::from_bits(bits);
+        assert_eq!(to_bf16(value), bf16::from_f32(value).to_le_bytes(), "{bits:#x}");
+    }
+}
+
+#[test]
+fn add_norm_keeps_the_sum_and_normalises_it() {
+    let mut cpu = cpu(Isa::best(), 2, &small_geometry());
+    let (x, before, (scales, exact)) =
+        (random_rows(1, 100, 333), random_rows(2, 100, 333), weight(3, Dtype::F16, 1, 333));
+    let (scales, mut residual) = (cpu.load_vector(&scales).unwrap(), tensor(&mut cpu, &before));
+    let found = run(&mut cpu, &x, |cpu, batch, x| cpu.add_norm(batch, &mut residual, x, &scales));
+    for (row, after) in rows_of(&residual, 100).iter().enumerate() {
+        let sum: Vec<f64> = x[row].iter().zip(&before[row]).map(|(&a, &b)| f64::from(a) + f64::from(b)).collect();
+        assert_close(after, &sum, 1e-7);
+        assert_close(&found[row], &reference::rms_norm(&sum, &exact[0], 1e-3), 1e-6);
+    }
+}
+
+#[test]
+fn swiglu_is_right_from_tiny_gates_to_huge_ones() {
+    let gates: Vec<f32> = (-500..=500).map(|step| step as f32 / 5.0).chain([-1e30, 1e30, 1e-30, -0.0]).collect();
+    let ups = random(1, 1.0, gates.len());
+    let expected: Vec<f64> =
+        gates.iter().zip(&ups).map(|(&g, &up)| reference::silu(g.into()) * f64::from(up)).collect();
+    for isa in isas() {
+        let found = run(&mut cpu(isa, 1, &small_geometry()), &[[&gates[..], &ups].concat()], |cpu, batch, x| {
+            let gate_up = mem::replace(x, cpu.tensor(gates.len())?);
+            cpu.swiglu(batch, &gate_up, x)
+        });
+        assert_close(&found[0], &expected, 5e-7);
+    }
+}
+
+#[test]
+fn the_exponential_is_good_to_float32_and_ends_at_zero() {
+    for isa in isas() {
+        let inputs: Vec<f32> = (0..87_001).map(|step| step as f32 / -1000.0).collect();
+        let mut values = inputs.clone();
+        isa.exponentiate(&mut values, 0.0, 1.0);
+        for (&found, &x) in values.iter().zip(&inputs) {
+            assert!((f64::from(found) / f64::from(x).exp() - 1.0).abs() < 2.5e-7, "exp({x}) is not {found}");
+        }
+        let mut edges = [3.0, -100.0, f32::NEG_INFINITY, f32::NAN];
+        assert_eq!(isa.peak(&edges.repeat(5)), 3.0);
+        assert!(isa.exponentiate(&mut edges, 3.0, 1.0).is_nan());
+        assert_eq!(edges[..3], [1.0, 0.0, 0.0]);
+    }
+}
