@@ -1,0 +1,1 @@
+//! RDMA READs over libibverbs.
