@@ -14,6 +14,7 @@
 //! Pools are read and written in place, between awaits. A cancelled fill therefore has no copy in flight when its
 //! pages are released. This needs tokio's multi-threaded runtime.
 
+mod engine;
 mod manifest;
 mod receiver;
 mod source;
@@ -21,7 +22,8 @@ mod source;
 use baton_mesh::{LinkError, Refusal};
 use serde::{Deserialize, Serialize};
 
-use manifest::Range;
+pub use engine::{Config, Transfer, Transport};
+pub use manifest::{Manifest, Range};
 pub use receiver::{Failed, Received, pull};
 pub use source::{Supply, serve};
 
@@ -50,6 +52,8 @@ pub enum Error {
     Incomplete,
     #[error("page {0} of the fill does not match the source's checksum")]
     Corrupt(usize),
+    #[error("--transport {transport} cannot be used: {reason}")]
+    Unavailable { transport: Transport, reason: String },
     #[error("the receiver stopped reading")]
     Stalled,
     #[error("{0}")]

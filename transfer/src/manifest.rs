@@ -14,12 +14,12 @@ const RANGE_BYTES_MAX: usize = 1 << 20;
 
 /// Some buffers of some pages. Pages count from the start of the fill.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Range {
+pub struct Range {
     pub pages: ops::Range<usize>,
     pub buffers: ops::Range<usize>,
 }
 
-pub(crate) struct Manifest<'a> {
+pub struct Manifest<'a> {
     buffers: &'a [BufferDescriptor],
     pages: Vec<Page>,
 }
@@ -32,14 +32,14 @@ struct Page {
 }
 
 impl<'a> Manifest<'a> {
-    pub(crate) fn new(fill: &Fill, buffers: &'a [BufferDescriptor]) -> Self {
+    pub fn new(fill: &Fill, buffers: &'a [BufferDescriptor]) -> Self {
         let keys = PageKey::root(&fill.fingerprint, &fill.salt).chain(&fill.tokens);
         let pages = keys.into_iter().zip(fill.tokens.chunks(PAGE_TOKENS)).skip(fill.skip_pages);
         Self { buffers, pages: pages.map(|(key, tokens)| Page { key, rows: tokens.len(), sums: Vec::new() }).collect() }
     }
 
     /// Cuts every buffer of `pages` into ranges that are small enough.
-    pub(crate) fn plan(&self, pages: ops::Range<usize>) -> Vec<Range> {
+    pub fn plan(&self, pages: ops::Range<usize>) -> Vec<Range> {
         let largest = self.buffers.iter().map(|buffer| PAGE_TOKENS * buffer.row_bytes).max().unwrap_or(1);
         let spans = (RANGE_BYTES_MAX / largest).max(1);
         let runs = |all: ops::Range<usize>, len: usize| all.clone().step_by(len).map(move |i| i..all.end.min(i + len));
@@ -50,7 +50,7 @@ impl<'a> Manifest<'a> {
     }
 
     /// Where a range lies in this pool, given the fill's pages. It must be the next one for each page that it names.
-    pub(crate) fn spans(&self, range: &Range, ids: &[PageId]) -> Result<Vec<Span>, Error> {
+    pub fn spans(&self, range: &Range, ids: &[PageId]) -> Result<Vec<Span>, Error> {
         let pages = self.pages.get(range.pages.clone()).ok_or(Error::BadRange)?;
         let ids = ids.get(range.pages.clone()).ok_or(Error::BadRange)?;
         let buffers = self.buffers.get(range.buffers.clone()).ok_or(Error::BadRange)?;
@@ -65,14 +65,14 @@ impl<'a> Manifest<'a> {
     }
 
     /// Notes that a range has passed, with the checksums of its [`Manifest::spans`].
-    pub(crate) fn record(&mut self, range: &Range, sums: &[u64]) {
+    pub fn record(&mut self, range: &Range, sums: &[u64]) {
         for (page, sums) in self.pages[range.pages.clone()].iter_mut().zip(sums.chunks(range.buffers.len())) {
             page.sums.extend(sums);
         }
     }
 
     /// One checksum for each page, seeded with the tokens that it stands for, once all of every page has passed.
-    pub(crate) fn checksums(&self) -> Result<Vec<u64>, Error> {
+    pub fn checksums(&self) -> Result<Vec<u64>, Error> {
         let checksum = |page: &Page| {
             let sums: Vec<u8> = page.sums.iter().flat_map(|sum| sum.to_le_bytes()).collect();
             let digest = Digest::of([page.key.as_bytes(), sums.as_slice()]);
@@ -82,7 +82,7 @@ impl<'a> Manifest<'a> {
         self.pages.iter().map(checksum).collect()
     }
 
-    pub(crate) fn verify(&self, theirs: &[u64]) -> Result<(), Error> {
+    pub fn verify(&self, theirs: &[u64]) -> Result<(), Error> {
         let ours = self.checksums()?;
         match (0..ours.len().max(theirs.len())).find(|&page| ours.get(page) != theirs.get(page)) {
             Some(page) => Err(Error::Corrupt(page)),

@@ -5,7 +5,7 @@ use std::time::Duration;
 use baton_kernels::Pool;
 use baton_mesh::{Fill, Refusal, Sender};
 use baton_pages::Filled;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 use tokio::task::block_in_place;
 use tokio::time::timeout;
 
@@ -21,6 +21,8 @@ const STALL_TIMEOUT: Duration = Duration::from_secs(30);
 pub enum Supply {
     /// The fill's next pages, whose rows are final. The claims are held until those rows have been read.
     Pages(Vec<Filled>),
+    /// The fill's next pages, which the running step is computing. The watch counts the layers whose rows are final.
+    Computing(Vec<Filled>, watch::Receiver<usize>),
     Done {
         cached_tokens: usize,
     },
@@ -40,6 +42,11 @@ pub async fn serve(
     let last = loop {
         let pages = match supplies.recv().await.ok_or(Error::Incomplete)? {
             Supply::Pages(pages) => pages,
+            Supply::Computing(pages, mut layers) => {
+                let all = |&done: &usize| pool.buffers().iter().all(|buffer| buffer.layer < done);
+                layers.wait_for(all).await.map_err(|_| Error::Incomplete)?;
+                pages
+            }
             Supply::Done { cached_tokens } => break Frame::Seal { checksums: manifest.checksums()?, cached_tokens },
             Supply::Refused(refusal) => break Frame::Refused(refusal),
         };
