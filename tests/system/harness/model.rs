@@ -1,0 +1,183 @@
+//! A checkpoint, and the comparison with what transformers computed from it.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use super::{Client, merged, repository, together};
+
+/// The tolerances of `tests/reference/README.md`: for every step in float32, and for each prompt's median otherwise.
+const EXACT: f64 = 0.001;
+const ROUNDED: f64 = 0.15;
+
+pub(crate) struct Model {
+    pub folder: PathBuf,
+    /// Those of its `expected.json`, if it has one.
+    pub cases: Vec<Case>,
+    copy: Option<TempDir>,
+}
+
+/// A prompt and its greedy continuation.
+#[derive(Clone, Deserialize)]
+pub(crate) struct Case {
+    pub prompt: Vec<u32>,
+    pub tokens: Vec<u32>,
+    pub text: Option<String>,
+    steps: Vec<Step>,
+}
+
+#[derive(Clone, Deserialize)]
+struct Step {
+    top_ids: Vec<u32>,
+    top_logprobs: Vec<f64>,
+}
+
+/// For each run of a prompt, every step's error: the largest among its expected logprobs.
+#[must_use]
+pub(crate) struct Errors(pub Vec<Vec<f64>>);
+
+impl Model {
+    /// One of `tests/reference/models`.
+    pub(crate) fn small(name: &str) -> Self {
+        Self::at(repository("tests/reference/models").join(name))
+    }
+
+    pub(crate) fn at(folder: impl AsRef<Path>) -> Self {
+        let folder = folder.as_ref();
+        let folder = folder.canonicalize().unwrap_or_else(|error| panic!("{}: {error}", folder.display()));
+        let mut model = Self { folder, cases: Vec::new(), copy: None };
+        if model.folder.join("expected.json").exists() {
+            model.cases = serde_json::from_value(model.json("expected.json")["cases"].take()).unwrap();
+        }
+        model
+    }
+
+    /// A temporary copy, for the test to change.
+    pub(crate) fn copy(&self) -> Self {
+        let copy = TempDir::new().unwrap();
+        for file in fs::read_dir(&self.folder).unwrap().map(Result::unwrap) {
+            fs::write(copy.path().join(file.file_name()), fs::read(file.path()).unwrap()).unwrap();
+        }
+        Self { folder: copy.path().into(), cases: self.cases.clone(), copy: Some(copy) }
+    }
+
+    /// A temporary copy with these fields set in its `config.json`.
+    pub(crate) fn with_config(&self, fields: Value) -> Self {
+        let copy = self.copy();
+        fs::write(copy.folder.join("config.json"), merged(&self.json("config.json"), fields).to_string()).unwrap();
+        copy
+    }
+
+    pub(crate) fn json(&self, file: &str) -> Value {
+        serde_json::from_slice(&fs::read(self.folder.join(file)).unwrap()).unwrap()
+    }
+
+    /// The small checkpoints have prompts of 1, 5, 63, 64, 65, 200 and 600 tokens.
+    pub(crate) fn case(&self, prompt_len: usize) -> &Case {
+        self.cases.iter().find(|case| case.prompt.len() == prompt_len).unwrap()
+    }
+
+    pub(crate) fn longest_case(&self) -> &Case {
+        self.cases.iter().max_by_key(|case| case.prompt.len()).unwrap()
+    }
+
+    /// Sends each prompt alone, and then all at once with a cold cache and with a warm one. Pages must have crossed if
+    /// there is a prefill worker, and must all come back.
+    pub(crate) fn compare(&self, client: &Client) -> Errors {
+        let mut runs: Vec<_> = self.cases.iter().map(|case| case.errors(client, "alone")).collect();
+        for _ in ["cold", "warm"] {
+            runs.extend(together(&self.cases, |case| case.errors(client, "together")));
+        }
+        let colocated = client.workers().iter().all(|worker| worker.role != "prefill");
+        assert!(colocated || client.bytes_received() > 0, "no page went from prefill to decode");
+        client.wait_until_clean();
+        Errors(runs)
+    }
+}
+
+impl Case {
+    /// The `/v1/completions` request that should give `tokens`. Requests with different salts share no pages.
+    pub(crate) fn request(&self, salt: &str) -> Value {
+        json!({
+            "prompt": self.prompt, "max_tokens": self.tokens.len(), "cache_salt": salt, "temperature": 0,
+            "ignore_eos": true, "logprobs": 20, "return_token_ids": true, "return_tokens_as_token_ids": true,
+        })
+    }
+
+    /// Each step's error. Where another token is picked, the rest is asked for again from the expected tokens.
+    pub(crate) fn errors(&self, client: &Client, salt: &str) -> Vec<f64> {
+        let mut errors = Vec::new();
+        while errors.len() < self.tokens.len() {
+            let (fed, rest) = self.tokens.split_at(errors.len());
+            let fields = json!({"prompt": ([&self.prompt, fed].concat()), "max_tokens": rest.len()});
+            let answer = steps(&client.post("/v1/completions", &merged(&self.request(salt), fields)));
+            assert_eq!(answer.len(), rest.len(), "the answer has the wrong length");
+            for ((token, top), expected) in answer.iter().zip(rest) {
+                errors.push(self.steps[errors.len()].error(*token, top));
+                if token != expected {
+                    break;
+                }
+            }
+        }
+        errors
+    }
+
+    /// Asks once, and expects float32's exactness.
+    #[track_caller]
+    pub(crate) fn assert_answered_by(&self, client: &Client) {
+        self.assert_answer([client.post("/v1/completions", &self.request(""))]);
+    }
+
+    /// Checks the reply to [`Self::request`], whole or as a stream's events, to float32's exactness.
+    #[track_caller]
+    pub(crate) fn assert_answer(&self, replies: impl IntoIterator<Item = Value>) {
+        let answer: Vec<_> = replies.into_iter().flat_map(|reply| steps(&reply)).collect();
+        assert_eq!(answer.iter().map(|(token, _)| *token).collect::<Vec<_>>(), self.tokens);
+        let errors = self.steps.iter().zip(&answer).map(|(step, (token, top))| step.error(*token, top));
+        Errors(vec![errors.collect()]).assert_exact();
+    }
+}
+
+impl Step {
+    fn error(&self, picked: u32, top: &Value) -> f64 {
+        let logprob = |token: u32| top[format!("token_id:{token}")].as_f64();
+        let best = top.as_object().unwrap().values().filter_map(Value::as_f64).fold(f64::MIN, f64::max);
+        assert_eq!(logprob(picked), Some(best), "greedy did not pick the likeliest token");
+        let gap = |(&token, expected): (&u32, &f64)| logprob(token).map_or(f64::INFINITY, |got| (got - expected).abs());
+        self.top_ids.iter().zip(&self.top_logprobs).map(gap).fold(0.0, f64::max)
+    }
+}
+
+/// Each token of a reply or an event, with its alternatives.
+fn steps(reply: &Value) -> Vec<(u32, Value)> {
+    assert!(reply.get("error").is_none(), "{reply}");
+    let choice = &reply["choices"][0];
+    let tokens = choice["token_ids"].as_array().into_iter().flatten().enumerate();
+    tokens.map(|(i, token)| (token.as_u64().unwrap() as u32, choice["logprobs"]["top_logprobs"][i].clone())).collect()
+}
+
+impl Errors {
+    /// For float32: every step is within 0.001.
+    #[track_caller]
+    pub(crate) fn assert_exact(&self) {
+        let worst = self.0.iter().flatten().copied().reduce(f64::max).expect("nothing was compared");
+        println!("worst error: {worst:.6}");
+        assert!(worst <= EXACT, "a logprob is off by {worst}");
+    }
+
+    /// For bf16 and FP8, where rounding can flip an expert: each run's median step is within 0.15.
+    #[track_caller]
+    pub(crate) fn assert_close(&self) {
+        let worst = self.0.iter().map(|run| median(run.clone())).reduce(f64::max).expect("nothing was compared");
+        println!("worst median error: {worst:.4}");
+        assert!(worst <= ROUNDED, "a prompt's median logprob is off by {worst}");
+    }
+}
+
+fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0
+}
