@@ -42,7 +42,7 @@ impl<'a> Cache<'a> {
 
     /// The first rows of a page that holds no FP8.
     pub(super) fn rows(self, page: PageId, rows: usize) -> Stored<'a> {
-        Stored { dtype: self.plain(), bytes: self.pool.rows(self.buffer, page, rows) }
+        Stored::new(self.plain(), self.pool.rows(self.buffer, page, rows))
     }
 
     pub(super) fn write_row(self, slot: Slot, values: &[f32]) {
@@ -80,7 +80,7 @@ impl<'a> Cache<'a> {
             fp8::dequantise(codes, f32::from_le_bytes(*scale), out);
         }
         let bytes = rows.bytes.slice_columns(rope..rows.bytes.columns());
-        self.isa.widen(Stored { bytes, ..rows }, row, &mut out[mla.latent..]);
+        self.isa.widen(Stored::new(Dtype::Bf16, bytes), row, &mut out[mla.latent..]);
     }
 
     pub(super) fn write_index_key(self, slot: Slot, key: &[f32], power_of_two_scale: bool) {
@@ -101,7 +101,7 @@ impl<'a> Cache<'a> {
                 Some(scales) => {
                     fp8::dequantise(keys.row(row), f32::from_le_bytes(scales.row(row).as_chunks().0[0]), out)
                 }
-                None => self.isa.widen(Stored { dtype: Dtype::F32, bytes: keys }, row, out),
+                None => self.isa.widen(Stored::new(Dtype::F32, keys), row, out),
             }
         }
     }

@@ -51,13 +51,9 @@ pub(super) fn attend(context: &mut Context, gqa: Gqa, batch: &Batch, cache: Cach
         let mut softmax = Softmax::new(isa, scale, task.queries, task.out, scratch.grids(Softmax::scratch(count)));
         while let Some((first, keys, values)) = blocks.next() {
             // A head's part of each row is too short for the processor to see a stream in it.
-            if let Some((_, keys, values)) = blocks.peek() {
-                for row in 0..keys.rows() {
-                    keys.prefetch(row);
-                    values.prefetch(row);
-                }
-            }
-            softmax.attend(keys, values, |query| (task.position + task.advance * query + 1).saturating_sub(first));
+            let next = blocks.peek().map_or(values, |&(_, keys, _)| keys);
+            let visible = |query: usize| (task.position + task.advance * query + 1).saturating_sub(first);
+            softmax.attend(keys.followed_by(values), values.followed_by(next), visible);
         }
         softmax.finish();
     });

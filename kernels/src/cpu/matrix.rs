@@ -12,7 +12,7 @@ use super::threads::Threads;
 use crate::{Error, Result};
 
 /// The most input rows in one task. A segment of each must stay in the L2 cache while the weights go by.
-const TASK_ROWS: usize = 32 * TILE_ROWS;
+const TASK_ROWS: usize = 16 * TILE_ROWS;
 
 /// A task's output is a multiple of this many columns, a cache line, so that threads seldom write to the same one.
 const TASK_COLUMNS: usize = 16;
@@ -47,7 +47,7 @@ impl Matrix {
     fn parts(&self) -> impl Iterator<Item = Stored<'_>> {
         self.parts.iter().map(|part| {
             let row_bytes = self.columns * part.dtype.bytes();
-            Stored { dtype: part.dtype, bytes: Grid::new(&part.bytes, part.rows, row_bytes, row_bytes) }
+            Stored::new(part.dtype, Grid::new(&part.bytes, part.rows, row_bytes, row_bytes))
         })
     }
 

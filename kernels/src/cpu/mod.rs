@@ -2,6 +2,7 @@
 //!
 //! Weights are read where they are mapped, in their stored type, and all arithmetic is float32. A token's result is the
 //! same, bit for bit, whatever shares its step, however its prompt was cut into chunks, and on any number of threads.
+//! Only dense MLA rounds differently in a decode than in a chunk, since it takes another form there.
 
 mod batch;
 mod best;

@@ -13,62 +13,65 @@ const LARGEST_LOGIT: f32 = 1e30;
 /// No [`Sampling::noise`] reaches this, so a token this far behind cannot win and needs no draw.
 pub(super) const NOISE_BOUND: f32 = 17.0;
 
+/// Leaves `logits` changed.
 pub(super) fn sample(isa: Isa, logits: &mut [f32], sampling: &Sampling, scratch: &mut Scratch) -> Sample {
-    let [mut adjusted, mut weights, mut spare] = scratch.grids([(1, logits.len()); 3]);
-    let (adjusted, weights, spare) = (adjusted.row(0), weights.row(0), spare.row(0));
-
+    let [mut spare] = scratch.grids([(1, logits.len())]);
+    let spare = spare.row(0);
     for logit in &mut *logits {
         *logit = if logit.is_nan() { -LARGEST_LOGIT } else { logit.clamp(-LARGEST_LOGIT, LARGEST_LOGIT) };
     }
     let peak = isa.peak(logits);
-    weights.copy_from_slice(logits);
-    let log_total = exponentiate(isa, weights, peak, 1.0).ln() as f32;
+    let log_total = weigh(isa, logits, peak, 1.0, spare).ln() as f32;
     let logprob = |logit: f32| logit - peak - log_total;
+    let mut top = Best::of(sampling.top_logprobs.min(MAX_TOP_LOGPROBS), logits);
+    top.iter_mut().for_each(|(_, logit)| *logit = logprob(*logit));
 
-    adjusted.copy_from_slice(logits);
+    let mut originals = Vec::with_capacity(sampling.adjustments.len());
     for &Adjustment { token, penalty, bias } in &sampling.adjustments {
-        if let Some(logit) = adjusted.get_mut(token as usize) {
+        if let Some(logit) = logits.get_mut(token as usize) {
+            originals.push((token as usize, *logit));
             let changed = if *logit > 0.0 { *logit / penalty } else { *logit * penalty } + bias;
             *logit = if changed.is_nan() { f32::NEG_INFINITY } else { changed.min(LARGEST_LOGIT) };
         }
     }
-    let token = pick(isa, adjusted, sampling, weights, spare);
-    let top = Best::of(sampling.top_logprobs.min(MAX_TOP_LOGPROBS), logits);
-    Sample {
-        token: token as Token,
-        logprob: logprob(logits[token]),
-        top: top.into_iter().map(|(token, logit)| (token, logprob(logit))).collect(),
-    }
+    let token = pick(isa, logits, sampling, spare);
+    let logit = originals.iter().find(|original| original.0 == token).map_or(logits[token], |original| original.1);
+    Sample { token: token as Token, logprob: logprob(logit), top }
 }
 
-/// As [`Isa::exponentiate`], in runs short enough that float32 does not lose the small terms of the sum.
-fn exponentiate(isa: Isa, values: &mut [f32], peak: f32, scale: f32) -> f64 {
-    values.chunks_mut(256).map(|run| f64::from(isa.exponentiate(run, peak, scale))).sum()
+/// Writes how likely each token is beside the likeliest, and returns the sum.
+fn weigh(isa: Isa, logits: &[f32], peak: f32, temperature: f32, weights: &mut [f32]) -> f64 {
+    // With the peak at zero, no temperature is small enough to overflow.
+    weights.iter_mut().zip(logits).for_each(|(weight, logit)| *weight = (logit - peak) / temperature);
+    // In short runs, float32 does not lose the small terms of the sum.
+    weights.chunks_mut(256).map(|run| f64::from(isa.exponentiate(run, 0.0, 1.0))).sum()
 }
 
-fn pick(isa: Isa, logits: &mut [f32], sampling: &Sampling, weights: &mut [f32], spare: &mut [f32]) -> usize {
+/// Changes only the logits of tokens that cannot win.
+fn pick(isa: Isa, logits: &mut [f32], sampling: &Sampling, spare: &mut [f32]) -> usize {
+    let &Sampling { temperature, top_k, top_p, min_p, .. } = sampling;
     let peak = isa.peak(logits);
     let likeliest = logits.iter().position(|&logit| logit == peak).unwrap_or(0);
-    if sampling.temperature <= 0.0 || peak == f32::NEG_INFINITY {
+    if temperature <= 0.0 || peak == f32::NEG_INFINITY {
         return likeliest;
     }
-    if (1..logits.len()).contains(&sampling.top_k) {
-        let floor = Best::of(sampling.top_k, logits)[sampling.top_k - 1].1;
+    if (1..logits.len()).contains(&top_k) {
+        spare.copy_from_slice(logits);
+        let floor = *spare.select_nth_unstable_by(top_k - 1, |a, b| b.total_cmp(a)).1;
         logits.iter_mut().for_each(|logit| *logit = if *logit < floor { f32::NEG_INFINITY } else { *logit });
     }
-    // With the peak at zero, no temperature is small enough to overflow.
-    logits.iter_mut().for_each(|logit| *logit = (*logit - peak) / sampling.temperature);
-    weights.copy_from_slice(logits);
-    let total = exponentiate(isa, weights, 0.0, 1.0);
-    let mut floor = sampling.min_p;
-    if sampling.top_p < 1.0 {
-        floor = floor.max(nucleus_floor(weights, total, sampling.top_p, spare));
+    let mut floor = min_p;
+    if top_p < 1.0 {
+        let total = weigh(isa, logits, peak, temperature, spare);
+        floor = floor.max(nucleus_floor(spare, total, top_p));
     }
+    weigh(isa, logits, peak, temperature, spare);
 
     let (mut winner, mut highest) = (likeliest, sampling.noise(likeliest as Token));
-    for (token, (&logit, &weight)) in logits.iter().zip(&*weights).enumerate() {
-        if weight >= floor && logit + NOISE_BOUND > highest {
-            let score = logit + sampling.noise(token as Token);
+    for (token, (logit, &weight)) in logits.iter().zip(&*spare).enumerate() {
+        let scaled = (logit - peak) / temperature;
+        if weight >= floor && scaled + NOISE_BOUND > highest {
+            let score = scaled + sampling.noise(token as Token);
             if score > highest {
                 (winner, highest) = (token, score);
             }
@@ -77,14 +80,16 @@ fn pick(isa: Isa, logits: &mut [f32], sampling: &Sampling, weights: &mut [f32], 
     winner
 }
 
-/// The smallest of the fewest largest `weights` that hold `share` of their `total`.
-fn nucleus_floor(weights: &[f32], total: f64, share: f32, spare: &mut [f32]) -> f32 {
+/// The smallest of the fewest largest `weights` that hold `share` of their `total`. It scrambles them.
+fn nucleus_floor(weights: &mut [f32], total: f64, share: f32) -> f32 {
     // Weights below this hold less than the rest of the total even if every token has one.
     let negligible = (0.5 * total * f64::from(1.0 - share) / weights.len() as f64).min(1.0) as f32;
-    let kept = spare.iter_mut().zip(weights.iter().filter(|&&weight| weight >= negligible));
-    let count = kept.map(|(slot, &weight)| *slot = weight).count();
-
-    let (mut field, mut needed) = (&mut spare[..count], total * f64::from(share));
+    let mut count = 0;
+    for index in 0..weights.len() {
+        weights[count] = weights[index];
+        count += usize::from(weights[count] >= negligible);
+    }
+    let (mut field, mut needed) = (&mut weights[..count], total * f64::from(share));
     while field.len() > 1 {
         let half = field.len() / 2;
         field.select_nth_unstable_by(half, |a, b| b.total_cmp(a));

@@ -2,7 +2,7 @@
 
 use baton_geometry::Dtype;
 
-use super::format::{Bf16, F16, F32, Format, Stored};
+use super::format::{Bf16, F16, F32, Format, LINE_BYTES, Stored};
 use super::product::runs;
 use super::{TILE_ROWS, Vector};
 use crate::cpu::grid::{Grid, GridMut};
@@ -65,6 +65,9 @@ fn tile<const N: usize, V: Vector<N>, F: Format, const VECTORS: usize, const ROW
     }
     for step in 0..w.rows() {
         let vectors = &F::split(w.bytes.row(step)).as_chunks().0[..VECTORS];
+        for line in 0..size_of_val(vectors).div_ceil(LINE_BYTES) {
+            w.fetch_ahead(step, line * LINE_BYTES);
+        }
         let mut factors = [V::splat(0.0); ROWS];
         for row in 0..ROWS {
             factors[row] = V::splat(x[row][step]);

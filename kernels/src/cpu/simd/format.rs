@@ -9,14 +9,30 @@ use crate::cpu::grid::Grid;
 
 pub(super) const LINE_BYTES: usize = 64;
 
+/// One tile of a product. Fetching further ahead measured no faster.
+const ROWS_AHEAD: usize = 4;
+
 /// A matrix of little-endian values, aligned or not.
 #[derive(Clone, Copy)]
 pub(in crate::cpu) struct Stored<'a> {
     pub dtype: Dtype,
     pub bytes: Grid<'a, u8>,
+    /// As kernels read each byte they fetch the one this far on. Spread out so, fetching hides behind the arithmetic.
+    pub(super) ahead: usize,
 }
 
-impl Stored<'_> {
+impl<'a> Stored<'a> {
+    /// A matrix that is read from its first row to its last.
+    #[inline(always)]
+    pub(in crate::cpu) fn new(dtype: Dtype, bytes: Grid<'a, u8>) -> Self {
+        Self { dtype, bytes, ahead: bytes.address(ROWS_AHEAD).addr().wrapping_sub(bytes.address(0).addr()) }
+    }
+
+    /// Has kernels fetch `next`, which is laid out alike, while they read this.
+    pub(in crate::cpu) fn followed_by(self, next: Self) -> Self {
+        Self { ahead: next.bytes.address(0).addr().wrapping_sub(self.bytes.address(0).addr()), ..self }
+    }
+
     #[inline(always)]
     pub(in crate::cpu) fn rows(self) -> usize {
         self.bytes.rows()
@@ -43,12 +59,10 @@ impl Stored<'_> {
         if matches!(self.dtype, Dtype::F32) { 2 } else { 1 }
     }
 
-    /// Starts fetching one row, which may lie past the last.
+    /// To be called as byte `offset` of `row` is read, once for each cache line.
     #[inline(always)]
-    pub(in crate::cpu) fn prefetch(self, row: usize) {
-        for line in 0..self.bytes.columns().div_ceil(LINE_BYTES) {
-            prefetch(self.bytes.address(row).wrapping_add(line.wrapping_mul(LINE_BYTES)));
-        }
+    pub(super) fn fetch_ahead(self, row: usize, offset: usize) {
+        prefetch(self.bytes.address(row).wrapping_add(self.ahead).wrapping_add(offset));
     }
 }
 
@@ -56,7 +70,7 @@ impl<'a> From<Grid<'a>> for Stored<'a> {
     #[inline(always)]
     fn from(grid: Grid<'a>) -> Self {
         const { assert!(cfg!(target_endian = "little"), "activations are read as little-endian values") };
-        Self { dtype: Dtype::F32, bytes: grid.bytes() }
+        Self { dtype: Dtype::F32, bytes: grid.bytes(), ahead: 0 }
     }
 }
 

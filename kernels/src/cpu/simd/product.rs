@@ -19,11 +19,8 @@ const TILE_COLUMNS: usize = 4;
 /// The longest segment: a tile's weights and inputs, as float32, stay well inside a 32 KiB L1 cache.
 const SEGMENT: usize = 768;
 
-/// Up to this many rows, reading the weights is what takes the time, and widening them beforehand does not pay.
-const STREAMED_ROWS: usize = 2 * TILE_ROWS;
-
-/// How far ahead of the arithmetic streamed weights are fetched, beyond the tile in hand.
-const PREFETCH_BYTES: usize = 1024;
+/// Up to this many rows, widening the weights for each tile costs less than widening them beforehand.
+const STREAMED_ROWS: usize = 5 * TILE_ROWS;
 
 #[inline(always)]
 pub(super) fn product<const N: usize, V: Vector<N>>(x: Grid, w: Stored, out: GridMut) {
@@ -51,24 +48,32 @@ fn segment_len(columns: usize) -> usize {
 /// Goes through the weights once, in the order that they lie in memory.
 #[inline(always)]
 fn streamed<const N: usize, V: Vector<N>, F: Format>(x: Grid, w: Stored, mut out: GridMut) {
-    let (size, len) = (size_of::<F::Bytes>(), segment_len(x.columns()));
+    let (len, row_bytes) = (segment_len(x.columns()), w.bytes.columns());
+    let contiguous = w.bytes.address(1) == w.bytes.address(0).wrapping_add(row_bytes);
     for columns in runs(w.rows(), TILE_COLUMNS) {
-        let next = w.bytes.address(columns.end).wrapping_add(PREFETCH_BYTES);
         // A short tile repeats its last row, and the repeats are not stored.
-        let row = |index: usize| F::split(w.bytes.row((columns.start + index).min(columns.end - 1)));
-        let (rows, mut out) = ([row(0), row(1), row(2), row(3)], out.slice_columns(columns.clone()));
-        for segment in runs(x.columns(), len) {
-            let weights = rows.map(|row| &row[segment.clone()]);
-            let ahead = Some(next.wrapping_add(TILE_COLUMNS * size * segment.start));
-            tiles::<N, V, F>(
-                x.slice_columns(segment.clone()),
-                weights,
-                out.reborrow(),
-                segment.start > 0,
-                ahead,
-                || {},
-            );
+        let rows = [0, 1, 2, 3].map(|row| F::split(w.bytes.row((columns.start + row).min(columns.end - 1))));
+        // Memory is faster when asked in order, so contiguous rows are fetched as one run.
+        let run = contiguous.then(|| w.bytes.address(columns.start).wrapping_add(w.ahead));
+        if !contiguous {
+            for line in 0..row_bytes.div_ceil(LINE_BYTES) {
+                fetch_line(w, columns.start, line);
+            }
         }
+        let mut out = out.slice_columns(columns);
+        for segment in runs(x.columns(), len) {
+            let (x, weights) = (x.slice_columns(segment.clone()), rows.map(|row| &row[segment.clone()]));
+            let ahead = run.map(|run| run.wrapping_add(segment.start * size_of::<[F::Bytes; TILE_COLUMNS]>()));
+            tiles::<N, V, F>(x, weights, out.reborrow(), segment.start > 0, ahead, || {});
+        }
+    }
+}
+
+/// Fetches ahead for one cache line of each row of the tile that starts at row `first`.
+#[inline(always)]
+fn fetch_line(w: Stored, first: usize, line: usize) {
+    for row in 0..TILE_COLUMNS {
+        w.fetch_ahead(first.wrapping_add(row), line.wrapping_mul(LINE_BYTES));
     }
 }
 
@@ -87,15 +92,9 @@ fn blocked<const N: usize, V: Vector<N>>(x: Grid, w: Stored, mut out: GridMut) {
             for (row, panel) in columns.clone().zip(&mut *panel) {
                 widen::<N, V>(w, row, &mut panel[..segment.len()]);
             }
-            // The next panel is fetched a little at a time, which hides it behind the arithmetic.
+            // Fetches that come all at once would be dropped.
             let mut unfetched = 0..lines;
-            let fetch = || {
-                for line in unfetched.by_ref().take(lines_a_tile) {
-                    for row in 0..TILE_COLUMNS {
-                        prefetch(w.bytes.address(columns.end + row).wrapping_add(line * LINE_BYTES));
-                    }
-                }
-            };
+            let fetch = || unfetched.by_ref().take(lines_a_tile).for_each(|line| fetch_line(w, columns.start, line));
             let bytes = Grid::new(panel.as_flattened(), TILE_COLUMNS, SEGMENT, SEGMENT).bytes();
             let weights = [0, 1, 2, 3].map(|row| F32::split(bytes.row(row)));
             tiles::<N, V, F32>(x, weights, out.slice_columns(columns.clone()), segment.start > 0, None, fetch);
