@@ -1,0 +1,148 @@
+//! Dividing a step's attention among blocks and passes. Nothing here touches the device.
+
+use std::ops::Range;
+
+use crate::cuda::batch::ChunkRows;
+
+/// Keys that a block of decode attention loads at a time. It divides a page.
+pub(super) const DECODE_TILE: usize = 32;
+/// Starting on a row costs a block about as much as this many tiles.
+const ROW_COST: usize = 2;
+pub(super) const PIECE_WORDS: usize = 3;
+
+/// A segment's keys are padded with zeros to a multiple of this, which every tile of keys divides.
+pub(super) const SEGMENT_ALIGNMENT: usize = 128;
+pub(super) const SEGMENT_WORDS: usize = 8;
+
+/// The decodes' contexts, cut into *pieces*. Each block takes a run of pieces, and each row has one.
+#[derive(Default)]
+pub(super) struct Split {
+    /// The first piece of each block that has any, or that precedes one that has.
+    pub(super) block_starts: Vec<u32>,
+    pub(super) row_starts: Vec<u32>,
+    /// A row, its first key, and the key after its last. There are at most as many as blocks and rows together.
+    pub(super) pieces: Vec<[u32; PIECE_WORDS]>,
+}
+
+/// Lays the rows' tiles end to end, and gives each block an equal stretch.
+pub(super) fn split(lengths: &[usize], blocks: usize) -> Split {
+    let total: usize = lengths.iter().map(|length| ROW_COST + length.div_ceil(DECODE_TILE)).sum();
+    let (stretch, mut split, mut at) = (total.div_ceil(blocks), Split::default(), 0);
+    for (row, &length) in lengths.iter().enumerate() {
+        split.row_starts.push(split.pieces.len() as u32);
+        at += ROW_COST;
+        let mut first = 0;
+        while first < length {
+            let tiles = (stretch - at % stretch).min((length - first).div_ceil(DECODE_TILE));
+            let end = length.min(first + tiles * DECODE_TILE);
+            split.block_starts.resize(at / stretch + 1, split.pieces.len() as u32);
+            split.pieces.push([row, first, end].map(|number| number as u32));
+            (first, at) = (end, at + tiles);
+        }
+    }
+    split
+}
+
+/// A run of one sequence's keys, and the rows of its chunk that see any of them. It mirrors the kernels' `Segment`.
+pub(super) struct Segment {
+    first_row: usize,
+    rows: usize,
+    /// Row `i` sees keys up to `lead + i`, both counted within the segment.
+    lead: usize,
+    first_key: usize,
+    keys: usize,
+    pages: usize,
+    /// Where its keys and its tiles of queries start among those of its pass.
+    key_offset: usize,
+    tile_offset: usize,
+}
+
+impl Segment {
+    pub(super) fn words(&self) -> [u32; SEGMENT_WORDS] {
+        [self.first_row, self.rows, self.lead, self.first_key, self.keys, self.pages, self.key_offset, self.tile_offset]
+            .map(|number| number as u32)
+    }
+}
+
+/// Segments whose keys fit in the room together. No two are of one sequence.
+pub(super) struct Pass {
+    pub(super) segments: Range<usize>,
+    /// Padding included.
+    pub(super) keys: usize,
+    pub(super) query_tiles: usize,
+}
+
+pub(super) fn passes(chunks: &[ChunkRows], room: usize, query_tile: usize) -> (Vec<Pass>, Vec<Segment>) {
+    let (mut passes, mut segments) = (Vec::<Pass>::new(), Vec::new());
+    for chunk in chunks {
+        let end = chunk.start + chunk.rows;
+        for first_key in (0..end).step_by(room) {
+            let (keys, blind) = (room.min(end - first_key), first_key.saturating_sub(chunk.start));
+            let (rows, padded) = (chunk.rows - blind, keys.next_multiple_of(SEGMENT_ALIGNMENT));
+            let empty = Pass { segments: segments.len()..segments.len(), keys: 0, query_tiles: 0 };
+            let mut pass = passes.pop_if(|pass| pass.keys + padded <= room).unwrap_or(empty);
+            segments.push(Segment {
+                first_row: chunk.first_row + blind,
+                rows,
+                lead: chunk.start + blind - first_key,
+                first_key,
+                keys,
+                pages: chunk.pages,
+                key_offset: pass.keys,
+                tile_offset: pass.query_tiles,
+            });
+            pass.segments.end += 1;
+            pass.keys += padded;
+            pass.query_tiles += rows.div_ceil(query_tile);
+            passes.push(pass);
+        }
+    }
+    (passes, segments)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pieces_cover_every_key_once_and_load_the_blocks_evenly() {
+        let lengths = [1, 32, 33, 100_000, 5, 4096, 1];
+        for blocks in [1, 3, 264, 10_000] {
+            let Split { mut block_starts, row_starts, pieces } = split(&lengths, blocks);
+            assert!(block_starts.len() <= blocks && pieces.len() <= blocks + lengths.len());
+            for (row, &length) in lengths.iter().enumerate() {
+                let own = pieces[row_starts[row] as usize..].iter().take_while(|piece| piece[0] == row as u32);
+                let covered = own.fold(0, |next, &[_, first, end]| {
+                    assert!(first == next && first < end && (first as usize).is_multiple_of(DECODE_TILE));
+                    end
+                });
+                assert_eq!(covered as usize, length);
+            }
+            block_starts.push(pieces.len() as u32);
+            let fair = lengths.iter().sum::<usize>() / blocks + DECODE_TILE * (1 + 3 * lengths.len() / blocks);
+            for run in block_starts.windows(2) {
+                let keys: u32 = pieces[run[0] as usize..run[1] as usize].iter().map(|piece| piece[2] - piece[1]).sum();
+                assert!(keys as usize <= fair, "{keys} keys in one of {blocks} blocks");
+            }
+        }
+    }
+
+    #[test]
+    fn passes_show_each_row_exactly_its_past_in_order() {
+        let chunk = |first_row, rows, start| ChunkRows { first_row, rows, start, pages: first_row };
+        let chunks = [chunk(0, 10, 0), chunk(10, 300, 900), chunk(310, 1, 512), chunk(311, 100, 3)];
+        let (passes, segments) = passes(&chunks, 512, 64);
+        let mut seen = [0; 411];
+        for pass in &passes {
+            let own = &segments[pass.segments.clone()];
+            assert!(pass.keys <= 512 && own.windows(2).all(|pair| pair[0].pages != pair[1].pages));
+            for segment in own {
+                for row in 0..segment.rows {
+                    assert_eq!(seen[segment.first_row + row], segment.first_key);
+                    seen[segment.first_row + row] += segment.keys.min(segment.lead + row + 1);
+                }
+            }
+        }
+        assert!(chunks.iter().flat_map(|chunk| chunk.start + 1..=chunk.start + chunk.rows).eq(seen));
+    }
+}

@@ -1,0 +1,77 @@
+// What both kernels for chunks share: laying out a pass's keys, finding a block's work, and writing its output.
+#pragma once
+#include "softmax.cuh"
+
+constexpr int HEAD_SIZE = NOPE + ROPE;
+// The start of a key is its head's own. With MLA its end is the gathered row's rope key, which all heads share.
+constexpr int OWN_KEY = MLA ? NOPE : HEAD_SIZE, COMMON_KEY = HEAD_SIZE - OWN_KEY;
+
+INLINE int key_column(int head) { return MLA ? head * (NOPE + VALUE) : head / (HEADS / KV_HEADS) * HEAD_SIZE; }
+INLINE int value_column(int head) { return key_column(head) + (MLA ? NOPE : KV_HEADS * HEAD_SIZE); }
+
+// plan.rs describes it.
+struct alignas(16) Segment {
+    int first_row, rows, lead, first_key, keys, pages, key_offset, tile_offset;
+};
+
+// The last segment whose `offset` is at most `index`. A whole warp calls it.
+INLINE Segment find_segment(const Segment* segments, int count, int Segment::*offset, int index) {
+    int started = 0;
+    for (int first = 0; first < count; first += 32)
+        started += __popc(__ballot_sync(WARP, first + lane_id() < count && segments[first + lane_id()].*offset <= index));
+    return segments[started - 1];
+}
+
+// A warp copies each cached row, or writes a row of padding.
+KERNEL(256) gather_keys(const Segment* segments, int count, const int* page_table, const u8* cache, Rows gathered) {
+    const int row = 8 * blockIdx.x + warp_id();
+    const Segment segment = find_segment(segments, count, &Segment::key_offset, row);
+    const int key = row - segment.key_offset, position = segment.first_key + min(key, segment.keys - 1);
+    const i64 slot = i64(page_table[segment.pages + position / PAGE_TOKENS]) * PAGE_TOKENS + position % PAGE_TOKENS;
+    await_inputs();
+    for (int vector = lane_id(); vector < CACHED_VALUES / 8; vector += 32)
+        ((uint4*)gathered[row])[vector] = key < segment.keys ? cached_vector(cache + slot * CACHED_BYTES, vector) : uint4{};
+}
+
+// One head of one tile of a segment's rows.
+struct Work {
+    int head, first_row, rows, lead, keys, key_offset, key_tiles;
+    bool resumes;
+
+    // A segment's last rows see the most keys, so they go first.
+    INLINE Work(const Segment* segments, int count) {
+        const int tile = blockIdx.x / HEADS;
+        const Segment segment = find_segment(segments, count, &Segment::tile_offset, tile);
+        const int skipped = (div_ceil(segment.rows, QUERY_TILE) - 1 - (tile - segment.tile_offset)) * QUERY_TILE;
+        head = blockIdx.x % HEADS, first_row = segment.first_row + skipped, rows = min(segment.rows - skipped, QUERY_TILE);
+        lead = segment.lead + skipped, keys = min(segment.keys, lead + rows), key_tiles = div_ceil(keys, KEY_TILE);
+        key_offset = segment.key_offset, resumes = segment.first_key > 0;
+    }
+
+    // Hides the future, and the padding, from the 16 rows of `warp`.
+    INLINE void hide(float (&scores)[KEY_TILE / 2], int warp, int key_tile) const {
+        const int first_key = key_tile * KEY_TILE, seen = lead + 16 * warp + 1;
+        if (first_key + KEY_TILE <= min(seen, keys)) return;
+        mask(scores, min(seen + lane_id() / 4, keys) - first_key, min(seen + lane_id() / 4 + 8, keys) - first_key);
+    }
+
+    // Writes the rows of `warp`, merged with what earlier passes left there.
+    INLINE void finish(float (&sums)[VALUE / 2], Softmax& softmax, int warp, Rows out, float* log_sums) const {
+        softmax.finish();
+        UNROLL for (int half = 0; half < 2; half++) {
+            const int own = 16 * warp + 8 * half + lane_id() / 4, row = first_row + min(own, rows - 1);
+            const float fresh = softmax.log_sum(half), old = resumes && own < rows ? log_sums[row * HEADS + head] : -INFINITY;
+            const float top = fmaxf(fresh, old), both = top + __log2f(fast_exp2(fresh - top) + fast_exp2(old - top));
+            const float scale = fast_exp2(fresh - both) / softmax.sum[half], kept = fast_exp2(old - both);
+            __syncwarp();
+            if (own >= rows) continue;
+            if (lane_id() % 4 == 0) log_sums[row * HEADS + head] = both;
+            u32* pairs = (u32*)(out[row] + head * VALUE) + lane_id() % 4;
+            u32 before[VALUE / 8] = {};
+            if (resumes) UNROLL for (int i = 0; i < VALUE / 8; i++) before[i] = pairs[4 * i];
+            UNROLL for (int i = 0; i < VALUE / 8; i++)
+                pairs[4 * i] = pack(sums[4 * i + 2 * half] * scale + low_of(before[i]) * kept,
+                                    sums[4 * i + 2 * half + 1] * scale + high_of(before[i]) * kept);
+        }
+    }
+};

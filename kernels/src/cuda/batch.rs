@@ -1,0 +1,164 @@
+//! A step as tables in device memory, sent in one copy.
+//!
+//! In a step without chunks, where each table lies depends only on the number of rows, so a graph can be replayed on
+//! new contents. That is why the page tables, whose length varies, come last.
+
+use baton_pages::{PAGE_TOKENS, PageId, Token, pages_for};
+
+use super::{
+    attention::{Attention, Passes, Splits},
+    driver::{Address, Buffer, Pinned, Stream},
+    sample::{DRAW_WORDS, Sampler},
+    setup::Setup,
+};
+use crate::{Error, Limits, Result, Step};
+
+/// Tables start on 16-byte boundaries.
+const ALIGNMENT_WORDS: usize = 4;
+/// More tables than a step has.
+const MAX_TABLES: usize = 8;
+/// The `Row` that pads a step: with no slot, it writes no page and chooses no expert.
+const PADDING: [u32; 4] = [0, 0, u32::MAX, 0];
+
+pub struct Batch {
+    /// Padding included.
+    pub(super) rows: usize,
+    /// The leading rows that are decodes, padding included.
+    pub(super) decodes: usize,
+    /// A `Row` for each row.
+    pub(super) row_table: Address,
+    /// Every sequence's pages. `Row::pages` says where its own start.
+    pub(super) page_table: Address,
+    /// The cosine and sine of each rope pair of each row.
+    pub(super) turns: Address,
+    pub(super) draws: Address,
+    pub(super) splits: Splits,
+    pub(super) passes: Passes,
+}
+
+/// Where a chunk lies in the step and in its sequence.
+#[derive(Clone, Copy)]
+pub(super) struct ChunkRows {
+    pub(super) first_row: usize,
+    pub(super) rows: usize,
+    /// The position of the first row.
+    pub(super) start: usize,
+    /// Where its pages start in the page table.
+    pub(super) pages: usize,
+}
+
+/// Appends tables to an upload.
+pub(super) struct Tables<'a> {
+    words: &'a mut [u32],
+    used: usize,
+    base: Address,
+}
+
+impl Tables<'_> {
+    /// Returns where the table will be on the device.
+    pub(super) fn push(&mut self, table: impl IntoIterator<Item = u32>) -> Address {
+        self.used = self.used.next_multiple_of(ALIGNMENT_WORDS);
+        let address = self.base + 4 * self.used as u64;
+        table.into_iter().for_each(|word| {
+            self.words[self.used] = word;
+            self.used += 1;
+        });
+        address
+    }
+}
+
+pub(super) struct Uploader {
+    host: Pinned,
+    device: Buffer,
+    turns: Buffer,
+}
+
+impl Uploader {
+    pub(super) fn scratch(setup: &Setup) -> [usize; 2] {
+        let Limits { rows, sequences, context } = setup.limits;
+        let own = rows * PADDING.len() + sequences * (DRAW_WORDS + pages_for(context));
+        let words = own + Attention::table_words(setup) + MAX_TABLES * ALIGNMENT_WORDS;
+        [4 * words, 8 * rows * setup.geometry.rope.frequencies.len()]
+    }
+
+    pub(super) fn new(setup: &Setup, stream: &Stream) -> Result<Self> {
+        let [tables, turns] = Self::scratch(setup);
+        Ok(Self {
+            host: Pinned::new(&stream.context, "a step's tables", tables / 4)?,
+            device: stream.zeroed("a step's tables", tables)?,
+            turns: stream.zeroed("rope angles", turns)?,
+        })
+    }
+
+    /// Queues the upload of a checked step, with its decodes padded to `decodes` rows.
+    pub(super) fn upload(
+        &mut self,
+        stream: &Stream,
+        step: &Step,
+        decodes: usize,
+        attention: &Attention,
+        sampler: &mut Sampler,
+    ) -> Result<Batch> {
+        let (mut rows, mut chunks, mut first_page) = (Vec::with_capacity(decodes + step.rows()), Vec::new(), 0);
+        for (index, (tokens, start, pages)) in sequences(step).enumerate() {
+            if index >= step.decodes.len() {
+                chunks.push(ChunkRows { first_row: rows.len(), rows: tokens.len(), start, pages: first_page });
+            }
+            rows.extend(tokens.iter().zip(start..).map(|(&token, position)| {
+                let slot = pages[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS;
+                [token, position as u32, slot as u32, first_page as u32]
+            }));
+            first_page += pages_for(start + tokens.len());
+        }
+        rows.resize(rows.len().max(decodes), PADDING);
+
+        let mut tables = Tables { words: self.host.words(), used: 0, base: self.device.address };
+        let row_table = tables.push(rows.iter().flatten().copied());
+        let draws = sampler.plan(stream, &step.decodes, decodes, &mut tables)?;
+        let (splits, passes) = attention.plan(&step.decodes, decodes, &chunks, &mut tables);
+        let pages = sequences(step).flat_map(|(tokens, start, pages)| &pages[..pages_for(start + tokens.len())]);
+        let page_table = tables.push(pages.copied());
+        let bytes = 4 * tables.used;
+        stream.upload(self.device.address, &self.host.bytes()[..bytes])?;
+        let turns = self.turns.address;
+        Ok(Batch { rows: rows.len(), decodes, row_table, page_table, turns, draws, splits, passes })
+    }
+}
+
+/// Each sequence's new tokens, the position of the first, and its pages.
+fn sequences(step: &Step) -> impl Iterator<Item = (&[Token], usize, &[PageId])> {
+    let decodes = step.decodes.iter().map(|one| (std::slice::from_ref(&one.token), one.position, &one.pages[..]));
+    decodes.chain(step.chunks.iter().map(|chunk| (&chunk.tokens[..], chunk.start, &chunk.pages[..])))
+}
+
+/// Refuses a step that would make a kernel reach outside its memory.
+pub(super) fn check(step: &Step, setup: &Setup, pool_pages: usize) -> Result<()> {
+    let refuse = |why: &str| Err(Error::Unsupported(format!("a step cannot run: {why}")));
+    let (limits, vocab) = (setup.limits, setup.geometry.vocab);
+    if step.rows() > limits.rows || step.decodes.len() + step.chunks.len() > limits.sequences {
+        return refuse("it has more rows or sequences than the device was set up for");
+    }
+    for (tokens, start, pages) in sequences(step) {
+        let end = start.saturating_add(tokens.len());
+        if tokens.is_empty() || end > limits.context {
+            return refuse("a sequence is empty or longer than the context");
+        }
+        if tokens.iter().any(|&token| token as usize >= vocab) {
+            return refuse("a token is outside the vocabulary");
+        }
+        if pages.len() < pages_for(end) || pages.iter().any(|&page| page as usize >= pool_pages) {
+            return refuse("a page is missing or outside the pool");
+        }
+    }
+    Ok(())
+}
+
+/// The rows of the graph that runs `decodes` decodes. Few sizes mean few graphs, and padding costs almost nothing.
+pub(super) fn bucket(decodes: usize, limits: Limits) -> usize {
+    let size = match decodes {
+        0..=16 => decodes.next_power_of_two(),
+        17..=256 => decodes.next_multiple_of(16),
+        _ => decodes.next_multiple_of(64),
+    };
+    size.min(limits.sequences)
+}

@@ -1,0 +1,58 @@
+// out = x Wᵀ for a few rows, where all that matters is how soon the weights arrive.
+//
+// A block takes 16 outputs, and its warps share the inputs. Operands go straight to registers, 8 neighbouring inputs to
+// a lane: that reorders a dot product's terms alike on both sides. The first weights are asked for while the kernel
+// before is still running.
+#include "mma.cuh"
+
+constexpr int WARPS = 8;
+constexpr int DEPTH = 8;  // loads in flight for each row of a lane
+constexpr int STEP = 32 * WARPS;
+
+INLINE uint4 load_once(const bf16* from, bool valid) {
+    uint4 v = {};
+    if (valid)
+        asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from));
+    return v;
+}
+
+KERNEL(32 * WARPS, 2) thin_product(Rows x, i64 x_head, Rows weights, i64 weights_head, Rows out, i64 out_head,
+                                   int float_out, int rows, int inputs, int outputs) {
+    const int g = lane_id() / 4, t = lane_id() % 4, warp = warp_id();
+    const int first_output = 16 * blockIdx.x, head = blockIdx.y, first_row = 16 * blockIdx.z;
+    const bf16* upper = weights[min(first_output + g, outputs - 1)] + head * weights_head;
+    const bf16* lower = weights[min(first_output + g + 8, outputs - 1)] + head * weights_head;
+
+    float sums[2][4] = {};
+    for (int base = 0; base < inputs; base += DEPTH * STEP) {
+        const int own = base + 32 * warp + 8 * t;
+        uint4 a[DEPTH], b[DEPTH];
+        UNROLL for (int i = 0; i < DEPTH; i++) {
+            a[i] = load_once(upper + own + i * STEP, own + i * STEP < inputs);
+            b[i] = load_once(lower + own + i * STEP, own + i * STEP < inputs);
+        }
+        if (base == 0) await_inputs();
+        UNROLL for (int half = 0; half < 2; half++) {
+            if (first_row + 8 * half >= rows) break;
+            const bf16* row = x[min(first_row + 8 * half + g, rows - 1)] + head * x_head + own;
+            uint4 v[DEPTH];
+            UNROLL for (int i = 0; i < DEPTH; i++) v[i] = own + i * STEP < inputs ? *(const uint4*)(row + i * STEP) : uint4{};
+            UNROLL for (int i = 0; i < DEPTH; i++) {
+                mma(sums[half], {a[i].x, b[i].x, a[i].y, b[i].y}, v[i].x, v[i].y);
+                mma(sums[half], {a[i].z, b[i].z, a[i].w, b[i].w}, v[i].z, v[i].w);
+            }
+        }
+    }
+
+    __shared__ float partial[WARPS][16][20];
+    UNROLL for (int i = 0; i < 8; i++) partial[warp][i / 4 * 8 + 2 * t + i % 2][g + i / 2 % 2 * 8] = sums[i / 4][i % 4];
+    __syncthreads();
+    const int row = threadIdx.x / 16, output = threadIdx.x % 16;
+    if (first_row + row >= rows || first_output + output >= outputs) return;
+    float sum = 0;
+    UNROLL for (int i = 0; i < WARPS; i++) sum += partial[i][row][output];
+    const i64 at = (first_row + row) * out.stride + head * out_head + first_output + output;
+    if (float_out) ((float*)out.data)[at] = sum;
+    else out.data[at] = pack(sum, 0);
+}

@@ -1,0 +1,160 @@
+//! Running a step, and handing each operation to the part that does it.
+
+use std::sync::Arc;
+
+use baton_geometry::Weight;
+use baton_pages::PAGE_TOKENS;
+
+use super::{Batch, Cuda, Experts, Matrix, Tensor, Vector, batch, dense::Product, pool::DevicePool, tensor, weights};
+use crate::{Device, Error, Mixture, Pool, Result, Sample, SparseQueries, Step};
+
+/// Kernels name a cached row with a signed 32-bit number.
+const MAX_PAGES: usize = i32::MAX as usize / PAGE_TOKENS;
+
+fn lacks(what: &str) -> Error {
+    Error::Unsupported(format!("this model has no {what}"))
+}
+
+impl Cuda {
+    /// Queues a step, through its graph if it has or should have one.
+    fn launch(&mut self, step: &Step, forward: impl FnOnce(&mut Self, &Batch) -> Result<()>) -> Result<()> {
+        let recorded = self.graphs.is_some() && step.chunks.is_empty();
+        let decodes =
+            if recorded { batch::bucket(step.decodes.len(), self.core.setup.limits) } else { step.decodes.len() };
+        let batch = self.uploader.upload(&self.core.stream, step, decodes, &self.attention, &mut self.sampler)?;
+        let issue = |device: &mut Self| device.core.compute_turns(&batch).and_then(|()| forward(device, &batch));
+        if !recorded {
+            return issue(self);
+        }
+        if let Some(graph) = self.graphs.as_ref().and_then(|graphs| graphs.get(&decodes)) {
+            return self.core.stream.replay(graph);
+        }
+        self.core.stream.begin_recording()?;
+        let issued = issue(self);
+        let graph = issued.and(self.core.stream.end_recording())?;
+        self.core.stream.replay(self.graphs.get_or_insert_default().entry(decodes).or_insert(graph))
+    }
+}
+
+impl Device for Cuda {
+    type Matrix = Matrix;
+    type Vector = Vector;
+    type Mixture = Experts;
+    type Tensor = Tensor;
+    type Batch = Batch;
+
+    fn load_matrix(&mut self, parts: &[Weight]) -> Result<Matrix> {
+        self.core.loader.matrix(&self.core.stream, parts)
+    }
+
+    fn load_vector(&mut self, weight: &Weight) -> Result<Vector> {
+        weights::vector(&self.core.stream, weight)
+    }
+
+    fn load_mixture(&mut self, mixture: &Mixture) -> Result<Experts> {
+        self.mixer.as_ref().ok_or_else(|| lacks("experts"))?.load(&self.core, mixture)
+    }
+
+    fn tensor(&mut self, width: usize) -> Result<Tensor> {
+        let buffer = self.core.stream.zeroed("activations", 2 * self.core.setup.limits.rows * tensor::padded(width))?;
+        Ok(Tensor { buffer, capacity: width, width })
+    }
+
+    fn allocate_pool(&mut self, pages: usize) -> Result<Arc<dyn Pool>> {
+        if !(1..=MAX_PAGES).contains(&pages) {
+            return Err(Error::Unsupported(format!("a pool on a GPU has 1 to {MAX_PAGES} pages, not {pages}")));
+        }
+        let setup = &self.core.setup;
+        let layout = setup.geometry.layout(setup.dtype).map_err(|error| Error::Unsupported(error.to_string()))?;
+        let copier = self.copier.take().ok_or_else(|| Error::Unsupported("a device has only one pool".into()))?;
+        let pool = Arc::new(DevicePool::new(copier, &self.core.stream, &layout, pages)?);
+        self.core.pool = Some(pool.clone());
+        Ok(pool)
+    }
+
+    fn step(&mut self, step: &Step, forward: impl FnOnce(&mut Self, &Batch) -> Result<()>) -> Result<Vec<Sample>> {
+        batch::check(step, &self.core.setup, self.core.pool.as_ref().map_or(0, |pool| pool.pages))?;
+        if step.rows() == 0 {
+            return Ok(Vec::new());
+        }
+        self.core.stream.context.bind()?;
+        let launched = self.launch(step, forward);
+        // Even a step that failed half way must have stopped before its pages are reused.
+        launched.and(self.core.stream.finish())?;
+        Ok(self.sampler.samples(&step.decodes))
+    }
+
+    fn embed(&mut self, batch: &Batch, table: &Matrix, out: &mut Tensor) -> Result<()> {
+        self.core.embed(batch, table, out)
+    }
+
+    fn norm(&mut self, batch: &Batch, x: &Tensor, weight: &Vector, out: &mut Tensor) -> Result<()> {
+        self.core.norm(batch, x, weight, out)
+    }
+
+    fn add_norm(&mut self, batch: &Batch, residual: &mut Tensor, x: &mut Tensor, weight: &Vector) -> Result<()> {
+        self.core.add_norm(batch, residual, x, weight)
+    }
+
+    fn linear(&mut self, batch: &Batch, x: &Tensor, w: &Matrix, out: &mut Tensor) -> Result<()> {
+        self.core.multiply(&Product::new(batch.rows, x.input(w.columns)?, w, out.output(w.rows)?))
+    }
+
+    fn swiglu(&mut self, batch: &Batch, gate_up: &Tensor, out: &mut Tensor) -> Result<()> {
+        self.core.swiglu(batch, gate_up, out)
+    }
+
+    fn mix_experts(&mut self, batch: &Batch, mixture: &Experts, x: &mut Tensor) -> Result<()> {
+        self.mixer.as_ref().ok_or_else(|| lacks("experts"))?.mix(&mut self.core, batch, mixture, x)
+    }
+
+    fn store_gqa(&mut self, batch: &Batch, layer: usize, qkv: &Tensor) -> Result<()> {
+        self.core.store(batch, layer, qkv, None)
+    }
+
+    fn attend_gqa(&mut self, batch: &Batch, layer: usize, queries: &mut Tensor, out: &mut Tensor) -> Result<()> {
+        self.attention.gqa(&mut self.core, batch, layer, queries, out)
+    }
+
+    fn store_latent(&mut self, batch: &Batch, layer: usize, projected: &Tensor, norm: &Vector) -> Result<()> {
+        self.core.store(batch, layer, projected, Some(norm))
+    }
+
+    fn attend_mla(
+        &mut self,
+        batch: &Batch,
+        layer: usize,
+        queries: &mut Tensor,
+        up: &Matrix,
+        out: &mut Tensor,
+    ) -> Result<()> {
+        self.attention.mla(&mut self.core, batch, layer, queries, up, out)
+    }
+
+    fn store_index_key(
+        &mut self,
+        batch: &Batch,
+        layer: usize,
+        index: &Tensor,
+        norm: &Vector,
+        norm_bias: &Vector,
+    ) -> Result<()> {
+        let sparse = self.sparse.as_ref().ok_or_else(|| lacks("indexer"))?;
+        sparse.store_index_key(&mut self.core, batch, layer, index, norm, norm_bias)
+    }
+
+    fn attend_sparse(
+        &mut self,
+        batch: &Batch,
+        layer: usize,
+        queries: SparseQueries<'_, Tensor>,
+        up: &Matrix,
+        out: &mut Tensor,
+    ) -> Result<()> {
+        self.sparse.as_ref().ok_or_else(|| lacks("indexer"))?.attend(&mut self.core, batch, layer, queries, up, out)
+    }
+
+    fn sample(&mut self, batch: &Batch, x: &Tensor, head: &Matrix) -> Result<()> {
+        self.sampler.sample(&mut self.core, batch, x, head)
+    }
+}

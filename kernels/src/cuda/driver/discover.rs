@@ -1,0 +1,88 @@
+//! Finding cards, and the libraries that they need. cudarc panics on a missing library, so each is probed first.
+
+use std::{ffi::CStr, sync::LazyLock};
+
+use cudarc::driver::sys;
+
+use super::{Context, capability, check};
+use crate::{Error, Result};
+
+/// Ampere brought bf16 tensor cores and asynchronous copies.
+const OLDEST_CAPABILITY: u32 = 80;
+/// CUDA 12.3 is the first whose graphs can overlap one kernel with the next.
+const OLDEST_DRIVER: i32 = 12_030;
+
+#[derive(Clone, Debug)]
+pub struct Gpu {
+    pub name: String,
+    /// What is left once a process has opened the card.
+    pub free_bytes: usize,
+    pub total_bytes: usize,
+}
+
+/// How many cards this process can see: 0 without a driver. It opens none of them.
+pub fn gpu_count() -> usize {
+    static COUNT: LazyLock<usize> = LazyLock::new(|| {
+        let mut count = 0;
+        // SAFETY: the library is probed before its first use, and initialised before the second.
+        let found = unsafe {
+            sys::is_culib_present()
+                && sys::cuInit(0).result().is_ok()
+                && sys::cuDeviceGetCount(&mut count).result().is_ok()
+        };
+        if found { count as usize } else { 0 }
+    });
+    *COUNT
+}
+
+/// Every card, by ordinal, or the reason why one cannot be used. Each is opened for a moment, to read its memory.
+pub fn gpus() -> Result<Vec<Gpu>> {
+    let describe = |ordinal| {
+        let context = Context::open(ordinal)?;
+        let (mut free_bytes, mut total_bytes) = (0, 0);
+        // SAFETY: the context is bound.
+        check(unsafe { sys::cuMemGetInfo_v2(&mut free_bytes, &mut total_bytes) }, "measuring free memory")?;
+        Ok(Gpu { name: name(context.device)?, free_bytes, total_bytes })
+    };
+    (0..gpu_count()).map(describe).collect()
+}
+
+pub(super) fn usable_device(ordinal: usize) -> Result<sys::CUdevice> {
+    let refuse = |why: String| Err(Error::Unsupported(format!("{why}, or use --device cpu")));
+    match gpu_count() {
+        0 => return refuse("no NVIDIA GPU was found: check that nvidia-smi lists one".into()),
+        count if ordinal >= count => return refuse(format!("there is no GPU {ordinal}: choose one below {count}")),
+        _ => {}
+    }
+    let (mut device, mut version) = (0, 0);
+    // SAFETY: `gpu_count` initialised the driver.
+    unsafe {
+        check(sys::cuDeviceGet(&mut device, ordinal as i32), "finding a card")?;
+        check(sys::cuDriverGetVersion(&mut version), "reading the driver's version")?;
+    }
+    if version < OLDEST_DRIVER {
+        let (major, minor) = (version / 1000, version % 1000 / 10);
+        return refuse(format!("the NVIDIA driver supports CUDA {major}.{minor}: upgrade it to one for 12.3 or later"));
+    }
+    let capability = capability(device)?;
+    if capability < OLDEST_CAPABILITY {
+        return refuse(format!("the {} is sm_{capability}: use a card of sm_80 (Ampere) or later", name(device)?));
+    }
+    match *MISSING_LIBRARY {
+        Some(library) => refuse(format!("{library} was not found: install CUDA and add it to LD_LIBRARY_PATH")),
+        None => Ok(device),
+    }
+}
+
+static MISSING_LIBRARY: LazyLock<Option<&str>> = LazyLock::new(|| {
+    // SAFETY: loading NVIDIA's libraries runs only their own initialisers.
+    let present = unsafe { [cudarc::nvrtc::sys::is_culib_present(), cudarc::cublaslt::sys::is_culib_present()] };
+    ["libnvrtc", "libcublasLt"].into_iter().zip(present).find_map(|(library, present)| (!present).then_some(library))
+});
+
+fn name(device: sys::CUdevice) -> Result<String> {
+    let mut name = [0u8; 256];
+    // SAFETY: the driver writes no more than the length that it is given.
+    check(unsafe { sys::cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32, device) }, "naming a card")?;
+    Ok(CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned())
+}

@@ -1,0 +1,90 @@
+// The grouped products on cards without warpgroups. Each of four warps takes all of a tile's pairs, and 16 rows from
+// each half of its weights.
+#include "tiles.cuh"
+
+constexpr int THREADS = 128, PAIRS = 64, HALF = 64, DEPTH = 64, STAGES = 3;
+constexpr int PITCH = DEPTH + ROW_PADDING;
+
+struct Shared {
+    struct {
+        bf16 inputs[PAIRS][PITCH], weights[2][HALF][PITCH];
+    } stages[STAGES];
+    Schedule<PAIRS> schedule;
+};
+
+template <bool GATE_UP>
+INLINE void multiply(Rows weights, Rows from, Rows to, const int* counters, const int* lists, int capacity) {
+    using P = Projection<GATE_UP, HALF>;
+    constexpr int STEPS = div_ceil(P::INPUTS, DEPTH);
+    extern __shared__ uint4 memory[];
+    Shared& shared = *(Shared*)memory;
+    const int warp = warp_id(), copied_row = threadIdx.x / 8, copied_column = threadIdx.x % 8 * 8;
+    await_inputs();
+    if (warp == 0) shared.schedule.fill(counters);
+    __syncthreads();
+
+    for (int index = blockIdx.x; index < shared.schedule.tiles<P>(); index += gridDim.x) {
+        const Tile tile = shared.schedule.tile<P>(index, lists, capacity);
+        const bf16* inputs[PAIRS / 16];
+        UNROLL for (int i = 0; i < PAIRS / 16; i++)
+            inputs[i] = from[P::input_row(tile.pairs[min(16 * i + copied_row, tile.pair_count - 1)])];
+        const auto load = [&](int step) {
+            if (step >= STEPS) return commit_copies();
+            auto& stage = shared.stages[step % STAGES];
+            const bool inside = step * DEPTH + copied_column < P::INPUTS;
+            const int column = inside ? step * DEPTH + copied_column : 0;
+            UNROLL for (int i = 0; i < PAIRS / 16; i++)
+                if (16 * i < tile.pair_count) copy_async(&stage.inputs[16 * i + copied_row][copied_column], inputs[i] + column, inside);
+            UNROLL for (int i = 0; i < 2 * HALF / 16; i++) {
+                const int half = 16 * i / HALF, row = 16 * i % HALF + copied_row;
+                const bool exists = tile.first_output + (GATE_UP ? 0 : half * HALF) + row < P::OUTPUTS;
+                const bf16* source = weights[tile.first_weight + (exists ? half * P::SECOND_HALF + row : 0)];
+                copy_async(&stage.weights[half][row][copied_column], source + column, inside && exists);
+            }
+            commit_copies();
+        };
+
+        float sums[PAIRS / 16][2][8] = {};
+        UNROLL for (int step = 0; step < STAGES - 1; step++) load(step);
+        for (int step = 0; step < STEPS; step++) {
+            await_copies<STAGES - 2>();
+            __syncthreads();
+            load(step + STAGES - 1);
+            const auto& stage = shared.stages[step % STAGES];
+            UNROLL for (int depth = 0; depth < DEPTH; depth += 16) {
+                const Fragment first = load_right(&stage.weights[0][16 * warp][depth], PITCH);
+                const Fragment second = load_right(&stage.weights[1][16 * warp][depth], PITCH);
+                UNROLL for (int i = 0; i < PAIRS / 16; i++) {
+                    if (16 * i >= tile.pair_count) break;
+                    const Fragment left = load_left(&stage.inputs[16 * i][depth], PITCH);
+                    mma(sums[i][0], left, first);
+                    mma(sums[i][1], left, second);
+                }
+            }
+        }
+        __syncthreads();
+
+        UNROLL for (int i = 0; i < PAIRS / 8; i++) {
+            const int row = 8 * i + lane_id() / 4;
+            if (row >= tile.pair_count) break;
+            bf16* out = to[tile.pairs[row]];
+            UNROLL for (int j = 0; j < 2; j++) {
+                const int column = tile.first_output + 16 * warp + 8 * j + lane_id() % 4 * 2;
+                const float *a = &sums[i / 2][0][4 * j + i % 2 * 2], *b = &sums[i / 2][1][4 * j + i % 2 * 2];
+                if (column < P::OUTPUTS)
+                    *(u32*)(out + column) = GATE_UP ? pack(silu(a[0]) * b[0], silu(a[1]) * b[1]) : pack(a[0], a[1]);
+                if (!GATE_UP && column + HALF < P::OUTPUTS) *(u32*)(out + column + HALF) = pack(b[0], b[1]);
+            }
+        }
+    }
+}
+
+SHARED_BYTES(experts_gate_up, sizeof(Shared))
+KERNEL(THREADS) experts_gate_up(Rows weights, Rows from, Rows to, const int* counters, const int* lists, int capacity) {
+    multiply<true>(weights, from, to, counters, lists, capacity);
+}
+
+SHARED_BYTES(experts_down, sizeof(Shared))
+KERNEL(THREADS) experts_down(Rows weights, Rows from, Rows to, const int* counters, const int* lists, int capacity) {
+    multiply<false>(weights, from, to, counters, lists, capacity);
+}

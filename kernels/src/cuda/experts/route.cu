@@ -1,0 +1,103 @@
+// Choosing each row's experts, and adding up what they made.
+#include "tiles.cuh"
+
+// Lane l holds experts l, l + 32 and so on, as `ordered` keys. A key of 0 is out of the running.
+constexpr int OWN = div_ceil(ROUTED, 32);
+constexpr int GROUP_SIZE = ROUTED / GROUPS;
+
+INLINE int own_expert(int i) { return 32 * i + lane_id(); }
+
+// Removes the warp's best key, the lowest expert's in a tie. Returns the key and the expert.
+INLINE uint2 take_best(u32 (&keys)[OWN]) {
+    u32 best = 0, expert = ROUTED - 1;
+    UNROLL for (int i = 0; i < OWN; i++) best = max(best, keys[i]);
+    best = __reduce_max_sync(WARP, best);
+    UNROLL for (int i = OWN - 1; i >= 0; i--)
+        if (keys[i] == best) expert = own_expert(i);
+    expert = __reduce_min_sync(WARP, expert);
+    UNROLL for (int i = 0; i < OWN; i++)
+        if (own_expert(i) == expert) keys[i] = 0;
+    return {best, expert};
+}
+
+INLINE void drop_weak_groups(u32 (&keys)[OWN]) {
+    u32 merit = 0;  // of the group with this lane's number
+    for (int group = 0; group < GROUPS; group++) {
+        u32 members[OWN];
+        UNROLL for (int i = 0; i < OWN; i++) members[i] = own_expert(i) / GROUP_SIZE == group ? keys[i] : 0;
+        u32 best = take_best(members).x;
+        if (SIGMOID && GROUP_SIZE > 1) best = ordered(unordered(best) + unordered(take_best(members).x));
+        if (lane_id() == group) merit = best;
+    }
+    int better = 0;
+    for (int group = 0; group < GROUPS; group++) {
+        const u32 other = __shfl_sync(WARP, merit, group);
+        better += other > merit || (other == merit && group < lane_id());
+    }
+    const u32 kept = __ballot_sync(WARP, better < GROUPS_KEPT);
+    UNROLL for (int i = 0; i < OWN; i++)
+        if (!(kept >> own_expert(i) / GROUP_SIZE % 32 & 1)) keys[i] = 0;
+}
+
+// A warp routes each row, and its lane s then speaks for slot s.
+KERNEL(128) route(const Row* table, int rows, const float* logits, const float* bias, int* counters, int* lists,
+                  int capacity, float* shares) {
+    const int row = 4 * blockIdx.x + warp_id(), slot = lane_id();
+    const bool live = row < rows && table[row].slot >= 0, last = row + 1 >= rows || table[row + 1].slot < 0;
+    float scores[OWN], biases[OWN];
+    UNROLL for (int i = 0; i < OWN; i++) biases[i] = bias && own_expert(i) < ROUTED ? bias[own_expert(i)] : 0.0f;
+    await_inputs();
+    if (!live) return;
+
+    logits += row * (div_ceil(ROUTED, 8) * 8);
+    float peak = -INFINITY, sum = 0;
+    UNROLL for (int i = 0; i < OWN; i++) {
+        scores[i] = own_expert(i) < ROUTED ? logits[own_expert(i)] : -INFINITY;
+        peak = fmaxf(peak, scores[i]);
+    }
+    peak = unordered(__reduce_max_sync(WARP, ordered(peak)));
+    UNROLL for (int i = 0; i < OWN; i++) sum += scores[i] = SIGMOID ? 1 / (1 + expf(-scores[i])) : expf(scores[i] - peak);
+    sum = SIGMOID ? 1.0f : warp_reduce(sum, Sum());
+    u32 keys[OWN];
+    UNROLL for (int i = 0; i < OWN; i++) {
+        scores[i] /= sum;
+        keys[i] = own_expert(i) < ROUTED ? ordered(scores[i] + biases[i]) : 0;
+    }
+    if (GROUPS_KEPT < GROUPS) drop_weak_groups(keys);
+
+    int expert = ROUTED + slot - ACTIVE;
+    float share = 0;
+    UNROLL for (int place = 0; place < ACTIVE; place++) {
+        const int chosen = take_best(keys).y;
+        float score = 0;
+        UNROLL for (int i = 0; i < OWN; i++)
+            if (chosen / 32 == i) score = scores[i];
+        score = __shfl_sync(WARP, score, chosen % 32);
+        if (slot == place) expert = chosen, share = score;
+    }
+    if (NORMALISE) share /= warp_reduce(share, Sum()) + 1e-20f;
+    if (slot >= SLOTS) return;
+
+    // Padding only ever follows the live rows, so a shared expert's list is simply those in order.
+    int* counter = counters + expert * COUNTER_STRIDE;
+    if (slot >= ACTIVE && last) *counter = row + 1;
+    lists[expert * capacity + (slot < ACTIVE ? atomicAdd(counter, 1) : row)] = row * SLOTS + slot;
+    shares[row * SLOTS + slot] = slot < ACTIVE ? share * ROUTED_SCALE : 1.0f;
+}
+
+// It also empties the lists for the next layer.
+KERNEL(128) combine(const Row* table, Rows outputs, const float* shares, Rows x, int* counters) {
+    const int row = blockIdx.y, column = 8 * (128 * blockIdx.x + threadIdx.x);
+    const bool live = table[row].slot >= 0;
+    await_inputs();
+    if (blockIdx.x == 0 && row == 0)
+        for (int expert = threadIdx.x; expert < EXPERTS; expert += 128) counters[expert * COUNTER_STRIDE] = 0;
+    if (!live || column >= HIDDEN) return;
+    Eight sum = {};
+    UNROLL for (int slot = 0; slot < SLOTS; slot++) {
+        const Eight output = load8(outputs[row * SLOTS + slot] + column);
+        const float share = shares[row * SLOTS + slot];
+        UNROLL for (int i = 0; i < 8; i++) sum[i] += share * output[i];
+    }
+    store8(x[row] + column, sum);
+}

@@ -1,0 +1,57 @@
+// How the grouped products are cut into tiles: a run of one expert's list by a run of its weights' rows.
+#pragma once
+#include "mma.cuh"
+
+constexpr int EXPERTS = ROUTED + SHARED;
+constexpr int SLOTS = ACTIVE + SHARED;
+
+// A tile's weights come in two halves. With gate rows in one and up rows in the other, a thread holds both factors.
+template <bool GATE_UP, int HALF> struct Projection {
+    static constexpr int INPUTS = GATE_UP ? HIDDEN : WIDTH;
+    static constexpr int OUTPUTS = GATE_UP ? WIDTH : HIDDEN;
+    static constexpr int EXPERT_ROWS = GATE_UP ? 2 * WIDTH : HIDDEN;
+    static constexpr int SECOND_HALF = GATE_UP ? WIDTH : HALF;
+    static constexpr int TILE_OUTPUTS = GATE_UP ? HALF : 2 * HALF;
+    static constexpr int COLUMN_TILES = div_ceil(OUTPUTS, TILE_OUTPUTS);
+    static INLINE int input_row(int pair) { return GATE_UP ? pair / SLOTS : pair; }
+};
+
+struct Tile {
+    const int* pairs;
+    int pair_count, first_output, first_weight;
+};
+
+// Numbers the tiles, expert by expert, so that blocks that run together share weights and inputs in L2.
+template <int PAIRS> struct Schedule {
+    int counts[EXPERTS], ends[EXPERTS];
+
+    // One warp calls it.
+    INLINE void fill(const int* counters) {
+        int own[div_ceil(EXPERTS, 32)], before = 0;
+        UNROLL for (int i = 0; i < div_ceil(EXPERTS, 32); i++)
+            own[i] = 32 * i + lane_id() < EXPERTS ? counters[(32 * i + lane_id()) * COUNTER_STRIDE] : 0;
+        UNROLL for (int i = 0; i < div_ceil(EXPERTS, 32); i++) {
+            int end = div_ceil(own[i], PAIRS);
+            UNROLL for (int step = 1; step < 32; step *= 2) {
+                const int earlier = __shfl_up_sync(WARP, end, step);
+                if (lane_id() >= step) end += earlier;
+            }
+            const int expert = 32 * i + lane_id();
+            if (expert < EXPERTS) counts[expert] = own[i], ends[expert] = before + end;
+            before += __shfl_sync(WARP, end, 31);
+        }
+    }
+
+    template <class P> INLINE int tiles() const { return ends[EXPERTS - 1] * P::COLUMN_TILES; }
+
+    // A whole warp calls it.
+    template <class P> INLINE Tile tile(int index, const int* lists, int capacity) const {
+        const int run = index / P::COLUMN_TILES, first_output = index % P::COLUMN_TILES * P::TILE_OUTPUTS;
+        int expert = 0;
+        UNROLL for (int first = 0; first < EXPERTS; first += 32)
+            expert += __popc(__ballot_sync(WARP, ends[min(first + lane_id(), EXPERTS - 1)] <= run));
+        const int first = (run - (expert > 0 ? ends[expert - 1] : 0)) * PAIRS;
+        const int count = min(counts[expert] - first, PAIRS);
+        return {lists + expert * capacity + first, count, first_output, expert * P::EXPERT_ROWS + first_output};
+    }
+};

@@ -1,0 +1,150 @@
+// Types, conversions and reductions that every kernel uses. NVRTC has no headers, so this is all there is.
+#pragma once
+
+using u8 = unsigned char;
+using u32 = unsigned;
+using u64 = unsigned long long;
+using i64 = long long;
+using bf16 = unsigned short;
+
+// The host reads a kernel's block size and its dynamic shared memory from these two.
+#define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
+#define SHARED_BYTES(kernel, ...) extern "C" { __device__ int kernel##_shared_bytes = __VA_ARGS__; }
+#define INLINE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define INFINITY __int_as_float(0x7f800000)
+
+constexpr int PAGE_TOKENS = 64;
+constexpr u32 WARP = 0xffffffff;
+constexpr float LOG2_E = 1.4426950408889634f;
+
+constexpr int div_ceil(int a, int b) { return (a + b - 1) / b; }
+INLINE int lane_id() { return threadIdx.x % 32; }
+// The shuffle tells the compiler that the whole warp agrees.
+INLINE int warp_id() { return __shfl_sync(WARP, threadIdx.x / 32, 0); }
+
+// Lets the next kernel start, and waits for the last to end. Every kernel of a step must call it, before it returns
+// and before it touches anything but weights and the step's tables.
+INLINE void await_inputs() {
+#if HOPPER
+    asm volatile("griddepcontrol.launch_dependents;\n griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+struct Rows {
+    bf16* data;
+    i64 stride;
+    INLINE bf16* operator[](int row) const { return data + row * stride; }
+};
+
+// One row of a step.
+struct alignas(16) Row {
+    int token, position;
+    int slot;   // page * PAGE_TOKENS + offset, or negative if the row is padding
+    int pages;  // where its sequence starts in the page table
+};
+
+// baton_geometry::mix.
+INLINE u64 mix(u64 key, u64 counter) {
+    u64 x = key + (counter + 1) * 0x9e3779b97f4a7c15ull;
+    x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9ull;
+    x = (x ^ (x >> 27)) * 0x94d049bb133111ebull;
+    return x ^ (x >> 31);
+}
+
+INLINE u32 pack(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+INLINE float low_of(u32 pair) { return __uint_as_float(pair << 16); }
+INLINE float high_of(u32 pair) { return __uint_as_float(pair & 0xffff0000); }
+
+// The values of one 16-byte access to bf16.
+struct Eight {
+    float at[8];
+    INLINE float& operator[](int i) { return at[i]; }
+    INLINE float operator[](int i) const { return at[i]; }
+};
+
+INLINE Eight unpack(uint4 v) {
+    return {low_of(v.x), high_of(v.x), low_of(v.y), high_of(v.y), low_of(v.z), high_of(v.z), low_of(v.w), high_of(v.w)};
+}
+INLINE uint4 pack(const Eight& v) { return {pack(v[0], v[1]), pack(v[2], v[3]), pack(v[4], v[5]), pack(v[6], v[7])}; }
+INLINE Eight load8(const bf16* from) { return unpack(*(const uint4*)from); }
+INLINE Eight load8(const float* from) {
+    const float4 a = ((const float4*)from)[0], b = ((const float4*)from)[1];
+    return {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
+}
+INLINE void store8(bf16* to, const Eight& v) { *(uint4*)to = pack(v); }
+
+// e4m3, rounding to nearest even and saturating. Cards before Ada have no instruction for it.
+constexpr float FP8_MAX = 448.0f;
+INLINE u32 to_fp8(float x) {
+    const float size = fminf(fabsf(x), FP8_MAX);
+    const u32 bits = __float_as_uint(size);
+    const u32 normal = ((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - (120 << 3);
+    return (size < 0x1p-6f ? __float2uint_rn(size * 512.0f) : normal) | (__float_as_uint(x) >> 24 & 0x80);
+}
+
+// Eight e4m3 codes times their scale. A code's bits, put in a float's places, are its value over 2^120.
+INLINE Eight from_fp8(uint2 codes, float scale) {
+    Eight values;
+    UNROLL for (int i = 0; i < 8; i++) {
+        const int top = (i < 4 ? codes.x : codes.y) << (24 - i % 4 * 8);
+        values[i] = __int_as_float(top >> 4 & 0x87f00000) * 0x1p120f * scale;
+    }
+    return values;
+}
+
+// Orders floats as unsigned integers, all above 0. NaN counts as the least.
+INLINE u32 ordered(float x) {
+    const u32 bits = __float_as_uint(fmaxf(x, -INFINITY) + 0.0f);
+    return bits >> 31 ? ~bits : bits | 0x80000000;
+}
+INLINE float unordered(u32 key) { return __uint_as_float(key >> 31 ? key & 0x7fffffff : ~key); }
+
+INLINE float fast_exp2(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+INLINE float silu(float x) { return __fdividef(x, 1.0f + fast_exp2(-LOG2_E * x)); }
+
+struct Sum {
+    template <class T> INLINE T operator()(T a, T b) const { return a + b; }
+};
+struct Max {
+    template <class T> INLINE T operator()(T a, T b) const { return max(a, b); }
+};
+
+// Gives every one of LANES neighbours their result.
+template <int LANES = 32, class T, class Op> INLINE T warp_reduce(T value, Op op) {
+    UNROLL for (int step = LANES / 2; step > 0; step /= 2) value = op(value, __shfl_xor_sync(WARP, value, step));
+    return value;
+}
+
+// Gives every thread the block's result. THREADS is a power of two.
+template <int THREADS, class T, class Op> INLINE T block_reduce(T value, Op op) {
+    __shared__ T of_warp[THREADS / 32];
+    value = warp_reduce(value, op);
+    __syncthreads();
+    if (lane_id() == 0) of_warp[threadIdx.x / 32] = value;
+    __syncthreads();
+    return warp_reduce<THREADS / 32>(of_warp[threadIdx.x % (THREADS / 32)], op);
+}
+
+#ifdef HEADS
+// A row of the cache: every KV head's key and then its value, or a latent and then its rope key.
+constexpr bool MLA = LATENT > 0;
+constexpr int FP8_TILE = 128;
+constexpr int FP8_ROPE_OFFSET = LATENT + LATENT / FP8_TILE * 4;
+constexpr int CACHED_VALUES = MLA ? LATENT + ROPE : 2 * KV_HEADS * ROPE;
+constexpr int CACHED_BYTES = FP8_CACHE ? FP8_ROPE_OFFSET + 2 * ROPE : 2 * CACHED_VALUES;
+
+// Values 8 * vector and on of a cached row, in bf16.
+INLINE uint4 cached_vector(const u8* row, int vector) {
+    if (!FP8_CACHE) return ((const uint4*)row)[vector];
+    if (vector >= LATENT / 8) return ((const uint4*)(row + FP8_ROPE_OFFSET))[vector - LATENT / 8];
+    return pack(from_fp8(((const uint2*)row)[vector], ((const float*)(row + LATENT))[vector / (FP8_TILE / 8)]));
+}
+#endif

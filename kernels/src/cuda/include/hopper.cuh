@@ -1,0 +1,109 @@
+// Hopper's barriers, bulk copies and warpgroup products.
+//
+// An operand in shared memory is made of *panels*: rows of 64 values, whose 16-byte vectors are swizzled so that
+// vector v of row r lies at v ^ (r % 8). A panel starts on a multiple of 1024 bytes. Each warp of a warpgroup holds 16
+// rows of the sums, laid out as mma.cuh describes.
+#pragma once
+#include "mma.cuh"
+
+constexpr int PANEL = 64;
+constexpr int PANEL_ALIGNMENT = 1024;
+constexpr int WARPGROUP = 128;
+
+struct alignas(64) TensorMap {
+    u64 opaque[16];
+};
+
+// The block's dynamic shared memory, which must have PANEL_ALIGNMENT bytes to spare.
+template <class T> INLINE T& aligned_shared() {
+    extern __shared__ u8 unaligned[];
+    return *(T*)(unaligned + (-shared_address(unaligned) & (PANEL_ALIGNMENT - 1)));
+}
+
+// Completes a phase when enough threads have arrived and all expected bytes have landed.
+struct Barrier {
+    u64 state;
+
+    INLINE void init(int arrivals) {
+        asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(shared_address(this)), "r"(arrivals) : "memory");
+    }
+    INLINE void arrive() {
+        asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(shared_address(this)) : "memory");
+    }
+    INLINE void arrive_expecting(int bytes) {
+        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+                     :: "r"(shared_address(this)), "r"(bytes) : "memory");
+    }
+    // Arrives once this thread's `copy_async` calls so far have landed.
+    INLINE void arrive_after_copies() {
+        asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" :: "r"(shared_address(this)) : "memory");
+    }
+    // Waits for the end of phase number `phase`. Phase -1 has always ended.
+    INLINE void await(int phase) {
+        asm volatile("{\n .reg .pred done;\n again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+                     " @!done bra again;\n}" :: "r"(shared_address(this)), "r"(phase & 1) : "memory");
+    }
+};
+
+// Shows this thread's writes to shared memory, new barriers included, to bulk copies and warpgroup products.
+INLINE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Starts copying one box of a matrix into a panel.
+INLINE void copy_box(void* panel, const TensorMap& map, int row, int column, Barrier& landed) {
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
+                 :: "r"(shared_address(panel)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&landed))
+                 : "memory");
+}
+
+template <int COUNT> INLINE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(COUNT)); }
+template <int COUNT> INLINE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(COUNT)); }
+
+// Describes an operand that starts in row 0 of a group of 8. Only a transposed one spans panels, `panel_bytes` apart.
+INLINE u64 describe(const bf16* start, int panel_bytes = 16) {
+    constexpr u64 SWIZZLE_128 = 1ull << 62, EIGHT_ROWS = u64(PANEL_ALIGNMENT >> 4) << 32;
+    return SWIZZLE_128 | EIGHT_ROWS | u32(panel_bytes >> 4) << 16 | (shared_address(start) & 0x3ffff) >> 4;
+}
+// The operand that starts `values` further on.
+INLINE u64 advance(u64 operand, int values) { return (operand & ~0xffffffffull) | (u32(operand) + values / 8); }
+
+INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int PENDING> INLINE void await_products() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory");
+}
+// Keeps the compiler from moving uses of `sums` across this point, since it cannot see when a product ends.
+template <int N> INLINE void pin(float (&sums)[N]) {
+    UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+f"(sums[i]) :: "memory");
+}
+
+#define SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
+#define SUMS_16(i) SUMS_4(i), SUMS_4(i + 4), SUMS_4(i + 8), SUMS_4(i + 12)
+#define SUMS_32(i) SUMS_16(i), SUMS_16(i + 16)
+#define SUMS_64(i) SUMS_32(i), SUMS_32(i + 32)
+#define SUMS_128(i) SUMS_64(i), SUMS_64(i + 64)
+#define TEN(n) "%" #n "0, %" #n "1, %" #n "2, %" #n "3, %" #n "4, %" #n "5, %" #n "6, %" #n "7, %" #n "8, %" #n "9, "
+#define FIRST_30 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, " TEN(1) TEN(2)
+#define FIRST_60 FIRST_30 TEN(3) TEN(4) TEN(5)
+#define NAMES_32 FIRST_30 "%30, %31"
+#define NAMES_64 FIRST_60 "%60, %61, %62, %63"
+#define NAMES_128 FIRST_60 TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11) "%120, %121, %122, %123, %124, %125, %126, %127"
+
+// Defines two products of 64 rows, COLUMNS columns and depth 16. The letters number the operands after the sums.
+//   wgmma(sums, left, right, add):       both in shared memory, [row][depth] and [column][depth]
+//   wgmma_transposed(sums, left, right): the left in registers, the right [depth][column]; it always adds
+#define DEFINE_WGMMA(COLUMNS, N, a, b, c, d, e)                                                                        \
+    INLINE void wgmma(float (&sums)[N], u64 left, u64 right, bool add) {                                               \
+        asm volatile("{\n .reg .pred add;\n setp.ne.b32 add, %" #c ", 0;\n"                                            \
+                     " wgmma.mma_async.sync.aligned.m64n" #COLUMNS "k16.f32.bf16.bf16 {" NAMES_##N "}, "               \
+                     "%" #a ", %" #b ", add, 1, 1, 0, 0;\n}"                                                           \
+                     : SUMS_##N(0) : "l"(left), "l"(right), "r"(int(add)));                                            \
+    }                                                                                                                  \
+    INLINE void wgmma_transposed(float (&sums)[N], Fragment left, u64 right) {                                         \
+        asm volatile("wgmma.mma_async.sync.aligned.m64n" #COLUMNS "k16.f32.bf16.bf16 {" NAMES_##N "}, "                \
+                     "{%" #a ", %" #b ", %" #c ", %" #d "}, %" #e ", 1, 1, 1, 1;"                                      \
+                     : SUMS_##N(0) : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "l"(right));                  \
+    }
+
+DEFINE_WGMMA(64, 32, 32, 33, 34, 35, 36)
+DEFINE_WGMMA(128, 64, 64, 65, 66, 67, 68)
+DEFINE_WGMMA(256, 128, 128, 129, 130, 131, 132)

@@ -1,0 +1,77 @@
+//! Weights and activations in device memory.
+
+use super::driver::{Address, Buffer};
+use crate::{Error, Result};
+
+/// Kernels move 8 values at a time, so rows start on multiples of that.
+pub(super) const VECTOR: usize = 8;
+
+pub(super) fn padded(width: usize) -> usize {
+    width.next_multiple_of(VECTOR)
+}
+
+/// Rows of bf16, as kernels take them.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(super) struct Rows {
+    pub(super) address: Address,
+    /// Values from one row to the next.
+    pub(super) stride: usize,
+}
+
+impl Rows {
+    pub(super) fn new(address: Address, width: usize) -> Self {
+        Self { address, stride: padded(width) }
+    }
+
+    /// The part that starts at `row` and `column`.
+    pub(super) fn at(self, row: usize, column: usize) -> Self {
+        Self { address: self.address + 2 * (row * self.stride + column) as u64, ..self }
+    }
+}
+
+/// bf16 weights, `[out, in]`.
+pub struct Matrix {
+    pub(super) buffer: Buffer,
+    pub(super) rows: usize,
+    pub(super) columns: usize,
+}
+
+impl Matrix {
+    pub(super) fn view(&self) -> Rows {
+        Rows::new(self.buffer.address, self.columns)
+    }
+}
+
+/// float32 weights.
+pub struct Vector {
+    pub(super) buffer: Buffer,
+    pub(super) len: usize,
+}
+
+/// bf16 activations.
+pub struct Tensor {
+    pub(super) buffer: Buffer,
+    pub(super) capacity: usize,
+    /// What the last operation to write it gave it.
+    pub(super) width: usize,
+}
+
+impl Tensor {
+    /// Its rows, for an operation that reads their first `width` values.
+    pub(super) fn input(&self, width: usize) -> Result<Rows> {
+        if width > self.width {
+            return Err(Error::Unsupported(format!("an operation reads {width} values from rows of {}", self.width)));
+        }
+        Ok(Rows::new(self.buffer.address, self.width))
+    }
+
+    /// Its rows, for an operation that makes them `width` values wide.
+    pub(super) fn output(&mut self, width: usize) -> Result<Rows> {
+        if width > self.capacity {
+            return Err(Error::Unsupported(format!("an operation writes {width} values to rows of {}", self.capacity)));
+        }
+        self.width = width;
+        self.input(width)
+    }
+}

@@ -1,0 +1,37 @@
+//! Every kernel compiles, for Ampere and for Hopper, with no GPU at hand.
+
+mod shapes;
+
+use baton_kernels::{
+    Limits,
+    cuda::{Cuda, Target},
+};
+use baton_pages::CacheDtype;
+
+const LIMITS: Limits = Limits { rows: 8192, sequences: 256, context: 163_840 };
+
+#[test]
+fn every_shape_compiles_for_ampere_and_hopper() {
+    for (name, geometry, dtype) in shapes::all() {
+        for target in [Target::best(80), Target::best(90)] {
+            let cubins =
+                Cuda::compile(&geometry, dtype, LIMITS, target).unwrap_or_else(|error| panic!("{name}: {error}"));
+            assert!(cubins.iter().all(|cubin| cubin.starts_with(b"\x7fELF")), "{name}");
+        }
+    }
+}
+
+#[test]
+fn what_cannot_run_is_refused_with_its_cause() {
+    let refusal = |geometry, dtype| Cuda::compile(geometry, dtype, LIMITS, Target::best(90)).unwrap_err().to_string();
+    let (fine, odd) = (shapes::gqa(8, 2, 64), shapes::gqa(8, 2, 72));
+    assert!(refusal(&fine, CacheDtype::Float32).contains("use --kv-cache-dtype bf16"));
+    assert!(refusal(&odd, CacheDtype::Bf16).contains("head size is 72"));
+}
+
+#[test]
+fn scratch_hardly_grows_with_the_context() {
+    let geometry = shapes::mla(128, [512, 128, 64, 128]);
+    let scratch = |context| Cuda::scratch_bytes(&geometry, CacheDtype::Bf16, Limits { context, ..LIMITS });
+    assert!(scratch(163_840) - scratch(4096) <= 4 << 20);
+}

@@ -1,0 +1,85 @@
+//! Copies and checksums, and the guards around a step.
+
+use std::thread;
+
+use baton_geometry::mix;
+use baton_kernels::{Device, Error, Pool, checksum, cuda};
+use baton_pages::{CacheDtype, Span};
+
+use crate::{
+    LIMITS, gpu, projection, shapes,
+    steps::{self, PAGES, TOKENS},
+};
+
+/// Writes spans of many lengths and alignments into `room` bytes from `base` on, reads them back and sums them.
+fn round_trip(pool: &dyn Pool, base: u64, room: usize, seed: u64) {
+    let (mut spans, mut at) = (Vec::new(), 0);
+    for len in [0, 4, 12, 73_728, room / 2].into_iter().chain((0..5000).map(|index| 4 * (index % 50))) {
+        spans.push(Span { address: base + at as u64, len });
+        at += len + 4 * (spans.len() % 3);
+    }
+    assert!(at <= room);
+    spans.reverse();
+    let total = spans.iter().map(|span| span.len).sum();
+    let bytes: Vec<u8> = (0..).flat_map(|index| mix(seed, index).to_le_bytes()).take(total).collect();
+    pool.write(&spans, &bytes).unwrap();
+
+    let (mut again, mut whole, mut rest) = (vec![0; total], vec![0; at], &bytes[..]);
+    pool.read(&spans, &mut again).unwrap();
+    pool.read(&[Span { address: base, len: at }], &mut whole).unwrap();
+    assert!(again == bytes);
+    for (span, sum) in spans.iter().zip(pool.checksums(&spans).unwrap()) {
+        let own = rest.split_off(..span.len).unwrap();
+        assert!(whole[(span.address - base) as usize..][..span.len] == *own && sum == checksum(own), "{span:?}");
+    }
+}
+
+#[test]
+fn spans_survive_a_round_trip_from_many_threads_while_another_records_graphs() {
+    let geometry = shapes::gqa(16, 8, 128);
+    let mut device = gpu(&geometry, CacheDtype::Bf16);
+    let table = device.load_matrix(&[projection(1, TOKENS, 2048)]).unwrap();
+    let matrix = device.load_matrix(&[projection(2, 2048, 2048)]).unwrap();
+    let (mut x, mut out) = (device.tensor(2048).unwrap(), device.tensor(2048).unwrap());
+    let pool = device.allocate_pool(PAGES).unwrap();
+    let (pool, base, room) = (&*pool, pool.buffers()[0].base, 12 << 20);
+    thread::scope(|scope| {
+        for seed in 0..6 {
+            scope.spawn(move || round_trip(pool, base + seed * room as u64, room, seed));
+        }
+        scope.spawn(|| {
+            for decodes in 1..=LIMITS.sequences {
+                let stepped = device.step(&steps::step(0, &vec![0; decodes], &[]), |device, batch| {
+                    // A copy in the very middle of a recording.
+                    pool.checksums(&[Span { address: base, len: 64 }])?;
+                    device.embed(batch, &table, &mut x)?;
+                    device.linear(batch, &x, &matrix, &mut out)
+                });
+                assert_eq!(stepped.unwrap().len(), decodes);
+            }
+        });
+    });
+}
+
+#[test]
+fn spans_and_pages_outside_the_pool_are_refused() {
+    let mut device = gpu(&shapes::gqa(6, 3, 16), CacheDtype::Bf16);
+    let pool = device.allocate_pool(2).unwrap();
+    let (first, last) = (pool.buffers()[0], pool.buffers()[1]);
+    for (address, len) in
+        [(first.base - 4, 8), (last.base + last.len as u64 - 4, 8), (u64::MAX - 3, 8), (first.base, 4)]
+    {
+        assert!(matches!(pool.read(&[Span { address, len }], &mut [0; 8]), Err(Error::BadSpan)));
+        assert!(matches!(pool.write(&[Span { address, len }], &[0; 8]), Err(Error::BadSpan)));
+    }
+    let refusal = device.step(&steps::step(1, &[64], &[]), |_, _| Ok(())).unwrap_err();
+    assert!(refusal.to_string().contains("outside the pool"));
+}
+
+#[test]
+fn a_pool_larger_than_the_card_is_out_of_memory() {
+    let total = cuda::gpus().unwrap()[0].total_bytes;
+    let geometry = shapes::gqa(16, 8, 128);
+    let pages = 2 * total / geometry.layout(CacheDtype::Bf16).unwrap().pool_bytes(1);
+    assert!(matches!(gpu(&geometry, CacheDtype::Bf16).allocate_pool(pages), Err(Error::OutOfMemory { .. })));
+}

@@ -1,0 +1,83 @@
+//! The sampler draws the very tokens that the CPU draws.
+
+use baton_geometry::{Geometry, mix};
+use baton_kernels::{Adjustment, Device, MAX_TOP_LOGPROBS, Sample, Sampling, Step};
+use baton_pages::CacheDtype;
+
+use crate::{
+    LIMITS, cpu, gpu, random, shapes,
+    steps::{self, PAGES, TOKENS},
+};
+
+fn samples<D: Device>(mut device: D, geometry: &Geometry, deviation: f32, steps: &[Step]) -> Vec<Sample> {
+    let table = device.load_matrix(&[random(1, TOKENS, geometry.hidden, 1.0)]).unwrap();
+    let head = device.load_matrix(&[random(2, geometry.vocab, geometry.hidden, deviation)]).unwrap();
+    let (mut x, _pool) = (device.tensor(geometry.hidden).unwrap(), device.allocate_pool(PAGES).unwrap());
+    let run = |step| {
+        let forward = |device: &mut D, batch: &D::Batch| {
+            device.embed(batch, &table, &mut x)?;
+            device.sample(batch, &x, &head)
+        };
+        device.step(step, forward).unwrap()
+    };
+    steps.iter().flat_map(run).collect()
+}
+
+/// Decodes whose settings are drawn from `seed`. Up to `adjusted` of the tokens have adjustments.
+fn varied_step(seed: u64, decodes: usize, adjusted: u32) -> Step {
+    let mut step = steps::step(seed, &vec![0; decodes], &[]);
+    for (row, decode) in step.decodes.iter_mut().enumerate() {
+        let key = mix(seed, row as u64);
+        let pick = |what: u64, choices: u64| (mix(key, what) % choices) as usize;
+        let adjust =
+            |token| Adjustment { token, penalty: 1.3, bias: [0.0, 2.0, f32::NEG_INFINITY][token as usize % 3] };
+        decode.sampling = Sampling {
+            temperature: [0.0, 0.6, 1.0, 2.5][pick(0, 4)],
+            top_k: [0, 0, 1, 3, 40, 1 << 40][pick(1, 6)],
+            top_p: [1.0, 0.9, 0.3, 1e-6][pick(2, 4)],
+            min_p: [0.0, 0.0, 0.2][pick(3, 3)],
+            key,
+            adjustments: (0..adjusted).filter(|_| pick(4, 4) > 0).map(adjust).collect(),
+            top_logprobs: [0, 1, MAX_TOP_LOGPROBS][pick(5, 3)],
+        };
+    }
+    step
+}
+
+fn assert_same_samples(vocab: usize, deviation: f32) {
+    let geometry = Geometry { vocab, ..shapes::gqa(6, 3, 16) };
+    let sizes = [(1, 0), (3, 10), (13, 0), (13, 200), (LIMITS.sequences, 0), (LIMITS.sequences, vocab as u32), (40, 1)];
+    let steps: Vec<_> =
+        (1..).zip(sizes).map(|(seed, (decodes, adjusted))| varied_step(seed, decodes, adjusted)).collect();
+    let expected = samples(cpu(&geometry, CacheDtype::Bf16), &geometry, deviation, &steps);
+    let got = samples(gpu(&geometry, CacheDtype::Bf16), &geometry, deviation, &steps);
+    assert_eq!(got.len(), expected.len());
+    for (index, (got, expected)) in got.iter().zip(&expected).enumerate() {
+        let choices = |sample: &Sample| [&[(sample.token, sample.logprob)], &sample.top[..]].concat();
+        let close = |(a, b): ((u32, f32), (u32, f32))| a.0 == b.0 && (a.1 - b.1).abs() < 1e-3;
+        let same = got.top.len() == expected.top.len() && choices(got).into_iter().zip(choices(expected)).all(close);
+        assert!(same, "sample {index}: {got:?}, not {expected:?}");
+    }
+}
+
+#[test]
+fn samples_match_the_cpu_in_small_odd_and_large_vocabularies() {
+    for vocab in [TOKENS, 5003, 102_400] {
+        assert_same_samples(vocab, 0.25);
+    }
+}
+
+#[test]
+fn ties_are_kept_and_broken_as_on_the_cpu() {
+    assert_same_samples(5003, 0.0);
+}
+
+#[test]
+fn logits_that_are_not_numbers_still_give_tokens_of_the_vocabulary() {
+    let geometry = shapes::gqa(6, 3, 16);
+    for sample in samples(gpu(&geometry, CacheDtype::Bf16), &geometry, f32::NAN, &[varied_step(1, 40, 10)]) {
+        assert!(
+            sample.top.iter().map(|top| top.0).chain([sample.token]).all(|token| (token as usize) < geometry.vocab)
+        );
+    }
+}

@@ -1,0 +1,52 @@
+//! Geometries that between them reach every variant of every kernel. Attention has real sizes; the rest is small.
+
+use baton_geometry::{Attention, Gate, Geometry, Gqa, Mla, Moe, Rope};
+use baton_pages::CacheDtype;
+
+fn geometry(heads: usize, attention: Attention, head: usize, rope: usize) -> Geometry {
+    let frequencies = (0..rope / 2).map(|pair| 10_000f32.powf(-2.0 * pair as f32 / rope as f32)).collect();
+    Geometry {
+        layers: 2,
+        hidden: 96,
+        vocab: 5003,
+        norm_eps: 1e-6,
+        tied_head: false,
+        heads,
+        attention,
+        softmax_scale: (head as f32).sqrt().recip(),
+        rope: Rope { frequencies, amplitude: 1.1, interleaved: matches!(attention, Attention::Mla(_)) },
+        dense_width: 160,
+        moe: None,
+    }
+}
+
+pub(crate) fn gqa(heads: usize, kv_heads: usize, head_size: usize) -> Geometry {
+    geometry(heads, Attention::Gqa(Gqa { kv_heads, head_size }), head_size, head_size)
+}
+
+pub(crate) fn mla(heads: usize, [latent, nope, rope, value]: [usize; 4]) -> Geometry {
+    let mla = Mla { query_rank: None, latent, nope, rope, value, indexer: None };
+    geometry(heads, Attention::Mla(mla), nope + rope, rope)
+}
+
+fn with_experts(geometry: Geometry, hidden: usize, gate: Gate, sizes: [usize; 4], groups: [usize; 2]) -> Geometry {
+    let ([experts, active, shared, width], [groups, groups_kept]) = (sizes, groups);
+    let normalise = gate == Gate::BiasedSigmoid;
+    let moe = Moe { layers: vec![1], experts, active, width, shared, gate, groups, groups_kept, normalise, scale: 2.5 };
+    Geometry { hidden, moe: Some(moe), ..geometry }
+}
+
+pub(crate) fn all() -> Vec<(&'static str, Geometry, CacheDtype)> {
+    use {CacheDtype::*, Gate::*};
+    let deepseek = |heads| mla(heads, [512, 128, 64, 128]);
+    vec![
+        ("v2_lite", with_experts(deepseek(16), 2304, Softmax, [8, 3, 2, 384], [1, 1]), Bf16),
+        ("v3", with_experts(deepseek(128), 192, BiasedSigmoid, [256, 8, 1, 16], [8, 4]), Fp8),
+        ("glm", with_experts(mla(20, [512, 192, 64, 256]), 64, BiasedSigmoid, [64, 4, 0, 32], [1, 1]), Bf16),
+        ("tiny_mla", with_experts(mla(5, [96, 48, 16, 48]), 96, Softmax, [24, 5, 2, 48], [4, 2]), Bf16),
+        ("converted", mla(9, [192, 832, 192, 64]), Bf16),
+        ("tiny_gqa", gqa(6, 3, 16), Bf16),
+        ("smollm", gqa(9, 3, 64), Bf16),
+        ("llama", gqa(16, 2, 128), Bf16),
+    ]
+}
