@@ -1,0 +1,134 @@
+//! The two messages that set up a link, and what both ends conclude from them.
+
+use std::net::Ipv6Addr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::regions::Region;
+use crate::{Error, Fabric, Result};
+
+/// More NICs than any host has. It bounds the queue pairs that one offer can ask for.
+pub(crate) const LANES_MAX: usize = 16;
+/// Long runs are cut to this, so that they spread over the lanes. A READ is at full speed well below it.
+const PIECE_BYTES_MAX: u32 = 1 << 20;
+const MTUS: [u32; 5] = [256, 512, 1024, 2048, 4096];
+/// Queue pair and packet numbers have 24 bits.
+pub(crate) const NUMBER_MAX: u32 = (1 << 24) - 1;
+
+/// The receiver's half of each lane that it could use.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Offer {
+    pub(crate) ends: Vec<End>,
+}
+
+/// The source's half of each lane, and the memory that may be read through them.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Answer {
+    /// In the offer's order, with a gap for an end that no port of the source can reach.
+    pub(crate) ends: Vec<Option<End>>,
+    pub(crate) regions: Vec<Region>,
+}
+
+/// One queue pair.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct End {
+    pub(crate) port: PortFacts,
+    pub(crate) queue_pair: u32,
+    pub(crate) first_packet: u32,
+}
+
+/// How to reach a port, and what it can do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct PortFacts {
+    pub(crate) fabric: Fabric,
+    pub(crate) gid: Ipv6Addr,
+    /// InfiniBand's address within a subnet.
+    pub(crate) lid: u16,
+    pub(crate) mtu: u32,
+    pub(crate) message_bytes_max: u32,
+    /// How many READs one queue pair can have on the wire as their sender, and as their target.
+    pub(crate) reads_sent_max: u8,
+    pub(crate) reads_served_max: u8,
+}
+
+/// What a lane's two ports can both do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Terms {
+    pub(crate) mtu: u32,
+    pub(crate) read_depth: u8,
+    pub(crate) piece_bytes_max: u32,
+}
+
+impl Terms {
+    pub(crate) fn between(receiver: &PortFacts, source: &PortFacts) -> Self {
+        Self {
+            mtu: receiver.mtu.min(source.mtu),
+            read_depth: receiver.reads_sent_max.min(source.reads_served_max),
+            piece_bytes_max: receiver.message_bytes_max.min(source.message_bytes_max).min(PIECE_BYTES_MAX),
+        }
+    }
+}
+
+impl PortFacts {
+    fn can_reach(&self, other: &Self) -> bool {
+        self.fabric == other.fabric && self.gid.to_ipv4_mapped().is_some() == other.gid.to_ipv4_mapped().is_some()
+    }
+
+    /// Exact for InfiniBand. For IP it assumes the usual /24 or /64.
+    pub(crate) fn shares_subnet(&self, other: &Self) -> bool {
+        let host_bits = if self.gid.to_ipv4_mapped().is_some() { 8 } else { 64 };
+        self.gid.to_bits() >> host_bits == other.gid.to_bits() >> host_bits
+    }
+}
+
+impl End {
+    fn check(&self) -> Result<()> {
+        let port = &self.port;
+        require(MTUS.contains(&port.mtu), "its MTU is not a power of two from 256 to 4096")?;
+        require(port.message_bytes_max >= port.mtu, "its longest message is shorter than a packet")?;
+        require(port.reads_sent_max > 0 && port.reads_served_max > 0, "its device does not support READs")?;
+        require(self.queue_pair.max(self.first_packet) <= NUMBER_MAX, "a queue pair or packet number is over 24 bits")
+    }
+}
+
+impl Offer {
+    /// For each offered end, the one of `ours` that should face it.
+    ///
+    /// Networks with a rail for each NIC often do not route between rails, so a port in the same subnet comes first.
+    /// Among equals the least used does, which pairs two like hosts' NICs in order.
+    pub(crate) fn pair_with(&self, ours: &[PortFacts]) -> Result<Vec<Option<usize>>> {
+        require((1..=LANES_MAX).contains(&self.ends.len()), "it offers no lanes, or too many")?;
+        self.ends.iter().try_for_each(End::check)?;
+        let mut uses = vec![0; ours.len()];
+        let face = |end: &End| {
+            let reaching = (0..ours.len()).filter(|&nic| ours[nic].can_reach(&end.port));
+            let nic = reaching.min_by_key(|&nic| (!ours[nic].shares_subnet(&end.port), uses[nic]))?;
+            uses[nic] += 1;
+            Some(nic)
+        };
+        let pairs: Vec<_> = self.ends.iter().map(face).collect();
+        if pairs.iter().all(Option::is_none) {
+            let theirs = describe(self.ends.iter().map(|end| &end.port));
+            return Err(Error::NoCommonFabric { ours: describe(ours.iter()), theirs });
+        }
+        Ok(pairs)
+    }
+}
+
+impl Answer {
+    pub(crate) fn check(&self, ends_offered: usize) -> Result<()> {
+        let lanes = self.ends.iter().flatten().count();
+        require(self.ends.len() == ends_offered && lanes > 0, "its lanes are not those that were offered")?;
+        self.ends.iter().flatten().try_for_each(End::check)?;
+        let is_sound = |region: &Region| !region.range.is_empty() && region.keys.len() == lanes;
+        require(self.regions.iter().all(is_sound), "a region is empty, or lacks a key for each lane")
+    }
+}
+
+fn require(holds: bool, otherwise: &'static str) -> Result<()> {
+    if holds { Ok(()) } else { Err(Error::Malformed(otherwise)) }
+}
+
+fn describe<'a>(ports: impl Iterator<Item = &'a PortFacts>) -> String {
+    ports.map(|port| format!("{} at {}", port.fabric, port.gid.to_canonical())).collect::<Vec<_>>().join(", ")
+}

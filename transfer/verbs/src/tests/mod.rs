@@ -1,0 +1,1 @@
+//! The logic, against fake tables and a fake queue.
