@@ -45,6 +45,7 @@ fn run(Cli { command, supervised, .. }: Cli, matches: &ArgMatches) -> Result<()>
         Command::Decode(flags) => block_on(io_threads, roles::decode(flags, supervised)),
         Command::Chat(flags) => client::chat(flags),
         Command::Status(flags) => client::status(flags),
+        Command::Drain(flags) => block_on(1, client::drain(flags)),
         Command::Download(flags) => {
             let checkpoint = flags.open()?;
             checkpoint.weights(baton_checkpoint::LoadFormat::Auto)?;

@@ -21,13 +21,7 @@ pub(crate) async fn router(flags: flags::Router, supervised: bool) -> Result<()>
     let flags::Router { model, api, mesh, expect_prefill, expect_decode } = flags;
     with_endpoint(&mesh, supervised, async |endpoint, signals| {
         let listener = http::listen(&api.host, api.port).await?;
-        let config = baton_router::Config {
-            served_model_name: api.served_model_name.unwrap_or_else(|| model.model.clone()),
-            api_key: api.api_key,
-            without_prefill: api.without_prefill,
-            expected_prefill: expect_prefill,
-            expected_decode: expect_decode,
-        };
+        let config = api.config(&model, expect_prefill, expect_decode);
         let embedded = mesh.etcd.is_empty().then(Embedded::default);
         let members = match &embedded {
             Some(directory) => directory.members(),
@@ -74,7 +68,7 @@ async fn worker(
     supervised: bool,
     policy: impl FnOnce(Context) -> Box<dyn Policy>,
 ) -> Result<()> {
-    let flags::Worker { join, host, port, model, engine, cache, mesh } = flags;
+    let flags::Worker { join, host, port, model, engine, cache, mesh, transfer } = flags;
     let directory = match join {
         Some(router) => Location::Router(router),
         None if mesh.etcd.is_empty() => bail!("a worker needs --etcd URL, or --join with a router's mesh address"),
@@ -89,6 +83,7 @@ async fn worker(
             checkpoint: open(model).await?,
             prefix_caching: !cache.no_enable_prefix_caching,
             endpoint: endpoint.clone(),
+            transfer: transfer.config(),
             directory,
             listener,
             drain_timeout: mesh.drain_timeout,

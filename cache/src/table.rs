@@ -21,6 +21,12 @@ impl PageTable {
         Self { pool: pool.clone(), valid: pages.len() * PAGE_TOKENS, pages, key }
     }
 
+    /// Another table of this one's full pages.
+    pub fn fork(&self) -> Self {
+        let pages: Vec<Filled> = self.pages[..self.valid / PAGE_TOKENS].iter().map(Filled::pin).collect();
+        Self { pool: self.pool.clone(), valid: pages.len() * PAGE_TOKENS, pages, key: self.key }
+    }
+
     /// The number of positions whose rows are in place.
     pub fn valid(&self) -> usize {
         self.valid

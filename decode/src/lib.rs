@@ -1,4 +1,4 @@
-//! The decode role: admission, preemption and tokens.
+//! The decode role: admission, preemption, tokens and drain.
 //!
 //! A sequence waits until there are pages for all of its tokens. It pins the prefix that is cached here, and has the
 //! rest filled, all but the last position: by a source, or by this worker in small chunks. From then on it is one row
@@ -7,16 +7,20 @@
 //! Pages for its output are taken as it grows. When they run out, younger sequences are handed back to the router,
 //! which starts them again from their tokens. So the oldest can always finish.
 
+mod moving;
 mod sampler;
 mod sequence;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::Bound;
 
+use baton_cache::PageTable;
 use baton_kernels::{Sample, Step};
 use baton_mesh::{Load, Progress, Refusal};
-use baton_worker::{Action, Context, Event, Failed, JobId, Policy, Pull, Queue, Received};
+use baton_pages::Reserved;
+use baton_worker::{Action, Context, Event, Failed, JobId, Policy, Queue, Received};
 
+use moving::Prefetched;
 use sequence::{Sequence, Waiting};
 
 /// While others decode, a step computes this fraction of `max_num_batched_tokens` for prompts, to keep their pace.
@@ -29,68 +33,89 @@ pub struct Decode {
     /// At most `max_num_seqs` beyond the free slots. The long queue is the router's.
     waiting: Queue<Waiting>,
     running: Queue<Sequence>,
+    /// At most `max_num_seqs`.
+    prefetched: BTreeMap<JobId, Prefetched>,
     actions: VecDeque<Action>,
+    draining: bool,
 }
 
 impl Decode {
     pub fn new(context: Context, local_prefill_tokens: usize) -> Self {
-        Self { context, local_prefill_tokens, waiting: Queue::new(), running: Queue::new(), actions: VecDeque::new() }
+        let (waiting, running, prefetched, actions) = Default::default();
+        Self { context, local_prefill_tokens, waiting, running, prefetched, actions, draining: false }
     }
 
     fn reply(&mut self, job: JobId, progress: Progress) {
         self.actions.push_back(Action::Reply(job, progress));
     }
 
-    /// Admits the oldest waiting sequence, if that leaves the running ones room to grow for a while.
-    fn admit(&mut self) -> Option<()> {
-        let entry = self.waiting.first_entry()?;
-        let headroom = self.running.values().map(Sequence::headroom).sum();
-        let (table, pages) = entry.get().reserve(&self.context.pages, headroom)?;
-        let (key @ (_, job), waiting) = entry.remove_entry();
-        let mut sequence = Sequence::new(waiting, table);
+    fn refuse(&mut self, job: JobId, refusal: Refusal) {
+        self.running.retain(|&(_, id), _| id != job);
+        self.reply(job, Progress::Refused(refusal));
+    }
 
-        let short_tail = sequence.cached() > 0 && sequence.unfilled() <= self.local_prefill_tokens;
-        match sequence.source().filter(|_| sequence.unfilled() > 0 && !short_tail) {
-            Some(source) => {
-                let (fill, pages) = sequence.start_pull(self.context.fingerprint, pages);
-                self.actions.push_back(Action::Pull(job, Pull { source, fill, pages }));
-            }
-            None => {
-                self.reply(job, Progress::Started { cached_tokens: sequence.cached() });
-                sequence.fill_locally(pages);
-            }
+    fn sequence(&mut self, job: JobId) -> Option<&mut Sequence> {
+        self.running.iter_mut().find_map(|(&(_, id), sequence)| (id == job).then_some(sequence))
+    }
+
+    fn enqueue(&mut self, job: JobId, waiting: Waiting) {
+        if self.draining || self.waiting.len() + self.running.len() >= 2 * self.context.capacity.max_num_seqs {
+            self.refuse(job, Refusal::Busy);
+        } else if waiting.request.moved {
+            self.adopt(job, waiting);
+        } else {
+            self.waiting.insert((waiting.request.arrival_us, job), waiting);
         }
-        self.running.insert(key, sequence);
+    }
+
+    fn admit_oldest(&mut self) -> Option<()> {
+        let (_, waiting) = self.waiting.first_key_value()?;
+        let table = waiting.cached_prefix(&self.context.pages);
+        let pages = self.reserve(&table, waiting.request.tokens.len())?;
+        let ((_, job), waiting) = self.waiting.pop_first()?;
+        self.start(job, Sequence::new(waiting, table), pages);
         Some(())
     }
 
-    fn pulled(&mut self, job: JobId, result: Result<Received, Failed>) {
-        let Some((&key, sequence)) = self.running.iter_mut().find(|((_, id), _)| *id == job) else { return };
-        let progress = match result {
-            Ok(Received { pages, cached_tokens }) => {
-                sequence.commit(pages);
-                Progress::Started { cached_tokens }
-            }
-            Err(Failed { error, .. }) if sequence.source_required() => {
-                self.running.remove(&key);
-                Progress::Refused(Refusal::FillFailed(error.to_string()))
-            }
-            Err(Failed { pages, .. }) => {
-                sequence.fill_locally(pages);
-                Progress::Started { cached_tokens: sequence.cached() }
-            }
+    /// Reserves the rest of a new sequence's pages, if there is a slot and that leaves the others room to grow.
+    fn reserve(&self, table: &PageTable, len: usize) -> Option<Vec<Reserved>> {
+        let Context { pages, capacity, .. } = &self.context;
+        let (missing, headroom) = (table.missing(len), self.running.values().map(Sequence::headroom).sum::<usize>());
+        (self.running.len() < capacity.max_num_seqs && missing + headroom <= pages.usage().available()).then_some(())?;
+        pages.reserve(missing)
+    }
+
+    fn start(&mut self, job: JobId, mut sequence: Sequence, pages: Vec<Reserved>) {
+        let action = match sequence.source_worth_asking(self.local_prefill_tokens) {
+            Some(source) => Action::Pull(job, sequence.start_pull(source, self.context.fingerprint, pages).into()),
+            None => Action::Reply(job, sequence.fill_locally(pages)),
         };
-        self.reply(job, progress);
+        self.actions.push_back(action);
+        self.running.insert((sequence.request().arrival_us, job), sequence);
+    }
+
+    fn pulled(&mut self, job: JobId, result: Result<Received, Failed>) {
+        let Some(sequence) = self.sequence(job) else { return self.prefetch_pulled(job, result) };
+        let started = match result {
+            Ok(received) => sequence.commit(received),
+            Err(Failed { error, .. }) if sequence.request().source_required => {
+                return self.refuse(job, Refusal::FillFailed(error.to_string()));
+            }
+            Err(Failed { pages, .. }) => sequence.fill_locally(pages),
+        };
+        self.reply(job, started);
     }
 
     /// Gives each sequence a page for its next row, oldest first. One that finds no younger victim sits the step out.
     fn grow(&mut self) {
         while let Some(key) = self.running.iter_mut().find_map(|(&key, sequence)| (!sequence.grow()).then_some(key)) {
-            // A pull's pages are in its task's hands, so such a sequence is spared until they have landed.
+            // A pull's pages are in its task's hands, so whatever is pulling is spared until they have landed.
+            if self.prefetched.extract_if(.., |_, prefetched| prefetched.has_landed()).next().is_some() {
+                continue;
+            }
             let younger = self.running.range((Bound::Excluded(key), Bound::Unbounded));
-            let Some((&victim, _)) = younger.rev().find(|(_, sequence)| !sequence.is_pulling()) else { return };
-            self.running.remove(&victim);
-            self.reply(victim.1, Progress::Refused(Refusal::Preempted));
+            let Some((&(_, victim), _)) = younger.rev().find(|(_, sequence)| !sequence.is_pulling()) else { return };
+            self.refuse(victim, Refusal::Preempted);
         }
     }
 }
@@ -98,48 +123,47 @@ impl Decode {
 impl Policy for Decode {
     fn handle(&mut self, event: Event) {
         match event {
-            Event::Generate(job, _)
-                if self.waiting.len() + self.running.len() >= 2 * self.context.capacity.max_num_seqs =>
-            {
-                self.reply(job, Progress::Refused(Refusal::Busy));
-            }
-            Event::Generate(job, request) => {
-                self.waiting.insert((request.arrival_us, job), Waiting::new(request, &self.context.fingerprint));
-            }
+            Event::Generate(job, request) => self.enqueue(job, Waiting::new(*request, &self.context.fingerprint)),
             Event::Pulled(job, result) => self.pulled(job, result),
+            Event::Drain => self.drain(),
+            Event::Prefetch(job, request) => self.prefetch(job, *request),
+            Event::Fill(job, fill) => self.supply(job, &fill),
+            Event::Command(job, command) => self.command(job, command),
             Event::Closed(closed) => {
                 self.waiting.retain(|&(_, job), _| job != closed);
                 self.running.retain(|&(_, job), _| job != closed);
+                self.prefetched.remove(&closed);
             }
-            // This is for prefill workers alone.
-            Event::Fill(..) => {}
         }
     }
 
     fn plan(&mut self) -> Option<Step> {
-        let capacity = self.context.capacity;
         self.grow();
-        while self.running.len() < capacity.max_num_seqs {
-            let Some(()) = self.admit() else { break };
-        }
+        while self.admit_oldest().is_some() {}
+        self.offer_moves();
 
-        let decodes: Vec<_> = self.running.values_mut().filter_map(|s| s.plan_decode(capacity.vocab)).collect();
+        let capacity = self.context.capacity;
+        let mut step = Step::default();
+        let mut spare_slots = capacity.max_num_seqs - self.running.len();
+        for sequence in self.running.values_mut() {
+            sequence.plan_decodes(capacity.vocab, &mut spare_slots, &mut step.decodes);
+        }
         let rows = capacity.max_num_batched_tokens;
-        let mut budget = match decodes.len() {
+        let mut budget = match step.decodes.len() {
             0 => rows,
             // Never 0, or a prompt would wait for as long as others decode. Its own slot is room for one row.
             decoding => (rows / CHUNK_DIVISOR).min(rows.saturating_sub(decoding)).max(1),
         };
-        let chunks = self.running.values_mut().filter_map(|sequence| sequence.plan_chunk(&mut budget)).collect();
-        Some(Step { decodes, chunks }).filter(|step| step.rows() > 0)
+        step.chunks.extend(self.running.values_mut().filter_map(|sequence| sequence.plan_chunk(&mut budget)));
+        (step.rows() > 0).then_some(step)
     }
 
     fn complete(&mut self, samples: Vec<Sample>) {
         let mut samples = samples.into_iter();
         self.running.retain(|&(_, job), sequence| {
-            let Some(output) = sequence.complete(&mut samples) else { return true };
+            let Some(progress) = sequence.complete(&mut samples) else { return true };
             let finish = sequence.finish();
-            let replies = [Progress::Token(output)].into_iter().chain(finish.map(Progress::Finished));
+            let replies = [progress].into_iter().chain(finish.map(Progress::Finished));
             self.actions.extend(replies.map(|progress| Action::Reply(job, progress)));
             finish.is_none()
         });
@@ -155,6 +179,7 @@ impl Policy for Decode {
             waiting: self.waiting.len(),
             pages_in_use: self.context.pages.usage().in_use,
             backlog_tokens: self.running.values().filter(|s| !s.is_pulling()).map(Sequence::unfilled).sum(),
+            draining: self.draining,
         }
     }
 }

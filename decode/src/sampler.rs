@@ -51,3 +51,8 @@ impl Sampler {
         adjustments.into_values().collect()
     }
 }
+
+/// Picks `token` whatever the model says. Logprobs are reported before adjustments, so this reads off the token's own.
+pub(crate) fn forced(token: Token, top_logprobs: usize) -> Sampling {
+    Sampling { adjustments: vec![Adjustment { token, penalty: 1.0, bias: 1e30 }], top_logprobs, ..Sampling::GREEDY }
+}

@@ -1,37 +1,44 @@
 //! One sequence: its tokens, its pages, and its part in the current step.
 
 use baton_cache::{PagePool, PageTable};
-use baton_kernels::{Chunk, Decode, Sample};
-use baton_mesh::{Fill, Finish, Generate, Output, Peer};
-use baton_pages::{Filled, Fingerprint, PAGE_TOKENS, PageKey, Reserved, pages_for};
+use baton_kernels::{Chunk, Decode, Sample, Sampling};
+use baton_mesh::{Fill, Finish, Generate, Output, Peer, Progress};
+use baton_pages::{Filled, Fingerprint, PAGE_TOKENS, PageKey, Reserved, Token, pages_for};
+use baton_worker::{Pull, Received};
 
-use crate::sampler::Sampler;
+use crate::sampler::{self, Sampler};
 
 /// Admission leaves each running sequence this many pages to grow into. More would idle the pool on behalf of a
 /// `max_tokens` that is seldom reached; fewer would admit sequences only to preempt them.
 const HEADROOM_PAGES: usize = 2;
 
+/// The tokens whose pages could be shared: full ones before the last token, which is always computed.
+pub(crate) fn shareable(tokens: &[Token]) -> &[Token] {
+    &tokens[..tokens.len().saturating_sub(1) / PAGE_TOKENS * PAGE_TOKENS]
+}
+
+/// How many alternatives to report for the prompt's own tokens, if that is wanted and still to be done.
+fn scoring(request: &Generate) -> Option<usize> {
+    request.params.prompt_logprobs.filter(|_| request.tokens.len() == request.prompt_len)
+}
+
 /// A sequence without pages.
 pub(crate) struct Waiting {
-    request: Generate,
+    pub request: Generate,
     root: PageKey,
-    /// The pages that could come from a cache: full ones before the last token, which is always computed.
     keys: Vec<PageKey>,
 }
 
 impl Waiting {
     pub(crate) fn new(request: Generate, fingerprint: &Fingerprint) -> Self {
         let root = PageKey::root(fingerprint, &request.salt);
-        let keys = root.chain(&request.tokens[..(request.tokens.len() - 1) / PAGE_TOKENS * PAGE_TOKENS]);
+        // A cached page has no logits, so a prompt that is scored is computed whole.
+        let keys = if scoring(&request).is_some() { Vec::new() } else { root.chain(shareable(&request.tokens)) };
         Self { request, root, keys }
     }
 
-    /// Pins the cached prefix and reserves pages for the other tokens, if that leaves `headroom` pages over.
-    pub(crate) fn reserve(&self, pool: &PagePool, headroom: usize) -> Option<(PageTable, Vec<Reserved>)> {
-        let table = PageTable::from_cache(pool, self.root, &self.keys);
-        let missing = table.missing(self.request.tokens.len());
-        (pool.usage().available() >= missing + headroom).then_some(())?;
-        Some((table, pool.reserve(missing)?))
+    pub(crate) fn cached_prefix(&self, pool: &PagePool) -> PageTable {
+        PageTable::from_cache(pool, self.root, &self.keys)
     }
 }
 
@@ -41,6 +48,9 @@ pub(crate) struct Sequence {
     table: PageTable,
     sampler: Sampler,
     phase: Phase,
+    /// Whether its router has been told that it can move.
+    offered: bool,
+    pub paused: bool,
 }
 
 enum Phase {
@@ -50,29 +60,22 @@ enum Phase {
     Resting,
     /// The current step computes its positions up to `end`.
     Chunk { end: usize },
+    /// Likewise, but as decodes, which give the logprob of each next token.
+    Score { end: usize },
     /// The current step samples its next token.
     Decode,
 }
 
 impl Sequence {
     pub(crate) fn new(Waiting { request, .. }: Waiting, table: PageTable) -> Self {
-        Self { sampler: Sampler::new(&request), request, table, phase: Phase::Resting }
+        Self { sampler: Sampler::new(&request), request, table, phase: Phase::Resting, offered: false, paused: false }
     }
 
-    pub(crate) fn source(&self) -> Option<Peer> {
-        self.request.source
+    pub(crate) fn request(&self) -> &Generate {
+        &self.request
     }
 
-    pub(crate) fn source_required(&self) -> bool {
-        self.request.source_required
-    }
-
-    /// Positions whose rows are in place.
-    pub(crate) fn cached(&self) -> usize {
-        self.table.valid()
-    }
-
-    /// Positions before the last whose rows are not.
+    /// Positions before the last whose rows are not in place.
     pub(crate) fn unfilled(&self) -> usize {
         self.last() - self.table.valid()
     }
@@ -92,47 +95,83 @@ impl Sequence {
         (pages_for(self.request.prompt_len + self.request.params.max_tokens - 1) - held).min(HEADROOM_PAGES)
     }
 
-    /// Returns what to ask a source for, and those of the reserved `pages` that it will fill.
-    pub(crate) fn start_pull(&mut self, fingerprint: Fingerprint, mut pages: Vec<Reserved>) -> (Fill, Vec<Reserved>) {
+    pub(crate) fn source_worth_asking(&self, local_prefill_tokens: usize) -> Option<Peer> {
+        let short_tail = self.table.valid() > 0 && self.unfilled() <= local_prefill_tokens && !self.request.moved;
+        self.request.source.filter(|_| self.unfilled() > 0 && !short_tail && scoring(&self.request).is_none())
+    }
+
+    pub(crate) fn start_pull(&mut self, source: Peer, fingerprint: Fingerprint, mut pages: Vec<Reserved>) -> Pull {
         self.phase = Phase::Pulling { spare: pages.split_off(self.table.missing(self.last())) };
         let Generate { tokens, salt, arrival_us, .. } = &self.request;
         let (tokens, skip_pages) = (tokens[..self.last()].to_vec(), self.table.pages().len());
-        (Fill { fingerprint, tokens, skip_pages, salt: salt.clone(), arrival_us: *arrival_us }, pages)
+        Pull {
+            source,
+            pages,
+            fill: Fill { fingerprint, tokens, skip_pages, salt: salt.clone(), arrival_us: *arrival_us },
+        }
     }
 
-    pub(crate) fn commit(&mut self, pages: Vec<Filled>) {
+    pub(crate) fn commit(&mut self, Received { pages, cached_tokens }: Received) -> Progress {
         self.table.push_filled(pages, &self.request.tokens[..self.request.tokens.len() - 1]);
-        self.end_pull();
+        self.started(cached_tokens)
     }
 
-    pub(crate) fn fill_locally(&mut self, pages: Vec<Reserved>) {
+    pub(crate) fn fill_locally(&mut self, pages: Vec<Reserved>) -> Progress {
         self.table.push_blank(pages);
-        self.end_pull();
+        self.started(self.table.valid())
     }
 
-    fn end_pull(&mut self) {
+    fn started(&mut self, cached_tokens: usize) -> Progress {
         if let Phase::Pulling { spare } = std::mem::replace(&mut self.phase, Phase::Resting) {
             self.table.push_blank(spare);
         }
+        Progress::Started { cached_tokens }
+    }
+
+    /// True once: when it is first asked with every row in place that another worker would need.
+    pub(crate) fn offer_once(&mut self) -> bool {
+        self.unfilled() == 0 && !std::mem::replace(&mut self.offered, true)
+    }
+
+    /// Claims the pages that `fill` asks for, if this sequence has them.
+    pub(crate) fn pages_for(&self, fill: &Fill) -> Option<Vec<Filled>> {
+        let has = fill.salt == self.request.salt && self.request.tokens[..self.table.valid()].starts_with(&fill.tokens);
+        has.then(|| self.table.pages()[fill.skip_pages..pages_for(fill.tokens.len())].iter().map(Filled::pin).collect())
     }
 
     /// Makes sure of a page for the last token.
     pub(crate) fn grow(&mut self) -> bool {
-        self.is_pulling() || self.table.grow(self.request.tokens.len())
+        self.is_pulling() || self.paused || self.table.grow(self.request.tokens.len())
     }
 
-    pub(crate) fn plan_decode(&mut self, vocab: usize) -> Option<Decode> {
-        let position = self.last();
-        (self.unfilled() == 0 && self.table.missing(position + 1) == 0).then(|| {
+    /// Adds its rows: one to generate, or to score a prompt one and as many as there are `spare_slots`.
+    pub(crate) fn plan_decodes(&mut self, vocab: usize, spare_slots: &mut usize, rows: &mut Vec<Decode>) {
+        let (tokens, start) = (&self.request.tokens, self.table.valid());
+        if self.paused || self.table.missing(tokens.len()) > 0 {
+            return;
+        }
+        let row = |position, sampling: Sampling| Decode {
+            token: tokens[position],
+            position,
+            pages: self.table.ids(position + 1),
+            sampling,
+        };
+        if self.unfilled() == 0 {
+            rows.push(row(start, self.sampler.next(&self.request, vocab)));
             self.phase = Phase::Decode;
-            let sampling = self.sampler.next(&self.request, vocab);
-            Decode { token: self.request.tokens[position], position, pages: self.table.ids(position + 1), sampling }
-        })
+        } else if let Some(top_logprobs) = scoring(&self.request) {
+            let end = start + self.unfilled().min(1 + *spare_slots);
+            *spare_slots -= end - start - 1;
+            rows.extend(
+                (start..end).map(|position| row(position, sampler::forced(tokens[position + 1], top_logprobs))),
+            );
+            self.phase = Phase::Score { end };
+        }
     }
 
     pub(crate) fn plan_chunk(&mut self, budget: &mut usize) -> Option<Chunk> {
         let (start, len) = (self.table.valid(), self.unfilled().min(*budget));
-        (len > 0 && !self.is_pulling()).then(|| {
+        (len > 0 && !self.paused && matches!(self.phase, Phase::Resting)).then(|| {
             let end = start + len;
             *budget -= len;
             self.phase = Phase::Chunk { end };
@@ -140,28 +179,33 @@ impl Sequence {
         })
     }
 
-    /// Takes its share of a finished step: the next of `samples`, if it decoded.
-    pub(crate) fn complete(&mut self, samples: &mut impl Iterator<Item = Sample>) -> Option<Output> {
-        let tokens = &mut self.request.tokens;
-        let (end, sample) = match self.phase {
+    /// Takes its share of a finished step's `samples`, and says what there is to report.
+    pub(crate) fn complete(&mut self, samples: &mut impl Iterator<Item = Sample>) -> Option<Progress> {
+        let output = |(position, Sample { token, logprob, top })| Output { position, token, logprob, top };
+        let start = self.table.valid();
+        let (end, progress) = match self.phase {
             Phase::Pulling { .. } | Phase::Resting => return None,
             Phase::Chunk { end } => (end, None),
-            Phase::Decode => (tokens.len(), samples.next()),
+            Phase::Score { end } => (end, Some(Progress::Prompt((start + 1..=end).zip(samples).map(output).collect()))),
+            Phase::Decode => {
+                let sample = samples.next()?;
+                self.request.tokens.push(sample.token);
+                self.sampler.count(sample.token);
+                (start + 1, Some(Progress::Token(output((start + 1, sample)))))
+            }
         };
         self.phase = Phase::Resting;
-        self.table.advance(&tokens[..end]);
-        let Sample { token, logprob, top } = sample?;
-        tokens.push(token);
-        self.sampler.count(token);
-        Some(Output { position: end, token, logprob, top })
+        self.table.advance(&self.request.tokens[..end]);
+        progress
     }
 
-    /// Whether the token just sampled ends the sequence. A stop token wins over the length.
+    /// Whether its output has ended. A stop token wins over the length.
     pub(crate) fn finish(&self) -> Option<Finish> {
         let Generate { tokens, prompt_len, params, .. } = &self.request;
-        if params.stop_tokens.contains(&tokens[self.last()]) {
+        let output = &tokens[*prompt_len..];
+        if params.stop_tokens.contains(output.last()?) {
             return Some(Finish::Stop);
         }
-        (tokens.len() - prompt_len >= params.max_tokens).then_some(Finish::Length)
+        (output.len() >= params.max_tokens).then_some(Finish::Length)
     }
 }

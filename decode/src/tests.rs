@@ -5,9 +5,9 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use baton_cache::PagePool;
 use baton_kernels::Adjustment;
-use baton_mesh::{BootId, Finish, Generate, Params, Peer};
-use baton_pages::{CacheDtype, Digest, Fingerprint, ModelId, PageId, Reserved, Token};
-use baton_worker::Capacity;
+use baton_mesh::{BootId, Command, Fill, Finish, Generate, Params, Peer, Prefetch};
+use baton_pages::{CacheDtype, Digest, Fingerprint, ModelId, PageId, Token};
+use baton_worker::{Capacity, Pull, Supply};
 use proptest::prelude::*;
 
 use super::*;
@@ -45,7 +45,7 @@ fn request(tokens: Vec<Token>, max_tokens: usize) -> Generate {
     let params = Params { max_tokens, ..Params::default() };
     let source = Some(Peer { boot: BootId(1), address: ([127, 0, 0, 1], 1).into() });
     let (model, prompt_len, salt) = (fingerprint().model, tokens.len(), String::new());
-    Generate { model, tokens, prompt_len, params, salt, arrival_us: 0, source, source_required: false }
+    Generate { model, tokens, prompt_len, params, salt, arrival_us: 0, source, source_required: false, moved: false }
 }
 
 /// A decode worker, with the test as its device, its source and its router.
@@ -54,6 +54,7 @@ struct World {
     memory: HashMap<(PageId, usize), u64>,
     requests: Vec<Generate>,
     pulls: VecDeque<(JobId, Pull)>,
+    supplies: Vec<Supply>,
     log: Vec<(JobId, Progress)>,
 }
 
@@ -63,13 +64,20 @@ impl World {
             Capacity { pages, vocab: VOCAB, max_model_len: pages * 64, max_num_seqs, max_num_batched_tokens: 100 };
         let decode =
             Decode::new(Context { pages: PagePool::new(pages, true), capacity, fingerprint: fingerprint() }, 128);
-        Self { decode, memory: HashMap::new(), requests: Vec::new(), pulls: VecDeque::new(), log: Vec::new() }
+        Self {
+            decode,
+            memory: HashMap::new(),
+            requests: Vec::new(),
+            pulls: VecDeque::new(),
+            supplies: Vec::new(),
+            log: Vec::new(),
+        }
     }
 
     fn submit(&mut self, request: Generate) {
         let job = self.requests.len() as JobId;
         self.requests.push(Generate { arrival_us: job, ..request });
-        self.decode.handle(Event::Generate(job, self.requests[job as usize].clone()));
+        self.decode.handle(Event::Generate(job, self.requests[job as usize].clone().into()));
     }
 
     /// Writes the rows of `tokens` after reading those before them, and returns them all.
@@ -88,6 +96,7 @@ impl World {
             step.chunks.iter().for_each(|chunk| drop(self.compute(&chunk.pages, chunk.start, &chunk.tokens)));
             let mut sample = |row: &baton_kernels::Decode| {
                 let token = predict(&self.compute(&row.pages, row.position, &[row.token]));
+                let token = row.sampling.adjustments.first().map_or(token, |forced| forced.token);
                 Sample { token, logprob: 0.0, top: Vec::new() }
             };
             let samples = step.decodes.iter().map(&mut sample).collect();
@@ -97,9 +106,10 @@ impl World {
         while let Some(action) = self.decode.poll_action() {
             acted = true;
             match action {
-                Action::Pull(job, pull) => self.pulls.push_back((job, pull)),
+                Action::Pull(job, pull) => self.pulls.push_back((job, *pull)),
                 Action::Reply(job, progress) => self.route(job, progress),
-                Action::Supply(..) => panic!("a decode worker supplies no pages"),
+                Action::Supply(_, supply) => self.supplies.push(supply),
+                Action::SupplyPlanned(..) => panic!("a decode worker computes no pages for others"),
             }
         }
         acted
@@ -112,7 +122,7 @@ impl World {
                 assert_eq!(output.position, request.tokens.len());
                 request.tokens.push(output.token);
             }
-            Progress::Refused(Refusal::Preempted) => self.decode.handle(Event::Generate(job, request.clone())),
+            Progress::Refused(Refusal::Preempted) => self.decode.handle(Event::Generate(job, request.clone().into())),
             _ => {}
         }
         self.log.push((job, progress));
@@ -212,6 +222,74 @@ fn penalties_bias_and_min_tokens_follow_from_the_tokens_alone() {
     let expected = [(1, 2.0, 0.0), (2, 2.0, -0.75), (3, 2.0, 9.0), (9, 1.0, f32::NEG_INFINITY)];
     let adjustments = sampler::Sampler::new(&resumed).next(&resumed, VOCAB).adjustments;
     assert_eq!(adjustments, expected.map(|(token, penalty, bias)| Adjustment { token, penalty, bias }));
+}
+
+#[test]
+fn a_scored_prompt_reports_each_of_its_tokens_once_even_when_it_is_cached() {
+    let mut world = World::new(8, 4);
+    let prompt: Vec<Token> = (0..130).map(|position| position % 7).collect();
+    world.submit(request(prompt.clone(), 1));
+    world.settle();
+    let mut scored = request(prompt.clone(), 2);
+    scored.params.prompt_logprobs = Some(0);
+    world.submit(scored);
+    while world.step() {}
+    let outputs =
+        world.log.iter().flat_map(|(_, progress)| if let Progress::Prompt(all) = progress { &all[..] } else { &[] });
+    let reported: Vec<_> = outputs.map(|output| (output.position, output.token)).collect();
+    assert_eq!(reported, Vec::from_iter(prompt.iter().copied().enumerate().skip(1)));
+    assert_eq!(world.requests[1].tokens, reference(prompt, 2));
+}
+
+#[test]
+fn a_leaving_worker_offers_pauses_and_supplies_only_its_own_tenants_pages() {
+    let mut world = World::new(8, 1);
+    (0..2).for_each(|_| world.submit(request(vec![7; 100], 50)));
+    world.step();
+    world.land(true);
+    world.decode.handle(Event::Drain);
+    (0..3).for_each(|_| assert!(world.step()));
+    world.decode.handle(Event::Command(0, Command::Pause));
+    world.settle();
+    assert_eq!(world.replies(&Progress::Refused(Refusal::Busy)), [1]);
+    assert_eq!([world.replies(&Progress::Leaving), world.replies(&Progress::Paused)], [[0], [0]]);
+    assert_eq!(world.requests[0].tokens.len(), 103);
+
+    for (len, salt) in [(102, ""), (103, ""), (102, "other")] {
+        let (tokens, salt) = (world.requests[0].tokens[..len].to_vec(), salt.into());
+        let fill = Fill { fingerprint: fingerprint(), tokens, skip_pages: 1, salt, arrival_us: 0 };
+        world.decode.handle(Event::Fill(9, fill.into()));
+    }
+    world.decode.handle(Event::Command(0, Command::Resume));
+    world.settle();
+    let [Supply::Pages(pages), Supply::Done { .. }, Supply::Refused(_), Supply::Refused(_)] = &world.supplies[..]
+    else {
+        panic!("{:?}", world.supplies);
+    };
+    assert_eq!(pages.len(), 1);
+    assert_eq!(world.requests[0].tokens, reference(vec![7; 100], 50));
+}
+
+#[test]
+fn a_moved_sequence_copies_what_was_not_prefetched_and_computes_nothing() {
+    let mut world = World::new(8, 4);
+    world.decode.context.pages = PagePool::new(8, false);
+    let so_far = reference(vec![7; 130], 5);
+    let moved = Generate { prompt_len: 130, moved: true, ..request(so_far.clone(), 20) };
+    let (tokens, source) = (so_far[..131].to_vec(), moved.source.unwrap());
+    let prefetch = Prefetch { fingerprint: fingerprint(), tokens, salt: String::new(), source };
+    world.requests.push(moved.clone());
+    world.decode.handle(Event::Prefetch(0, prefetch.into()));
+    world.settle();
+    assert_eq!((world.log.len(), world.decode.load().pages_in_use), (1, 2));
+
+    world.submit(moved);
+    world.step();
+    assert!(matches!(&world.pulls[0], (1, Pull { fill, .. }) if (fill.skip_pages, fill.tokens.len()) == (2, 134)));
+    world.decode.handle(Event::Closed(0));
+    world.settle();
+    assert_eq!(world.requests[1].tokens, reference(vec![7; 130], 20));
+    assert_eq!(world.decode.load(), Load::default());
 }
 
 proptest! {

@@ -14,7 +14,7 @@ pub struct Step {
     pub chunks: Vec<Chunk>,
 }
 
-/// Caches one token of a sequence and samples the next.
+/// Caches one token of a sequence and samples the next. A step may have several of one sequence, at adjacent positions.
 #[derive(Clone, Debug)]
 pub struct Decode {
     pub token: Token,

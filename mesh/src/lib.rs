@@ -19,10 +19,13 @@ mod system;
 mod tls;
 
 pub use directory::Members;
-pub use endpoint::{Endpoint, EndpointConfig};
+pub use endpoint::{Endpoint, EndpointConfig, Path};
 pub use error::{BindError, LinkError};
 pub use member::{BootId, Limits, Member, Peer, Role};
-pub use message::{BytesReceived, Fill, Finish, Generate, Load, Output, Params, Progress, Refusal, Request, Status};
+pub use message::{
+    BytesReceived, Command, Fill, Finish, Generate, Grammar, LinkStatus, Load, Output, Params, Prefetch, Progress,
+    Refusal, Request, Status,
+};
 pub use secret::{Secret, SecretError};
-pub use stream::{MESSAGE_BYTES_MAX, Receiver, Sender, Stream};
+pub use stream::{MESSAGE_BYTES_MAX, Receiver, Sender, Stream, decode};
 pub use system::{now_us, random_u64};

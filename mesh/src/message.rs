@@ -2,6 +2,8 @@
 //!
 //! Messages are CBOR maps: a reader skips fields that it does not know, so a new field needs only a default.
 
+use std::net::SocketAddr;
+
 use baton_pages::{Fingerprint, ModelId, Token};
 use serde::{Deserialize, Serialize};
 
@@ -12,8 +14,14 @@ use crate::{Member, Peer};
 pub enum Request {
     /// Router to decode worker. Answered with [`Progress`] until `Finished` or `Refused`.
     Generate(Generate),
+    /// Router to decode worker. Answered with one [`Progress`]: `Started` once the pages are here, or `Refused`.
+    Prefetch(Prefetch),
     /// Worker to worker. Answered in the fill protocol.
     Fill(Fill),
+    /// Worker to worker. Sets up and proves a transport, in the transfer engine's own messages.
+    Link,
+    /// Operator to worker. Answered with one [`Status`] once the worker has no work left, just before it exits.
+    Drain,
     /// Router to worker. Answered with a [`Load`] at once, and with another soon after each change.
     WatchLoad,
     /// Router to worker. Answered with one [`Status`].
@@ -38,6 +46,43 @@ pub struct Generate {
     pub source: Option<Peer>,
     /// Whether to refuse with [`Refusal::FillFailed`] instead, so that the router can name another source.
     pub source_required: bool,
+    /// `source` is a leaving decode worker that has paused this sequence. All of its pages are then copied, however
+    /// few, and it is admitted at once or refused as [`Refusal::Busy`].
+    #[serde(default)]
+    pub moved: bool,
+}
+
+/// Copies the full pages of a sequence that is still running on `source`, and holds them while the stream is open.
+///
+/// A drain moves a sequence in four steps, of which the client can notice only the last two:
+///
+/// 1. The source says [`Progress::Leaving`], and goes on generating.
+/// 2. The router asks the target to prefetch.
+/// 3. The router sends [`Command::Pause`], and takes the source's tokens up to [`Progress::Paused`].
+/// 4. The router sends the target a [`Generate`] that is `moved`. At its [`Progress::Started`] the router closes the
+///    other two streams. If it fails instead, the router sends [`Command::Resume`].
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Prefetch {
+    pub fingerprint: Fingerprint,
+    /// The prompt and the output so far.
+    pub tokens: Vec<Token>,
+    pub salt: String,
+    pub source: Peer,
+}
+
+/// What a router may say on a [`Generate`] stream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Command {
+    Pause,
+    Resume,
+}
+
+/// What the output must conform to.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Grammar {
+    JsonSchema(String),
+    Regex(String),
+    Lark(String),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -62,6 +107,12 @@ pub struct Params {
     pub logit_bias: Vec<(Token, f32)>,
     /// Alternatives to report with each token.
     pub top_logprobs: usize,
+    /// Asks for [`Progress::Prompt`], with this many alternatives, unless there is output already. The decode worker
+    /// then computes the whole prompt itself.
+    #[serde(default)]
+    pub prompt_logprobs: Option<usize>,
+    #[serde(default)]
+    pub grammar: Option<Grammar>,
 }
 
 /// One greedy token, with nothing adjusted.
@@ -82,6 +133,8 @@ impl Default for Params {
             repetition_penalty: 1.0,
             logit_bias: Vec::new(),
             top_logprobs: 0,
+            prompt_logprobs: None,
+            grammar: None,
         }
     }
 }
@@ -104,7 +157,13 @@ pub enum Progress {
         /// Positions that no worker had to compute.
         cached_tokens: usize,
     },
+    /// The next of the prompt's own tokens, from position 1, with their logprobs. All come before the first `Token`.
+    Prompt(Vec<Output>),
     Token(Output),
+    /// The worker is draining, and this sequence is ready to be moved. If it is not, it finishes here. Sent once.
+    Leaving,
+    /// Answers [`Command::Pause`]: no token follows until [`Command::Resume`], and the pages are held.
+    Paused,
     Finished(Finish),
     Refused(Refusal),
 }
@@ -158,6 +217,9 @@ pub struct Load {
     pub pages_in_use: usize,
     /// Prompt positions that this worker has accepted and not yet computed.
     pub backlog_tokens: usize,
+    /// It takes no new work, and exits once it has none.
+    #[serde(default)]
+    pub draining: bool,
 }
 
 /// A worker's live state. Counters run from its start.
@@ -176,6 +238,17 @@ pub struct Status {
     pub drafts_accepted: u64,
     pub preemptions: u64,
     pub bytes_received: BytesReceived,
+    #[serde(default)]
+    pub links: Vec<LinkStatus>,
+}
+
+/// How this worker gets pages from one source.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LinkStatus {
+    pub peer: SocketAddr,
+    pub transport: String,
+    /// Why it is this transport and not a faster one.
+    pub reason: String,
 }
 
 /// KV payload by transport.

@@ -103,7 +103,7 @@ async fn unknown_fields_are_skipped() {
     let (mut near, mut far) = pair.stream().await;
     let newer = json!({"running": 1, "waiting": 2, "heat": {"gpu": [71]}, "pages_in_use": 3, "backlog_tokens": 4});
     far.sender.send(&newer).await.unwrap();
-    assert_eq!(near.receiver.recv().await, Ok(Load { running: 1, waiting: 2, pages_in_use: 3, backlog_tokens: 4 }));
+    assert_eq!(near.receiver.recv().await, Ok(Load { running: 1, waiting: 2, pages_in_use: 3, backlog_tokens: 4, draining: false }));
 }
 
 #[tokio::test]

@@ -2,7 +2,7 @@
 //!
 //! Fills run oldest first. One is admitted only when the next step has room for it, so that it finds the pages of
 //! those before it in the cache, and only when all of its pages can be reserved, so that it never stalls half way.
-//! Pages are supplied as soon as their rows are final, and cross while later ones are computed.
+//! Pages are supplied with the step that completes them, so each layer crosses while later ones are computed.
 
 use std::collections::VecDeque;
 
@@ -10,7 +10,7 @@ use baton_cache::PageTable;
 use baton_kernels::{Chunk, Sample, Step};
 use baton_mesh::{Fill, Load, Refusal};
 use baton_pages::{Filled, PAGE_TOKENS, PageKey};
-use baton_worker::{Action, Context, Event, JobId, Policy, Queue, Supply};
+use baton_worker::{Action, Context, Event, Policy, Queue, Supply};
 
 pub struct Prefill {
     context: Context,
@@ -18,6 +18,7 @@ pub struct Prefill {
     waiting: Queue<Fill>,
     running: Queue<Running>,
     actions: VecDeque<Action>,
+    draining: bool,
 }
 
 struct Running {
@@ -32,7 +33,7 @@ struct Running {
 
 impl Prefill {
     pub fn new(context: Context) -> Self {
-        Self { context, waiting: Queue::new(), running: Queue::new(), actions: VecDeque::new() }
+        Self { context, waiting: Queue::new(), running: Queue::new(), actions: VecDeque::new(), draining: false }
     }
 
     /// Admits the oldest waiting fill, if its pages can be had.
@@ -47,8 +48,10 @@ impl Prefill {
         let (key @ (_, job), fill) = entry.remove_entry();
         let cached_tokens = table.valid();
         let mut running = Running { supplied: fill.skip_pages, fill, table, cached_tokens, planned: cached_tokens };
-        if running.supply(job, &mut self.actions) {
-            self.running.insert(key, running);
+        self.actions.extend(running.newly_final().map(|pages| Action::Supply(job, Supply::Pages(pages))));
+        match running.done() {
+            Some(done) => self.actions.push_back(Action::Supply(job, done)),
+            None => drop(self.running.insert(key, running)),
         }
         Some(())
     }
@@ -59,35 +62,34 @@ impl Prefill {
 }
 
 impl Running {
-    /// Supplies the pages that have become final, and says whether there are more to compute.
-    fn supply(&mut self, job: JobId, actions: &mut VecDeque<Action>) -> bool {
-        let done = self.table.valid() == self.fill.tokens.len();
-        let ready = if done { self.table.pages().len() } else { self.table.valid() / PAGE_TOKENS };
-        if ready > self.supplied {
-            let pages = self.table.pages()[self.supplied..ready].iter().map(Filled::pin).collect();
-            actions.push_back(Action::Supply(job, Supply::Pages(pages)));
-            self.supplied = ready;
-        }
-        if done {
-            actions.push_back(Action::Supply(job, Supply::Done { cached_tokens: self.cached_tokens }));
-        }
-        !done
+    /// Claims the pages, not supplied yet, that have no row left to compute after `planned`.
+    fn newly_final(&mut self) -> Option<Vec<Filled>> {
+        let last = self.planned == self.fill.tokens.len();
+        let end = if last { self.table.pages().len() } else { self.planned / PAGE_TOKENS };
+        let pages = self.table.pages().get(self.supplied..end).filter(|pages| !pages.is_empty())?;
+        self.supplied = end;
+        Some(pages.iter().map(Filled::pin).collect())
+    }
+
+    fn done(&self) -> Option<Supply> {
+        (self.table.valid() == self.fill.tokens.len()).then_some(Supply::Done { cached_tokens: self.cached_tokens })
     }
 }
 
 impl Policy for Prefill {
     fn handle(&mut self, event: Event) {
         match event {
-            Event::Fill(job, _) if self.waiting.len() >= self.context.capacity.max_num_seqs => {
+            Event::Fill(job, _) if self.draining || self.waiting.len() >= self.context.capacity.max_num_seqs => {
                 self.actions.push_back(Action::Supply(job, Supply::Refused(Refusal::Busy)));
             }
-            Event::Fill(job, fill) => drop(self.waiting.insert((fill.arrival_us, job), fill)),
+            Event::Fill(job, fill) => drop(self.waiting.insert((fill.arrival_us, job), *fill)),
             Event::Closed(closed) => {
                 self.waiting.retain(|&(_, job), _| job != closed);
                 self.running.retain(|&(_, job), _| job != closed);
             }
+            Event::Drain => self.draining = true,
             // These are for decode workers alone.
-            Event::Generate(..) | Event::Pulled(..) => {}
+            Event::Generate(..) | Event::Prefetch(..) | Event::Command(..) | Event::Pulled(..) => {}
         }
     }
 
@@ -97,16 +99,14 @@ impl Policy for Prefill {
             let Some(()) = self.admit() else { break };
         }
         let mut step = Step::default();
-        for Running { fill, table, planned, .. } in self.running.values_mut() {
-            let start = table.valid();
-            *planned = fill.tokens.len().min(start + budget);
-            budget -= *planned - start;
-            if *planned > start {
-                step.chunks.push(Chunk {
-                    tokens: fill.tokens[start..*planned].to_vec(),
-                    start,
-                    pages: table.ids(*planned),
-                });
+        for (&(_, job), running) in &mut self.running {
+            let start = running.table.valid();
+            let end = running.fill.tokens.len().min(start + budget);
+            (running.planned, budget) = (end, budget - (end - start));
+            if end > start {
+                let tokens = running.fill.tokens[start..end].to_vec();
+                step.chunks.push(Chunk { tokens, start, pages: running.table.ids(end) });
+                self.actions.extend(running.newly_final().map(|pages| Action::SupplyPlanned(job, pages)));
             }
         }
         (step.rows() > 0).then_some(step)
@@ -115,7 +115,7 @@ impl Policy for Prefill {
     fn complete(&mut self, _: Vec<Sample>) {
         self.running.retain(|&(_, job), running| {
             running.table.advance(&running.fill.tokens[..running.planned]);
-            running.supply(job, &mut self.actions)
+            running.done().map(|done| self.actions.push_back(Action::Supply(job, done))).is_none()
         });
     }
 
@@ -129,6 +129,7 @@ impl Policy for Prefill {
             waiting: self.waiting.len(),
             pages_in_use: self.context.pages.usage().in_use,
             backlog_tokens: self.backlog() + self.waiting.values().map(|fill| fill.tokens.len()).sum::<usize>(),
+            draining: self.draining,
         }
     }
 }

@@ -2,7 +2,7 @@ use std::iter;
 
 use baton_cache::PagePool;
 use baton_pages::{CacheDtype, Digest, Fingerprint, ModelId, Token};
-use baton_worker::Capacity;
+use baton_worker::{Capacity, JobId};
 
 use super::*;
 
@@ -19,12 +19,14 @@ fn prefill(pages: usize, max_num_batched_tokens: usize) -> Prefill {
 /// Asks for `len` copies of `token`. The job's id is also its time of arrival.
 fn ask(prefill: &mut Prefill, job: JobId, token: Token, len: usize, skip_pages: usize) {
     let (fingerprint, tokens) = (prefill.context.fingerprint, vec![token; len]);
-    prefill.handle(Event::Fill(job, Fill { fingerprint, tokens, skip_pages, salt: String::new(), arrival_us: job }));
+    let fill = Fill { fingerprint, tokens, skip_pages, salt: String::new(), arrival_us: job };
+    prefill.handle(Event::Fill(job, fill.into()));
 }
 
 fn describe(action: &Action) -> String {
     match action {
-        Action::Supply(job, Supply::Pages(pages)) => format!("{job}: {} pages", pages.len()),
+        Action::SupplyPlanned(job, pages) => format!("{job}: {} pages", pages.len()),
+        Action::Supply(job, Supply::Pages(pages)) => format!("{job}: {} cached pages", pages.len()),
         Action::Supply(job, last) => format!("{job}: {last:?}"),
         other => panic!("{other:?}"),
     }
@@ -49,7 +51,7 @@ fn run(prefill: &mut Prefill) -> (Vec<String>, Vec<Action>) {
 }
 
 #[test]
-fn a_page_is_supplied_as_soon_as_its_rows_are_final() {
+fn a_page_is_supplied_with_the_step_that_completes_it() {
     let mut prefill = prefill(8, 100);
     ask(&mut prefill, 1, 7, 210, 0);
     let expected =
@@ -72,7 +74,7 @@ fn a_cached_prefix_is_not_computed_and_skipped_pages_are_not_supplied() {
     ask(&mut prefill, 1, 7, 200, 0);
     run(&mut prefill);
     ask(&mut prefill, 2, 7, 192, 1);
-    assert_eq!(run(&mut prefill).0, ["2: 2 pages", "2: Done { cached_tokens: 192 }"]);
+    assert_eq!(run(&mut prefill).0, ["2: 2 cached pages", "2: Done { cached_tokens: 192 }"]);
 }
 
 #[test]
@@ -82,9 +84,19 @@ fn a_fill_waits_whole_until_a_transfer_lets_go_of_its_pages() {
     ask(&mut prefill, 2, 8, 100, 0);
     let (log, in_transfer) = run(&mut prefill);
     assert_eq!(log, ["0..150", "1: 3 pages", "1: Done { cached_tokens: 0 }"]);
-    assert_eq!(prefill.load(), Load { running: 0, waiting: 1, pages_in_use: 3, backlog_tokens: 100 });
+    assert_eq!(prefill.load(), Load { running: 0, waiting: 1, pages_in_use: 3, backlog_tokens: 100, draining: false });
     drop(in_transfer);
     assert_eq!(run(&mut prefill).0[0], "0..100");
+}
+
+#[test]
+fn a_draining_worker_finishes_its_fills_and_takes_no_more() {
+    let mut prefill = prefill(8, 512);
+    ask(&mut prefill, 1, 7, 10, 0);
+    prefill.handle(Event::Drain);
+    ask(&mut prefill, 2, 7, 10, 0);
+    assert_eq!(run(&mut prefill).0, ["0..10", "2: Refused(Busy)", "1: 1 pages", "1: Done { cached_tokens: 0 }"]);
+    assert_eq!(prefill.load(), Load { draining: true, ..Load::default() });
 }
 
 #[test]

@@ -42,6 +42,8 @@ impl Job {
 
 /// A token, the end, or both.
 pub(crate) struct Step {
+    /// In the first step, if `prompt_logprobs` was asked for: the prompt's tokens from position 1. Otherwise empty.
+    pub(crate) prompt: Vec<Output>,
     pub(crate) output: Option<Output>,
     pub(crate) finish: Option<Finish>,
     /// Prompt tokens that no worker had to compute.
@@ -69,6 +71,7 @@ pub(crate) fn spawn(job: Job, seat: Seat, endpoint: Endpoint) -> Steps {
         endpoint,
         reader: reader.clone(),
         generated: Vec::new(),
+        scored: Vec::new(),
         model: None,
         cached_tokens: None,
         blamed: Vec::new(),
@@ -92,6 +95,7 @@ struct Sequence {
     endpoint: Endpoint,
     reader: mpsc::Sender<Result<Step, Failure>>,
     generated: Vec<Token>,
+    scored: Vec<Output>,
     model: Option<ModelId>,
     /// As the first worker to start it counted them.
     cached_tokens: Option<usize>,
@@ -138,10 +142,17 @@ impl Sequence {
                     let finish = self.accept(&output, max_tokens)?;
                     (Some(output), finish)
                 }
+                Progress::Prompt(outputs) => {
+                    let next = self.scored.len() + 1;
+                    self.scored.extend(outputs.into_iter().filter(|output| output.position >= next));
+                    continue;
+                }
+                Progress::Leaving | Progress::Paused => continue,
                 Progress::Finished(finish) => (None, Some(finish)),
                 Progress::Refused(refusal) => return Err(Setback::Refused(refusal)),
             };
-            let step = Step { output, finish, cached_tokens: self.cached_tokens.unwrap_or(0) };
+            let prompt = std::mem::take(&mut self.scored);
+            let step = Step { prompt, output, finish, cached_tokens: self.cached_tokens.unwrap_or(0) };
             if self.reader.send(Ok(step)).await.is_err() || finish.is_some() {
                 return Ok(());
             }
@@ -160,6 +171,7 @@ impl Sequence {
             arrival_us: self.seat.arrival_us(),
             source: assignment.source,
             source_required: assignment.source_required,
+            moved: false,
         }
     }
 

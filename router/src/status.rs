@@ -29,6 +29,7 @@ pub struct WorkerStatus {
     #[serde(flatten)]
     pub status: Status,
     pub address: SocketAddr,
+    pub boot: baton_mesh::BootId,
     pub max_model_len: usize,
     pub fingerprint: Fingerprint,
     pub mismatch: Vec<Mismatch>,
@@ -73,6 +74,7 @@ pub(crate) async fn gather(endpoint: &Endpoint, identity: Identity, members: &[M
         },
         status: answer.unwrap_or_default(),
         address: member.peer.address,
+        boot: member.peer.boot,
         max_model_len: member.limits.max_model_len,
         fingerprint: member.fingerprint,
         mismatch: mismatches(&member.fingerprint, identity, members),

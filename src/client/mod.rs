@@ -1,19 +1,26 @@
 //! The commands that talk to a running router.
 
 mod chat;
+mod drain;
 mod status;
 
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail};
+use baton_mesh::{Endpoint, EndpointConfig, Peer, Secret};
+use baton_router::MeshStatus;
 use clap::Args;
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 use ureq::http::Response;
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body, RequestBuilder};
 
 pub(crate) use chat::{ChatFlags, chat};
+pub(crate) use drain::{DrainFlags, drain};
 pub(crate) use status::{StatusFlags, status};
 
 /// For connecting, and for the whole of any request but a generation.
@@ -22,13 +29,34 @@ const PATIENCE: Duration = Duration::from_secs(10);
 const TOKEN_PATIENCE: Duration = Duration::from_secs(600);
 
 #[derive(Args)]
-struct ClientFlags {
+pub(crate) struct ClientFlags {
     /// The router
     #[arg(long, default_value = "http://127.0.0.1:8000")]
     url: String,
     /// The router's API key, if it has one
     #[arg(long, value_name = "KEY")]
     api_key: Option<String>,
+}
+
+/// For the commands that talk to a worker itself.
+#[derive(Args)]
+pub(crate) struct SecretFlags {
+    /// The mesh secret [default: the one in the user's config folder]
+    #[arg(long, value_name = "PATH")]
+    secret_file: Option<PathBuf>,
+}
+
+impl SecretFlags {
+    /// An endpoint from which `peer` can be reached.
+    pub(crate) fn dial(&self, peer: Peer) -> Result<Endpoint> {
+        let secret = self.secret_file.as_deref().map_or_else(Secret::of_user, Secret::read)?;
+        // Connecting a UDP socket sends nothing, but has the system choose the address that routes to the peer.
+        let any: IpAddr =
+            if peer.address.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+        let route = UdpSocket::bind((any, 0)).and_then(|socket| socket.connect(peer.address).and(socket.local_addr()));
+        let bind = (route.with_context(|| format!("there is no route to {}", peer.address))?.ip(), 0).into();
+        Ok(Endpoint::bind(EndpointConfig { bind, advertise: None, secret, peer_timeout: PATIENCE })?)
+    }
 }
 
 #[derive(Clone)]
@@ -39,7 +67,7 @@ pub(crate) struct Client {
 }
 
 impl ClientFlags {
-    fn client(self) -> Client {
+    pub(crate) fn client(self) -> Client {
         Client::new(&self.url, self.api_key)
     }
 }
@@ -68,6 +96,21 @@ impl Client {
     pub(crate) fn get(&self, path: &str) -> Result<Body> {
         let request = self.authorised(self.agent.get(format!("{}{path}", self.url)));
         self.body(request.config().timeout_global(Some(PATIENCE)).build().call())
+    }
+
+    fn status<T: DeserializeOwned>(&self) -> Result<T> {
+        let reply = self.get("/status")?.read_to_vec()?;
+        serde_json::from_slice(&reply).with_context(|| format!("what answers at {} is not a Baton router", self.url))
+    }
+
+    /// Looks a worker up by its id.
+    pub(crate) fn find(&self, id: &str) -> Result<Peer> {
+        let MeshStatus { workers } = self.status()?;
+        let ids: Vec<&str> = workers.iter().map(|worker| worker.id.as_str()).collect();
+        match workers.iter().find(|worker| worker.id == id) {
+            Some(worker) => Ok(Peer { boot: worker.boot, address: worker.address }),
+            None => bail!("there is no worker {id:?}; the router has [{}]", printable(&ids.join(", "))),
+        }
     }
 
     fn post(&self, path: &str, body: &Value) -> Result<Body> {

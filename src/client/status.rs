@@ -2,9 +2,9 @@
 
 use std::io::{self, Write};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use baton_engine::Bytes;
-use baton_mesh::{BytesReceived, Status};
+use baton_mesh::{BytesReceived, LinkStatus, Status};
 use baton_router::{MeshStatus, Mismatch, WorkerStatus};
 use clap::Args;
 use serde_json::Value;
@@ -35,9 +35,8 @@ pub(crate) struct StatusFlags {
 }
 
 pub(crate) fn status(StatusFlags { json, client }: StatusFlags) -> Result<()> {
-    const NOT_OURS: &str = "what answers at --url is not a Baton router";
-    let reply: Value = serde_json::from_slice(&client.client().get("/status")?.read_to_vec()?).context(NOT_OURS)?;
-    let text = if json { format!("{reply:#}\n") } else { report(&serde_json::from_value(reply).context(NOT_OURS)?) };
+    let client = client.client();
+    let text = if json { format!("{:#}\n", client.status::<Value>()?) } else { report(&client.status()?) };
     Ok(io::stdout().write_all(text.as_bytes())?)
 }
 
@@ -54,6 +53,10 @@ fn report(MeshStatus { workers }: &MeshStatus) -> String {
         text.extend([cells.join("  ").trim_end(), "\n"]);
     }
     for worker in workers {
+        for LinkStatus { peer, transport, reason } in &worker.status.links {
+            let source = workers.iter().find(|other| other.address == *peer).map_or(peer.to_string(), |w| w.id.clone());
+            text += &format!("{} gets pages from {source} by {transport}: {reason}\n", worker.id);
+        }
         for Mismatch { with, fields } in &worker.mismatch {
             text += &format!("{} does not pair with {with}: they differ in {}\n", worker.id, fields.join(", "));
         }

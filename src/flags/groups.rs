@@ -9,6 +9,7 @@ use baton_checkpoint::{Checkpoint, LoadFormat, Spec};
 use baton_engine::{DeviceChoice, Settings};
 use baton_mesh::{Endpoint, EndpointConfig, Secret};
 use baton_pages::CacheDtype;
+use baton_transfer::Transport;
 use clap::Args;
 
 use super::values::{self, count};
@@ -107,9 +108,6 @@ pub(crate) struct MeshFlags {
     /// The secret that peers prove to each other. Required beyond loopback [default: one in the user's config folder]
     #[arg(long, value_name = "PATH")]
     secret_file: Option<PathBuf>,
-    /// How KV pages travel
-    #[arg(long, default_value = "auto", value_parser = ["auto", "quic"])]
-    transport: String,
     /// A peer that is silent for this long is taken for dead
     #[arg(long, default_value = "2s", value_name = "TIME", value_parser = values::duration(0.1))]
     peer_timeout: Duration,
@@ -131,5 +129,30 @@ impl MeshFlags {
         };
         let Self { mesh_bind: bind, advertise_address: advertise, peer_timeout, .. } = *self;
         Ok(Endpoint::bind(EndpointConfig { bind, advertise, secret, peer_timeout })?)
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Transfer")]
+pub(crate) struct TransferFlags {
+    /// How KV pages travel. auto takes the fastest that both ends prove; a named one never falls back
+    #[arg(long, default_value = "auto", value_parser = ["auto", "quic", "rdma", "local"])]
+    transport: String,
+    /// The RDMA devices to use [default: those nearest the GPU]
+    #[arg(long, alias = "disaggregation-ib-device", value_name = "NAME[,NAME]")]
+    rdma_device: Option<String>,
+    /// The RDMA GID to use [default: a routable one]
+    #[arg(long, value_name = "N")]
+    rdma_gid_index: Option<u8>,
+}
+
+impl TransferFlags {
+    pub(crate) fn config(&self) -> baton_transfer::Config {
+        let named = |transport: &Transport| transport.to_string() == self.transport;
+        baton_transfer::Config {
+            transport: [Transport::Quic, Transport::Rdma, Transport::Local].into_iter().find(named),
+            rdma_device: self.rdma_device.clone(),
+            rdma_gid_index: self.rdma_gid_index,
+        }
     }
 }

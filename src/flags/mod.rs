@@ -1,18 +1,19 @@
 //! The command line. Flags take vLLM's names, with SGLang's as aliases.
 
+mod api;
 mod groups;
 mod values;
 
-use baton_router::WithoutPrefill;
 use clap::builder::BoolishValueParser;
 use clap::{Arg, ArgAction, Args, CommandFactory, Parser, Subcommand};
 use tracing::level_filters::LevelFilter;
 
-pub(crate) use groups::{EngineFlags, MeshFlags, ModelFlags};
+use api::ApiFlags;
+pub(crate) use groups::{EngineFlags, MeshFlags, ModelFlags, TransferFlags};
 pub(crate) use values::count;
 
 use crate::bench::Bench;
-use crate::client::{ChatFlags, StatusFlags};
+use crate::client::{ChatFlags, DrainFlags, StatusFlags};
 
 /// A disaggregated LLM serving mesh. Start with `baton up`.
 #[derive(Parser)]
@@ -42,6 +43,8 @@ pub(crate) enum Command {
     Chat(ChatFlags),
     /// Show the live state of every worker
     Status(StatusFlags),
+    /// Move a worker's streams to others, and let it exit
+    Drain(DrainFlags),
     /// Fetch a model into the cache, and print its folder
     Download(ModelFlags),
     /// Measure speed
@@ -69,6 +72,8 @@ pub(crate) struct Up {
     pub decoding: DecodeFlags,
     #[command(flatten)]
     pub mesh: MeshFlags,
+    #[command(flatten)]
+    pub transfer: TransferFlags,
 }
 
 #[derive(Args)]
@@ -106,6 +111,8 @@ pub(crate) struct Worker {
     pub cache: CacheFlags,
     #[command(flatten)]
     pub mesh: MeshFlags,
+    #[command(flatten)]
+    pub transfer: TransferFlags,
 }
 
 #[derive(Args)]
@@ -114,26 +121,6 @@ pub(crate) struct Decode {
     pub worker: Worker,
     #[command(flatten)]
     pub decoding: DecodeFlags,
-}
-
-#[derive(Args)]
-#[command(next_help_heading = "API")]
-pub(crate) struct ApiFlags {
-    /// The address to serve on
-    #[arg(long, default_value = "127.0.0.1")]
-    pub host: String,
-    /// The port to serve on
-    #[arg(long, default_value_t = 8000)]
-    pub port: u16,
-    /// The model's name in the API [default: --model as typed]
-    #[arg(long, value_name = "NAME")]
-    pub served_model_name: Option<String>,
-    /// Require this bearer token on every route but /health and /ready
-    #[arg(long, value_name = "KEY")]
-    pub api_key: Option<String>,
-    /// While no prefill worker is alive: compute prompts on decode workers, or wait
-    #[arg(long, default_value = "local", value_name = "POLICY", value_parser = values::without_prefill())]
-    pub without_prefill: WithoutPrefill,
 }
 
 #[derive(Args)]

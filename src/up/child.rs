@@ -97,6 +97,10 @@ impl Child {
             .map_or_else(|| format!("the {role} process ended ({status})"), |why| format!("{role}: {why}"))
     }
 
+    pub(super) fn exited_cleanly(&mut self) -> bool {
+        self.process.try_wait().is_ok_and(|status| status.is_some_and(|status| status.success()))
+    }
+
     async fn next_line(&mut self) -> Option<String> {
         let line = self.output.next_line().await.ok()??;
         match &mut self.last_words {

@@ -1,10 +1,11 @@
 //! `baton up`: a router and its workers as child processes.
 //!
 //! Whatever can be known to fail is checked here first, so that it is said once and before any download. Until the
-//! mesh is ready, a child's death is an error. After that, workers are started again.
+//! mesh is ready, a child's death is an error. After that, a worker that dies is started again.
 
 mod child;
 
+use std::future::pending;
 use std::io::{self, Write};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::{Duration, Instant};
@@ -106,6 +107,10 @@ async fn keep_alive(worker: &mut Child) -> Result<()> {
     loop {
         let started = Instant::now();
         let death = worker.died().await;
+        if worker.exited_cleanly() {
+            // It was drained on purpose.
+            return pending().await;
+        }
         if started.elapsed() > RESTART_DELAY_MAX {
             delay = Duration::ZERO;
         }

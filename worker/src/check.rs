@@ -1,8 +1,8 @@
 //! Refuses at once what can never be served here. Routers check the same, but workers have the last word.
 
 use baton_kernels::MAX_TOP_LOGPROBS;
-use baton_mesh::{Fill, Generate, Refusal};
-use baton_pages::{Token, pages_for};
+use baton_mesh::{Fill, Generate, Prefetch, Refusal};
+use baton_pages::{Fingerprint, Token, pages_for};
 
 use crate::Context;
 
@@ -16,7 +16,7 @@ pub(crate) fn generate(context: &Context, request: &Generate) -> Result<(), Refu
     require(*prompt_len > 0 && (*prompt_len..end).contains(&tokens.len()), "there is no prompt, or nothing to add")?;
     let biased = params.logit_bias.iter().map(|(token, _)| token);
     in_vocabulary(context, tokens.iter().chain(biased))?;
-    require(params.top_logprobs <= MAX_TOP_LOGPROBS, "too many top logprobs")?;
+    require(params.top_logprobs.max(params.prompt_logprobs.unwrap_or(0)) <= MAX_TOP_LOGPROBS, "too many top logprobs")?;
 
     let shares = [params.top_p, params.min_p].iter().all(|share| (0.0..=1.0).contains(share));
     let numbers = [params.temperature, params.presence_penalty, params.frequency_penalty, params.repetition_penalty];
@@ -28,12 +28,20 @@ pub(crate) fn generate(context: &Context, request: &Generate) -> Result<(), Refu
 }
 
 pub(crate) fn fill(context: &Context, request: &Fill) -> Result<(), Refusal> {
-    if let fields @ [_, ..] = &context.fingerprint.differences(&request.fingerprint)[..] {
+    require(request.skip_pages < pages_for(request.tokens.len()), "the fill has no pages")?;
+    pages_of(context, &request.fingerprint, &request.tokens)
+}
+
+pub(crate) fn prefetch(context: &Context, request: &Prefetch) -> Result<(), Refusal> {
+    pages_of(context, &request.fingerprint, &request.tokens)
+}
+
+fn pages_of(context: &Context, fingerprint: &Fingerprint, tokens: &[Token]) -> Result<(), Refusal> {
+    if let fields @ [_, ..] = &context.fingerprint.differences(fingerprint)[..] {
         return Err(Refusal::Mismatch(format!("the fingerprints differ in {}", fields.join(", "))));
     }
-    fits(context, request.tokens.len())?;
-    require(request.skip_pages < pages_for(request.tokens.len()), "the fill has no pages")?;
-    in_vocabulary(context, &request.tokens)
+    fits(context, tokens.len())?;
+    in_vocabulary(context, tokens)
 }
 
 fn fits(context: &Context, len: usize) -> Result<(), Refusal> {

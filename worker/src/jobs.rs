@@ -1,19 +1,24 @@
 //! One task for each stream that a peer opens.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_mesh::{Fill, Generate, LinkError, Progress, Refusal, Request, Role, Sender, Stream};
+use baton_mesh::{Fill, LinkError, Progress, Refusal, Request, Role, Stream};
 use baton_pages::pages_for;
 use baton_transfer::Supply;
+use futures_util::future::{FusedFuture, FutureExt};
 use tokio::sync::mpsc;
+use tokio::time::timeout;
 
-use crate::state::State;
+use crate::state::{Stage, State};
 use crate::step_loop::{Message, Order};
 use crate::{Event, JobId, Pull, check};
 
 /// Replies that may wait for a reader, beyond the stream's own window, before the sequence is given up.
 const UNREAD_REPLIES_MAX: usize = 256;
+/// How long a job that has ended waits to hear that its last message arrived, in case the worker is about to exit.
+pub(crate) const DELIVERY_PATIENCE: Duration = Duration::from_secs(1);
 /// Load is reported at most this often.
 const LOAD_INTERVAL: Duration = Duration::from_millis(5);
 
@@ -32,26 +37,50 @@ struct Job {
 }
 
 impl Job {
-    async fn serve(self, request: Request, Stream { sender, receiver: _held_open }: Stream) {
-        match request {
-            Request::Generate(request) => self.until_closed(sender.closed(), self.generate(request, sender)).await,
-            Request::Fill(request) => self.until_closed(sender.closed(), self.fill(request, sender)).await,
-            Request::WatchLoad => tokio::select! {
-                () = sender.closed() => {}
-                _ = self.report_load(sender) => {}
-            },
-            Request::Status => drop(self.report_status(sender).await),
-            Request::Join(_) => tracing::warn!("a worker tried to join through this worker: --join takes a router"),
-        }
-    }
-
-    /// Runs `work` until the peer loses interest, and tells the step loop once it has let go of its pages.
-    async fn until_closed(&self, closed: impl Future<Output = ()>, work: impl Future) {
+    async fn serve(self, request: Request, stream: Stream) {
+        let (id, context, mut closed) = (self.id, &self.state.context, pin!(stream.sender.closed().fuse()));
+        let _delivering =
+            (!matches!(request, Request::WatchLoad | Request::Link)).then(|| self.state.deliveries.subscribe());
+        let has_pages = matches!(request, Request::Generate(_) | Request::Prefetch(_) | Request::Fill(_));
+        let work = async {
+            match request {
+                Request::Generate(request) => {
+                    let checked = check::generate(context, &request).map(|()| Event::Generate(id, request.into()));
+                    self.sequence(checked, stream).await
+                }
+                Request::Prefetch(request) => {
+                    let checked = check::prefetch(context, &request).map(|()| Event::Prefetch(id, request.into()));
+                    self.sequence(checked, stream).await
+                }
+                Request::Fill(request) => self.fill(request, stream).await,
+                Request::Link => {
+                    self.state.transfer.serve_link(stream).await;
+                    Ok(())
+                }
+                Request::WatchLoad => self.report_load(stream).await,
+                Request::Status => self.report_status(stream).await,
+                Request::Drain => {
+                    self.state.advance(Stage::Draining);
+                    self.state.reached(Stage::Drained).await;
+                    self.report_status(stream).await
+                }
+                Request::Join(_) => {
+                    tracing::warn!("a worker tried to join through this worker: --join takes a router's address");
+                    Ok(())
+                }
+            }
+        };
+        // A link's error is the peer's to report. Either way the work is dropped here, with the pages that it held.
         tokio::select! {
-            () = closed => {}
+            () = &mut closed => {}
             _ = work => {}
         }
-        self.post(Message::Event(Event::Closed(self.id))).await;
+        if has_pages {
+            self.post(Message::Event(Event::Closed(id))).await;
+        }
+        if !closed.is_terminated() {
+            drop(timeout(DELIVERY_PATIENCE, closed).await);
+        }
     }
 
     /// If the loop has stopped, the message is dropped, and with it the channel that the job would wait on.
@@ -59,52 +88,54 @@ impl Job {
         drop(self.inbox.send(message).await);
     }
 
-    fn require_role(&self, role: Role) -> Result<(), Refusal> {
-        if self.state.role == role { Ok(()) } else { Err(Refusal::Mismatch(format!("this is not a {role} worker"))) }
-    }
-
-    async fn generate(&self, request: Generate, mut sender: Sender) -> Result<(), LinkError> {
+    /// Passes the router's commands to the step loop, and carries out the loop's orders.
+    async fn sequence(&self, request: Result<Event, Refusal>, stream: Stream) -> Result<(), LinkError> {
+        let Stream { mut sender, mut receiver } = stream;
         let (to_task, mut orders) = mpsc::channel(UNREAD_REPLIES_MAX);
-        match self.require_role(Role::Decode).and_then(|()| check::generate(&self.state.context, &request)) {
-            Ok(()) => self.post(Message::Generate(self.id, request, to_task)).await,
+        let wrong_role = || Err(Refusal::Mismatch("this is not a decode worker".into()));
+        match if self.state.role == Role::Decode { request } else { wrong_role() } {
+            Ok(event) => self.post(Message::Sequence(self.id, event, to_task)).await,
             Err(refusal) => drop(to_task.try_send(Order::Reply(Progress::Refused(refusal)))),
         }
-        while let Some(order) = orders.recv().await {
-            match order {
-                Order::Pull(pull) => self.pull(*pull).await,
-                Order::Reply(last @ (Progress::Finished(_) | Progress::Refused(_))) => {
-                    return sender.send(&last).await.map(|()| sender.finish());
-                }
-                Order::Reply(progress) => sender.send(&progress).await?,
+        loop {
+            tokio::select! {
+                command = receiver.recv() => self.post(Message::Event(Event::Command(self.id, command?))).await,
+                order = orders.recv() => match order {
+                    None => return Ok(()),
+                    Some(Order::Pull(pull)) => self.pull(*pull).await,
+                    Some(Order::Reply(last @ (Progress::Finished(_) | Progress::Refused(_)))) => {
+                        return sender.send(&last).await.map(|()| sender.finish());
+                    }
+                    Some(Order::Reply(progress)) => sender.send(&progress).await?,
+                },
             }
         }
-        Ok(())
     }
 
     async fn pull(&self, Pull { source, fill, pages }: Pull) {
-        let State { endpoint, pool, counters, .. } = &*self.state;
-        let result = baton_transfer::pull(endpoint, source, fill, &**pool, pages, &counters.quic_bytes).await;
+        let result = self.state.transfer.pull(source, fill, pages).await;
         if let Err(failed) = &result {
             tracing::warn!("a fill from {} failed: {}", source.address, failed.error);
         }
         self.post(Message::Event(Event::Pulled(self.id, result))).await;
     }
 
-    async fn fill(&self, request: Fill, sender: Sender) {
+    async fn fill(&self, request: Fill, stream: Stream) -> Result<(), LinkError> {
         // Room for every page on its own and a last word, so that the step loop never has to wait.
         let (to_task, supplies) = mpsc::channel(pages_for(request.tokens.len()) + 1);
-        match self.require_role(Role::Prefill).and_then(|()| check::fill(&self.state.context, &request)) {
-            Ok(()) => self.post(Message::Fill(self.id, request.clone(), to_task)).await,
+        match check::fill(&self.state.context, &request) {
+            Ok(()) => self.post(Message::Fill(self.id, Event::Fill(self.id, request.clone().into()), to_task)).await,
             Err(refusal) => drop(to_task.try_send(Supply::Refused(refusal))),
         }
-        match baton_transfer::serve(sender, &request, &*self.state.pool, supplies).await {
+        match self.state.transfer.serve(stream, &request, supplies).await {
             // A receiver hangs up whenever its client does.
             Ok(()) | Err(baton_transfer::Error::Link(_)) => {}
             Err(error) => tracing::warn!("a fill could not be served: {error}"),
         }
+        Ok(())
     }
 
-    async fn report_load(&self, mut sender: Sender) -> Result<(), LinkError> {
+    async fn report_load(&self, Stream { mut sender, receiver: _open }: Stream) -> Result<(), LinkError> {
         let mut loads = self.state.load.subscribe();
         loads.mark_changed();
         while loads.changed().await.is_ok() {
@@ -115,7 +146,7 @@ impl Job {
         Ok(())
     }
 
-    async fn report_status(&self, mut sender: Sender) -> Result<(), LinkError> {
+    async fn report_status(&self, Stream { mut sender, .. }: Stream) -> Result<(), LinkError> {
         sender.send(&self.state.status()).await.map(|()| sender.finish())
     }
 }

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use baton_cache::PagePool;
 use baton_engine::Capacity;
 use baton_kernels::{Sample, Step};
-use baton_mesh::{Fill, Generate, Load, Peer, Progress};
-use baton_pages::{Fingerprint, Reserved};
+use baton_mesh::{Command, Fill, Generate, Load, Peer, Prefetch, Progress};
+use baton_pages::{Filled, Fingerprint, Reserved};
 use baton_transfer::{Failed, Received, Supply};
 
 /// Names one stream's request inside one worker.
@@ -26,8 +26,12 @@ pub struct Context {
 /// Requests have been checked: they are for this role and this model, and can fit the pool.
 #[derive(Debug)]
 pub enum Event {
-    Generate(JobId, Generate),
-    Fill(JobId, Fill),
+    Generate(JobId, Box<Generate>),
+    Prefetch(JobId, Box<Prefetch>),
+    Fill(JobId, Box<Fill>),
+    Command(JobId, Command),
+    /// Take no new work, and be rid of the rest as soon as that loses nothing.
+    Drain,
     /// The outcome of [`Action::Pull`].
     Pulled(JobId, Result<Received, Failed>),
     /// The job's stream has ended, for whatever reason, and whatever pages its task held are back in the pool.
@@ -37,8 +41,10 @@ pub enum Event {
 #[derive(Debug)]
 pub enum Action {
     Reply(JobId, Progress),
-    Pull(JobId, Pull),
+    Pull(JobId, Box<Pull>),
     Supply(JobId, Supply),
+    /// Supplies pages that the step just planned will complete, so that each layer can leave as soon as it is done.
+    SupplyPlanned(JobId, Vec<Filled>),
 }
 
 /// Asks `source` to fill `pages`.

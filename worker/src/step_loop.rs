@@ -5,17 +5,18 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use baton_engine::{Engine, Error};
-use baton_mesh::{Fill, Generate, Progress, Refusal};
+use baton_mesh::{Progress, Refusal};
 use baton_transfer::Supply;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 
 use crate::state::State;
 use crate::{Action, Event, JobId, Policy, Pull};
 
 /// What the streams' tasks send to the loop.
 pub(crate) enum Message {
-    Generate(JobId, Generate, mpsc::Sender<Order>),
-    Fill(JobId, Fill, mpsc::Sender<Supply>),
+    /// A job's first event, and where its actions go.
+    Sequence(JobId, Event, mpsc::Sender<Order>),
+    Fill(JobId, Event, mpsc::Sender<Supply>),
     Event(Event),
     Stop,
 }
@@ -32,11 +33,20 @@ pub(crate) struct StepLoop {
     state: Arc<State>,
     sequences: HashMap<JobId, mpsc::Sender<Order>>,
     fills: HashMap<JobId, mpsc::Sender<Supply>>,
+    /// How many layers of the planned step have their rows in the pool.
+    layers_done: watch::Sender<usize>,
 }
 
 impl StepLoop {
     pub(crate) fn new(engine: Engine, policy: Box<dyn Policy>, state: Arc<State>) -> Self {
-        Self { engine, policy, state, sequences: HashMap::new(), fills: HashMap::new() }
+        Self {
+            engine,
+            policy,
+            state,
+            sequences: HashMap::new(),
+            fills: HashMap::new(),
+            layers_done: watch::Sender::new(0),
+        }
     }
 
     /// Runs until it is stopped or the device fails.
@@ -46,13 +56,13 @@ impl StepLoop {
             // Only what is there now, so that a flood of requests cannot keep the next step from starting.
             for _ in 0..inbox.len().max(idle.into()) {
                 match inbox.blocking_recv() {
-                    Some(Message::Generate(job, request, orders)) => {
+                    Some(Message::Sequence(job, event, orders)) => {
                         self.sequences.insert(job, orders);
-                        self.handle(Event::Generate(job, request));
+                        self.handle(event);
                     }
-                    Some(Message::Fill(job, request, supplies)) => {
+                    Some(Message::Fill(job, event, supplies)) => {
                         self.fills.insert(job, supplies);
-                        self.handle(Event::Fill(job, request));
+                        self.handle(event);
                     }
                     Some(Message::Event(event)) => self.handle(event),
                     Some(Message::Stop) | None => return Ok(()),
@@ -62,7 +72,9 @@ impl StepLoop {
             self.dispatch();
             idle = step.is_none();
             if let Some(step) = step {
+                let layers_done = std::mem::take(&mut self.layers_done);
                 let samples = self.state.watch_step(|| self.engine.step(&step))?;
+                layers_done.send_replace(usize::MAX);
                 self.state.counters.tokens_generated.fetch_add(samples.len() as u64, Relaxed);
                 self.state.counters.tokens_prefilled.fetch_add((step.rows() - samples.len()) as u64, Relaxed);
                 self.policy.complete(samples);
@@ -85,12 +97,19 @@ impl StepLoop {
         while let Some(action) = self.policy.poll_action() {
             match action {
                 Action::Reply(job, progress) => self.order(job, Order::Reply(progress)),
-                Action::Pull(job, pull) => self.order(job, Order::Pull(Box::new(pull))),
-                Action::Supply(job, supply) => drop(self.fills.get(&job).map(|task| task.try_send(supply))),
+                Action::Pull(job, pull) => self.order(job, Order::Pull(pull)),
+                Action::Supply(job, supply) => self.supply(job, supply),
+                Action::SupplyPlanned(job, pages) => {
+                    self.supply(job, Supply::Computing(pages, self.layers_done.subscribe()));
+                }
             }
         }
         let load = self.policy.load();
         self.state.load.send_if_modified(|published| std::mem::replace(published, load) != load);
+    }
+
+    fn supply(&self, job: JobId, supply: Supply) {
+        drop(self.fills.get(&job).map(|task| task.try_send(supply)));
     }
 
     fn order(&mut self, job: JobId, order: Order) {

@@ -141,6 +141,8 @@ fn params(fields: &Fields, model: &Model) -> Result<Params, ApiError> {
         repetition_penalty: repetition_penalty.or(defaults.repetition_penalty).unwrap_or(1.0),
         logit_bias: logit_bias(fields, model.vocab_size)?,
         top_logprobs: 0,
+        prompt_logprobs: None,
+        grammar: None,
     })
 }
 

@@ -90,6 +90,7 @@ fn every_option_reaches_the_worker() {
         repetition_penalty: 1.5,
         logit_bias: vec![(12, -100.0)],
         top_logprobs: 1,
+        ..Params::default()
     };
     let sent = worker.attempts().remove(0);
     assert_eq!((sent.tokens, sent.params, sent.salt.as_str()), (vec![7, 8], expected, "tenant"));

@@ -1,0 +1,108 @@
+//! Both ends of a drain, in which running sequences move between decode workers with their pages.
+//!
+//! [`baton_mesh::Prefetch`] lists the steps. Each end finds its pages by their tokens, so no id has to cross.
+
+use baton_cache::PageTable;
+use baton_mesh::{Command, Fill, Prefetch, Progress, Refusal};
+use baton_pages::{PageKey, Token};
+use baton_worker::{Action, Failed, JobId, Pull, Received, Supply};
+
+use crate::Decode;
+use crate::sequence::{Sequence, Waiting, shareable};
+
+/// The full pages of a sequence that is about to move here.
+pub(crate) struct Prefetched {
+    tokens: Vec<Token>,
+    salt: String,
+    table: PageTable,
+}
+
+impl Prefetched {
+    pub(crate) fn has_landed(&self) -> bool {
+        self.table.valid() == self.tokens.len()
+    }
+}
+
+/// The worker that is leaving.
+impl Decode {
+    pub(crate) fn drain(&mut self) {
+        self.draining = true;
+        while let Some(((_, job), _)) = self.waiting.pop_first() {
+            self.refuse(job, Refusal::Busy);
+        }
+    }
+
+    pub(crate) fn offer_moves(&mut self) {
+        for (&(_, job), sequence) in self.running.iter_mut().filter(|_| self.draining) {
+            if sequence.offer_once() {
+                self.actions.push_back(Action::Reply(job, Progress::Leaving));
+            }
+        }
+    }
+
+    pub(crate) fn command(&mut self, job: JobId, command: Command) {
+        let Some(sequence) = self.sequence(job) else { return };
+        sequence.paused = command == Command::Pause;
+        if sequence.paused {
+            self.reply(job, Progress::Paused);
+        }
+    }
+
+    /// Valid rows never change, so a sequence's pages can be read while it runs on.
+    pub(crate) fn supply(&mut self, job: JobId, fill: &Fill) {
+        let supplies = match self.running.values().find_map(|sequence| sequence.pages_for(fill)) {
+            Some(pages) => vec![Supply::Pages(pages), Supply::Done { cached_tokens: fill.tokens.len() }],
+            None => vec![Supply::Refused(Refusal::Mismatch("no sequence here has those pages".into()))],
+        };
+        self.actions.extend(supplies.into_iter().map(|supply| Action::Supply(job, supply)));
+    }
+}
+
+/// The worker that takes over.
+impl Decode {
+    pub(crate) fn prefetch(&mut self, job: JobId, Prefetch { fingerprint, tokens, salt, source }: Prefetch) {
+        let (tokens, root) = (shareable(&tokens).to_vec(), PageKey::root(&fingerprint, &salt));
+        let table = PageTable::from_cache(&self.context.pages, root, &root.chain(&tokens));
+        let has_room = !self.draining && self.prefetched.len() < self.context.capacity.max_num_seqs;
+        let Some(pages) = has_room.then(|| self.reserve(&table, tokens.len())).flatten() else {
+            return self.refuse(job, Refusal::Busy);
+        };
+        if pages.is_empty() {
+            self.reply(job, Progress::Started { cached_tokens: tokens.len() });
+        } else {
+            let skip_pages = table.pages().len();
+            let fill = Fill { fingerprint, tokens: tokens.clone(), skip_pages, salt: salt.clone(), arrival_us: 0 };
+            self.actions.push_back(Action::Pull(job, Pull { source, fill, pages }.into()));
+        }
+        self.prefetched.insert(job, Prefetched { tokens, salt, table });
+    }
+
+    pub(crate) fn prefetch_pulled(&mut self, job: JobId, result: Result<Received, Failed>) {
+        let Some(Prefetched { tokens, table, .. }) = self.prefetched.get_mut(&job) else { return };
+        match result {
+            Ok(Received { pages, cached_tokens }) => {
+                table.push_filled(pages, tokens);
+                self.reply(job, Progress::Started { cached_tokens });
+            }
+            Err(Failed { error, .. }) => {
+                self.prefetched.remove(&job);
+                self.refuse(job, Refusal::FillFailed(error.to_string()));
+            }
+        }
+    }
+
+    /// Its client is waiting with the source paused, so it starts now or not at all.
+    pub(crate) fn adopt(&mut self, job: JobId, waiting: Waiting) {
+        let (tokens, salt) = (&waiting.request.tokens, &waiting.request.salt);
+        let ours = self.prefetched.values().filter(|p| p.salt == *salt && shareable(tokens).starts_with(&p.tokens));
+        let cached = waiting.cached_prefix(&self.context.pages);
+        let table = match ours.map(|prefetched| &prefetched.table).max_by_key(|table| table.valid()) {
+            Some(prefetched) if prefetched.valid() > cached.valid() => prefetched.fork(),
+            _ => cached,
+        };
+        match self.reserve(&table, tokens.len()) {
+            Some(pages) => self.start(job, Sequence::new(waiting, table), pages),
+            None => self.refuse(job, Refusal::Busy),
+        }
+    }
+}
