@@ -14,6 +14,7 @@ mod parallel;
 mod sha256;
 #[cfg(test)]
 mod tests;
+mod vocabulary;
 mod weights;
 
 use std::path::{Path, PathBuf};
@@ -28,6 +29,7 @@ use fields::Fields;
 pub use generation::SamplingDefaults;
 pub use hub::HubError;
 use hub::Snapshot;
+pub use vocabulary::{Vocabulary, VocabularyFile};
 pub use weights::Weights;
 
 /// A model as the user names it.
@@ -101,6 +103,11 @@ impl Checkpoint {
     /// Where the tokenizer's files and the chat template lie, if the model has them.
     pub fn folder(&self) -> &Path {
         &self.folder
+    }
+
+    /// `None` for a checkpoint that has no tokenizer.
+    pub fn vocabulary_file(&self) -> Option<VocabularyFile> {
+        VocabularyFile::find(&self.folder)
     }
 
     pub fn geometry(&self) -> &Geometry {

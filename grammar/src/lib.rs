@@ -1,0 +1,96 @@
+//! Which tokens a JSON schema, a regular expression or a Lark grammar allows next.
+//!
+//! A [`Matcher`] depends only on its grammar and the output so far, so any worker can rebuild it. Added tokens, such
+//! as `</think>`, never count as text: a Lark grammar asks for one by its id, as in `<[128799]>`.
+
+mod limits;
+mod matcher;
+#[cfg(test)]
+mod tests;
+mod trie;
+
+use std::sync::OnceLock;
+use std::{fmt, thread};
+
+use baton_checkpoint::{Checkpoint, VocabularyFile};
+use baton_mesh::Grammar;
+use baton_pages::Token;
+use llguidance::ParserFactory;
+use llguidance::api::TopLevelGrammar;
+
+pub use crate::matcher::Matcher;
+
+/// The compiler recurses once for each level and each property of a schema. Only the part that it uses is touched.
+const COMPILER_STACK_BYTES: usize = 64 << 20;
+/// The compiler's messages can quote all of a grammar.
+const REASON_CHARS_MAX: usize = 300;
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    #[error("structured output needs the model's vocabulary: {0}")]
+    Vocabulary(String),
+    #[error("the grammar cannot be used: {0}")]
+    Invalid(String),
+    #[error("the grammar cannot go on: {0}")]
+    Stuck(String),
+}
+
+/// Compiles grammars for one model.
+pub struct Grammars {
+    file: Option<VocabularyFile>,
+    vocab_size: usize,
+    factory: OnceLock<Result<ParserFactory, Error>>,
+}
+
+impl Grammars {
+    /// Cheap: the vocabulary is read on first use.
+    pub fn new(checkpoint: &Checkpoint) -> Self {
+        Self { file: checkpoint.vocabulary_file(), vocab_size: checkpoint.geometry().vocab, factory: OnceLock::new() }
+    }
+
+    /// Compiles `grammar` and replays `output`, so that a sequence can resume anywhere. `stop_tokens` are allowed
+    /// exactly where the grammar may end. Blocks, for a time and with memory that are bounded.
+    pub fn start(&self, grammar: &Grammar, stop_tokens: &[Token], output: &[Token]) -> Result<Matcher, Error> {
+        let compiler = thread::Builder::new().name("grammar".into()).stack_size(COMPILER_STACK_BYTES);
+        let compiled = thread::scope(|scope| {
+            let running = compiler.spawn_scoped(scope, || self.compile(grammar));
+            let running = running.map_err(|cause| Error::Stuck(format!("no thread to compile it on: {cause}")))?;
+            running.join().map_err(|_| Error::Invalid("the compiler failed".into()))?
+        })?;
+        let mut matcher = Matcher::new(compiled, self.vocab_size, stop_tokens)?;
+        output.iter().try_for_each(|&token| matcher.accept(token))?;
+        Ok(matcher)
+    }
+
+    fn compile(&self, grammar: &Grammar) -> Result<llguidance::Matcher, Error> {
+        limits::check(grammar).map_err(Error::Invalid)?;
+        let grammar = match grammar {
+            Grammar::JsonSchema(schema) => {
+                TopLevelGrammar::from_json_schema(serde_json::from_str(schema).map_err(invalid)?)
+            }
+            Grammar::Regex(pattern) => TopLevelGrammar::from_regex(pattern),
+            Grammar::Lark(rules) => TopLevelGrammar::from_lark(rules.clone()),
+        };
+        let factory = self.factory.get_or_init(|| trie::factory(self.file.as_ref(), self.vocab_size));
+        let parser = factory.as_ref().map_err(Error::clone)?.create_parser(grammar).map_err(invalid)?;
+        Ok(llguidance::Matcher::new(Ok(parser)))
+    }
+}
+
+impl fmt::Debug for Grammars {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Grammars").field("file", &self.file).finish_non_exhaustive()
+    }
+}
+
+fn invalid(cause: impl fmt::Display) -> Error {
+    Error::Invalid(reason(cause))
+}
+
+/// The start of one of llguidance's messages, on one line and without the dump of its state.
+fn reason(cause: impl fmt::Display) -> String {
+    let message = format!("{cause:#}");
+    let lines = message.lines().take_while(|line| !line.starts_with('<'));
+    let words: Vec<_> = lines.flat_map(str::split_whitespace).collect();
+    words.join(" ").chars().take(REASON_CHARS_MAX).collect()
+}
