@@ -5,4 +5,20 @@
 #[allow(dead_code, unused_imports, reason = "which parts are used depends on the suites that are switched on")]
 mod harness;
 
+mod api;
+mod bad_input;
+mod checkpoints;
+mod commands;
+#[cfg(feature = "converter-tests")]
+mod converted;
+#[cfg(feature = "hub-tests")]
+mod default_model;
+#[cfg(feature = "gpu-tests")]
+mod gpu;
+mod hang_up;
+#[cfg(feature = "namespace-tests")]
+mod hosts;
+mod pairing;
+mod pools;
 mod reference;
+mod supervisor;

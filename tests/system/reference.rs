@@ -1,6 +1,6 @@
 //! Logprobs that come through the whole mesh equal those of transformers.
 
-use crate::harness::{Mesh, Model};
+use crate::harness::{Mesh, Model, together, wait_until};
 
 /// One test for each checkpoint, so that a failure names it.
 macro_rules! for_checkpoints {
@@ -33,4 +33,77 @@ fn workers_started_one_by_one_are_exact() {
     let _workers = ["prefill", "decode"].map(|role| mesh.worker(role, "--transport quic --threads 2"));
     model.compare(&mesh).assert_exact();
     assert_eq!(mesh.the("decode").bytes_received["quic"], mesh.bytes_received());
+}
+
+#[cfg(feature = "etcd-tests")]
+#[test]
+fn up_with_a_real_etcd_is_exact() {
+    let (model, etcd) = (Model::small("moonlight"), crate::harness::Etcd::start());
+    model.compare(&Mesh::up(&model, &etcd.flag())).assert_exact();
+}
+
+#[test]
+fn colocated_serving_is_exact_and_moves_no_page() {
+    let model = Model::small("deepseek_v32");
+    let mesh = Mesh::up(&model, "--prefill 0");
+    model.compare(&mesh).assert_exact();
+    assert_eq!((mesh.workers().len(), mesh.bytes_received()), (1, 0));
+}
+
+#[test]
+fn two_workers_of_each_role_are_exact_and_all_get_work() {
+    let model = Model::small("deepseek_v2_lite");
+    let mesh = Mesh::up(&model, "--prefill 2 --decode 2");
+    let roles: Vec<_> = mesh.workers().into_iter().map(|worker| worker.role).collect();
+    assert_eq!(roles, ["prefill", "prefill", "decode", "decode"]);
+    model.compare(&mesh).assert_exact();
+
+    // Work spreads only while requests overlap, and one round cannot promise that they do.
+    let (case, mut rounds) = (model.longest_case(), 0..);
+    wait_until("every worker to have had work", || {
+        let round = rounds.next().unwrap();
+        together(0..4, |i| case.assert_answer([mesh.post("/v1/completions", &case.request(&format!("{round}/{i}")))]));
+        mesh.workers().iter().all(|worker| match worker.role.as_str() {
+            "prefill" => worker.tokens_prefilled > 0,
+            _ => worker.tokens_generated > 0,
+        })
+    });
+}
+
+#[test]
+fn bf16_pages_stay_close() {
+    let model = Model::small("deepseek_v32_aligned");
+    model.compare(&Mesh::up(&model, "--kv-cache-dtype bf16")).assert_close();
+}
+
+#[test]
+fn fp8_pages_stay_close() {
+    let model = Model::small("deepseek_v32_aligned");
+    model.compare(&Mesh::up(&model, "--kv-cache-dtype fp8 --transport quic")).assert_close();
+}
+
+#[test]
+fn fp8_pages_take_656_and_132_bytes_a_token_a_layer_and_just_those_cross() {
+    let model = Model::small("deepseek_v32_aligned");
+    let bytes_per_token = model.json("config.json")["num_hidden_layers"].as_u64().unwrap() * (656 + 132);
+    for transport in ["auto", "quic"] {
+        let mesh = Mesh::up(&model, &format!("--kv-cache-dtype fp8 --transport {transport}"));
+        assert_eq!(["prefill", "decode"].map(|role| mesh.the(role).bytes_per_token), [bytes_per_token; 2]);
+        let mut positions = 0;
+        for (i, case) in model.cases.iter().enumerate() {
+            mesh.post("/v1/completions", &case.request(&i.to_string()));
+            mesh.wait_until_clean();
+            // The decode worker computes the last position itself.
+            positions += case.prompt.len() as u64 - 1;
+            assert_eq!(mesh.bytes_received(), positions * bytes_per_token, "{transport}, prompt {i}");
+        }
+    }
+}
+
+/// The comparison is the ground for most other tests, so it must be able to fail.
+#[test]
+#[should_panic(expected = "a logprob is off by")]
+fn the_comparison_notices_an_indexer_that_keeps_one_key_too_many() {
+    let model = Model::small("deepseek_v32").with_config(serde_json::json!({"index_topk": 33}));
+    model.compare(&Mesh::up(&model, "")).assert_exact();
 }

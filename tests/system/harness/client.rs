@@ -1,7 +1,8 @@
 //! An HTTP client for a router, or for a worker's probes.
 
 use std::collections::BTreeMap;
-use std::io::{BufRead, BufReader, Lines};
+use std::io::{BufRead, BufReader, Lines, Write};
+use std::net::TcpStream;
 
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -92,6 +93,15 @@ impl Client {
         let (head, mut body) = self.send(path, merged(body, json!({"stream": true})).to_string()).into_parts();
         assert_eq!(head.status, 200, "{}", body.read_to_string().unwrap());
         Events(Some(BufReader::new(body.into_reader()).lines()))
+    }
+
+    /// Sends a request and does not wait for its reply. Dropping the connection hangs up.
+    pub(crate) fn begin(&self, path: &str, body: &Value) -> TcpStream {
+        let (host, body) = (self.address(), body.to_string());
+        let mut connection = TcpStream::connect(host).unwrap();
+        let head = format!("POST {path} HTTP/1.1\r\nHost: {host}\r\nContent-Length: {}\r\n\r\n", body.len());
+        connection.write_all((head + &body).as_bytes()).unwrap();
+        connection
     }
 
     fn send(&self, path: &str, body: String) -> Response<Body> {

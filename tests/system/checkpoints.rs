@@ -1,0 +1,68 @@
+//! The forms that a checkpoint comes in.
+
+use std::fs;
+
+use safetensors::SafeTensors;
+use serde_json::{Map, json};
+
+use crate::harness::{Mesh, Model};
+
+#[test]
+fn a_sharded_checkpoint_is_exact() {
+    const SHARDS: usize = 3;
+    let model = Model::small("deepseek_v3").copy();
+    let whole = model.folder.join("model.safetensors");
+    let bytes = fs::read(&whole).unwrap();
+    fs::remove_file(whole).unwrap();
+    let mut tensors = SafeTensors::deserialize(&bytes).unwrap().tensors();
+    tensors.sort_by(|(a, _), (b, _)| a.cmp(b));
+
+    let mut weight_map = Map::new();
+    for shard in 0..SHARDS {
+        let file = format!("model-{:05}-of-{SHARDS:05}.safetensors", shard + 1);
+        // Dealt out in turn, so that every layer and every expert spans the files.
+        let share: Vec<_> = tensors.iter().skip(shard).step_by(SHARDS).cloned().collect();
+        weight_map.extend(share.iter().map(|(name, _)| (name.clone(), json!(file))));
+        safetensors::serialize_to_file(share, None, &model.folder.join(file)).unwrap();
+    }
+    fs::write(model.folder.join("model.safetensors.index.json"), json!({"weight_map": weight_map}).to_string())
+        .unwrap();
+
+    model.compare(&Mesh::up(&model, "")).assert_exact();
+}
+
+#[test]
+fn without_tokenizer_files_token_ids_are_exact_and_text_is_refused() {
+    let model = Model::small("moonlight").copy();
+    for file in ["tokenizer.json", "tokenizer_config.json"] {
+        fs::remove_file(model.folder.join(file)).unwrap();
+    }
+    let mesh = Mesh::up(&model, "");
+    model.longest_case().assert_answered_by(&mesh);
+
+    let (status, reply) = mesh.try_post("/v1/completions", json!({"prompt": "Hello"}));
+    assert_eq!(status, 400);
+    assert!(reply["error"]["message"].as_str().unwrap().contains("tokenizer"), "{reply}");
+}
+
+#[test]
+fn dummy_weights_need_only_a_config_and_are_the_same_in_every_process() {
+    let model = Model::small("deepseek_v32").copy();
+    for file in fs::read_dir(&model.folder).unwrap().map(Result::unwrap) {
+        if file.file_name() != "config.json" {
+            fs::remove_file(file.path()).unwrap();
+        }
+    }
+    let answer = |mesh: &Mesh| {
+        let choice = &mesh.post("/v1/completions", &model.case(200).request(""))["choices"][0];
+        let logprobs: Vec<f64> = serde_json::from_value(choice["logprobs"]["token_logprobs"].clone()).unwrap();
+        assert!(
+            logprobs.len() == 24 && logprobs.iter().all(|logprob| (-100.0..=0.0).contains(logprob)),
+            "{logprobs:?}"
+        );
+        choice["token_ids"].clone()
+    };
+    let [split, colocated] = [1, 0].map(|n| Mesh::up(&model, &format!("--load-format dummy --prefill {n}")));
+    assert_eq!(answer(&split), answer(&colocated));
+    assert!(split.bytes_received() > 0);
+}

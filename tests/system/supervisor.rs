@@ -1,0 +1,65 @@
+//! `baton up` keeps its processes alive, and takes them with it however it ends.
+
+use std::panic::{self, AssertUnwindSafe};
+use std::process::ExitStatus;
+
+use crate::harness::{Mesh, Model, Signal, is_alive, signal, wait_until};
+
+/// Ends a mesh that has served a request. `check` gets the exit status, and a way to count the children left.
+fn end(how: impl FnOnce(&Mesh), check: impl FnOnce(ExitStatus, &dyn Fn() -> usize)) {
+    let model = Model::small("llama");
+    let mut mesh = Mesh::up(&model, "");
+    model.case(65).assert_answered_by(&mesh);
+    let children = mesh.process.children();
+    assert_eq!(children.len(), 3);
+    assert!(mesh.workers().iter().all(|worker| children.contains(&worker.pid)));
+
+    how(&mesh);
+    let (status, left) = (mesh.process.wait().status, || children.iter().copied().filter(|&pid| is_alive(pid)));
+    if let Err(failure) = panic::catch_unwind(AssertUnwindSafe(|| check(status, &|| left().count()))) {
+        left().for_each(|orphan| signal(orphan, Signal::KILL));
+        panic::resume_unwind(failure);
+    }
+}
+
+#[test]
+fn ctrl_c_leaves_no_process() {
+    end(|mesh| mesh.process.signal(Signal::INT), |status, left| assert_eq!((status.code(), left()), (Some(0), 0)));
+}
+
+#[test]
+fn sigterm_leaves_no_process() {
+    end(|mesh| mesh.process.signal(Signal::TERM), |status, left| assert_eq!((status.code(), left()), (Some(0), 0)));
+}
+
+#[test]
+fn sigkill_leaves_no_process() {
+    end(|mesh| mesh.process.signal(Signal::KILL), |_, left| wait_until("the orphans to end", || left() == 0));
+}
+
+#[test]
+fn ctrl_c_leaves_no_process_even_if_a_worker_is_frozen() {
+    let freeze_and_interrupt = |mesh: &Mesh| {
+        signal(mesh.the("decode").pid, Signal::STOP);
+        mesh.process.signal(Signal::INT);
+    };
+    end(freeze_and_interrupt, |status, left| assert_eq!((status.code(), left()), (Some(0), 0)));
+}
+
+#[test]
+fn killed_workers_are_started_again_and_pair_up() {
+    let model = Model::small("deepseek_v3");
+    // The dead stay listed for this long.
+    let mesh = Mesh::up(&model, "--peer-timeout 8s");
+    let killed = ["prefill", "decode"].map(|role| mesh.the(role).pid);
+    killed.iter().for_each(|&pid| signal(pid, Signal::KILL));
+
+    mesh.process.wait_for("two new workers", || {
+        let workers = mesh.status();
+        let is_new = |i: usize| workers[i].state == "ready" && !killed.contains(&workers[i].pid);
+        (workers.len() == 2 && is_new(0) && is_new(1)).then_some(())
+    });
+    assert_eq!(mesh.process.children().len(), 3);
+    model.compare(&mesh).assert_exact();
+    assert!(mesh.the("prefill").tokens_prefilled > 0);
+}
