@@ -2,18 +2,14 @@
 //
 // The four warps divide a head's values between them, both for the scores and for the output, so queries and sums fit
 // in registers. They add up their parts of the scores through shared memory, and each then takes the same softmax.
-#include "softmax.cuh"
+#include "pieces.cuh"
 
 constexpr int WARPS = 4, THREADS = 32 * WARPS, STAGES = 2;
 constexpr int GROUP = HEADS / KV_HEADS;
 // In shared memory a latent row is its own value, and a GQA head's value follows its key.
-constexpr int KEY_SIZE = LATENT + ROPE, VALUE_SIZE = MLA ? LATENT : VALUE, VALUE_START = MLA ? 0 : KEY_SIZE;
+constexpr int VALUE_START = MLA ? 0 : KEY_SIZE;
 constexpr int PITCH = (MLA ? KEY_SIZE : KEY_SIZE + VALUE_SIZE) + ROW_PADDING;
 constexpr int KEY_STEPS = div_ceil(KEY_SIZE, 16 * WARPS), VALUE_STEPS = div_ceil(VALUE_SIZE, 16 * WARPS);
-
-struct Piece {
-    int row, first_key, end_key;
-};
 
 struct Shared {
     float4 scores[WARPS][KEY_TILE / 8][32];
@@ -63,7 +59,7 @@ INLINE void add_up_scores(Shared& shared, float (&scores)[KEY_TILE / 2], int war
 
 SHARED_BYTES(attend_decodes, sizeof(Shared))
 KERNEL(THREADS, 2) attend_decodes(const Row* table, const int* page_table, const int* block_starts, const Piece* pieces,
-                                  const u8* cache, Rows queries, float* partials, float* log_sums) {
+                                  const u8* cache, Rows queries, bf16* partials, float* log_sums) {
     extern __shared__ uint4 memory[];
     Shared& shared = *(Shared*)memory;
     const int warp = warp_id(), t = lane_id() % 4, kv_head = blockIdx.x / div_ceil(GROUP, 16);
@@ -132,62 +128,9 @@ KERNEL(THREADS, 2) attend_decodes(const Row* table, const int* page_table, const
             if (warp == 0 && t == 0) log_sums[at] = softmax.log_sum(half);
             UNROLL for (int i = 0; i < 2 * VALUE_STEPS; i++) {
                 const int column = own_column(i / 2) + i % 2 * 8 + 2 * t;
-                const float2 two = {out[4 * i + 2 * half] * scale, out[4 * i + 2 * half + 1] * scale};
-                if (column < VALUE_SIZE) *(float2*)(partials + i64(at) * VALUE_SIZE + column) = two;
+                const u32 two = pack(out[4 * i + 2 * half] * scale, out[4 * i + 2 * half + 1] * scale);
+                if (column < VALUE_SIZE) *(u32*)(partials + i64(at) * VALUE_SIZE + column) = two;
             }
         }
     }
-}
-
-// A weighted mean of four values, whose weights are given as logarithms.
-struct Mean {
-    float top = -0x1p100f, weight = 0;
-    float4 sum = {};
-
-    INLINE void add(float other_top, float other_weight, float4 other) {
-        const float best = fmaxf(top, other_top), a = fast_exp2(top - best), b = fast_exp2(other_top - best);
-        top = best, weight = weight * a + other_weight * b;
-        sum = {sum.x * a + other.x * b, sum.y * a + other.y * b, sum.z * a + other.z * b, sum.w * a + other.w * b};
-    }
-};
-
-constexpr int MERGE_THREADS = div_ceil(VALUE_SIZE, 128) * 32;
-
-// Merges the pieces of one head of one row, WAYS at a time. Padding has none, and comes out as zeros.
-template <int WAYS> INLINE void merge(const int* row_starts, const float* partials, const float* log_sums, Rows out) {
-    constexpr int BATCH = 4;
-    const int head = blockIdx.x, row = blockIdx.y, way = threadIdx.x / MERGE_THREADS, own = threadIdx.x % MERGE_THREADS;
-    const int column = min(4 * own, VALUE_SIZE - 4), start = row_starts[row], end = row_starts[row + 1];
-    await_inputs();
-    Mean mean;
-    for (int first = start + way; first < end; first += BATCH * WAYS) {
-        float tops[BATCH];
-        float4 values[BATCH];
-        UNROLL for (int i = 0; i < BATCH; i++) {
-            const int at = min(first + i * WAYS, end - 1) * HEADS + head;
-            tops[i] = log_sums[at], values[i] = *(const float4*)(partials + i64(at) * VALUE_SIZE + column);
-        }
-        UNROLL for (int i = 0; i < BATCH; i++)
-            if (first + i * WAYS < end) mean.add(tops[i], 1.0f, values[i]);
-    }
-    if constexpr (WAYS > 1) {
-        __shared__ float4 sums[WAYS][MERGE_THREADS];
-        __shared__ float tops[WAYS], weights[WAYS];
-        sums[way][own] = mean.sum;
-        if (own == 0) tops[way] = mean.top, weights[way] = mean.weight;
-        __syncthreads();
-        if (way > 0) return;
-        UNROLL for (int other = 1; other < WAYS; other++) mean.add(tops[other], weights[other], sums[other][own]);
-    }
-    const float scale = end > start ? 1.0f / mean.weight : 0.0f;
-    const uint2 four = {pack(mean.sum.x * scale, mean.sum.y * scale), pack(mean.sum.z * scale, mean.sum.w * scale)};
-    if (4 * own < VALUE_SIZE) *(uint2*)(out[row] + head * VALUE_SIZE + column) = four;
-}
-
-KERNEL(MERGE_THREADS) merge_pieces(const int* row_starts, const float* partials, const float* log_sums, Rows out) {
-    merge<1>(row_starts, partials, log_sums, out);
-}
-
-KERNEL(8 * MERGE_THREADS) merge_many_pieces(const int* row_starts, const float* partials, const float* log_sums, Rows out) {
-    merge<8>(row_starts, partials, log_sums, out);
 }

@@ -10,17 +10,15 @@ use crate::{
     cuda::{
         Batch, Core,
         batch::Tables,
-        compile::Source,
+        compile::{Source, Target},
         driver::{Address, Buffer, Kernel, Kernels},
         setup::Setup,
         tensor::Rows,
     },
 };
 
-/// Query heads that share a block, and so one reading of the cache.
-const HEAD_TILE: usize = 16;
-/// Bounds the partial results. It is more blocks than any card runs at once with heads of a real size.
-const MAX_BLOCKS: usize = 1024;
+/// Bounds the partial results: no card runs blocks for more heads at once, if those are of a real size.
+const MAX_RESIDENT_HEADS: usize = 1 << 14;
 /// Up to this many rows, each has so many pieces that several threads share the merging of one value.
 const FEW_ROWS: usize = 16;
 
@@ -35,29 +33,58 @@ pub(super) struct DecodeAttention {
     attend: Kernel,
     merge: Kernel,
     merge_many: Kernel,
+    tile: Tile,
     /// Blocks for each tile of heads.
     blocks: usize,
     partials: Buffer,
     log_sums: Buffer,
 }
 
-fn head_tiles(setup: &Setup) -> usize {
-    let kv_heads = if let Attention::Gqa(gqa) = setup.geometry.attention { gqa.kv_heads } else { 1 };
-    kv_heads * (setup.geometry.heads / kv_heads).div_ceil(HEAD_TILE)
+/// What one block works on at a time. Its heads share one reading of the cache, and its keys divide a page.
+#[derive(Clone, Copy, PartialEq)]
+struct Tile {
+    heads: usize,
+    keys: usize,
+}
+
+impl Tile {
+    const PORTABLE: Self = Self { heads: 16, keys: 32 };
+    const HOPPER: Self = Self { heads: 64, keys: 64 };
+
+    fn choose(setup: &Setup, target: Target) -> Self {
+        let usual_latent = setup.mla().is_ok_and(|mla| (mla.latent, mla.rope) == (512, 64));
+        let many_heads = setup.geometry.heads > Self::PORTABLE.heads;
+        if target.hopper && usual_latent && many_heads { Self::HOPPER } else { Self::PORTABLE }
+    }
+
+    /// How many it takes to cover the heads.
+    fn count(self, setup: &Setup) -> usize {
+        let kv_heads = if let Attention::Gqa(gqa) = setup.geometry.attention { gqa.kv_heads } else { 1 };
+        kv_heads * (setup.geometry.heads / kv_heads).div_ceil(self.heads)
+    }
+}
+
+fn max_blocks(setup: &Setup) -> usize {
+    MAX_RESIDENT_HEADS.div_ceil(setup.geometry.heads.max(Tile::PORTABLE.heads))
 }
 
 fn max_pieces(setup: &Setup) -> usize {
-    MAX_BLOCKS.div_ceil(head_tiles(setup)) + setup.limits.sequences
+    max_blocks(setup) + setup.limits.sequences
 }
 
 impl DecodeAttention {
-    pub(super) fn source() -> Source {
-        Source::new("decode.cu", include_str!("decode.cu")).define("KEY_TILE", plan::DECODE_TILE)
+    pub(super) fn source(setup: &Setup, target: Target) -> Source {
+        let tile = Tile::choose(setup, target);
+        let source = match tile {
+            Tile::HOPPER => Source::new("decode_hopper.cu", include_str!("decode_hopper.cu")),
+            _ => Source::new("decode.cu", include_str!("decode.cu")),
+        };
+        source.header("pieces.cuh", include_str!("pieces.cuh")).define("KEY_TILE", tile.keys)
     }
 
     pub(super) fn scratch(setup: &Setup) -> [usize; 2] {
         let value = setup.mla().map_or(setup.query_head().0, |mla| mla.latent);
-        [value, 1].map(|floats| 4 * max_pieces(setup) * setup.geometry.heads * floats)
+        [2 * value, 4].map(|bytes| max_pieces(setup) * setup.geometry.heads * bytes)
     }
 
     pub(super) fn table_words(setup: &Setup) -> usize {
@@ -66,13 +93,14 @@ impl DecodeAttention {
 
     pub(super) fn new(core: &Core, kernels: &Kernels) -> Result<Self> {
         let attend = kernels.get("attend_decodes")?;
-        let resident = attend.resident_blocks(&core.stream.context)?.min(MAX_BLOCKS);
+        let (tile, resident) = (Tile::choose(&core.setup, core.target), attend.resident_blocks(&core.stream.context)?);
         let [partials, log_sums] = Self::scratch(&core.setup).map(|bytes| core.stream.zeroed("split attention", bytes));
         Ok(Self {
             attend,
             merge: kernels.get("merge_pieces")?,
             merge_many: kernels.get("merge_many_pieces")?,
-            blocks: (resident / head_tiles(&core.setup)).max(1),
+            tile,
+            blocks: (resident / tile.count(&core.setup)).clamp(1, max_blocks(&core.setup)),
             partials: partials?,
             log_sums: log_sums?,
         })
@@ -81,7 +109,7 @@ impl DecodeAttention {
     /// Adds tables whose lengths depend only on `rows`, which counts the padding.
     pub(super) fn plan(&self, decodes: &[Decode], rows: usize, tables: &mut Tables) -> Splits {
         let lengths: Vec<_> = decodes.iter().map(|decode| decode.position + 1).collect();
-        let plan::Split { block_starts, row_starts, pieces } = plan::split(&lengths, self.blocks);
+        let plan::Split { block_starts, row_starts, pieces } = plan::split(&lengths, self.tile.keys, self.blocks);
         let mut starts = |starts: Vec<u32>, count: usize| {
             tables.push(starts.into_iter().chain(iter::repeat(pieces.len() as u32)).take(count + 1))
         };
@@ -99,7 +127,7 @@ impl DecodeAttention {
         let (cache, partials, log_sums) = (core.cache(layer, 0)?.base, self.partials.address, self.log_sums.address);
         core.stream.launch(
             &self.attend,
-            [head_tiles(&core.setup), self.blocks, 1],
+            [self.tile.count(&core.setup), self.blocks, 1],
             &[&batch.row_table, &batch.page_table, block_starts, pieces, &cache, &queries, &partials, &log_sums],
         )?;
         let merge = if batch.decodes <= FEW_ROWS { &self.merge_many } else { &self.merge };

@@ -37,7 +37,7 @@ fn latent_widths(setup: &Setup) -> [usize; 2] {
 
 impl Attention {
     pub(super) fn sources(setup: &Setup, target: Target) -> Result<Vec<Source>> {
-        let sources = [DecodeAttention::source(), ChunkAttention::source(setup, target)?];
+        let sources = [DecodeAttention::source(setup, target), ChunkAttention::source(setup, target)?];
         let sources = sources.into_iter().chain(setup.mla().ok().map(|_| Absorber::source()));
         Ok(sources.map(|source| setup.define_attention(source)).collect())
     }

@@ -4,8 +4,6 @@ use std::ops::Range;
 
 use crate::cuda::batch::ChunkRows;
 
-/// Keys that a block of decode attention loads at a time. It divides a page.
-pub(super) const DECODE_TILE: usize = 32;
 /// Starting on a row costs a block about as much as this many tiles.
 const ROW_COST: usize = 2;
 pub(super) const PIECE_WORDS: usize = 3;
@@ -24,17 +22,17 @@ pub(super) struct Split {
     pub(super) pieces: Vec<[u32; PIECE_WORDS]>,
 }
 
-/// Lays the rows' tiles end to end, and gives each block an equal stretch.
-pub(super) fn split(lengths: &[usize], blocks: usize) -> Split {
-    let total: usize = lengths.iter().map(|length| ROW_COST + length.div_ceil(DECODE_TILE)).sum();
+/// Lays the rows' tiles of `tile` keys end to end, and gives each block an equal stretch.
+pub(super) fn split(lengths: &[usize], tile: usize, blocks: usize) -> Split {
+    let total: usize = lengths.iter().map(|length| ROW_COST + length.div_ceil(tile)).sum();
     let (stretch, mut split, mut at) = (total.div_ceil(blocks), Split::default(), 0);
     for (row, &length) in lengths.iter().enumerate() {
         split.row_starts.push(split.pieces.len() as u32);
         at += ROW_COST;
         let mut first = 0;
         while first < length {
-            let tiles = (stretch - at % stretch).min((length - first).div_ceil(DECODE_TILE));
-            let end = length.min(first + tiles * DECODE_TILE);
+            let tiles = (stretch - at % stretch).min((length - first).div_ceil(tile));
+            let end = length.min(first + tiles * tile);
             split.block_starts.resize(at / stretch + 1, split.pieces.len() as u32);
             split.pieces.push([row, first, end].map(|number| number as u32));
             (first, at) = (end, at + tiles);
@@ -108,18 +106,18 @@ mod tests {
     fn pieces_cover_every_key_once_and_load_the_blocks_evenly() {
         let lengths = [1, 32, 33, 100_000, 5, 4096, 1];
         for blocks in [1, 3, 264, 10_000] {
-            let Split { mut block_starts, row_starts, pieces } = split(&lengths, blocks);
+            let Split { mut block_starts, row_starts, pieces } = split(&lengths, 32, blocks);
             assert!(block_starts.len() <= blocks && pieces.len() <= blocks + lengths.len());
             for (row, &length) in lengths.iter().enumerate() {
                 let own = pieces[row_starts[row] as usize..].iter().take_while(|piece| piece[0] == row as u32);
                 let covered = own.fold(0, |next, &[_, first, end]| {
-                    assert!(first == next && first < end && (first as usize).is_multiple_of(DECODE_TILE));
+                    assert!(first == next && first < end && (first as usize).is_multiple_of(32));
                     end
                 });
                 assert_eq!(covered as usize, length);
             }
             block_starts.push(pieces.len() as u32);
-            let fair = lengths.iter().sum::<usize>() / blocks + DECODE_TILE * (1 + 3 * lengths.len() / blocks);
+            let fair = lengths.iter().sum::<usize>() / blocks + 32 * (1 + 3 * lengths.len() / blocks);
             for run in block_starts.windows(2) {
                 let keys: u32 = pieces[run[0] as usize..run[1] as usize].iter().map(|piece| piece[2] - piece[1]).sum();
                 assert!(keys as usize <= fair, "{keys} keys in one of {blocks} blocks");

@@ -55,6 +55,11 @@ INLINE void copy_box(void* panel, const TensorMap& map, int row, int column, Bar
                  : "memory");
 }
 
+// Starts bringing a multiple of 16 bytes into L2.
+INLINE void prefetch(const void* from, int bytes) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(from), "r"(bytes) : "memory");
+}
+
 template <int COUNT> INLINE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(COUNT)); }
 template <int COUNT> INLINE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(COUNT)); }
 

@@ -1,0 +1,65 @@
+// What both kernels for decodes share. Each writes, for every head of every piece, the attention over that piece alone
+// and the logarithm of its weight. A second kernel merges a row's pieces.
+#pragma once
+#include "softmax.cuh"
+
+constexpr int KEY_SIZE = LATENT + ROPE, VALUE_SIZE = MLA ? LATENT : VALUE;
+
+struct Piece {
+    int row, first_key, end_key;
+};
+
+// A weighted mean whose weights are scaled by 2^top.
+struct Mean {
+    float top = -0x1p100f, weight = 0;
+    Eight sum = {};
+
+    INLINE void add(float other_top, float other_weight, const Eight& other) {
+        const float best = fmaxf(top, other_top), kept = fast_exp2(top - best), added = fast_exp2(other_top - best);
+        top = best, weight = weight * kept + other_weight * added;
+        UNROLL for (int i = 0; i < 8; i++) sum[i] = sum[i] * kept + other[i] * added;
+    }
+};
+
+constexpr int MERGE_THREADS = div_ceil(VALUE_SIZE, 8 * 32) * 32;
+
+// Merges the pieces of one head of one row, WAYS at a time. Padding has none, and comes out as zeros.
+template <int WAYS> INLINE void merge(const int* row_starts, const bf16* partials, const float* log_sums, Rows out) {
+    constexpr int BATCH = WAYS > 1 ? 8 : 2;
+    const int head = blockIdx.x, row = blockIdx.y, way = threadIdx.x / MERGE_THREADS, own = threadIdx.x % MERGE_THREADS;
+    const int column = min(8 * own, VALUE_SIZE - 8), start = row_starts[row], end = row_starts[row + 1];
+    await_inputs();
+    Mean mean;
+    for (int first = start + way; first < end; first += BATCH * WAYS) {
+        float tops[BATCH];
+        uint4 values[BATCH];
+        UNROLL for (int i = 0; i < BATCH; i++) {
+            const int at = min(first + i * WAYS, end - 1) * HEADS + head;
+            tops[i] = log_sums[at], values[i] = *(const uint4*)(partials + i64(at) * VALUE_SIZE + column);
+        }
+        UNROLL for (int i = 0; i < BATCH; i++) mean.add(first + i * WAYS < end ? tops[i] : -INFINITY, 1, unpack(values[i]));
+    }
+    if constexpr (WAYS > 1) {
+        __shared__ float sums[WAYS][8][MERGE_THREADS], tops[WAYS], weights[WAYS];
+        UNROLL for (int i = 0; i < 8; i++) sums[way][i][own] = mean.sum[i];
+        if (own == 0) tops[way] = mean.top, weights[way] = mean.weight;
+        __syncthreads();
+        if (way > 0) return;
+        UNROLL for (int other = 1; other < WAYS; other++) {
+            Eight sum;
+            UNROLL for (int i = 0; i < 8; i++) sum[i] = sums[other][i][own];
+            mean.add(tops[other], weights[other], sum);
+        }
+    }
+    const float scale = end > start ? 1.0f / mean.weight : 0.0f;
+    UNROLL for (int i = 0; i < 8; i++) mean.sum[i] *= scale;
+    if (8 * own < VALUE_SIZE) store8(out[row] + head * VALUE_SIZE + column, mean.sum);
+}
+
+KERNEL(MERGE_THREADS) merge_pieces(const int* row_starts, const bf16* partials, const float* log_sums, Rows out) {
+    merge<1>(row_starts, partials, log_sums, out);
+}
+
+KERNEL(8 * MERGE_THREADS, 1) merge_many_pieces(const int* row_starts, const bf16* partials, const float* log_sums, Rows out) {
+    merge<8>(row_starts, partials, log_sums, out);
+}
