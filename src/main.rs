@@ -12,6 +12,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::Result;
+use baton_mesh::Role;
 use clap::{ArgMatches, FromArgMatches};
 
 use flags::{Cli, Command};
@@ -41,10 +42,12 @@ fn run(Cli { command, supervised, .. }: Cli, matches: &ArgMatches) -> Result<()>
     match command {
         Command::Up(flags) => block_on(1, up::run(flags, matches)),
         Command::Router(flags) => block_on(cores, roles::router(flags, supervised)),
-        Command::Prefill(flags) => block_on(io_threads, roles::prefill(flags, supervised)),
-        Command::Decode(flags) => block_on(io_threads, roles::decode(flags, supervised)),
+        Command::Prefill(flags) => block_on(io_threads, roles::worker(Role::Prefill, flags, supervised)),
+        Command::Decode(flags) => block_on(io_threads, roles::worker(Role::Decode, flags, supervised)),
         Command::Chat(flags) => client::chat(flags),
         Command::Status(flags) => client::status(flags),
+        Command::Scale(flags) => block_on(1, client::scale(flags)),
+        Command::Role(flags) => block_on(1, client::role(flags)),
         Command::Drain(flags) => block_on(1, client::drain(flags)),
         Command::Download(flags) => {
             let checkpoint = flags.open()?;

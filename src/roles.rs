@@ -9,13 +9,13 @@ use baton_mesh::directory::{self, Embedded, Location};
 use baton_mesh::{Endpoint, Request, Role, http};
 use baton_prefill::Prefill;
 use baton_router::Router;
-use baton_worker::{Context, Policy};
+use baton_worker::Policy;
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
 use crate::flags::{self, MeshFlags, ModelFlags};
 use crate::signals::Signals;
-use crate::up::{HTTP_LINE, MESH_LINE};
+use crate::up::{HTTP_LINE, JOINED_LINE, MESH_LINE};
 
 pub(crate) async fn router(flags: flags::Router, supervised: bool) -> Result<()> {
     let flags::Router { model, api, mesh, expect_prefill, expect_decode } = flags;
@@ -53,22 +53,8 @@ async fn admit_workers(endpoint: Endpoint, embedded: Option<Embedded>) {
     }
 }
 
-pub(crate) async fn prefill(flags: flags::Worker, supervised: bool) -> Result<()> {
-    worker(Role::Prefill, flags, supervised, |context| Box::new(Prefill::new(context))).await
-}
-
-pub(crate) async fn decode(flags: flags::Decode, supervised: bool) -> Result<()> {
-    let local_prefill_tokens = flags.decoding.local_prefill_tokens;
-    worker(Role::Decode, flags.worker, supervised, |context| Box::new(Decode::new(context, local_prefill_tokens))).await
-}
-
-async fn worker(
-    role: Role,
-    flags: flags::Worker,
-    supervised: bool,
-    policy: impl FnOnce(Context) -> Box<dyn Policy>,
-) -> Result<()> {
-    let flags::Worker { join, host, port, model, engine, cache, mesh, transfer } = flags;
+pub(crate) async fn worker(role: Role, flags: flags::Worker, supervised: bool) -> Result<()> {
+    let flags::Worker { join, supervisor, host, port, model, engine, cache, mesh, transfer } = flags;
     let directory = match join {
         Some(router) => Location::Router(router),
         None if mesh.etcd.is_empty() => bail!("a worker needs --etcd URL, or --join with a router's mesh address"),
@@ -85,10 +71,18 @@ async fn worker(
             endpoint: endpoint.clone(),
             transfer: transfer.config(),
             directory,
+            supervisor,
             listener,
             drain_timeout: mesh.drain_timeout,
         };
-        Ok(baton_worker::run(config, policy, signals.leave()).await?)
+        let policy = |role, context| -> Box<dyn Policy> {
+            match role {
+                Role::Prefill => Box::new(Prefill::new(context)),
+                Role::Decode => Box::new(Decode::new(context, cache.local_prefill_tokens)),
+            }
+        };
+        let joined = |role| drop(writeln!(io::stdout(), "{JOINED_LINE}{role}"));
+        Ok(baton_worker::run(config, policy, joined, signals.leave()).await?)
     })
     .await
 }

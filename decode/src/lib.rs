@@ -15,10 +15,11 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::Bound;
 
 use baton_cache::PageTable;
+use baton_grammar::Matcher;
 use baton_kernels::{Sample, Step};
-use baton_mesh::{Load, Progress, Refusal};
+use baton_mesh::{Generate, Load, Progress, Refusal};
 use baton_pages::Reserved;
-use baton_worker::{Action, Context, Event, Failed, JobId, Policy, Queue, Received};
+use baton_worker::{Action, Context, Event, Failed, JobId, Policy, Queue, Received, TransferError};
 
 use moving::Prefetched;
 use sequence::{Sequence, Waiting};
@@ -58,7 +59,8 @@ impl Decode {
         self.running.iter_mut().find_map(|(&(_, id), sequence)| (id == job).then_some(sequence))
     }
 
-    fn enqueue(&mut self, job: JobId, waiting: Waiting) {
+    fn enqueue(&mut self, job: JobId, request: Generate, matcher: Option<Box<Matcher>>) {
+        let waiting = Waiting::new(request, matcher, &self.context.fingerprint);
         if self.draining || self.waiting.len() + self.running.len() >= 2 * self.context.capacity.max_num_seqs {
             self.refuse(job, Refusal::Busy);
         } else if waiting.request.moved {
@@ -99,11 +101,20 @@ impl Decode {
         let started = match result {
             Ok(received) => sequence.commit(received),
             Err(Failed { error, .. }) if sequence.request().source_required => {
-                return self.refuse(job, Refusal::FillFailed(error.to_string()));
+                return self.refuse(job, refusal(&error));
             }
             Err(Failed { pages, .. }) => sequence.fill_locally(pages),
         };
         self.reply(job, started);
+    }
+
+    /// Ends the sequences that are over, and says whether there were any.
+    fn retire(&mut self) -> bool {
+        let before = self.running.len();
+        self.running.retain(|&(_, job), sequence| {
+            sequence.ending().map(|last| self.actions.push_back(Action::Reply(job, last))).is_none()
+        });
+        self.running.len() < before
     }
 
     /// Gives each sequence a page for its next row, oldest first. One that finds no younger victim sits the step out.
@@ -120,10 +131,19 @@ impl Decode {
     }
 }
 
+/// A source that is merely full has not failed, and must not count against the sequence.
+fn refusal(error: &TransferError) -> Refusal {
+    match error {
+        TransferError::Refused(Refusal::Busy) => Refusal::Busy,
+        error => Refusal::FillFailed(error.to_string()),
+    }
+}
+
 impl Policy for Decode {
     fn handle(&mut self, event: Event) {
         match event {
-            Event::Generate(job, request) => self.enqueue(job, Waiting::new(*request, &self.context.fingerprint)),
+            Event::Generate(job, request) => self.enqueue(job, *request, None),
+            Event::Constrained(job, request, matcher) => self.enqueue(job, *request, Some(matcher)),
             Event::Pulled(job, result) => self.pulled(job, result),
             Event::Drain => self.drain(),
             Event::Prefetch(job, request) => self.prefetch(job, *request),
@@ -155,18 +175,20 @@ impl Policy for Decode {
             decoding => (rows / CHUNK_DIVISOR).min(rows.saturating_sub(decoding)).max(1),
         };
         step.chunks.extend(self.running.values_mut().filter_map(|sequence| sequence.plan_chunk(&mut budget)));
-        (step.rows() > 0).then_some(step)
+        // A grammar can end a sequence without a step, and what that frees may admit another.
+        match step.rows() {
+            0 if self.retire() => self.plan(),
+            0 => None,
+            _ => Some(step),
+        }
     }
 
     fn complete(&mut self, samples: Vec<Sample>) {
         let mut samples = samples.into_iter();
-        self.running.retain(|&(_, job), sequence| {
-            let Some(progress) = sequence.complete(&mut samples) else { return true };
-            let finish = sequence.finish();
-            let replies = [progress].into_iter().chain(finish.map(Progress::Finished));
-            self.actions.extend(replies.map(|progress| Action::Reply(job, progress)));
-            finish.is_none()
-        });
+        for (&(_, job), sequence) in &mut self.running {
+            self.actions.extend(sequence.complete(&mut samples).map(|progress| Action::Reply(job, progress)));
+        }
+        self.retire();
     }
 
     fn poll_action(&mut self) -> Option<Action> {

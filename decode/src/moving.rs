@@ -7,8 +7,8 @@ use baton_mesh::{Command, Fill, Prefetch, Progress, Refusal};
 use baton_pages::{PageKey, Token};
 use baton_worker::{Action, Failed, JobId, Pull, Received, Supply};
 
-use crate::Decode;
 use crate::sequence::{Sequence, Waiting, shareable};
+use crate::{Decode, refusal};
 
 /// The full pages of a sequence that is about to move here.
 pub(crate) struct Prefetched {
@@ -86,7 +86,7 @@ impl Decode {
             }
             Err(Failed { error, .. }) => {
                 self.prefetched.remove(&job);
-                self.refuse(job, Refusal::FillFailed(error.to_string()));
+                self.refuse(job, refusal(&error));
             }
         }
     }

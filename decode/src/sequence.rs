@@ -1,6 +1,7 @@
 //! One sequence: its tokens, its pages, and its part in the current step.
 
 use baton_cache::{PagePool, PageTable};
+use baton_grammar::Matcher;
 use baton_kernels::{Chunk, Decode, Sample, Sampling};
 use baton_mesh::{Fill, Finish, Generate, Output, Peer, Progress};
 use baton_pages::{Filled, Fingerprint, PAGE_TOKENS, PageKey, Reserved, Token, pages_for};
@@ -25,16 +26,17 @@ fn scoring(request: &Generate) -> Option<usize> {
 /// A sequence without pages.
 pub(crate) struct Waiting {
     pub request: Generate,
+    matcher: Option<Box<Matcher>>,
     root: PageKey,
     keys: Vec<PageKey>,
 }
 
 impl Waiting {
-    pub(crate) fn new(request: Generate, fingerprint: &Fingerprint) -> Self {
+    pub(crate) fn new(request: Generate, matcher: Option<Box<Matcher>>, fingerprint: &Fingerprint) -> Self {
         let root = PageKey::root(fingerprint, &request.salt);
         // A cached page has no logits, so a prompt that is scored is computed whole.
         let keys = if scoring(&request).is_some() { Vec::new() } else { root.chain(shareable(&request.tokens)) };
-        Self { request, root, keys }
+        Self { request, matcher, root, keys }
     }
 
     pub(crate) fn cached_prefix(&self, pool: &PagePool) -> PageTable {
@@ -67,8 +69,15 @@ enum Phase {
 }
 
 impl Sequence {
-    pub(crate) fn new(Waiting { request, .. }: Waiting, table: PageTable) -> Self {
-        Self { sampler: Sampler::new(&request), request, table, phase: Phase::Resting, offered: false, paused: false }
+    pub(crate) fn new(Waiting { request, matcher, .. }: Waiting, table: PageTable) -> Self {
+        Self {
+            sampler: Sampler::new(&request, matcher),
+            request,
+            table,
+            phase: Phase::Resting,
+            offered: false,
+            paused: false,
+        }
     }
 
     pub(crate) fn request(&self) -> &Generate {
@@ -157,7 +166,8 @@ impl Sequence {
             sampling,
         };
         if self.unfilled() == 0 {
-            rows.push(row(start, self.sampler.next(&self.request, vocab)));
+            let Some(sampling) = self.sampler.next(&self.request, vocab) else { return };
+            rows.push(row(start, sampling));
             self.phase = Phase::Decode;
         } else if let Some(top_logprobs) = scoring(&self.request) {
             let end = start + self.unfilled().min(1 + *spare_slots);
@@ -190,7 +200,7 @@ impl Sequence {
             Phase::Decode => {
                 let sample = samples.next()?;
                 self.request.tokens.push(sample.token);
-                self.sampler.count(sample.token);
+                self.sampler.accept(sample.token);
                 (start + 1, Some(Progress::Token(output((start + 1, sample)))))
             }
         };
@@ -199,13 +209,14 @@ impl Sequence {
         progress
     }
 
-    /// Whether its output has ended. A stop token wins over the length.
-    pub(crate) fn finish(&self) -> Option<Finish> {
+    /// Its last reply, once it has one. A stop token wins over the length, and so does a complete grammar.
+    pub(crate) fn ending(&self) -> Option<Progress> {
         let Generate { tokens, prompt_len, params, .. } = &self.request;
         let output = &tokens[*prompt_len..];
-        if params.stop_tokens.contains(output.last()?) {
-            return Some(Finish::Stop);
+        if output.last().is_some_and(|token| params.stop_tokens.contains(token)) {
+            return Some(Progress::Finished(Finish::Stop));
         }
-        (output.len() >= params.max_tokens).then_some(Finish::Length)
+        let by_grammar = self.sampler.ending().filter(|_| self.unfilled() == 0);
+        by_grammar.or((output.len() >= params.max_tokens).then_some(Progress::Finished(Finish::Length)))
     }
 }

@@ -136,7 +136,7 @@ impl World {
         }
         let result = match succeeds {
             true => Ok(Received { pages: pages.into_iter().map(Reserved::commit).collect(), cached_tokens: 0 }),
-            false => Err(Failed { pages, error: baton_transfer::Error::Incomplete }),
+            false => Err(Failed { pages, error: TransferError::Incomplete }),
         };
         self.decode.handle(Event::Pulled(job, result));
         true
@@ -181,6 +181,11 @@ fn a_failed_fill_goes_back_to_the_router_when_a_source_is_required() {
 }
 
 #[test]
+fn a_source_that_is_only_busy_is_no_failure() {
+    assert_eq!(refusal(&TransferError::Refused(Refusal::Busy)), Refusal::Busy);
+}
+
+#[test]
 fn a_stop_token_wins_over_the_length_even_as_the_first_token() {
     let mut world = World::new(4, 4);
     let mut first = request(vec![1, 2, 3], 1);
@@ -219,8 +224,8 @@ fn penalties_bias_and_min_tokens_follow_from_the_tokens_alone() {
         ..Params::default()
     };
     let resumed = Generate { prompt_len: 2, params, ..request(vec![1, 2, 2, 3, 3], 9) };
-    let expected = [(1, 2.0, 0.0), (2, 2.0, -0.75), (3, 2.0, 9.0), (9, 1.0, f32::NEG_INFINITY)];
-    let adjustments = sampler::Sampler::new(&resumed).next(&resumed, VOCAB).adjustments;
+    let expected = [(1, 2.0, 0.0), (2, 2.0, -0.75), (3, 2.0, 9.0), (9, 1.0, -1e30)];
+    let adjustments = sampler::Sampler::new(&resumed, None).next(&resumed, VOCAB).unwrap().adjustments;
     assert_eq!(adjustments, expected.map(|(token, penalty, bias)| Adjustment { token, penalty, bias }));
 }
 

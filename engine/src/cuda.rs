@@ -1,5 +1,7 @@
 //! Finding cards, and sharing their memory between weights, scratch and pages.
 
+use std::cmp::Reverse;
+
 use baton_checkpoint::Checkpoint;
 use baton_kernels::cuda::{self, Cuda, Gpu};
 
@@ -52,6 +54,9 @@ fn share(
     workers: usize,
     threads: usize,
 ) -> Result<Vec<Placement>, Error> {
+    let mut ordinals = ordinals.to_vec();
+    // Workers that are added later then find the cards that the first left free.
+    ordinals.sort_by_key(|&ordinal| Reverse(gpus[ordinal].free_bytes >> 30));
     let dealt = || ordinals.iter().copied().cycle().take(workers);
     let place = |ordinal: usize| {
         let sharing = dealt().filter(|&other| other == ordinal).count();

@@ -3,11 +3,16 @@
 use baton_geometry::{Attention, Geometry};
 use baton_kernels::{Device, Result, Sample, SparseQueries, Step};
 
+use crate::Progress;
 use crate::model::{FeedForward, Layer, Model, QueryLatent};
+
+/// Progress is reported after this many groups of layers. More would send pages sooner, but in smaller pieces, and each
+/// report costs a GPU some microseconds.
+const LAYER_GROUPS: usize = 16;
 
 /// A model on some device.
 pub(crate) trait Run: Send {
-    fn run(&mut self, step: &Step) -> Result<Vec<Sample>>;
+    fn run(&mut self, step: &Step, progress: Option<&Progress>) -> Result<Vec<Sample>>;
 }
 
 pub(crate) struct Runner<D: Device> {
@@ -58,10 +63,10 @@ impl<T> Activations<T> {
 }
 
 impl<D: Device> Run for Runner<D> {
-    fn run(&mut self, step: &Step) -> Result<Vec<Sample>> {
+    fn run(&mut self, step: &Step, progress: Option<&Progress>) -> Result<Vec<Sample>> {
         let Self { model, activations, device } = self;
         let samples = !step.decodes.is_empty();
-        device.step(step, |device, batch| Pass { device, batch, t: activations }.forward(model, samples))
+        device.step(step, |device, batch| Pass { device, batch, t: activations }.forward(model, samples, progress))
     }
 }
 
@@ -72,7 +77,8 @@ struct Pass<'a, D: Device> {
 }
 
 impl<D: Device> Pass<'_, D> {
-    fn forward(mut self, model: &Model<D>, samples: bool) -> Result<()> {
+    fn forward(mut self, model: &Model<D>, samples: bool, progress: Option<&Progress>) -> Result<()> {
+        let group = model.layers.len().div_ceil(LAYER_GROUPS);
         self.device.embed(self.batch, &model.embedding, &mut self.t.residual)?;
         for (index, layer) in model.layers.iter().enumerate() {
             match index {
@@ -83,6 +89,9 @@ impl<D: Device> Pass<'_, D> {
             if !samples && index + 1 == model.layers.len() {
                 // A fill wants only pages, and the rest of the last layer feeds none.
                 return Ok(());
+            }
+            if let Some(progress) = progress.filter(|_| (index + 1).is_multiple_of(group)).cloned() {
+                self.device.when_done(self.batch, Box::new(move || progress(index + 1)))?;
             }
             self.attend(index, layer)?;
             self.device.linear(self.batch, &self.t.inner, &layer.attention_out, &mut self.t.x)?;

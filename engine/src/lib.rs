@@ -37,6 +37,9 @@ pub enum Error {
     BadStep(&'static str),
 }
 
+/// Is told, on any thread, how many leading layers have all of a step's rows in the pool.
+pub type Progress = Arc<dyn Fn(usize) + Send + Sync>;
+
 /// A loaded model with its page pool.
 pub struct Engine {
     runner: Box<dyn forward::Run>,
@@ -78,8 +81,13 @@ impl Engine {
 
     /// Runs one step to its end, and returns a sample for each decode.
     pub fn step(&mut self, step: &Step) -> Result<Vec<Sample>, Error> {
+        self.step_reporting(step, None)
+    }
+
+    /// As [`Engine::step`]. If the step has chunks, `progress` hears of some of its layers before the end.
+    pub fn step_reporting(&mut self, step: &Step, progress: Option<&Progress>) -> Result<Vec<Sample>, Error> {
         self.check(step).map_err(Error::BadStep)?;
-        Ok(self.runner.run(step)?)
+        Ok(self.runner.run(step, progress)?)
     }
 
     /// Kernels trust their indices, so none goes to them unchecked.
@@ -97,6 +105,11 @@ impl Engine {
         for decode in &step.decodes {
             sequence(&[decode.token], decode.position, &decode.pages)?;
             require(decode.sampling.top_logprobs <= MAX_TOP_LOGPROBS, "it asks for too many logprobs")?;
+            let words = self.capacity.vocab.div_ceil(32);
+            require(
+                decode.sampling.allowed.as_ref().is_none_or(|mask| mask.len() == words),
+                "a mask has the wrong length",
+            )?;
             let mut adjusted = decode.sampling.adjustments.iter().map(|adjustment| adjustment.token as usize);
             require(adjusted.all(|token| token < self.capacity.vocab), "an adjusted token is out of range")?;
         }

@@ -80,6 +80,12 @@ pub trait Device: Sized + Send + 'static {
     /// may record them once and replay them without calling it.
     fn step(&mut self, step: &Step, forward: impl FnOnce(&mut Self, &Self::Batch) -> Result<()>) -> Result<Vec<Sample>>;
 
+    /// Has `then` called, on any thread, once the step's operations so far have finished. It must be quick. The call
+    /// may be left out if the step has no chunks, or fails.
+    fn when_done(&mut self, _batch: &Self::Batch, _then: Box<dyn FnOnce() + Send>) -> Result<()> {
+        Ok(())
+    }
+
     /// `out` = the rows of `table` that the step's tokens name.
     fn embed(&mut self, batch: &Self::Batch, table: &Self::Matrix, out: &mut Self::Tensor) -> Result<()>;
 

@@ -36,7 +36,7 @@ pub struct Chunk {
 
 /// How to pick a token from logits.
 ///
-/// The adjustments come first. A temperature of 0 then takes the largest logit, and the lowest id in a tie. Any other
+/// The adjustments and `allowed` come first. A temperature of 0 then takes the largest logit, and the lowest id in a tie. Any other
 /// divides the logits, and `top_k`, `top_p` and `min_p` narrow the field in that order, each keeping ties. The winner
 /// has the largest scaled logit plus [`Sampling::noise`], which is a draw from the softmax that needs no sort.
 #[derive(Clone, Debug)]
@@ -52,6 +52,8 @@ pub struct Sampling {
     pub key: u64,
     /// At most one for any token.
     pub adjustments: Vec<Adjustment>,
+    /// A bit for each token of the vocabulary, bit `t % 32` of word `t / 32`. Those that are clear are banned.
+    pub allowed: Option<Vec<u32>>,
     /// How many alternatives to report, at most [`MAX_TOP_LOGPROBS`].
     pub top_logprobs: usize,
 }
@@ -82,8 +84,16 @@ impl Step {
 }
 
 impl Sampling {
-    pub const GREEDY: Self =
-        Self { temperature: 0.0, top_k: 0, top_p: 1.0, min_p: 0.0, key: 0, adjustments: Vec::new(), top_logprobs: 0 };
+    pub const GREEDY: Self = Self {
+        temperature: 0.0,
+        top_k: 0,
+        top_p: 1.0,
+        min_p: 0.0,
+        key: 0,
+        adjustments: Vec::new(),
+        allowed: None,
+        top_logprobs: 0,
+    };
 
     /// The key for the token at `position`. Nothing else enters it, so any worker can make the draw.
     pub fn key(seed: u64, choice: u32, position: usize) -> u64 {

@@ -7,7 +7,7 @@ use std::net::SocketAddr;
 use baton_pages::{Fingerprint, ModelId, Token};
 use serde::{Deserialize, Serialize};
 
-use crate::{Member, Peer};
+use crate::{Member, Peer, Role};
 
 /// The first message on a stream.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -22,6 +22,10 @@ pub enum Request {
     Link,
     /// Operator to worker. Answered with one [`Status`] once the worker has no work left, just before it exits.
     Drain,
+    /// Operator to worker: drain, and take up this role. Answered with one [`Status`] once it is listed again.
+    Become(Role),
+    /// Operator to `baton up`. Answered when done, with a `Result<bool, String>`: whether `--autoscale` is on.
+    Scale { role: Role, count: usize },
     /// Router to worker. Answered with a [`Load`] at once, and with another soon after each change.
     WatchLoad,
     /// Router to worker. Answered with one [`Status`].
@@ -46,8 +50,8 @@ pub struct Generate {
     pub source: Option<Peer>,
     /// Whether to refuse with [`Refusal::FillFailed`] instead, so that the router can name another source.
     pub source_required: bool,
-    /// `source` is a leaving decode worker that has paused this sequence. All of its pages are then copied, however
-    /// few, and it is admitted at once or refused as [`Refusal::Busy`].
+    /// A leaving decode worker has paused this sequence. All of its pages then come from `source`, however few, and it
+    /// is admitted at once or refused as [`Refusal::Busy`].
     #[serde(default)]
     pub moved: bool,
 }
@@ -61,6 +65,8 @@ pub struct Generate {
 /// 3. The router sends [`Command::Pause`], and takes the source's tokens up to [`Progress::Paused`].
 /// 4. The router sends the target a [`Generate`] that is `moved`. At its [`Progress::Started`] the router closes the
 ///    other two streams. If it fails instead, the router sends [`Command::Resume`].
+///
+/// If the two fingerprints differ, the target's own prefill worker stands in as `source` in steps 2 and 4.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Prefetch {
     pub fingerprint: Fingerprint,
@@ -226,12 +232,18 @@ pub struct Load {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Status {
     pub pid: u32,
+    /// The `baton up` that started it.
+    pub supervisor: Option<Peer>,
     pub device: String,
     #[serde(flatten)]
     pub load: Load,
+    pub max_num_seqs: usize,
     pub pages_total: usize,
     pub pages_cached: usize,
     pub bytes_per_token: usize,
+    pub steps: u64,
+    /// Time spent in steps, the running one included.
+    pub busy_us: u64,
     pub tokens_prefilled: u64,
     pub tokens_generated: u64,
     pub tokens_drafted: u64,

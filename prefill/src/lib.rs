@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 
 use baton_cache::PageTable;
 use baton_kernels::{Chunk, Sample, Step};
-use baton_mesh::{Fill, Load, Refusal};
+use baton_mesh::{Fill, Load, Progress, Refusal};
 use baton_pages::{Filled, PAGE_TOKENS, PageKey};
 use baton_worker::{Action, Context, Event, Policy, Queue, Supply};
 
@@ -88,8 +88,11 @@ impl Policy for Prefill {
                 self.running.retain(|&(_, job), _| job != closed);
             }
             Event::Drain => self.draining = true,
-            // These are for decode workers alone.
-            Event::Generate(..) | Event::Prefetch(..) | Event::Command(..) | Event::Pulled(..) => {}
+            // The router has not yet heard that this worker changed its role.
+            Event::Generate(job, _) | Event::Constrained(job, ..) | Event::Prefetch(job, _) => {
+                self.actions.push_back(Action::Reply(job, Progress::Refused(Refusal::Busy)));
+            }
+            Event::Command(..) | Event::Pulled(..) => {}
         }
     }
 

@@ -1,12 +1,14 @@
-//! `baton drain`.
+//! `baton drain` and `baton role`. Each order goes straight to its worker, whose `--drain-timeout` bounds the wait.
 
 use std::io::{self, Write};
 
-use anyhow::{Context, Result};
-use baton_mesh::{Request, Status};
+use anyhow::{Context, Result, ensure};
+use baton_mesh::{Request, Role, Status};
+use baton_router::MeshStatus;
 use clap::Args;
 
 use super::{ClientFlags, SecretFlags};
+use crate::flags;
 
 #[derive(Args)]
 pub(crate) struct DrainFlags {
@@ -18,18 +20,42 @@ pub(crate) struct DrainFlags {
     secret: SecretFlags,
 }
 
-/// The order goes straight to the worker, over a link that proves the mesh secret. Its `--drain-timeout` bounds the wait.
+#[derive(Args)]
+pub(crate) struct RoleFlags {
+    #[command(flatten)]
+    drain: DrainFlags,
+    #[arg(value_parser = flags::role())]
+    role: Role,
+}
+
 pub(crate) async fn drain(DrainFlags { worker, client, secret }: DrainFlags) -> Result<()> {
     let peer = client.client().find(&worker)?;
-    let endpoint = secret.dial(peer)?;
-    let answer = async { endpoint.open(peer, &Request::Drain).await?.receiver.recv().await };
-    let answer: Result<Status, _> = answer.await;
-    endpoint.close().await;
-    let report = match answer.with_context(|| format!("cannot drain {worker}"))?.load.running {
+    let status: Status = secret.ask(peer, &Request::Drain).await.with_context(|| format!("cannot drain {worker}"))?;
+    let report = match status.load.running {
         0 => format!("{worker} has drained, and is exiting."),
-        left => {
-            format!("{worker} ran out of time and is exiting. Other workers will recompute its last {left} requests.")
-        }
+        left => format!("{worker} ran out of time and is exiting. Others will recompute its last {left} requests."),
     };
-    Ok(writeln!(io::stdout(), "{report} If it runs under Kubernetes or systemd, they may start it again.")?)
+    let undone = if status.supervisor.is_some() {
+        ""
+    } else {
+        " Kubernetes or systemd, if it runs under one, will start it again."
+    };
+    Ok(writeln!(io::stdout(), "{report}{undone}")?)
+}
+
+pub(crate) async fn role(RoleFlags { drain: DrainFlags { worker, client, secret }, role }: RoleFlags) -> Result<()> {
+    let client = client.client();
+    let (peer, MeshStatus { workers, .. }) = (client.find(&worker)?, client.status()?);
+    if workers.iter().any(|other| other.boot == peer.boot && other.role == role) {
+        return Ok(writeln!(io::stdout(), "{worker} is a {role} worker already.")?);
+    }
+    let decoders_left = workers.iter().filter(|other| other.boot != peer.boot && other.role == Role::Decode).count();
+    ensure!(role == Role::Decode || decoders_left > 0, "{worker} is the only decode worker, and a mesh needs one");
+
+    let status: Status =
+        secret.ask(peer, &Request::Become(role)).await.with_context(|| format!("cannot change {worker}"))?;
+    client.until(|workers| workers.iter().any(|other| other.boot == peer.boot && other.role == role))?;
+    let undone =
+        if status.supervisor.is_some() { "" } else { " If it or its pod restarts, it takes its old role again." };
+    Ok(writeln!(io::stdout(), "{worker} is now a {role} worker, with its weights and its cache.{undone}")?)
 }

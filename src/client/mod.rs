@@ -2,16 +2,17 @@
 
 mod chat;
 mod drain;
+mod scale;
 mod status;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail};
-use baton_mesh::{Endpoint, EndpointConfig, Peer, Secret};
-use baton_router::MeshStatus;
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use baton_mesh::{Endpoint, EndpointConfig, Peer, Request, Secret};
+use baton_router::{MeshStatus, WorkerStatus};
 use clap::Args;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -20,7 +21,8 @@ use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body, RequestBuilder};
 
 pub(crate) use chat::{ChatFlags, chat};
-pub(crate) use drain::{DrainFlags, drain};
+pub(crate) use drain::{DrainFlags, RoleFlags, drain, role};
+pub(crate) use scale::{ScaleFlags, scale};
 pub(crate) use status::{StatusFlags, status};
 
 /// For connecting, and for the whole of any request but a generation.
@@ -47,6 +49,14 @@ pub(crate) struct SecretFlags {
 }
 
 impl SecretFlags {
+    /// Sends an order over a link that proves the secret, and waits for its one answer.
+    async fn ask<T: DeserializeOwned>(&self, peer: Peer, request: &Request) -> Result<T> {
+        let endpoint = self.dial(peer)?;
+        let answer = async { endpoint.open(peer, request).await?.receiver.recv().await }.await;
+        endpoint.close().await;
+        Ok(answer?)
+    }
+
     /// An endpoint from which `peer` can be reached.
     pub(crate) fn dial(&self, peer: Peer) -> Result<Endpoint> {
         let secret = self.secret_file.as_deref().map_or_else(Secret::of_user, Secret::read)?;
@@ -103,9 +113,19 @@ impl Client {
         serde_json::from_slice(&reply).with_context(|| format!("what answers at {} is not a Baton router", self.url))
     }
 
+    /// Waits for the router to see a change that has been made.
+    fn until(&self, seen: impl Fn(&[WorkerStatus]) -> bool) -> Result<()> {
+        let deadline = Instant::now() + PATIENCE;
+        while !seen(&self.status::<MeshStatus>()?.workers) {
+            ensure!(Instant::now() < deadline, "the change was made, but `baton status` does not show it");
+            std::thread::sleep(PATIENCE / 200);
+        }
+        Ok(())
+    }
+
     /// Looks a worker up by its id.
     pub(crate) fn find(&self, id: &str) -> Result<Peer> {
-        let MeshStatus { workers } = self.status()?;
+        let MeshStatus { workers, .. } = self.status()?;
         let ids: Vec<&str> = workers.iter().map(|worker| worker.id.as_str()).collect();
         match workers.iter().find(|worker| worker.id == id) {
             Some(worker) => Ok(Peer { boot: worker.boot, address: worker.address }),

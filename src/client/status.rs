@@ -40,7 +40,7 @@ pub(crate) fn status(StatusFlags { json, client }: StatusFlags) -> Result<()> {
     Ok(io::stdout().write_all(text.as_bytes())?)
 }
 
-fn report(MeshStatus { workers }: &MeshStatus) -> String {
+fn report(MeshStatus { workers, .. }: &MeshStatus) -> String {
     if workers.is_empty() {
         return "The router has no workers.\n".into();
     }

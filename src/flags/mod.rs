@@ -10,10 +10,13 @@ use tracing::level_filters::LevelFilter;
 
 use api::ApiFlags;
 pub(crate) use groups::{EngineFlags, MeshFlags, ModelFlags, TransferFlags};
-pub(crate) use values::count;
+pub(crate) use values::{count, role};
 
 use crate::bench::Bench;
-use crate::client::{ChatFlags, DrainFlags, StatusFlags};
+use crate::client::{ChatFlags, DrainFlags, RoleFlags, ScaleFlags, StatusFlags};
+
+/// Of one role, on one host.
+pub(crate) const WORKERS_MAX: u64 = 256;
 
 /// A disaggregated LLM serving mesh. Start with `baton up`.
 #[derive(Parser)]
@@ -38,13 +41,17 @@ pub(crate) enum Command {
     /// Run a worker that computes prompts' KV pages
     Prefill(Worker),
     /// Run a worker that generates tokens
-    Decode(Decode),
+    Decode(Worker),
     /// Stream an answer in the terminal
     Chat(ChatFlags),
     /// Show the live state of every worker
     Status(StatusFlags),
+    /// Set the number of workers in a role
+    Scale(ScaleFlags),
     /// Move a worker's streams to others, and let it exit
     Drain(DrainFlags),
+    /// Change a worker's role, keeping its weights and cache
+    Role(RoleFlags),
     /// Fetch a model into the cache, and print its folder
     Download(ModelFlags),
     /// Measure speed
@@ -55,10 +62,10 @@ pub(crate) enum Command {
 #[derive(Args)]
 pub(crate) struct Up {
     /// Prefill workers. With 0, decode workers compute prompts too
-    #[arg(long, default_value_t = 1, value_name = "N", value_parser = count(0..=256))]
+    #[arg(long, default_value_t = 1, value_name = "N", value_parser = count(0..=WORKERS_MAX))]
     pub prefill: usize,
     /// Decode workers
-    #[arg(long, default_value_t = 1, value_name = "N", value_parser = count(1..=256))]
+    #[arg(long, default_value_t = 1, value_name = "N", value_parser = count(1..=WORKERS_MAX))]
     pub decode: usize,
     #[command(flatten)]
     pub model: ModelFlags,
@@ -68,8 +75,6 @@ pub(crate) struct Up {
     pub engine: EngineFlags,
     #[command(flatten)]
     pub cache: CacheFlags,
-    #[command(flatten)]
-    pub decoding: DecodeFlags,
     #[command(flatten)]
     pub mesh: MeshFlags,
     #[command(flatten)]
@@ -97,6 +102,9 @@ pub(crate) struct Worker {
     /// The mesh address that a router printed. Use this or --etcd
     #[arg(long, value_name = "ADDR", value_parser = values::resolved_address, conflicts_with = "etcd")]
     pub join: Option<std::net::SocketAddr>,
+    /// Set by `baton up`: where it takes orders
+    #[arg(long, hide = true, value_parser = values::peer)]
+    pub supervisor: Option<baton_mesh::Peer>,
     /// The address for /health and /ready
     #[arg(long, default_value = "127.0.0.1")]
     pub host: String,
@@ -116,24 +124,11 @@ pub(crate) struct Worker {
 }
 
 #[derive(Args)]
-pub(crate) struct Decode {
-    #[command(flatten)]
-    pub worker: Worker,
-    #[command(flatten)]
-    pub decoding: DecodeFlags,
-}
-
-#[derive(Args)]
 #[command(next_help_heading = "Cache")]
 pub(crate) struct CacheFlags {
     /// Keep no pages for later requests with the same prefix
     #[arg(long, alias = "disable-radix-cache")]
     pub no_enable_prefix_caching: bool,
-}
-
-#[derive(Args)]
-#[command(next_help_heading = "Cache")]
-pub(crate) struct DecodeFlags {
     /// A decode worker computes a tail this short after a cached prefix itself
     #[arg(long, default_value_t = 128, value_name = "N")]
     pub local_prefill_tokens: usize,

@@ -5,6 +5,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use baton_checkpoint::LoadFormat;
+use baton_mesh::{BootId, Peer, Role};
 use baton_pages::CacheDtype;
 use baton_router::WithoutPrefill;
 use clap::builder::{PossibleValue, PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
@@ -52,6 +53,18 @@ pub(super) fn bind_address(text: &str) -> Result<SocketAddr, &'static str> {
 pub(super) fn resolved_address(text: &str) -> Result<SocketAddr, String> {
     let addresses = text.to_socket_addrs().map_err(|error| format!("expected HOST:PORT ({error})"))?;
     addresses.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| "the name has no address".into())
+}
+
+/// `BOOT@ADDRESS`.
+pub(super) fn peer(text: &str) -> Result<Peer, &'static str> {
+    let parse =
+        |(boot, address): (&str, &str)| Some(Peer { boot: BootId(boot.parse().ok()?), address: address.parse().ok()? });
+    text.split_once('@').and_then(parse).ok_or("expected BOOT@ADDRESS")
+}
+
+pub(crate) fn role() -> impl TypedValueParser<Value = Role> {
+    PossibleValuesParser::new(["prefill", "decode"])
+        .map(|name| if name == "prefill" { Role::Prefill } else { Role::Decode })
 }
 
 pub(super) fn load_format() -> impl TypedValueParser<Value = LoadFormat> {

@@ -23,14 +23,13 @@ const STOP_PATIENCE: Duration = Duration::from_secs(3);
 #[derive(Clone)]
 pub(super) struct Launch {
     program: PathBuf,
-    role: String,
     /// The supervisor's own flags. As variables, each reaches just the roles that take it, and a key stays out of `ps`.
     variables: Vec<(String, OsString)>,
     arguments: Vec<String>,
 }
 
 pub(super) struct Child {
-    launch: Launch,
+    role: String,
     process: process::Child,
     /// The child stops when this closes, so it cannot outlive us however we end.
     lifeline: Option<ChildStdin>,
@@ -48,17 +47,18 @@ impl Launch {
             .filter(|id| id.starts_with(char::is_lowercase))
             .filter_map(|id| Some((flags::variable(id), up.get_raw(id)?.collect::<Vec<_>>().join(",".as_ref()))));
         let program = std::env::current_exe().context("cannot find this program's own file")?;
-        Ok(Self { program, role: String::new(), variables: variables.collect(), arguments: Vec::new() })
+        Ok(Self { program, variables: variables.collect(), arguments: Vec::new() })
     }
 
-    pub(super) fn with(&self, role: &str, flags: impl IntoIterator<Item = (&'static str, String)>) -> Self {
-        let arguments = flags.into_iter().map(|(flag, value)| format!("--{flag}={value}")).collect();
-        Self { role: role.into(), arguments, ..self.clone() }
+    pub(super) fn with(&self, flags: impl IntoIterator<Item = (&'static str, String)>) -> Self {
+        let mut launch = self.clone();
+        launch.arguments.extend(flags.into_iter().map(|(flag, value)| format!("--{flag}={value}")));
+        launch
     }
 
-    pub(super) fn spawn(self) -> Result<Child> {
+    pub(super) fn spawn(&self, role: &str) -> Result<Child> {
         let mut process = Command::new(&self.program)
-            .args([&self.role, "--supervised"])
+            .args([role, "--supervised"])
             .args(&self.arguments)
             .envs(self.variables.iter().cloned())
             .stdin(Stdio::piped())
@@ -66,18 +66,14 @@ impl Launch {
             // Ctrl-C then reaches the supervisor alone, which never mistakes it for a crash.
             .process_group(0)
             .spawn()
-            .with_context(|| format!("cannot start {} {}", self.program.display(), self.role))?;
+            .with_context(|| format!("cannot start {} {role}", self.program.display()))?;
         let output = BufReader::new(process.stdout.take().context("a child has no output")?).lines();
-        Ok(Child { launch: self, lifeline: process.stdin.take(), process, output, last_words: None })
+        Ok(Child { role: role.into(), lifeline: process.stdin.take(), process, output, last_words: None })
     }
 }
 
 impl Child {
-    pub(super) fn again(&self) -> Result<Self> {
-        self.launch.clone().spawn()
-    }
-
-    /// The rest of the next line that begins with `prefix`.
+    /// The rest of the next line that begins with `prefix`, or why it exited first.
     pub(super) async fn reported(&mut self, prefix: &str) -> Result<String> {
         while let Some(line) = self.next_line().await {
             if let Some(rest) = line.strip_prefix(prefix) {
@@ -91,7 +87,7 @@ impl Child {
     pub(super) async fn died(&mut self) -> String {
         while self.next_line().await.is_some() {}
         let status = self.process.wait().await.map_or_else(|error| error.to_string(), |status| status.to_string());
-        let role = &self.launch.role;
+        let role = &self.role;
         self.last_words
             .take()
             .map_or_else(|| format!("the {role} process ended ({status})"), |why| format!("{role}: {why}"))

@@ -4,21 +4,22 @@
 //! mesh is ready, a child's death is an error. After that, a worker that dies is started again.
 
 mod child;
+mod fleet;
 
-use std::future::pending;
 use std::io::{self, Write};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use baton_engine::{Placement, place_workers};
-use baton_mesh::Role;
+use baton_engine::place_workers;
+use baton_mesh::{Endpoint, Request, Role, Stream};
 use clap::ArgMatches;
-use futures_util::future::{join_all, select_all};
+use futures_util::future::join_all;
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
 use child::{Child, Launch};
+use fleet::{Fleet, Recipe};
 
 use crate::client::Client;
 use crate::signals::Signals;
@@ -27,28 +28,20 @@ use crate::{flags, roles};
 /// How a child's standard output begins the lines that the supervisor reads.
 pub(crate) const HTTP_LINE: &str = "http address: ";
 pub(crate) const MESH_LINE: &str = "mesh address: ";
+pub(crate) const JOINED_LINE: &str = "joined as: ";
 pub(crate) const ERROR_LINE: &str = "error: ";
 
 const READY_POLL: Duration = Duration::from_millis(25);
-/// A worker is started again at once, but the delay doubles between these while it keeps dying young.
-const RESTART_DELAY_MIN: Duration = Duration::from_millis(250);
-const RESTART_DELAY_MAX: Duration = Duration::from_secs(30);
-
-#[derive(Default)]
-struct Mesh {
-    router: Option<Child>,
-    workers: Vec<Child>,
-}
 
 pub(crate) async fn run(flags: flags::Up, matches: &ArgMatches) -> Result<()> {
     let signals = Signals::listen(false)?;
-    let mut mesh = Mesh::default();
+    let (mut router, mut fleet) = (None, Fleet::default());
     let result = tokio::select! {
         biased;
         () = signals.leave() => Ok(()),
-        result = mesh.serve(flags, Launch::forwarding(matches)?) => result,
+        result = serve(flags, Launch::forwarding(matches)?, &mut router, &mut fleet) => result,
     };
-    if let (Ok(()), Some(router)) = (&result, &mut mesh.router) {
+    if let (Ok(()), Some(router)) = (&result, &mut router) {
         // The router finishes its streams, so the workers must outlast it.
         tokio::select! {
             biased;
@@ -56,72 +49,63 @@ pub(crate) async fn run(flags: flags::Up, matches: &ArgMatches) -> Result<()> {
             () = router.drain() => {}
         }
     }
-    join_all(mesh.router.into_iter().chain(mesh.workers).map(Child::stop)).await;
+    tokio::join!(fleet.stop(), join_all(router.map(Child::stop)));
     result
 }
 
-impl Mesh {
-    /// Returns only to report a failure.
-    async fn serve(&mut self, flags: flags::Up, launch: Launch) -> Result<()> {
-        let flags::Up { prefill, decode, model, api, engine, mesh, .. } = flags;
-        let (settings, checkpoint) = (engine.settings(&model), roles::open(model).await?);
-        let placements = place_workers(&checkpoint, &settings, prefill + decode)?;
+/// Returns only to report a failure.
+async fn serve(flags: flags::Up, launch: Launch, router: &mut Option<Child>, fleet: &mut Fleet) -> Result<()> {
+    let flags::Up { prefill, decode, model, api, engine, mut mesh, .. } = flags;
+    let (mut settings, checkpoint) = (engine.settings(&model), roles::open(model).await?);
+    let placements = place_workers(&checkpoint, &settings, prefill + decode)?;
+    // Workers that are added later get as many threads as the first.
+    settings.threads = placements.first().map(|placement| placement.threads);
 
-        let expected = [("expect-prefill", prefill.to_string()), ("expect-decode", decode.to_string())];
-        let router = self.router.insert(launch.with("router", expected).spawn()?);
-        let http: SocketAddr = router.reported(HTTP_LINE).await?.parse()?;
-        let join = Some(router.reported(MESH_LINE).await?).filter(|_| mesh.etcd.is_empty());
-        spawn_blocking(move || checkpoint.weights(settings.load_format).map(drop)).await??;
+    let expected = [("expect-prefill", prefill.to_string()), ("expect-decode", decode.to_string())];
+    let router = router.insert(launch.with(expected).spawn("router")?);
+    let url = format!("http://{}", dialable(router.reported(HTTP_LINE).await?.parse()?));
+    let join = Some(router.reported(MESH_LINE).await?).filter(|_| mesh.etcd.is_empty());
+    let load_format = settings.load_format;
+    let checkpoint = spawn_blocking(move || checkpoint.weights(load_format).map(|_| checkpoint)).await??;
 
+    // The ports and the public address that were asked for are the router's.
+    mesh.mesh_bind.set_port(0);
+    let endpoint = mesh.bind()?;
+    let own = [
+        ("supervisor", format!("{}@{}", endpoint.peer().boot.0, endpoint.peer().address)),
+        ("mesh-bind", mesh.mesh_bind.to_string()),
+        ("host", Ipv4Addr::LOCALHOST.to_string()),
+        ("port", 0.to_string()),
+    ];
+    let launch = launch.with(own.into_iter().chain(join.map(|address| ("join", address))));
+    let recipe = Recipe { launch, checkpoint, settings };
+
+    let supervise = async {
         let roles = [vec![Role::Decode; decode], vec![Role::Prefill; prefill]].concat();
-        for (role, Placement { device, threads, gpu_memory_utilization }) in roles.into_iter().zip(placements) {
-            let own = [
-                ("device", device.to_string()),
-                ("threads", threads.to_string()),
-                ("gpu-memory-utilization", gpu_memory_utilization.to_string()),
-                // The ports and the public address that were asked for are the router's.
-                ("mesh-bind", mesh.mesh_bind.ip().to_string()),
-                ("host", Ipv4Addr::LOCALHOST.to_string()),
-                ("port", 0.to_string()),
-            ];
-            let join = join.clone().map(|address| ("join", address));
-            self.workers.push(launch.with(&role.to_string(), own.into_iter().chain(join)).spawn()?);
-        }
-
-        let url = format!("http://{}", dialable(http));
-        let deaths = self.workers.iter_mut().chain([&mut *router]).map(|child| Box::pin(child.died()));
-        tokio::select! {
-            (death, ..) = select_all(deaths) => return Err(anyhow!(death)),
-            ready = until_ready(&url) => ready?,
-        }
+        fleet.start(&recipe.launch, roles.into_iter().zip(placements)).await?;
+        until_ready(&url).await?;
         drop(io::stdout().write_all(welcome(&url, api.api_key.is_some()).as_bytes()));
-        tokio::select! {
-            death = router.died() => Err(anyhow!(death)),
-            (failure, ..) = select_all(self.workers.iter_mut().map(|worker| Box::pin(keep_alive(worker)))) => failure,
+        take_orders(&endpoint, fleet, &recipe).await;
+        Ok(())
+    };
+    tokio::select! {
+        death = router.died() => Err(anyhow!(death)),
+        result = supervise => result,
+    }
+}
+
+/// Carries out `baton scale`, one order at a time.
+async fn take_orders(endpoint: &Endpoint, fleet: &mut Fleet, recipe: &Recipe) {
+    while let Some((request, Stream { mut sender, .. })) = endpoint.accept().await {
+        let Request::Scale { role, count } = request else { continue };
+        let result = fleet.scale(recipe, role, count.min(flags::WORKERS_MAX as usize)).await;
+        if sender.send(&result.map(|()| false).map_err(|error| format!("{error:#}"))).await.is_ok() {
+            sender.finish();
         }
     }
 }
 
-async fn keep_alive(worker: &mut Child) -> Result<()> {
-    let mut delay = Duration::ZERO;
-    loop {
-        let started = Instant::now();
-        let death = worker.died().await;
-        if worker.exited_cleanly() {
-            // It was drained on purpose.
-            return pending().await;
-        }
-        if started.elapsed() > RESTART_DELAY_MAX {
-            delay = Duration::ZERO;
-        }
-        tracing::warn!("{death}; starting it again in {:.1} s", delay.as_secs_f32());
-        sleep(delay).await;
-        *worker = worker.again()?;
-        delay = (2 * delay).clamp(RESTART_DELAY_MIN, RESTART_DELAY_MAX);
-    }
-}
-
-/// It has no deadline, since a large model takes long to load. A worker that cannot load exits.
+/// The workers have joined by now, so this waits only for the router to reach them.
 async fn until_ready(url: &str) -> Result<()> {
     let client = Client::new(url, None);
     loop {

@@ -21,4 +21,5 @@ mod hosts;
 mod pairing;
 mod pools;
 mod reference;
+mod scaling;
 mod supervisor;

@@ -4,14 +4,15 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_mesh::{Fill, LinkError, Progress, Refusal, Request, Role, Stream};
+use baton_mesh::{Endpoint, Fill, Generate, LinkError, Progress, Refusal, Request, Role, Stream};
 use baton_pages::pages_for;
 use baton_transfer::Supply;
 use futures_util::future::{FusedFuture, FutureExt};
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
+use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
-use crate::state::{Stage, State};
+use crate::state::{Change, State};
 use crate::step_loop::{Message, Order};
 use crate::{Event, JobId, Pull, check};
 
@@ -23,9 +24,9 @@ pub(crate) const DELIVERY_PATIENCE: Duration = Duration::from_secs(1);
 const LOAD_INTERVAL: Duration = Duration::from_millis(5);
 
 /// Serves streams until the endpoint closes.
-pub(crate) async fn accept(state: Arc<State>, inbox: mpsc::Sender<Message>) {
+pub(crate) async fn accept(endpoint: Endpoint, state: Arc<State>, inbox: mpsc::Sender<Message>) {
     for id in 0.. {
-        let Some((request, stream)) = state.endpoint.accept().await else { return };
+        let Some((request, stream)) = endpoint.accept().await else { return };
         tokio::spawn(Job { id, state: Arc::clone(&state), inbox: inbox.clone() }.serve(request, stream));
     }
 }
@@ -44,10 +45,7 @@ impl Job {
         let has_pages = matches!(request, Request::Generate(_) | Request::Prefetch(_) | Request::Fill(_));
         let work = async {
             match request {
-                Request::Generate(request) => {
-                    let checked = check::generate(context, &request).map(|()| Event::Generate(id, request.into()));
-                    self.sequence(checked, stream).await
-                }
+                Request::Generate(request) => self.sequence(self.prepare(request.into()).await, stream).await,
                 Request::Prefetch(request) => {
                     let checked = check::prefetch(context, &request).map(|()| Event::Prefetch(id, request.into()));
                     self.sequence(checked, stream).await
@@ -59,11 +57,9 @@ impl Job {
                 }
                 Request::WatchLoad => self.report_load(stream).await,
                 Request::Status => self.report_status(stream).await,
-                Request::Drain => {
-                    self.state.advance(Stage::Draining);
-                    self.state.reached(Stage::Drained).await;
-                    self.report_status(stream).await
-                }
+                Request::Drain => self.change(None, stream).await,
+                Request::Become(role) => self.change(Some(role), stream).await,
+                Request::Scale { .. } => Ok(()),
                 Request::Join(_) => {
                     tracing::warn!("a worker tried to join through this worker: --join takes a router's address");
                     Ok(())
@@ -88,12 +84,26 @@ impl Job {
         drop(self.inbox.send(message).await);
     }
 
+    /// A grammar is compiled here, off the step loop, so that it delays nobody else's tokens.
+    async fn prepare(&self, request: Box<Generate>) -> Result<Event, Refusal> {
+        check::generate(&self.state.context, &request)?;
+        let Some(grammar) = request.params.grammar.clone() else { return Ok(Event::Generate(self.id, request)) };
+        let (id, state) = (self.id, Arc::clone(&self.state));
+        let turn = Arc::clone(&state.compiling).acquire_owned().await;
+        let compile = move || {
+            let _turn = turn;
+            let matcher =
+                state.grammars.start(&grammar, &request.params.stop_tokens, &request.tokens[request.prompt_len..]);
+            matcher.map(|matcher| Event::Constrained(id, request, matcher.into())).map_err(|error| error.to_string())
+        };
+        spawn_blocking(compile).await.unwrap_or_else(|panic| Err(panic.to_string())).map_err(Refusal::Invalid)
+    }
+
     /// Passes the router's commands to the step loop, and carries out the loop's orders.
     async fn sequence(&self, request: Result<Event, Refusal>, stream: Stream) -> Result<(), LinkError> {
         let Stream { mut sender, mut receiver } = stream;
         let (to_task, mut orders) = mpsc::channel(UNREAD_REPLIES_MAX);
-        let wrong_role = || Err(Refusal::Mismatch("this is not a decode worker".into()));
-        match if self.state.role == Role::Decode { request } else { wrong_role() } {
+        match request {
             Ok(event) => self.post(Message::Sequence(self.id, event, to_task)).await,
             Err(refusal) => drop(to_task.try_send(Order::Reply(Progress::Refused(refusal)))),
         }
@@ -133,6 +143,13 @@ impl Job {
             Err(error) => tracing::warn!("a fill could not be served: {error}"),
         }
         Ok(())
+    }
+
+    /// If the worker exits before this order's turn, a drain has had its way but a change of role has not.
+    async fn change(&self, role: Option<Role>, stream: Stream) -> Result<(), LinkError> {
+        let (done, changed) = oneshot::channel();
+        drop(self.state.changes.send(Change { role, done }).await);
+        if changed.await.is_ok() || role.is_none() { self.report_status(stream).await } else { Ok(()) }
     }
 
     async fn report_load(&self, Stream { mut sender, receiver: _open }: Stream) -> Result<(), LinkError> {

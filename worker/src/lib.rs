@@ -7,10 +7,11 @@ mod check;
 mod jobs;
 mod lifecycle;
 mod policy;
+mod probes;
 mod state;
 mod step_loop;
 
 pub use baton_engine::Capacity;
-pub use baton_transfer::{Failed, Received, Supply};
+pub use baton_transfer::{Error as TransferError, Failed, Received, Supply};
 pub use lifecycle::{Config, Error, run};
 pub use policy::{Action, Context, Event, JobId, Policy, Pull, Queue};

@@ -1,26 +1,25 @@
-//! A worker from start to exit: load, join, serve, leave.
+//! A worker from start to exit: load, then join, serve, drain and leave, once for each role that it is given.
 
 use std::future::pending;
 use std::pin::pin;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use axum::http::StatusCode;
-use axum::routing::get;
 use baton_cache::PagePool;
 use baton_checkpoint::Checkpoint;
 use baton_engine::{Capacity, Engine, Settings};
+use baton_grammar::Grammars;
 use baton_mesh::directory::{self, DirectoryError, Location};
-use baton_mesh::{Endpoint, Limits, Load, Member, Role};
+use baton_mesh::{Endpoint, Limits, Load, Member, Peer, Role};
 use baton_transfer::Transfer;
 use tokio::net::TcpListener;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
 use tokio::task::{JoinError, spawn_blocking};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
-use crate::state::{STEP_TIME_MAX, Stage, State};
+use crate::state::{Change, STEP_TIME_MAX, State};
 use crate::step_loop::{Message, StepLoop};
-use crate::{Context, Event, Policy, jobs};
+use crate::{Context, Event, Policy, jobs, probes};
 
 /// Messages that may wait for the step loop. Beyond this, the streams' tasks wait instead.
 const INBOX_LEN: usize = 1024;
@@ -33,43 +32,46 @@ pub struct Config {
     pub endpoint: Endpoint,
     pub transfer: baton_transfer::Config,
     pub directory: Location,
+    /// The `baton up` that started this worker.
+    pub supervisor: Option<Peer>,
     /// Serves `/health` and `/ready`.
     pub listener: TcpListener,
-    /// How long a leaving worker may take to finish what it has.
+    /// How long a drain may take.
     pub drain_timeout: Duration,
 }
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("{0}")]
-    Engine(#[from] baton_engine::Error),
+    Engine(baton_engine::Error),
     #[error("{0}")]
-    Directory(#[from] DirectoryError),
+    Directory(DirectoryError),
     #[error("{0}")]
-    Transfer(#[from] baton_transfer::Error),
+    Transfer(baton_transfer::Error),
     #[error("the engine's thread died: {0}")]
-    Crashed(#[from] JoinError),
+    Crashed(JoinError),
     #[error("the device has hung: a step has run for {} s", STEP_TIME_MAX.as_secs())]
     Hung,
 }
 
 /// Serves until `leave` resolves or an operator asks, and then drains. If the device fails, so does this, and the
-/// routers carry its sequences on elsewhere.
+/// routers carry its sequences on elsewhere. `joined` hears of each role once the worker is listed in it.
 pub async fn run(
     config: Config,
-    policy: impl FnOnce(Context) -> Box<dyn Policy>,
+    policy: impl Fn(Role, Context) -> Box<dyn Policy>,
+    joined: impl Fn(Role),
     leave: impl Future<Output = ()>,
 ) -> Result<(), Error> {
-    let Config { role, checkpoint, engine, prefix_caching, endpoint, transfer, directory, listener, drain_timeout } =
-        config;
+    let Config { mut role, checkpoint, engine, endpoint, directory, drain_timeout, .. } = config;
     let mut leave = pin!(leave);
-    let joined = Arc::new(OnceLock::new());
-    tokio::spawn(baton_mesh::http::serve(listener, probes(&joined), pending()));
+    let probed = Arc::new(OnceLock::new());
+    tokio::spawn(baton_mesh::http::serve(config.listener, probes::routes(&probed), pending()));
 
+    let grammars = Grammars::new(&checkpoint);
     let loading = async {
         // A mistyped address should not cost a download.
-        directory::reach(&directory, &endpoint).await?;
-        Ok::<_, Error>(spawn_blocking(move || Engine::load(&checkpoint, &engine)).await??)
+        directory::reach(&directory, &endpoint).await.map_err(Error::Directory)?;
+        from_engine_thread(spawn_blocking(move || Engine::load(&checkpoint, &engine)).await)
     };
     let engine = tokio::select! {
         engine = loading => engine?,
@@ -77,45 +79,63 @@ pub async fn run(
     };
 
     let (capacity, fingerprint) = (engine.capacity(), engine.fingerprint());
-    let context = Context { pages: PagePool::new(capacity.pages, prefix_caching), capacity, fingerprint };
-    let transfer = Transfer::new(transfer, endpoint.clone(), engine.pool())?;
-    let state = Arc::new(State::new(role, context.clone(), endpoint.clone(), transfer, &engine));
-    let step_loop = StepLoop::new(engine, policy(context), Arc::clone(&state));
+    let context = Context { pages: PagePool::new(capacity.pages, config.prefix_caching), capacity, fingerprint };
+    let transfer = Transfer::new(config.transfer, endpoint.clone(), engine.pool()).map_err(Error::Transfer)?;
+    let (changes, mut asked) = mpsc::channel(1);
+    let state = Arc::new(State::new(context.clone(), transfer, grammars, changes, config.supervisor, &engine));
+    let step_loop = StepLoop::new(engine, policy(role, context.clone()), Arc::clone(&state));
     let (inbox, messages) = mpsc::channel(INBOX_LEN);
     let mut stepping = spawn_blocking(move || step_loop.run(messages));
-    tokio::spawn(jobs::accept(Arc::clone(&state), inbox.clone()));
+    tokio::spawn(jobs::accept(endpoint.clone(), Arc::clone(&state), inbox.clone()));
 
-    let member = member(&state);
-    let (id, address) = (member.id.clone(), member.peer.address);
-    let registration = directory::register(&directory, &endpoint, member).await?;
-    joined.get_or_init(|| Arc::clone(&state));
-    tracing::info!("{id} is ready at {address}");
+    let mut operator: Option<oneshot::Sender<()>> = None;
+    loop {
+        let member = member(role, endpoint.peer(), &context);
+        let id = member.id.clone();
+        let registration = directory::register(&directory, &endpoint, member).await.map_err(Error::Directory)?;
+        probed.get_or_init(|| Arc::clone(&state));
+        tracing::info!("{id} is ready at {}", endpoint.peer().address);
+        joined(role);
+        operator.take().map(|operator| operator.send(()));
 
-    let serving = async {
-        tokio::select! {
-            () = leave => state.advance(Stage::Draining),
-            () = state.reached(Stage::Draining) => {}
-        }
-        drain(&state, &inbox, drain_timeout).await;
-    };
-    let result = tokio::select! {
-        () = serving => Ok(()),
-        result = &mut stepping => result.map_err(Error::from).and_then(|stepped| Ok(stepped?)),
-        () = until_hung(&state) => Err(Error::Hung),
-    };
-    registration.leave().await;
-    result?;
-    state.advance(Stage::Drained);
+        let serving = async {
+            let next = tokio::select! {
+                () = &mut leave => None,
+                Some(Change { role, done }) = asked.recv() => {
+                    operator = Some(done);
+                    role
+                }
+            };
+            drain(&state, &inbox, drain_timeout).await;
+            next
+        };
+        let next = tokio::select! {
+            next = serving => Ok(next),
+            stepped = &mut stepping => from_engine_thread(stepped).map(|()| None),
+            () = until_hung(&state) => Err(Error::Hung),
+        };
+        registration.leave().await;
+        let Some(next) = next? else { break };
+        role = next;
+        drop(inbox.send(Message::Become(policy(role, context.clone()))).await);
+    }
+
+    operator.map(|operator| operator.send(()));
+    drop(asked);
     drop(timeout(jobs::DELIVERY_PATIENCE, state.deliveries.closed()).await);
     drop(inbox.send(Message::Stop).await);
-    Ok(stepping.await??)
+    from_engine_thread(stepping.await)
+}
+
+fn from_engine_thread<T>(result: Result<Result<T, baton_engine::Error>, JoinError>) -> Result<T, Error> {
+    result.map_err(Error::Crashed)?.map_err(Error::Engine)
 }
 
 /// The worker stays in the directory meanwhile, so that routers see its load and `status` shows it.
 async fn drain(state: &State, inbox: &mpsc::Sender<Message>, patience: Duration) {
     tracing::info!("draining");
-    drop(inbox.send(Message::Event(Event::Drain)).await);
     let (mut load, empty) = (state.load.subscribe(), Load { draining: true, ..Load::default() });
+    drop(inbox.send(Message::Event(Event::Drain)).await);
     if timeout(patience, load.wait_for(|load| *load == empty)).await.is_err() {
         tracing::warn!("work was still running after --drain-timeout, and is left to other workers");
     }
@@ -123,24 +143,12 @@ async fn drain(state: &State, inbox: &mpsc::Sender<Message>, patience: Duration)
 
 async fn until_hung(state: &State) {
     while state.is_healthy() {
-        tokio::time::sleep(STEP_TIME_MAX / 30).await;
+        sleep(STEP_TIME_MAX / 30).await;
     }
 }
 
-fn member(state: &State) -> Member {
-    let Context { capacity: Capacity { pages, max_model_len, max_num_seqs, .. }, fingerprint, .. } = state.context;
-    let (role, peer) = (state.role, state.endpoint.peer());
+fn member(role: Role, peer: Peer, context: &Context) -> Member {
+    let Context { capacity: Capacity { pages, max_model_len, max_num_seqs, .. }, fingerprint, .. } = *context;
     let id = format!("{role}-{:06x}", peer.boot.0 >> 40);
     Member { id, role, peer, fingerprint, limits: Limits { max_model_len, max_num_seqs, pages } }
-}
-
-/// A worker that is still loading is healthy but not ready, and so is one that is draining.
-fn probes(joined: &Arc<OnceLock<Arc<State>>>) -> axum::Router {
-    let probe = |passes: fn(Option<&Arc<State>>) -> bool| {
-        let joined = Arc::clone(joined);
-        get(async move || if passes(joined.get()) { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE })
-    };
-    axum::Router::new()
-        .route("/health", probe(|state| state.is_none_or(|state| state.is_healthy())))
-        .route("/ready", probe(|state| state.is_some_and(|s| s.is_healthy() && *s.stage.borrow() == Stage::Serving)))
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use baton_cache::PagePool;
 use baton_engine::Capacity;
+use baton_grammar::Matcher;
 use baton_kernels::{Sample, Step};
 use baton_mesh::{Command, Fill, Generate, Load, Peer, Prefetch, Progress};
 use baton_pages::{Filled, Fingerprint, Reserved};
@@ -23,10 +24,12 @@ pub struct Context {
     pub fingerprint: Fingerprint,
 }
 
-/// Requests have been checked: they are for this role and this model, and can fit the pool.
+/// Requests have been checked: they are for this model, and can fit the pool.
 #[derive(Debug)]
 pub enum Event {
     Generate(JobId, Box<Generate>),
+    /// The same for a request with a grammar, which has already been given the output so far.
+    Constrained(JobId, Box<Generate>, Box<Matcher>),
     Prefetch(JobId, Box<Prefetch>),
     Fill(JobId, Box<Fill>),
     Command(JobId, Command),

@@ -1,107 +1,112 @@
 //! What the step loop and the servers share.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use baton_engine::{DeviceChoice, Engine};
-use baton_mesh::{Endpoint, Load, Role, Status};
+use baton_engine::Engine;
+use baton_grammar::Grammars;
+use baton_kernels::Step;
+use baton_mesh::{Load, Peer, Role, Status};
 use baton_transfer::Transfer;
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 
 use crate::Context;
 
 /// No step takes this long unless its device has hung. A long prompt is many steps, so busy is never taken for dead.
 pub(crate) const STEP_TIME_MAX: Duration = Duration::from_secs(300);
 
-/// How far a worker is on its way out.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Stage {
-    #[default]
-    Serving,
-    Draining,
-    Drained,
-}
+/// Grammars that are compiled at once. Each may take a core for a while.
+const COMPILING_MAX: usize = 2;
 
 pub(crate) struct State {
-    pub role: Role,
     pub context: Context,
-    pub endpoint: Endpoint,
     pub transfer: Transfer,
+    pub grammars: Grammars,
+    pub compiling: Arc<Semaphore>,
+    pub changes: mpsc::Sender<Change>,
     pub load: watch::Sender<Load>,
-    pub counters: Counters,
-    pub stage: watch::Sender<Stage>,
+    pub preemptions: AtomicU64,
     /// Each stream that has something to deliver holds a receiver, so an exit can wait for them all.
     pub deliveries: watch::Sender<()>,
-    device: DeviceChoice,
-    bytes_per_token: usize,
-    step_started: Mutex<Option<Instant>>,
+    /// The fields of a status that never change.
+    fixed: Status,
+    steps: Mutex<Steps>,
+}
+
+/// An operator's order to drain, and then to take up `role` or else to exit.
+pub(crate) struct Change {
+    pub role: Option<Role>,
+    pub done: oneshot::Sender<()>,
 }
 
 #[derive(Default)]
-pub(crate) struct Counters {
-    pub tokens_prefilled: AtomicU64,
-    pub tokens_generated: AtomicU64,
-    pub preemptions: AtomicU64,
+struct Steps {
+    running_since: Option<Instant>,
+    count: u64,
+    busy: Duration,
+    tokens_prefilled: u64,
+    tokens_generated: u64,
 }
 
 impl State {
-    pub(crate) fn new(role: Role, context: Context, endpoint: Endpoint, transfer: Transfer, engine: &Engine) -> Self {
-        let bytes_per_token = engine.pool().buffers().iter().map(|buffer| buffer.row_bytes).sum();
-        let device = engine.device();
-        let (load, counters, stage, deliveries, step_started) = Default::default();
-        Self {
-            role,
-            context,
-            endpoint,
-            transfer,
-            load,
-            counters,
-            stage,
-            deliveries,
-            device,
-            bytes_per_token,
-            step_started,
-        }
+    pub(crate) fn new(
+        context: Context,
+        transfer: Transfer,
+        grammars: Grammars,
+        changes: mpsc::Sender<Change>,
+        supervisor: Option<Peer>,
+        engine: &Engine,
+    ) -> Self {
+        let fixed = Status {
+            pid: std::process::id(),
+            supervisor,
+            device: engine.device().to_string(),
+            max_num_seqs: context.capacity.max_num_seqs,
+            pages_total: context.capacity.pages,
+            bytes_per_token: engine.pool().buffers().iter().map(|buffer| buffer.row_bytes).sum(),
+            ..Status::default()
+        };
+        let (load, preemptions, deliveries, steps) = Default::default();
+        let compiling = Arc::new(Semaphore::new(COMPILING_MAX));
+        Self { context, transfer, grammars, compiling, changes, load, preemptions, deliveries, fixed, steps }
     }
 
-    pub(crate) fn advance(&self, to: Stage) {
-        self.stage.send_modify(|stage| *stage = to.max(*stage));
+    fn steps(&self) -> MutexGuard<'_, Steps> {
+        self.steps.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(crate) async fn reached(&self, wanted: Stage) {
-        drop(self.stage.subscribe().wait_for(|stage| *stage >= wanted).await);
-    }
-
-    /// Runs a step under the watch of [`State::is_healthy`].
-    pub(crate) fn watch_step<T>(&self, step: impl FnOnce() -> T) -> T {
-        let mark = |time| *self.step_started.lock().unwrap_or_else(PoisonError::into_inner) = time;
-        mark(Some(Instant::now()));
-        let result = step();
-        mark(None);
+    /// Runs a step under the watch of [`State::is_healthy`], and counts it.
+    pub(crate) fn watch<T>(&self, step: &Step, run: impl FnOnce() -> T) -> T {
+        let started = *self.steps().running_since.insert(Instant::now());
+        let result = run();
+        let mut steps = self.steps();
+        steps.running_since = None;
+        steps.count += 1;
+        steps.busy += started.elapsed();
+        steps.tokens_generated += step.decodes.len() as u64;
+        steps.tokens_prefilled += (step.rows() - step.decodes.len()) as u64;
         result
     }
 
     pub(crate) fn is_healthy(&self) -> bool {
-        let started = *self.step_started.lock().unwrap_or_else(PoisonError::into_inner);
-        started.is_none_or(|started| started.elapsed() < STEP_TIME_MAX)
+        self.steps().running_since.is_none_or(|started| started.elapsed() < STEP_TIME_MAX)
     }
 
     pub(crate) fn status(&self) -> Status {
-        let usage = self.context.pages.usage();
+        let (usage, steps) = (self.context.pages.usage(), self.steps());
+        let running = steps.running_since.map_or(Duration::ZERO, |started| started.elapsed());
         Status {
-            pid: std::process::id(),
-            device: self.device.to_string(),
             load: Load { pages_in_use: usage.in_use, ..*self.load.borrow() },
-            pages_total: usage.total,
             pages_cached: usage.cached,
-            bytes_per_token: self.bytes_per_token,
-            tokens_prefilled: self.counters.tokens_prefilled.load(Relaxed),
-            tokens_generated: self.counters.tokens_generated.load(Relaxed),
-            preemptions: self.counters.preemptions.load(Relaxed),
+            steps: steps.count,
+            busy_us: (steps.busy + running).as_micros() as u64,
+            tokens_prefilled: steps.tokens_prefilled,
+            tokens_generated: steps.tokens_generated,
+            preemptions: self.preemptions.load(Relaxed),
             bytes_received: self.transfer.bytes_received(),
             links: self.transfer.links(),
-            ..Status::default()
+            ..self.fixed.clone()
         }
     }
 }

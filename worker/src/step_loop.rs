@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use baton_engine::{Engine, Error};
+use baton_kernels::{Sample, Step};
 use baton_mesh::{Progress, Refusal};
 use baton_transfer::Supply;
 use tokio::sync::{mpsc, watch};
@@ -18,6 +19,8 @@ pub(crate) enum Message {
     Sequence(JobId, Event, mpsc::Sender<Order>),
     Fill(JobId, Event, mpsc::Sender<Supply>),
     Event(Event),
+    /// Replaces the policy, and drops whatever work it still had.
+    Become(Box<dyn Policy>),
     Stop,
 }
 
@@ -65,6 +68,11 @@ impl StepLoop {
                         self.handle(event);
                     }
                     Some(Message::Event(event)) => self.handle(event),
+                    Some(Message::Become(policy)) => {
+                        self.sequences.clear();
+                        self.fills.clear();
+                        self.policy = policy;
+                    }
                     Some(Message::Stop) | None => return Ok(()),
                 }
             }
@@ -72,15 +80,20 @@ impl StepLoop {
             self.dispatch();
             idle = step.is_none();
             if let Some(step) = step {
-                let layers_done = std::mem::take(&mut self.layers_done);
-                let samples = self.state.watch_step(|| self.engine.step(&step))?;
-                layers_done.send_replace(usize::MAX);
-                self.state.counters.tokens_generated.fetch_add(samples.len() as u64, Relaxed);
-                self.state.counters.tokens_prefilled.fetch_add((step.rows() - samples.len()) as u64, Relaxed);
+                let samples = self.step(&step)?;
                 self.policy.complete(samples);
                 self.dispatch();
             }
         }
+    }
+
+    fn step(&mut self, step: &Step) -> Result<Vec<Sample>, Error> {
+        let layers_done = std::mem::take(&mut self.layers_done);
+        let awaited = layers_done.receiver_count() > 0;
+        let raise: baton_engine::Progress = Arc::new(move |layers| layers_done.send_modify(|done| *done = layers));
+        let samples = self.state.watch(step, || self.engine.step_reporting(step, awaited.then_some(&raise)))?;
+        raise(usize::MAX);
+        Ok(samples)
     }
 
     fn handle(&mut self, event: Event) {
@@ -115,7 +128,7 @@ impl StepLoop {
     fn order(&mut self, job: JobId, order: Order) {
         let Some(task) = self.sequences.get(&job) else { return };
         if matches!(order, Order::Reply(Progress::Refused(Refusal::Preempted))) {
-            self.state.counters.preemptions.fetch_add(1, Relaxed);
+            self.state.preemptions.fetch_add(1, Relaxed);
         }
         if task.capacity() > 1 {
             drop(task.try_send(order));

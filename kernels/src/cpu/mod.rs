@@ -129,6 +129,11 @@ impl Device for Cpu {
         outcome.and(Ok(mem::take(&mut self.samples)))
     }
 
+    fn when_done(&mut self, _: &Batch, then: Box<dyn FnOnce() + Send>) -> Result<()> {
+        then();
+        Ok(())
+    }
+
     fn embed(&mut self, batch: &Batch, table: &Matrix, out: &mut Tensor) -> Result<()> {
         let mut rows = out.write(batch.len(), table.columns)?.into_rows().zip(&batch.rows);
         rows.try_for_each(|(out, row)| table.read_row(self.context.isa, row.token as usize, out))

@@ -34,6 +34,10 @@ pub(super) fn sample(isa: Isa, logits: &mut [f32], sampling: &Sampling, scratch:
             *logit = if changed.is_nan() { f32::NEG_INFINITY } else { changed.min(LARGEST_LOGIT) };
         }
     }
+    for (logits, word) in logits.chunks_mut(32).zip(sampling.allowed.iter().flatten()) {
+        let banned = logits.iter_mut().enumerate().filter(|(bit, _)| word >> bit & 1 == 0);
+        banned.for_each(|(_, logit)| *logit = f32::NEG_INFINITY);
+    }
     let token = pick(isa, logits, sampling, spare);
     let logit = originals.iter().find(|original| original.0 == token).map_or(logits[token], |original| original.1);
     Sample { token: token as Token, logprob: logprob(logit), top }

@@ -6,8 +6,16 @@ use crate::cpu::memory::Scratch;
 use crate::cpu::sample::{NOISE_BOUND, sample};
 use crate::{Adjustment, Decode, Sample, Sampling};
 
-const PLAIN: Sampling =
-    Sampling { temperature: 1.0, top_k: 0, top_p: 1.0, min_p: 0.0, key: 0, adjustments: Vec::new(), top_logprobs: 0 };
+const PLAIN: Sampling = Sampling {
+    temperature: 1.0,
+    top_k: 0,
+    top_p: 1.0,
+    min_p: 0.0,
+    key: 0,
+    adjustments: Vec::new(),
+    allowed: None,
+    top_logprobs: 0,
+};
 
 fn draw(logits: &[f32], sampling: &Sampling) -> Sample {
     sample(Isa::best(), &mut logits.to_vec(), sampling, &mut Scratch::default())
@@ -159,4 +167,13 @@ fn each_decode_of_a_step_gets_its_own_sample_and_the_models_logprobs() {
             }
         }
     }
+}
+
+#[test]
+fn a_mask_narrows_the_field_before_top_k_and_leaves_logprobs_alone() {
+    let logits: Vec<f32> = (0..40).map(|token| -0.01 * token as f32).collect();
+    let masked = Sampling { top_k: 2, allowed: Some(vec![1 << 5, 1 << 1 | 1 << 7]), ..PLAIN };
+    assert_eq!(BTreeSet::from_iter(draws(&logits, masked.clone(), 100)), BTreeSet::from([5, 33]));
+    let sample = draw(&logits, &Sampling { temperature: 0.0, top_logprobs: 6, ..masked });
+    assert_eq!((sample.top[0].0, sample.top[5]), (0, (sample.token, sample.logprob)));
 }
