@@ -14,8 +14,8 @@ use crate::{Fabric, Result};
 
 /// A lost packet is sent again after 4.096 µs × 2^17, about half a second, which outlasts a congested switch's pauses.
 const ACK_TIMEOUT: u8 = 17;
-/// The most there can be. A dead peer is thus noticed after about four seconds, if the caller waits that long.
-const RETRIES: u8 = 7;
+/// A dead peer is thus noticed after about four seconds. The field allows 7, but with that Soft-RoCE never gives up.
+const RETRIES: u8 = 6;
 /// The usual time to live of an IP packet.
 const HOP_LIMIT: u8 = 64;
 

@@ -1,0 +1,75 @@
+//! What two ends agree on, and which messages they refuse.
+
+use crate::handshake::{End, LANES_MAX, PortFacts, Terms};
+use crate::regions::Region;
+use crate::{Answer, Error, Fabric, Offer};
+
+fn port(gid: &str) -> PortFacts {
+    PortFacts {
+        fabric: Fabric::RoceV2,
+        gid: gid.parse().unwrap(),
+        lid: 0,
+        mtu: 4096,
+        message_bytes_max: 1 << 30,
+        reads_sent_max: 16,
+        reads_served_max: 16,
+    }
+}
+
+fn end(port: PortFacts) -> End {
+    End { port, queue_pair: 17, first_packet: 5 }
+}
+
+fn pairs(theirs: &[&str], ours: &[&str]) -> crate::Result<Vec<Option<usize>>> {
+    let offer = Offer { ends: theirs.iter().map(|gid| end(port(gid))).collect() };
+    offer.pair_with(&ours.iter().map(|gid| port(gid)).collect::<Vec<_>>())
+}
+
+#[test]
+fn a_lane_does_what_both_its_ports_can() {
+    let large = PortFacts { reads_sent_max: 128, reads_served_max: 8, ..port("::1") };
+    let small = PortFacts { mtu: 1024, message_bytes_max: 65_536, ..port("::2") };
+    assert_eq!(Terms::between(&large, &small), Terms { mtu: 1024, read_depth: 16, piece_bytes_max: 65_536 });
+    assert_eq!(Terms::between(&small, &large), Terms { mtu: 1024, read_depth: 8, piece_bytes_max: 65_536 });
+    assert_eq!(Terms::between(&large, &large).piece_bytes_max, 1 << 20);
+}
+
+#[test]
+fn lanes_keep_to_their_rail_and_otherwise_share_the_nics() {
+    let rails = pairs(&["::ffff:10.0.1.7", "::ffff:10.0.2.7"], &["::ffff:10.0.2.8", "::ffff:10.0.1.8"]);
+    assert_eq!(rails.unwrap(), [Some(1), Some(0)]);
+    let flat = pairs(&["2001:db8::1", "2001:db8::2", "2001:db8::3"], &["2001:db8::4", "2001:db8::5"]);
+    assert_eq!(flat.unwrap(), [Some(0), Some(1), Some(0)]);
+}
+
+#[test]
+fn ports_on_unlike_networks_are_never_paired() {
+    assert_eq!(pairs(&["2001:db8::1", "::ffff:10.0.1.7"], &["::ffff:10.9.9.9"]).unwrap(), [None, Some(0)]);
+    let offer = Offer { ends: vec![end(PortFacts { fabric: Fabric::InfiniBand, ..port("fe80::1") })] };
+    let refusal = offer.pair_with(&[port("fe80::2")]).unwrap_err().to_string();
+    assert!(refusal.contains("RoCE v2 at fe80::2") && refusal.contains("InfiniBand at fe80::1"), "{refusal}");
+}
+
+#[test]
+fn a_malformed_offer_or_answer_is_refused() {
+    let good = end(port("::1"));
+    let bad = [
+        end(PortFacts { mtu: 1500, ..good.port }),
+        end(PortFacts { message_bytes_max: 0, ..good.port }),
+        end(PortFacts { reads_served_max: 0, ..good.port }),
+        End { queue_pair: 1 << 24, ..good },
+    ];
+    for ends in bad.map(|end| vec![good, end]).into_iter().chain([vec![], vec![good; LANES_MAX + 1]]) {
+        assert!(matches!(Offer { ends }.pair_with(&[good.port]), Err(Error::Malformed(_))));
+    }
+
+    let passes = |ends: &[Option<End>], range, keys: &[u32]| {
+        Answer { ends: ends.to_vec(), regions: vec![Region { range, keys: keys.to_vec() }] }.check(2).is_ok()
+    };
+    assert!(passes(&[None, Some(good)], 0..8, &[1]));
+    assert!(!passes(&[Some(good)], 0..8, &[1]));
+    assert!(!passes(&[None, None], 0..8, &[]));
+    assert!(!passes(&[None, Some(bad[0])], 0..8, &[1]));
+    assert!(!passes(&[Some(good), Some(good)], 0..8, &[1]));
+    assert!(!passes(&[None, Some(good)], 8..8, &[1]));
+}
