@@ -1,23 +1,21 @@
 //! The async shell around [`Placement`]: it feeds in members, loads and the time, and wakes the sequences that wait.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use baton_mesh::{Endpoint, LinkError, Load, Members, Peer, Request};
+use baton_mesh::{Endpoint, LinkError, Load, Member, Members, Peer, Request};
 use tokio::sync::mpsc;
-use tokio::task::{AbortHandle, JoinSet};
+use tokio::task::JoinSet;
 use tokio::time::{MissedTickBehavior, interval, sleep};
 
-use crate::placement::{Assignment, Need, Placement, QUEUE_MAX, Ticket, Unplaced};
+use crate::placement::{Need, Order, Placement, QUEUE_MAX, Ticket, Verdict};
 
 /// How often placement is told the time when nothing else happens.
 const TICK: Duration = Duration::from_millis(50);
-/// The pause before a worker's link is tried again doubles between these. No worker is ever given up on.
+/// The pause before a worker's link is tried again doubles between these. No listed worker is ever given up on.
 const RECONNECT_MIN: Duration = Duration::from_millis(50);
 const RECONNECT_MAX: Duration = Duration::from_secs(1);
-
-type Verdict = Result<Assignment, Unplaced>;
 
 #[derive(Debug, thiserror::Error)]
 #[error("the queue is full at {QUEUE_MAX} sequences; try again shortly")]
@@ -27,22 +25,22 @@ pub(crate) struct Dispatcher(Mutex<State>);
 
 struct State {
     placement: Placement,
-    seats: HashMap<Ticket, mpsc::Sender<Verdict>>,
+    /// By serial. A sequence has two tickets at most, and a ticket gets few verdicts.
+    seats: HashMap<u64, mpsc::UnboundedSender<(Ticket, Verdict)>>,
     serial: u64,
+    /// The workers that have a task to follow their load.
+    watched: HashSet<Peer>,
 }
 
 impl State {
     fn tell(&self, ticket: Ticket, verdict: Verdict) {
-        if let Some(seat) = self.seats.get(&ticket) {
-            // There is room: a seat is queued again only after it has read its last verdict.
-            seat.try_send(verdict).ok();
-        }
+        self.seats.get(&ticket.serial).and_then(|seat| seat.send((ticket, verdict)).ok());
     }
 }
 
 impl Dispatcher {
     pub(crate) fn new(placement: Placement) -> Self {
-        Self(Mutex::new(State { placement, seats: HashMap::new(), serial: 0 }))
+        Self(Mutex::new(State { placement, seats: HashMap::new(), serial: 0, watched: HashSet::new() }))
     }
 
     /// Queues all of a request's sequences, or none.
@@ -53,9 +51,9 @@ impl Dispatcher {
             }
             let seat = |need| {
                 state.serial += 1;
-                let ticket = Ticket { arrival_us, serial: state.serial };
-                let (sender, verdicts) = mpsc::channel(1);
-                state.seats.insert(ticket, sender);
+                let ticket = Ticket { arrival_us, serial: state.serial, attempt: 0 };
+                let (sender, verdicts) = mpsc::unbounded_channel();
+                state.seats.insert(ticket.serial, sender);
                 state.placement.enqueue(ticket, need);
                 Seat { dispatcher: self.clone(), ticket, verdicts }
             };
@@ -71,20 +69,26 @@ impl Dispatcher {
         self.lock().placement.longest_sequence()
     }
 
+    /// The workers that the directory lists, and those that it has dropped but whose links are up, by id.
+    pub(crate) fn members(&self) -> Vec<Member> {
+        let mut members: Vec<Member> = self.lock().placement.members().cloned().collect();
+        members.sort_by(|a, b| a.id.cmp(&b.id));
+        members
+    }
+
     /// Follows the directory, and the load of each worker in it, for ever.
     pub(crate) async fn follow(self: Arc<Self>, endpoint: Endpoint, mut members: Members) {
         let mut tasks = JoinSet::new();
-        let mut links: HashMap<Peer, AbortHandle> = HashMap::new();
         tasks.spawn(self.clone().keep_time());
         loop {
-            let current = members.borrow_and_update().clone();
-            self.update(|state| state.placement.set_members(&current));
-            let departed = links.extract_if(|peer, _| current.iter().all(|member| member.peer != *peer));
-            departed.for_each(|(_, link)| link.abort());
+            let listed = members.borrow_and_update().clone();
+            let unwatched: Vec<&Member> = self.update(|state| {
+                state.placement.set_members(&listed);
+                listed.iter().filter(|member| state.watched.insert(member.peer)).collect()
+            });
             while tasks.try_join_next().is_some() {}
-            for member in current.iter() {
-                let watch = || tasks.spawn(self.clone().watch(endpoint.clone(), member.peer, member.id.clone()));
-                links.entry(member.peer).or_insert_with(watch);
+            for member in unwatched {
+                tasks.spawn(self.clone().watch(endpoint.clone(), member.peer, member.id.clone()));
             }
             if members.changed().await.is_err() {
                 // Serving goes on with the last list.
@@ -100,28 +104,29 @@ impl Dispatcher {
             ticks.tick().await;
             self.update(|state| {
                 for (ticket, reason) in state.placement.expire(Instant::now()) {
-                    state.tell(ticket, Err(reason));
+                    state.tell(ticket, Verdict::Unplaced(reason));
                 }
             });
         }
     }
 
+    /// Follows a worker's load until placement has forgotten the worker.
     async fn watch(self: Arc<Self>, endpoint: Endpoint, peer: Peer, id: String) {
         let mut pause = RECONNECT_MIN;
         loop {
-            let mut was_up = false;
+            let mut last: Option<Load> = None;
             let reports = async {
                 let mut stream = endpoint.open(peer, &Request::WatchLoad).await?;
-                loop {
-                    let load: Load = stream.receiver.recv().await?;
-                    was_up = true;
-                    self.update(|state| state.placement.set_load(peer, Some(load)));
-                }
+                while self.report(peer, Some(*last.insert(stream.receiver.recv().await?))) {}
+                Ok::<_, LinkError>(())
             };
-            let Err(error): Result<std::convert::Infallible, LinkError> = reports.await;
-            self.update(|state| state.placement.set_load(peer, None));
-            if was_up {
+            let Err(error) = reports.await else { return };
+            if last.is_some_and(|load| !load.draining) {
                 tracing::warn!("lost the link to {id}: {error}");
+            }
+            if !self.report(peer, None) {
+                return;
+            } else if last.is_some() {
                 pause = RECONNECT_MIN;
             } else if pause < RECONNECT_MAX && pause * 2 >= RECONNECT_MAX {
                 tracing::warn!("cannot reach {id} at {}, and will keep trying: {error}", peer.address);
@@ -131,12 +136,26 @@ impl Dispatcher {
         }
     }
 
+    /// Passes on a worker's load, or the loss of its link, and says whether to go on watching it.
+    fn report(&self, peer: Peer, load: Option<Load>) -> bool {
+        self.update(|state| {
+            for ticket in state.placement.set_load(peer, load) {
+                state.tell(ticket, Verdict::Withdrawn(peer));
+            }
+            let known = state.placement.knows(peer);
+            if !known {
+                state.watched.remove(&peer);
+            }
+            known
+        })
+    }
+
     /// Makes a change, then wakes the sequences for which it made room.
     fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
         let mut state = self.lock();
         let result = change(&mut state);
         for (ticket, assignment) in state.placement.assign(Instant::now()) {
-            state.tell(ticket, Ok(assignment));
+            state.tell(ticket, Verdict::Assigned(assignment));
         }
         result
     }
@@ -146,46 +165,36 @@ impl Dispatcher {
     }
 }
 
-/// A sequence's place in the queue, and then its share of its workers. Dropping it gives up either.
+/// A sequence's line to placement. Dropping it gives up the sequence's place in the queue, and its workers.
 pub(crate) struct Seat {
     dispatcher: Arc<Dispatcher>,
     ticket: Ticket,
-    verdicts: mpsc::Receiver<Verdict>,
+    verdicts: mpsc::UnboundedReceiver<(Ticket, Verdict)>,
 }
 
 impl Seat {
-    pub(crate) fn arrival_us(&self) -> u64 {
-        self.ticket.arrival_us
+    pub(crate) fn first_ticket(&self) -> Ticket {
+        self.ticket
     }
 
-    pub(crate) async fn assignment(&mut self) -> Verdict {
+    pub(crate) async fn verdict(&mut self) -> (Ticket, Verdict) {
         self.verdicts.recv().await.expect("a seat's sender lives until the seat is dropped")
     }
 
-    pub(crate) fn start(&self) {
-        self.dispatcher.update(|state| state.placement.start(self.ticket));
-    }
-
-    pub(crate) fn report_busy(&self, worker: Peer) {
-        self.dispatcher.update(|state| state.placement.set_busy(worker, Instant::now()));
-    }
-
-    /// Gives up the workers without queueing yet.
-    pub(crate) fn release(&self) {
-        self.dispatcher.update(|state| state.placement.release(self.ticket));
-    }
-
-    /// Gives up the workers and queues in one step, so that no younger sequence gets in between.
-    pub(crate) fn requeue(&self, need: Need) {
-        self.dispatcher.update(|state| state.placement.enqueue(self.ticket, need));
+    /// Carries out all of the orders before anything is assigned.
+    pub(crate) fn place(&self, orders: Vec<Order>) {
+        if !orders.is_empty() {
+            let now = Instant::now();
+            self.dispatcher.update(|state| orders.into_iter().for_each(|order| state.placement.obey(now, order)));
+        }
     }
 }
 
 impl Drop for Seat {
     fn drop(&mut self) {
         self.dispatcher.update(|state| {
-            state.seats.remove(&self.ticket);
-            state.placement.release(self.ticket);
+            state.seats.remove(&self.ticket.serial);
+            state.placement.cancel(self.ticket);
         });
     }
 }

@@ -63,7 +63,6 @@ struct Service {
     model: Model,
     identity: Identity,
     endpoint: Endpoint,
-    members: Members,
     dispatcher: Arc<Dispatcher>,
     preparing: Arc<Semaphore>,
     started_s: u64,
@@ -85,13 +84,12 @@ impl Router {
             Placement::new(identity, config.without_prefill).expecting(config.expected_prefill, config.expected_decode);
         let dispatcher = Arc::new(Dispatcher::new(placement));
         let mut background = JoinSet::new();
-        background.spawn(dispatcher.clone().follow(endpoint.clone(), members.clone()));
+        background.spawn(dispatcher.clone().follow(endpoint.clone(), members));
         Ok(Self(Arc::new(Service {
             config,
             model,
             identity,
             endpoint,
-            members,
             dispatcher,
             preparing: Arc::new(Semaphore::new(PREPARING_MAX)),
             started_s: now_us() / 1_000_000,

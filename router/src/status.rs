@@ -39,6 +39,8 @@ pub struct WorkerStatus {
 #[serde(rename_all = "lowercase")]
 pub enum WorkerState {
     Ready,
+    /// It gets no new work, and exits once it has none.
+    Draining,
     /// Its config or tokenizer is not the router's, so it gets no work.
     Mismatched,
     Unreachable,
@@ -48,6 +50,7 @@ impl std::fmt::Display for WorkerState {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.pad(match self {
             Self::Ready => "ready",
+            Self::Draining => "draining",
             Self::Mismatched => "mismatched",
             Self::Unreachable => "unreachable",
         })
@@ -67,8 +70,9 @@ pub(crate) async fn gather(endpoint: &Endpoint, identity: Identity, members: &[M
     let describe = |(member, answer): (&Member, Option<Status>)| WorkerStatus {
         id: member.id.clone(),
         role: member.role,
-        state: match answer {
+        state: match &answer {
             None => WorkerState::Unreachable,
+            Some(status) if status.load.draining => WorkerState::Draining,
             Some(_) if identity.differences(&member.fingerprint).is_empty() => WorkerState::Ready,
             Some(_) => WorkerState::Mismatched,
         },

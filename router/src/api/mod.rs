@@ -167,7 +167,7 @@ async fn ready(State(service): Shared) -> Answer {
 }
 
 async fn mesh_status(State(service): Shared) -> Response {
-    let members = service.members.borrow().clone();
+    let members = service.dispatcher.members();
     json_response(&status::gather(&service.endpoint, service.identity, &members).await)
 }
 

@@ -1,18 +1,21 @@
 //! Decides which workers get a sequence, and when. It does no I/O and takes the time as an argument.
 //!
-//! A ticket is queued, then assigned, then started, and may be released or queued again at any point. After any
-//! input, [`Placement::assign`] says what can go ahead.
+//! A ticket is queued, then assigned, then started, and may be released at any point. After any input,
+//! [`Placement::assign`] says what can go ahead.
 
+mod choose;
+mod terms;
 #[cfg(test)]
 mod tests;
 mod worker;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use baton_mesh::{BootId, Load, Member, Peer, Role};
 use baton_pages::{Digest, Fingerprint, ModelId};
 
+pub(crate) use self::terms::{Assignment, Need, Order, Ticket, Unplaced, Verdict};
 use self::worker::Worker;
 use crate::WithoutPrefill;
 
@@ -42,52 +45,6 @@ impl Identity {
     }
 }
 
-/// Names a sequence for all its life. Tickets sort oldest first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct Ticket {
-    pub(crate) arrival_us: u64,
-    pub(crate) serial: u64,
-}
-
-/// What a sequence asks of its next workers.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Need {
-    /// The prompt and the output so far.
-    pub(crate) tokens: usize,
-    /// The length that the decode worker must allow.
-    pub(crate) length: usize,
-    /// Set once a worker has started it.
-    pub(crate) model: Option<ModelId>,
-    /// Workers that have just failed it. They get it again only if there is no other.
-    pub(crate) avoid: Vec<Peer>,
-    /// Whether the mesh has had a decode worker for it, so that a missing one is likely to be restarting.
-    pub(crate) under_way: bool,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Assignment {
-    pub(crate) decode: Member,
-    pub(crate) source: Option<Peer>,
-    pub(crate) source_required: bool,
-}
-
-/// Why no worker could take a sequence, however much room it had.
-#[derive(Clone, Debug, PartialEq, thiserror::Error)]
-pub(crate) enum Unplaced {
-    #[error("no decode worker has joined the mesh")]
-    NoDecode,
-    #[error("no decode worker serves the router's model: {worker} differs in {}", fields.join(" and "))]
-    Mismatched { worker: String, fields: Vec<&'static str> },
-    #[error("no decode worker is left with the weights that began this answer")]
-    ModelGone,
-    #[error("the request needs a length of {length} tokens, and the decode workers allow at most {limit}")]
-    TooLong { length: usize, limit: usize },
-    #[error("no decode worker that could serve the request is reachable")]
-    Unreachable,
-    #[error("no prefill worker matches a decode worker and can take the prompt, and --without-prefill is wait")]
-    NoPrefill,
-}
-
 struct Waiting {
     need: Need,
     /// Since when there has been no worker to wait for. Waiting for room has no clock.
@@ -108,10 +65,10 @@ pub(crate) struct Placement {
     /// The numbers of prefill and decode workers that readiness still waits for.
     expected: Option<(usize, usize)>,
     workers: BTreeMap<BootId, Worker>,
-    /// The last decode worker seen with another tokenizer or config, kept to explain why there is none to use.
-    mismatched: Option<Unplaced>,
+    /// Listed workers with another tokenizer or config. They get no work.
+    mismatched: Vec<Member>,
     queue: BTreeMap<Ticket, Waiting>,
-    shares: HashMap<Ticket, Share>,
+    shares: BTreeMap<Ticket, Share>,
 }
 
 impl Placement {
@@ -121,9 +78,9 @@ impl Placement {
             without_prefill,
             expected: None,
             workers: BTreeMap::new(),
-            mismatched: None,
+            mismatched: Vec::new(),
             queue: BTreeMap::new(),
-            shares: HashMap::new(),
+            shares: BTreeMap::new(),
         }
     }
 
@@ -131,33 +88,40 @@ impl Placement {
         Self { expected: Some((prefill, decode)).filter(|_| prefill + decode > 0), ..self }
     }
 
+    /// Takes the directory's list. It can be empty or stale while etcd recovers, so it only introduces workers: one
+    /// that it leaves out stays for as long as its link is up.
     pub(crate) fn set_members(&mut self, members: &[Member]) {
-        let mut known = std::mem::take(&mut self.workers);
-        self.mismatched = None;
+        self.workers.values_mut().for_each(|worker| worker.listed = false);
+        self.mismatched.clear();
         for member in members {
-            let fields = self.identity.differences(&member.fingerprint);
-            if fields.is_empty() {
-                let mut worker = known.remove(&member.peer.boot).unwrap_or_else(|| Worker::new(member.clone()));
-                worker.member = member.clone();
-                self.workers.insert(member.peer.boot, worker);
-            } else if member.role == Role::Decode {
-                self.mismatched = Some(Unplaced::Mismatched { worker: member.id.clone(), fields });
+            if self.identity.differences(&member.fingerprint).is_empty() {
+                let worker = self.workers.entry(member.peer.boot).or_insert_with(|| Worker::new(member.clone()));
+                (worker.member, worker.listed) = (member.clone(), true);
+            } else {
+                self.mismatched.push(member.clone());
             }
         }
-        // A worker that leaves takes its account with it, even if the directory lists it again later.
-        self.shares.retain(|_, share| {
-            share.source.take_if(|source| known.contains_key(source));
-            !known.contains_key(&share.decode) || {
-                share.start(&mut self.workers);
-                false
-            }
-        });
+        self.forget_departed();
     }
 
-    /// Takes a worker's report, or `None` when its link has failed.
-    pub(crate) fn set_load(&mut self, peer: Peer, load: Option<Load>) {
-        if let Some(worker) = self.workers.get_mut(&peer.boot) {
-            worker.set_report(load);
+    pub(crate) fn members(&self) -> impl Iterator<Item = &Member> {
+        self.workers.values().map(|worker| &worker.member).chain(&self.mismatched)
+    }
+
+    pub(crate) fn knows(&self, peer: Peer) -> bool {
+        self.workers.contains_key(&peer.boot) || self.mismatched.iter().any(|member| member.peer == peer)
+    }
+
+    /// Takes a worker's report, or `None` when its link has failed. Returns the tickets that this withdraws.
+    pub(crate) fn set_load(&mut self, peer: Peer, load: Option<Load>) -> Vec<Ticket> {
+        let Some(worker) = self.workers.get_mut(&peer.boot) else { return Vec::new() };
+        // A worker that was draining has most likely left, with its work done.
+        let lost = load.is_none() && worker.takes_work();
+        worker.set_report(load);
+        let waits_for_it = |(&ticket, share): (&Ticket, &Share)| share.waits_for(peer.boot).then_some(ticket);
+        let withdrawn = if lost { self.shares.iter().filter_map(waits_for_it).collect() } else { Vec::new() };
+        if load.is_none() {
+            self.forget_departed();
         }
         if let Some((prefill, decode)) = self.expected
             && self.usable(Role::Prefill).count() >= prefill
@@ -165,9 +129,32 @@ impl Placement {
         {
             self.expected = None;
         }
+        withdrawn
     }
 
-    pub(crate) fn set_busy(&mut self, peer: Peer, now: Instant) {
+    /// A worker takes its account with it, even if the directory lists it again later.
+    fn forget_departed(&mut self) {
+        let departed = self.workers.extract_if(.., |_, worker| !worker.listed && !worker.is_up());
+        let departed: Vec<BootId> = departed.map(|(boot, _)| boot).collect();
+        self.shares.retain(|_, share| {
+            share.source.take_if(|source| departed.contains(source));
+            !departed.contains(&share.decode) || {
+                share.start(&mut self.workers);
+                false
+            }
+        });
+    }
+
+    pub(crate) fn obey(&mut self, now: Instant, order: Order) {
+        match order {
+            Order::Queue(ticket, need) => self.enqueue(ticket, need),
+            Order::Start(ticket) => self.start(ticket),
+            Order::Release(ticket) => self.release(ticket),
+            Order::Busy(peer) => self.set_busy(peer, now),
+        }
+    }
+
+    fn set_busy(&mut self, peer: Peer, now: Instant) {
         if let Some(worker) = self.workers.get_mut(&peer.boot) {
             worker.paused_until = Some(now + BUSY_PAUSE);
         }
@@ -185,18 +172,32 @@ impl Placement {
     }
 
     /// The prompt's pages are in place, so the source is free.
-    pub(crate) fn start(&mut self, ticket: Ticket) {
+    fn start(&mut self, ticket: Ticket) {
         if let Some(share) = self.shares.get_mut(&ticket) {
             share.start(&mut self.workers);
         }
     }
 
-    pub(crate) fn release(&mut self, ticket: Ticket) {
+    fn release(&mut self, ticket: Ticket) {
         self.queue.remove(&ticket);
         self.start(ticket);
         if let Some(worker) = self.shares.remove(&ticket).and_then(|share| self.workers.get_mut(&share.decode)) {
             worker.remove_started();
         }
+    }
+
+    /// Releases every ticket of the sequence that began with `first`.
+    pub(crate) fn cancel(&mut self, first: Ticket) {
+        let all = first..=Ticket { attempt: u32::MAX, ..first };
+        let queued = self.queue.range(all.clone()).map(|(&ticket, _)| ticket);
+        let held: Vec<Ticket> = queued.chain(self.shares.range(all).map(|(&ticket, _)| ticket)).collect();
+        held.into_iter().for_each(|ticket| self.release(ticket));
+    }
+
+    /// Whether no ticket is left, and no worker is charged for one.
+    #[cfg(test)]
+    pub(crate) fn is_idle(&self) -> bool {
+        self.queue.is_empty() && self.shares.is_empty() && self.workers.values().all(|worker| worker.cost() == (0, 0))
     }
 
     /// Assigns every sequence that has room, oldest first.
@@ -266,60 +267,6 @@ impl Placement {
         self.of_role(Role::Decode).map(|worker| worker.member.limits.max_model_len).max()
     }
 
-    fn of_role(&self, role: Role) -> impl Iterator<Item = &Worker> {
-        self.workers.values().filter(move |worker| worker.member.role == role)
-    }
-
-    fn usable(&self, role: Role) -> impl Iterator<Item = &Worker> {
-        self.of_role(role).filter(|worker| worker.is_up())
-    }
-
-    /// The decode workers that the sequence should go to, whether or not they have room.
-    fn decoders_for(&self, need: &Need) -> Result<Vec<&Worker>, Unplaced> {
-        let mut workers: Vec<&Worker> = self.of_role(Role::Decode).collect();
-        if workers.is_empty() {
-            return Err(self.mismatched.clone().unwrap_or(Unplaced::NoDecode));
-        }
-        workers.retain(|worker| need.model.is_none_or(|model| model == worker.member.fingerprint.model));
-        let limit = workers.iter().map(|worker| worker.member.limits.max_model_len).max().ok_or(Unplaced::ModelGone)?;
-        if limit < need.length {
-            return Err(Unplaced::TooLong { length: need.length, limit });
-        }
-        workers.retain(|worker| worker.is_up() && worker.member.limits.max_model_len >= need.length);
-        if workers.is_empty() {
-            return Err(Unplaced::Unreachable);
-        }
-        let has_partner = |decode: &Worker| self.sources_for(decode, need).next().is_some();
-        if self.without_prefill == WithoutPrefill::Wait {
-            workers.retain(|decode| has_partner(decode));
-        }
-        prefer(&mut workers, |worker| !need.avoid.contains(&worker.member.peer));
-        prefer(&mut workers, has_partner);
-        if workers.is_empty() { Err(Unplaced::NoPrefill) } else { Ok(workers) }
-    }
-
-    fn sources_for(&self, decode: &Worker, need: &Need) -> impl Iterator<Item = &Worker> {
-        let (fingerprint, tokens) = (decode.member.fingerprint, need.tokens);
-        self.usable(Role::Prefill)
-            .filter(move |source| source.member.fingerprint == fingerprint)
-            .filter(move |source| source.member.limits.max_model_len >= tokens)
-    }
-
-    /// Gives `decode` the least loaded source, if both have room.
-    fn pair(&self, decode: &Worker, need: &Need, now: Instant) -> Option<Assignment> {
-        if !decode.has_room(need.tokens, now) {
-            return None;
-        }
-        let mut sources: Vec<&Worker> = self.sources_for(decode, need).collect();
-        prefer(&mut sources, |source| !need.avoid.contains(&source.member.peer));
-        let best = sources.iter().filter(|source| source.has_room(need.tokens, now)).min_by_key(|source| source.cost());
-        (best.is_some() || sources.is_empty()).then(|| Assignment {
-            decode: decode.member.clone(),
-            source: best.map(|source| source.member.peer),
-            source_required: self.without_prefill == WithoutPrefill::Wait,
-        })
-    }
-
     fn charge(&mut self, ticket: Ticket, assignment: &Assignment, tokens: usize) {
         let (decode, source) = (assignment.decode.peer.boot, assignment.source.map(|peer| peer.boot));
         for boot in source.into_iter().chain([decode]) {
@@ -330,6 +277,10 @@ impl Placement {
 }
 
 impl Share {
+    fn waits_for(&self, worker: BootId) -> bool {
+        self.unstarted.is_some() && (self.decode == worker || self.source == Some(worker))
+    }
+
     fn start(&mut self, workers: &mut BTreeMap<BootId, Worker>) {
         let Some(tokens) = self.unstarted.take() else { return };
         if let Some(decode) = workers.get_mut(&self.decode) {
@@ -339,12 +290,5 @@ impl Share {
             source.start(tokens);
             source.remove_started();
         }
-    }
-}
-
-/// Keeps the workers that are `preferred`, unless that would leave none.
-fn prefer(workers: &mut Vec<&Worker>, preferred: impl Fn(&Worker) -> bool) {
-    if workers.iter().any(|worker| preferred(worker)) {
-        workers.retain(|worker| preferred(worker));
     }
 }

@@ -37,17 +37,28 @@ fn mesh(without_prefill: WithoutPrefill, members: &[Member]) -> Placement {
     placement
 }
 
+/// Lists exactly these workers, and ends the links of all others.
 fn join(placement: &mut Placement, members: &[Member]) {
     placement.set_members(members);
-    members.iter().for_each(|member| placement.set_load(member.peer, Some(Load::default())));
+    for member in placement.members().cloned().collect::<Vec<_>>() {
+        placement.set_load(member.peer, members.contains(&member).then(Load::default));
+    }
 }
 
 fn ticket(age: u64) -> Ticket {
-    Ticket { arrival_us: age, serial: 0 }
+    Ticket { arrival_us: age, serial: 0, attempt: 0 }
 }
 
 fn need(tokens: usize) -> Need {
     Need { tokens, length: tokens + 1, ..Need::default() }
+}
+
+fn moving_from(worker: &Member) -> Need {
+    Need { leaving: Some((worker.peer, worker.fingerprint)), ..need(10) }
+}
+
+fn fp8(member: Member) -> Member {
+    changed(member, |m| m.fingerprint.kv_cache_dtype = CacheDtype::Fp8)
 }
 
 /// Each assignment as the ticket's arrival, its decode worker and its source.
@@ -115,7 +126,6 @@ fn a_sequence_that_comes_back_keeps_its_age() {
 
 #[test]
 fn only_equal_fingerprints_pair_and_a_partner_outweighs_load() {
-    let fp8 = |member| changed(member, |m| m.fingerprint.kv_cache_dtype = CacheDtype::Fp8);
     let mut placement = mesh(Local, &[decode(1), fp8(decode(2)), fp8(prefill(3))]);
     (0..2).for_each(|age| placement.enqueue(ticket(age), need(10)));
     assert_eq!(assign(&mut placement), [(0, 2, Some(3)), (1, 2, Some(3))]);
@@ -203,6 +213,52 @@ fn readiness_waits_for_the_expected_workers_only_once() {
     assert!(!ready_with(&[prefill(2)]));
 }
 
+#[test]
+fn a_draining_worker_gets_no_new_work() {
+    let mut placement = mesh(Local, &[decode(1), decode(2), prefill(3), prefill(4)]);
+    let draining = Some(Load { draining: true, ..Load::default() });
+    placement.set_load(decode(1).peer, draining);
+    placement.set_load(prefill(3).peer, draining);
+    (0..2).for_each(|age| placement.enqueue(ticket(age), need(10)));
+    assert_eq!(assign(&mut placement), [(0, 2, Some(4)), (1, 2, Some(4))]);
+    placement.set_load(decode(2).peer, draining);
+    assert_eq!(placement.readiness(), Err(Unplaced::Draining.to_string()));
+}
+
+#[test]
+fn a_move_copies_pages_if_it_can_and_else_uses_the_targets_partner() {
+    let mut members = vec![decode(1), fp8(decode(2)), fp8(prefill(3)), decode(4)];
+    for expected in [vec![(0, 4, Some(1))], vec![(0, 2, Some(3))], vec![]] {
+        let mut placement = mesh(Wait, &members);
+        placement.enqueue(ticket(0), moving_from(&decode(1)));
+        assert_eq!(assign(&mut placement), expected);
+        members.pop();
+    }
+}
+
+#[test]
+fn a_lost_link_withdraws_what_has_not_started() {
+    let mut placement = mesh(Local, &[decode(1), prefill(2)]);
+    (0..2).for_each(|age| placement.enqueue(ticket(age), need(10)));
+    assign(&mut placement);
+    placement.start(ticket(0));
+    for worker in [prefill(2), decode(1)] {
+        assert_eq!(placement.set_load(worker.peer, None), [ticket(1)]);
+        assert_eq!(placement.set_load(worker.peer, None), []);
+    }
+}
+
+#[test]
+fn a_worker_that_the_directory_drops_gets_work_until_its_link_fails() {
+    let mut placement = mesh(Local, &[decode(1), prefill(2)]);
+    placement.set_members(&[]);
+    placement.enqueue(ticket(0), need(10));
+    assert_eq!(assign(&mut placement), [(0, 1, Some(2))]);
+    placement.set_load(decode(1).peer, None);
+    assert_eq!(placement.members().collect::<Vec<_>>(), [&prefill(2)]);
+    assert!(placement.is_idle());
+}
+
 proptest! {
     #[test]
     fn whatever_happens_no_worker_is_overfilled_and_every_share_comes_back(
@@ -227,7 +283,6 @@ proptest! {
             }
         }
         (0..16).for_each(|age| placement.release(ticket(age)));
-        prop_assert!(placement.queue.is_empty() && placement.shares.is_empty());
-        prop_assert!(placement.workers.values().all(|worker| worker.cost() == (0, 0)));
+        prop_assert!(placement.is_idle());
     }
 }

@@ -10,6 +10,8 @@ use baton_pages::pages_for;
 
 pub(super) struct Worker {
     pub(super) member: Member,
+    /// Whether the directory has it at present.
+    pub(super) listed: bool,
     /// Set when it said that it was busy.
     pub(super) paused_until: Option<Instant>,
     /// The latest report, while the link is up.
@@ -28,6 +30,7 @@ impl Worker {
     pub(super) fn new(member: Member) -> Self {
         Self {
             member,
+            listed: true,
             paused_until: None,
             report: None,
             sequences: 0,
@@ -40,6 +43,10 @@ impl Worker {
 
     pub(super) fn is_up(&self) -> bool {
         self.report.is_some()
+    }
+
+    pub(super) fn takes_work(&self) -> bool {
+        self.report.is_some_and(|load| !load.draining)
     }
 
     pub(super) fn set_report(&mut self, report: Option<Load>) {

@@ -1,0 +1,74 @@
+//! What sequences and placement say to each other.
+
+use baton_mesh::{Member, Peer};
+use baton_pages::{Fingerprint, ModelId};
+
+/// Names one attempt of one sequence. Tickets sort by the age of their sequences, oldest first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Ticket {
+    pub(crate) arrival_us: u64,
+    /// Tells this router's sequences apart.
+    pub(crate) serial: u64,
+    pub(crate) attempt: u32,
+}
+
+/// What a sequence asks of its next workers.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Need {
+    /// The prompt and the output so far.
+    pub(crate) tokens: usize,
+    /// The length that the decode worker must allow.
+    pub(crate) length: usize,
+    /// Set once there is output.
+    pub(crate) model: Option<ModelId>,
+    /// Workers that have just failed it. They get it again only if there is no other.
+    pub(crate) avoid: Vec<Peer>,
+    /// Whether the mesh has had a decode worker for it, so that a missing one is likely to be restarting.
+    pub(crate) under_way: bool,
+    /// The draining worker that still runs it, and is the source for any other of the same fingerprint.
+    pub(crate) leaving: Option<(Peer, Fingerprint)>,
+}
+
+#[derive(Debug)]
+pub(crate) enum Order {
+    Queue(Ticket, Need),
+    Start(Ticket),
+    Release(Ticket),
+    /// The worker said that it has no room.
+    Busy(Peer),
+}
+
+#[derive(Debug)]
+pub(crate) enum Verdict {
+    Assigned(Assignment),
+    /// The ticket has left the queue.
+    Unplaced(Unplaced),
+    /// The link to this one of its workers was lost before it started. Its stream would take as long again to say so.
+    Withdrawn(Peer),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Assignment {
+    pub(crate) decode: Member,
+    pub(crate) source: Option<Peer>,
+    pub(crate) source_required: bool,
+}
+
+/// Why no worker could take a sequence, however much room it had.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub(crate) enum Unplaced {
+    #[error("no decode worker has joined the mesh")]
+    NoDecode,
+    #[error("no decode worker serves the router's model: {worker} differs in {}", fields.join(" and "))]
+    Mismatched { worker: String, fields: Vec<&'static str> },
+    #[error("no decode worker is left with the weights that began this answer")]
+    ModelGone,
+    #[error("the request needs a length of {length} tokens, and the decode workers allow at most {limit}")]
+    TooLong { length: usize, limit: usize },
+    #[error("no decode worker that could serve the request is reachable")]
+    Unreachable,
+    #[error("every decode worker that could serve the request is draining")]
+    Draining,
+    #[error("no prefill worker matches a decode worker and can take the prompt, and --without-prefill is wait")]
+    NoPrefill,
+}

@@ -1,0 +1,93 @@
+//! Carries one sequence to its end, through as many workers as that takes. The reader of its steps sees none of that.
+//!
+//! [`Sequence`] decides and does no I/O: `machine` has its attempts and `moving` its moves off a draining worker.
+//! `transcript` accepts tokens by position, so none is lost or repeated. `shell` runs it all under tokio.
+
+mod machine;
+mod moving;
+mod shell;
+#[cfg(test)]
+mod tests;
+mod transcript;
+
+use std::sync::Arc;
+
+use baton_mesh::{Command, Finish, Output, Params, Peer, Progress, Request};
+use baton_pages::Token;
+
+use self::machine::FAILURES_MAX;
+pub(crate) use self::machine::Sequence;
+pub(crate) use self::shell::{Steps, spawn};
+use crate::placement::{Need, Order, Ticket, Unplaced, Verdict};
+
+/// What to generate.
+pub(crate) struct Job {
+    pub(crate) prompt: Arc<[Token]>,
+    pub(crate) params: Params,
+    pub(crate) salt: String,
+    /// The client named no `max_tokens`, so a worker with a shorter limit may serve it and stop sooner.
+    pub(crate) open_ended: bool,
+}
+
+impl Job {
+    /// What it needs of its workers after `generated` tokens.
+    pub(crate) fn need(&self, generated: usize) -> Need {
+        let output = if self.open_ended { self.params.min_tokens.max(generated + 1) } else { self.params.max_tokens };
+        Need { tokens: self.prompt.len() + generated, length: self.prompt.len() + output, ..Need::default() }
+    }
+}
+
+/// A token, the end, or both.
+#[derive(Debug)]
+pub(crate) struct Step {
+    /// In the first step, if `prompt_logprobs` was asked for: the prompt's tokens from position 1. Otherwise empty.
+    pub(crate) prompt: Vec<Output>,
+    pub(crate) output: Option<Output>,
+    pub(crate) finish: Option<Finish>,
+    /// Prompt tokens that no worker had to compute.
+    pub(crate) cached_tokens: usize,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Failure {
+    #[error("{0}")]
+    Unplaced(#[from] Unplaced),
+    #[error("{0}")]
+    Invalid(String),
+    #[error("gave up after {FAILURES_MAX} failures in a row; the last was on {worker}: {cause}")]
+    Exhausted { worker: String, cause: String },
+}
+
+/// Names a stream by what it asks for, and by the number of the attempt that opened it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum StreamId {
+    Generate(u32),
+    Prefetch(u32),
+}
+
+/// What a sequence is told. News of an attempt that it has given up is ignored.
+#[derive(Debug)]
+pub(crate) enum Event {
+    Verdict(Ticket, Verdict),
+    Progress(StreamId, Progress),
+    Broken(StreamId, String),
+    /// There is no room for another step. No `Progress` may follow until `ReaderCaughtUp`.
+    ReaderBehind,
+    ReaderCaughtUp,
+    /// [`Sequence::deadline`] has passed.
+    Timeout,
+}
+
+/// What a sequence asks for.
+#[derive(Debug)]
+pub(crate) enum Action {
+    /// The orders that follow from one event must reach placement together, or a younger sequence gets in between.
+    Place(Order),
+    Open(StreamId, Peer, Box<Request>),
+    Command(StreamId, Command),
+    /// Cancels the stream's work, if it is open.
+    Close(StreamId),
+    Step(Step),
+    /// The last action. Whatever the sequence held has been given up by then.
+    End(Result<Step, Failure>),
+}
