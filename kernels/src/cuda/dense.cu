@@ -37,7 +37,8 @@ KERNEL(32 * WARPS, 2) thin_product(Rows x, i64 x_head, Rows weights, i64 weights
             if (first_row + 8 * half >= rows) break;
             const bf16* row = x[min(first_row + 8 * half + g, rows - 1)] + head * x_head + own;
             uint4 v[DEPTH];
-            UNROLL for (int i = 0; i < DEPTH; i++) v[i] = own + i * STEP < inputs ? *(const uint4*)(row + i * STEP) : uint4{};
+            UNROLL for (int i = 0; i < DEPTH; i++)
+                v[i] = own + i * STEP < inputs ? *(const uint4*)(row + i * STEP) : uint4{};
             UNROLL for (int i = 0; i < DEPTH; i++) {
                 mma(sums[half], {a[i].x, b[i].x, a[i].y, b[i].y}, v[i].x, v[i].y);
                 mma(sums[half], {a[i].z, b[i].z, a[i].w, b[i].w}, v[i].z, v[i].w);

@@ -4,6 +4,7 @@
 constexpr int THREADS = 256;
 
 INLINE int thread_index() { return blockIdx.x * THREADS + threadIdx.x; }
+INLINE int own_column() { return 8 * (blockIdx.y * THREADS + threadIdx.x); }
 
 KERNEL(THREADS) compute_turns(const Row* table, int rows, const float* frequencies, float2* turns) {
     await_inputs();
@@ -16,13 +17,13 @@ KERNEL(THREADS) compute_turns(const Row* table, int rows, const float* frequenci
 
 KERNEL(THREADS) embed(const Row* table, Rows embeddings, Rows out, int width) {
     await_inputs();
-    const int row = blockIdx.y, column = 8 * thread_index();
+    const int row = blockIdx.x, column = own_column();
     if (column < width) *(uint4*)(out[row] + column) = *(const uint4*)(embeddings[table[row].token] + column);
 }
 
 KERNEL(THREADS) swiglu(Rows gate_up, Rows out, int width) {
     await_inputs();
-    const int row = blockIdx.y, column = 8 * thread_index();
+    const int row = blockIdx.x, column = own_column();
     if (column >= width) return;
     Eight gate = load8(gate_up[row] + column), up = load8(gate_up[row] + width + column);
     UNROLL for (int i = 0; i < 8; i++) up[i] *= silu(gate[i]);
@@ -118,7 +119,8 @@ INLINE void store_row(const bf16* fresh, const float*, const float2* turns, int 
         const int head = i / ROPE_UNITS * ROPE;
         rotate_unit(fresh + head, (bf16*)cached + head, turns, row, i % ROPE_UNITS);
     }
-    for (int i = CACHED_VALUES / 16 + lane_id(); i < CACHED_VALUES / 8; i += 32) ((uint4*)cached)[i] = ((const uint4*)fresh)[i];
+    for (int i = CACHED_VALUES / 16 + lane_id(); i < CACHED_VALUES / 8; i += 32)
+        ((uint4*)cached)[i] = ((const uint4*)fresh)[i];
 }
 #endif
 

@@ -59,7 +59,7 @@ impl RowKernels {
 
 /// A thread for each vector of each row.
 fn vector_grid(rows: usize, width: usize) -> [usize; 3] {
-    [width.div_ceil(VECTOR * THREADS), rows, 1]
+    [rows, width.div_ceil(VECTOR * THREADS), 1]
 }
 
 impl Core {

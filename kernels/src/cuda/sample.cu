@@ -75,7 +75,8 @@ INLINE void report_top(const float* logits, u64 own, int count, float log_sum, C
         if (threadIdx.x == 0) top[place] = {min(token_of(winner), VOCAB - 1), value_of(winner) - log_sum};
         const int owner = token_of(winner) / 4 % THREADS;
         u64 next = 0;
-        for (int token = 4 * (owner + threadIdx.x / 4 * THREADS) + threadIdx.x % 4; token < VOCAB; token += THREADS * THREADS) {
+        const int first = 4 * (owner + threadIdx.x / 4 * THREADS) + threadIdx.x % 4;
+        for (int token = first; token < VOCAB; token += THREADS * THREADS) {
             const u64 candidate = rank(logits[token], token);
             if (candidate < winner) next = max(next, candidate);
         }

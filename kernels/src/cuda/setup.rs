@@ -8,6 +8,10 @@ use crate::{Error, Limits, Result};
 
 /// The depth of one tensor core product.
 const MMA_DEPTH: usize = 16;
+/// These keep grids within the driver's limits, indices within 31 bits, and positions exact in float32.
+const MAX_ROWS: usize = 1 << 18;
+const MAX_SEQUENCES: usize = 1 << 13;
+const MAX_CONTEXT: usize = 1 << 24;
 
 #[derive(Clone)]
 pub(super) struct Setup {
@@ -65,10 +69,10 @@ impl Setup {
         }
         geometry.layout(self.dtype).map_err(|error| Error::Unsupported(error.to_string()))?;
         let Limits { rows, sequences, context } = self.limits;
-        if sequences == 0 || sequences > rows || rows > u16::MAX.into() || context > i32::MAX as usize / 2 {
+        if !(1..=rows.min(MAX_SEQUENCES)).contains(&sequences) || rows > MAX_ROWS || context > MAX_CONTEXT {
             return Err(Error::Unsupported(format!(
-                "a GPU cannot run steps of {rows} rows and {sequences} sequences of {context} tokens: \
-                 it needs 1 <= sequences <= rows <= 65535, and a context below 2^30"
+                "a GPU cannot run steps of {rows} tokens from {sequences} sequences of {context}: it takes at most \
+                 {MAX_ROWS} tokens from {MAX_SEQUENCES} sequences of {MAX_CONTEXT}"
             )));
         }
         require("hidden size", geometry.hidden, VECTOR, 1 << 15)?;

@@ -26,9 +26,11 @@ KERNEL(THREADS) absorb(Rows queries, Rows up, const float2* turns, int first_row
     float sums[ROWS / 16][4][4] = {};
     for (int base = 0; base == 0 || base < NOPE; base += DEPTH) {
         uint2 k[DEPTH / 16][4];
-        UNROLL for (int step = 0; step < DEPTH / 16; step++)
+        UNROLL for (int step = 0; step < DEPTH / 16; step++) {
+            const int first = base + 16 * step;
             UNROLL for (int i = 0; i < 4; i++)
-                k[step][i] = base + 16 * step < NOPE ? *(const uint2*)(keys + (base + 16 * step + i) * LATENT) : uint2{};
+                k[step][i] = first < NOPE ? *(const uint2*)(keys + (first + i) * LATENT) : uint2{};
+        }
         if (base == 0) await_inputs();
         UNROLL for (int part = 0; part < ROWS / 16; part++) {
             if (tile + 16 * part >= rows) break;
@@ -40,7 +42,8 @@ KERNEL(THREADS) absorb(Rows queries, Rows up, const float2* turns, int first_row
                 UNROLL for (int j = 0; j < 4; j++) {
                     const auto column = [&](int i) {
                         const uint2 first = k[step][i], second = k[step][i + 1];
-                        return __byte_perm(j < 2 ? first.x : first.y, j < 2 ? second.x : second.y, j % 2 ? 0x7632 : 0x5410);
+                        return __byte_perm(j < 2 ? first.x : first.y, j < 2 ? second.x : second.y,
+                                           j % 2 ? 0x7632 : 0x5410);
                     };
                     mma(sums[part][j], {a.x, b.x, a.y, b.y}, column(0), column(2));
                 }

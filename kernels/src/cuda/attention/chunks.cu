@@ -18,8 +18,10 @@ KERNEL(THREADS) attend_chunks(Rows queries, Rows own, Rows gathered, const Segme
     const int warp = warp_id();
     const auto load_keys = [&](int tile) {
         const int first = work.key_offset + tile * KEY_TILE;
-        copy_rows<KEY_TILE, OWN_KEY, THREADS>(shared.keys[0], KEY_PITCH, own[first] + key_column(work.head), own.stride, KEY_TILE);
-        copy_rows<KEY_TILE, COMMON_KEY, THREADS>(shared.keys[0] + OWN_KEY, KEY_PITCH, gathered[first] + LATENT, gathered.stride, KEY_TILE);
+        copy_rows<KEY_TILE, OWN_KEY, THREADS>(shared.keys[0], KEY_PITCH, own[first] + key_column(work.head),
+                                              own.stride, KEY_TILE);
+        copy_rows<KEY_TILE, COMMON_KEY, THREADS>(shared.keys[0] + OWN_KEY, KEY_PITCH, gathered[first] + LATENT,
+                                                 gathered.stride, KEY_TILE);
         commit_copies();
     };
     await_inputs();

@@ -30,10 +30,12 @@ struct Shared {
     Gate key_gate, value_gate;
 };
 
-INLINE void load(Shared& shared, const Work& work, const TensorMap& queries, const TensorMap& own, const TensorMap& gathered) {
+INLINE void load(Shared& shared, const Work& work, const TensorMap& queries, const TensorMap& own,
+                 const TensorMap& gathered) {
     shared.queries_landed.arrive_expecting(sizeof shared.queries);
     UNROLL for (int column = 0; column < HEAD_SIZE; column += PANEL)
-        copy_box(shared.queries[column / PANEL], queries, work.first_row, work.head * HEAD_SIZE + column, shared.queries_landed);
+        copy_box(shared.queries[column / PANEL], queries, work.first_row, work.head * HEAD_SIZE + column,
+                 shared.queries_landed);
     // Keys run one tile ahead of values, as their use does.
     for (int tile = 0; tile <= work.key_tiles; tile++) {
         const int row = work.key_offset + tile * KEY_TILE;
@@ -48,7 +50,8 @@ INLINE void load(Shared& shared, const Work& work, const TensorMap& queries, con
         if (tile > 0) {
             Barrier& landed = shared.value_gate.claim(tile - 1, sizeof shared.values[0]);
             UNROLL for (int column = 0; column < VALUE; column += PANEL)
-                copy_box(shared.values[(tile - 1) % STAGES][column / PANEL], own, row - KEY_TILE, value_column(work.head) + column, landed);
+                copy_box(shared.values[(tile - 1) % STAGES][column / PANEL], own, row - KEY_TILE,
+                         value_column(work.head) + column, landed);
         }
     }
 }
@@ -66,7 +69,8 @@ INLINE void attend(Shared& shared, const Work& work, int warp, Rows out, float* 
         begin_products();
         UNROLL for (int depth = 0; depth < HEAD_SIZE; depth += 16) {
             const int panel = depth / PANEL * PANEL, within = depth % PANEL;
-            wgmma(scores, advance(queries, panel * QUERY_TILE + within), advance(keys, panel * KEY_TILE + within), depth > 0);
+            wgmma(scores, advance(queries, panel * QUERY_TILE + within), advance(keys, panel * KEY_TILE + within),
+                  depth > 0);
         }
         commit_products();
     };
@@ -75,7 +79,8 @@ INLINE void attend(Shared& shared, const Work& work, int warp, Rows out, float* 
         shared.value_gate.await(tile);
         pin(sums);
         begin_products();
-        UNROLL for (int key = 0; key < KEY_TILE; key += 16) wgmma_transposed(sums, weights[key / 16], advance(values, key * PANEL));
+        UNROLL for (int key = 0; key < KEY_TILE; key += 16)
+            wgmma_transposed(sums, weights[key / 16], advance(values, key * PANEL));
         commit_products();
     };
     const auto weigh = [&](int tile) {

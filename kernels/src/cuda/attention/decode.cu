@@ -27,17 +27,18 @@ INLINE void load_tile(Shared& shared, int stage, const u8* rows, int kv_head, in
         bf16* to = shared.tiles[stage];
         copy_rows<KEY_TILE, KEY_SIZE, THREADS>(to, PITCH, from + kv_head * KEY_SIZE, CACHED_VALUES, valid);
         if (!MLA)
-            copy_rows<KEY_TILE, VALUE_SIZE, THREADS>(to + VALUE_START, PITCH, from + (KV_HEADS + kv_head) * KEY_SIZE, CACHED_VALUES, valid);
+            copy_rows<KEY_TILE, VALUE_SIZE, THREADS>(to + VALUE_START, PITCH, from + (KV_HEADS + kv_head) * KEY_SIZE,
+                                                     CACHED_VALUES, valid);
     }
 }
 
-INLINE void dequantise(Shared& shared, int stage) {
+INLINE void dequantise_tile(Shared& shared, int stage) {
     UNROLL for (int first = 0; first < KEY_TILE; first += THREADS / 8) {
         const int key = first + threadIdx.x / 8;
+        const u8* row = shared.quantised[stage] + key * CACHED_BYTES;
         UNROLL for (int line = 0; line < KEY_SIZE / 8; line += 8) {
             const int vector = line + threadIdx.x % 8;
-            if (vector < KEY_SIZE / 8)
-                ((uint4*)(shared.tiles[0] + key * PITCH))[vector] = cached_vector(shared.quantised[stage] + key * CACHED_BYTES, vector);
+            if (vector < KEY_SIZE / 8) ((uint4*)(shared.tiles[0] + key * PITCH))[vector] = cached_vector(row, vector);
         }
     }
     __syncthreads();
@@ -97,7 +98,7 @@ KERNEL(THREADS, 2) attend_decodes(const Row* table, const int* page_table, const
         for (int key = piece.first_key, stage = 0; key < piece.end_key; key += KEY_TILE, stage = (stage + 1) % STAGES) {
             await_copies<STAGES - 1>();
             __syncthreads();
-            if (FP8_CACHE) dequantise(shared, stage), load_next(stage);
+            if (FP8_CACHE) dequantise_tile(shared, stage), load_next(stage);
             const bf16* tile = shared.tiles[FP8_CACHE ? 0 : stage];
             float scores[KEY_TILE / 2] = {};
             UNROLL for (int step = 0; step < KEY_STEPS; step++) {
@@ -113,7 +114,8 @@ KERNEL(THREADS, 2) attend_decodes(const Row* table, const int* page_table, const
                 const Fragment weights = as_left(scores + first / 2);
                 UNROLL for (int step = 0; step < VALUE_STEPS; step++) {
                     if (VALUE_SIZE % (16 * WARPS) && own_column(step) >= VALUE_SIZE) break;
-                    mma(out + 8 * step, weights, load_right_transposed(tile + first * PITCH + VALUE_START + own_column(step), PITCH));
+                    mma(out + 8 * step, weights,
+                        load_right_transposed(tile + first * PITCH + VALUE_START + own_column(step), PITCH));
                 }
             }
             __syncthreads();

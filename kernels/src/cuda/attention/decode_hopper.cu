@@ -35,7 +35,8 @@ template <bool QUANTISED> INLINE void load(Panels& panels, const u8* rows, int v
             if (QUANTISED) values[panel] = cached_vector(from, 8 * panel + vector);
             else copy_async(&panels[panel][row][swizzled], from + 16 * (8 * panel + vector), row < valid);
         }
-        if (QUANTISED) UNROLL for (int panel = 0; panel < PANELS; panel++) *(uint4*)&panels[panel][row][swizzled] = values[panel];
+        if (QUANTISED)
+            UNROLL for (int panel = 0; panel < PANELS; panel++) *(uint4*)&panels[panel][row][swizzled] = values[panel];
     }
 }
 
@@ -50,7 +51,8 @@ struct Half {
         const u64 values = describe(first_panel, 2 * KEY_TILE * PANEL);
         pin(sums);
         begin_products();
-        UNROLL for (int key = 0; key < KEY_TILE; key += 16) wgmma_transposed(sums, weights[key / 16], advance(values, key * PANEL));
+        UNROLL for (int key = 0; key < KEY_TILE; key += 16)
+            wgmma_transposed(sums, weights[key / 16], advance(values, key * PANEL));
         commit_products();
     }
 
@@ -62,10 +64,13 @@ struct Half {
     // `partials` is this half of head 0, and `head` is this lane's upper row.
     INLINE void store(bf16* partials, int head) const {
         UNROLL for (int lower = 0; lower < 2; lower++) {
-            const auto two = [&](int column) { return pack(sums[column / 2 + 2 * lower], sums[column / 2 + 2 * lower + 1]); };
+            const auto two = [&](int column) {
+                return pack(sums[column / 2 + 2 * lower], sums[column / 2 + 2 * lower + 1]);
+            };
             UNROLL for (int first = 0; first < HALF; first += 32) {
                 const uint4 eight = gather_columns({two(first), two(first + 8), two(first + 16), two(first + 24)});
-                if (head + 8 * lower < HEADS) *(uint4*)(partials + (head + 8 * lower) * LATENT + first + lane_id() % 4 * 8) = eight;
+                if (head + 8 * lower < HEADS)
+                    *(uint4*)(partials + (head + 8 * lower) * LATENT + first + lane_id() % 4 * 8) = eight;
             }
         }
     }
@@ -92,7 +97,8 @@ INLINE void lead(Shared& shared, int keys, int head, bf16* partials, float* log_
         if (left_over < KEY_TILE) mask(scores, left_over, left_over);
         softmax.weigh(scores);
         Fragment weights[KEY_TILE / 16];
-        UNROLL for (int i = 0; i < KEY_TILE / 16; i++) shared.weights[i][member()] = weights[i] = as_left(scores + 8 * i);
+        UNROLL for (int i = 0; i < KEY_TILE / 16; i++)
+            shared.weights[i][member()] = weights[i] = as_left(scores + 8 * i);
         shared.factors[member()] = {softmax.shrink[0], softmax.shrink[1]};
         signal(WEIGHED);
         softmax.rescale(half.sums);
@@ -112,7 +118,8 @@ INLINE void lead(Shared& shared, int keys, int head, bf16* partials, float* log_
 }
 
 // LOADED also tells the leader that the last weights have been read.
-INLINE void follow(Shared& shared, int keys, int head, bf16* partials, const bf16* queries, const u8* cache, const int* pages) {
+INLINE void follow(Shared& shared, int keys, int head, bf16* partials, const bf16* queries, const u8* cache,
+                   const int* pages) {
     const int last_tile = (keys - 1) / KEY_TILE;
     const auto page = [&](int tile) { return cache + i64(pages[min(tile, last_tile)]) * PAGE_TOKENS * CACHED_BYTES; };
     const auto load_tile = [&](int tile, const u8* rows) {
@@ -150,8 +157,9 @@ INLINE void follow(Shared& shared, int keys, int head, bf16* partials, const bf1
 }
 
 SHARED_BYTES(attend_decodes, sizeof(Shared) + PANEL_ALIGNMENT)
-KERNEL(2 * WARPGROUP, 1) attend_decodes(const Row* table, const int* page_table, const int* block_starts, const Piece* pieces,
-                                        const u8* cache, Rows queries, bf16* partials, float* log_sums) {
+KERNEL(2 * WARPGROUP, 1) attend_decodes(const Row* table, const int* page_table, const int* block_starts,
+                                        const Piece* pieces, const u8* cache, Rows queries, bf16* partials,
+                                        float* log_sums) {
     Shared& shared = aligned_shared<Shared>();
     const int warp = warp_id(), first_head = HEAD_TILE * blockIdx.x, head = first_head + warp % 4 * 16 + lane_id() / 4;
     const int first_piece = block_starts[blockIdx.y], end_piece = block_starts[blockIdx.y + 1];

@@ -37,7 +37,8 @@ template <int WAYS> INLINE void merge(const int* row_starts, const bf16* partial
             const int at = min(first + i * WAYS, end - 1) * HEADS + head;
             tops[i] = log_sums[at], values[i] = *(const uint4*)(partials + i64(at) * VALUE_SIZE + column);
         }
-        UNROLL for (int i = 0; i < BATCH; i++) mean.add(first + i * WAYS < end ? tops[i] : -INFINITY, 1, unpack(values[i]));
+        UNROLL for (int i = 0; i < BATCH; i++)
+            mean.add(first + i * WAYS < end ? tops[i] : -INFINITY, 1, unpack(values[i]));
     }
     if constexpr (WAYS > 1) {
         __shared__ float sums[WAYS][8][MERGE_THREADS], tops[WAYS], weights[WAYS];
@@ -60,6 +61,7 @@ KERNEL(MERGE_THREADS) merge_pieces(const int* row_starts, const bf16* partials, 
     merge<1>(row_starts, partials, log_sums, out);
 }
 
-KERNEL(8 * MERGE_THREADS, 1) merge_many_pieces(const int* row_starts, const bf16* partials, const float* log_sums, Rows out) {
+KERNEL(8 * MERGE_THREADS, 1) merge_many_pieces(const int* row_starts, const bf16* partials, const float* log_sums,
+                                               Rows out) {
     merge<8>(row_starts, partials, log_sums, out);
 }

@@ -17,8 +17,8 @@ struct alignas(16) Segment {
 // The last segment whose `offset` is at most `index`. A whole warp calls it.
 INLINE Segment find_segment(const Segment* segments, int count, int Segment::*offset, int index) {
     int started = 0;
-    for (int first = 0; first < count; first += 32)
-        started += __popc(__ballot_sync(WARP, first + lane_id() < count && segments[first + lane_id()].*offset <= index));
+    for (int own = lane_id(); own - lane_id() < count; own += 32)
+        started += __popc(__ballot_sync(WARP, own < count && segments[own].*offset <= index));
     return segments[started - 1];
 }
 
@@ -28,9 +28,10 @@ KERNEL(256) gather_keys(const Segment* segments, int count, const int* page_tabl
     const Segment segment = find_segment(segments, count, &Segment::key_offset, row);
     const int key = row - segment.key_offset, position = segment.first_key + min(key, segment.keys - 1);
     const i64 slot = i64(page_table[segment.pages + position / PAGE_TOKENS]) * PAGE_TOKENS + position % PAGE_TOKENS;
+    const u8* cached = cache + slot * CACHED_BYTES;
     await_inputs();
     for (int vector = lane_id(); vector < CACHED_VALUES / 8; vector += 32)
-        ((uint4*)gathered[row])[vector] = key < segment.keys ? cached_vector(cache + slot * CACHED_BYTES, vector) : uint4{};
+        ((uint4*)gathered[row])[vector] = key < segment.keys ? cached_vector(cached, vector) : uint4{};
 }
 
 // One head of one tile of a segment's rows.
@@ -43,7 +44,8 @@ struct Work {
         const int tile = blockIdx.x / HEADS;
         const Segment segment = find_segment(segments, count, &Segment::tile_offset, tile);
         const int skipped = (div_ceil(segment.rows, QUERY_TILE) - 1 - (tile - segment.tile_offset)) * QUERY_TILE;
-        head = blockIdx.x % HEADS, first_row = segment.first_row + skipped, rows = min(segment.rows - skipped, QUERY_TILE);
+        head = blockIdx.x % HEADS;
+        first_row = segment.first_row + skipped, rows = min(segment.rows - skipped, QUERY_TILE);
         lead = segment.lead + skipped, keys = min(segment.keys, lead + rows), key_tiles = div_ceil(keys, KEY_TILE);
         key_offset = segment.key_offset, resumes = segment.first_key > 0;
     }
@@ -60,7 +62,8 @@ struct Work {
         softmax.finish();
         UNROLL for (int half = 0; half < 2; half++) {
             const int own = 16 * warp + 8 * half + lane_id() / 4, row = first_row + min(own, rows - 1);
-            const float fresh = softmax.log_sum(half), old = resumes && own < rows ? log_sums[row * HEADS + head] : -INFINITY;
+            const float fresh = softmax.log_sum(half);
+            const float old = resumes && own < rows ? log_sums[row * HEADS + head] : -INFINITY;
             const float top = fmaxf(fresh, old), both = top + __log2f(fast_exp2(fresh - top) + fast_exp2(old - top));
             const float scale = fast_exp2(fresh - both) / softmax.sum[half], kept = fast_exp2(old - both);
             __syncwarp();

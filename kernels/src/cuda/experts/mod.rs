@@ -1,9 +1,9 @@
 //! Mixtures of experts, in five launches: logits, routing, two grouped products and the weighted sum.
 //!
 //! The shared MLP is cut into experts of the usual width, which every row chooses with weight 1. A row then has one
-//! *slot* for each of its experts, and a *pair* is `row * slots + slot`. Routing appends each pair to its expert's list.
+//! *slot* for each of its experts, and a *pair* is `row * slots + slot`. Routing puts each pair on its expert's list.
 //! The products gather and scatter rows by those lists, so nothing is sorted or copied, and since a row's result does
-//! not depend on its place in a list, neither does it on the order of the appends.
+//! not depend on its place in a list, neither does it on the order in which rows are routed.
 
 use baton_geometry::{Gate, Moe};
 
@@ -177,7 +177,7 @@ impl Mixer {
             }
         }
 
-        let grid = [hidden.div_ceil(VECTOR * COMBINE_THREADS), batch.rows, 1];
+        let grid = [batch.rows, hidden.div_ceil(VECTOR * COMBINE_THREADS), 1];
         core.stream.launch(&self.combine, grid, &[&batch.row_table, &outputs, &shares, &x, &counts])
     }
 }

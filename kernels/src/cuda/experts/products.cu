@@ -34,7 +34,8 @@ INLINE void multiply(Rows weights, Rows from, Rows to, const int* counters, cons
             const bool inside = step * DEPTH + copied_column < P::INPUTS;
             const int column = inside ? step * DEPTH + copied_column : 0;
             UNROLL for (int i = 0; i < PAIRS / 16; i++)
-                if (16 * i < tile.pair_count) copy_async(&stage.inputs[16 * i + copied_row][copied_column], inputs[i] + column, inside);
+                if (16 * i < tile.pair_count)
+                    copy_async(&stage.inputs[16 * i + copied_row][copied_column], inputs[i] + column, inside);
             UNROLL for (int i = 0; i < 2 * HALF / 16; i++) {
                 const int half = 16 * i / HALF, row = 16 * i % HALF + copied_row;
                 const bool exists = tile.first_output + (GATE_UP ? 0 : half * HALF) + row < P::OUTPUTS;

@@ -31,7 +31,8 @@ template <int WORKERS, int HALF, int STAGES> struct Pipeline {
             const bool inside = P::INPUTS % PANEL == 0 || first + 8 * vector < P::INPUTS;
             UNROLL for (int i = 0; i < PAIRS / 16; i++) {
                 bf16* to = &stage.inputs[first_row + 16 * i][8 * (vector ^ first_row % 8)];
-                if (first_row + 16 * i < tile.pair_count) copy_async(to, inputs[i] + (inside ? first + 8 * vector : 0), inside);
+                if (first_row + 16 * i < tile.pair_count)
+                    copy_async(to, inputs[i] + (inside ? first + 8 * vector : 0), inside);
             }
             landed.arrive_after_copies();
         }
@@ -79,7 +80,9 @@ template <int WORKERS, int HALF, int STAGES> struct Pipeline {
         multiply<P>(sums, warp / 4, turn);
         UNROLL for (int half = 0; half < 2; half++) {
             const auto value = [&](int i) { return GATE_UP ? silu(sums[i]) * sums[HALF / 2 + i] : sums[i]; };
-            const auto two = [&](int column) { return pack(value(column / 2 + 2 * half), value(column / 2 + 2 * half + 1)); };
+            const auto two = [&](int column) {
+                return pack(value(column / 2 + 2 * half), value(column / 2 + 2 * half + 1));
+            };
             UNROLL for (int first = 0; first < P::TILE_OUTPUTS; first += 32) {
                 const uint4 eight = gather_columns({two(first), two(first + 8), two(first + 16), two(first + 24)});
                 const int column = tile.first_output + first + lane_id() % 4 * 8;

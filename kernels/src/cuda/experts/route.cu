@@ -56,7 +56,8 @@ KERNEL(128) route(const Row* table, int rows, const float* logits, const float* 
         peak = fmaxf(peak, scores[i]);
     }
     peak = unordered(__reduce_max_sync(WARP, ordered(peak)));
-    UNROLL for (int i = 0; i < OWN; i++) sum += scores[i] = SIGMOID ? 1 / (1 + expf(-scores[i])) : expf(scores[i] - peak);
+    UNROLL for (int i = 0; i < OWN; i++)
+        sum += scores[i] = SIGMOID ? 1 / (1 + expf(-scores[i])) : expf(scores[i] - peak);
     sum = SIGMOID ? 1.0f : warp_reduce(sum, Sum());
     u32 keys[OWN];
     UNROLL for (int i = 0; i < OWN; i++) {
@@ -87,10 +88,10 @@ KERNEL(128) route(const Row* table, int rows, const float* logits, const float* 
 
 // It also empties the lists for the next layer.
 KERNEL(128) combine(const Row* table, Rows outputs, const float* shares, Rows x, int* counters) {
-    const int row = blockIdx.y, column = 8 * (128 * blockIdx.x + threadIdx.x);
+    const int row = blockIdx.x, column = 8 * (128 * blockIdx.y + threadIdx.x);
     const bool live = table[row].slot >= 0;
     await_inputs();
-    if (blockIdx.x == 0 && row == 0)
+    if (blockIdx.y == 0 && row == 0)
         for (int expert = threadIdx.x; expert < EXPERTS; expert += 128) counters[expert * COUNTER_STRIDE] = 0;
     if (!live || column >= HIDDEN) return;
     Eight sum = {};

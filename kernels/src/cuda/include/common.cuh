@@ -87,14 +87,20 @@ INLINE u32 to_fp8(float x) {
     return (size < 0x1p-6f ? __float2uint_rn(size * 512.0f) : normal) | (__float_as_uint(x) >> 24 & 0x80);
 }
 
-// Eight e4m3 codes times their scale. A code's bits, put in a float's places, are its value over 2^120.
-INLINE Eight from_fp8(uint2 codes, float scale) {
-    Eight values;
-    UNROLL for (int i = 0; i < 8; i++) {
-        const int top = (i < 4 ? codes.x : codes.y) << (24 - i % 4 * 8);
-        values[i] = __int_as_float(top >> 4 & 0x87f00000) * 0x1p120f * scale;
-    }
-    return values;
+// Eight e4m3 codes times their scale, in bf16. A code's bits, put in a bf16's places, are its value over 2^120, so the
+// scale must be below 256. It is applied in two parts, since one bf16 holds too few of its digits.
+INLINE uint4 dequantise(uint2 codes, float scale) {
+    scale *= 0x1p120f;
+    const u32 coarse = pack(scale, scale), fine = pack(scale - low_of(coarse), scale - low_of(coarse));
+    const auto two = [=](u32 word, u32 sign_extend) {
+        u32 pair, small;
+        asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(word), "r"(sign_extend));
+        pair = pair << 4 & 0x87f087f0;
+        asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(small) : "r"(pair), "r"(fine), "r"(0));
+        asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(coarse), "r"(small));
+        return pair;
+    };
+    return {two(codes.x, 0x9180), two(codes.x, 0xb3a2), two(codes.y, 0x9180), two(codes.y, 0xb3a2)};
 }
 
 // Orders floats as unsigned integers, all above 0. NaN counts as the least.
@@ -145,6 +151,6 @@ constexpr int CACHED_BYTES = FP8_CACHE ? FP8_ROPE_OFFSET + 2 * ROPE : 2 * CACHED
 INLINE uint4 cached_vector(const u8* row, int vector) {
     if (!FP8_CACHE) return ((const uint4*)row)[vector];
     if (vector >= LATENT / 8) return ((const uint4*)(row + FP8_ROPE_OFFSET))[vector - LATENT / 8];
-    return pack(from_fp8(((const uint2*)row)[vector], ((const float*)(row + LATENT))[vector / (FP8_TILE / 8)]));
+    return dequantise(((const uint2*)row)[vector], ((const float*)(row + LATENT))[vector / (FP8_TILE / 8)]);
 }
 #endif

@@ -50,7 +50,8 @@ INLINE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "m
 
 // Starts copying one box of a matrix into a panel.
 INLINE void copy_box(void* panel, const TensorMap& map, int row, int column, Barrier& landed) {
-    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
+                 "[%0], [%1, {%2, %3}], [%4];"
                  :: "r"(shared_address(panel)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&landed))
                  : "memory");
 }
@@ -60,8 +61,8 @@ INLINE void prefetch(const void* from, int bytes) {
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(from), "r"(bytes) : "memory");
 }
 
-template <int COUNT> INLINE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(COUNT)); }
-template <int COUNT> INLINE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(COUNT)); }
+template <int N> INLINE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(N)); }
+template <int N> INLINE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(N)); }
 
 // Describes an operand that starts in row 0 of a group of 8. Only a transposed one spans panels, `panel_bytes` apart.
 INLINE u64 describe(const bf16* start, int panel_bytes = 16) {

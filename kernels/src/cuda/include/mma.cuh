@@ -17,7 +17,9 @@ INLINE void copy_async(void* to, const void* from, bool valid = true) {
 }
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 // Waits for this thread's copies, but for its latest PENDING commits.
-template <int PENDING> INLINE void await_copies() { asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory"); }
+template <int PENDING> INLINE void await_copies() {
+    asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory");
+}
 
 // A block starts copying ROWS rows of COLUMNS values. Rows from `valid` on become zeros.
 template <int ROWS, int COLUMNS, int THREADS>
@@ -63,7 +65,9 @@ INLINE Fragment load_right_transposed(const bf16* tile, int pitch) {
 }
 
 // Sixteen columns of sums, as the left operand of the next product.
-INLINE Fragment as_left(const float* s) { return {pack(s[0], s[1]), pack(s[2], s[3]), pack(s[4], s[5]), pack(s[6], s[7])}; }
+INLINE Fragment as_left(const float* s) {
+    return {pack(s[0], s[1]), pack(s[2], s[3]), pack(s[4], s[5]), pack(s[6], s[7])};
+}
 
 // Adds a product to 8 columns of sums.
 INLINE void mma(float* sums, Fragment left, u32 right0, u32 right1) {
