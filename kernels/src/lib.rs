@@ -2,13 +2,17 @@
 //!
 //! The engine writes the forward pass once, against [`Device`]. Transfers reach a device's pages through [`Pool`].
 
+mod checksum;
 pub mod cpu;
 #[cfg(feature = "cuda")]
 pub mod cuda;
 mod device;
+mod host;
 mod pool;
 mod step;
 
+pub use checksum::checksum;
 pub use device::{Device, Error, Limits, Mixture, Mlp, Result, SparseQueries};
-pub use pool::{Pool, checksum};
+pub use host::HostPool;
+pub use pool::{Mapping, Pool, Run, SPARE_BYTES, Staging};
 pub use step::{Adjustment, Chunk, Decode, MAX_TOP_LOGPROBS, Sample, Sampling, Step};

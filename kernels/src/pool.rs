@@ -1,8 +1,13 @@
 //! A pool's memory, as transfers see it.
 
+use std::os::fd::OwnedFd;
+
 use baton_pages::{BufferDescriptor, Span};
 
-use crate::Result;
+use crate::{Error, Result};
+
+/// Bytes at the end of [`Pool::extent`] that belong to no page, so that a transport can be tried out on the pool itself.
+pub const SPARE_BYTES: usize = 256;
 
 /// The memory that holds a device's pages.
 ///
@@ -18,35 +23,55 @@ pub trait Pool: Send + Sync {
     /// The reverse of [`Pool::read`].
     fn write(&self, spans: &[Span], bytes: &[u8]) -> Result<()>;
 
-    /// The [`checksum`] of each span, computed where the pool lies.
+    /// The [`checksum`](crate::checksum) of each span, computed where the pool lies.
     fn checksums(&self, spans: &[Span]) -> Result<Vec<u64>>;
-}
 
-/// A sum over 8-byte words, the last padded with zeros, so that a GPU can add it up in any order.
-///
-/// Each term is a bijection of its word that depends on its place: one changed word always changes the sum. It guards
-/// against faults, not forgery, which is the link's job.
-pub fn checksum(bytes: &[u8]) -> u64 {
-    let (words, rest) = bytes.as_chunks::<8>();
-    let mut last = [0; 8];
-    last[..rest.len()].copy_from_slice(rest);
-    let term = |index: usize, word: &[u8; 8]| baton_geometry::mix(u64::from_le_bytes(*word), index as u64);
-    let sum = words.iter().enumerate().fold(0u64, |sum, (index, word)| sum.wrapping_add(term(index, word)));
-    if rest.is_empty() { sum } else { sum.wrapping_add(term(words.len(), &last)) }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::checksum;
-
-    #[test]
-    fn any_flipped_bit_or_swapped_word_changes_the_checksum() {
-        let bytes: Vec<u8> = (0..36).collect();
-        for bit in 0..bytes.len() * 8 {
-            let mut flipped = bytes.clone();
-            flipped[bit / 8] ^= 1 << (bit % 8);
-            assert_ne!(checksum(&flipped), checksum(&bytes), "bit {bit}");
-        }
-        assert_ne!(checksum(&[&bytes[8..16], &bytes[..8], &bytes[16..]].concat()), checksum(&bytes));
+    /// Host memory that [`Pool::read`] and [`Pool::write`] are fastest with. A GPU's is pinned.
+    fn staging(&self, bytes: usize) -> Result<Box<dyn Staging>> {
+        Ok(Box::new(vec![0; bytes]))
     }
+
+    /// The one allocation that holds every page, for as long as the pool lives. Without it, no peer reads in place.
+    fn extent(&self) -> Option<Span> {
+        None
+    }
+
+    /// A handle by which another process on this host can map the extent.
+    fn export(&self) -> Result<OwnedFd> {
+        Err(Error::Unsupported("the pool cannot be shared".into()))
+    }
+
+    /// Maps, read-only, the `bytes` of a pool that another process exported from a GPU.
+    fn import(&self, _handle: OwnedFd, _bytes: usize) -> Result<Box<dyn Mapping>> {
+        Err(Error::Unsupported("only a GPU can map a pool that is on a GPU".into()))
+    }
+
+    /// The extent of a pool on a GPU, in the form that a network card can register.
+    fn dma_buf(&self) -> Result<OwnedFd> {
+        Err(Error::Unsupported("the pool has no dma-buf".into()))
+    }
+
+    /// Where the pool's GPU is, such as `0000:3b:00.0`.
+    fn pci_address(&self) -> Option<String> {
+        None
+    }
+}
+
+/// Bytes that never move.
+pub trait Staging: AsRef<[u8]> + AsMut<[u8]> + Send {}
+
+impl Staging for Vec<u8> {}
+
+/// Another process's pool, mapped for one of ours. It keeps that memory alive, even past its owner's death.
+pub trait Mapping: Send + Sync {
+    /// Returns once every run has been copied into our pool. It fails on a run outside either.
+    fn copy(&self, runs: &[Run]) -> Result<()>;
+}
+
+/// Bytes that are neighbours both in another process's pool and in ours.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Run {
+    /// Counted from the start of the other pool's extent.
+    pub offset: u64,
+    pub into: Span,
 }

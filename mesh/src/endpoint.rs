@@ -44,6 +44,13 @@ impl EndpointConfig {
     }
 }
 
+#[derive(Clone, Copy, Debug)]
+pub struct Path {
+    pub round_trip: Duration,
+    /// The largest UDP payload that is known to get through. It grows over a link's first round trips.
+    pub packet_bytes: u16,
+}
+
 /// Dropping the last clone closes every link, and with them every stream.
 #[derive(Clone)]
 pub struct Endpoint(Arc<Shared>);
@@ -51,7 +58,7 @@ pub struct Endpoint(Arc<Shared>);
 struct Shared {
     peer: Peer,
     quic: quinn::Endpoint,
-    peer_timeout: Duration,
+    config: EndpointConfig,
     dialler: Dialler,
     links: Links,
     inbound: Inbound,
@@ -78,7 +85,22 @@ impl Endpoint {
         let deliveries = Deliveries::new();
         let dialler = Dialler { quic: quic.clone(), peer_timeout, on_loopback: bind.ip().is_loopback() };
         let inbound = Inbound::start(quic.clone(), peer.boot, deliveries.clone());
-        Ok(Self(Arc::new(Shared { peer, quic, peer_timeout, dialler, links: Links::default(), inbound, deliveries })))
+        Ok(Self(Arc::new(Shared { peer, quic, config, dialler, links: Links::default(), inbound, deliveries })))
+    }
+
+    /// Binds one more endpoint like this one, in the current runtime. It is a peer in its own right.
+    ///
+    /// If this one was given its port, the `nth` sibling takes the `nth` port after it. Otherwise, or if that one is
+    /// taken, the system picks.
+    pub fn sibling(&self, nth: u16) -> Result<Self, BindError> {
+        let config = &self.0.config;
+        let at = |port| Self::bind(EndpointConfig { bind: SocketAddr::new(config.bind.ip(), port), ..config.clone() });
+        let port = if config.bind.port() == 0 { 0 } else { config.bind.port().checked_add(nth).unwrap_or(0) };
+        at(port).or_else(|error| {
+            let BindError::InUse(address) = error else { return Err(error) };
+            tracing::warn!("{address} is in use, so the system picks another port for KV pages to travel through");
+            at(0)
+        })
     }
 
     /// What others need to reach this process.
@@ -92,6 +114,12 @@ impl Endpoint {
     pub async fn open(&self, peer: Peer, request: &Request) -> Result<Stream, LinkError> {
         let link = self.0.links.get(peer, &self.0.dialler).await?;
         self.open_on(&link, request).await
+    }
+
+    /// What the link to `peer` has measured so far, dialling first if there is none.
+    pub async fn path(&self, peer: Peer) -> Result<Path, LinkError> {
+        let path = self.0.links.get(peer, &self.0.dialler).await?.stats().path;
+        Ok(Path { round_trip: path.rtt, packet_bytes: path.current_mtu })
     }
 
     /// The next stream that a peer has opened, or `None` once the endpoint is closed. Cancel-safe.
@@ -117,7 +145,7 @@ impl Endpoint {
 
     pub(crate) async fn open_on(&self, link: &Connection, request: &Request) -> Result<Stream, LinkError> {
         let address = link.remote_address();
-        let halves = timeout(self.0.peer_timeout, link.open_bi())
+        let halves = timeout(self.0.config.peer_timeout, link.open_bi())
             .await
             .map_err(|_| LinkError::Crowded(address))?
             .map_err(|error| LinkError::lost(address, error))?;

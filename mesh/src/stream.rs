@@ -61,10 +61,15 @@ impl Sender {
 
     /// Sends `bytes` as they are, without a length and without a copy.
     pub async fn send_bytes(&mut self, bytes: Vec<u8>) -> Result<(), LinkError> {
+        self.send_shared(bytes.into()).await
+    }
+
+    /// As [`send_bytes`](Self::send_bytes). The link keeps `bytes` until the peer has them, or never will.
+    pub async fn send_shared(&mut self, bytes: Bytes) -> Result<(), LinkError> {
         if self.state == State::Midway {
             return Err(LinkError::Torn);
         }
-        let mut rest = [Bytes::from(bytes)];
+        let mut rest = [bytes];
         let mut outcome = Ok(());
         while outcome.is_ok() && !rest[0].is_empty() {
             outcome = self.quic.write_chunks(&mut rest).await.map(drop);
@@ -116,6 +121,16 @@ pub(crate) fn frame<T: Serialize>(message: &T) -> Result<Vec<u8>, LinkError> {
     Ok(frame)
 }
 
+/// Parses a message without its length. What it allocates is in proportion to `body`, whatever lengths that claims.
+pub fn decode<T: DeserializeOwned>(body: &[u8]) -> Result<T, LinkError> {
+    ciborium::from_reader(body).map_err(|error| {
+        LinkError::Malformed(match error {
+            ciborium::de::Error::Semantic(_, cause) => cause,
+            _ => "it is not CBOR".into(),
+        })
+    })
+}
+
 fn within_limit(length: usize) -> Result<usize, LinkError> {
     if length <= MESSAGE_BYTES_MAX { Ok(length) } else { Err(LinkError::TooLarge(length)) }
 }
@@ -141,24 +156,30 @@ impl Receiver {
         let length = within_limit(u32::from_be_bytes(*header) as usize)?;
         self.read_until(HEADER_BYTES + length).await?;
 
-        let frame = std::mem::take(&mut self.partial);
-        ciborium::from_reader(&frame[HEADER_BYTES..]).map_err(|error| {
-            LinkError::Malformed(match error {
-                ciborium::de::Error::Semantic(_, cause) => cause,
-                _ => "it is not CBOR".into(),
-            })
-        })
+        decode(&std::mem::take(&mut self.partial)[HEADER_BYTES..])
     }
 
     /// Fills `into` with raw bytes. Not cancel-safe.
     pub async fn recv_bytes(&mut self, into: &mut [u8]) -> Result<(), LinkError> {
-        if !self.partial.is_empty() {
-            return Err(LinkError::Malformed("raw bytes were expected in the middle of it".into()));
-        }
+        self.require_boundary()?;
         self.quic.read_exact(into).await.map_err(|error| match error {
             ReadExactError::FinishedEarly(_) => LinkError::Ended,
             ReadExactError::ReadError(error) => LinkError::reading(self.peer, error),
         })
+    }
+
+    /// The next raw bytes, at least one and at most `len`, where they lie in their packet. Cancel-safe.
+    pub async fn recv_chunk(&mut self, len: usize) -> Result<Bytes, LinkError> {
+        self.require_boundary()?;
+        let chunk = self.quic.read_chunk(len, true).await.map_err(|error| LinkError::reading(self.peer, error))?;
+        chunk.map(|chunk| chunk.bytes).ok_or(LinkError::Ended)
+    }
+
+    fn require_boundary(&self) -> Result<(), LinkError> {
+        match self.partial.is_empty() {
+            true => Ok(()),
+            false => Err(LinkError::Malformed("raw bytes were expected in the middle of it".into())),
+        }
     }
 
     /// The buffer grows with the bytes that arrive, not with the length that the peer claims.

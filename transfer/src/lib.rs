@@ -1,63 +1,104 @@
-//! The fill protocol: moves KV pages between pools by buffer descriptors.
+//! The transfer engine: moves KV pages between pools by buffer descriptors. Nothing here knows about models.
 //!
 //! ```text
-//! receiver                              source
-//!    | ---- Fill: the tokens ------------> |
-//!    | <--- Range, then its bytes -------- |   as often as it takes, while later pages are computed
-//!    | <--- Seal: a checksum a page ------ |   after the source's last read
+//! receiver                                 source
+//!    | ---- Fill: the tokens --------------> |
+//!    | <--- Ready: a range, and its pages -- |   as each group of layers is computed
+//!    | ==== reads it, piece by piece ======> |   by the link's transport: local, RDMA or QUIC
+//!    | ---- Receipt: all is read ----------> |
+//!    | <--- Seal: a checksum a page -------- |   the source has held every page until now
 //! ```
 //!
-//! A range names pages by their place in the fill, never by address: the receiver works out where each byte goes.
-//! It commits only when every range has arrived and its own pool gives the source's checksums. Nothing here knows
-//! about models.
-//!
-//! Pools are read and written in place, between awaits. A cancelled fill therefore has no copy in flight when its
-//! pages are released. This needs tokio's multi-threaded runtime.
+//! Only the third arrow depends on the transport. The receiver works out for itself where each byte goes, and commits
+//! only when it has read every range and its own pool gives the source's checksums.
 
-mod engine;
+mod config;
+mod error;
+mod gate;
+mod link;
+mod local;
 mod manifest;
+mod node;
+mod piece;
+mod quic;
+#[cfg_attr(not(feature = "rdma"), path = "rdma/absent.rs")]
+mod rdma;
 mod receiver;
+mod runs;
+mod shelf;
 mod source;
+mod staging;
+mod wire;
 
-use baton_mesh::{LinkError, Refusal};
-use serde::{Deserialize, Serialize};
+use std::sync::Arc;
 
-pub use engine::{Config, Transfer, Transport};
+use baton_kernels::Pool;
+use baton_mesh::{BytesReceived, Endpoint, Fill, LinkStatus, Peer, Stream};
+use baton_pages::Reserved;
+use tokio::sync::mpsc;
+
+pub use config::{Config, Transport, Tuning};
+pub use error::Error;
+pub use link::{Probe, probe};
 pub use manifest::{Manifest, Range};
-pub use receiver::{Failed, Received, pull};
-pub use source::{Supply, serve};
+pub use receiver::{Failed, Received};
+pub use source::Supply;
+#[cfg(feature = "fuzz")]
+pub use wire::exercise::exercise;
 
-/// What a source sends.
-#[derive(Debug, Serialize, Deserialize)]
-enum Frame {
-    /// The range's valid rows follow, raw, page by page and within a page buffer by buffer.
-    Range(Range),
-    /// The source's word that it held every page while it read it.
-    Seal {
-        checksums: Vec<u64>,
-        cached_tokens: usize,
-    },
-    Refused(Refusal),
+use link::Links;
+use node::Node;
+
+/// One worker's end of every transfer. Dropping the last clone ends its links and its threads.
+///
+/// Dropping a future of [`pull`](Self::pull) or [`serve`](Self::serve) cancels the fill. The drop waits for the copies
+/// that are in flight on its pages, and has released them all when it returns.
+#[derive(Clone)]
+pub struct Transfer {
+    node: Arc<Node>,
+    links: Links,
+    _lanes: Arc<quic::Running>,
 }
 
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("{0}")]
-    Link(#[from] LinkError),
-    #[error("the source refused: {0}")]
-    Refused(Refusal),
-    #[error("a range is out of order, outside the fill or too large")]
-    BadRange,
-    #[error("the fill ended before all of its pages had arrived")]
-    Incomplete,
-    #[error("page {0} of the fill does not match the source's checksum")]
-    Corrupt(usize),
-    #[error("--transport {transport} cannot be used: {reason}")]
-    Unavailable { transport: Transport, reason: String },
-    #[error("the receiver stopped reading")]
-    Stalled,
-    #[error("{0}")]
-    Device(#[from] baton_kernels::Error),
+impl Transfer {
+    /// Fails if `config` names a transport that cannot work here. Must be called in a tokio runtime.
+    pub fn new(config: Config, endpoint: Endpoint, pool: Arc<dyn Pool>) -> Result<Self, Error> {
+        Self::tuned(config, Tuning::default(), endpoint, pool)
+    }
+
+    pub fn tuned(config: Config, tuning: Tuning, endpoint: Endpoint, pool: Arc<dyn Pool>) -> Result<Self, Error> {
+        let (node, lanes) = Node::start(config, tuning, endpoint, pool)?;
+        Ok(Self { node, links: Links::default(), _lanes: Arc::new(lanes) })
+    }
+
+    /// Fills `pages`, one for each page of `fill` that is not skipped.
+    pub async fn pull(&self, source: Peer, fill: Fill, pages: Vec<Reserved>) -> Result<Received, Failed> {
+        receiver::pull(&self.node, &self.links, source, fill, pages).await
+    }
+
+    /// Answers a `Request::Fill` with pages as they are supplied.
+    pub async fn serve(&self, stream: Stream, fill: &Fill, supplies: mpsc::Receiver<Supply>) -> Result<(), Error> {
+        source::serve(&self.node, stream, fill, supplies).await
+    }
+
+    /// Answers a `Request::Link`, which may last as long as the peer does.
+    pub async fn serve_link(&self, stream: Stream) {
+        link::answer(Arc::clone(&self.node), stream).await;
+    }
+
+    pub fn bytes_received(&self) -> BytesReceived {
+        *lock(&self.node.received)
+    }
+
+    /// How pages come from each live source that has been asked for any.
+    pub fn links(&self) -> Vec<LinkStatus> {
+        self.links.statuses()
+    }
+}
+
+/// Locks are also taken while a panic unwinds, and a second panic there would hide the first.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }
 
 #[cfg(test)]

@@ -8,9 +8,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::Error;
 
-/// The most bytes in a range, unless it is one page of one buffer. Half a stream's window, so that the next range
-/// arrives while this one is copied.
-const RANGE_BYTES_MAX: usize = 1 << 20;
+/// The most bytes in a planned range, unless it is one page of one buffer. It is within a QUIC stream's window, and
+/// is still in the processor's cache when it is summed.
+pub(crate) const RANGE_BYTES_MAX: usize = 1 << 20;
 
 /// Some buffers of some pages. Pages count from the start of the fill.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -19,65 +19,123 @@ pub struct Range {
     pub buffers: ops::Range<usize>,
 }
 
-pub struct Manifest<'a> {
-    buffers: &'a [BufferDescriptor],
+pub struct Manifest {
+    buffers: Vec<BufferDescriptor>,
+    /// Buffers that share a page's stride, such as index keys and their scales.
+    regions: Vec<ops::Range<usize>>,
     pages: Vec<Page>,
 }
 
 struct Page {
     key: PageKey,
     rows: usize,
-    /// A checksum for each buffer that has passed, in order.
-    sums: Vec<u64>,
+    /// How many leading buffers the source has said are ready.
+    announced: usize,
+    /// A checksum for each buffer that has passed. Empty until one has.
+    sums: Vec<Option<u64>>,
 }
 
-impl<'a> Manifest<'a> {
-    pub fn new(fill: &Fill, buffers: &'a [BufferDescriptor]) -> Self {
+impl Manifest {
+    pub fn new(fill: &Fill, buffers: &[BufferDescriptor]) -> Self {
         let keys = PageKey::root(&fill.fingerprint, &fill.salt).chain(&fill.tokens);
         let pages = keys.into_iter().zip(fill.tokens.chunks(PAGE_TOKENS)).skip(fill.skip_pages);
-        Self { buffers, pages: pages.map(|(key, tokens)| Page { key, rows: tokens.len(), sums: Vec::new() }).collect() }
+        let pages = pages.map(|(key, tokens)| Page { key, rows: tokens.len(), announced: 0, sums: Vec::new() });
+        Self { buffers: buffers.to_vec(), regions: regions(buffers), pages: pages.collect() }
     }
 
-    /// Cuts every buffer of `pages` into ranges that are small enough.
+    pub(crate) fn whole(&self) -> Range {
+        Range { pages: 0..self.pages.len(), buffers: 0..self.buffers.len() }
+    }
+
+    /// Cuts every buffer of `pages` into ranges that any transport can carry.
     pub fn plan(&self, pages: ops::Range<usize>) -> Vec<Range> {
-        let largest = self.buffers.iter().map(|buffer| PAGE_TOKENS * buffer.row_bytes).max().unwrap_or(1);
-        let spans = (RANGE_BYTES_MAX / largest).max(1);
-        let runs = |all: ops::Range<usize>, len: usize| all.clone().step_by(len).map(move |i| i..all.end.min(i + len));
-        let ranges = |pages: ops::Range<usize>| {
-            runs(0..self.buffers.len(), spans).map(move |buffers| Range { pages: pages.clone(), buffers })
-        };
-        runs(pages, (spans / self.buffers.len()).max(1)).flat_map(ranges).collect()
+        self.cut(&Range { pages, buffers: 0..self.buffers.len() }, RANGE_BYTES_MAX)
     }
 
-    /// Where a range lies in this pool, given the fill's pages. It must be the next one for each page that it names.
+    /// Cuts `range` into parts of at most `bytes_max`, or one page of one buffer if that is more.
+    ///
+    /// A part takes many pages of one region before it takes several regions, because that is how a pool lies: pages
+    /// with consecutive ids then make one run.
+    pub(crate) fn cut(&self, range: &Range, bytes_max: usize) -> Vec<Range> {
+        let page_bytes = |buffers: &ops::Range<usize>| -> usize {
+            self.buffers[buffers.clone()].iter().map(|buffer| PAGE_TOKENS * buffer.row_bytes).sum()
+        };
+        let mut columns: Vec<ops::Range<usize>> = Vec::new();
+        for region in self.regions_within(&range.buffers) {
+            match columns.last_mut() {
+                Some(last) if page_bytes(&(last.start..region.end)) * range.pages.len() <= bytes_max => {
+                    last.end = region.end;
+                }
+                _ if page_bytes(&region) <= bytes_max => columns.push(region),
+                _ => columns.extend(region.map(|buffer| buffer..buffer + 1)),
+            }
+        }
+        let parts = |buffers: ops::Range<usize>| {
+            let len = (bytes_max / page_bytes(&buffers).max(1)).max(1);
+            let part =
+                move |first: usize| Range { pages: first..range.pages.end.min(first + len), buffers: buffers.clone() };
+            range.pages.clone().step_by(len).map(part)
+        };
+        columns.into_iter().flat_map(parts).collect()
+    }
+
+    /// Notes that a range is ready to be read. It must be the next one for each page that it names.
+    pub(crate) fn announce(&mut self, range: &Range) -> Result<(), Error> {
+        if self.pages_of(range)?.iter().any(|page| page.announced != range.buffers.start) {
+            return Err(Error::BadRange);
+        }
+        self.pages[range.pages.clone()].iter_mut().for_each(|page| page.announced = range.buffers.end);
+        Ok(())
+    }
+
+    pub(crate) fn is_announced(&self, range: &Range) -> bool {
+        self.pages
+            .get(range.pages.clone())
+            .is_some_and(|pages| pages.iter().all(|page| page.announced >= range.buffers.end))
+    }
+
+    /// Where a range lies in this pool, given the fill's pages. No part of it may have passed already.
     pub fn spans(&self, range: &Range, ids: &[PageId]) -> Result<Vec<Span>, Error> {
-        let pages = self.pages.get(range.pages.clone()).ok_or(Error::BadRange)?;
-        let ids = ids.get(range.pages.clone()).ok_or(Error::BadRange)?;
-        let buffers = self.buffers.get(range.buffers.clone()).ok_or(Error::BadRange)?;
-        let of_page = |(page, &id): (&Page, &PageId)| {
-            let rows = page.rows;
-            buffers.iter().map(move |buffer| buffer.span(id, rows))
-        };
-        let spans: Vec<Span> = pages.iter().zip(ids).flat_map(of_page).collect();
-        let in_order = pages.iter().all(|page| page.sums.len() == range.buffers.start);
-        let bounded = spans.len() == 1 || (1..=RANGE_BYTES_MAX).contains(&total_len(&spans));
-        if in_order && bounded { Ok(spans) } else { Err(Error::BadRange) }
+        let passed =
+            |page: &Page| page.sums.get(range.buffers.clone()).is_some_and(|sums| sums.iter().any(Option::is_some));
+        if self.pages_of(range)?.iter().any(passed) {
+            return Err(Error::BadRange);
+        }
+        self.spans_in(&self.buffers, range, ids)
     }
 
-    /// Notes that a range has passed, with the checksums of its [`Manifest::spans`].
+    /// Where a range lies in any pool of the same layout. Every pool gives the same lengths in the same order.
+    pub(crate) fn spans_in(
+        &self,
+        pool: &[BufferDescriptor],
+        range: &Range,
+        ids: &[PageId],
+    ) -> Result<Vec<Span>, Error> {
+        self.pages_of(range)?;
+        let span = |(page, buffer): (usize, usize)| {
+            let (buffer, &id) = pool.get(buffer).zip(ids.get(page))?;
+            let span = buffer.span(id, self.pages[page].rows);
+            (span.address - buffer.base + span.len as u64 <= buffer.len as u64).then_some(span)
+        };
+        self.cells(range).map(span).collect::<Option<_>>().ok_or(Error::BadRange)
+    }
+
+    /// Notes that a range has passed, with the checksums of its [`Manifest::spans`]. Ranges may pass in any order.
     pub fn record(&mut self, range: &Range, sums: &[u64]) {
-        for (page, sums) in self.pages[range.pages.clone()].iter_mut().zip(sums.chunks(range.buffers.len())) {
-            page.sums.extend(sums);
+        for ((page, buffer), &sum) in self.cells(range).zip(sums) {
+            let sums = &mut self.pages[page].sums;
+            sums.resize(self.buffers.len(), None);
+            sums[buffer] = Some(sum);
         }
     }
 
     /// One checksum for each page, seeded with the tokens that it stands for, once all of every page has passed.
     pub fn checksums(&self) -> Result<Vec<u64>, Error> {
         let checksum = |page: &Page| {
-            let sums: Vec<u8> = page.sums.iter().flat_map(|sum| sum.to_le_bytes()).collect();
-            let digest = Digest::of([page.key.as_bytes(), sums.as_slice()]);
+            let sums: Vec<[u8; 8]> = page.sums.iter().flatten().map(|sum| sum.to_le_bytes()).collect();
+            let digest = Digest::of([page.key.as_bytes(), sums.as_flattened()]);
             let leading = u64::from_le_bytes(digest.as_bytes().as_chunks().0[0]);
-            (page.sums.len() == self.buffers.len()).then_some(leading).ok_or(Error::Incomplete)
+            (sums.len() == self.buffers.len()).then_some(leading).ok_or(Error::Incomplete)
         };
         self.pages.iter().map(checksum).collect()
     }
@@ -89,8 +147,40 @@ impl<'a> Manifest<'a> {
             None => Ok(()),
         }
     }
+
+    /// The pages of a range that is inside the fill and not empty.
+    fn pages_of(&self, range: &Range) -> Result<&[Page], Error> {
+        let buffers = self.buffers.get(range.buffers.clone()).unwrap_or_default();
+        self.pages
+            .get(range.pages.clone())
+            .filter(|pages| !pages.is_empty() && !buffers.is_empty())
+            .ok_or(Error::BadRange)
+    }
+
+    /// Each page and buffer of a range, in the order in which a pool would hold them if the pages were neighbours.
+    fn cells(&self, range: &Range) -> impl Iterator<Item = (usize, usize)> + use<> {
+        let pages = range.pages.clone();
+        let of_region = move |region: ops::Range<usize>| {
+            pages.clone().flat_map(move |page| region.clone().map(move |buffer| (page, buffer)))
+        };
+        self.regions_within(&range.buffers).into_iter().flat_map(of_region)
+    }
+
+    fn regions_within(&self, buffers: &ops::Range<usize>) -> Vec<ops::Range<usize>> {
+        let clipped = self.regions.iter().map(|region| region.start.max(buffers.start)..region.end.min(buffers.end));
+        clipped.filter(|region| !region.is_empty()).collect()
+    }
 }
 
-pub(crate) fn total_len(spans: &[Span]) -> usize {
-    spans.iter().map(|span| span.len).sum()
+/// Uses no address or length, so that pools of every size agree.
+fn regions(buffers: &[BufferDescriptor]) -> Vec<ops::Range<usize>> {
+    let (mut regions, mut start, mut bytes) = (Vec::new(), 0, 0);
+    for (end, buffer) in (1..).zip(buffers) {
+        bytes += PAGE_TOKENS * buffer.row_bytes;
+        if bytes >= buffer.page_stride || end == buffers.len() {
+            regions.push(start..end);
+            (start, bytes) = (end, 0);
+        }
+    }
+    regions
 }

@@ -1,27 +1,27 @@
 //! The end that has pages, or is computing them.
 
-use std::time::Duration;
+use std::sync::{Arc, Mutex};
 
-use baton_kernels::Pool;
-use baton_mesh::{Fill, Refusal, Sender};
-use baton_pages::Filled;
+use baton_mesh::{Fill, LinkError, Receiver, Refusal, Sender, Stream, now_us, random_u64};
+use baton_pages::{BufferDescriptor, Filled, PageId, Span};
 use tokio::sync::{mpsc, watch};
-use tokio::task::block_in_place;
 use tokio::time::timeout;
 
-use crate::manifest::{Manifest, total_len};
-use crate::{Error, Frame};
+use crate::gate::{Gate, Held};
+use crate::node::Node;
+use crate::wire::{Frame, Ready, Receipt, Ticket};
+use crate::{Error, Manifest, Range, lock};
 
-/// A receiver has reserved its pages and has no reason to pause. One that takes this long over a range is dropped, so
-/// that it cannot pin ours for ever. A dead one is noticed much sooner, by its link.
-const STALL_TIMEOUT: Duration = Duration::from_secs(30);
+/// Summed in one call, which a cancellation must wait for: a few milliseconds on a CPU.
+const SUM_BYTES_MAX: usize = 64 << 20;
 
-/// What a source's scheduler has for one fill.
+/// What a source's scheduler has for one fill. Its claims are held until the fill ends.
 #[derive(Debug)]
 pub enum Supply {
-    /// The fill's next pages, whose rows are final. The claims are held until those rows have been read.
+    /// The fill's next pages, whose rows are final.
     Pages(Vec<Filled>),
     /// The fill's next pages, which the running step is computing. The watch counts the layers whose rows are final.
+    /// If its sender is dropped before the last, the step has failed.
     Computing(Vec<Filled>, watch::Receiver<usize>),
     Done {
         cached_tokens: usize,
@@ -29,47 +29,139 @@ pub enum Supply {
     Refused(Refusal),
 }
 
-/// Answers `fill` with pages as they are supplied.
-pub async fn serve(
-    mut sender: Sender,
+/// A fill as the tasks that answer its reads see it.
+pub(crate) struct Offered {
+    pub(crate) gate: Gate,
+    /// With the pages that have been supplied.
+    manifest: Mutex<(Manifest, Vec<PageId>)>,
+}
+
+impl Offered {
+    pub(crate) fn announced_spans(&self, pool: &[BufferDescriptor], range: &Range) -> Result<Vec<Span>, Error> {
+        let (manifest, ids) = &*lock(&self.manifest);
+        if manifest.is_announced(range) { manifest.spans_in(pool, range, ids) } else { Err(Error::BadRange) }
+    }
+}
+
+/// Keeps a fill open to reads.
+struct Source<'a> {
+    node: &'a Node,
+    ticket: Ticket,
+    offered: Arc<Offered>,
+}
+
+impl Drop for Source<'_> {
+    fn drop(&mut self) {
+        lock(&self.node.offered).remove(&self.ticket);
+    }
+}
+
+pub(crate) async fn serve(
+    node: &Node,
+    Stream { mut sender, mut receiver }: Stream,
     fill: &Fill,
-    pool: &dyn Pool,
-    mut supplies: mpsc::Receiver<Supply>,
+    supplies: mpsc::Receiver<Supply>,
 ) -> Result<(), Error> {
-    let mut manifest = Manifest::new(fill, pool.buffers());
-    let mut ids = Vec::new();
-    sender.yield_to_control();
-    let last = loop {
-        let pages = match supplies.recv().await.ok_or(Error::Incomplete)? {
-            Supply::Pages(pages) => pages,
-            Supply::Computing(pages, mut layers) => {
-                let all = |&done: &usize| pool.buffers().iter().all(|buffer| buffer.layer < done);
-                layers.wait_for(all).await.map_err(|_| Error::Incomplete)?;
-                pages
-            }
-            Supply::Done { cached_tokens } => break Frame::Seal { checksums: manifest.checksums()?, cached_tokens },
-            Supply::Refused(refusal) => break Frame::Refused(refusal),
-        };
-        let first = ids.len();
-        ids.extend(pages.iter().map(Filled::id));
-        for range in manifest.plan(first..ids.len()) {
-            let spans = manifest.spans(&range, &ids)?;
-            let mut bytes = vec![0; total_len(&spans)];
-            let sums = block_in_place(|| pool.read(&spans, &mut bytes).and_then(|()| pool.checksums(&spans)))?;
-            manifest.record(&range, &sums);
-            send(&mut sender, &Frame::Range(range), bytes).await?;
-        }
-        drop(pages);
+    let mut held = Held::new(Vec::new());
+    let manifest = Mutex::new((Manifest::new(fill, node.pool.buffers()), Vec::new()));
+    let source =
+        Source { node, ticket: random_u64(), offered: Arc::new(Offered { gate: held.gate.clone(), manifest }) };
+    lock(&node.offered).insert(source.ticket, Arc::clone(&source.offered));
+
+    // The manifest bounds this queue: no part of a fill is announced twice.
+    let (announced, unsummed) = mpsc::unbounded_channel();
+    let abandoned = sender.closed();
+    let supplying =
+        async { tokio::try_join!(source.announce(supplies, &mut held, &mut sender, announced), source.sum(unsummed)) };
+    let (verdict, ()) = tokio::select! {
+        outcome = supplying => outcome?,
+        () = abandoned => return Err(LinkError::Abandoned.into()),
     };
-    send(&mut sender, &last, Vec::new()).await?;
+    let last = match verdict {
+        Ok(cached_tokens) => {
+            let checksums = lock(&source.offered.manifest).0.checksums()?;
+            source.until_read(&mut receiver).await?;
+            Frame::Seal { checksums, cached_tokens }
+        }
+        Err(refusal) => Frame::Refused(refusal),
+    };
+    drop(held);
+    source.send(&mut sender, &last).await?;
     sender.finish();
     Ok(())
 }
 
-async fn send(sender: &mut Sender, frame: &Frame, payload: Vec<u8>) -> Result<(), Error> {
-    let sending = async {
-        sender.send(frame).await?;
-        sender.send_bytes(payload).await
-    };
-    Ok(timeout(STALL_TIMEOUT, sending).await.map_err(|_| Error::Stalled)??)
+impl Source<'_> {
+    /// Tells the receiver of each range as soon as it exists. Returns the cached tokens, or the refusal.
+    async fn announce(
+        &self,
+        mut supplies: mpsc::Receiver<Supply>,
+        held: &mut Held<Filled>,
+        sender: &mut Sender,
+        announced: mpsc::UnboundedSender<Range>,
+    ) -> Result<Result<usize, Refusal>, Error> {
+        let buffers = self.node.pool.buffers();
+        let (mut started_at_us, mut computed_at_us) = (None, now_us());
+        loop {
+            let (claims, mut layers) = match supplies.recv().await.ok_or(Error::Incomplete)? {
+                Supply::Pages(claims) => (claims, watch::channel(usize::MAX).1),
+                Supply::Computing(claims, layers) => (claims, layers),
+                Supply::Refused(refusal) => return Ok(Err(refusal)),
+                Supply::Done { cached_tokens } => {
+                    tracing::debug!(ticket = self.ticket, started_at_us, computed_at_us, "a fill is computed");
+                    return Ok(Ok(cached_tokens));
+                }
+            };
+            started_at_us.get_or_insert_with(now_us);
+            let ids: Vec<PageId> = claims.iter().map(Filled::id).collect();
+            held.add(claims);
+            let pages = {
+                let all = &mut lock(&self.offered.manifest).1;
+                all.extend(&ids);
+                all.len() - ids.len()..all.len()
+            };
+            let mut ready = 0;
+            while ready < buffers.len() && !pages.is_empty() {
+                let next = buffers[ready].layer;
+                let done = *layers.wait_for(|&done| next < done).await.map_err(|_| Error::Incomplete)?;
+                computed_at_us = now_us();
+                let more = buffers[ready..].iter().take_while(|buffer| buffer.layer < done).count();
+                let range = Range { pages: pages.clone(), buffers: ready..ready + more };
+                lock(&self.offered.manifest).0.announce(&range)?;
+                self.send(sender, &Frame::Ready(Ready { ticket: self.ticket, range: range.clone(), ids: ids.clone() }))
+                    .await?;
+                announced.send(range).ok();
+                ready += more;
+            }
+        }
+    }
+
+    /// Works out the checksums while the receiver reads.
+    async fn sum(&self, mut unsummed: mpsc::UnboundedReceiver<Range>) -> Result<(), Error> {
+        let Offered { gate, manifest } = &*self.offered;
+        while let Some(range) = unsummed.recv().await {
+            let parts = lock(manifest).0.cut(&range, SUM_BYTES_MAX);
+            for part in parts {
+                let spans = self.offered.announced_spans(self.node.pool.buffers(), &part)?;
+                let pool = Arc::clone(&self.node.pool);
+                let sums = gate.pass_blocking(move || Ok(pool.checksums(&spans)?)).await?;
+                lock(manifest).0.record(&part, &sums);
+            }
+        }
+        Ok(())
+    }
+
+    /// A receiver has reserved its pages and has no reason to pause. One that does must not pin ours for ever.
+    async fn until_read(&self, receiver: &mut Receiver) -> Result<(), Error> {
+        loop {
+            match timeout(self.node.tuning.stall_timeout, receiver.recv()).await.map_err(|_| Error::Stalled)?? {
+                Receipt::Some => {}
+                Receipt::All => return Ok(()),
+            }
+        }
+    }
+
+    async fn send(&self, sender: &mut Sender, frame: &Frame) -> Result<(), Error> {
+        Ok(timeout(self.node.tuning.stall_timeout, sender.send(frame)).await.map_err(|_| Error::Stalled)??)
+    }
 }

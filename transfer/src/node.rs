@@ -1,0 +1,91 @@
+//! What the fills and links of one worker share.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+
+use baton_kernels::{Pool, SPARE_BYTES, checksum};
+use baton_mesh::{BytesReceived, Endpoint, random_u64};
+use baton_pages::{Memory, Span};
+
+use crate::source::Offered;
+use crate::staging::Slots;
+use crate::wire::{Extent, Offer, Ticket};
+use crate::{Config, Error, Transport, Tuning, link, local, quic, rdma};
+
+/// Half of a pool's spare bytes are for peers to read, and half for our own test reads to land in.
+pub(crate) const PROOF_BYTES: usize = SPARE_BYTES / 2;
+
+pub(crate) struct Node {
+    pub(crate) config: Config,
+    pub(crate) tuning: Tuning,
+    pub(crate) endpoint: Endpoint,
+    pub(crate) pool: Arc<dyn Pool>,
+    pub(crate) lanes: Vec<quic::Lane>,
+    pub(crate) cards: rdma::Cards,
+    /// For QUIC.
+    pub(crate) slots: Slots,
+    /// The fills that are being served.
+    pub(crate) offered: Mutex<HashMap<Ticket, Arc<Offered>>>,
+    pub(crate) received: Mutex<BytesReceived>,
+    /// What a test read must find.
+    pub(crate) proof: Vec<u8>,
+    /// Held during a test read.
+    pub(crate) landing: tokio::sync::Mutex<()>,
+}
+
+impl Node {
+    pub(crate) fn start(
+        config: Config,
+        tuning: Tuning,
+        endpoint: Endpoint,
+        pool: Arc<dyn Pool>,
+    ) -> Result<(Arc<Self>, quic::Running), Error> {
+        let proof: Vec<u8> = (0..PROOF_BYTES / 8).flat_map(|_| random_u64().to_le_bytes()).collect();
+        if let Some(extent) = pool.extent() {
+            pool.write(&[spare(extent)[0]], &proof)?;
+        }
+        let lane_count = if config.allows(Transport::Quic) { tuning.lanes.get() } else { 0 };
+        let (lanes, running) = quic::start(&endpoint, lane_count)?;
+        let node = Arc::new(Self {
+            slots: Slots::new(&*pool, lane_count)?,
+            cards: rdma::Cards::default(),
+            offered: Mutex::default(),
+            received: Mutex::default(),
+            landing: tokio::sync::Mutex::default(),
+            config,
+            tuning,
+            endpoint,
+            pool,
+            lanes,
+            proof,
+        });
+        match node.config.transport {
+            Some(Transport::Local) => local::check(&node)?,
+            Some(Transport::Rdma) => rdma::check(&node)?,
+            Some(Transport::Quic) | None => {}
+        }
+        for lane in &node.lanes {
+            let node = Arc::clone(&node);
+            lane.serve(move |stream| link::answer(Arc::clone(&node), stream));
+        }
+        Ok((node, running))
+    }
+
+    pub(crate) fn on_gpu(&self) -> bool {
+        self.pool.buffers().iter().any(|buffer| buffer.memory == Memory::Device)
+    }
+
+    pub(crate) fn offer(&self) -> Offer {
+        Offer {
+            named: self.config.transport,
+            lanes: self.lanes.iter().map(quic::Lane::peer).collect(),
+            proof: checksum(&self.proof),
+            pool: self.pool.extent().map(|extent| Extent::of(extent, self.pool.buffers(), self.on_gpu())),
+        }
+    }
+}
+
+/// Where a pool keeps its proof, and where its test reads land.
+pub(crate) fn spare(extent: Span) -> [Span; 2] {
+    [2, 1].map(|back| Span { address: extent.address + (extent.len - back * PROOF_BYTES) as u64, len: PROOF_BYTES })
+}

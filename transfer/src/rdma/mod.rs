@@ -1,0 +1,167 @@
+//! RDMA: the receiver READs from memory that the source has registered once.
+//!
+//! Either end whose cards cannot reach its GPU goes through pinned slots instead. The receiver then asks for each piece
+//! to be staged before it reads, or copies it on afterwards.
+
+mod cards;
+
+use std::fmt;
+use std::slice;
+use std::sync::{Arc, Mutex};
+
+use baton_mesh::{Peer, Stream};
+use baton_pages::Span;
+use baton_verbs::{Answer, Offer};
+use serde::{Deserialize, Serialize};
+use tokio::time::timeout;
+
+pub(crate) use cards::Cards;
+use cards::{Reach, Registered};
+
+use crate::gate::blocking;
+use crate::link::ask;
+use crate::manifest::RANGE_BYTES_MAX;
+use crate::node::Node;
+use crate::piece::{Appetite, Piece, Sums};
+use crate::runs::{runs, total_len};
+use crate::shelf::Shelf;
+use crate::wire::{Ask, Declined, Target};
+use crate::{Error, Transport::Rdma};
+
+/// Sets of queue pairs on a link. One is on the wire while the thread of the other wakes and posts.
+const QUEUES: usize = 2;
+/// Those that are not on the wire are being staged or summed.
+const PIECES_AT_ONCE: usize = cards::SLOTS / 2;
+/// A third of a millisecond at 200 Gb/s.
+const PIECE_BYTES: usize = 8 << 20;
+
+#[derive(Serialize, Deserialize)]
+struct Welcome {
+    answers: Vec<Answer>,
+    /// The address of the source's extent, unless it stages.
+    pool: Option<u64>,
+}
+
+fn failure(error: baton_verbs::Error) -> Error {
+    use baton_verbs::Error::{NoDevice, UnknownDevice};
+    if matches!(error, NoDevice | UnknownDevice { .. }) { Rdma.unavailable(error) } else { Rdma.failed(error) }
+}
+
+/// Opens the cards and registers the pool, now.
+pub(crate) fn check(node: &Node) -> Result<(), Error> {
+    node.cards.open(node).map(drop)
+}
+
+async fn open(node: &Arc<Node>) -> Result<Arc<Registered>, Error> {
+    let node = Arc::clone(node);
+    blocking(move || node.cards.open(&node)).await
+}
+
+/// Lets the peer read for as long as it keeps the stream open.
+pub(crate) async fn accept(node: &Arc<Node>, mut stream: Stream) -> Result<(), Error> {
+    let offers = timeout(node.tuning.stall_timeout, stream.receiver.recv::<[Offer; QUEUES]>());
+    let (offers, node) = (offers.await.map_err(|_| Error::Stalled)??, Arc::clone(node));
+    let connect = move || {
+        let cards = node.cards.open(&node)?;
+        let accepted = offers.iter().map(|offer| cards.nics.accept(offer, slice::from_ref(&cards.exported)));
+        let (responders, answers): (Vec<_>, _) = accepted.collect::<Result<_, _>>().map_err(failure)?;
+        let pool = if let Reach::Pool(address) = cards.reach { Some(address) } else { None };
+        Ok((responders, Welcome { answers, pool }))
+    };
+    let connected = blocking(connect).await;
+    stream.sender.send(&connected.as_ref().map(|(_, welcome)| welcome).map_err(Declined::from)).await?;
+    std::future::pending().await
+}
+
+/// Keeps a piece in a slot until the peer closes the stream. If we give up first, the fill fails its checksums.
+pub(crate) async fn stage(node: &Arc<Node>, target: &Target, mut stream: Stream) -> Result<(), Error> {
+    let Reach::Slots(slots, _) = &open(node).await?.reach else { return Err(Rdma.failed("nothing is staged here")) };
+    let staged = slots.stage(node, target).await?;
+    stream.sender.send(&(staged.as_ref().as_ptr() as u64)).await?;
+    timeout(node.tuning.stall_timeout, stream.sender.closed()).await.map_err(|_| Error::Stalled)
+}
+
+pub(crate) struct Reader {
+    cards: Arc<Registered>,
+    queues: Shelf<baton_verbs::Reader>,
+    source: Peer,
+    source_pool: Option<u64>,
+    description: String,
+    /// The source destroys its queue pairs when this closes. The lock only lets threads share us.
+    _session: Mutex<Stream>,
+}
+
+impl Reader {
+    pub(crate) async fn connect(node: &Arc<Node>, source: Peer) -> Result<Self, Error> {
+        let cards = open(node).await?;
+        let nics = cards.nics.clone();
+        let offer = move || (0..QUEUES).map(|_| nics.offer().map_err(failure)).collect::<Result<(Vec<_>, Vec<_>), _>>();
+        let (pending, offers) = blocking(offer).await?;
+        let mut session = ask(&node.endpoint, source, &Ask::Rdma).await?;
+        // A source without RDMA declines without reading them.
+        session.sender.send(&offers).await.ok();
+        let welcome: Result<Welcome, Declined> = session.receiver.recv().await?;
+        let Welcome { answers, pool: source_pool } = welcome.map_err(|declined| declined.into_error(Rdma))?;
+
+        let landing = [cards.landing.clone()];
+        let connect = move || {
+            let connected =
+                pending.into_iter().zip(&answers).map(|(pending, answer)| pending.connect(answer, &landing));
+            connected.collect::<Result<Vec<_>, _>>().map_err(failure)
+        };
+        let queues = blocking(connect).await?;
+        let mut description =
+            format!("over {}", queues.first().ok_or_else(|| Rdma.failed("no queue pair was answered"))?);
+        if source_pool.is_none() {
+            description += ", staged at the source";
+        }
+        if let Reach::Slots(_, why) = &cards.reach {
+            description += &format!(", staged here ({why})");
+        }
+        let queues = Shelf::from_iter(queues);
+        Ok(Self { cards, queues, source, source_pool, description, _session: Mutex::new(session) })
+    }
+
+    pub(crate) fn appetite(&self) -> Appetite {
+        let in_place = self.source_pool.is_some() && matches!(self.cards.reach, Reach::Pool(_));
+        Appetite { piece_bytes: if in_place { PIECE_BYTES } else { RANGE_BYTES_MAX }, pieces_at_once: PIECES_AT_ONCE }
+    }
+
+    pub(crate) async fn read(&self, piece: Piece) -> Result<Sums, Error> {
+        let (len, patience) = (total_len(&piece.into), piece.node.tuning.stall_timeout);
+        let mut slot = match &self.cards.reach {
+            Reach::Pool(_) => None,
+            Reach::Slots(slots, _) => Some(slots.incoming.lend().await),
+        };
+        let into = slot.as_mut().map(|slot| [Span { address: slot.bytes().as_mut_ptr() as u64, len }]);
+        let into = into.as_ref().map_or(&piece.into[..], |slot| slot);
+        let (base, runs, _staged) = match self.source_pool {
+            Some(base) => (base, runs(&piece.from, into), None),
+            None => {
+                let mut staged = ask(&piece.node.endpoint, self.source, &Ask::Stage(piece.target.clone())).await?;
+                let base = timeout(patience, staged.receiver.recv()).await.map_err(|_| Error::Stalled)??;
+                (base, runs(&[Span { address: 0, len }], into), Some(staged))
+            }
+        };
+        let place = |run: baton_kernels::Run| baton_verbs::Run {
+            remote: run.offset.saturating_add(base),
+            local: run.into.address,
+            bytes: run.into.len as u64,
+        };
+        let runs: Vec<_> = runs.into_iter().map(place).collect();
+
+        let (mut queue, gate) = (self.queues.lend().await, piece.gate.clone());
+        let read = move || {
+            queue.read(&runs, patience).map_err(|error| Rdma.failed(error))?;
+            drop(queue);
+            slot.map_or_else(|| piece.sums(), |mut slot| piece.unstage(&slot.bytes()[..len]))
+        };
+        gate.pass_blocking(read).await
+    }
+}
+
+impl fmt::Display for Reader {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.description)
+    }
+}
