@@ -1,4 +1,7 @@
 //! The secret that makes a process a member of the mesh.
+//!
+//! A file may list several, one a line. A process proves the first and accepts them all, so a mesh can move from one
+//! secret to another while its processes restart one by one.
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Read, Write};
@@ -13,8 +16,9 @@ const SECRET_BYTES_MIN: usize = 16;
 /// Stops a wrong path, such as a checkpoint or a device, from being read to its end.
 const FILE_BYTES_MAX: usize = 64 << 10;
 
+/// Never empty. The first key is the one that this process proves.
 #[derive(Clone)]
-pub struct Secret([u8; 32]);
+pub struct Secret(Vec<[u8; 32]>);
 
 #[derive(Debug, thiserror::Error)]
 pub enum SecretError {
@@ -65,7 +69,8 @@ impl Secret {
         if bytes.len() < SECRET_BYTES_MIN {
             return Err(SecretError::TooShort { origin, bytes: bytes.len() });
         }
-        Ok(Self(blake3::derive_key("baton mesh secret", bytes)))
+        let secrets = listed(bytes).unwrap_or_else(|| vec![bytes]);
+        Ok(Self(secrets.into_iter().map(|secret| blake3::derive_key("baton mesh secret", secret)).collect()))
     }
 
     fn in_folder(folder: &Path) -> Result<Self, SecretError> {
@@ -78,8 +83,22 @@ impl Secret {
 
     /// A key for one purpose, which says nothing about the keys for others.
     pub(crate) fn derive(&self, purpose: &str) -> [u8; 32] {
-        blake3::keyed_hash(&self.0, purpose.as_bytes()).into()
+        blake3::keyed_hash(&self.0[0], purpose.as_bytes()).into()
     }
+
+    /// Each secret that a peer may prove, by itself.
+    pub(crate) fn accepted(&self) -> impl Iterator<Item = Self> {
+        self.0.iter().map(|&key| Self(vec![key]))
+    }
+}
+
+/// The lines of a file, if each is one word that is long enough. Any other file is a single secret: a line break in
+/// random bytes must not split them, and neither a comment nor the heading of a PEM file may let anybody in.
+fn listed(bytes: &[u8]) -> Option<Vec<&[u8]>> {
+    let lines = bytes.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii).filter(|line| !line.is_empty());
+    lines
+        .map(|line| (line.len() >= SECRET_BYTES_MIN && line.iter().all(u8::is_ascii_graphic)).then_some(line))
+        .collect()
 }
 
 impl fmt::Debug for Secret {
@@ -126,6 +145,25 @@ mod tests {
     }
 
     #[test]
+    fn each_line_of_a_list_is_a_secret() {
+        let [old, new] = [b"0123456789abcdef", b"fedcba9876543210"].map(|line| read(line).unwrap().0[0]);
+        assert_eq!(read(b"fedcba9876543210\r\n\n  0123456789abcdef\n").unwrap().0, [new, old]);
+    }
+
+    #[test]
+    fn any_other_file_of_several_lines_is_one_secret() {
+        let files: [&[u8]; 4] = [
+            b"0123456789abcdef\n\xff123456789abcdef",
+            b"0123456789abcdef\nAA==",
+            b"# the secret of our mesh\n0123456789abcdef",
+            b"-----BEGIN SOMETHING-----\n0123456789abcdef\n-----END SOMETHING-----",
+        ];
+        for file in files {
+            assert_eq!(read(file).unwrap().0, [blake3::derive_key("baton mesh secret", file)]);
+        }
+    }
+
+    #[test]
     fn a_short_long_or_missing_file_is_refused() {
         assert!(matches!(read(b"0123456789abcde\n"), Err(SecretError::TooShort { bytes: 15, .. })));
         assert!(matches!(read(&[b'x'; FILE_BYTES_MAX + 1]), Err(SecretError::TooLong { .. })));
@@ -145,7 +183,7 @@ mod tests {
         let secrets =
             thread::scope(|scope| [(); 8].map(|()| scope.spawn(first_use)).map(|racer| racer.join().unwrap()));
 
-        assert_eq!(secrets, [secrets[0]; 8]);
+        assert!(secrets.iter().all(|secret| *secret == secrets[0]));
         assert_ne!(secrets[0], Secret::in_folder(home.path()).unwrap().0);
         assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
         assert_eq!(fs::metadata(folder.join("secret")).unwrap().permissions().mode() & 0o777, 0o600);

@@ -1,7 +1,7 @@
 //! Mutual TLS 1.3 from one shared secret.
 //!
-//! Every member derives the same Ed25519 key, presents it as a raw public key (RFC 7250) and accepts no other.
-//! With no certificates, nothing depends on clocks or host names.
+//! Every member derives an Ed25519 key from its secret, presents it as a raw public key (RFC 7250), and accepts only the
+//! keys of the secrets that it lists. With no certificates, nothing depends on clocks or host names.
 
 use std::sync::Arc;
 
@@ -26,11 +26,12 @@ pub(crate) const ALPN: &str = "baton/1";
 const PKCS8_PREFIX: [u8; 16] =
     [0x30, 0x2e, 0x02, 0x01, 0x00, 0x30, 0x05, 0x06, 0x03, 0x2b, 0x65, 0x70, 0x04, 0x22, 0x04, 0x20];
 
-/// The key that this process proves, and demands of every peer.
+/// The key that this process proves, and those of which a peer must prove one.
 #[derive(Clone, Debug)]
 pub(crate) struct MeshKey {
     provider: Arc<CryptoProvider>,
     pair: Arc<CertifiedKey>,
+    accepted: Vec<CertificateDer<'static>>,
 }
 
 impl MeshKey {
@@ -40,10 +41,9 @@ impl MeshKey {
         // The cheapest cipher on any CPU with AES instructions, and the one that QUIC requires of everybody.
         provider.cipher_suites = vec![rustls::crypto::ring::cipher_suite::TLS13_AES_128_GCM_SHA256];
 
-        let pkcs8 = PrivatePkcs8KeyDer::from([&PKCS8_PREFIX[..], &secret.derive("tls key")].concat());
-        let private = provider.key_provider.load_private_key(pkcs8.into()).expect("any 32 bytes are an Ed25519 seed");
-        let public = private.public_key().expect("an Ed25519 key has a public half").to_vec();
-        Self { provider: Arc::new(provider), pair: Arc::new(CertifiedKey::new(vec![public.into()], private)) }
+        let pair = Arc::new(key_pair(&provider, secret));
+        let accepted = secret.accepted().flat_map(|secret| key_pair(&provider, &secret).cert).collect();
+        Self { provider: Arc::new(provider), pair, accepted }
     }
 
     pub(crate) fn client(&self) -> ClientConfig {
@@ -69,23 +69,29 @@ impl MeshKey {
         config
     }
 
-    fn public(&self) -> &[u8] {
-        &self.pair.cert[0]
-    }
-
-    fn check_key(&self, presented: &[u8]) -> Result<(), Error> {
-        if presented == self.public() { Ok(()) } else { Err(CertificateError::ApplicationVerificationFailure.into()) }
+    fn check_key(&self, presented: &CertificateDer<'_>) -> Result<(), Error> {
+        let known = self.accepted.iter().any(|key| key == presented);
+        if known { Ok(()) } else { Err(CertificateError::ApplicationVerificationFailure.into()) }
     }
 
     /// The public key is no secret. It is this signature over the handshake that proves membership.
     fn check_signature(
         &self,
         message: &[u8],
+        key: &CertificateDer<'_>,
         signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
+        self.check_key(key)?;
         let algorithms = &self.provider.signature_verification_algorithms;
-        verify_tls13_signature_with_raw_key(message, &self.public().into(), signed, algorithms)
+        verify_tls13_signature_with_raw_key(message, &key.as_ref().into(), signed, algorithms)
     }
+}
+
+fn key_pair(provider: &CryptoProvider, secret: &Secret) -> CertifiedKey {
+    let pkcs8 = PrivatePkcs8KeyDer::from([&PKCS8_PREFIX[..], &secret.derive("tls key")].concat());
+    let private = provider.key_provider.load_private_key(pkcs8.into()).expect("any 32 bytes are an Ed25519 seed");
+    let public = private.public_key().expect("an Ed25519 key has a public half").to_vec();
+    CertifiedKey::new(vec![public.into()], private)
 }
 
 /// The methods that rustls's two verifier traits have in common.
@@ -103,10 +109,10 @@ macro_rules! signature_checks {
         fn verify_tls13_signature(
             &self,
             message: &[u8],
-            _: &CertificateDer<'_>,
+            key: &CertificateDer<'_>,
             signed: &DigitallySignedStruct,
         ) -> Result<HandshakeSignatureValid, Error> {
-            self.check_signature(message, signed)
+            self.check_signature(message, key, signed)
         }
 
         fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {

@@ -95,3 +95,18 @@ async fn another_protocol_version_is_named_as_the_cause() {
     let outcome = dial(&server, |tls| tls.alpn_protocols = vec![b"baton/2".into()]).await;
     assert_eq!(outcome, Err(LinkError::WrongProtocol(server.peer().address)));
 }
+
+#[tokio::test]
+async fn neighbouring_steps_of_a_rotation_link_both_ways_and_no_others_do() {
+    let (old, new) = ("the-secret-that-is-retired", "the-secret-that-replaces-it");
+    let steps = [&[old][..], &[old, new], &[new, old], &[new]].map(|lines| {
+        let secret = Secret::from_bytes(lines.join("\n").as_bytes()).unwrap();
+        Endpoint::bind(EndpointConfig { bind: loopback(), advertise: None, secret, peer_timeout: PATIENCE }).unwrap()
+    });
+    for (from, dialler) in steps.iter().enumerate() {
+        for (to, address) in steps.iter().map(|listener| listener.peer().address).enumerate() {
+            let expected = if from.abs_diff(to) <= 1 { Ok(()) } else { Err(LinkError::WrongSecret(address)) };
+            assert_eq!(dialler.dial(address).await.map(drop), expected, "from step {from} to step {to}");
+        }
+    }
+}
