@@ -18,6 +18,8 @@ mod memory;
 mod mla;
 mod norm;
 mod pool;
+#[cfg(all(test, feature = "gpu-tests"))]
+mod probe;
 mod sample;
 mod simd;
 mod softmax;

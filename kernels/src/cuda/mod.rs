@@ -1,10 +1,11 @@
 //! The CUDA device: bf16 weights and activations, float32 sums.
 //!
-//! The driver, NVRTC and cuBLASLt are loaded at run time. Each part of the model is a Rust file that plans and launches,
-//! beside the `.cu` file that computes, which is compiled for the model's own sizes when the device is opened.
+//! The driver, NVRTC and cuBLASLt are loaded at run time. Each part of the model is a Rust file that plans and
+//! launches, beside the `.cu` file that computes, which is compiled for the model's sizes when the device is opened.
 
 mod attention;
 mod batch;
+pub mod bench;
 mod blas;
 mod compile;
 mod dense;

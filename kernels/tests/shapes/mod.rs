@@ -1,6 +1,6 @@
 //! Geometries that between them reach every variant of every kernel. Attention has real sizes; the rest is small.
 
-use baton_geometry::{Attention, Gate, Geometry, Gqa, Mla, Moe, Rope};
+use baton_geometry::{Attention, Gate, Geometry, Gqa, Indexer, Mla, Moe, Rope};
 use baton_pages::CacheDtype;
 
 fn geometry(heads: usize, attention: Attention, head: usize, rope: usize) -> Geometry {
@@ -29,6 +29,13 @@ pub(crate) fn mla(heads: usize, [latent, nope, rope, value]: [usize; 4]) -> Geom
     geometry(heads, Attention::Mla(mla), nope + rope, rope)
 }
 
+fn with_indexer(mut geometry: Geometry, heads: usize, top_k: usize, rope_interleaved: bool) -> Geometry {
+    if let Attention::Mla(mla) = &mut geometry.attention {
+        mla.indexer = Some(Indexer { heads, head_size: 128, top_k, rope_interleaved, power_of_two_scales: true });
+    }
+    geometry
+}
+
 fn with_experts(geometry: Geometry, hidden: usize, gate: Gate, sizes: [usize; 4], groups: [usize; 2]) -> Geometry {
     let ([experts, active, shared, width], [groups, groups_kept]) = (sizes, groups);
     let normalise = gate == Gate::BiasedSigmoid;
@@ -44,6 +51,9 @@ pub(crate) fn all() -> Vec<(&'static str, Geometry, CacheDtype)> {
         ("v3", with_experts(deepseek(128), 192, BiasedSigmoid, [256, 8, 1, 16], [8, 4]), Fp8),
         ("glm", with_experts(mla(20, [512, 192, 64, 256]), 64, BiasedSigmoid, [64, 4, 0, 32], [1, 1]), Bf16),
         ("tiny_mla", with_experts(mla(5, [96, 48, 16, 48]), 96, Softmax, [24, 5, 2, 48], [4, 2]), Bf16),
+        ("v32", with_indexer(deepseek(128), 64, 2048, false), Bf16),
+        ("v32_fp8", with_indexer(deepseek(128), 64, 2048, false), Fp8),
+        ("tiny_v32", with_indexer(mla(4, [512, 32, 64, 16]), 20, 40, true), Fp8),
         ("converted", mla(9, [192, 832, 192, 64]), Bf16),
         ("tiny_gqa", gqa(6, 3, 16), Bf16),
         ("smollm", gqa(9, 3, 64), Bf16),

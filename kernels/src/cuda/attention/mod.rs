@@ -87,6 +87,13 @@ impl Attention {
         self.chunks.attend(core, batch, layer, queries, None, out)
     }
 
+    /// Repeats the decodes' attention on the queries that [`Attention::mla`] last absorbed, so that it can be timed.
+    pub(super) fn attend_absorbed(&self, core: &Core, batch: &Batch, layer: usize) -> Result<()> {
+        let [absorbed, mixed] = latent_widths(&core.setup);
+        let (absorbed, mixed) = (Rows::new(self.absorbed.address, absorbed), Rows::new(self.mixed.address, mixed));
+        self.decode.attend(core, batch, layer, absorbed, mixed)
+    }
+
     pub(super) fn mla(
         &self,
         core: &mut Core,

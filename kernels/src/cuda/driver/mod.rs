@@ -6,6 +6,7 @@ mod discover;
 mod kernel;
 mod memory;
 mod stream;
+mod timer;
 
 use std::{ptr, sync::Arc};
 

@@ -1,0 +1,180 @@
+//! One attention layer whose pool is full of random rows, and a stopwatch.
+
+use baton_geometry::{Attention, Geometry, Mla, Rope, Values, Weight, mix};
+use baton_pages::{CacheDtype, PAGE_TOKENS, PageId, Token, pages_for};
+
+use super::{Ceilings, INDEXER, LATENT, NOPE, ROPE, VALUE, Work};
+use crate::{
+    Chunk, Decode, Device, Error, Limits, Result, Sampling, SparseQueries, Step,
+    cuda::{
+        Batch, Core, Cuda, Matrix, Tensor,
+        dense::Product,
+        driver::Buffer,
+        sparse::{Sparse, Stage},
+    },
+};
+
+/// V3.2's own context, so that scratch memory and slabs are as they are in serving.
+pub(super) const LIMITS: Limits = Limits { rows: 4096, sequences: 128, context: 163_840 };
+/// Enough for the largest work, with no page shared.
+const PAGES: usize = 32_768;
+const VOCAB: usize = 4096;
+/// Several times any L2. Overwriting it also keeps the card busy while the host queues the next run.
+const FLUSH_BYTES: usize = 512 << 20;
+const WARM_UP_RUNS: usize = 2;
+const TIMED_RUNS: usize = 21;
+
+pub(super) struct Rig {
+    pub(super) heads: usize,
+    pub(super) dtype: CacheDtype,
+    device: Cuda,
+    flush: Buffer,
+    up: Matrix,
+    /// Random rows for each token, and the tensors that they are embedded in: queries, index queries and index keys.
+    inputs: [(Matrix, Tensor); 3],
+    out: Tensor,
+}
+
+fn geometry(heads: usize) -> Geometry {
+    let frequencies = (0..ROPE / 2).map(|pair| 10_000f32.powf(-2.0 * pair as f32 / ROPE as f32)).collect();
+    let mla = Mla { query_rank: None, latent: LATENT, nope: NOPE, rope: ROPE, value: VALUE, indexer: Some(INDEXER) };
+    Geometry {
+        layers: 1,
+        hidden: LATENT,
+        vocab: VOCAB,
+        norm_eps: 1e-6,
+        tied_head: false,
+        heads,
+        attention: Attention::Mla(mla),
+        softmax_scale: ((NOPE + ROPE) as f32).sqrt().recip(),
+        rope: Rope { frequencies, amplitude: 1.0, interleaved: true },
+        dense_width: LATENT,
+        moe: None,
+    }
+}
+
+fn random(rows: usize, columns: usize, mean: f32, deviation: f32) -> Weight {
+    Weight { rows, columns, values: Values::Random { seed: mix(rows as u64, columns as u64), mean, deviation } }
+}
+
+fn tokens(seed: usize, count: usize) -> Vec<Token> {
+    (0..count).map(|index| (mix(seed as u64, index as u64) % VOCAB as u64) as Token).collect()
+}
+
+/// The work as a step, on shuffled pages.
+fn step(Work { sequences, queries, context }: Work) -> Step {
+    let mut pool: Vec<PageId> = (0..PAGES as PageId).collect();
+    pool.sort_by_cached_key(|&page| mix(0, page.into()));
+    let mut step = Step::default();
+    for (sequence, pages) in pool.chunks(pages_for(context)).take(sequences).enumerate() {
+        let (tokens, start, pages) = (tokens(PAGES + sequence, queries), context - queries, pages.to_vec());
+        match tokens[..] {
+            [token] => step.decodes.push(Decode { token, position: start, pages, sampling: Sampling::GREEDY }),
+            _ => step.chunks.push(Chunk { tokens, start, pages }),
+        }
+    }
+    step
+}
+
+/// The median time of what `work` queues.
+fn time(core: &mut Core, flush: &Buffer, mut work: impl FnMut(&mut Core) -> Result<()>) -> Result<f64> {
+    let mut run = || {
+        core.stream.overwrite(flush)?;
+        let start = core.stream.mark()?;
+        work(core)?;
+        Ok((start, core.stream.mark()?))
+    };
+    let runs = (0..WARM_UP_RUNS + TIMED_RUNS).map(|_| run()).collect::<Result<Vec<_>>>()?;
+    core.stream.finish()?;
+    let times = runs[WARM_UP_RUNS..].iter().map(|(start, end)| end.seconds_since(start));
+    let mut times = times.collect::<Result<Vec<_>>>()?;
+    times.sort_by(f64::total_cmp);
+    Ok(times[TIMED_RUNS / 2])
+}
+
+/// Runs `measure` inside a step.
+fn within(device: &mut Cuda, work: Work, measure: impl FnOnce(&mut Cuda, &Batch) -> Result<f64>) -> Result<f64> {
+    let mut seconds = 0.0;
+    device.step(&step(work), |device, batch| measure(device, batch).map(|measured| seconds = measured))?;
+    Ok(seconds)
+}
+
+impl Rig {
+    pub(super) fn new(ordinal: usize, heads: usize, dtype: CacheDtype) -> Result<Self> {
+        let mut device = Cuda::new(ordinal, &geometry(heads), dtype, LIMITS, false)?;
+        device.allocate_pool(PAGES)?;
+        let mut input = |width| Ok((device.load_matrix(&[random(VOCAB, width, 0.0, 1.0)])?, device.tensor(width)?));
+        let widths = [heads * (NOPE + ROPE), INDEXER.heads * INDEXER.head_size, INDEXER.head_size + INDEXER.heads];
+        let [queries, index_queries, index]: [Result<_>; 3] = widths.map(&mut input);
+        let mut rig = Self {
+            heads,
+            dtype,
+            flush: device.core.stream.zeroed("flushing the card's cache", FLUSH_BYTES)?,
+            up: device.load_matrix(&[random(heads * (NOPE + VALUE), LATENT, 0.0, (LATENT as f32).sqrt().recip())])?,
+            inputs: [queries?, index_queries?, index?],
+            out: device.tensor(heads * VALUE)?,
+            device,
+        };
+        rig.fill_pool().map(|()| rig)
+    }
+
+    /// Caches a random token in every slot, as a model would.
+    fn fill_pool(&mut self) -> Result<()> {
+        let Self { device, inputs: [.., (index_table, index)], out: latents, .. } = self;
+        let latent_table = device.load_matrix(&[random(VOCAB, LATENT + ROPE, 0.0, 1.0)])?;
+        let mut vector = |len, mean| device.load_vector(&random(1, len, mean, 0.1));
+        let (norm, index_norm) = (vector(LATENT, 1.0)?, vector(INDEXER.head_size, 1.0)?);
+        let index_bias = vector(INDEXER.head_size, 0.0)?;
+        for (seed, pages) in Vec::from_iter(0..PAGES as PageId).chunks(LIMITS.rows / PAGE_TOKENS).enumerate() {
+            let chunk = Chunk { tokens: tokens(seed, LIMITS.rows), start: 0, pages: pages.to_vec() };
+            device.step(&Step { decodes: Vec::new(), chunks: vec![chunk] }, |device, batch| {
+                device.embed(batch, &latent_table, latents)?;
+                device.store_latent(batch, 0, latents, &norm)?;
+                device.embed(batch, index_table, index)?;
+                device.store_index_key(batch, 0, index, &index_norm, &index_bias)
+            })?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn row_bytes(&self) -> Result<usize> {
+        Ok(self.device.core.cache(0, 0)?.row_bytes)
+    }
+
+    pub(super) fn indexer_bytes(&self) -> usize {
+        Sparse::indexer_bytes(&self.device.core.setup, INDEXER)
+    }
+
+    pub(super) fn ceilings(&mut self) -> Result<Ceilings> {
+        let Self { device, flush, inputs: [_, (matrix, _), _], out, .. } = self;
+        let product = Product::new(matrix.rows, matrix.view(), matrix, out.output(matrix.rows)?);
+        let copied = device.core.stream.zeroed("a large copy", 4 * FLUSH_BYTES)?;
+        let copying = time(&mut device.core, flush, |core| core.stream.copy_half(&copied))?;
+        let multiplying = time(&mut device.core, flush, |core| core.multiply(&product))?;
+        let operations = 2 * matrix.rows * matrix.rows * matrix.columns;
+        Ok(Ceilings { bytes_per_second: copied.bytes as f64 / copying, flops: operations as f64 / multiplying })
+    }
+
+    pub(super) fn time_sparse(&mut self, work: Work, stages: &[Stage]) -> Result<f64> {
+        let Self { device, flush, up, inputs, out, .. } = self;
+        within(device, work, |device, batch| {
+            inputs.iter_mut().try_for_each(|(table, tensor)| device.embed(batch, table, tensor))?;
+            let ([(_, attention), (_, index), (_, head_weights)], Cuda { core, sparse, .. }) = (inputs, device);
+            let sparse = sparse.as_ref().ok_or_else(|| Error::Unsupported("this model has no indexer".into()))?;
+            let queries = SparseQueries { attention, index, head_weights };
+            let operands = sparse.operands(&core.setup, batch, 0, queries, up, out)?;
+            sparse.run(core, &operands, &Stage::ALL)?;
+            time(core, flush, |core| sparse.run(core, &operands, stages))
+        })
+    }
+
+    /// Absorbed queries in and weighted latents out, as other libraries' kernels are timed.
+    pub(super) fn time_dense(&mut self, work: Work) -> Result<f64> {
+        let Self { device, flush, up, inputs: [(table, queries), ..], out, .. } = self;
+        within(device, work, |device, batch| {
+            device.embed(batch, table, queries)?;
+            device.attend_mla(batch, 0, queries, up, out)?;
+            time(&mut device.core, flush, |core| device.attention.attend_absorbed(core, batch, 0))
+        })
+    }
+}

@@ -1,0 +1,194 @@
+// Index scores: for each row and each key that it can see, the sum over heads of weight * max(0, query · key).
+//
+// Neighbouring rows of one chunk form a *group*, which reads its pages once. The groups' pages are laid end to end and
+// each block takes an equal stretch, worked out here from the row table, so a graph serves any lengths.
+//
+// Keys are the rows of a product and heads its columns. Each warp streams 16 keys of every page through stages of its
+// own, so nothing in the loop waits for the block. A key's score depends on no other, so unused slots do no harm.
+#include "hopper.cuh"
+#include "sparse.cuh"
+
+constexpr int WARPS = 4, THREADS = 32 * WARPS, STAGES = 4, GROUP = HOPPER ? 4 : 2;
+constexpr int OWN_KEYS = PAGE_TOKENS / WARPS, KEY_VECTORS = INDEX_SIZE / 16, STEPS = INDEX_SIZE / 32;
+constexpr int QUERY_VECTORS = sizeof IndexQueries::heads[0] / 16, HEAD_TILES = div_ceil(INDEX_HEADS, 8);
+
+struct Stage {
+    uint4 keys[OWN_KEYS][KEY_VECTORS];  // swizzled as a panel is
+    float scales[OWN_KEYS];
+};
+
+struct Shared {
+    // Panels on Hopper. Elsewhere rows are padded, to spread 8-byte loads over the banks.
+    uint4 queries[GROUP][MAX_INDEX_HEADS][HOPPER ? QUERY_VECTORS : QUERY_VECTORS + 2];
+    float weights[GROUP][MAX_INDEX_HEADS];
+    Stage stages[WARPS][STAGES];
+    int starts[MAX_SLAB_ROWS + 1];  // pages before each row's group
+};
+
+// The size of the group that starts at `row`, or 0 if none does.
+INLINE int group_size(const Row* table, int row, int rows) {
+    const auto follows = [&](int at) {
+        if (at >= rows || at % GROUP == 0) return false;
+        return table[at].pages == table[at - 1].pages && table[at].position == table[at - 1].position + 1;
+    };
+    if (row >= rows || follows(row)) return 0;
+    int size = 1;
+    while (follows(row + size)) size++;
+    return size;
+}
+
+// Fills `starts`. A group that keeps all it sees needs no scores.
+INLINE void lay_out(int* starts, const Row* table, int rows) {
+    if (threadIdx.x == 0) starts[0] = 0;
+    for (int first = 0, total = 0; first < rows; first += THREADS) {
+        const int row = first + threadIdx.x, size = group_size(table, row, rows);
+        const int keys = size > 0 ? visible(table[row + size - 1]) : 0;
+        const int pages = keys > TOP_K ? div_ceil(keys, PAGE_TOKENS) : 0;
+        const Scan scan = block_scan<THREADS>(pages);
+        if (row < rows) starts[row + 1] = total + scan.before + pages;
+        total += scan.total;
+    }
+    __syncthreads();
+}
+
+INLINE void load_queries(Shared& shared, int member, const IndexQueries& from) {
+    UNROLL for (int first = 0; first < MAX_INDEX_HEADS; first += THREADS / QUERY_VECTORS) {
+        const int head = first + threadIdx.x / QUERY_VECTORS, vector = threadIdx.x % QUERY_VECTORS;
+        copy_async(&shared.queries[member][head][HOPPER ? vector ^ head % 8 : vector], from.heads[head] + 16 * vector);
+    }
+    if (threadIdx.x < MAX_INDEX_HEADS / 4)
+        copy_async(shared.weights[member] + 4 * threadIdx.x, from.weights + 4 * threadIdx.x);
+}
+
+INLINE void load_keys(Stage& stage, const u8* page, int warp) {
+    UNROLL for (int first = 0; first < OWN_KEYS; first += 32 / KEY_VECTORS) {
+        const int key = first + lane_id() / KEY_VECTORS, vector = lane_id() % KEY_VECTORS;
+        copy_async(&stage.keys[key][vector ^ key % 8], page + (OWN_KEYS * warp + key) * INDEX_SIZE + 16 * vector);
+    }
+    if (lane_id() < OWN_KEYS / 4)
+        copy_async(stage.scales + 4 * lane_id(), page + INDEX_KEYS_BYTES + 4 * OWN_KEYS * warp + 16 * lane_id());
+}
+
+// A warp's keys, as the left operands of its products.
+struct Keys {
+    Fragment parts[HOPPER ? STEPS : 2 * STEPS];
+
+    INLINE explicit Keys(const Stage& stage) {
+        UNROLL for (int step = 0; step < STEPS; step++) {
+            const int vector = (2 * step + lane_id() / 16) ^ lane_id() % 8;
+            const Fragment codes = load_matrices((const bf16*)&stage.keys[lane_id() % 16][vector]);
+#if HOPPER
+            parts[step] = codes;
+#else
+            parts[2 * step] = widen(codes.x, codes.y), parts[2 * step + 1] = widen(codes.z, codes.w);
+#endif
+        }
+    }
+
+#if HOPPER
+    INLINE void multiply(float (&sums)[MAX_INDEX_HEADS / 2], const Shared& shared, int member) const {
+        const u64 queries = describe((const bf16*)shared.queries[member]);
+        begin_products();
+        UNROLL for (int step = 0; step < STEPS; step++) {
+            const Fragment left = parts[step];
+            asm volatile("{\n .reg .pred add;\n setp.ne.b32 add, %37, 0;\n"
+                         " wgmma.mma_async.sync.aligned.m64n64k32.f32.e4m3.e4m3 {" NAMES_32 "}, "
+                         "{%32, %33, %34, %35}, %36, add, 1, 1;\n}"
+                         : SUMS_32(0) : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w),
+                           "l"(advance(queries, 16 * step)), "r"(step));
+        }
+        commit_products();
+        await_products<0>();
+        pin(sums);
+    }
+#else
+    // A lane has four neighbours where `mma` expects two pairs, which is as good so long as the queries agree.
+    static INLINE Fragment widen(u32 upper, u32 lower) {
+        const uint4 values = dequantise({upper, lower}, 1.0f);
+        return {values.x, values.z, values.y, values.w};
+    }
+
+    INLINE void multiply(float (&sums)[MAX_INDEX_HEADS / 2], const Shared& shared, int member) const {
+        UNROLL for (int i = 0; i < 4 * HEAD_TILES; i++) sums[i] = 0;
+        UNROLL for (int step = 0; step < 2 * STEPS; step++) {
+            UNROLL for (int tile = 0; tile < HEAD_TILES; tile++) {
+                const uint2* query = (const uint2*)shared.queries[member][8 * tile + lane_id() / 4];
+                const uint2 right = query[4 * step + lane_id() % 4];
+                mma(sums + 4 * tile, parts[step], right.x, right.y);
+            }
+        }
+    }
+#endif
+};
+
+// Adds up the heads. Even lanes end with the upper of their two keys, and odd lanes with the lower.
+INLINE float weigh_heads(const float (&sums)[MAX_INDEX_HEADS / 2], const float* weights) {
+    float upper = 0, lower = 0;
+    UNROLL for (int tile = 0; tile < HEAD_TILES; tile++) {
+        const float2 weight = ((const float2*)weights)[4 * tile + lane_id() % 4];
+        upper = fmaf(weight.y, fmaxf(sums[4 * tile + 1], 0), fmaf(weight.x, fmaxf(sums[4 * tile], 0), upper));
+        lower = fmaf(weight.y, fmaxf(sums[4 * tile + 3], 0), fmaf(weight.x, fmaxf(sums[4 * tile + 2], 0), lower));
+    }
+    const bool odd = lane_id() % 2;
+    const float half = (odd ? lower : upper) + __shfl_xor_sync(WARP, odd ? upper : lower, 1);
+    return half + __shfl_xor_sync(WARP, half, 2);
+}
+
+// Scores pages `first` to `end` of one group, whose queries are on their way.
+INLINE void score_pages(Shared& shared, int members, const int* pages, int first, int end, const u8* cache,
+                        u32* scores, int stride) {
+    const int warp = warp_id(), own_key = lane_id() / 4 + lane_id() % 2 * 8;
+    // A page is looked up one turn ahead of its use.
+    int next = first, next_page = pages[next];
+    const auto load_next = [&] {
+        if (next < end)
+            load_keys(shared.stages[warp][u32(next) % STAGES], cache + i64(next_page) * INDEX_PAGE_BYTES, warp);
+        commit_copies();
+        next_page = pages[min(++next, end - 1)];
+    };
+    UNROLL for (int stage = 1; stage < STAGES; stage++) load_next();
+    await_copies<STAGES - 2>();
+#if HOPPER
+    fence_async();
+#endif
+    __syncthreads();
+    float sums[MAX_INDEX_HEADS / 2] = {};
+    for (int page = first; page < end; page++) {
+        load_next();
+        await_copies<STAGES - 1>();
+        __syncwarp();
+        const Stage& stage = shared.stages[warp][u32(page) % STAGES];
+        const Keys keys(stage);
+        const float scale = stage.scales[own_key];
+        __syncwarp();
+        u32* out = scores + page * PAGE_TOKENS + OWN_KEYS * warp + own_key;
+        _Pragma("unroll 1") for (int member = 0; member < members; member++, out += stride) {
+            keys.multiply(sums, shared, member);
+            const float score = scale * weigh_heads(sums, shared.weights[member]);
+            if (lane_id() % 4 < 2) *out = ordered(score);
+        }
+    }
+    __syncthreads();
+}
+
+SHARED_BYTES(score_index_keys, sizeof(Shared) + PANEL_ALIGNMENT)
+KERNEL(THREADS, 3) score_index_keys(const Row* table, int first_row, int rows, const int* page_table, const u8* cache,
+                                    const IndexQueries* queries, u32* scores, int stride) {
+    Shared& shared = aligned_shared<Shared>();
+    const int* starts = shared.starts;
+    table += first_row;
+    lay_out(shared.starts, table, rows);
+    const int from = i64(starts[rows]) * blockIdx.x / gridDim.x, to = i64(starts[rows]) * (blockIdx.x + 1) / gridDim.x;
+    int row = 0;
+    for (int step = MAX_SLAB_ROWS / 2; step > 0; step /= 2)
+        if (row + step < rows && starts[row + step] <= from) row += step;
+    await_inputs();
+    for (; starts[row] < to; row++) {
+        const int first = max(from - starts[row], 0), end = min(to, starts[row + 1]) - starts[row];
+        if (first >= end) continue;
+        const int members = group_size(table, row, rows);
+        for (int member = 0; member < members; member++) load_queries(shared, member, queries[row + member]);
+        const int* pages = page_table + table[row].pages;
+        score_pages(shared, members, pages, first, end, cache, scores + i64(row) * stride, stride);
+    }
+}
