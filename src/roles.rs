@@ -2,10 +2,10 @@
 
 use std::io::{self, Write};
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result};
 use baton_checkpoint::Checkpoint;
 use baton_decode::Decode;
-use baton_mesh::directory::{self, Embedded, Location};
+use baton_mesh::directory::{Embedded, Location};
 use baton_mesh::{Endpoint, Request, Role, http};
 use baton_prefill::Prefill;
 use baton_router::Router;
@@ -22,10 +22,9 @@ pub(crate) async fn router(flags: flags::Router, supervised: bool) -> Result<()>
     with_endpoint(&mesh, supervised, async |endpoint, signals| {
         let listener = http::listen(&api.host, api.port).await?;
         let config = api.config(&model, expect_prefill, expect_decode);
-        let embedded = mesh.etcd.is_empty().then(Embedded::default);
-        let members = match &embedded {
-            Some(directory) => directory.members(),
-            None => directory::watch_etcd(&mesh.etcd, &mesh.etcd_prefix).await?,
+        let (members, embedded) = match (mesh.cluster(), Embedded::default()) {
+            (Some(etcd), _) => (etcd.watch().await?, None),
+            (None, embedded) => (embedded.members(), Some(embedded)),
         };
         let router = Router::new(config, &open(model).await?, endpoint.clone(), members)?;
         tokio::spawn(admit_workers(endpoint.clone(), embedded));
@@ -55,11 +54,8 @@ async fn admit_workers(endpoint: Endpoint, embedded: Option<Embedded>) {
 
 pub(crate) async fn worker(role: Role, flags: flags::Worker, supervised: bool) -> Result<()> {
     let flags::Worker { join, supervisor, host, port, model, engine, cache, mesh, transfer } = flags;
-    let directory = match join {
-        Some(router) => Location::Router(router),
-        None if mesh.etcd.is_empty() => bail!("a worker needs --etcd URL, or --join with a router's mesh address"),
-        None => Location::Etcd { urls: mesh.etcd.clone(), prefix: mesh.etcd_prefix.clone() },
-    };
+    let directory = join.map(Location::Router).or(mesh.cluster().map(Location::Cluster));
+    let directory = directory.context("a worker needs --etcd URL, or --join with a router's mesh address")?;
     with_endpoint(&mesh, supervised, async |endpoint, signals| {
         let listener = http::listen(&host, port).await?;
         writeln!(io::stdout(), "{HTTP_LINE}{}", listener.local_addr()?)?;

@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use baton_checkpoint::{Checkpoint, LoadFormat, Spec};
 use baton_engine::{DeviceChoice, Settings};
+use baton_mesh::directory::Etcd;
 use baton_mesh::{Endpoint, EndpointConfig, Secret};
 use baton_pages::CacheDtype;
 use baton_transfer::Transport;
@@ -99,15 +100,30 @@ pub(crate) struct MeshFlags {
     /// Keeps meshes apart in one etcd
     #[arg(long, default_value = "/baton", value_name = "PREFIX")]
     pub etcd_prefix: String,
+    /// The authorities that vouch for etcd, in PEM [default: the system's]
+    #[arg(long, value_name = "PATH")]
+    etcd_ca_file: Option<PathBuf>,
+    /// A client certificate for etcd, in PEM
+    #[arg(long, value_name = "PATH")]
+    etcd_cert_file: Option<PathBuf>,
+    /// The key of that certificate
+    #[arg(long, value_name = "PATH")]
+    etcd_key_file: Option<PathBuf>,
+    /// An etcd user
+    #[arg(long, value_name = "NAME")]
+    etcd_user: Option<String>,
+    /// A file with that user's password
+    #[arg(long, value_name = "PATH")]
+    etcd_password_file: Option<PathBuf>,
     /// Where to listen for peers, over UDP. Without a port, the system picks one
     #[arg(long, default_value = "127.0.0.1", value_name = "ADDR[:PORT]", value_parser = values::bind_address)]
     pub mesh_bind: SocketAddr,
     /// The address that peers should dial [default: that of --mesh-bind]
     #[arg(long, value_name = "ADDR", value_parser = values::ip_address)]
-    advertise_address: Option<IpAddr>,
+    pub advertise_address: Option<IpAddr>,
     /// The secret that peers prove to each other. Required beyond loopback [default: one in the user's config folder]
     #[arg(long, value_name = "PATH")]
-    secret_file: Option<PathBuf>,
+    pub secret_file: Option<PathBuf>,
     /// A peer that is silent for this long is taken for dead
     #[arg(long, default_value = "2s", value_name = "TIME", value_parser = values::duration(0.1))]
     peer_timeout: Duration,
@@ -117,8 +133,21 @@ pub(crate) struct MeshFlags {
 }
 
 impl MeshFlags {
-    pub(crate) fn bind(&self) -> Result<Endpoint> {
-        let secret = match &self.secret_file {
+    /// The etcd that holds the directory, if one was named.
+    pub(crate) fn cluster(&self) -> Option<Etcd> {
+        (!self.etcd.is_empty()).then(|| Etcd {
+            urls: self.etcd.clone(),
+            prefix: self.etcd_prefix.clone(),
+            ca_file: self.etcd_ca_file.clone(),
+            cert_file: self.etcd_cert_file.clone(),
+            key_file: self.etcd_key_file.clone(),
+            user: self.etcd_user.clone(),
+            password_file: self.etcd_password_file.clone(),
+        })
+    }
+
+    pub(crate) fn secret(&self) -> Result<Secret> {
+        Ok(match &self.secret_file {
             Some(path) => Secret::read(path)?,
             None if self.mesh_bind.ip().is_loopback() => Secret::of_user()?,
             None => bail!(
@@ -126,7 +155,11 @@ impl MeshFlags {
                  text on every host, such as the output of `openssl rand -hex 32`",
                 self.mesh_bind.ip()
             ),
-        };
+        })
+    }
+
+    pub(crate) fn bind(&self) -> Result<Endpoint> {
+        let secret = self.secret()?;
         let Self { mesh_bind: bind, advertise_address: advertise, peer_timeout, .. } = *self;
         Ok(Endpoint::bind(EndpointConfig { bind, advertise, secret, peer_timeout })?)
     }
