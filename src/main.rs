@@ -2,6 +2,7 @@
 
 mod bench;
 mod client;
+mod doctor;
 mod flags;
 mod logging;
 mod roles;
@@ -49,6 +50,7 @@ fn run(Cli { command, supervised, .. }: Cli, matches: &ArgMatches) -> Result<()>
         Command::Scale(flags) => block_on(1, client::scale(flags)),
         Command::Role(flags) => block_on(1, client::role(flags)),
         Command::Drain(flags) => block_on(1, client::drain(flags)),
+        Command::Doctor(flags) => block_on(io_threads, doctor::run(flags)),
         Command::Download(flags) => {
             let checkpoint = flags.open()?;
             checkpoint.weights(baton_checkpoint::LoadFormat::Auto)?;

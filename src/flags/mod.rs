@@ -10,7 +10,7 @@ use tracing::level_filters::LevelFilter;
 
 use api::ApiFlags;
 pub(crate) use groups::{EngineFlags, MeshFlags, ModelFlags, TransferFlags};
-pub(crate) use values::{count, role};
+pub(crate) use values::{bind_address, count, duration, role};
 
 use crate::bench::Bench;
 use crate::client::{ChatFlags, DrainFlags, RoleFlags, ScaleFlags, StatusFlags};
@@ -52,6 +52,8 @@ pub(crate) enum Command {
     Drain(DrainFlags),
     /// Change a worker's role, keeping its weights and cache
     Role(RoleFlags),
+    /// Check this host, or the link to a worker, and say how to mend what is wrong
+    Doctor(crate::doctor::Flags),
     /// Fetch a model into the cache, and print its folder
     Download(ModelFlags),
     /// Measure speed

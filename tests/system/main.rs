@@ -13,13 +13,17 @@ mod commands;
 mod converted;
 #[cfg(feature = "hub-tests")]
 mod default_model;
+mod doctor;
 #[cfg(feature = "gpu-tests")]
 mod gpu;
 mod hang_up;
 #[cfg(feature = "namespace-tests")]
 mod hosts;
+#[cfg(feature = "kubernetes-tests")]
+mod kubernetes;
 mod pairing;
 mod pools;
 mod reference;
 mod scaling;
 mod supervisor;
+mod transport;
