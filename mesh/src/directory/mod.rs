@@ -10,6 +10,7 @@ mod retry;
 
 use std::fmt;
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use tokio::sync::watch;
@@ -22,10 +23,30 @@ use crate::{LinkError, Member};
 /// The workers that are listed now, sorted by id.
 pub type Members = watch::Receiver<Arc<Vec<Member>>>;
 
+/// An etcd cluster and the way in. The files are read for every connection, so they can be replaced in place.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Etcd {
+    /// Its servers, as `HOST:PORT` with or without `http://` or `https://`. Without, a certificate file means TLS.
+    pub urls: Vec<String>,
+    /// Keeps meshes apart.
+    pub prefix: String,
+    /// The authorities that vouch for the servers, in PEM. The system's are used otherwise.
+    pub ca_file: Option<PathBuf>,
+    /// A client certificate and its key, in PEM.
+    pub cert_file: Option<PathBuf>,
+    pub key_file: Option<PathBuf>,
+    pub user: Option<String>,
+    pub password_file: Option<PathBuf>,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Location {
-    /// Members of one etcd cluster, as `HOST:PORT` or `http://HOST:PORT`. The prefix keeps meshes apart.
-    Etcd { urls: Vec<String>, prefix: String },
+    Cluster(Etcd),
+    /// A cluster that needs no credentials.
+    Etcd {
+        urls: Vec<String>,
+        prefix: String,
+    },
     /// The mesh address of a router that holds the directory.
     Router(SocketAddr),
 }
@@ -33,7 +54,7 @@ pub enum Location {
 impl fmt::Display for Location {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Etcd { urls, .. } => write!(f, "etcd at {}", urls.join(",")),
+            Self::Cluster(Etcd { urls, .. }) | Self::Etcd { urls, .. } => write!(f, "etcd at {}", urls.join(",")),
             Self::Router(address) => write!(f, "the router at {address}"),
         }
     }
@@ -42,7 +63,7 @@ impl fmt::Display for Location {
 #[derive(Debug, thiserror::Error)]
 pub enum DirectoryError {
     #[error("{location} is still unreachable after {STARTUP_WAIT:?}: {cause}; {}", match location {
-        Location::Etcd { .. } => "check --etcd, and that etcd is running",
+        Location::Cluster(_) | Location::Etcd { .. } => "check that etcd is running, and --etcd and its options",
         Location::Router(_) => "check that --join is the mesh address that the router printed",
     })]
     Unreachable { location: Location, cause: String },
@@ -54,21 +75,37 @@ pub enum DirectoryError {
     TurnedAway(SocketAddr),
     #[error("--etcd {url:?} {problem}")]
     Url { url: String, problem: &'static str },
+    #[error("{flag} {}: {cause}", path.display())]
+    File { flag: &'static str, path: PathBuf, cause: String },
+    #[error("{0} and {1} must be given together")]
+    Unpaired(&'static str, &'static str),
+    #[error("cannot set up TLS for etcd: {0}; check --etcd-ca-file, --etcd-cert-file and --etcd-key-file")]
+    Tls(String),
+    #[error("etcd refused: {0}; check --etcd-user and --etcd-password-file, and that the user may use --etcd-prefix")]
+    Denied(String),
     #[error("this binary was built without the `etcd` feature; use --join, or build it with the default features")]
     BuiltWithoutEtcd,
 }
 
-/// Follows the workers listed in etcd, for as long as any clone of the result lives.
-///
-/// Returns after the first snapshot. While etcd is away the last view stands, and a fresh snapshot then replaces it.
-pub async fn watch_etcd(urls: &[String], prefix: &str) -> Result<Members, DirectoryError> {
-    #[cfg(feature = "etcd")]
-    return etcd::watch(urls, prefix).await;
-    #[cfg(not(feature = "etcd"))]
-    {
-        let _ = (urls, prefix);
+impl Etcd {
+    /// Follows the workers listed here, for as long as any clone of the result lives.
+    ///
+    /// Returns after the first snapshot. While etcd is away the last view stands, until a fresh snapshot replaces it.
+    pub async fn watch(&self) -> Result<Members, DirectoryError> {
+        #[cfg(feature = "etcd")]
+        return etcd::watch(self.clone()).await;
+        #[cfg(not(feature = "etcd"))]
         Err(DirectoryError::BuiltWithoutEtcd)
     }
+
+    fn plain(urls: &[String], prefix: &str) -> Self {
+        Self { urls: urls.to_vec(), prefix: prefix.into(), ..Self::default() }
+    }
+}
+
+/// [`Etcd::watch`] for a cluster that needs no credentials.
+pub async fn watch_etcd(urls: &[String], prefix: &str) -> Result<Members, DirectoryError> {
+    Etcd::plain(urls, prefix).watch().await
 }
 
 /// Shows `members` to the watchers, and wakes them only for a change. Of two entries for one worker the first counts.

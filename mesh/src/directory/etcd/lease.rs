@@ -8,6 +8,7 @@ use tokio::time::sleep;
 
 use super::{call, connect, probe, record};
 use crate::Member;
+use crate::directory::Etcd;
 use crate::directory::retry::Failure;
 
 /// Long enough to notice a silent server and move to another. Routers notice a dead worker sooner, by its link.
@@ -18,18 +19,17 @@ pub(in crate::directory) struct Leased {
     client: Client,
     lease: i64,
     key: String,
-    urls: Vec<String>,
-    prefix: String,
+    cluster: Etcd,
 }
 
 impl Leased {
     /// Moves a record that is still there to the new lease, so routers see no gap.
-    pub(in crate::directory) async fn new(urls: &[String], prefix: &str, member: &Member) -> Result<Self, Failure> {
-        let mut client = connect(urls, prefix).await?;
+    pub(in crate::directory) async fn new(cluster: &Etcd, member: &Member) -> Result<Self, Failure> {
+        let mut client = connect(cluster).await?;
         let lease = call(client.lease_grant(LEASE_SECONDS, None)).await?.id();
-        let key = record::key(prefix, member);
+        let key = record::key(&cluster.prefix, member);
         call(client.put(key.as_str(), record::encode(member), Some(PutOptions::new().with_lease(lease)))).await?;
-        Ok(Self { client, lease, key, urls: urls.to_vec(), prefix: prefix.into() })
+        Ok(Self { client, lease, key, cluster: cluster.clone() })
     }
 
     pub(in crate::directory) async fn lost(&mut self) -> Failure {
@@ -53,7 +53,7 @@ impl Leased {
 
     /// Connects anew, because the server in use may be the one that is down.
     pub(in crate::directory) async fn leave(self) {
-        let delete = async { call(connect(&self.urls, &self.prefix).await?.delete(self.key, None)).await };
+        let delete = async { call(connect(&self.cluster).await?.delete(self.key, None)).await };
         if let Err(cause) = delete.await {
             tracing::warn!("cannot remove this worker from etcd: {cause}; its record will expire by itself");
         }

@@ -11,17 +11,16 @@ use tokio::time::{MissedTickBehavior, interval};
 use super::{call, connect, probe, record};
 use crate::Member;
 use crate::directory::retry::{self, Failure};
-use crate::directory::{DirectoryError, Location, Members, publish};
+use crate::directory::{DirectoryError, Etcd, Location, Members, publish};
 
 /// A watch on a frozen or unplugged server is as quiet as one with nothing to report. A read tells them apart.
 const PROBE_INTERVAL: Duration = Duration::from_secs(2);
 /// Over 100,000 records. The client's own limit would stop at about 7,000.
 const SNAPSHOT_BYTES_MAX: usize = 64 << 20;
 
-pub(in crate::directory) async fn watch(urls: &[String], prefix: &str) -> Result<Members, DirectoryError> {
-    let (urls, prefix) = (urls.to_vec(), prefix.to_owned());
-    let location = Location::Etcd { urls: urls.clone(), prefix: prefix.clone() };
-    let (mut client, first) = retry::briefly(&location, || snapshot(&urls, &prefix)).await?;
+pub(in crate::directory) async fn watch(cluster: Etcd) -> Result<Members, DirectoryError> {
+    let location = Location::Cluster(cluster.clone());
+    let (mut client, first) = retry::briefly(&location, || snapshot(&cluster)).await?;
 
     let (publisher, members) = tokio::sync::watch::channel(Arc::default());
     let mut view = View { publisher: publisher.clone(), records: BTreeMap::new(), revision: 0 };
@@ -29,10 +28,10 @@ pub(in crate::directory) async fn watch(urls: &[String], prefix: &str) -> Result
     tokio::spawn(async move {
         let stay_current = async {
             loop {
-                let Err(cause) = view.follow(&mut client, &record::folder(&prefix)).await;
+                let Err(cause) = view.follow(&mut client, &record::folder(&cluster.prefix)).await;
                 tracing::warn!("lost touch with {location}: {cause}; serving on with the workers last seen");
                 let fresh;
-                (client, fresh) = retry::for_ever(|| snapshot(&urls, &prefix)).await;
+                (client, fresh) = retry::for_ever(|| snapshot(&cluster)).await;
                 view.replace(&fresh);
                 tracing::info!("back in touch with {location}");
             }
@@ -45,10 +44,10 @@ pub(in crate::directory) async fn watch(urls: &[String], prefix: &str) -> Result
     Ok(members)
 }
 
-async fn snapshot(urls: &[String], prefix: &str) -> Result<(Client, GetResponse), Failure> {
-    let client = connect(urls, prefix).await?;
+async fn snapshot(cluster: &Etcd) -> Result<(Client, GetResponse), Failure> {
+    let client = connect(cluster).await?;
     let mut store = client.kv_client().max_decoding_message_size(SNAPSHOT_BYTES_MAX);
-    let records = call(store.get(record::folder(prefix), Some(GetOptions::new().with_prefix()))).await?;
+    let records = call(store.get(record::folder(&cluster.prefix), Some(GetOptions::new().with_prefix()))).await?;
     Ok((client, records))
 }
 

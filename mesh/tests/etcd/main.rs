@@ -1,5 +1,7 @@
 //! The directory against a real etcd, which each test starts for itself.
 
+mod access;
+#[path = "../common/mod.rs"]
 mod common;
 
 use std::net::{Ipv4Addr, SocketAddr};
@@ -31,26 +33,26 @@ impl Etcd {
     }
 
     async fn start_at(address: SocketAddr) -> Self {
+        let etcd = Self::spawn(address, "http", &[]);
+        until_serving(async || etcd.client().await).await;
+        etcd
+    }
+
+    fn spawn(address: SocketAddr, scheme: &str, flags: &[String]) -> Self {
         let data = tempfile::tempdir().unwrap();
-        let (url, peer_url) = (format!("http://{address}"), format!("http://{}", free_address()));
+        let (url, peer_url) = (format!("{scheme}://{address}"), format!("http://{}", free_address()));
         let process = Command::new("etcd")
             .args(["--listen-client-urls", &url, "--advertise-client-urls", &url])
             .args(["--listen-peer-urls", &peer_url, "--initial-advertise-peer-urls", &peer_url])
             .args(["--initial-cluster", &format!("default={peer_url}"), "--data-dir"])
             .arg(data.path())
+            .args(flags)
             .stdout(Stdio::null())
             .stderr(Stdio::null())
             .kill_on_drop(true)
             .spawn()
             .expect("these tests need `etcd` on the PATH");
-        let etcd = Self { address, process, data };
-        soon(async {
-            while etcd.client().await.get("ready", None).await.is_err() {
-                sleep(Duration::from_millis(50)).await;
-            }
-        })
-        .await;
-        etcd
+        Self { address, process, data }
     }
 
     async fn wipe(mut self) -> Self {
@@ -66,6 +68,15 @@ impl Etcd {
     async fn records(&self) -> Vec<KeyValue> {
         self.client().await.get(PREFIX, Some(GetOptions::new().with_prefix())).await.unwrap().take_kvs()
     }
+}
+
+async fn until_serving(client: impl AsyncFn() -> Client) {
+    soon(async {
+        while client().await.get("ready", None).await.is_err() {
+            sleep(Duration::from_millis(50)).await;
+        }
+    })
+    .await;
 }
 
 /// On a loopback address of its own, where nothing else takes the port before etcd does.
@@ -124,23 +135,28 @@ impl Relay {
     }
 }
 
-async fn join(id: &str, etcd: SocketAddr) -> Registration {
-    join_at(id, Location::Etcd { urls: vec![etcd.to_string()], prefix: PREFIX.into() }).await
+fn cluster(servers: &[SocketAddr]) -> directory::Etcd {
+    let urls = servers.iter().map(ToString::to_string).collect();
+    directory::Etcd { urls, prefix: PREFIX.into(), ..Default::default() }
 }
 
-async fn join_at(id: &str, location: Location) -> Registration {
+async fn join(id: &str, etcd: SocketAddr) -> Registration {
+    join_at(id, cluster(&[etcd])).await
+}
+
+async fn join_at(id: &str, cluster: directory::Etcd) -> Registration {
     let worker = endpoint();
-    directory::register(&location, &worker, member(id, &worker)).await.unwrap()
+    directory::register(&Location::Cluster(cluster), &worker, member(id, &worker)).await.unwrap()
 }
 
 async fn follow(etcd: SocketAddr) -> Members {
-    directory::watch_etcd(&[format!("http://{etcd}")], PREFIX).await.unwrap()
+    cluster(&[etcd]).watch().await.unwrap()
 }
 
 #[tokio::test]
 async fn a_router_sees_workers_join_and_leave_under_its_own_prefix_only() {
     let etcd = Etcd::start().await;
-    let elsewhere = Location::Etcd { urls: vec![etcd.address.to_string()], prefix: format!("{PREFIX}2") };
+    let elsewhere = directory::Etcd { prefix: format!("{PREFIX}2"), ..cluster(&[etcd.address]) };
     let _x = join_at("x", elsewhere.clone()).await;
     let b = join("b", etcd.address).await;
     let mut members = follow(etcd.address).await;
@@ -234,10 +250,10 @@ async fn servers_that_are_down_or_frozen_do_not_matter_while_one_answers() {
     let etcd = Etcd::start().await;
     let (_closed, down) = closed_port();
     let frozen = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let urls = [down, frozen.local_addr().unwrap(), etcd.address].map(|address| address.to_string());
+    let servers = cluster(&[down, frozen.local_addr().unwrap(), etcd.address]);
 
-    let mut members = directory::watch_etcd(&urls, PREFIX).await.unwrap();
-    let a = join_at("a", Location::Etcd { urls: urls.to_vec(), prefix: PREFIX.into() }).await;
+    let mut members = servers.watch().await.unwrap();
+    let a = join_at("a", servers).await;
     until_listed(&mut members, &["a"]).await;
     a.leave().await;
     until_listed(&mut members, &[]).await;
@@ -265,9 +281,9 @@ async fn unreadable_records_are_skipped_with_one_warning_each() {
 #[tokio::test]
 async fn an_absent_etcd_is_reported_with_the_cause() {
     let (_closed, address) = closed_port();
-    let urls = vec![address.to_string()];
-    let (location, worker) = (Location::Etcd { urls: urls.clone(), prefix: PREFIX.into() }, endpoint());
-    let (reached, watched) = tokio::join!(directory::reach(&location, &worker), directory::watch_etcd(&urls, PREFIX));
+    let absent = cluster(&[address]);
+    let (location, worker) = (Location::Cluster(absent.clone()), endpoint());
+    let (reached, watched) = tokio::join!(directory::reach(&location, &worker), absent.watch());
     for message in [reached.unwrap_err().to_string(), watched.unwrap_err().to_string()] {
         assert!(message.contains(&format!("etcd at {address} is still unreachable")), "{message}");
         assert!(message.contains("refused") && message.contains("--etcd"), "{message}");
