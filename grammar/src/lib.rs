@@ -83,6 +83,11 @@ impl fmt::Debug for Grammars {
     }
 }
 
+/// A regular expression as a Lark grammar writes it.
+pub fn regex_in_lark(pattern: &str) -> String {
+    format!("/{}/", llguidance::regex_to_lark(pattern, ""))
+}
+
 fn invalid(cause: impl fmt::Display) -> Error {
     Error::Invalid(reason(cause))
 }

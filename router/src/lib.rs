@@ -2,13 +2,16 @@
 //!
 //! A request is validated and tokenized once (`api`, `text`) and becomes a sequence for each choice. A sequence waits
 //! for workers (`placement`, driven by `dispatch`) and outlives any of them (`sequence`). Its tokens become text in
-//! `choice`.
+//! `choice`, and its text becomes reasoning and tool calls in `markup`.
 
 mod api;
 mod choice;
 mod dispatch;
+mod markup;
 mod placement;
 mod sequence;
+#[cfg(test)]
+mod simulation;
 mod status;
 mod text;
 
@@ -17,21 +20,26 @@ use std::sync::Arc;
 
 use baton_checkpoint::Checkpoint;
 use baton_mesh::{Endpoint, Members, now_us};
-use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 
+use crate::api::Lanes;
 use crate::dispatch::Dispatcher;
+pub use crate::markup::{ReasoningParser, ToolCallParser};
 use crate::placement::{Identity, Placement};
 pub use crate::status::{MeshStatus, Mismatch, WorkerState, WorkerStatus};
 use crate::text::Model;
 
-/// Requests that are parsed, rendered and tokenized at once. A long prompt takes a core and much memory.
-const PREPARING_MAX: usize = 4;
-
+#[derive(Default)]
 pub struct Config {
     pub served_model_name: String,
     /// Guards every route but `/health` and `/ready`.
     pub api_key: Option<String>,
+    /// Origins whose pages may call the API, or `*`.
+    pub allowed_origins: Vec<String>,
+    /// A file, or a template itself. This and the parsers replace what the checkpoint implies.
+    pub chat_template: Option<String>,
+    pub tool_call_parser: Option<ToolCallParser>,
+    pub reasoning_parser: Option<ReasoningParser>,
     pub without_prefill: WithoutPrefill,
     /// `/ready` first waits, once, for this many workers of each role.
     pub expected_prefill: usize,
@@ -39,9 +47,10 @@ pub struct Config {
 }
 
 /// What happens to a prompt that no prefill worker can take.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum WithoutPrefill {
     /// The decode worker computes it.
+    #[default]
     Local,
     /// It waits for one, for a limited time.
     Wait,
@@ -64,7 +73,7 @@ struct Service {
     identity: Identity,
     endpoint: Endpoint,
     dispatcher: Arc<Dispatcher>,
-    preparing: Arc<Semaphore>,
+    lanes: Lanes,
     started_s: u64,
     /// Dropping this stops following the workers.
     _background: JoinSet<()>,
@@ -78,7 +87,7 @@ impl Router {
         endpoint: Endpoint,
         members: Members,
     ) -> Result<Self, StartError> {
-        let model = Model::load(checkpoint)?;
+        let model = Model::load(checkpoint, &config)?;
         let identity = Identity { tokenizer: checkpoint.tokenizer_digest(), config: checkpoint.config_digest() };
         let placement =
             Placement::new(identity, config.without_prefill).expecting(config.expected_prefill, config.expected_decode);
@@ -91,7 +100,7 @@ impl Router {
             identity,
             endpoint,
             dispatcher,
-            preparing: Arc::new(Semaphore::new(PREPARING_MAX)),
+            lanes: Lanes::default(),
             started_s: now_us() / 1_000_000,
             _background: background,
         })))

@@ -50,6 +50,16 @@ impl<'a> Fields<'a> {
         self.object.iter().filter(|(_, value)| !value.is_null())
     }
 
+    /// The object without its nulls.
+    pub(super) fn copy(&self) -> Map<String, Value> {
+        self.entries().map(|(name, value)| (name.clone(), value.clone())).collect()
+    }
+
+    /// The first of a field's names that the request uses, or else its usual one.
+    pub(super) fn spelling(&self, names: &[&'static str]) -> &'static str {
+        names.iter().find(|name| self.get(name).is_some()).unwrap_or(&names[0])
+    }
+
     pub(super) fn missing(&self, name: &str) -> ApiError {
         ApiError::field(&self.path(name), "is required")
     }
@@ -102,6 +112,13 @@ pub(super) fn token_ids(path: &str, values: &[Value], vocab_size: usize) -> Resu
         id.ok_or_else(|| ApiError::field(path, format_args!("{range}, not {}", describe(value))))
     };
     values.iter().map(token).collect()
+}
+
+pub(super) fn at_most(path: &str, count: usize, limit: usize, unit: &str) -> Result<(), ApiError> {
+    if count > limit {
+        return Err(ApiError::field(path, format_args!("may have at most {limit} {unit}, not {count}")));
+    }
+    Ok(())
 }
 
 pub(super) fn expected(path: &str, what: impl Display, found: &Value) -> ApiError {

@@ -1,13 +1,20 @@
-//! The HTTP routes, and what they all share: the key, the body's limits and the way off the async threads.
+//! The HTTP routes, and what they all share: the key and the body's limits.
 
+mod choices;
 mod conversation;
+mod cors;
 mod error;
 mod fields;
+mod lanes;
+mod logprobs;
+mod native;
 mod options;
 mod request;
 mod respond;
 mod shapes;
+mod structure;
 mod tokens;
+mod tools;
 mod unsupported;
 
 use std::sync::Arc;
@@ -30,6 +37,7 @@ use tokio::time::timeout;
 
 use self::error::ApiError;
 use self::fields::Fields;
+pub(crate) use self::lanes::Lanes;
 use crate::{Service, status};
 
 /// Room for a million token ids.
@@ -44,10 +52,12 @@ pub(crate) fn routes(service: Arc<Service>) -> axum::Router {
     axum::Router::new()
         .route("/v1/chat/completions", post(async |State(s), body| generate(s, body, request::chat).await))
         .route("/v1/completions", post(async |State(s), body| generate(s, body, request::completion).await))
+        .route("/generate", post(async |State(s), body| generate(s, body, native::read).await))
         .route("/tokenize", post(async |State(s), body| prepare(&s, body, tokens::tokenize).await))
         .route("/detokenize", post(async |State(s), body| prepare(&s, body, tokens::detokenize).await))
         .route("/v1/models", get(models))
         .route("/v1/models/{*name}", get(model))
+        .route("/openapi.json", get(([(header::CONTENT_TYPE, "application/json")], include_str!("openapi.json"))))
         .route("/status", get(mesh_status))
         .route("/health", get(async || json_response(&json!({"status": "ok"}))))
         .route("/ready", get(ready))
@@ -56,6 +66,7 @@ pub(crate) fn routes(service: Arc<Service>) -> axum::Router {
             ApiError::new(StatusCode::METHOD_NOT_ALLOWED, format!("{} does not take {method}", uri.path()))
         })
         .layer(middleware::from_fn_with_state(service.clone(), authorize))
+        .layer(middleware::from_fn_with_state(service.clone(), cors::allow))
         .with_state(service)
 }
 
@@ -75,20 +86,20 @@ async fn authorize(State(service): Shared, request: Request, next: Next) -> Answ
     Ok(next.run(request).await)
 }
 
-/// Makes something of a request's fields. It may take seconds.
+/// Makes something of a request's fields. It may take seconds, so only [`prepare`] calls one, in a lane.
 type Reader<T> = fn(&Service, &Fields) -> Result<T, ApiError>;
 
 async fn generate(service: Arc<Service>, body: Body, read: Reader<request::Generation>) -> Answer {
     let arrival_us = now_us();
     let generation = prepare(&service, body, read).await?;
-    respond::generate(&service, generation, arrival_us).await
+    respond::generate(service, generation, arrival_us).await
 }
 
 async fn prepare<T: Send + 'static>(service: &Arc<Service>, body: Body, read: Reader<T>) -> Result<T, ApiError> {
     let late = || format!("the body did not arrive within {} s", BODY_PATIENCE.as_secs());
     let body = timeout(BODY_PATIENCE, read_body(body)).await;
     let body = body.map_err(|_| ApiError::new(StatusCode::REQUEST_TIMEOUT, late()))??;
-    let shared = service.clone();
+    let (shared, lane) = (service.clone(), service.lanes.for_body(body.len()));
     let work = move || {
         let object = fields::parse(&body)?;
         let fields = Fields::new(&object);
@@ -97,7 +108,7 @@ async fn prepare<T: Send + 'static>(service: &Arc<Service>, body: Body, read: Re
         }
         read(&shared, &fields)
     };
-    off_thread(service, work).await?
+    lane.run(work).await?
 }
 
 async fn read_body(body: Body) -> Result<Vec<u8>, ApiError> {
@@ -116,20 +127,6 @@ async fn read_body(body: Body) -> Result<Vec<u8>, ApiError> {
         return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message));
     }
     Ok(bytes)
-}
-
-/// Runs `work` where it cannot delay other clients' tokens.
-async fn off_thread<T: Send + 'static>(
-    service: &Service,
-    work: impl FnOnce() -> T + Send + 'static,
-) -> Result<T, ApiError> {
-    // The thread holds the permit, since it goes on even if the client hangs up.
-    let permit = service.preparing.clone().acquire_owned().await;
-    let task = tokio::task::spawn_blocking(move || {
-        let _permit = permit;
-        work()
-    });
-    task.await.map_err(|_| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "the router failed on this request"))
 }
 
 fn check_model(service: &Service, name: &str) -> Result<(), ApiError> {

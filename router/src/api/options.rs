@@ -1,13 +1,13 @@
-//! The options that both generating routes share, with their ranges.
+//! The options that all generating routes share, with their ranges.
 
 use std::sync::Arc;
 
-use baton_mesh::{Params, random_u64};
+use baton_mesh::{Grammar, Params, random_u64};
 use baton_pages::Token;
 use serde_json::Value;
 
 use super::error::ApiError;
-use super::fields::{Fields, expected, token_ids};
+use super::fields::{Fields, at_most, expected, token_ids};
 use super::unsupported;
 use crate::choice::TextOptions;
 use crate::placement::QUEUE_MAX;
@@ -28,21 +28,32 @@ const BIASES_MAX: usize = 1024;
 /// The salt travels with every attempt and every fill.
 const SALT_BYTES_MAX: usize = 1024;
 /// Beyond any model's context, and small enough to add to.
-const LENGTH_MAX: usize = i32::MAX as usize;
+pub(super) const LENGTH_MAX: usize = i32::MAX as usize;
+/// Prompt tokens and their alternatives in one answer, counting each choice. Each takes some 200 bytes to write.
+const REPORTED_TOKENS_MAX: usize = 1 << 21;
 /// Dividing logits by less than this could overflow, so it means greedy.
 const TEMPERATURE_MIN: f32 = 1e-5;
 
-pub(super) struct Options {
-    pub(super) n: usize,
-    pub(super) text: Arc<TextOptions>,
-    pub(super) stream: bool,
-    pub(super) include_usage: bool,
+/// What an answer tells besides its text. Each route asks for these in its own way.
+#[derive(Clone, Copy)]
+pub(super) struct Reports {
     /// Whether logprobs are wanted, and with how many alternatives.
     pub(super) logprobs: Option<usize>,
+    pub(super) prompt_logprobs: Option<usize>,
+    /// The text, and any `logprobs`, begin with the prompt's.
+    pub(super) echo: bool,
+}
+
+pub(super) struct Options {
+    pub(super) n: usize,
+    pub(super) text: TextOptions,
+    pub(super) stream: bool,
+    pub(super) include_usage: bool,
+    pub(super) reports: Reports,
     pub(super) return_token_ids: bool,
     pub(super) return_tokens_as_token_ids: bool,
     /// With the name that the client used for it.
-    max_tokens: Option<(&'static str, usize)>,
+    max_tokens: Option<(String, usize)>,
     seed: Option<u64>,
     salt: String,
     /// All but `max_tokens`, `seed` and `choice`, which differ among the sequences.
@@ -50,49 +61,82 @@ pub(super) struct Options {
 }
 
 impl Options {
-    pub(super) fn read(fields: &Fields, model: &Model, logprobs: Option<usize>) -> Result<Self, ApiError> {
-        unsupported::refuse(fields)?;
-        let params = Params { top_logprobs: logprobs.unwrap_or(0), ..params(fields, model)? };
-        let text = TextOptions {
-            stop: stop_strings(fields)?,
-            include_stop: fields.flag("include_stop_str_in_output")?.unwrap_or(false),
-            skip_special_tokens: fields.flag("skip_special_tokens")?.unwrap_or(true),
-            min_tokens: params.min_tokens,
+    /// `sampling` is where the sampling options lie: in `request` itself, except at `/generate`.
+    pub(super) fn read(request: &Fields, sampling: &Fields, model: &Model, reports: Reports) -> Result<Self, ApiError> {
+        unsupported::refuse(sampling)?;
+        let params = Params {
+            top_logprobs: reports.logprobs.unwrap_or(0),
+            prompt_logprobs: reports.prompt_logprobs.max(reports.logprobs.filter(|_| reports.echo)),
+            ..params(sampling, model)?
         };
-        let length = |name| Ok::<_, ApiError>(fields.integer(name, 1..=LENGTH_MAX)?.map(|tokens| (name, tokens)));
-        let include_usage = fields.object("stream_options")?.map(|options| options.flag("include_usage"));
-        let salt = fields.text("cache_salt")?.unwrap_or_default();
+        let length = sampling.spelling(&["max_completion_tokens", "max_tokens", "max_new_tokens"]);
+        let may_be_zero = reports.echo || reports.prompt_logprobs.is_some() || length == "max_new_tokens";
+        let max_tokens = sampling.integer(length, usize::from(!may_be_zero)..=LENGTH_MAX)?;
+        let text = TextOptions {
+            stop: stop_strings(sampling)?,
+            include_stop: sampling
+                .flag(sampling.spelling(&["include_stop_str_in_output", "no_stop_trim"]))?
+                .unwrap_or(false),
+            skip_special_tokens: sampling.flag("skip_special_tokens")?.unwrap_or(true),
+            min_tokens: params.min_tokens,
+            no_tokens: max_tokens == Some(0),
+            ..TextOptions::default()
+        };
+        let seed = sampling
+            .integer(sampling.spelling(&["seed", "sampling_seed"]), i128::from(i64::MIN)..=i128::from(u64::MAX))?;
+        let include_usage = request.object("stream_options")?.map(|options| options.flag("include_usage"));
+        let salt = request.text("cache_salt")?.unwrap_or_default();
         at_most("cache_salt", salt.len(), SALT_BYTES_MAX, "bytes")?;
         Ok(Self {
-            n: fields.integer("n", 1..=CHOICES_MAX)?.unwrap_or(1),
-            text: Arc::new(text),
-            stream: fields.flag("stream")?.unwrap_or(false),
+            n: sampling.integer("n", 1..=CHOICES_MAX)?.unwrap_or(1),
+            text,
+            stream: request.flag("stream")?.unwrap_or(false),
             include_usage: include_usage.transpose()?.flatten().unwrap_or(false),
-            logprobs,
-            return_token_ids: fields.flag("return_token_ids")?.unwrap_or(false),
-            return_tokens_as_token_ids: fields.flag("return_tokens_as_token_ids")?.unwrap_or(false),
-            max_tokens: length("max_completion_tokens")?.or(length("max_tokens")?),
-            seed: fields.integer("seed", i128::from(i64::MIN)..=i128::from(u64::MAX))?.map(|seed| seed as u64),
+            reports,
+            return_token_ids: request.flag("return_token_ids")?.unwrap_or(false),
+            return_tokens_as_token_ids: request.flag("return_tokens_as_token_ids")?.unwrap_or(false),
+            max_tokens: max_tokens.map(|tokens| (sampling.path(length), tokens.max(1))),
+            seed: seed.map(|seed| seed as u64),
             salt: salt.to_owned(),
             params,
         })
     }
 
-    pub(super) fn check_prompt_count(&self, prompts: usize) -> Result<(), ApiError> {
-        at_most("prompt", prompts * self.n, SEQUENCES_MAX, "sequences, counting `n` for each prompt")
+    /// Compiles the grammar that `field` asks for, so that a bad one is refused before it takes a worker's place.
+    pub(super) fn constrain(&mut self, field: &str, grammar: Grammar, model: &Model) -> Result<(), ApiError> {
+        let started = model.grammars.start(&grammar, &self.params.stop_tokens, &[]);
+        let tried =
+            started.and_then(|mut matcher| if matcher.is_finished() { Ok(()) } else { matcher.allowed().map(drop) });
+        tried.map_err(|error| ApiError::field(field, format_args!("is refused, as {error}")))?;
+        self.params.grammar = Some(grammar);
+        Ok(())
+    }
+
+    pub(super) fn reports_prompt(&self) -> bool {
+        self.reports.echo || self.reports.prompt_logprobs.is_some() || self.return_token_ids
+    }
+
+    pub(super) fn check_prompt_count(&self, field: &str, prompts: usize) -> Result<(), ApiError> {
+        at_most(field, prompts * self.n, SEQUENCES_MAX, "sequences, counting `n` for each prompt")
+    }
+
+    pub(super) fn check_reported_tokens(&self, field: &str, prompt_tokens: usize) -> Result<(), ApiError> {
+        let each = self.params.prompt_logprobs.map_or(usize::from(self.reports_prompt()), |top| top + 1);
+        let unit = "tokens to report, counting each choice and each alternative";
+        at_most(field, prompt_tokens * self.n * each, REPORTED_TOKENS_MAX, unit)
     }
 
     /// A job for each choice of a prompt that is shorter than `max_model_len`.
     pub(super) fn jobs(
         &self,
-        prompt: Vec<Token>,
+        prompt: &Arc<[Token]>,
         max_model_len: usize,
         default_max_tokens: usize,
     ) -> Result<Vec<Job>, ApiError> {
         let room = max_model_len - prompt.len();
         let min_tokens = self.params.min_tokens;
         let max_tokens = match self.max_tokens {
-            Some((name, asked)) if asked > room => {
+            Some((ref name, asked)) if asked > room => {
                 let problem = format!(
                     "is too large: the maximum context length is {max_model_len} tokens and the prompt has {}, which \
                      leaves {room}, not {asked}",
@@ -107,7 +151,7 @@ impl Options {
             let problem = format!("must be at most `max_tokens`, which is {max_tokens}, not {min_tokens}");
             return Err(ApiError::field("min_tokens", problem));
         }
-        let (prompt, seed) = (Arc::<[Token]>::from(prompt), self.seed.unwrap_or_else(random_u64));
+        let seed = self.seed.unwrap_or_else(random_u64);
         let job = |choice| Job {
             prompt: prompt.clone(),
             params: Params { max_tokens, seed, choice, ..self.params.clone() },
@@ -128,7 +172,7 @@ fn params(fields: &Fields, model: &Model) -> Result<Params, ApiError> {
     let repetition_penalty = fields.number("repetition_penalty", 0.01..=10.0)?;
     Ok(Params {
         max_tokens: 0,
-        min_tokens: fields.integer("min_tokens", 0..=LENGTH_MAX)?.unwrap_or(0),
+        min_tokens: fields.integer(fields.spelling(&["min_tokens", "min_new_tokens"]), 0..=LENGTH_MAX)?.unwrap_or(0),
         stop_tokens: stop_tokens(fields, model)?,
         temperature: if temperature < TEMPERATURE_MIN { 0.0 } else { temperature },
         top_k: top_k.or(defaults.top_k).filter(|&k| k < model.vocab_size).unwrap_or(0),
@@ -189,11 +233,4 @@ fn logit_bias(fields: &Fields, vocab_size: usize) -> Result<Vec<(Token, f32)>, A
     biases.sort_by_key(|&(token, _)| token);
     biases.dedup_by_key(|&mut (token, _)| token);
     Ok(biases)
-}
-
-fn at_most(name: &str, count: usize, limit: usize, unit: &str) -> Result<(), ApiError> {
-    if count > limit {
-        return Err(ApiError::field(name, format_args!("may have at most {limit} {unit}, not {count}")));
-    }
-    Ok(())
 }

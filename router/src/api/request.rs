@@ -1,16 +1,21 @@
 //! Turns the body of a completion or a chat request into jobs.
 
+use std::sync::Arc;
+
 use baton_pages::Token;
 use serde_json::Value;
 
-use super::conversation;
+use super::conversation::{self, Rendered};
 use super::error::ApiError;
 use super::fields::{Fields, expected, token_ids};
-use super::options::{Options, TOP_LOGPROBS_MAX};
+use super::options::{Options, Reports, TOP_LOGPROBS_MAX};
 use super::shapes::Route;
+use super::tools::Tools;
+use super::{structure, unsupported};
 use crate::Service;
+use crate::markup::{self, Expected, Reasoning};
 use crate::sequence::Job;
-use crate::text::{Model, TextError};
+use crate::text::{Detokenizer, Model, TextError};
 
 /// OpenAI's default for a completion. A chat's answer may fill the context.
 const COMPLETION_TOKENS: usize = 16;
@@ -19,45 +24,139 @@ const COMPLETION_TOKENS: usize = 16;
 pub(super) struct Generation {
     pub(super) route: Route,
     pub(super) options: Options,
-    /// In the order of the response's choices: `n` for the first prompt, then `n` for the next.
-    pub(super) jobs: Vec<Job>,
+    pub(super) prompts: Vec<Prompt>,
+    /// For each prompt, one for each choice.
+    pub(super) jobs: Vec<Vec<Job>>,
+}
+
+pub(super) struct Prompt {
+    pub(super) tokens: Arc<[Token]>,
+    /// Empty unless it is to be echoed.
+    pub(super) text: String,
+    pub(super) characters: usize,
+}
+
+impl Generation {
+    pub(super) fn new(route: Route, options: Options, prompts: Vec<(Prompt, Vec<Job>)>) -> Self {
+        let (prompts, jobs) = prompts.into_iter().unzip();
+        Self { route, options, prompts, jobs }
+    }
 }
 
 pub(super) fn completion(service: &Service, fields: &Fields) -> Result<Generation, ApiError> {
-    let options = Options::read(fields, &service.model, fields.integer("logprobs", 0..=TOP_LOGPROBS_MAX)?)?;
-    let add_special_tokens = fields.flag("add_special_tokens")?.unwrap_or(true);
-    let prompts = match fields.get("prompt").ok_or_else(|| fields.missing("prompt"))? {
-        Value::Array(prompts) if prompts.first().is_some_and(|first| !first.is_number()) => prompts.as_slice(),
-        prompt => std::slice::from_ref(prompt),
+    unsupported::refuse_these(fields, &["tools", "reasoning_effort"])?;
+    let reports = Reports {
+        logprobs: fields.integer("logprobs", 0..=TOP_LOGPROBS_MAX)?,
+        prompt_logprobs: fields.integer("prompt_logprobs", 0..=TOP_LOGPROBS_MAX)?,
+        echo: fields.flag("echo")?.unwrap_or(false),
     };
-    options.check_prompt_count(prompts.len())?;
-
-    let reader = PromptReader { field: "prompt", model: &service.model, max_model_len: service.max_model_len() };
-    let mut jobs = Vec::new();
-    for prompt in prompts {
-        let tokens = match prompt {
-            Value::String(text) => reader.text(text, add_special_tokens)?,
-            Value::Array(ids) => reader.checked(token_ids("prompt", ids, service.model.vocab_size)?)?,
-            other => return Err(expected("prompt", "text, a list of token ids, or a list of either", other)),
-        };
-        jobs.extend(options.jobs(tokens, reader.max_model_len, COMPLETION_TOKENS)?);
-    }
-    Ok(Generation { route: Route::Completion, options, jobs })
+    let mut options = Options::read(fields, fields, &service.model, reports)?;
+    constrain(&mut options, fields, &service.model)?;
+    let add_special_tokens = fields.flag("add_special_tokens")?.unwrap_or(true);
+    let prompt = fields.get("prompt").ok_or_else(|| fields.missing("prompt"))?;
+    let prompts = prompts(service, &options, "prompt", prompt, add_special_tokens, COMPLETION_TOKENS)?;
+    Ok(Generation::new(Route::Completion, options, prompts))
 }
 
 pub(super) fn chat(service: &Service, fields: &Fields) -> Result<Generation, ApiError> {
+    unsupported::refuse_these(fields, &["echo"])?;
+    let model = &service.model;
     let logprobs = match (fields.flag("logprobs")?, fields.integer("top_logprobs", 0..=TOP_LOGPROBS_MAX)?) {
         (Some(true), top) => Some(top.unwrap_or(0)),
         (_, None | Some(0)) => None,
         _ => return Err(ApiError::field("top_logprobs", "needs `logprobs` to be true")),
     };
-    let options = Options::read(fields, &service.model, logprobs)?;
-    let text = conversation::render(fields, &service.model)?;
-    let reader = PromptReader { field: "messages", model: &service.model, max_model_len: service.max_model_len() };
+    let prompt_logprobs = fields.integer("prompt_logprobs", 0..=TOP_LOGPROBS_MAX)?;
+    let mut options = Options::read(fields, fields, model, Reports { logprobs, prompt_logprobs, echo: false })?;
+    let tools = Tools::read(fields)?;
+    let rendered = conversation::render(fields, model, &tools.offered)?;
+    expect(&mut options, fields, model, tools, &rendered)?;
     // The template writes the special tokens itself.
-    let tokens = reader.text(&text, fields.flag("add_special_tokens")?.unwrap_or(false))?;
-    let jobs = options.jobs(tokens, reader.max_model_len, usize::MAX)?;
-    Ok(Generation { route: Route::Chat, options, jobs })
+    let add_special_tokens = fields.flag("add_special_tokens")?.unwrap_or(false);
+    let prompts = prompts(service, &options, "messages", &rendered.text.into(), add_special_tokens, usize::MAX)?;
+    Ok(Generation::new(Route::Chat, options, prompts))
+}
+
+/// Holds a plain output to the form that `fields` ask for.
+pub(super) fn constrain(options: &mut Options, fields: &Fields, model: &Model) -> Result<(), ApiError> {
+    structure::read(fields)?.map_or(Ok(()), |(field, answer)| options.constrain(&field, answer.alone(), model))
+}
+
+/// Says what to look for in a chat's answers, and holds them to it if that was asked for.
+fn expect(
+    options: &mut Options,
+    fields: &Fields,
+    model: &Model,
+    tools: Tools,
+    rendered: &Rendered,
+) -> Result<(), ApiError> {
+    let (field, answer) = structure::read(fields)?.unzip();
+    let field = match field {
+        Some(field) if tools.calls == markup::Calls::Allowed => Some(field),
+        _ => tools.are_enforced().then(|| "tools".to_owned()),
+    };
+    if !model.markup.reads_calls && !tools.callable.is_empty() && tools.calls == markup::Calls::Allowed {
+        let problem = "cannot be left to the model, because its chat template has a form of call that Baton does not \
+                       know; force a call, or start Baton with --tool-call-parser and a --chat-template to match";
+        return Err(ApiError::field("tool_choice", problem).code("unsupported_parameter"));
+    }
+    let expected = Expected {
+        reasoning: model.markup.reasoning_after(&rendered.text),
+        syntax: model.markup.syntax,
+        tools: tools.callable,
+        parallel_calls: tools.parallel,
+        earlier_calls: rendered.calls,
+        constrained: field.is_some(),
+    };
+    let is_plain = expected.reasoning == Reasoning::Never && expected.tools.is_empty();
+    if let Some(field) = field {
+        let grammar = match answer {
+            Some(answer) if is_plain => answer.alone(),
+            answer => markup::grammar(&model.markup, &expected, answer, tools.calls),
+        };
+        options.constrain(&field, grammar, model)?;
+    }
+    if !is_plain {
+        options.text.kept_tokens = model.markup.tokens_for(&expected);
+        options.text.expected = Some(Arc::new(expected));
+    }
+    Ok(())
+}
+
+pub(super) fn is_batch(prompt: &Value) -> bool {
+    prompt.get(0).is_some_and(|first| !first.is_number())
+}
+
+/// Reads text, token ids or a list of either, and makes each prompt's jobs.
+pub(super) fn prompts(
+    service: &Service,
+    options: &Options,
+    field: &'static str,
+    prompt: &Value,
+    add_special_tokens: bool,
+    default_max_tokens: usize,
+) -> Result<Vec<(Prompt, Vec<Job>)>, ApiError> {
+    let each = prompt.as_array().filter(|_| is_batch(prompt)).map_or(std::slice::from_ref(prompt), Vec::as_slice);
+    options.check_prompt_count(field, each.len())?;
+    let (model, mut total) = (&service.model, 0);
+    let reader = PromptReader { field, model, max_model_len: service.max_model_len() };
+    let read = |prompt: &Value| {
+        let tokens: Arc<[Token]> = Arc::from(match prompt {
+            Value::String(text) => reader.text(text, add_special_tokens)?,
+            Value::Array(ids) => reader.checked(token_ids(field, ids, model.vocab_size)?)?,
+            other => return Err(expected(field, "text, a list of token ids, or a list of either", other)),
+        });
+        total += tokens.len();
+        options.check_reported_tokens(field, total)?;
+        let text = match prompt {
+            _ if !options.reports.echo => String::new(),
+            Value::String(text) => text.clone(),
+            _ => Detokenizer::all(model.vocabulary.clone(), &tokens),
+        };
+        let jobs = options.jobs(&tokens, reader.max_model_len, default_max_tokens)?;
+        Ok((Prompt { tokens, characters: text.chars().count(), text }, jobs))
+    };
+    each.iter().map(read).collect()
 }
 
 /// The error for a `field` that could not be rendered, tokenized or detokenized.

@@ -6,6 +6,7 @@ use serde_json::json;
 use super::error::ApiError;
 use super::fields::{Fields, token_ids};
 use super::request::unusable;
+use super::tools::Tools;
 use super::{conversation, json_response, unsupported};
 use crate::Service;
 
@@ -14,7 +15,9 @@ pub(super) fn tokenize(service: &Service, fields: &Fields) -> Result<Response, A
     unsupported::refuse(fields)?;
     let (field, text) = match fields.text("prompt")? {
         Some(prompt) => ("prompt", prompt.to_owned()),
-        None if fields.get("messages").is_some() => ("messages", conversation::render(fields, &service.model)?),
+        None if fields.get("messages").is_some() => {
+            ("messages", conversation::render(fields, &service.model, &Tools::read(fields)?.offered)?.text)
+        }
         None => return Err(ApiError::field("prompt", "or `messages` is required")),
     };
     let add_special_tokens = fields.flag("add_special_tokens")?.unwrap_or(field == "prompt");

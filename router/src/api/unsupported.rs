@@ -1,4 +1,5 @@
-//! Options of OpenAI and vLLM that would change the answer, and that Baton cannot honour. Ignoring one would be a lie.
+//! Options of OpenAI, vLLM and SGLang that would change the answer, and that Baton cannot honour. Ignoring one would
+//! be a lie.
 
 use serde_json::{Value, json};
 
@@ -7,22 +8,11 @@ use super::fields::Fields;
 
 /// Refused unless null, `false`, empty, or one of the values in [`asks_nothing`].
 const OPTIONS: &[&str] = &[
-    "tools",
-    "tool_choice",
     "functions",
     "function_call",
-    "response_format",
-    "structured_outputs",
-    "guided_json",
-    "guided_regex",
-    "guided_choice",
     "guided_grammar",
     "structural_tag",
-    "json_schema",
-    "regex",
     "ebnf",
-    "echo",
-    "prompt_logprobs",
     "prompt_embeds",
     "suffix",
     "best_of",
@@ -31,22 +21,33 @@ const OPTIONS: &[&str] = &[
     "bad_words",
     "logits_processors",
     "truncate_prompt_tokens",
-    "continue_final_message",
     "chat_template",
     "documents",
-    "reasoning_effort",
     "modalities",
     "audio",
     "web_search_options",
     "lora_path",
+    "guided_whitespace_pattern",
+    "stop_regex",
+    "input_embeds",
+    "image_data",
+    "video_data",
+    "audio_data",
+    "token_ids_logprob",
+    "return_hidden_states",
+    "custom_logit_processor",
+    "session_params",
 ];
 
 pub(super) fn refuse(fields: &Fields) -> Result<(), ApiError> {
+    refuse_these(fields, OPTIONS)
+}
+
+/// For options that only some routes or objects lack.
+pub(super) fn refuse_these(fields: &Fields, names: &[&str]) -> Result<(), ApiError> {
     let asked = |name: &&&str| fields.get(name).is_some_and(|value| !asks_nothing(name, value, fields));
-    match OPTIONS.iter().find(asked) {
-        Some(name) => Err(ApiError::field(name, "is not supported; leave it out").code("unsupported_parameter")),
-        None => Ok(()),
-    }
+    let Some(name) = names.iter().find(asked) else { return Ok(()) };
+    Err(ApiError::field(&fields.path(name), "is not supported here; leave it out").code("unsupported_parameter"))
 }
 
 /// Clients often spell out a default.
@@ -55,9 +56,8 @@ fn asks_nothing(name: &str, value: &Value, fields: &Fields) -> bool {
         (_, Value::Bool(on)) => !on,
         (_, Value::Array(items)) if items.is_empty() => true,
         (_, Value::String(text)) if text.is_empty() => true,
-        // With no tools, which are refused by themselves, `auto` has nothing to choose.
-        ("tool_choice" | "function_call", _) => value == "none" || value == "auto",
-        ("response_format", _) => value["type"] == "text",
+        // With no functions, which are refused by themselves, `auto` has nothing to choose.
+        ("function_call", _) => value == "none" || value == "auto",
         ("modalities", _) => *value == json!(["text"]),
         ("best_of", _) => value.as_f64() == fields.get("n").map_or(Some(1.0), Value::as_f64),
         _ => false,

@@ -9,18 +9,28 @@ use super::Vocabulary;
 pub(crate) struct Detokenizer {
     vocabulary: Arc<Vocabulary>,
     skip_special_tokens: bool,
+    /// Special tokens that are not skipped.
+    kept: Vec<Token>,
     /// The start of a character: at most three bytes.
     partial: Vec<u8>,
 }
 
 impl Detokenizer {
-    pub(crate) fn new(vocabulary: Arc<Vocabulary>, skip_special_tokens: bool) -> Self {
-        Self { vocabulary, skip_special_tokens, partial: Vec::new() }
+    pub(crate) fn new(vocabulary: Arc<Vocabulary>, skip_special_tokens: bool, kept: &[Token]) -> Self {
+        Self { vocabulary, skip_special_tokens, kept: kept.to_vec(), partial: Vec::new() }
+    }
+
+    /// The text of `tokens`, special ones included.
+    pub(crate) fn all(vocabulary: Arc<Vocabulary>, tokens: &[Token]) -> String {
+        let (mut detokenizer, mut text) = (Self::new(vocabulary, false, &[]), String::new());
+        tokens.iter().for_each(|&token| detokenizer.push(token, &mut text));
+        detokenizer.flush(&mut text);
+        text
     }
 
     /// Appends the characters that `token` completes. Bytes that can never be one become U+FFFD.
     pub(crate) fn push(&mut self, token: Token, text: &mut String) {
-        if self.skip_special_tokens && self.vocabulary.is_special(token) {
+        if self.skip_special_tokens && self.vocabulary.is_special(token) && !self.kept.contains(&token) {
             return;
         }
         self.partial.extend(self.vocabulary.bytes(token).unwrap_or_default());

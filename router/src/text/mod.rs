@@ -6,6 +6,7 @@ mod stop;
 mod template;
 #[cfg(test)]
 mod tests;
+mod tiktoken;
 mod vocabulary;
 
 use std::fmt::Display;
@@ -13,16 +14,20 @@ use std::io::ErrorKind;
 use std::path::Path;
 use std::sync::Arc;
 
-use baton_checkpoint::{Checkpoint, SamplingDefaults};
+use baton_checkpoint::{Checkpoint, SamplingDefaults, VocabularyFile};
+use baton_grammar::Grammars;
 use baton_pages::Token;
 use serde_json::{Map, Value};
 use tokenizers::Tokenizer;
 
 pub(crate) use self::detokenize::Detokenizer;
+pub(crate) use self::python::spaced_json;
 pub(crate) use self::stop::StopFilter;
 pub(crate) use self::template::Template;
+use self::template::Templates;
 pub(crate) use self::vocabulary::Vocabulary;
-use crate::StartError;
+use crate::markup::Markup;
+use crate::{Config, StartError};
 
 /// All that the router knows of the checkpoint.
 pub(crate) struct Model {
@@ -32,15 +37,17 @@ pub(crate) struct Model {
     pub(crate) eos_tokens: Vec<Token>,
     pub(crate) defaults: SamplingDefaults,
     pub(crate) vocabulary: Arc<Vocabulary>,
+    pub(crate) markup: Markup,
+    pub(crate) grammars: Grammars,
     tokenizer: Option<Tokenizer>,
-    template: Option<Template>,
+    templates: Templates,
 }
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum TextError {
-    #[error("the checkpoint has no tokenizer.json, so it takes only token ids, at /v1/completions")]
+    #[error("the checkpoint has no tokenizer.json or tiktoken.model, so it takes only token ids, at /v1/completions")]
     NoTokenizer,
-    #[error("the checkpoint has no chat template; use /v1/completions, or add a chat_template.jinja to it")]
+    #[error("the checkpoint has no chat template; use /v1/completions, or start Baton with --chat-template")]
     NoTemplate,
     #[error("the tokenizer failed: {0}")]
     Tokenizer(String),
@@ -49,24 +56,35 @@ pub(crate) enum TextError {
 }
 
 impl Model {
-    pub(crate) fn load(checkpoint: &Checkpoint) -> Result<Self, StartError> {
+    pub(crate) fn load(checkpoint: &Checkpoint, config: &Config) -> Result<Self, StartError> {
         let folder = checkpoint.folder();
         let vocab_size = checkpoint.geometry().vocab;
-        let tokenizer = load_tokenizer(&folder.join("tokenizer.json"))?;
         let mut settings = read_object(&folder.join("special_tokens_map.json"))?;
         settings.extend(read_object(&folder.join("tokenizer_config.json"))?.into_iter().filter(|(_, v)| !v.is_null()));
+        let tokenizer = checkpoint.vocabulary_file().map(|file| load_tokenizer(&file, &settings)).transpose()?;
+        let vocabulary = tokenizer.as_ref().map(|tokenizer| Vocabulary::new(tokenizer, vocab_size)).unwrap_or_default();
+        let templates = Templates::load(config.chat_template.as_deref(), folder, &settings, checkpoint.model_type())?;
+        let with_tools = templates.tool_use.as_ref().or(templates.default.as_ref());
 
         let mut eos_tokens = checkpoint.eos_tokens().to_vec();
-        let named = named_eos(&settings, tokenizer.as_ref());
-        eos_tokens.extend(named.filter(|&token| (token as usize) < vocab_size && !eos_tokens.contains(&token)));
+        eos_tokens.extend(named_eos(&settings, tokenizer.as_ref()).filter(|&token| (token as usize) < vocab_size));
+        // Kimi's checkpoints differ in which of their two end tokens they name.
+        if vocabulary.added().any(|(text, _)| text == "<|im_middle|>") {
+            eos_tokens
+                .extend(vocabulary.added().filter(|(text, _)| ["[EOS]", "<|im_end|>"].contains(text)).map(|(_, t)| t));
+        }
+        eos_tokens.sort_unstable();
+        eos_tokens.dedup();
 
         Ok(Self {
             vocab_size,
             max_model_len: checkpoint.max_model_len(),
             eos_tokens,
             defaults: checkpoint.sampling_defaults(),
-            vocabulary: Arc::new(tokenizer.as_ref().map(|t| Vocabulary::new(t, vocab_size)).unwrap_or_default()),
-            template: Template::load(folder, &settings, checkpoint.model_type())?,
+            markup: Markup::new(with_tools, &vocabulary, config.tool_call_parser, config.reasoning_parser),
+            grammars: Grammars::new(checkpoint),
+            vocabulary: Arc::new(vocabulary),
+            templates,
             tokenizer,
         })
     }
@@ -85,9 +103,10 @@ impl Model {
         self.tokenizer.as_ref()?.id_to_token(token)
     }
 
-    pub(crate) fn template(&self) -> Result<&Template, TextError> {
+    pub(crate) fn template(&self, with_tools: bool) -> Result<&Template, TextError> {
         self.tokenizer()?;
-        self.template.as_ref().ok_or(TextError::NoTemplate)
+        let special = self.templates.tool_use.as_ref().filter(|_| with_tools);
+        special.or(self.templates.default.as_ref()).ok_or(TextError::NoTemplate)
     }
 
     fn tokenizer(&self) -> Result<&Tokenizer, TextError> {
@@ -95,12 +114,18 @@ impl Model {
     }
 }
 
-fn load_tokenizer(path: &Path) -> Result<Option<Tokenizer>, StartError> {
-    let Some(json) = read(path)? else { return Ok(None) };
-    let mut tokenizer = Tokenizer::from_bytes(json).map_err(|error| unusable(path, error))?;
+fn load_tokenizer(file: &VocabularyFile, settings: &Map<String, Value>) -> Result<Tokenizer, StartError> {
+    let path = file.path();
+    let tokenizer = match file.read() {
+        Ok(baton_checkpoint::Vocabulary::Tokenizers(json)) => Tokenizer::from_bytes(json),
+        Ok(baton_checkpoint::Vocabulary::Tiktoken(tokens)) => tiktoken::tokenizer(&tokens, settings),
+        Err(baton_checkpoint::Error::Invalid { problem, .. }) => Err(problem.into()),
+        Err(error) => Err(error.into()),
+    };
+    let mut tokenizer = tokenizer.map_err(|error| unusable(path, error))?;
     // These are left over from training, and would silently change prompts.
     tokenizer.with_padding(None).with_truncation(None).map_err(|error| unusable(path, error))?;
-    Ok(Some(tokenizer))
+    Ok(tokenizer)
 }
 
 fn named_eos(settings: &Map<String, Value>, tokenizer: Option<&Tokenizer>) -> Option<Token> {

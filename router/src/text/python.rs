@@ -39,6 +39,11 @@ fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
     Ok(if ensure_ascii { text.encode_utf16().map(ascii_escape).collect() } else { text })
 }
 
+/// JSON as models have seen it: as `json.dumps` writes it, but in any alphabet.
+pub(crate) fn spaced_json(json: &Json) -> String {
+    Layout { indent: None, comma: ", ".into(), colon: ": ".into() }.dump(json, 0)
+}
+
 fn ascii_escape(unit: u16) -> String {
     if unit < 0x7f { char::from(unit as u8).into() } else { format!("\\u{unit:04x}") }
 }

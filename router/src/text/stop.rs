@@ -14,9 +14,9 @@ impl StopFilter {
         Self { stops, include_stop, held: String::new() }
     }
 
-    /// Returns the text that is now safe to show, and whether a stop string ended it. Unless `armed`, one that ends
+    /// Returns the text that is now safe to show, and any stop string that ended it. Unless `armed`, one that ends
     /// in this piece is passed over.
-    pub(crate) fn push(&mut self, piece: &str, armed: bool) -> (String, bool) {
+    pub(crate) fn push(&mut self, piece: &str, armed: bool) -> (String, Option<String>) {
         let seen = self.held.len();
         self.held.push_str(piece);
         let mut text = std::mem::take(&mut self.held);
@@ -27,14 +27,15 @@ impl StopFilter {
         };
         // The first to end wins, as it would if the text came a character at a time.
         if armed && let Some((end, start)) = self.stops.iter().filter_map(find).min() {
+            let stop = text[start..end].to_owned();
             text.truncate(if self.include_stop { end } else { start });
-            return (text, true);
+            return (text, Some(stop));
         }
         let begins_stop = |&start: &usize| self.stops.iter().any(|stop| stop.starts_with(&text[start..]));
         if let Some(start) = text.char_indices().map(|(start, _)| start).find(begins_stop) {
             self.held = text.split_off(start);
         }
-        (text, false)
+        (text, None)
     }
 
     pub(crate) fn flush(&mut self) -> String {

@@ -1,10 +1,12 @@
 //! Renders a conversation with the checkpoint's chat template, as transformers does.
 
+use std::collections::HashSet;
 use std::path::Path;
 
+use minijinja::machinery::{Instruction, get_compiled_template};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
-use minijinja::{Environment, Error};
+use minijinja::{Environment, Error, ErrorKind};
 use serde_json::{Map, Value};
 
 use super::{TextError, python, read, token_name, unusable};
@@ -19,28 +21,51 @@ pub(crate) struct Template {
     environment: Environment<'static>,
     /// `bos_token` and its like, and the variables that transformers always defines.
     variables: Map<String, Value>,
-    knows_developer: bool,
+    source: String,
+    /// The variables that it takes from outside.
+    reads: HashSet<String>,
 }
 
-impl Template {
+/// Some checkpoints have a second template, for chats with tools.
+#[derive(Default)]
+pub(super) struct Templates {
+    pub(super) default: Option<Template>,
+    pub(super) tool_use: Option<Template>,
+}
+
+impl Templates {
+    /// `given` is the user's own: a file, or a template itself.
     pub(super) fn load(
+        given: Option<&str>,
         folder: &Path,
         settings: &Map<String, Value>,
         model_type: &str,
-    ) -> Result<Option<Self>, StartError> {
-        let file = folder.join("chat_template.jinja");
-        let (source, path) = if let Some(source) = read(&file)? {
-            (source, file)
-        } else if let Some(source) = settings.get("chat_template").and_then(default_source) {
-            (source.to_owned(), folder.join("tokenizer_config.json"))
-        } else if model_type == "deepseek_v32" {
-            (include_str!("deepseek_v32.jinja").to_owned(), file)
-        } else {
-            return Ok(None);
+    ) -> Result<Self, StartError> {
+        let compile =
+            |source: &str, path: &Path| Template::new(source, settings).map_err(|error| unusable(path, error));
+        let only = |source: &str, path: &Path| Ok(Self { default: Some(compile(source, path)?), tool_use: None });
+        let listed = |name| {
+            let source = settings.get("chat_template").and_then(|setting| named_source(setting, name));
+            source.map(|source| compile(source, &folder.join("tokenizer_config.json"))).transpose()
         };
-        Self::new(&source, settings).map(Some).map_err(|error| unusable(&path, error))
+        let file = folder.join("chat_template.jinja");
+        if let Some(source) = given.filter(|given| given.contains("{{") || given.contains("{%")) {
+            only(source, Path::new("--chat-template"))
+        } else if let Some(path) = given.map(Path::new) {
+            only(&read(path)?.ok_or_else(|| unusable(path, "--chat-template names a file that does not exist"))?, path)
+        } else if let Some(source) = read(&file)? {
+            only(&source, &file)
+        } else if let Some(default) = listed("default")? {
+            Ok(Self { default: Some(default), tool_use: listed("tool_use")? })
+        } else if model_type == "deepseek_v32" {
+            only(include_str!("deepseek_v32.jinja"), &file)
+        } else {
+            Ok(Self::default())
+        }
     }
+}
 
+impl Template {
     fn new(source: &str, settings: &Map<String, Value>) -> Result<Self, Error> {
         let mut environment = Environment::new();
         environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
@@ -53,13 +78,21 @@ impl Template {
         let tokens = settings.iter().filter(|(name, _)| name.ends_with("_token"));
         let tokens = tokens.filter_map(|(name, token)| Some((name.clone(), token_name(token)?.into())));
         let variables = tokens.chain(["tools", "documents"].map(|name| (name.into(), Value::Null))).collect();
-        let knows_developer = source.contains("'developer'") || source.contains("\"developer\"");
-        Ok(Self { environment, variables, knows_developer })
+        check_filters(&environment)?;
+        let reads = environment.get_template(NAME)?.undeclared_variables(false);
+        Ok(Self { environment, variables, source: source.to_owned(), reads })
     }
 
-    /// Whether `developer` is a role of its own here, and not OpenAI's newer name for `system`.
-    pub(crate) fn knows_developer(&self) -> bool {
-        self.knows_developer
+    pub(crate) fn reads(&self, variable: &str) -> bool {
+        self.reads.contains(variable)
+    }
+
+    pub(crate) fn mentions(&self, text: &str) -> bool {
+        self.source.contains(text)
+    }
+
+    pub(crate) fn knows_role(&self, role: &str) -> bool {
+        self.mentions(&format!("'{role}'")) || self.mentions(&format!("\"{role}\""))
     }
 
     /// `variables` has `messages`, `add_generation_prompt` and whatever else the client passed.
@@ -71,11 +104,31 @@ impl Template {
     }
 }
 
+/// A filter or test is looked up only when it runs, which may be days later, in a branch that few chats reach.
+fn check_filters(environment: &Environment) -> Result<(), Error> {
+    let template = environment.get_template(NAME)?;
+    let instructions = &get_compiled_template(&template).instructions;
+    for instruction in (0..).map_while(|index| instructions.get(index)) {
+        let probe = match instruction {
+            Instruction::ApplyFilter(name, ..) => format!("{{{{ none | {name} }}}}"),
+            Instruction::PerformTest(name, ..) => format!("{{{{ none is {name} }}}}"),
+            _ => continue,
+        };
+        if let Err(error) = environment.render_str(&probe, ())
+            && let kind @ (ErrorKind::UnknownFilter | ErrorKind::UnknownTest) = error.kind()
+        {
+            let detail = error.detail().unwrap_or_default();
+            return Err(Error::new(kind, format!("{detail}; give a --chat-template that does without it")));
+        }
+    }
+    Ok(())
+}
+
 /// The setting is one template, or a list of named ones.
-fn default_source(setting: &Value) -> Option<&str> {
+fn named_source<'a>(setting: &'a Value, name: &str) -> Option<&'a str> {
     match setting {
-        Value::Array(named) => named.iter().find(|entry| entry["name"] == "default")?["template"].as_str(),
-        single => single.as_str(),
+        Value::Array(named) => named.iter().find(|entry| entry["name"] == name)?["template"].as_str(),
+        single => single.as_str().filter(|_| name == "default"),
     }
 }
 

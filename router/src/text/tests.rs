@@ -13,7 +13,7 @@ fn references() -> PathBuf {
 
 fn open(folder: &Path) -> Result<Model, StartError> {
     let spec = Spec { model: folder.to_str().unwrap().into(), revision: None, max_model_len: None };
-    Model::load(&Checkpoint::open(&spec).unwrap())
+    Model::load(&Checkpoint::open(&spec).unwrap(), &Config::default())
 }
 
 /// A reference checkpoint's config and tokenizer, with `files` added or in their place.
@@ -29,7 +29,7 @@ fn variant(name: &str, files: &[(&str, String)]) -> Result<Model, StartError> {
 }
 
 fn render(model: &Model, variables: Value) -> Result<String, TextError> {
-    model.template()?.render(serde_json::from_value(variables).unwrap())
+    model.template(false)?.render(serde_json::from_value(variables).unwrap())
 }
 
 fn render_source(source: &str, variables: Value) -> Result<String, TextError> {
@@ -37,7 +37,7 @@ fn render_source(source: &str, variables: Value) -> Result<String, TextError> {
 }
 
 fn stream(model: &Model, tokens: &[Token], skip_special_tokens: bool) -> Vec<String> {
-    let mut detokenizer = Detokenizer::new(model.vocabulary.clone(), skip_special_tokens);
+    let mut detokenizer = Detokenizer::new(model.vocabulary.clone(), skip_special_tokens, &[]);
     let mut pieces = vec![String::new(); tokens.len() + 1];
     tokens.iter().zip(&mut pieces).for_each(|(&token, piece)| detokenizer.push(token, piece));
     detokenizer.flush(&mut pieces[tokens.len()]);
@@ -64,6 +64,7 @@ fn the_jinja_file_wins_over_the_default_of_a_named_list() {
     let settings = ("tokenizer_config.json", json!({"chat_template": list}).to_string());
     let files = [settings, ("chat_template.jinja", "file".into())];
     assert_eq!(render(&variant("llama", &files[..1]).unwrap(), json!({})).unwrap(), "listed");
+    assert_eq!(variant("llama", &files[..1]).unwrap().template(true).unwrap().render(Map::new()).unwrap(), "tools");
     assert_eq!(render(&variant("llama", &files).unwrap(), json!({})).unwrap(), "file");
 }
 
@@ -110,6 +111,54 @@ fn a_broken_file_stops_the_start_and_is_named() {
 }
 
 #[test]
+fn an_unknown_filter_or_test_stops_the_start_even_where_it_would_not_run() {
+    for unknown in ["x | mystery(1)", "x is mystery"] {
+        let source = format!("{{% macro rare(x) %}}{{{{ {unknown} }}}}{{% endmacro %}}");
+        let error = variant("llama", &[("chat_template.jinja", source)]).err().unwrap().to_string();
+        assert!(error.contains("mystery") && error.contains("chat_template.jinja"), "{error}");
+    }
+}
+
+#[test]
+fn a_given_template_wins_and_must_exist() {
+    let checkpoint =
+        Spec { model: references().join("llama").display().to_string(), revision: None, max_model_len: None };
+    let checkpoint = Checkpoint::open(&checkpoint).unwrap();
+    let load =
+        |given: &str| Model::load(&checkpoint, &Config { chat_template: Some(given.into()), ..Config::default() });
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, "\u{feff}{{ bos_token }}\r\nfile").unwrap();
+    assert_eq!(render(&load(file.path().to_str().unwrap()).unwrap(), json!({})).unwrap(), "<|bos|>\nfile");
+    assert!(load("absent.jinja").err().unwrap().to_string().contains("absent.jinja"));
+}
+
+#[test]
+fn a_tiktoken_vocabulary_merges_by_rank_within_kimis_words() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::copy(references().join("moonlight/config.json"), folder.path().join("config.json")).unwrap();
+    // a, b, c, A, 1, the three bytes of 你, bc, ab, aA, 11, 1111, the start of 你, 你, and a你.
+    let tokens = "YQ== Yg== Yw== QQ== MQ== 5A== vQ== oA== YmM= YWI= YUE= MTE= MTExMQ== 5L0= 5L2g YeS9oA==";
+    let lines: Vec<_> = tokens.split(' ').enumerate().map(|(rank, token)| format!("{token} {rank}\n")).collect();
+    std::fs::write(folder.path().join("tiktoken.model"), lines.concat()).unwrap();
+    let named =
+        json!({"17": {"content": "[EOS]"}, "18": {"content": "<|im_end|>"}, "20": {"content": "<|im_middle|>"}});
+    std::fs::write(folder.path().join("tokenizer_config.json"), json!({"added_tokens_decoder": named}).to_string())
+        .unwrap();
+
+    let model = open(folder.path()).unwrap();
+    let (text, ids) = ("abcaA1111a你<|im_end|><|reserved_token_19|>", [0, 8, 0, 3, 11, 4, 4, 0, 14, 18, 19]);
+    assert_eq!(model.encode(text, true).unwrap(), ids);
+    assert_eq!(
+        (model.decode(&ids).unwrap(), stream(&model, &ids, true).concat()),
+        (text.into(), "abcaA1111a你".into())
+    );
+    assert_eq!(model.eos_tokens, [1, 17, 18]);
+
+    std::fs::write(folder.path().join("tiktoken.model"), "YQ== 0\nYg== 2").unwrap();
+    assert!(open(folder.path()).err().unwrap().to_string().contains("tiktoken.model: entry 2"));
+}
+
+#[test]
 fn deepseek_v32_needs_no_template() {
     let model = variant("deepseek_v32", &[]).unwrap();
     let messages = json!([
@@ -124,8 +173,7 @@ fn deepseek_v32_needs_no_template() {
         let text = render(&model, json!({"messages": messages, "add_generation_prompt": true, "thinking": thinking}));
         assert_eq!(text.unwrap(), format!("{history}{opening}"));
     }
-    assert!(render(&model, json!({"messages": [{"role": "tool", "content": "T"}]})).is_err());
-    assert!(matches!(variant("llama", &[]).unwrap().template(), Err(TextError::NoTemplate)));
+    assert!(matches!(variant("llama", &[]).unwrap().template(false), Err(TextError::NoTemplate)));
 }
 
 #[test]
@@ -194,7 +242,7 @@ proptest! {
         let stopped = stream(&LLAMA, &LLAMA.encode(&text, false).unwrap(), true).chunks(group).any(|pieces| {
             let (safe, stopped) = filter.push(&pieces.concat(), true);
             shown += &safe;
-            stopped
+            stopped.is_some()
         });
         shown += &filter.flush();
         prop_assert_eq!((shown.as_str(), stopped), (&text[..cut.unwrap_or(text.len())], cut.is_some()));

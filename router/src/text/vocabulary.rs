@@ -10,6 +10,7 @@ use tokenizers::{DecoderWrapper, Tokenizer};
 pub(crate) struct Vocabulary {
     pieces: Vec<Option<Box<[u8]>>>,
     special: HashSet<Token>,
+    added: Vec<(String, Token)>,
     longest: usize,
 }
 
@@ -33,7 +34,12 @@ impl Vocabulary {
         let added = tokenizer.get_added_tokens_decoder();
         Self {
             longest: pieces.iter().flatten().map(|piece| piece.len()).max().unwrap_or(0),
-            special: added.into_iter().filter_map(|(token, added)| added.special.then_some(token)).collect(),
+            special: added.iter().filter_map(|(&token, added)| added.special.then_some(token)).collect(),
+            added: added
+                .into_iter()
+                .filter(|&(token, _)| (token as usize) < size)
+                .map(|(t, added)| (added.content, t))
+                .collect(),
             pieces,
         }
     }
@@ -41,6 +47,11 @@ impl Vocabulary {
     /// `None` for an id that the model has and the tokenizer lacks.
     pub(crate) fn bytes(&self, token: Token) -> Option<&[u8]> {
         self.pieces.get(token as usize)?.as_deref()
+    }
+
+    /// The tokens that were added to the trained ones, special or not, with their text.
+    pub(crate) fn added(&self) -> impl Iterator<Item = (&str, Token)> {
+        self.added.iter().map(|(text, token)| (text.as_str(), *token))
     }
 
     pub(super) fn is_special(&self, token: Token) -> bool {
@@ -61,7 +72,7 @@ fn uses(decoder: &DecoderWrapper, is_step: fn(&DecoderWrapper) -> bool) -> bool 
 }
 
 /// Byte-level vocabularies write a printable byte as itself, and number the other 68 from U+0100 up.
-fn byte_of(letter: char) -> Option<u8> {
+pub(super) fn byte_of(letter: char) -> Option<u8> {
     match u32::from(letter) {
         code @ (0x21..=0x7e | 0xa1..=0xac | 0xae..=0xff) => Some(code as u8),
         code @ 0x100..=0x120 => Some((code - 0x100) as u8),

@@ -13,7 +13,7 @@ use baton_mesh::{
     Stream,
 };
 use baton_pages::{CacheDtype, Digest, Fingerprint, ModelId, Token};
-use baton_router::{Config, Router, WithoutPrefill};
+use baton_router::{Config, Router};
 use serde_json::Value;
 use tokio::runtime::Runtime;
 use tokio::sync::watch;
@@ -52,9 +52,13 @@ pub(crate) fn replies(generate: &Generate, answer: &[Token]) -> Vec<Progress> {
     let mut replies = vec![Progress::Started { cached_tokens: 0 }];
     let mut finish = Finish::Length;
     let done = generate.tokens.len() - generate.prompt_len;
+    let top = |count| [(ids("Y")[0], -0.25), (ids("Z")[0], f32::NEG_INFINITY)].into_iter().take(count).collect();
+    if let Some(count) = generate.params.prompt_logprobs.filter(|_| done == 0) {
+        let scored = |position| Output { position, token: generate.tokens[position], logprob: -3.0, top: top(count) };
+        replies.push(Progress::Prompt((1..generate.prompt_len).map(scored).collect()));
+    }
     for (index, &token) in answer.iter().enumerate().take(generate.params.max_tokens).skip(done) {
-        let top = [(ids("Y")[0], -0.25), (ids("Z")[0], f32::NEG_INFINITY)];
-        let top = top.into_iter().take(generate.params.top_logprobs).collect();
+        let top = top(generate.params.top_logprobs);
         replies.push(Progress::Token(Output { position: generate.prompt_len + index, token, logprob: -2.0, top }));
         if generate.params.stop_tokens.contains(&token) {
             finish = Finish::Stop;
@@ -153,13 +157,7 @@ impl Mesh {
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build().unwrap();
         let spec = Spec { model: folder.to_str().unwrap().into(), revision: None, max_model_len: None };
         let checkpoint = Checkpoint::open(&spec).unwrap();
-        let mut config = Config {
-            served_model_name: "org/tiny".into(),
-            api_key: None,
-            without_prefill: WithoutPrefill::Local,
-            expected_prefill: 0,
-            expected_decode: 0,
-        };
+        let mut config = Config { served_model_name: "org/tiny".into(), ..Config::default() };
         change(&mut config);
         let (members, directory) = watch::channel(Arc::default());
         let url = runtime.block_on(async {

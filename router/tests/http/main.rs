@@ -2,6 +2,9 @@
 
 mod answers;
 mod harness;
+mod openapi;
 mod operations;
+mod prompts;
 mod recovery;
+mod tools;
 mod validation;

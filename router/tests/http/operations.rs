@@ -114,3 +114,25 @@ fn the_key_guards_everything_but_the_probes() {
         assert_eq!(read(request.call().unwrap()).0, expected, "{header}");
     }
 }
+
+#[test]
+fn only_the_allowed_origins_may_call_from_a_page() {
+    let ask = |mesh: &Mesh, method: &str, origin: &str| {
+        let request = ureq::http::Request::builder().method(method).uri(format!("{}/v1/models", mesh.url));
+        let request = request.header("origin", origin).header("access-control-request-method", "GET");
+        let response =
+            mesh.agent.run(request.header("access-control-request-headers", "authorization").body(()).unwrap());
+        let (head, _) = response.unwrap().into_parts();
+        let header = |name| head.headers.get(name).map(|value| value.to_str().unwrap());
+        json!([head.status.as_u16(), header("access-control-allow-origin"), header("access-control-allow-headers")])
+    };
+    let (page, other) = ("http://localhost:3000", "http://localhost:4000");
+    let mesh =
+        Mesh::with(&llama(), |config| (config.allowed_origins, config.api_key) = (vec![page.into()], Some("k".into())));
+    assert_eq!(ask(&mesh, "OPTIONS", page), json!([204, page, "authorization"]));
+    assert_eq!(ask(&mesh, "GET", page), json!([401, page, null]));
+    assert_eq!(ask(&mesh, "OPTIONS", other), json!([401, null, null]));
+    assert_eq!(ask(&Mesh::new(), "GET", page), json!([200, null, null]));
+    let open = Mesh::with(&llama(), |config| config.allowed_origins = vec!["*".into()]);
+    assert_eq!(ask(&open, "GET", other), json!([200, other, null]));
+}

@@ -28,8 +28,7 @@ fn a_bad_or_unsupported_field_is_named_and_never_reaches_a_worker() {
         "n": [0, 129], "seed": [1e30, 0.5], "logprobs": [21, -1], "stream": [1], "stream_options": [true],
         "logit_bias": [{"288": 1}, {"a": 1}, {"1": 1e300}, [1]], "stop_token_ids": [[288], 1],
         "stop": [1, [1], vec!["a"; 65], "a".repeat(1025)], "cache_salt": [1, "a".repeat(1025)], "model": [1],
-        "tools": [[{"type": "function"}]], "tool_choice": ["required"], "response_format": [{"type": "json_object"}],
-        "echo": [true], "prompt_logprobs": [0], "suffix": ["a"], "best_of": [2],
+        "tools": [[{"type": "function"}]], "echo": [1], "prompt_logprobs": [-1, 21], "suffix": ["a"], "best_of": [2],
     });
     for (field, values) in cases.as_object().unwrap() {
         for value in values.as_array().unwrap() {

@@ -1,0 +1,89 @@
+//! Runs a request's sequences, and merges what they say into one stream.
+//!
+//! The choices of a prompt share one prefill: the first starts alone, and the others follow at its first token, when
+//! its pages are in the prefix cache.
+
+use std::sync::Arc;
+
+use axum::http::StatusCode;
+use baton_mesh::Output;
+use baton_pages::PAGE_TOKENS;
+use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
+
+use super::error::ApiError;
+use crate::Service;
+use crate::choice::{Choice, Delta, TextOptions};
+use crate::sequence::{self, Job};
+
+/// A choice's index and its next delta.
+pub(super) type Event = Result<(usize, Delta), ApiError>;
+/// Dropping it cancels the sequences.
+pub(super) type Events = BoxStream<'static, Event>;
+
+#[derive(Clone)]
+pub(super) struct Choices {
+    pub(super) service: Arc<Service>,
+    pub(super) text: Arc<TextOptions>,
+    pub(super) arrival_us: u64,
+}
+
+impl Choices {
+    /// `prompts` has the jobs of each prompt.
+    pub(super) fn run(&self, prompts: Vec<Vec<Job>>) -> Result<Events, ApiError> {
+        let (mut first, mut later, mut index) = (Vec::new(), Vec::new(), 0..);
+        for jobs in prompts {
+            let shares = jobs[0].prompt.len() > PAGE_TOKENS || jobs[0].params.prompt_logprobs.is_some();
+            let mut jobs = jobs.into_iter().zip(&mut index).map(|(job, index)| (index, job));
+            while let Some(job) = jobs.next() {
+                first.push(job);
+                later.push(if shares { jobs.by_ref().collect() } else { Vec::new() });
+            }
+        }
+        let groups = self.start(first, &[])?.into_iter().zip(later).map(|(leader, followers)| {
+            if followers.is_empty() {
+                leader
+            } else {
+                stream::once(self.clone().follow(leader, followers)).try_flatten().boxed()
+            }
+        });
+        Ok(stream::select_all(groups).boxed())
+    }
+
+    async fn follow(self, mut leader: Events, mut followers: Vec<(usize, Job)>) -> Result<Events, ApiError> {
+        let (index, delta) = leader.next().await.ok_or_else(lost)??;
+        followers.iter_mut().for_each(|(_, job)| job.params.prompt_logprobs = None);
+        let followers = self.start(followers, &delta.step.prompt)?;
+        let rest = stream::select_all([leader].into_iter().chain(followers));
+        Ok(stream::iter([Ok((index, delta))]).chain(rest).boxed())
+    }
+
+    /// `scored` is the prompt's logprobs, if another choice has them already.
+    fn start(&self, jobs: Vec<(usize, Job)>, scored: &[Output]) -> Result<Vec<Events>, ApiError> {
+        let seats =
+            self.service.dispatcher.admit(self.arrival_us, jobs.iter().map(|(_, job)| job.need(0)).collect())?;
+        let start = |((index, job), seat)| {
+            let choice = Choice::new(self.service.model.vocabulary.clone(), self.text.clone());
+            events(index, choice, sequence::spawn(job, seat, self.service.endpoint.clone()), scored.to_vec())
+        };
+        Ok(jobs.into_iter().zip(seats).map(start).collect())
+    }
+}
+
+fn events(index: usize, choice: Choice, steps: sequence::Steps, scored: Vec<Output>) -> Events {
+    let next = move |state: Option<(Choice, sequence::Steps, Vec<Output>)>| async move {
+        let (mut choice, mut steps, scored) = state?;
+        let mut delta = match steps.recv().await {
+            Some(Ok(step)) => choice.push(step),
+            Some(Err(failure)) => return Some((Err(failure.into()), None)),
+            None => return Some((Err(lost()), None)),
+        };
+        delta.step.prompt.extend(scored);
+        let rest = delta.step.finish.is_none().then_some((choice, steps, Vec::new()));
+        Some((Ok((index, delta)), rest))
+    };
+    stream::unfold(Some((choice, steps, scored)), next).fuse().boxed()
+}
+
+fn lost() -> ApiError {
+    ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "the sequence was lost")
+}

@@ -1,0 +1,74 @@
+//! Runs slow work where it cannot delay other clients' tokens.
+
+use std::sync::Arc;
+
+use axum::http::StatusCode;
+use tokio::sync::Semaphore;
+
+use super::error::ApiError;
+
+/// Jobs that one lane runs at once. A long prompt takes a core and much memory.
+const LANE_WIDTH: usize = 4;
+/// A body up to this size is read within milliseconds, unless it has a hard grammar.
+const SHORT_BODY_BYTES: usize = 32 << 10;
+
+/// Each kind of work queues apart, so that long prompts hold up neither short ones nor answers.
+#[derive(Default)]
+pub(crate) struct Lanes {
+    short: Lane,
+    long: Lane,
+    pub(super) answers: Lane,
+}
+
+impl Lanes {
+    pub(super) fn for_body(&self, bytes: usize) -> &Lane {
+        if bytes <= SHORT_BODY_BYTES { &self.short } else { &self.long }
+    }
+}
+
+pub(super) struct Lane(Arc<Semaphore>);
+
+impl Default for Lane {
+    fn default() -> Self {
+        Self(Arc::new(Semaphore::new(LANE_WIDTH)))
+    }
+}
+
+impl Lane {
+    pub(super) async fn run<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T, ApiError> {
+        // The thread holds the permit, since it goes on even if the client hangs up.
+        let permit = self.0.clone().acquire_owned().await;
+        let task = tokio::task::spawn_blocking(move || {
+            let _permit = permit;
+            work()
+        });
+        task.await.map_err(|_| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "the router failed on this request"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Barrier;
+
+    use futures_util::future::join_all;
+
+    use super::*;
+
+    /// The runtime has one thread, and the long jobs end only once the others have.
+    #[tokio::test]
+    async fn long_prompts_hold_up_neither_the_runtime_nor_other_lanes() {
+        let (lanes, gate) = (Lanes::default(), Arc::new(Barrier::new(LANE_WIDTH + 1)));
+        let long = (0..LANE_WIDTH).map(|_| gate.clone()).map(|gate| lanes.for_body(1 << 20).run(move || gate.wait()));
+        let others = async {
+            assert_eq!(lanes.long.0.available_permits(), 0);
+            lanes.for_body(100).run(|| ()).await.unwrap();
+            lanes.answers.run(|| ()).await.unwrap();
+            gate.wait();
+        };
+        let (ended, ()) = tokio::join!(biased; join_all(long), others);
+        assert!(ended.iter().all(Result::is_ok));
+    }
+}

@@ -1,0 +1,102 @@
+//! Reads what form an answer must have, in OpenAI's, vLLM's or SGLang's spelling.
+
+use serde_json::{Value, json};
+
+use super::error::ApiError;
+use super::fields::{Fields, expected};
+use super::unsupported;
+use crate::markup::Answer;
+
+type Reader = fn(&str, &Value) -> Result<Option<Answer>, ApiError>;
+
+const SPELLINGS: [(&str, Reader); 7] = [
+    ("response_format", response_format),
+    ("structured_outputs", structured_outputs),
+    ("guided_json", schema),
+    ("guided_regex", regex),
+    ("guided_choice", choice),
+    ("json_schema", schema),
+    ("regex", regex),
+];
+
+/// The form, and the field that asks for it.
+pub(super) fn read(fields: &Fields) -> Result<Option<(String, Answer)>, ApiError> {
+    one_of(fields, &SPELLINGS)
+}
+
+fn one_of(fields: &Fields, spellings: &[(&str, Reader)]) -> Result<Option<(String, Answer)>, ApiError> {
+    let mut found = None;
+    for (name, read) in spellings {
+        let Some(value) = fields.get(name).filter(|&value| value != "") else { continue };
+        let path = fields.path(name);
+        if let Some(answer) = read(&path, value)?
+            && let Some((other, _)) = found.replace((path.clone(), answer))
+        {
+            return Err(ApiError::field(&path, format_args!("cannot be used together with `{other}`")));
+        }
+    }
+    Ok(found)
+}
+
+fn response_format(path: &str, value: &Value) -> Result<Option<Answer>, ApiError> {
+    let format = Fields::at(path, value)?;
+    match format.text("type")?.unwrap_or("text") {
+        "text" => Ok(None),
+        "json_object" => json_object(path, &true.into()),
+        "json_schema" => {
+            // OpenAI's newer API leaves out the inner object, and clients mix the two up.
+            let holder = format.object("json_schema")?.unwrap_or(format);
+            schema(&holder.path("schema"), holder.get("schema").ok_or_else(|| holder.missing("schema"))?)
+        }
+        other => {
+            let problem = format!("has the type {other:.32}, but only text, json_object and json_schema are supported");
+            Err(ApiError::field(path, problem).code("unsupported_parameter"))
+        }
+    }
+}
+
+fn structured_outputs(path: &str, value: &Value) -> Result<Option<Answer>, ApiError> {
+    let options = Fields::at(path, value)?;
+    unsupported::refuse_these(&options, &["grammar", "structural_tag", "disable_additional_properties"])?;
+    let spellings: [(_, Reader); _] =
+        [("json", schema), ("json_object", json_object), ("regex", regex), ("choice", choice)];
+    let mut answer = one_of(&options, &spellings)?.map(|(_, answer)| answer);
+    if let Some(Answer::Json(schema)) = &mut answer {
+        if let Some(pattern) = options.text("whitespace_pattern")? {
+            schema["x-guidance"] = json!({"whitespace_pattern": pattern});
+        } else if options.flag("disable_any_whitespace")? == Some(true) {
+            schema["x-guidance"] = json!({"whitespace_flexible": false});
+        }
+    }
+    Ok(answer)
+}
+
+fn json_object(path: &str, value: &Value) -> Result<Option<Answer>, ApiError> {
+    let wanted = value.as_bool().ok_or_else(|| expected(path, "true or false", value))?;
+    Ok(wanted.then(|| Answer::Json(json!({"type": "object"}))))
+}
+
+fn schema(path: &str, value: &Value) -> Result<Option<Answer>, ApiError> {
+    let schema = match value {
+        Value::String(json) => {
+            serde_json::from_str(json).map_err(|error| ApiError::field(path, format_args!("is not JSON: {error}")))?
+        }
+        schema => schema.clone(),
+    };
+    if !schema.is_object() {
+        return Err(expected(path, "a JSON schema, as an object or in a string", &schema));
+    }
+    Ok(Some(Answer::Json(schema)))
+}
+
+fn regex(path: &str, value: &Value) -> Result<Option<Answer>, ApiError> {
+    Ok(Some(Answer::Regex(value.as_str().ok_or_else(|| expected(path, "a string", value))?.to_owned())))
+}
+
+fn choice(path: &str, value: &Value) -> Result<Option<Answer>, ApiError> {
+    let escape = |c: char| if c.is_alphanumeric() { c.to_string() } else { format!(r"\x{{{:x}}}", u32::from(c)) };
+    let pattern = |choice: &Value| Some(choice.as_str()?.chars().map(escape).collect::<String>());
+    let patterns = value.as_array().and_then(|choices| choices.iter().map(pattern).collect::<Option<Vec<_>>>());
+    let patterns = patterns.ok_or_else(|| expected(path, "a list of strings", value))?;
+    Ok((!patterns.is_empty()).then(|| Answer::Regex(format!("(?:{})", patterns.join("|")))))
+}

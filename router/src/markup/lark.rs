@@ -1,0 +1,177 @@
+//! Writes the grammar of a whole answer: room for reasoning, and then the content or the calls that were asked for.
+
+use baton_grammar::regex_in_lark;
+use baton_mesh::Grammar;
+use baton_pages::Token;
+use serde_json::{Value, json};
+
+use super::syntax::{Arguments, Tags};
+use super::{Expected, Markup, Reasoning, THINK, Tool};
+
+/// Enough to indent deeply. With no limit, a model that wants to say something else writes spaces for ever.
+const JSON_SPACES: &str = r"[ \n\t]{1,40}";
+
+/// What the content must be.
+pub(crate) enum Answer {
+    /// An object.
+    Json(Value),
+    Regex(String),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Calls {
+    Allowed,
+    Required,
+}
+
+impl Answer {
+    /// The grammar of an output that is nothing else.
+    pub(crate) fn alone(self) -> Grammar {
+        match self {
+            Self::Json(schema) => Grammar::JsonSchema(with_spacing(schema).to_string()),
+            Self::Regex(pattern) => Grammar::Regex(pattern),
+        }
+    }
+}
+
+/// With no `answer` the content is free, unless calls are required.
+pub(crate) fn grammar(markup: &Markup, expected: &Expected, answer: Option<Answer>, calls: Calls) -> Grammar {
+    let mut lark = Lark { tokens: &markup.tokens, rules: vec!["ANY: /(?s:.*)/".into(), r"GAP: /\n{1,2}/".into()] };
+    let thought = match expected.reasoning {
+        Reasoning::Never => String::new(),
+        Reasoning::Possible => format!("({} {})?", lark.literal(THINK.0), lark.until(THINK.1)),
+        Reasoning::Open => lark.until(THINK.1),
+    };
+    let gap = if expected.reasoning == Reasoning::Never { "" } else { "GAP?" };
+    let answer = answer.filter(|_| calls == Calls::Allowed);
+
+    let mut endings = Vec::new();
+    if !expected.tools.is_empty() {
+        let (open, close) = expected.syntax.frame();
+        let rest = format!("{} {}", lark.calls(expected), lark.literal(&close));
+        if answer.is_none() && calls == Calls::Allowed {
+            let first = [expected.syntax.section.0, &open].into_iter().find(|tag| !tag.is_empty()).unwrap_or_default();
+            endings.push(lark.define("FREE", &without(first)));
+            endings.push(format!("{} {} {rest}", lark.until(first), lark.literal(&open[first.len()..])));
+        } else {
+            endings.push(format!("GAP? {} {rest}", lark.literal(&open)));
+        }
+    }
+    match answer {
+        Some(Answer::Json(schema)) => endings.push(format!("{gap} {}", lark.json(schema))),
+        Some(Answer::Regex(pattern)) => endings.push(regex_in_lark(&pattern)),
+        None => {}
+    }
+    Grammar::Lark(format!("start: {thought} ({})\n{}", endings.join(" | "), lark.rules.join("\n")))
+}
+
+fn with_spacing(mut schema: Value) -> Value {
+    if schema.get("x-guidance").is_none() {
+        schema["x-guidance"] = json!({"whitespace_pattern": JSON_SPACES});
+    }
+    schema
+}
+
+fn quoted(text: &str) -> String {
+    Value::from(text).to_string()
+}
+
+/// Any text that does not have `tag` in it.
+fn without(tag: &str) -> String {
+    format!("ANY & ~(ANY {} ANY)", quoted(tag))
+}
+
+/// Each method returns an expression, and adds the rules that it needs.
+///
+/// The lexer is greedy and never goes back, so neighbouring fixed texts are joined into one literal.
+struct Lark<'a> {
+    tokens: &'a [(String, Token)],
+    rules: Vec<String>,
+}
+
+impl Lark<'_> {
+    fn define(&mut self, kind: &str, body: &str) -> String {
+        let (kind, attributes) = kind.split_at(kind.find('[').unwrap_or(kind.len()));
+        let name = format!("{kind}_{}", self.rules.len());
+        self.rules.push(format!("{name}{attributes}: {body}"));
+        name
+    }
+
+    fn json(&mut self, schema: Value) -> String {
+        self.define("json", &format!("%json {}", with_spacing(schema)))
+    }
+
+    /// Splits `text` around its first added token.
+    fn split<'t>(&self, text: &'t str) -> Option<(&'t str, Token, &'t str)> {
+        let around =
+            |(tag, token): &(String, Token)| text.split_once(tag).map(|(before, after)| (before, *token, after));
+        self.tokens.iter().filter_map(around).min_by_key(|(before, ..)| before.len())
+    }
+
+    /// Tags are their own tokens where the vocabulary has them, as they were in training.
+    fn literal(&self, mut text: &str) -> String {
+        let mut items = Vec::new();
+        while let Some((before, token, after)) = self.split(text) {
+            items.extend([quoted(before), format!("<[{token}]>")]);
+            text = after;
+        }
+        items.push(quoted(text));
+        items.join(" ")
+    }
+
+    /// Any text, up to and including the first `tag`.
+    fn until(&mut self, tag: &str) -> String {
+        let Some((before, token, after)) = self.split(tag) else {
+            return self.define("until[lazy]", &format!("ANY {}", quoted(tag)));
+        };
+        let text = self.define("UNTIL", &format!("({}) {}", without(tag), quoted(before)));
+        format!("{text} <[{token}]> {}", self.literal(after))
+    }
+
+    /// From the first call's name to the end of the last call.
+    fn calls(&mut self, expected: &Expected) -> String {
+        let syntax = expected.syntax;
+        let value = match &syntax.arguments {
+            Arguments::Tagged(tags) => self.until(tags.end),
+            _ => String::new(),
+        };
+        let one = |tool: &Tool| {
+            let name = [syntax.name.0, &tool.name].concat();
+            let head = match syntax.numbered {
+                true => format!("{} /[0-9]{{1,4}}/ {}", self.literal(&(name + ":")), self.literal(syntax.name.1)),
+                false => self.literal(&(name + syntax.name.1)),
+            };
+            match &syntax.arguments {
+                Arguments::Tagged(tags) => format!("{head} {}", self.tagged(tags, tool, &value)),
+                _ => format!("{head} {}", self.json(tool.schema())),
+            }
+        };
+        let each: Vec<_> = expected.tools.iter().map(one).collect();
+        let end = self.literal(&[syntax.tail, syntax.call.1].concat());
+        let call = self.define("call", &format!("({}) {end}", each.join(" | ")));
+        match expected.parallel_calls {
+            true => format!("{call} ({} {call})*", self.literal(&[syntax.gap, syntax.call.0].concat())),
+            false => call,
+        }
+    }
+
+    /// The parameters in the order of their schema. `any_text` is a bare string and its closing tag.
+    fn tagged(&mut self, tags: &Tags, tool: &Tool, any_text: &str) -> String {
+        let argument = |(name, schema, required): (&String, &Value, bool)| {
+            let key = [tags.key.0, name, tags.key.1].concat();
+            let argument = match (tool.is_text(name), schema["enum"].as_array()) {
+                (true, Some(values)) => {
+                    let whole = |value| self.literal(&[&key, tags.text, value, tags.end].concat());
+                    values.iter().filter_map(Value::as_str).map(whole).collect::<Vec<_>>().join(" | ")
+                }
+                (true, None) => format!("{} {any_text}", self.literal(&(key + tags.text))),
+                (false, _) => {
+                    let value = self.json(tool.standalone(schema));
+                    format!("{} {value} {}", self.literal(&(key + tags.json)), self.literal(tags.end))
+                }
+            };
+            format!("({argument}){}", if required { "" } else { "?" })
+        };
+        tool.parameters().map(argument).collect::<Vec<_>>().join(" ")
+    }
+}

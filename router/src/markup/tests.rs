@@ -1,0 +1,342 @@
+use std::path::Path;
+use std::sync::{Arc, LazyLock};
+
+use baton_checkpoint::{Checkpoint, Spec};
+use baton_mesh::{Finish, Output};
+use proptest::prelude::*;
+use proptest::sample::{Index, select};
+use serde_json::{Value, json};
+
+use super::*;
+use crate::Config;
+use crate::choice::{Choice, TextOptions};
+use crate::sequence::Step;
+use crate::text::Model;
+
+const EOS: Token = 1;
+
+/// A family's name, its tags that are tokens, and how it writes the calls of [`calls`].
+const FAMILIES: [(&str, &[&str], &str); 6] = [
+    (
+        "hermes",
+        &["<tool_call>", "</tool_call>"],
+        "<tool_call>\n{\"name\": \"get\", \"arguments\": {\"city\": \"北京 \\\"}</\\\\\", \"days\": [1, 2]}}\n</tool_call>\n\
+         <tool_call>\n{\"name\": \"get_time\", \"arguments\": {}}\n</tool_call>",
+    ),
+    (
+        "deepseek_v31",
+        &[
+            "<｜tool▁calls▁begin｜>",
+            "<｜tool▁calls▁end｜>",
+            "<｜tool▁call▁begin｜>",
+            "<｜tool▁call▁end｜>",
+            "<｜tool▁sep｜>",
+        ],
+        "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>get<｜tool▁sep｜>{\"city\": \"北京 \\\"}</\\\\\", \"days\": [1, 2]}\
+         <｜tool▁call▁end｜><｜tool▁call▁begin｜>get_time<｜tool▁sep｜>{}<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+    ),
+    (
+        "deepseek_v3",
+        &[
+            "<｜tool▁calls▁begin｜>",
+            "<｜tool▁calls▁end｜>",
+            "<｜tool▁call▁begin｜>",
+            "<｜tool▁call▁end｜>",
+            "<｜tool▁sep｜>",
+        ],
+        "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>get\n```json\n\
+         {\"city\": \"北京 \\\"}</\\\\\", \"days\": [1, 2]}\n```<｜tool▁call▁end｜>\
+         <｜tool▁call▁begin｜>function<｜tool▁sep｜>get_time\n```json\n{}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+    ),
+    (
+        "deepseek_v32",
+        &["｜DSML｜"],
+        "\n\n<｜DSML｜function_calls>\n<｜DSML｜invoke name=\"get\">\n\
+         <｜DSML｜parameter name=\"city\" string=\"true\">北京 \"}</\\</｜DSML｜parameter>\n\
+         <｜DSML｜parameter name=\"days\" string=\"false\">[1, 2]</｜DSML｜parameter>\n</｜DSML｜invoke>\n\
+         <｜DSML｜invoke name=\"get_time\">\n</｜DSML｜invoke>\n</｜DSML｜function_calls>",
+    ),
+    (
+        "kimi_k2",
+        &[
+            "<|tool_calls_section_begin|>",
+            "<|tool_calls_section_end|>",
+            "<|tool_call_begin|>",
+            "<|tool_call_argument_begin|>",
+            "<|tool_call_end|>",
+        ],
+        "<|tool_calls_section_begin|><|tool_call_begin|>functions.get:3<|tool_call_argument_begin|>\
+         {\"city\": \"北京 \\\"}</\\\\\", \"days\": [1, 2]}<|tool_call_end|>\
+         <|tool_call_begin|>functions.get_time:4<|tool_call_argument_begin|>{}<|tool_call_end|><|tool_calls_section_end|>",
+    ),
+    (
+        "glm47",
+        &["<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"],
+        "<tool_call>get<arg_key>city</arg_key><arg_value>北京 \"}</\\</arg_value>\
+         <arg_key>days</arg_key><arg_value>[1, 2]</arg_value></tool_call><tool_call>get_time</tool_call>",
+    ),
+];
+
+fn calls() -> Value {
+    json!([["get", {"city": "北京 \"}</\\", "days": [1, 2]}], ["get_time", {}]])
+}
+
+fn tools() -> Vec<Tool> {
+    let properties = json!({
+        "city": {"type": "string"},
+        "days": {"$ref": "#/$defs/days"},
+        "unit": {"type": "string", "enum": ["c", "cm"]},
+        "zip": {"anyOf": [{"type": "string", "maxLength": 5}, {"type": "null"}]},
+    });
+    let days = json!({"type": "array", "items": {"type": "integer", "minimum": 0, "maximum": 9}, "maxItems": 3});
+    let parameters = json!({"properties": properties, "required": ["days"], "$defs": {"days": days}});
+    let get = Tool { name: "get".into(), function: json!({"name": "get", "parameters": parameters}) };
+    vec![get, Tool { name: "get_time".into(), function: json!({"name": "get_time"}) }]
+}
+
+/// The reference tokenizer with `tags` as special tokens.
+fn model(tags: &[&str], config: &Config) -> Model {
+    let reference = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/reference/models/llama");
+    let read = |name| serde_json::from_slice::<Value>(&std::fs::read(reference.join(name)).unwrap()).unwrap();
+    let (mut settings, mut tokenizer) = (read("config.json"), read("tokenizer.json"));
+    settings["vocab_size"] = 300.into();
+    for (tag, id) in tags.iter().zip(288..) {
+        let mut token = tokenizer["added_tokens"][0].clone();
+        (token["id"], token["content"]) = (id.into(), (*tag).into());
+        tokenizer["added_tokens"].as_array_mut().unwrap().push(token);
+    }
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("config.json"), settings.to_string()).unwrap();
+    std::fs::write(folder.path().join("tokenizer.json"), tokenizer.to_string()).unwrap();
+    let spec = Spec { model: folder.path().display().to_string(), revision: None, max_model_len: None };
+    let model = Model::load(&Checkpoint::open(&spec).unwrap(), config).unwrap();
+    // It reads the vocabulary while the folder is still there.
+    model.grammars.start(&Answer::Regex("a".into()).alone(), &[], &[]).unwrap();
+    model
+}
+
+/// For each family, a model whose tags are special tokens and one that has to spell them.
+static MODELS: LazyLock<Vec<(Model, &str)>> = LazyLock::new(|| {
+    let both = |(name, tags, text): (&str, &[&str], &'static str)| {
+        let config = Config { tool_call_parser: name.parse().ok(), ..Config::default() };
+        [[tags, &[THINK.0, THINK.1]].concat(), Vec::new()].map(|tags| (model(&tags, &config), text))
+    };
+    FAMILIES.into_iter().flat_map(both).collect()
+});
+
+fn expected(syntax: &'static Syntax, reasoning: Reasoning) -> Expected {
+    Expected { reasoning, syntax, tools: tools(), parallel_calls: true, earlier_calls: 3, constrained: false }
+}
+
+/// The reasoning, the content, and each call's name and arguments.
+fn summary(parts: &Parts) -> Value {
+    let call = |call: &CallPart| {
+        let arguments = serde_json::from_str(&call.arguments).unwrap_or_else(|_| json!(call.arguments));
+        json!([call.head.as_ref().unwrap().1, arguments])
+    };
+    json!([parts.reasoning, parts.content, parts.calls.iter().map(call).collect::<Value>()])
+}
+
+fn parse<'a>(expected: Expected, pieces: impl IntoIterator<Item = &'a str>) -> Parts {
+    let (mut parser, mut parts) = (Parser::new(Arc::new(expected)), Parts::default());
+    pieces.into_iter().for_each(|piece| parts.append(&parser.push(piece, false)));
+    parts.append(&parser.push("", true));
+    parts
+}
+
+/// What a client gets of `tokens` and then an end token.
+fn answer(model: &Model, expected: Expected, stop: &[String], tokens: &[Token]) -> Value {
+    let options = TextOptions {
+        stop: stop.into(),
+        skip_special_tokens: true,
+        kept_tokens: model.markup.tokens_for(&expected),
+        expected: Some(Arc::new(expected)),
+        ..TextOptions::default()
+    };
+    let (mut choice, mut parts) = (Choice::new(model.vocabulary.clone(), Arc::new(options)), Parts::default());
+    for &token in tokens.iter().chain([&EOS]) {
+        let output = Some(Output { position: 0, token, logprob: 0.0, top: Vec::new() });
+        let finish = (token == EOS).then_some(Finish::Stop);
+        let delta = choice.push(Step { prompt: Vec::new(), output, finish, cached_tokens: 0 });
+        parts.append(&delta.parts);
+        if delta.step.finish.is_some() {
+            break;
+        }
+    }
+    summary(&parts)
+}
+
+fn pieces<'a>(text: &'a str, cuts: &[Index]) -> Vec<&'a str> {
+    let inner = cuts.iter().map(|cut| text.floor_char_boundary(cut.index(text.len() + 1)));
+    let mut cuts: Vec<_> = inner.chain([0, text.len()]).collect();
+    cuts.sort_unstable();
+    cuts.windows(2).map(|pair| &text[pair[0]..pair[1]]).collect()
+}
+
+#[test]
+fn calls_are_written_as_each_family_writes_them() {
+    let calls = calls();
+    let calls = [("get", &calls[0][1]), ("get_time", &calls[1][1])];
+    for (model, text) in MODELS.iter() {
+        assert_eq!(model.markup.syntax.write(&calls, 3), *text);
+    }
+}
+
+#[test]
+fn the_parsers_are_chosen_from_the_template_or_else_the_vocabulary() {
+    for (name, tags, text) in FAMILIES {
+        let syntax = name.parse::<ToolCallParser>().unwrap().0;
+        let config = Config { chat_template: Some(format!("{{{{ tools }}}}{text}</think>")), ..Config::default() };
+        let markup = model(&["<tool_call>"], &config).markup;
+        assert_eq!((markup.syntax, markup.reads_calls, markup.reasons), (syntax, true, true), "{name}");
+        // DeepSeek V3 and V3.1 share a vocabulary.
+        let markup = model(tags, &Config::default()).markup;
+        assert_eq!((markup.syntax == syntax, markup.reasons), (name != "deepseek_v3", false), "{name}");
+    }
+    let config = Config {
+        chat_template: Some("{{ tools }}".into()),
+        reasoning_parser: "none".parse().ok(),
+        ..Config::default()
+    };
+    let markup = model(&["</think>"], &config).markup;
+    assert!(!markup.reads_calls && !markup.reasons);
+}
+
+#[test]
+fn what_models_write_besides_the_usual_form_is_understood() {
+    let get = |arguments| json!(["", "", [["get", arguments]]]);
+    let cases = [
+        (&HERMES, r#"<tool_call>{"arguments":{"a":1},"name":"get"}</tool_call>"#, get(json!({"a": 1}))),
+        (&HERMES, r#"<tool_call>{"name":"get","arguments":"{\"a\":1}"}"#, get(json!({"a": 1}))),
+        (&HERMES, r#"<tool_call>{"name":"get","arguments":{"a":"</tool_call>"}}"#, get(json!({"a": "</tool_call>"}))),
+        (&HERMES, "Use <tool_call> and </tool_call>. ", json!(["", "Use <tool_call> and </tool_call>. ", []])),
+        (&HERMES, "\n<think>a <tool_call></think>\n\nb <tool_", json!(["a <tool_call>", "b <tool_", []])),
+        (&HERMES, " a <think>b</think>", json!(["", " a <think>b</think>", []])),
+        (
+            &GLM47,
+            "<tool_call>get\n<arg_key>city</arg_key>\n<arg_value>7</arg_value>\n</tool_call>",
+            get(json!({"city": "7"})),
+        ),
+        (
+            &GLM47,
+            "<tool_call>get<arg_key>zip</arg_key><arg_value>1234</arg_value></tool_call>",
+            get(json!({"zip": "1234"})),
+        ),
+        (
+            &GLM47,
+            "<tool_call>get<arg_key>zip</arg_key><arg_value>null</arg_value></tool_call>",
+            get(json!({"zip": null})),
+        ),
+        (&DEEPSEEK_V32, "<｜DSML｜invoke name=\"get\">\n{\"a\": 1}\n</｜DSML｜invoke>", get(json!({"a": 1}))),
+        (
+            &DEEPSEEK_V32,
+            "<｜DSML｜invoke name=\"get\"><｜DSML｜parameter name=\"a\" string=\"true\">cut</｜DSML｜par",
+            get(json!("{\"a\": \"cut")),
+        ),
+    ];
+    for (syntax, text, wanted) in cases {
+        assert_eq!(summary(&parse(expected(syntax, Reasoning::Possible), [text])), wanted, "{text}");
+    }
+    let early = format!("Hm{}</think>", FAMILIES[1].2);
+    assert_eq!(summary(&parse(expected(&DEEPSEEK_V31, Reasoning::Open), [&*early])), json!(["Hm", "", calls()]));
+}
+
+#[test]
+fn kimi_numbers_its_calls_through_the_conversation() {
+    let text = FAMILIES[4].2.replace(":3", ":0").replace(":4", ":0");
+    let parts = parse(expected(&KIMI_K2, Reasoning::Never), [&*text]);
+    let ids: Vec<_> = parts.calls.into_iter().map(|call| call.head.unwrap().0).collect();
+    assert_eq!(ids, ["functions.get:3", "functions.get_time:4"]);
+}
+
+#[test]
+fn a_grammar_allows_what_the_family_writes_and_no_wrong_argument() {
+    for (model, text) in MODELS.iter() {
+        let takes = |reasoning, calls, answer, text: &str| {
+            let grammar = grammar(&model.markup, &expected(model.markup.syntax, reasoning), answer, calls);
+            model.grammars.start(&grammar, &[EOS], &[]).unwrap();
+            model.grammars.start(&grammar, &[EOS], &[model.encode(text, false).unwrap(), vec![EOS]].concat()).is_ok()
+        };
+        let forced = |reasoning, text: &str| takes(reasoning, Calls::Required, None, text);
+        assert!(forced(Reasoning::Never, text), "{text}");
+        assert!(forced(Reasoning::Possible, text), "{text}");
+        assert!(forced(Reasoning::Possible, &format!("<think></think>{text}")), "{text}");
+        assert!(forced(Reasoning::Open, &format!("a </ b\n</think>{text}")), "{text}");
+        assert!(!forced(Reasoning::Open, text), "{text}");
+        assert!(!forced(Reasoning::Never, &format!("Hello{text}")), "{text}");
+
+        let (wrong, strict) =
+            (text.replace("2]", "22]"), |text: &str| takes(Reasoning::Possible, Calls::Allowed, None, text));
+        assert!(!forced(Reasoning::Never, &wrong) && !strict(&wrong), "{text}");
+        assert!(strict("Hello <") && strict(text) && strict(&format!("<think>a</think>Hello{text}")), "{text}");
+
+        let object =
+            |text: &str| takes(Reasoning::Open, Calls::Allowed, Some(Answer::Json(json!({"type": "object"}))), text);
+        assert!(object("a</think>\n\n{}") && object(&format!("</think>{text}")) && !object("a</think>[]"), "{text}");
+        let date = |text: &str| takes(Reasoning::Open, Calls::Allowed, Some(Answer::Regex(r"^\d/\d$".into())), text);
+        assert!(date("a</think>1/2") && !date("a</think>1/"), "{text}");
+    }
+}
+
+proptest! {
+    /// Cutting a text and tokenizing the pieces makes tags of one token or of many. 北京 is always six.
+    #[test]
+    fn an_answer_is_the_same_however_its_tokens_fall(
+        model: Index,
+        opened: bool,
+        stopped: bool,
+        cuts in prop::collection::vec(any::<Index>(), 0..40),
+    ) {
+        let (model, text) = model.get(&MODELS);
+        let (opening, reasoning) = if opened { ("", Reasoning::Open) } else { (THINK.0, Reasoning::Possible) };
+        let text = format!("{opening}é </thin\n</think>\n\nOn it 🙂 <{text}{}", if stopped { "\nÉnd, never shown" } else { "" });
+        let tokens: Vec<_> = pieces(&text, &cuts).iter().flat_map(|piece| model.encode(piece, false).unwrap()).collect();
+        let answer = answer(model, expected(model.markup.syntax, reasoning), &["Énd".into(), "北海".into()], &tokens);
+        prop_assert_eq!(answer, json!(["é </thin\n", "On it 🙂 <", calls()]));
+    }
+
+    #[test]
+    fn even_a_jumble_of_tags_is_the_same_however_it_is_split(
+        model: Index,
+        reasoning in select(&[Reasoning::Never, Reasoning::Possible, Reasoning::Open][..]),
+        words in prop::collection::vec(any::<Index>(), 0..30),
+        cuts in prop::collection::vec(any::<Index>(), 0..40),
+    ) {
+        let syntax = model.get(&MODELS).0.markup.syntax;
+        let jumble = [syntax.pieces(), vec![THINK.0, THINK.1, "get", "{", "}", "\"", "\\", "<", "\n", "é"]].concat();
+        let text: String = words.iter().map(|word| *word.get(&jumble)).collect();
+        let [whole, split] = [vec![&*text], pieces(&text, &cuts)].map(|text| parse(expected(syntax, reasoning), text));
+        prop_assert_eq!(summary(&whole), summary(&split));
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig::with_cases(96))]
+
+    #[test]
+    fn whatever_a_forced_grammar_allows_is_a_valid_call(model: Index, mut seed: u64) {
+        let (model, _) = model.get(&MODELS);
+        let expected = Expected { parallel_calls: false, constrained: true, ..expected(model.markup.syntax, Reasoning::Open) };
+        let mut matcher = model.grammars.start(&grammar(&model.markup, &expected, None, Calls::Required), &[EOS], &[]).unwrap();
+        let Expected { syntax, .. } = expected;
+        let value_end = if let syntax::Arguments::Tagged(tags) = &syntax.arguments { tags.end } else { "\"" };
+        let mut tokens = Vec::new();
+        while !matcher.is_finished() {
+            let words = matcher.allowed().unwrap();
+            let allowed: Vec<_> = (0..300).filter(|token| words[*token as usize / 32] >> (token % 32) & 1 == 1).collect();
+            seed = seed.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+            let mut next = vec![allowed[(seed >> 33) as usize % allowed.len()]];
+            // Chance alone would never spell the tag that ends free text.
+            if allowed.len() > 150 && seed >> 62 == 0 {
+                let text = model.decode(&tokens).unwrap();
+                next = model.encode(if text.contains(THINK.1) { value_end } else { THINK.1 }, false).unwrap();
+            }
+            tokens.extend(next.into_iter().take_while(|&token| matcher.accept(token).is_ok()));
+        }
+        let answer = answer(model, expected, &[], &tokens);
+        let [call] = &answer[2].as_array().unwrap()[..] else { panic!("{answer}") };
+        prop_assert_eq!(&answer[1], "");
+        prop_assert!(*call == json!(["get_time", {}]) || (call[0] == "get" && call[1]["days"].is_array()), "{answer}");
+        prop_assert!(call[1].get("zip").is_none_or(|zip| zip.is_null() || zip.as_str().unwrap().chars().count() <= 5));
+    }
+}
