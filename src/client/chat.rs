@@ -26,7 +26,7 @@ pub(crate) struct ChatFlags {
 }
 
 pub(crate) fn chat(ChatFlags { text, system, max_tokens, temperature, client }: ChatFlags) -> Result<()> {
-    let client = client.client();
+    let client = client.client()?;
     let mut messages = Vec::from_iter(system.map(|system| json!({"role": "system", "content": system})));
     let mut turn = |text: &str| -> Result<()> {
         let asked = [&messages[..], &[json!({"role": "user", "content": text})]].concat();

@@ -29,7 +29,10 @@ pub(crate) struct RoleFlags {
 }
 
 pub(crate) async fn drain(DrainFlags { worker, client, secret }: DrainFlags) -> Result<()> {
-    let peer = client.client().find(&worker)?;
+    if let Some(release) = client.release.release() {
+        return release.order("drain", &[&worker]);
+    }
+    let peer = client.client()?.find(&worker)?;
     let status: Status = secret.ask(peer, &Request::Drain).await.with_context(|| format!("cannot drain {worker}"))?;
     let report = match status.load.running {
         0 => format!("{worker} has drained, and is exiting."),
@@ -44,7 +47,10 @@ pub(crate) async fn drain(DrainFlags { worker, client, secret }: DrainFlags) -> 
 }
 
 pub(crate) async fn role(RoleFlags { drain: DrainFlags { worker, client, secret }, role }: RoleFlags) -> Result<()> {
-    let client = client.client();
+    if let Some(release) = client.release.release() {
+        return release.order("role", &[&worker, &role.to_string()]);
+    }
+    let client = client.client()?;
     let (peer, MeshStatus { workers, .. }) = (client.find(&worker)?, client.status()?);
     if workers.iter().any(|other| other.boot == peer.boot && other.role == role) {
         return Ok(writeln!(io::stdout(), "{worker} is a {role} worker already.")?);

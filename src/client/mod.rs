@@ -2,6 +2,7 @@
 
 mod chat;
 mod drain;
+mod release;
 mod scale;
 mod status;
 
@@ -22,6 +23,7 @@ use ureq::{Agent, Body, RequestBuilder};
 
 pub(crate) use chat::{ChatFlags, chat};
 pub(crate) use drain::{DrainFlags, RoleFlags, drain, role};
+use release::{ReleaseFlags, Running};
 pub(crate) use scale::{ScaleFlags, scale};
 pub(crate) use status::{StatusFlags, status};
 
@@ -38,6 +40,8 @@ pub(crate) struct ClientFlags {
     /// The router's API key, if it has one
     #[arg(long, value_name = "KEY")]
     api_key: Option<String>,
+    #[command(flatten)]
+    release: ReleaseFlags,
 }
 
 /// For the commands that talk to a worker itself.
@@ -45,7 +49,7 @@ pub(crate) struct ClientFlags {
 pub(crate) struct SecretFlags {
     /// The mesh secret [default: the one in the user's config folder]
     #[arg(long, value_name = "PATH")]
-    secret_file: Option<PathBuf>,
+    pub secret_file: Option<PathBuf>,
 }
 
 impl SecretFlags {
@@ -74,11 +78,19 @@ pub(crate) struct Client {
     agent: Agent,
     url: String,
     api_key: Option<String>,
+    /// The `kubectl port-forward` behind `url`, for a release.
+    forward: Option<Arc<Running>>,
 }
 
 impl ClientFlags {
-    pub(crate) fn client(self) -> Client {
-        Client::new(&self.url, self.api_key)
+    pub(crate) fn names_release(&self) -> bool {
+        self.release.release().is_some()
+    }
+
+    pub(crate) fn client(self) -> Result<Client> {
+        let Some(release) = self.release.release() else { return Ok(Client::new(&self.url, self.api_key)) };
+        let (address, forward) = release.forward()?;
+        Ok(Client { forward: Some(Arc::new(forward)), ..Client::new(&address.to_string(), self.api_key) })
     }
 }
 
@@ -100,7 +112,7 @@ impl Client {
             // A proxy from the environment cannot reach this host's loopback.
             config = config.proxy(None);
         }
-        Self { agent: config.build().into(), url, api_key }
+        Self { agent: config.build().into(), url, api_key, forward: None }
     }
 
     pub(crate) fn get(&self, path: &str) -> Result<Body> {
@@ -146,8 +158,10 @@ impl Client {
     }
 
     fn body(&self, response: Result<Response<Body>, ureq::Error>) -> Result<Body> {
-        let unreachable =
-            |error| anyhow!("no router answers at {} ({error}): start `baton up`, or set --url", self.url);
+        let unreachable = |error| match self.forward {
+            None => anyhow!("no router answers at {} ({error}): start `baton up`, or set --url", self.url),
+            Some(_) => anyhow!("the release's router does not answer ({error}): `kubectl get pods` shows its state"),
+        };
         let (head, mut body) = response.map_err(unreachable)?.into_parts();
         if head.status.is_success() {
             return Ok(body);
@@ -161,7 +175,7 @@ impl Client {
 }
 
 /// Drops the characters that would command a terminal rather than show on it.
-fn printable(text: &str) -> String {
+pub(crate) fn printable(text: &str) -> String {
     text.chars().filter(|&c| !c.is_control() || c == '\n' || c == '\t').collect()
 }
 

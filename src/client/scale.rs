@@ -1,8 +1,9 @@
 //! `baton scale`.
 
 use std::io::{self, Write};
+use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use baton_mesh::{Request, Role};
 use baton_router::{MeshStatus, WorkerState};
 use clap::Args;
@@ -12,19 +13,31 @@ use crate::flags::{self, WORKERS_MAX};
 
 #[derive(Args)]
 pub(crate) struct ScaleFlags {
-    #[arg(value_parser = flags::role())]
-    role: Role,
+    /// Routers can be scaled only in a release
+    #[arg(value_parser = ["prefill", "decode", "router"])]
+    role: String,
     /// How many there should be. Those that go are drained first
     #[arg(value_parser = flags::count(0..=WORKERS_MAX))]
     count: usize,
+    /// How long to wait for a release's pods
+    #[arg(long, default_value = "30m", value_name = "TIME", value_parser = flags::duration(0.0))]
+    timeout: Duration,
     #[command(flatten)]
     client: ClientFlags,
     #[command(flatten)]
     secret: SecretFlags,
 }
 
-pub(crate) async fn scale(ScaleFlags { role, count, client, secret }: ScaleFlags) -> Result<()> {
-    let client = client.client();
+pub(crate) async fn scale(ScaleFlags { role, count, timeout, client, secret }: ScaleFlags) -> Result<()> {
+    if let Some(release) = client.release.release() {
+        return release.scale(&role, count, timeout);
+    }
+    let role = match role.as_str() {
+        "prefill" => Role::Prefill,
+        "decode" => Role::Decode,
+        _ => bail!("`baton up` runs one router; only a Helm release, named with --release, can have more"),
+    };
+    let client = client.client()?;
     let MeshStatus { workers, .. } = client.status()?;
     let supervisor = workers.iter().find_map(|worker| worker.status.supervisor);
     let supervisor =

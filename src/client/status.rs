@@ -35,7 +35,7 @@ pub(crate) struct StatusFlags {
 }
 
 pub(crate) fn status(StatusFlags { json, client }: StatusFlags) -> Result<()> {
-    let client = client.client();
+    let client = client.client()?;
     let text = if json { format!("{:#}\n", client.status::<Value>()?) } else { report(&client.status()?) };
     Ok(io::stdout().write_all(text.as_bytes())?)
 }

@@ -21,7 +21,7 @@ pub(super) fn share(text: &str) -> Result<f64, &'static str> {
 }
 
 /// Seconds, or a number with `ms`, `s` or `m`.
-pub(super) fn duration(seconds_min: f64) -> impl Fn(&str) -> Result<Duration, String> + Clone {
+pub(crate) fn duration(seconds_min: f64) -> impl Fn(&str) -> Result<Duration, String> + Clone {
     move |text| {
         let with_unit =
             |(unit, seconds): (&str, f64)| Some(text.strip_suffix(unit)?.trim().parse::<f64>().ok()? * seconds);
@@ -40,7 +40,7 @@ pub(super) fn ip_address(text: &str) -> Result<IpAddr, &'static str> {
 }
 
 /// An address with or without a port.
-pub(super) fn bind_address(text: &str) -> Result<SocketAddr, &'static str> {
+pub(crate) fn bind_address(text: &str) -> Result<SocketAddr, &'static str> {
     let with_port = || {
         let (ip, port) = text.rsplit_once(':')?;
         Some((ip_address(ip).ok()?, port.parse().ok()?))
