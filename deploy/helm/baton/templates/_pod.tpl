@@ -1,0 +1,246 @@
+{{/* The parts of a role's pod. Each takes `root`, the `role`'s name, and its merged `settings`. */}}
+
+{{- define "baton.image" -}}
+{{- $image := .settings.image -}}
+{{- $tag := $image.tag | default (print .root.Chart.AppVersion (empty (.settings.gpu).enabled | ternary "-cpu" "-cuda")) -}}
+image: {{ printf "%s:%s" $image.repository $tag | quote }}
+imagePullPolicy: {{ $image.pullPolicy }}
+{{- end }}
+
+{{- define "baton.confined" -}}
+allowPrivilegeEscalation: false
+readOnlyRootFilesystem: true
+capabilities: {drop: [ALL]}
+{{- end }}
+
+{{/* Numbers go through JSON, which never writes a million as 1e+06. */}}
+{{- define "baton.text" }}{{ kindIs "string" . | ternary . (toJson .) }}{{ end }}
+
+{{- define "baton.args" -}}
+{{- $values := .root.Values -}}
+{{- $flags := dict -}}
+{{- if eq .role "router" -}}
+  {{- /* `kubectl port-forward` arrives on loopback. */ -}}
+  {{- $flags = dict "host" (ternary "::" "0.0.0.0" $values.ipv6) "served-model-name" $values.model.name -}}
+{{- else -}}
+  {{- $flags = dict "host" "$(BATON_ADVERTISE_ADDRESS)" "device" (ternary "cuda" "cpu" .settings.gpu.enabled) -}}
+  {{- $_ := set $flags "transport" (ternary "auto" "quic" .settings.rdma.enabled) -}}
+{{- end -}}
+- {{ .role }}
+- --port={{ include "baton.httpPort" . }}
+- --mesh-bind=[$(BATON_ADVERTISE_ADDRESS)]:{{ include "baton.meshPort" . }}
+- --drain-timeout={{ int $values.drainSeconds }}s
+{{- range $flag, $value := mergeOverwrite $flags .settings.flags }}
+{{- if not (kindIs "bool" $value) }}
+- {{ printf "--%s=%s" $flag (include "baton.text" $value) | quote }}
+{{- else if $value }}
+- --{{ $flag }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/*
+These are variables rather than arguments so that a command under `kubectl exec` has them too. With `offline`, a download
+step has run: the container then needs no token, and keeps its commit when it restarts.
+*/}}
+{{- define "baton.env" -}}
+{{- $values := .root.Values -}}
+{{- $etcd := $values.etcd -}}
+{{- $bundled := printf "http://%s-etcd:2379" (include "baton.name" .root) -}}
+{{- $env := dict
+  "BATON_MODEL" (empty $values.model.volume | ternary $values.model.name (clean (print "/model/" $values.model.path)))
+  "BATON_ADVERTISE_ADDRESS" (dict "fieldRef" (dict "fieldPath" "status.podIP"))
+  "BATON_SECRET_FILE" "/secrets/mesh/secret"
+  "BATON_ETCD" (join "," $etcd.urls | default $bundled)
+  "BATON_ETCD_PREFIX" ($etcd.prefix | default (printf "/baton/%s/%s" .root.Release.Namespace .root.Release.Name))
+  "HF_HOME" "/cache/huggingface"
+  "XDG_CACHE_HOME" "/cache"
+-}}
+{{- if and $values.model.revision (not $values.model.volume) -}}
+  {{- $_ := set $env "BATON_REVISION" $values.model.revision -}}
+{{- end -}}
+{{- if .offline -}}
+  {{- $_ := set $env "HF_HUB_OFFLINE" "1" -}}
+{{- else if $values.model.tokenSecret.name -}}
+  {{- $_ := set $env "HF_TOKEN" (dict "secretKeyRef" $values.model.tokenSecret) -}}
+{{- end -}}
+{{- if and (eq .role "router") $values.apiKeySecret.name -}}
+  {{- $_ := set $env "BATON_API_KEY" (dict "secretKeyRef" $values.apiKeySecret) -}}
+{{- end -}}
+{{- if $etcd.caSecret -}}
+  {{- $_ := set $env "BATON_ETCD_CA_FILE" "/secrets/etcd-ca/ca.crt" -}}
+{{- end -}}
+{{- if $etcd.clientSecret -}}
+  {{- $_ := set $env "BATON_ETCD_CERT_FILE" "/secrets/etcd-client/tls.crt" -}}
+  {{- $_ := set $env "BATON_ETCD_KEY_FILE" "/secrets/etcd-client/tls.key" -}}
+{{- end -}}
+{{- if $etcd.user -}}
+  {{- $_ := required "etcd.user needs etcd.passwordSecret.name" $etcd.passwordSecret.name -}}
+  {{- $_ := set $env "BATON_ETCD_USER" $etcd.user -}}
+  {{- $_ := set $env "BATON_ETCD_PASSWORD_FILE" (print "/secrets/etcd-password/" $etcd.passwordSecret.key) -}}
+{{- end -}}
+{{- range $name, $value := .settings.env }}{{ $_ := set $env $name $value }}{{ end -}}
+{{- range $name, $value := $env }}
+- name: {{ quote $name }}
+  {{- if kindIs "map" $value }}
+  valueFrom: {{ toJson $value }}
+  {{- else }}
+  value: {{ include "baton.text" $value | quote }}
+  {{- end }}
+{{- end }}
+{{- end }}
+
+{{/* The Secrets that are mounted under /secrets, by folder. It takes the root alone. */}}
+{{- define "baton.secrets" -}}
+{{- $etcd := .Values.etcd -}}
+mesh: {secretName: {{ .Values.meshSecret.existingSecret | default (print (include "baton.name" .) "-mesh") | quote }}}
+{{- with $etcd.caSecret }}
+etcd-ca: {secretName: {{ quote . }}, items: [{key: ca.crt, path: ca.crt}]}
+{{- end }}
+{{- with $etcd.clientSecret }}
+etcd-client: {secretName: {{ quote . }}}
+{{- end }}
+{{- if $etcd.user }}
+etcd-password: {secretName: {{ quote $etcd.passwordSecret.name }}}
+{{- end }}
+{{- end }}
+
+{{- define "baton.volumes" -}}
+- {{ merge (dict "name" "cache") (.settings.cache | default (dict "emptyDir" dict)) | toJson }}
+{{- with .root.Values.model.volume }}
+- {{ merge (dict "name" "model") . | toJson }}
+{{- end }}
+{{- range $folder, $source := include "baton.secrets" .root | fromYaml }}
+- {name: {{ $folder }}, secret: {{ toJson $source }}}
+{{- end }}
+{{- range .settings.volumes }}
+- {{ toJson . }}
+{{- end }}
+{{- end }}
+
+{{- define "baton.mounts" -}}
+- {name: cache, mountPath: /cache}
+{{- if .root.Values.model.volume }}
+- {name: model, mountPath: /model, readOnly: true}
+{{- end }}
+{{- range $folder, $_ := include "baton.secrets" .root | fromYaml }}
+- {name: {{ $folder }}, mountPath: /secrets/{{ $folder }}, readOnly: true}
+{{- end }}
+{{- range .settings.volumeMounts }}
+- {{ toJson . }}
+{{- end }}
+{{- end }}
+
+{{- define "baton.resources" -}}
+{{- $devices := dict -}}
+{{- range list .settings.gpu .settings.rdma -}}
+  {{- if (.).enabled }}{{ $_ := set $devices .resource 1 }}{{ end -}}
+{{- end -}}
+{{- merge (deepCopy .settings.resources) (empty $devices | ternary dict (dict "limits" $devices)) | toJson -}}
+{{- end }}
+
+{{- define "baton.pod" -}}
+{{- $values := .root.Values -}}
+{{- $settings := .settings -}}
+{{- $isRouter := eq .role "router" -}}
+{{- $isDummy := eq (get $settings.flags "load-format" | toString) "dummy" -}}
+{{- $downloads := not (or $isRouter $values.model.volume $isDummy) -}}
+{{- $locksMemory := and ($settings.rdma).enabled $settings.rdma.lockMemory -}}
+metadata:
+  labels:
+    {{- include "baton.members" .root | nindent 4 }}
+    app.kubernetes.io/component: {{ .role }}
+    {{- with $settings.podLabels }}{{ toYaml . | nindent 4 }}{{ end }}
+  annotations:
+    kubectl.kubernetes.io/default-container: baton
+    {{- /* A process reads its secrets once, so each step of a rotation has to replace the pods. */}}
+    baton/secret-generations: {{ join "," $values.meshSecret.generations | quote }}
+    {{- if and ($settings.rdma).enabled $settings.rdma.networks }}
+    k8s.v1.cni.cncf.io/networks: {{ join "," $settings.rdma.networks | quote }}
+    {{- end }}
+    {{- with $settings.podAnnotations }}{{ toYaml . | nindent 4 }}{{ end }}
+spec:
+  {{- /* A Service named baton would otherwise set BATON_PORT, which is the flag --port. */}}
+  enableServiceLinks: false
+  automountServiceAccountToken: false
+  {{- /* The margin is for the last tokens to be delivered, and for leaving etcd. */}}
+  terminationGracePeriodSeconds: {{ add $values.drainSeconds $settings.lingerSeconds 30 }}
+  securityContext: {{ toJson $values.podSecurityContext }}
+  imagePullSecrets: {{ toJson $values.imagePullSecrets }}
+  {{- range list "nodeSelector" "tolerations" "affinity" "priorityClassName" "runtimeClassName" "serviceAccountName" }}
+  {{- if get $settings . }}
+  {{ . }}: {{ get $settings . | toJson }}
+  {{- end }}
+  {{- end }}
+  topologySpreadConstraints:
+    {{- range $settings.topologySpreadConstraints }}
+    - {{ toJson . }}
+    {{- else }}
+    - topologyKey: kubernetes.io/hostname
+      maxSkew: 1
+      whenUnsatisfiable: ScheduleAnyway
+      labelSelector:
+        matchLabels:
+          {{- include "baton.members" .root | nindent 10 }}
+          app.kubernetes.io/component: {{ .role }}
+    {{- end }}
+  volumes: {{- include "baton.volumes" . | nindent 4 }}
+  {{- if $downloads }}
+  initContainers:
+    - name: download
+      {{- include "baton.image" . | nindent 6 }}
+      command: [baton]
+      args: [download]
+      env: {{- include "baton.env" . | trim | nindent 8 }}
+      volumeMounts: {{- include "baton.mounts" . | nindent 8 }}
+      resources: {{ toJson $settings.resources }}
+      securityContext: {{- include "baton.confined" . | nindent 8 }}
+      terminationMessagePolicy: FallbackToLogsOnError
+  {{- end }}
+  containers:
+    - name: baton
+      {{- include "baton.image" . | nindent 6 }}
+      {{- if $locksMemory }}
+      {{- /*
+      Kubernetes gives an added capability to root alone. Any other user gets it only by running a file that carries it,
+      and that counts as an escalation.
+      */}}
+      command: [baton-memlock]
+      securityContext:
+        allowPrivilegeEscalation: true
+        readOnlyRootFilesystem: true
+        capabilities: {drop: [ALL], add: [IPC_LOCK]}
+      {{- else }}
+      command: [baton]
+      securityContext: {{- include "baton.confined" . | nindent 8 }}
+      {{- end }}
+      args: {{- include "baton.args" . | nindent 8 }}
+      env: {{- include "baton.env" (merge (dict "offline" $downloads) .) | trim | nindent 8 }}
+      volumeMounts: {{- include "baton.mounts" . | nindent 8 }}
+      resources: {{ include "baton.resources" . }}
+      terminationMessagePolicy: FallbackToLogsOnError
+      ports:
+        - {name: http, containerPort: {{ include "baton.httpPort" . }}, protocol: TCP}
+        - {name: mesh, containerPort: {{ include "baton.meshPort" . }}, protocol: UDP}
+      {{- /* A router is ready only once it has a worker, and must not be restarted for the lack of one. */}}
+      startupProbe:
+        httpGet: {path: {{ ternary "/health" "/ready" $isRouter }}, port: http}
+        periodSeconds: 2
+        timeoutSeconds: 2
+        failureThreshold: {{ div $settings.startupSeconds 2 }}
+      livenessProbe:
+        httpGet: {path: /health, port: http}
+        periodSeconds: 10
+        timeoutSeconds: 5
+        failureThreshold: 3
+      readinessProbe:
+        httpGet: {path: /ready, port: http}
+        periodSeconds: 2
+        timeoutSeconds: 2
+        failureThreshold: 3
+      {{- with $settings.lingerSeconds }}
+      lifecycle:
+        preStop:
+          sleep: {seconds: {{ int . }}}
+      {{- end }}
+{{- end }}

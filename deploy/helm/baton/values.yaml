@@ -1,0 +1,151 @@
+# docs/deploy.md is the guide, and examples/ has complete files to start from.
+
+image:
+  # Where you pushed the images of deploy/Dockerfile.
+  repository: baton
+  # By default VERSION-cuda for workers with a GPU, and VERSION-cpu for the rest. A role may set its own `image`.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+model:
+  # A Hugging Face id. With `volume` it is only the model's name in the API.
+  name: HuggingFaceTB/SmolLM2-135M-Instruct
+  # Name a commit, or pods that start later may fetch other weights.
+  revision: ""
+  # The Secret with a hub token, for gated and private models.
+  tokenSecret: {name: "", key: token}
+  # Any volume source that holds the model, such as `persistentVolumeClaim: {claimName: weights}`. Every pod mounts it
+  # read-only, and nothing is downloaded.
+  volume: {}
+  # The model's folder within that volume.
+  path: ""
+
+# The Secret with the bearer token that clients must send. Without one, the API is open to all who can reach it.
+apiKeySecret: {name: "", key: api-key}
+
+meshSecret:
+  # The chart makes one random secret for each number, and keeps it while the number is listed. Pods prove the first
+  # and accept all. To rotate, upgrade to [1, 2], then to [2, 1], then to [2].
+  generations: [1]
+  # A Secret of your own instead, with the key `secret`. Needed wherever Helm only renders, as under Argo CD.
+  existingSecret: ""
+
+# Flags for every role, without their dashes: `max-model-len: 8192`, `log-format: json`. `true` sets a switch.
+flags: {}
+# Variables for every role, such as OTEL_EXPORTER_OTLP_ENDPOINT. A value is text, or a map that becomes `valueFrom`.
+env: {}
+
+# How long a pod that is told to stop may take to hand over its work. The grace period follows from it.
+drainSeconds: 120
+# Set this where the pods' first address is IPv6.
+ipv6: false
+
+# A role takes these too: `image`, `podLabels`, `podAnnotations`, `nodeSelector`, `tolerations`, `affinity`,
+# `topologySpreadConstraints`, `priorityClassName`, `runtimeClassName`, `serviceAccountName`, `volumes`, `volumeMounts`.
+router:
+  # Applies at the install and whenever it changes. Otherwise an upgrade keeps the count that it finds.
+  replicas: 1
+  flags: {}
+  env: {}
+  resources:
+    requests: {cpu: 500m, memory: 512Mi}
+  startupSeconds: 300
+  rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  # How long a leaving router goes on accepting requests, while load balancers learn that it is leaving.
+  lingerSeconds: 5
+
+# What prefill and decode share. Either may override any of it.
+workers:
+  flags: {}
+  env: {}
+  resources:
+    requests: {cpu: "1", memory: 2Gi}
+  # For loading the weights and compiling kernels. The download comes before, and has no limit.
+  startupSeconds: 1800
+  # A surge needs a spare GPU. Without one, use {maxSurge: 0, maxUnavailable: 1} and two or more replicas.
+  rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  # A volume source for downloads, compiled kernels and digests. By default each pod starts with an empty one.
+  cache: {}
+  gpu:
+    enabled: false
+    resource: nvidia.com/gpu
+  rdma:
+    enabled: false
+    # What your RDMA or SR-IOV device plugin calls its devices.
+    resource: rdma/hca
+    # Multus networks to attach, by name.
+    networks: []
+    # Lifts the limit on locked memory with IPC_LOCK. Not needed where the container runtime sets no such limit.
+    lockMemory: true
+
+prefill:
+  # With 0, decode workers compute prompts too.
+  replicas: 1
+  autoscaling: {enabled: false, minReplicas: 1, maxReplicas: 8}
+
+decode:
+  replicas: 1
+  autoscaling: {enabled: false, minReplicas: 1, maxReplicas: 8}
+
+# For the roles with `autoscaling`. It needs KEDA, and a Prometheus that scrapes the routers.
+keda:
+  prometheusUrl: ""
+  # The labels of this release's series. By default, those that `serviceMonitor` gives them.
+  selector: ""
+  # The name of a TriggerAuthentication, and its `authModes`, if Prometheus wants credentials.
+  authentication: {name: "", modes: bearer}
+
+etcd:
+  # The servers of your own etcd. Without any, the chart runs one.
+  urls: []
+  # By default /baton/NAMESPACE/RELEASE.
+  prefix: ""
+  # A Secret with `ca.crt`, and one with `tls.crt` and `tls.key`. They may be the same.
+  caSecret: ""
+  clientSecret: ""
+  user: ""
+  passwordSecret: {name: "", key: password}
+  bundled:
+    image: registry.k8s.io/etcd:3.6.4-0
+    resources:
+      requests: {cpu: 100m, memory: 128Mi}
+    nodeSelector: {}
+    tolerations: []
+
+service:
+  type: ClusterIP
+  port: 8000
+  annotations: {}
+
+# Exposes the API. The status page, /status and /metrics stay inside the cluster.
+ingress:
+  enabled: false
+  className: ""
+  host: ""
+  tlsSecret: ""
+  annotations: {}
+
+serviceMonitor:
+  enabled: false
+  interval: 15s
+  labels: {}
+
+networkPolicy:
+  enabled: true
+  # Who may reach the routers' HTTP port, as NetworkPolicy peers. Empty means anybody.
+  clients: []
+  # Who may reach every role's HTTP port, for /metrics. Empty means every pod, or none if `clients` is set.
+  scrapers: []
+
+disruptionBudget:
+  enabled: true
+  maxUnavailable: 1
+
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  fsGroup: 65532
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
