@@ -57,7 +57,7 @@ fn etcd_is_asked_for_its_workers_and_fails_the_check_when_silent() {
 
     etcd.process.signal(Signal::STOP);
     let ended = doctor(&mesh.home, &etcd.flag());
-    assert_line(&ended.stdout, "FAILED", "etcd", "check --etcd");
+    assert_line(&ended.stdout, "FAILED", "etcd", "unreachable");
     assert_eq!(ended.only_error(), "error: 1 check failed");
 }
 
