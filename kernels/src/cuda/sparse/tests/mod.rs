@@ -23,6 +23,8 @@ const KEY_TOLERANCE: f32 = 0.03;
 const CODES_PER_FLIP: usize = 500;
 /// Scores that are closer than this share of their spread may rank either way, since queries' codes flip too.
 const NEAR_TIE: f32 = 0.01;
+/// That spread is taken over a row's first positions, fewer than any shape here keeps.
+const SPREAD_SAMPLES: usize = 32;
 /// The length of a head's error over the length of a typical head: a few roundings to bf16.
 const OUTPUT_TOLERANCE: f32 = 0.04;
 
@@ -53,6 +55,15 @@ fn steps(top_k: usize) -> Vec<Step> {
         // Two slabs. Groups of rows straddle chunks, pages, and the position at which choosing starts.
         step(6, &[3, 5000], &[(0, 300), (top_k - 9, 31), (4090, 9), (127, 257)]),
     ]
+}
+
+/// A check's first fault. Later checks still run, so that one failure names every stage that is wrong.
+type Verdict = Result<(), String>;
+
+macro_rules! ensure {
+    ($holds:expr, $($fault:tt)*) => {
+        let true = $holds else { return Err(format!($($fault)*)) };
+    };
 }
 
 fn dot(a: &[f32], b: &[f32]) -> f32 {
@@ -99,72 +110,90 @@ fn run_on_gpu(gpu: &mut Cuda, layer: &mut Layer<Cuda>, shape: Shape, step: &Step
     }
 }
 
-fn check_keys(step: &Step, got: &Pages, mut expected: Pages) {
+fn check_keys(step: &Step, got: &Pages, mut expected: Pages) -> Verdict {
     let mut flips = 0;
     for (row, slot) in rows(step).into_iter().map(|(position, pages)| slot(pages, position)).enumerate() {
         let ((codes, scale), (expected_codes, expected_scale)) = (got.key(slot), expected.key(slot));
-        let (key, expected_key) = (got.key_values(slot), expected.key_values(slot));
-        assert!((f32::from_le_bytes(scale) / f32::from_le_bytes(expected_scale) - 1.0).abs() < 1e-4, "scale {row}");
-        assert!(distance(&key, &expected_key) <= KEY_TOLERANCE * dot(&key, &key).sqrt(), "key {row}");
+        let ratio = f32::from_le_bytes(scale) / f32::from_le_bytes(expected_scale);
+        ensure!((ratio - 1.0).abs() < 1e-4, "the scale of key {row} is {ratio} times the CPU's");
+        let key = expected.key_values(slot);
+        let error = distance(&got.key_values(slot), &key) / dot(&key, &key).sqrt();
+        ensure!(error <= KEY_TOLERANCE, "key {row} is off by {error}");
         flips += codes.iter().zip(expected_codes).filter(|(a, b)| a != b).count();
         expected.set_key(slot, codes, scale);
     }
-    assert!(flips <= (step.rows() * INDEX_SIZE).div_ceil(CODES_PER_FLIP), "{flips} codes differ");
-    assert!(got.index == expected.index, "a slot outside the step was written");
+    ensure!(flips <= (step.rows() * INDEX_SIZE).div_ceil(CODES_PER_FLIP), "{flips} codes differ");
+    ensure!(got.index == expected.index, "a slot outside the step was written");
+    Ok(())
 }
 
 /// Two selections may differ only by near ties, and not at all in how they break exact ones.
-fn check_selection(row: usize, got: &[u32], expected: &[u32], score: impl Fn(u32) -> f32) {
-    assert!(got.len() == expected.len() && got.is_sorted_by(|a, b| a < b), "row {row} selects {got:?}");
-    let [got, expected] = [got, expected].map(|positions| BTreeSet::from_iter(positions.iter().copied()));
+fn check_selection(row: usize, got: &[u32], expected: &[u32], score: impl Fn(u32) -> f32) -> Verdict {
+    ensure!(got.is_sorted_by(|a, b| a < b), "row {row} selects a position twice or out of order");
     if got == expected {
-        return;
+        return Ok(());
     }
-    let sample = Vec::from_iter((0..32).map(&score));
-    let mean = sample.iter().sum::<f32>() / 32.0;
-    let spread = distance(&sample, &[mean; 32]) / 32f32.sqrt();
+    ensure!(got.len() > SPREAD_SAMPLES, "row {row} does not select all that it sees");
+    let sample = Vec::from_iter((0..SPREAD_SAMPLES as u32).map(&score));
+    let mean = sample.iter().sum::<f32>() / SPREAD_SAMPLES as f32;
+    let spread = distance(&sample, &[mean; SPREAD_SAMPLES]) / (SPREAD_SAMPLES as f32).sqrt();
+    let [got, expected] = [got, expected].map(|positions| BTreeSet::from_iter(positions.iter().copied()));
     let dropped = Vec::from_iter(expected.difference(&got).map(|&position| (position, score(position))));
     for (added, worse) in got.difference(&expected).map(|&position| (position, score(position))) {
         for &(dropped, better) in &dropped {
             // Different keys can both score 0, where a rounding decides whether a head counts.
             let near = (better != worse || better == 0.0) && (better - worse).abs() <= NEAR_TIE * spread;
-            assert!(near, "row {row} keeps {added} ({worse}) instead of {dropped} ({better}); the spread is {spread}");
+            ensure!(near, "row {row} keeps {added} ({worse}) instead of {dropped} ({better}); the spread is {spread}");
         }
     }
+    Ok(())
 }
 
-fn check_on_cpu(cpu: &mut Cpu, layer: &mut Layer<Cpu>, shape: Shape, step: &Step, before: &Pages, got: &Outcome) {
+fn check_output(shape: Shape, got: &[f32], expected: &[Vec<f32>]) -> Verdict {
+    let value = shape.mla().value;
+    for (row, (got, expected)) in got.chunks(shape.heads * value).zip(expected).enumerate() {
+        let typical = dot(expected, expected) / shape.heads as f32;
+        for (head, (got, expected)) in got.chunks(value).zip(expected.chunks(value)).enumerate() {
+            let error = distance(got, expected) / typical.max(dot(expected, expected)).sqrt();
+            ensure!(error <= OUTPUT_TOLERANCE, "head {head} of row {row} is off by {error}");
+        }
+    }
+    Ok(())
+}
+
+fn faults(
+    cpu: &mut Cpu,
+    layer: &mut Layer<Cpu>,
+    shape: Shape,
+    step: &Step,
+    before: &Pages,
+    got: &Outcome,
+) -> Vec<String> {
+    let mut faults = Vec::new();
     before.write(&*layer.pool);
     cpu.step(step, |cpu, batch| {
         layer.store(cpu, batch)?;
-        check_keys(step, &got.pages, before.clone().read(&*layer.pool));
+        faults.extend(check_keys(step, &got.pages, before.clone().read(&*layer.pool)).err());
         got.pages.write(&*layer.pool);
 
         let [queries, index_queries, _, out] = &mut layer.tensors;
         let selected = cpu.select(batch, LAYER, index_queries, &layer.index)?;
         let (index_queries, index) = (Cpu::values(batch, index_queries)?, Cpu::values(batch, &layer.index)?);
-        for (row, (_, pages)) in rows(step).into_iter().enumerate() {
+        let verdict = rows(step).into_iter().enumerate().try_for_each(|(row, (_, pages))| {
             check_selection(row, &got.selected[row], &selected[row], |position| {
                 let key = got.pages.key_values(slot(pages, position as usize));
                 let heads = index_queries[row].chunks(INDEX_SIZE).zip(&index[row][INDEX_SIZE..]);
                 heads.map(|(query, weight)| weight * dot(query, &key).max(0.0)).sum()
-            });
-        }
+            })
+        });
+        faults.extend(verdict.err());
 
         cpu.attend_selected(batch, LAYER, queries, &got.selected, &layer.up, out)?;
-        let value = shape.mla().value;
-        for (row, (expected, got)) in
-            Cpu::values(batch, out)?.iter().zip(got.out.chunks(shape.heads * value)).enumerate()
-        {
-            let typical = (dot(expected, expected) / shape.heads as f32).sqrt();
-            for (head, (expected, got)) in expected.chunks(value).zip(got.chunks(value)).enumerate() {
-                let error = distance(got, expected) / typical.max(dot(expected, expected).sqrt());
-                assert!(error <= OUTPUT_TOLERANCE, "head {head} of row {row} is off by {error}");
-            }
-        }
+        faults.extend(check_output(shape, &got.out, &Cpu::values(batch, out)?).err());
         Ok(())
     })
     .unwrap();
+    faults
 }
 
 fn compare(shape: Shape, target: fn(u32) -> Target) {
@@ -172,13 +201,15 @@ fn compare(shape: Shape, target: fn(u32) -> Target) {
     let mut cpu = Cpu::new(4, &geometry, shape.dtype, LIMITS).unwrap();
     let mut gpu = Cuda::with_target(0, &geometry, shape.dtype, LIMITS, true, target).unwrap();
     let (mut on_cpu, mut on_gpu) = (Layer::new(&mut cpu, shape).unwrap(), Layer::new(&mut gpu, shape).unwrap());
+    let mut all = Vec::new();
     for (index, step) in steps(shape.indexer.top_k).iter().enumerate() {
-        println!("step {index}");
         let before = Pages::before(shape, step);
         let [got, again] = [(); 2].map(|()| run_on_gpu(&mut gpu, &mut on_gpu, shape, step, &before));
-        check_on_cpu(&mut cpu, &mut on_cpu, shape, step, &before, &got);
-        assert!(got.selected == again.selected && got.out == again.out, "a second run differs");
+        let mut faults = faults(&mut cpu, &mut on_cpu, shape, step, &before, &got);
+        faults.extend((got.selected != again.selected || got.out != again.out).then(|| "a second run differs".into()));
+        all.extend(faults.iter().map(|fault| format!("step {index}: {fault}")));
     }
+    assert!(all.is_empty(), "{}", all.join("\n"));
 }
 
 macro_rules! shapes {
