@@ -69,6 +69,11 @@ impl Dispatcher {
         self.lock().placement.longest_sequence()
     }
 
+    /// How many sequences wait for workers, and their tokens.
+    pub(crate) fn queued(&self) -> (usize, usize) {
+        self.lock().placement.queued()
+    }
+
     /// The workers that the directory lists, and those that it has dropped but whose links are up, by id.
     pub(crate) fn members(&self) -> Vec<Member> {
         let mut members: Vec<Member> = self.lock().placement.members().cloned().collect();

@@ -164,6 +164,12 @@ impl Placement {
         self.queue.len() + sequences <= QUEUE_MAX
     }
 
+    /// How many sequences wait for workers, and their tokens. One that waits to move is running meanwhile.
+    pub(crate) fn queued(&self) -> (usize, usize) {
+        let waiting = self.queue.values().filter(|waiting| waiting.need.leaving.is_none());
+        waiting.fold((0, 0), |(sequences, tokens), waiting| (sequences + 1, tokens + waiting.need.tokens))
+    }
+
     /// Queues a sequence by its age, and gives up whatever it held.
     pub(crate) fn enqueue(&mut self, ticket: Ticket, mut need: Need) {
         self.release(ticket);
