@@ -11,6 +11,7 @@ use tokio::time::timeout;
 
 use crate::inbound::Inbound;
 use crate::outbound::{Dialler, Links};
+use crate::quic::Traffic;
 use crate::stream::Deliveries;
 use crate::{BindError, BootId, LinkError, Peer, Request, Secret, Stream, quic, random_u64};
 
@@ -68,6 +69,10 @@ struct Shared {
 impl Endpoint {
     /// Binds the socket and draws a boot id. Must be called in a tokio runtime.
     pub fn bind(config: EndpointConfig) -> Result<Self, BindError> {
+        Self::bind_for(Traffic::Control, config)
+    }
+
+    fn bind_for(traffic: Traffic, config: EndpointConfig) -> Result<Self, BindError> {
         let EndpointConfig { bind, peer_timeout, .. } = config;
         if !PEER_TIMEOUTS.contains(&peer_timeout) {
             return Err(BindError::PeerTimeout { found: peer_timeout });
@@ -79,7 +84,7 @@ impl Endpoint {
         };
         let socket = quic::socket(bind).map_err(failed)?;
         let address = SocketAddr::new(ip, socket.local_addr().map_err(failed)?.port());
-        let quic = quic::endpoint(socket, address, &config.secret, peer_timeout).map_err(failed)?;
+        let quic = quic::endpoint(socket, address, &config.secret, peer_timeout, traffic).map_err(failed)?;
 
         let peer = Peer { boot: BootId(random_u64()), address };
         let deliveries = Deliveries::new();
@@ -88,13 +93,18 @@ impl Endpoint {
         Ok(Self(Arc::new(Shared { peer, quic, config, dialler, links: Links::default(), inbound, deliveries })))
     }
 
-    /// Binds one more endpoint like this one, in the current runtime. It is a peer in its own right.
+    /// Binds one more endpoint like this one but for bulk data, in the current runtime. It is a peer in its own right.
     ///
     /// If this one was given its port, the `nth` sibling takes the `nth` port after it. Otherwise, or if that one is
     /// taken, the system picks.
     pub fn sibling(&self, nth: u16) -> Result<Self, BindError> {
         let config = &self.0.config;
-        let at = |port| Self::bind(EndpointConfig { bind: SocketAddr::new(config.bind.ip(), port), ..config.clone() });
+        let at = |port| {
+            Self::bind_for(
+                Traffic::Bulk,
+                EndpointConfig { bind: SocketAddr::new(config.bind.ip(), port), ..config.clone() },
+            )
+        };
         let port = if config.bind.port() == 0 { 0 } else { config.bind.port().checked_add(nth).unwrap_or(0) };
         at(port).or_else(|error| {
             let BindError::InUse(address) = error else { return Err(error) };

@@ -17,6 +17,7 @@ mod secret;
 mod stream;
 mod system;
 mod tls;
+mod unbatched;
 
 pub use directory::Members;
 pub use endpoint::{Endpoint, EndpointConfig, Path};

@@ -118,7 +118,8 @@ mod tests {
     async fn callers_share_one_link_which_is_replaced_when_lost_and_forgotten_when_dead() {
         let (bind, peer_timeout) = (([127, 0, 0, 1], 0).into(), Duration::from_secs(60));
         let secret = Secret::from_bytes(b"the secret of this mesh").unwrap();
-        let quic = quic::endpoint(quic::socket(bind).unwrap(), bind, &secret, peer_timeout).unwrap();
+        let quic =
+            quic::endpoint(quic::socket(bind).unwrap(), bind, &secret, peer_timeout, quic::Traffic::Control).unwrap();
         let dialler = Dialler { quic, peer_timeout, on_loopback: true };
         let server = Endpoint::bind(EndpointConfig { bind, advertise: None, secret, peer_timeout }).unwrap();
         let links = Links::default();

@@ -7,13 +7,14 @@ use std::time::Duration;
 
 use quinn::congestion::CubicConfig;
 use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
-use quinn::{MtuDiscoveryConfig, TransportConfig, VarInt};
+use quinn::{MtuDiscoveryConfig, Runtime, TokioRuntime, TransportConfig, VarInt};
 use quinn_proto::HashedConnectionIdGenerator;
 use ring::hmac;
 use socket2::{Domain, Socket, Type};
 
 use crate::Secret;
 use crate::tls::MeshKey;
+use crate::unbatched::Unbatched;
 
 /// Open streams on one link: one for each sequence or fill that a peer has here.
 pub(crate) const STREAMS_MAX: u32 = 8192;
@@ -22,6 +23,8 @@ pub(crate) const STREAMS_MAX: u32 = 8192;
 const STREAM_WINDOW_BYTES: u32 = 2 << 20;
 /// quinn hands the kernel ten packets at once, and together they must stay under UDP's 64 KiB.
 const PACKET_BYTES_MAX: u16 = 6500;
+/// Loopback carries those 64 KiB as one packet, which spares quinn nine tenths of its bookkeeping.
+const LOOPBACK_PACKET_BYTES_MAX: u16 = 65_000;
 /// Asked for in each direction. The kernel grants no more than `net.core.rmem_max` and `net.core.wmem_max`.
 const SOCKET_BUFFER_BYTES: usize = 8 << 20;
 /// Lets a short fill on a new link cross without waiting for slow start, yet fits the default socket buffer.
@@ -34,6 +37,13 @@ const MTU_COOLDOWN: Duration = Duration::from_secs(2);
 const KEEP_ALIVES_PER_TIMEOUT: u32 = 5;
 /// A restarted process has many old links to reset, and each reset is smaller than the packet that caused it.
 const RESET_INTERVAL: Duration = Duration::from_millis(1);
+
+/// What an endpoint mostly carries.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Traffic {
+    Control,
+    Bulk,
+}
 
 pub(crate) fn socket(address: SocketAddr) -> io::Result<UdpSocket> {
     let socket = Socket::new(Domain::for_address(address), Type::DGRAM, None)?;
@@ -52,26 +62,42 @@ pub(crate) fn endpoint(
     advertised: SocketAddr,
     secret: &Secret,
     peer_timeout: Duration,
+    traffic: Traffic,
 ) -> io::Result<quinn::Endpoint> {
     let key = MeshKey::new(secret);
+    let (socket, packet_bytes) = match TokioRuntime.wrap_udp_socket(socket)? {
+        socket if traffic == Traffic::Bulk && advertised.ip().is_loopback() => {
+            (Arc::new(Unbatched(socket)) as _, LOOPBACK_PACKET_BYTES_MAX)
+        }
+        socket => (socket, PACKET_BYTES_MAX),
+    };
+    let transport = |two_way_streams: u32, one_way_streams: u32| {
+        let mut config = transport(peer_timeout, packet_bytes);
+        config
+            .max_concurrent_bidi_streams(two_way_streams.into())
+            .max_concurrent_uni_streams(one_way_streams.into())
+            // Bulk streams go one after another, so that the first can be stored while the next is on its way.
+            .send_fairness(traffic == Traffic::Control);
+        Arc::new(config)
+    };
 
     // Requests travel from the dialler, and the other end opens only the stream that names its boot id.
     let tls = QuicServerConfig::try_from(key.server()).map_err(io::Error::other)?;
     let mut server = quinn::ServerConfig::with_crypto(Arc::new(tls));
-    server.transport_config(transport(peer_timeout, STREAMS_MAX, 0));
+    server.transport_config(transport(STREAMS_MAX, 0));
     let tls = QuicClientConfig::try_from(key.client()).map_err(io::Error::other)?;
     let mut client = quinn::ClientConfig::new(Arc::new(tls));
-    client.transport_config(transport(peer_timeout, 0, 1));
+    client.transport_config(transport(0, 1));
 
-    let config = endpoint_config(advertised, secret);
-    let mut endpoint = quinn::Endpoint::new(config, Some(server), socket, Arc::new(quinn::TokioRuntime))?;
+    let config = endpoint_config(advertised, secret, packet_bytes);
+    let mut endpoint = quinn::Endpoint::new_with_abstract_socket(config, Some(server), socket, Arc::new(TokioRuntime))?;
     endpoint.set_default_client_config(client);
     Ok(endpoint)
 }
 
 /// Both keys outlive the process, so its successor at the same address resets old links at their first packet. They
 /// differ between addresses, or one member could be made to reset another's links (RFC 9000, section 21.11).
-fn endpoint_config(address: SocketAddr, secret: &Secret) -> quinn::EndpointConfig {
+fn endpoint_config(address: SocketAddr, secret: &Secret, packet_bytes: u16) -> quinn::EndpointConfig {
     let reset_key = hmac::Key::new(hmac::HMAC_SHA256, &secret.derive(&format!("stateless reset at {address}")));
     let id_key = secret.derive(&format!("connection ids at {address}"));
     let id_key = u64::from_le_bytes(std::array::from_fn(|index| id_key[index]));
@@ -80,14 +106,14 @@ fn endpoint_config(address: SocketAddr, secret: &Secret) -> quinn::EndpointConfi
     config
         .cid_generator(move || Box::new(HashedConnectionIdGenerator::from_key(id_key)))
         .min_reset_interval(RESET_INTERVAL)
-        .max_udp_payload_size(PACKET_BYTES_MAX)
+        .max_udp_payload_size(packet_bytes)
         .expect("QUIC allows packets of this size");
     config
 }
 
-fn transport(peer_timeout: Duration, two_way_streams: u32, one_way_streams: u32) -> Arc<TransportConfig> {
+fn transport(peer_timeout: Duration, packet_bytes: u16) -> TransportConfig {
     let mut mtu = MtuDiscoveryConfig::default();
-    mtu.upper_bound(PACKET_BYTES_MAX).black_hole_cooldown(MTU_COOLDOWN);
+    mtu.upper_bound(packet_bytes).black_hole_cooldown(MTU_COOLDOWN);
     let mut congestion = CubicConfig::default();
     congestion.initial_window(INITIAL_WINDOW_BYTES);
 
@@ -95,8 +121,6 @@ fn transport(peer_timeout: Duration, two_way_streams: u32, one_way_streams: u32)
     config
         .max_idle_timeout(Some(peer_timeout.try_into().expect("`Endpoint::bind` has checked the timeout")))
         .keep_alive_interval(Some(peer_timeout / KEEP_ALIVES_PER_TIMEOUT))
-        .max_concurrent_bidi_streams(two_way_streams.into())
-        .max_concurrent_uni_streams(one_way_streams.into())
         .stream_receive_window(STREAM_WINDOW_BYTES.into())
         // Only the streams' own windows bound a link. Stalled or bulk streams could use up a shared one.
         .receive_window(VarInt::MAX)
@@ -105,5 +129,5 @@ fn transport(peer_timeout: Duration, two_way_streams: u32, one_way_streams: u32)
         .initial_rtt(INITIAL_RTT)
         .mtu_discovery_config(Some(mtu))
         .congestion_controller_factory(Arc::new(congestion));
-    Arc::new(config)
+    config
 }
