@@ -43,6 +43,7 @@ pub use self::{
     compile::Target,
     driver::{Gpu, gpu_count, gpus},
     experts::Experts,
+    pool::bare_pool,
     tensor::{Matrix, Tensor, Vector},
 };
 use crate::{Error, Limits, Pool, Result};

@@ -1,4 +1,4 @@
-// Copies between a pool and a staging buffer, and checksums. Each block takes one piece or span.
+// Copies between a pool and a staging buffer or another pool, and checksums. Each block takes one piece or span.
 #include "common.cuh"
 
 constexpr int THREADS = 256;
@@ -10,6 +10,12 @@ struct alignas(16) Piece {
 
 struct alignas(16) Span {
     const u32* words;
+    u64 bytes;
+};
+
+struct alignas(8) Move {
+    u8* to;
+    const u8* from;
     u64 bytes;
 };
 
@@ -38,6 +44,11 @@ KERNEL(THREADS) gather_spans(const Piece* pieces, u8* staging) {
 KERNEL(THREADS) scatter_spans(const Piece* pieces, u8* staging) {
     const Piece piece = own_entry(pieces);
     copy(piece.address, staging + piece.staged_at, piece.bytes);
+}
+
+KERNEL(THREADS) gather_runs(const Move* moves) {
+    const Move move = own_entry(moves);
+    copy(move.to, move.from, move.bytes);
 }
 
 // baton_kernels::checksum.

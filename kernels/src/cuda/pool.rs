@@ -1,7 +1,11 @@
-//! The page pool. A copy gathers its spans with one kernel and crosses the bus in one piece, on a stream of its own.
+//! The page pool. Every copy has a stream of its own, so none waits for a step.
+//!
+//! A few spans go straight to or from pinned memory by the copy engines, which need no turn on the card's processors.
+//! Otherwise a kernel gathers the spans, and they cross the bus in one piece.
 
 use std::{
     iter,
+    os::fd::OwnedFd,
     sync::{
         Arc, Mutex, MutexGuard, PoisonError,
         atomic::{AtomicUsize, Ordering},
@@ -11,10 +15,10 @@ use std::{
 use baton_pages::{BufferDescriptor, Layout, Memory, Span};
 
 use super::{
-    compile::Source,
-    driver::{Buffer, Context, Kernel, Kernels, Pinned, Stream},
+    compile::{Source, Target, compile},
+    driver::{Buffer, Context, Kernel, Kernels, Pinned, Shared, Stream},
 };
-use crate::{Error, Pool, Result};
+use crate::{Error, Mapping, Pool, Result, Run, SPARE_BYTES, Staging};
 
 /// Calls that can run at once. Others wait their turn.
 const LANES: usize = 4;
@@ -26,12 +30,19 @@ const MAX_PIECES: usize = 4096;
 const PIECE_BYTES: usize = 32 << 10;
 /// The size of the kernels' `Piece`.
 const PIECE_WORDS: usize = 4;
+/// The most that one block copies from another pool. A launch then holds a whole group of layers.
+const MOVE_BYTES: usize = 128 << 10;
+/// The size of the kernels' `Move`.
+const MOVE_WORDS: usize = 6;
+/// Each costs a few microseconds, so beyond this many a kernel is faster.
+const MAX_DIRECT_SPANS: usize = 64;
 
 /// All that a pool needs but its pages.
 pub(super) struct Copier {
     context: Arc<Context>,
     gather: Kernel,
     scatter: Kernel,
+    gather_runs: Kernel,
     checksum: Kernel,
     lanes: Vec<Mutex<Lane>>,
     turn: AtomicUsize,
@@ -64,6 +75,7 @@ impl Copier {
             context: context.clone(),
             gather: kernels.get("gather_spans")?,
             scatter: kernels.get("scatter_spans")?,
+            gather_runs: kernels.get("gather_runs")?,
             checksum: kernels.get("checksum_spans")?,
             lanes: Self::SCRATCH.into_iter().map(lane).collect::<Result<_>>()?,
             turn: AtomicUsize::new(0),
@@ -104,28 +116,67 @@ fn pieces(spans: &[Span]) -> iter::Peekable<impl Iterator<Item = Span>> {
     spans.iter().flat_map(cut).peekable()
 }
 
+/// The spans' bytes, if all are whole words inside `extent`.
+fn measure(extent: Span, spans: impl IntoIterator<Item = Span>) -> Result<usize> {
+    spans.into_iter().try_fold(0, |bytes, span| {
+        let room = span.address.checked_sub(extent.address).and_then(|at| extent.len.checked_sub(at as usize));
+        let inside =
+            room.is_some_and(|room| span.len <= room) && span.address.is_multiple_of(4) && span.len.is_multiple_of(4);
+        if inside { Ok(bytes + span.len) } else { Err(Error::BadSpan) }
+    })
+}
+
+enum Backing {
+    Shared(Shared),
+    /// The driver would not make memory that can be shared, for this reason.
+    Private {
+        _memory: Buffer,
+        why: Error,
+    },
+}
+
 pub(super) struct DevicePool {
-    copier: Copier,
-    memory: Buffer,
+    copier: Arc<Copier>,
+    backing: Backing,
+    extent: Span,
     buffers: Vec<BufferDescriptor>,
     pub(super) pages: usize,
 }
 
+/// A pool on a card that runs no model.
+pub fn bare_pool(ordinal: usize, layout: &Layout, pages: usize) -> Result<Arc<dyn Pool>> {
+    let context = Context::open(ordinal)?;
+    let kernels = Kernels::load(&context, compile(&[Copier::source()], Target::best(context.capability))?)?;
+    Ok(Arc::new(DevicePool::new(Copier::new(&context, &kernels)?, &Stream::urgent(&context)?, layout, pages)?))
+}
+
 impl DevicePool {
     pub(super) fn new(copier: Copier, stream: &Stream, layout: &Layout, pages: usize) -> Result<Self> {
-        let memory = stream.zeroed("the page pool", layout.pool_bytes(pages))?;
-        let buffers = layout.descriptors(memory.address, pages, Memory::Device);
-        Ok(Self { copier, memory, buffers, pages })
+        const WHAT: &str = "the page pool";
+        let len = layout.pool_bytes(pages) + SPARE_BYTES;
+        let (extent, backing) = match Shared::new(&copier.context, WHAT, len) {
+            Ok(memory) => {
+                stream.clear(&memory)?;
+                (Span { address: memory.address, len: memory.bytes }, Backing::Shared(memory))
+            }
+            Err(why) => {
+                let memory = stream.zeroed(WHAT, len)?;
+                (Span { address: memory.address, len }, Backing::Private { _memory: memory, why })
+            }
+        };
+        let buffers = layout.descriptors(extent.address, pages, Memory::Device);
+        Ok(Self { copier: Arc::new(copier), backing, extent, buffers, pages })
     }
 
-    /// The spans' bytes, if all are whole words inside the pool.
     fn measure(&self, spans: &[Span]) -> Result<usize> {
-        let inside = |span: &Span| {
-            let room =
-                span.address.checked_sub(self.memory.address).and_then(|at| self.memory.bytes.checked_sub(at as usize));
-            room.is_some_and(|room| span.len <= room) && span.address.is_multiple_of(4) && span.len.is_multiple_of(4)
-        };
-        if spans.iter().all(inside) { Ok(spans.iter().map(|span| span.len).sum()) } else { Err(Error::BadSpan) }
+        measure(self.extent, spans.iter().copied())
+    }
+
+    fn shared(&self) -> Result<&Shared> {
+        match &self.backing {
+            Backing::Shared(memory) => Ok(memory),
+            Backing::Private { why, .. } => Err(Error::Unsupported(format!("the pool cannot be shared: {why}"))),
+        }
     }
 }
 
@@ -139,6 +190,9 @@ impl Pool for DevicePool {
             return Err(Error::BadSpan);
         }
         let (lane, mut pieces, mut done) = (&mut *self.copier.lane()?, pieces(spans), 0);
+        if spans.len() <= MAX_DIRECT_SPANS && lane.stream.is_pinned(bytes) {
+            return lane.stream.download_each(spans.iter().map(|span| (span.address, span.len)), bytes);
+        }
         while done < bytes.len() {
             let (count, len) = lane.list(&mut pieces);
             lane.launch(&self.copier.gather, count)?;
@@ -155,6 +209,13 @@ impl Pool for DevicePool {
             return Err(Error::BadSpan);
         }
         let (lane, mut pieces, mut done) = (&mut *self.copier.lane()?, pieces(spans), 0);
+        if spans.len() <= MAX_DIRECT_SPANS && lane.stream.is_pinned(bytes) {
+            let queued = spans.iter().try_for_each(|span| {
+                done += span.len;
+                lane.stream.upload(span.address, &bytes[done - span.len..done])
+            });
+            return lane.stream.finish().and(queued);
+        }
         while done < bytes.len() {
             let (count, len) = lane.list(&mut pieces);
             let staged = &mut lane.host.bytes()[..len];
@@ -180,5 +241,63 @@ impl Pool for DevicePool {
             sums.extend(staged.as_chunks().0.iter().map(|&sum| u64::from_le_bytes(sum)));
         }
         Ok(sums)
+    }
+
+    fn staging(&self, bytes: usize) -> Result<Box<dyn Staging>> {
+        Ok(Box::new(Pinned::new(&self.copier.context, "staging", bytes.div_ceil(4))?))
+    }
+
+    fn extent(&self) -> Option<Span> {
+        Some(self.extent)
+    }
+
+    fn export(&self) -> Result<OwnedFd> {
+        self.shared()?.export()
+    }
+
+    fn import(&self, handle: OwnedFd, bytes: usize) -> Result<Box<dyn Mapping>> {
+        let theirs = Shared::import(&self.copier.context, &handle, bytes)?;
+        Ok(Box::new(Neighbour { copier: self.copier.clone(), theirs, ours: self.extent }))
+    }
+
+    fn dma_buf(&self) -> Result<OwnedFd> {
+        self.shared()?.dma_buf()
+    }
+
+    fn pci_address(&self) -> Option<String> {
+        self.copier.context.pci_address()
+    }
+}
+
+/// Another process's pool, on this card or on one that it can reach.
+struct Neighbour {
+    copier: Arc<Copier>,
+    theirs: Shared,
+    ours: Span,
+}
+
+impl Mapping for Neighbour {
+    fn copy(&self, runs: &[Run]) -> Result<()> {
+        let from = |run: &Run| Span { address: run.offset, ..run.into };
+        measure(Span { address: 0, len: self.theirs.bytes }, runs.iter().map(from))?;
+        measure(self.ours, runs.iter().map(|run| run.into))?;
+        let cut = |&Run { offset, into }| {
+            let record = move |at: u64| {
+                [into.address + at, self.theirs.address + offset + at, (into.len as u64 - at).min(MOVE_BYTES as u64)]
+            };
+            (0..into.len as u64).step_by(MOVE_BYTES).map(record)
+        };
+        let (lane, mut moves) = (&mut *self.copier.lane()?, runs.iter().flat_map(cut).peekable());
+        while moves.peek().is_some() {
+            let mut count = 0;
+            for (record, next) in lane.pieces.bytes().as_chunks_mut::<{ 4 * MOVE_WORDS }>().0.iter_mut().zip(&mut moves)
+            {
+                record.copy_from_slice(next.map(u64::to_le_bytes).as_flattened());
+                count += 1;
+            }
+            lane.stream.launch(&self.copier.gather_runs, [count, 1, 1], &[&lane.pieces.address()])?;
+            lane.stream.finish()?;
+        }
+        Ok(())
     }
 }

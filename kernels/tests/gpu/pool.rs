@@ -1,10 +1,10 @@
 //! Copies and checksums, and the guards around a step.
 
-use std::thread;
+use std::{sync::mpsc, thread};
 
 use baton_geometry::mix;
-use baton_kernels::{Device, Error, Pool, checksum, cuda};
-use baton_pages::{CacheDtype, Span};
+use baton_kernels::{Device, Error, Pool, Run, checksum, cuda};
+use baton_pages::{CacheDtype, Layout, Region, Span};
 
 use crate::{
     LIMITS, gpu, projection, shapes,
@@ -62,18 +62,61 @@ fn spans_survive_a_round_trip_from_many_threads_while_another_records_graphs() {
 }
 
 #[test]
+fn progress_is_reported_in_order_and_only_by_steps_with_chunks() {
+    let mut device = gpu(&shapes::gqa(6, 3, 16), CacheDtype::Bf16);
+    let (_pool, (sender, reports)) = (device.allocate_pool(PAGES).unwrap(), mpsc::channel());
+    for (step, expected) in [(steps::step(1, &[5], &[(0, 9)]), &[0, 1, 2][..]), (steps::step(1, &[5], &[]), &[])] {
+        let forward = |device: &mut cuda::Cuda, batch: &cuda::Batch| {
+            (0..3).try_for_each(|layer| {
+                let sender = sender.clone();
+                device.when_done(batch, Box::new(move || sender.send(layer).unwrap()))
+            })
+        };
+        device.step(&step, forward).unwrap();
+        assert_eq!(reports.try_iter().collect::<Vec<_>>(), expected);
+    }
+}
+
+#[test]
 fn spans_and_pages_outside_the_pool_are_refused() {
     let mut device = gpu(&shapes::gqa(6, 3, 16), CacheDtype::Bf16);
     let pool = device.allocate_pool(2).unwrap();
-    let (first, last) = (pool.buffers()[0], pool.buffers()[1]);
+    let (first, whole) = (pool.buffers()[0], pool.extent().unwrap());
     for (address, len) in
-        [(first.base - 4, 8), (last.base + last.len as u64 - 4, 8), (u64::MAX - 3, 8), (first.base, 4)]
+        [(first.base - 4, 8), (whole.address + whole.len as u64 - 4, 8), (u64::MAX - 3, 8), (first.base, 4)]
     {
         assert!(matches!(pool.read(&[Span { address, len }], &mut [0; 8]), Err(Error::BadSpan)));
         assert!(matches!(pool.write(&[Span { address, len }], &[0; 8]), Err(Error::BadSpan)));
     }
     let refusal = device.step(&steps::step(1, &[64], &[]), |_, _| Ok(())).unwrap_err();
     assert!(refusal.to_string().contains("outside the pool"));
+}
+
+#[test]
+fn runs_are_gathered_from_an_exported_pool_that_outlives_its_owner() {
+    let layout = Layout { regions: vec![Region { layer: 0, row_bytes: vec![1024] }] };
+    let [theirs, ours] = [0, 1].map(|_| cuda::bare_pool(0, &layout, 64).unwrap());
+    let (extent, base, len) = (theirs.extent().unwrap(), ours.buffers()[0].base, layout.pool_bytes(64));
+    let mut pinned = ours.staging(len).unwrap();
+    let (pinned, bytes) =
+        ((*pinned).as_mut(), Vec::from_iter((0..len as u64 / 8).flat_map(|index| mix(1, index).to_le_bytes())));
+    pinned.copy_from_slice(&bytes);
+    let halves = [0, 1].map(|half| Span { address: extent.address + half * len as u64 / 2, len: len / 2 });
+    theirs.write(&halves, pinned).unwrap();
+    let mapping = ours.import(theirs.export().unwrap(), extent.len).unwrap();
+    drop(theirs);
+
+    // More than one launch takes, of every alignment.
+    let (mut runs, mut expected) = (Vec::new(), Vec::new());
+    for (index, len) in [1 << 20, 73_728].into_iter().chain((0..5000).map(|index| 4 + 4 * (index % 50))).enumerate() {
+        runs.push(Run { offset: 52 * index as u64, into: Span { address: base + expected.len() as u64, len } });
+        expected.extend(&bytes[52 * index..][..len]);
+    }
+    mapping.copy(&runs).unwrap();
+    let copied = &mut pinned[..expected.len()];
+    ours.read(&[Span { address: base, len: 8 }, Span { address: base + 8, len: copied.len() - 8 }], copied).unwrap();
+    assert!(*copied == *expected);
+    assert!(matches!(mapping.copy(&[Run { offset: extent.len as u64 - 4, ..runs[1] }]), Err(Error::BadSpan)));
 }
 
 #[test]

@@ -84,6 +84,21 @@ impl Pinned {
     }
 }
 
+impl AsRef<[u8]> for Pinned {
+    fn as_ref(&self) -> &[u8] {
+        // SAFETY: as in `words`.
+        unsafe { slice::from_raw_parts(self.start.cast(), 4 * self.words) }
+    }
+}
+
+impl AsMut<[u8]> for Pinned {
+    fn as_mut(&mut self) -> &mut [u8] {
+        self.bytes()
+    }
+}
+
+impl crate::Staging for Pinned {}
+
 impl Drop for Pinned {
     fn drop(&mut self) {
         // SAFETY: we own the allocation, and the driver waits for work that uses it.

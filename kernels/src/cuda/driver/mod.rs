@@ -5,6 +5,7 @@
 mod discover;
 mod kernel;
 mod memory;
+mod shared;
 mod stream;
 mod timer;
 
@@ -15,6 +16,7 @@ use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 pub use discover::{Gpu, gpu_count, gpus};
 pub(super) use kernel::{Kernel, Kernels, TensorMap};
 pub(super) use memory::{Buffer, Pinned, footprint};
+pub(super) use shared::Shared;
 pub(super) use stream::{Graph, Stream};
 
 use crate::{Error, Result};
