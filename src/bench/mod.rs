@@ -1,18 +1,26 @@
 //! `baton bench`.
 
+mod kernels;
 mod model;
+mod transfer;
 
 use anyhow::Result;
 use clap::Subcommand;
 
 #[derive(Subcommand)]
 pub(crate) enum Bench {
+    /// Time the attention kernels on a GPU, with DeepSeek-V3.2's sizes
+    Kernels(kernels::Flags),
     /// Time the model's prefill and decode steps alone, in this process
     Model(model::Flags),
+    /// Time KV pages on their way between two processes
+    Transfer(transfer::Flags),
 }
 
 pub(crate) fn run(bench: Bench) -> Result<()> {
     match bench {
+        Bench::Kernels(flags) => kernels::run(&flags),
         Bench::Model(flags) => model::run(&flags),
+        Bench::Transfer(flags) => transfer::run(&flags),
     }
 }

@@ -1,11 +1,12 @@
 //! What every transport must do when a source, or the memory at either end, is faulty.
 
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use baton_kernels::Pool;
 use baton_mesh::{LinkError, Refusal, Request, Stream};
 use baton_pages::Span;
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
 
 use super::pool::Call;
 use super::rig::*;
@@ -123,6 +124,24 @@ pub(super) async fn no_fill_with_faulty_supplies_is_committed(setup: Setup) {
         let error = failure(tokio::join!(receiver.pull(&source, &case), serving).0, &case);
         assert_eq!(format!("{error:?}"), expected);
     }
+    assert_fills(&source, &receiver, &case).await;
+}
+
+pub(super) async fn a_source_that_stalls_before_its_seal_is_never_committed(setup: Setup) {
+    let ((source, receiver), case, (supply, supplies)) = (setup.nsa_workers(), nsa_fill(), mpsc::channel(1));
+    supply.try_send(Supply::Pages(source.compute(&case.from))).unwrap();
+    let serving = async { source.transfer.serve(source.asked(&case.fill).await, &case.fill, supplies).await };
+    let giving_up = async {
+        let patience = async {
+            until(|| receiver.bytes_received() == case.bytes(&source.pool)).await;
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        };
+        tokio::select! {
+            outcome = receiver.pull(&source, &case) => panic!("it ended without a seal: {outcome:?}"),
+            () = patience => receiver.pool.assert_clean(),
+        }
+    };
+    assert!(matches!(tokio::join!(serving, giving_up).0, Err(Error::Link(LinkError::Abandoned))));
     assert_fills(&source, &receiver, &case).await;
 }
 

@@ -25,6 +25,7 @@ macro_rules! suite {
             conformance::ten_thousand_scattered_pages_arrive,
             faults::no_fill_with_faulty_frames_is_committed,
             faults::no_fill_with_faulty_supplies_is_committed,
+            faults::a_source_that_stalls_before_its_seal_is_never_committed,
             faults::a_page_that_is_reused_early_is_never_committed,
             faults::a_flipped_bit_in_any_buffer_is_never_committed
         );

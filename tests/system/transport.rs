@@ -1,0 +1,108 @@
+//! Whole requests over each transport, and how one is chosen.
+
+use std::fs;
+
+use serde_json::Value;
+
+use crate::harness::{Home, Mesh, Model, Signal, wait_until};
+
+/// The decode worker has one link, and every byte has come over it. Returns the reason for its transport.
+#[track_caller]
+fn assert_all_came_by(mesh: &Mesh, transport: &str) -> String {
+    let decode = mesh.the("decode");
+    let [link] = &decode.rest["links"].as_array().unwrap()[..] else { panic!("one link: {}", decode.rest["links"]) };
+    assert_eq!(link["transport"], transport, "{link}");
+    assert!(decode.bytes_received[transport] > 0 && decode.bytes_received[transport] == mesh.bytes_received());
+    link["reason"].as_str().unwrap().into()
+}
+
+#[test]
+fn quic_and_local_are_each_exact() {
+    let model = Model::small("deepseek_v32");
+    for transport in ["quic", "local"] {
+        let mesh = Mesh::up(&model, &format!("--transport {transport}"));
+        model.compare(&mesh).assert_exact();
+        assert!(assert_all_came_by(&mesh, transport).starts_with("named by --transport"));
+    }
+}
+
+#[test]
+fn auto_maps_a_neighbours_pool_says_so_and_lets_go_when_it_is_killed() {
+    let model = Model::small("deepseek_v32");
+    let mesh = Mesh::router(&model, "--peer-timeout 10s");
+    let [prefill, decode] = ["prefill", "decode"].map(|role| mesh.worker(role, "--peer-timeout 10s"));
+    let is_mapped = || {
+        let maps = fs::read_to_string(format!("/proc/{}/maps", decode.pid())).unwrap();
+        maps.lines().any(|line| line.contains("baton-pool") && line.contains(" r--s "))
+    };
+    model.longest_case().assert_answered_by(&mesh);
+    let reason = assert_all_came_by(&mesh, "local");
+    wait_until("the choice to be logged", || decode.log().contains(&format!("travel by local: {reason}")));
+    assert!(is_mapped());
+
+    prefill.signal(Signal::KILL);
+    wait_until("the dead worker's pool to be unmapped", || !is_mapped());
+    model.case(200).assert_answered_by(&mesh);
+}
+
+#[cfg(feature = "namespace-tests")]
+#[test]
+fn auto_takes_quic_between_network_namespaces() {
+    let (model, secrets) = (Model::small("deepseek_v32"), Home::new());
+    let secret = secrets.path().join("secret");
+    fs::write(&secret, "a secret that only these test hosts know\n").unwrap();
+    let network = crate::harness::Network::new(&["near", "far"]);
+    let flags = |host| format!("--mesh-bind {} --secret-file {}", network.address(host), secret.display());
+    let mesh =
+        network.on("near", || Mesh::router(&model, &format!("--host {} {}", network.address("near"), flags("near"))));
+    let _workers = [("prefill", "far"), ("decode", "near")]
+        .map(|(role, host)| network.on(host, || mesh.worker(role, &flags(host))));
+    network.on("near", || {
+        model.longest_case().assert_answered_by(&mesh);
+        let reason = assert_all_came_by(&mesh, "quic");
+        assert!(
+            reason.contains("not local: the source is on another host or in another network namespace"),
+            "{reason}"
+        );
+    });
+}
+
+#[test]
+fn the_benchmark_reports_on_the_transport_that_it_was_given() {
+    for transport in ["quic", "local"] {
+        let printed =
+            Home::new().run(&format!("bench transfer --transport {transport} --pages 4 --rounds 1 --json")).success();
+        let report: Value = serde_json::from_str(&printed).unwrap();
+        assert_eq!((&report["transport"], &report["blocks"]), (&transport.into(), &108.into()));
+        assert!(report["gb_per_s"].as_f64().unwrap() > 0.0 && report["cpu_s_per_gb"].is_number(), "{report}");
+    }
+}
+
+/// These need an RDMA device.
+#[cfg(feature = "rdma-tests")]
+mod softroce {
+    use super::*;
+    use crate::harness::{Process, binary};
+
+    const FLAGS: &str = "--kv-cache-tokens 1024";
+
+    #[test]
+    fn a_request_over_rdma_is_exact() {
+        let model = Model::small("deepseek_v32");
+        let mesh = Mesh::up(&model, &format!("--transport rdma {FLAGS}"));
+        model.case(65).assert_answered_by(&mesh);
+        assert_all_came_by(&mesh, "rdma");
+    }
+
+    #[test]
+    fn too_low_a_memlock_limit_stops_the_start_with_the_limit_and_the_bytes_needed() {
+        let (model, home) = (Model::small("deepseek_v32"), Home::new());
+        // Root is exempt from the limit, so it gives that up first.
+        let mut command = home.command("prlimit");
+        command.args(["--memlock=262144", "setpriv", "--bounding-set=-ipc_lock", "--inh-caps=-ipc_lock"]).arg(binary());
+        let flags =
+            format!("up --port 0 --device cpu --threads 1 --peer-timeout 120s --transport rdma {FLAGS} --model");
+        let error = Process::spawn(command.args(flags.split(' ')).arg(&model.folder)).wait().only_error();
+        assert!(error.contains("bytes of locked memory, but the memlock limit is 262144 bytes"), "{error}");
+    }
+}
