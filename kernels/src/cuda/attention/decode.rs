@@ -42,23 +42,23 @@ pub(super) struct DecodeAttention {
 
 /// What one block works on at a time. Its heads share one reading of the cache, and its keys divide a page.
 #[derive(Clone, Copy, PartialEq)]
-struct Tile {
-    heads: usize,
-    keys: usize,
+pub(in crate::cuda) struct Tile {
+    pub(in crate::cuda) heads: usize,
+    pub(in crate::cuda) keys: usize,
 }
 
 impl Tile {
     const PORTABLE: Self = Self { heads: 16, keys: 32 };
-    const HOPPER: Self = Self { heads: 64, keys: 64 };
+    pub(in crate::cuda) const HOPPER: Self = Self { heads: 64, keys: 64 };
 
-    fn choose(setup: &Setup, target: Target) -> Self {
+    pub(in crate::cuda) fn choose(setup: &Setup, target: Target) -> Self {
         let usual_latent = setup.mla().is_ok_and(|mla| (mla.latent, mla.rope) == (512, 64));
         let many_heads = setup.geometry.heads > Self::PORTABLE.heads;
         if target.hopper && usual_latent && many_heads { Self::HOPPER } else { Self::PORTABLE }
     }
 
     /// How many it takes to cover the heads.
-    fn count(self, setup: &Setup) -> usize {
+    pub(in crate::cuda) fn count(self, setup: &Setup) -> usize {
         let kv_heads = if let Attention::Gqa(gqa) = setup.geometry.attention { gqa.kv_heads } else { 1 };
         kv_heads * (setup.geometry.heads / kv_heads).div_ceil(self.heads)
     }

@@ -9,7 +9,7 @@ use baton_geometry::Attention as Kind;
 
 pub(super) use absorb::Absorber;
 pub(super) use chunks::Passes;
-pub(super) use decode::Splits;
+pub(super) use decode::{Splits, Tile};
 
 use self::{chunks::ChunkAttention, decode::DecodeAttention};
 use super::{
@@ -31,7 +31,7 @@ pub(super) struct Attention {
 }
 
 /// The widths of a row of `absorbed` and of `mixed`.
-fn latent_widths(setup: &Setup) -> [usize; 2] {
+pub(super) fn latent_widths(setup: &Setup) -> [usize; 2] {
     setup.mla().map_or([0; 2], |mla| [mla.latent + mla.rope, mla.latent].map(|head| setup.geometry.heads * head))
 }
 

@@ -7,6 +7,7 @@ use crate::{
     Result,
     cuda::{
         Core,
+        attention::{Tile, latent_widths},
         compile::{Source, Target},
         driver::{Address, Buffer, Kernel, Kernels},
         setup::Setup,
@@ -19,24 +20,6 @@ const MAX_PIECES: usize = 256;
 /// Starting and ending a piece costs a block about as much as this many tiles.
 const PIECE_COST: usize = 4;
 const MERGE_THREADS: usize = 256;
-
-/// What a block works on at a time.
-#[derive(Clone, Copy, PartialEq)]
-struct Tile {
-    heads: usize,
-    keys: usize,
-}
-
-impl Tile {
-    const PORTABLE: Self = Self { heads: 16, keys: 32 };
-    const HOPPER: Self = Self { heads: 64, keys: 64 };
-
-    fn choose(setup: &Setup, target: Target) -> Self {
-        let usual_latent = setup.mla().is_ok_and(|mla| (mla.latent, mla.rope) == (512, 64));
-        let many_heads = setup.geometry.heads > Self::PORTABLE.heads;
-        if target.hopper && usual_latent && many_heads { Self::HOPPER } else { Self::PORTABLE }
-    }
-}
 
 pub(super) struct SelectedAttention {
     attend: Kernel,
@@ -52,11 +35,6 @@ pub(super) struct SelectedAttention {
     /// Each piece's result, and the logarithm of its weight.
     partials: Buffer,
     log_sums: Buffer,
-}
-
-/// The widths of a row of `absorbed` and of `mixed`.
-fn widths(setup: &Setup) -> [usize; 2] {
-    setup.mla().map_or([0; 2], |mla| [mla.latent + mla.rope, mla.latent].map(|head| setup.geometry.heads * head))
 }
 
 /// How many pieces to cut each of `rows` selections of `tiles` into, so that the last wave ends soonest.
@@ -80,7 +58,7 @@ impl SelectedAttention {
     }
 
     pub(super) fn scratch(setup: &Setup) -> [usize; 4] {
-        let ([absorbed, mixed], slab) = (widths(setup), slab_rows(setup));
+        let ([absorbed, mixed], slab) = (latent_widths(setup), slab_rows(setup));
         [2 * slab * absorbed, 2 * slab * mixed, 2 * MAX_PIECES * mixed, 4 * slab.max(MAX_PIECES) * setup.geometry.heads]
     }
 
@@ -89,7 +67,7 @@ impl SelectedAttention {
         let [absorbed, mixed, partials, log_sums] =
             Self::scratch(setup).map(|bytes| core.stream.zeroed("sparse attention", bytes));
         let tile = Tile::choose(setup, core.target);
-        let head_tiles = setup.geometry.heads.div_ceil(tile.heads);
+        let head_tiles = tile.count(setup);
         Ok(Self {
             merge: kernels.get("merge_selected")?,
             head_tiles,
@@ -105,7 +83,7 @@ impl SelectedAttention {
 
     /// `absorbed`, `mixed` and `partials`.
     fn rows(&self, setup: &Setup) -> [Rows; 3] {
-        let [absorbed, mixed] = widths(setup);
+        let [absorbed, mixed] = latent_widths(setup);
         [(&self.absorbed, absorbed), (&self.mixed, mixed), (&self.partials, mixed)]
             .map(|(buffer, width)| Rows::new(buffer.address, width))
     }
