@@ -47,6 +47,20 @@ provide_etcd() {
         micromamba create --quiet --yes --prefix "$tools/etcd" --channel conda-forge etcd
 }
 
+provide_kubernetes() {
+    local folder=$tools/kubernetes
+    provide_etcd || return
+    have helm && have kubectl && have kube-apiserver && have kube-controller-manager && have openssl && return
+    # In front, so that a stray kubectl of another version is not paired with this server.
+    PATH=$folder/bin:$PATH
+    [[ -f $folder/installed ]] && return
+    have micromamba || return
+    say "Installing Helm and Kubernetes into $folder"
+    rm -rf "$folder"
+    micromamba create --quiet --yes --prefix "$folder" --channel conda-forge \
+        kubernetes-helm=4.2 kubernetes-client=1.34 kubernetes-server=1.34 openssl && touch "$folder/installed"
+}
+
 provide_namespaces() {
     local probe=baton-probe-$$ status=0
     PATH=$PATH:/usr/sbin:/sbin

@@ -26,6 +26,12 @@ impl Etcd {
         Self::start_in(self.home, self.address)
     }
 
+    /// Likewise, but with none of its data.
+    pub(crate) fn wipe(self) -> Self {
+        drop(self.process);
+        Self::start_at(self.address)
+    }
+
     /// What to add to a router's flags.
     pub(crate) fn flag(&self) -> String {
         format!("--etcd http://{}", self.address)
@@ -44,8 +50,8 @@ impl Etcd {
     }
 }
 
-/// On a loopback address of its own, where nothing else takes the port before etcd does.
-fn free_address() -> SocketAddr {
+/// On a loopback address of its own, where nothing else takes the port before a server does.
+pub(crate) fn free_address() -> SocketAddr {
     let [a, b, c, ..] = RandomState::new().hash_one(()).to_le_bytes();
     TcpListener::bind((Ipv4Addr::new(127, a | 1, b, c % 254 + 1), 0)).unwrap().local_addr().unwrap()
 }

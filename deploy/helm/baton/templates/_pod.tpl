@@ -28,7 +28,6 @@ capabilities: {drop: [ALL]}
 {{- end -}}
 - {{ .role }}
 - --port={{ include "baton.httpPort" . }}
-- --mesh-bind=[$(BATON_ADVERTISE_ADDRESS)]:{{ include "baton.meshPort" . }}
 - --drain-timeout={{ int $values.drainSeconds }}s
 {{- range $flag, $value := mergeOverwrite $flags .settings.flags }}
 {{- if not (kindIs "bool" $value) }}
@@ -50,6 +49,7 @@ step has run: the container then needs no token, and keeps its commit when it re
 {{- $env := dict
   "BATON_MODEL" (empty $values.model.volume | ternary $values.model.name (clean (print "/model/" $values.model.path)))
   "BATON_ADVERTISE_ADDRESS" (dict "fieldRef" (dict "fieldPath" "status.podIP"))
+  "BATON_MESH_BIND" (print "[$(BATON_ADVERTISE_ADDRESS)]:" (include "baton.meshPort" .))
   "BATON_SECRET_FILE" "/secrets/mesh/secret"
   "BATON_ETCD" (join "," $etcd.urls | default $bundled)
   "BATON_ETCD_PREFIX" ($etcd.prefix | default (printf "/baton/%s/%s" .root.Release.Namespace .root.Release.Name))
@@ -80,6 +80,7 @@ step has run: the container then needs no token, and keeps its commit when it re
   {{- $_ := set $env "BATON_ETCD_PASSWORD_FILE" (print "/secrets/etcd-password/" $etcd.passwordSecret.key) -}}
 {{- end -}}
 {{- range $name, $value := .settings.env }}{{ $_ := set $env $name $value }}{{ end -}}
+{{- /* The names come out sorted, so the pod's address is defined before the bind refers to it. */ -}}
 {{- range $name, $value := $env }}
 - name: {{ quote $name }}
   {{- if kindIs "map" $value }}
@@ -111,6 +112,8 @@ etcd-password: {secretName: {{ quote $etcd.passwordSecret.name }}}
 - {{ merge (dict "name" "model") . | toJson }}
 {{- end }}
 {{- range $folder, $source := include "baton.secrets" .root | fromYaml }}
+{{- /* Mode 0440. Without a group, the files are root's and must stay readable by all. */}}
+{{- if $.root.Values.podSecurityContext.fsGroup }}{{ $_ := set $source "defaultMode" 288 }}{{ end }}
 - {name: {{ $folder }}, secret: {{ toJson $source }}}
 {{- end }}
 {{- range .settings.volumes }}
