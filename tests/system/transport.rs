@@ -82,27 +82,42 @@ fn the_benchmark_reports_on_the_transport_that_it_was_given() {
 #[cfg(feature = "rdma-tests")]
 mod softroce {
     use super::*;
-    use crate::harness::{Process, binary};
+    use crate::harness::{Process, binary, is_alive, wait_for};
 
-    const FLAGS: &str = "--kv-cache-tokens 1024";
+    /// A busy machine's emulated processor can take longer to greet the router than a new worker waits.
+    fn rdma_worker(mesh: &Mesh, model: &Model, role: &str) -> Process {
+        let mut command = mesh.worker_command(role, "--transport rdma --kv-cache-tokens 1024");
+        command.arg("--model").arg(&model.folder);
+        wait_for("a worker to join", || {
+            let worker = Process::spawn(&mut command);
+            wait_until("the worker to join or end", || {
+                worker.stdout().contains("joined as") || !is_alive(worker.pid())
+            });
+            assert!(is_alive(worker.pid()) || worker.log().contains("is still unreachable"));
+            is_alive(worker.pid()).then_some(worker)
+        })
+    }
 
     #[test]
     fn a_request_over_rdma_is_exact() {
         let model = Model::small("deepseek_v32");
-        let mesh = Mesh::up(&model, &format!("--transport rdma {FLAGS}"));
+        let mesh = Mesh::router(&model, "");
+        let _workers = ["prefill", "decode"].map(|role| rdma_worker(&mesh, &model, role));
+        wait_until("both workers to be ready", || {
+            mesh.status().iter().filter(|worker| worker.state == "ready").count() == 2
+        });
         model.case(65).assert_answered_by(&mesh);
         assert_all_came_by(&mesh, "rdma");
     }
 
     #[test]
     fn too_low_a_memlock_limit_stops_the_start_with_the_limit_and_the_bytes_needed() {
-        let (model, home) = (Model::small("deepseek_v32"), Home::new());
+        let home = Home::new();
         // Root is exempt from the limit, so it gives that up first.
         let mut command = home.command("prlimit");
         command.args(["--memlock=262144", "setpriv", "--bounding-set=-ipc_lock", "--inh-caps=-ipc_lock"]).arg(binary());
-        let flags =
-            format!("up --port 0 --device cpu --threads 1 --peer-timeout 120s --transport rdma {FLAGS} --model");
-        let error = Process::spawn(command.args(flags.split(' ')).arg(&model.folder)).wait().only_error();
+        let error =
+            Process::spawn(command.args("bench transfer --transport rdma --pages 1".split(' '))).wait().only_error();
         assert!(error.contains("bytes of locked memory, but the memlock limit is 262144 bytes"), "{error}");
     }
 }
