@@ -6,7 +6,7 @@ use baton_pages::{BufferDescriptor, Span};
 
 use crate::{Error, Result};
 
-/// Bytes at the end of [`Pool::extent`] that belong to no page, so that a transport can be tried out on the pool itself.
+/// Bytes at the end of [`Pool::extent`] that belong to no page, so that a transport can be tried on the pool itself.
 pub const SPARE_BYTES: usize = 256;
 
 /// The memory that holds a device's pages.

@@ -128,8 +128,8 @@ impl Pull<'_> {
         match self.stream.receiver.recv().await? {
             Frame::Seal { checksums, cached_tokens } => {
                 self.agenda.manifest.verify(&checksums)?;
-                let (ticket, transport) = (self.agenda.ticket, self.link.reader.transport());
-                tracing::debug!(ticket, %transport, bytes = self.bytes, committed_at_us = now_us(), "a fill is committed");
+                let (ticket, transport, bytes) = (self.agenda.ticket, self.link.reader.transport(), self.bytes);
+                tracing::debug!(ticket, %transport, bytes, committed_at_us = now_us(), "a fill is committed");
                 Ok(cached_tokens)
             }
             Frame::Ready(_) => Err(Error::BadRange),

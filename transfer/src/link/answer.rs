@@ -14,7 +14,9 @@ pub(crate) async fn answer(node: Arc<Node>, stream: Stream) {
     tokio::select! {
         () = stream.sender.closed() => {}
         // The peer sees the stream end, and it is the one to report a fill or a link that fails.
-        outcome = dispatch(&node, stream) => outcome.unwrap_or_else(|error| tracing::debug!("a link's request ended: {error}")),
+        outcome = dispatch(&node, stream) => if let Err(error) = outcome {
+            tracing::debug!("a link's request ended: {error}");
+        }
     }
 }
 

@@ -101,7 +101,9 @@ async fn renew(node: &Arc<Node>, source: Peer, publisher: &watch::Sender<Latest>
         let mut failure = link.failure.subscribe();
         tokio::select! {
             ended = lifeline.receiver.recv::<()>() => return ended.err().unwrap_or(LinkError::Ended).into(),
-            Ok(error) = failure.wait_for(Option::is_some) => failed = error.clone().map(|error| (link.reader.transport(), error)),
+            Ok(error) = failure.wait_for(Option::is_some) => {
+                failed = error.clone().map(|error| (link.reader.transport(), error));
+            }
             () = sleep(node.tuning.retry_after), if link.provisional => {}
         }
     }

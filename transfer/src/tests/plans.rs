@@ -15,11 +15,11 @@ fn bytes(spans: &[Span]) -> Vec<u64> {
 proptest! {
     #[test]
     fn parts_cover_every_valid_row_once_and_keep_to_their_limit(
-        regions in prop::collection::vec(prop::collection::vec(1..8usize, 1..4), 1..6),
+        regions in prop::collection::vec(prop::collection::vec((1..8usize).prop_map(|words| 4 * words), 1..4), 1..6),
         tokens in 1..600usize,
         bytes_max in 1..40_000usize,
     ) {
-        let region = |(layer, words): (_, Vec<usize>)| Region { layer, row_bytes: words.iter().map(|words| 4 * words).collect() };
+        let region = |(layer, row_bytes)| Region { layer, row_bytes };
         let layout = Layout { regions: regions.into_iter().enumerate().map(region).collect() };
         let mut manifest = Manifest::new(&fill(tokens, 0), &layout.descriptors(0, 10, Memory::Host));
         let (ids, mut covered): (Vec<PageId>, _) = ((0..10).rev().collect(), 0);
@@ -46,7 +46,8 @@ proptest! {
             ends = (ends.0 + gap_there + len as u64, ends.1 + gap_here + len as u64);
         }
         let runs = runs(&from, &into);
-        let (there, here): (Vec<_>, Vec<_>) = runs.iter().map(|run| (Span { address: run.offset, ..run.into }, run.into)).unzip();
+        let (there, here): (Vec<_>, Vec<_>) =
+            runs.iter().map(|run| (Span { address: run.offset, ..run.into }, run.into)).unzip();
         prop_assert_eq!((bytes(&there), bytes(&here)), (bytes(&from), bytes(&into)));
         let touch = |pair: &[Span]| pair[0].address + pair[0].len as u64 == pair[1].address;
         prop_assert!(!there.windows(2).zip(here.windows(2)).any(|(there, here)| touch(there) && touch(here)));

@@ -49,7 +49,8 @@ fn message() -> impl Strategy<Value = Vec<u8>> {
     prop_oneof![
         6 => frame().prop_map(|frame| encoded(&frame)),
         2 => range().prop_map(|range| encoded(&Ask::Read(Target::Range(1, range)))),
-        1 => (size.clone(), prop::collection::vec((size.clone(), size), 0..8)).prop_map(offer).prop_map(|offer| encoded(&offer)),
+        1 => (size.clone(), prop::collection::vec((size.clone(), size), 0..8))
+            .prop_map(move |pool| encoded(&offer(pool))),
         1 => prop::collection::vec(any::<u8>(), 0..40),
     ]
 }
@@ -60,7 +61,8 @@ proptest! {
         messages in prop::collection::vec(message(), 1..12),
         damage in prop::collection::vec((any::<prop::sample::Index>(), any::<u8>()), 0..3),
     ) {
-        let mut bytes: Vec<u8> = messages.iter().flat_map(|message| [&[message.len() as u8], &message[..]].concat()).collect();
+        let mut bytes: Vec<u8> =
+            messages.iter().flat_map(|message| [&[message.len() as u8], &message[..]].concat()).collect();
         exercise(&bytes);
         damage.iter().for_each(|(place, byte)| *place.get_mut(&mut bytes) = *byte);
         exercise(&bytes);
