@@ -95,6 +95,10 @@ fn invalid(cause: impl fmt::Display) -> Error {
 /// The start of one of llguidance's messages, on one line and without the dump of its state.
 fn reason(cause: impl fmt::Display) -> String {
     let message = format!("{cause:#}");
+    // Some of its limits are assertions, which it catches itself.
+    if message.starts_with("panic") {
+        return "it is too complex".into();
+    }
     let lines = message.lines().take_while(|line| !line.starts_with('<'));
     let words: Vec<_> = lines.flat_map(str::split_whitespace).collect();
     words.join(" ").chars().take(REASON_CHARS_MAX).collect()

@@ -1,4 +1,4 @@
-//! Refuses a grammar that would take too much memory or stack to compile.
+//! Refuses a grammar that would take too much memory, stack or time to compile.
 //!
 //! llguidance meters its lexer and parser, but not the copies that it makes while it intersects schemas: a few
 //! kilobytes of `$ref` and `allOf` can ask for terabytes. So we estimate the result first.
@@ -13,8 +13,12 @@ const GRAMMAR_BYTES_MAX: usize = 256 << 10;
 const LEVELS_MAX: usize = 100;
 /// In one object or tuple. Compiling optional ones takes stack for each.
 const MEMBERS_MAX: usize = 1024;
-/// In all of a grammar, once references and combinations are multiplied out. A node takes a few hundred bytes.
-const NODES_MAX: u64 = 200_000;
+/// In all of a grammar, once references and combinations are multiplied out. A node takes about a kilobyte.
+const NODES_MAX: u64 = 100_000;
+/// Each of an object's `patternProperties` is checked against all the others.
+const PATTERN_PROPERTIES_MAX: usize = 16;
+/// For all the regular expressions in a schema. Two bytes can stand for thousands of ranges of characters.
+const PATTERN_BYTES_MAX: usize = 8 << 10;
 /// Text counts as a node for each this many bytes.
 const NODE_BYTES: usize = 64;
 
@@ -28,9 +32,15 @@ pub(crate) fn check(grammar: &Grammar) -> Result<(), String> {
         Grammar::Regex(_) => Vec::new(),
         Grammar::Lark(_) => embedded_schemas(text),
     };
-    let mut total = Size::default();
+    let (mut total, mut pattern_bytes) = (Size::default(), 0);
     for root in &schemas {
-        total = total.beside(Estimate { root, references: HashMap::new() }.schema(root, 0)?).checked()?;
+        let mut estimate = Estimate { root, references: HashMap::new(), pattern_bytes };
+        total = total.beside(estimate.schema(root, 0)?).checked()?;
+        pattern_bytes = estimate.pattern_bytes;
+        // The compiler's own options are regular expressions too.
+        if pattern_bytes + root["x-guidance"].to_string().len() > PATTERN_BYTES_MAX {
+            return Err(format!("its patterns have more than {} KiB together", PATTERN_BYTES_MAX >> 10));
+        }
     }
     Ok(())
 }
@@ -61,9 +71,7 @@ impl Size {
         let nodes = match value {
             Value::String(text) => (text.len() / NODE_BYTES) as u64,
             Value::Array(items) => items.iter().map(|item| Self::of(item).nodes).sum(),
-            Value::Object(map) => {
-                map.iter().map(|(key, item)| (key.len() / NODE_BYTES) as u64 + Self::of(item).nodes).sum()
-            }
+            Value::Object(map) => names(map) + map.values().map(|item| Self::of(item).nodes).sum::<u64>(),
             _ => 0,
         };
         Self { nodes: nodes + 1, branches: 1, blanket: 0 }
@@ -91,15 +99,21 @@ impl Size {
 
     fn checked(self) -> Result<Self, String> {
         if self.nodes.max(self.branches).max(self.blanket) > NODES_MAX {
-            return Err(format!("its references and combinations multiply out to over {NODES_MAX} nodes"));
+            return Err(format!("its members, references and combinations multiply out to over {NODES_MAX} nodes"));
         }
         Ok(self)
     }
 }
 
+/// The nodes for an object's names. The work on them grows with the square of their number.
+fn names(members: &Map<String, Value>) -> u64 {
+    (members.keys().map(|name| name.len() / NODE_BYTES).sum::<usize>() + (members.len() / 4).pow(2)) as u64
+}
+
 struct Estimate<'a> {
     root: &'a Value,
     references: HashMap<&'a str, Size>,
+    pattern_bytes: usize,
 }
 
 impl<'a> Estimate<'a> {
@@ -133,7 +147,7 @@ impl<'a> Estimate<'a> {
             let mut part = Size::default();
             let members: Vec<_> = match (keyword.as_str(), value) {
                 ("properties" | "patternProperties", Value::Object(members)) => {
-                    part.nodes = members.keys().map(|name| (name.len() / NODE_BYTES) as u64).sum();
+                    part.nodes = names(members);
                     members.values().collect()
                 }
                 ("prefixItems" | "items", Value::Array(members)) | ("required", Value::Array(members)) => {
@@ -144,8 +158,14 @@ impl<'a> Estimate<'a> {
                 }
                 _ => continue,
             };
-            if members.len() > MEMBERS_MAX {
-                return Err(format!("`{keyword}` has {} members, and the limit is {MEMBERS_MAX}", members.len()));
+            self.pattern_bytes += match (keyword.as_str(), value) {
+                ("pattern", Value::String(pattern)) => pattern.len(),
+                ("patternProperties", Value::Object(members)) => members.keys().map(String::len).sum(),
+                _ => 0,
+            };
+            let limit = if keyword == "patternProperties" { PATTERN_PROPERTIES_MAX } else { MEMBERS_MAX };
+            if members.len() > limit {
+                return Err(format!("`{keyword}` has {} members, and the limit is {limit}", members.len()));
             }
             part = self.each(members, level)?.into_iter().fold(part, Size::beside);
             if value.is_object() && keyword != "properties" {

@@ -6,6 +6,8 @@ use baton_pages::Token;
 
 use crate::{Error, reason};
 
+const DEAD_END: &str = "no token may come next";
+
 pub struct Matcher {
     parser: llguidance::Matcher,
     vocab_size: usize,
@@ -33,7 +35,7 @@ impl Matcher {
         }
         words.truncate(self.vocab_size.div_ceil(32));
         if words.iter().all(|&word| word == 0) {
-            return Err(Error::Stuck("no token may come next".into()));
+            return Err(Error::Stuck(DEAD_END.into()));
         }
         Ok(words)
     }
@@ -75,5 +77,5 @@ fn refused() -> Error {
 }
 
 fn stuck(cause: impl fmt::Display) -> Error {
-    Error::Stuck(reason(cause))
+    Error::Stuck(reason(cause).replace("NoExtensionBias", DEAD_END))
 }

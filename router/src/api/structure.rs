@@ -3,9 +3,12 @@
 use serde_json::{Value, json};
 
 use super::error::ApiError;
-use super::fields::{Fields, expected};
+use super::fields::{Fields, at_most, expected};
 use super::unsupported;
 use crate::markup::Answer;
+
+/// The time to compile one can grow with the square of its length.
+const REGEX_BYTES_MAX: usize = 8 << 10;
 
 type Reader = fn(&str, &Value) -> Result<Option<Answer>, ApiError>;
 
@@ -90,7 +93,9 @@ fn schema(path: &str, value: &Value) -> Result<Option<Answer>, ApiError> {
 }
 
 fn regex(path: &str, value: &Value) -> Result<Option<Answer>, ApiError> {
-    Ok(Some(Answer::Regex(value.as_str().ok_or_else(|| expected(path, "a string", value))?.to_owned())))
+    let pattern = value.as_str().ok_or_else(|| expected(path, "a string", value))?;
+    at_most(path, pattern.len(), REGEX_BYTES_MAX, "bytes")?;
+    Ok(Some(Answer::Regex(pattern.to_owned())))
 }
 
 fn choice(path: &str, value: &Value) -> Result<Option<Answer>, ApiError> {

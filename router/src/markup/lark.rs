@@ -28,7 +28,7 @@ impl Answer {
     /// The grammar of an output that is nothing else.
     pub(crate) fn alone(self) -> Grammar {
         match self {
-            Self::Json(schema) => Grammar::JsonSchema(with_spacing(schema).to_string()),
+            Self::Json(schema) => Grammar::JsonSchema(prepared(schema).to_string()),
             Self::Regex(pattern) => Grammar::Regex(pattern),
         }
     }
@@ -65,11 +65,25 @@ pub(crate) fn grammar(markup: &Markup, expected: &Expected, answer: Option<Answe
     Grammar::Lark(format!("start: {thought} ({})\n{}", endings.join(" | "), lark.rules.join("\n")))
 }
 
-fn with_spacing(mut schema: Value) -> Value {
+fn prepared(mut schema: Value) -> Value {
+    drop_points(&mut schema);
     if schema.get("x-guidance").is_none() {
         schema["x-guidance"] = json!({"whitespace_pattern": JSON_SPACES});
     }
     schema
+}
+
+/// In a schema too, `20.0` is an integer.
+fn drop_points(value: &mut Value) {
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(drop_points),
+        Value::Object(fields) => fields.values_mut().for_each(drop_points),
+        _ if value.is_f64() => {
+            let whole = value.as_f64().filter(|&number| number == number as i64 as f64);
+            whole.into_iter().for_each(|number| *value = (number as i64).into());
+        }
+        _ => {}
+    }
 }
 
 fn quoted(text: &str) -> String {
@@ -98,7 +112,7 @@ impl Lark<'_> {
     }
 
     fn json(&mut self, schema: Value) -> String {
-        self.define("json", &format!("%json {}", with_spacing(schema)))
+        self.define("json", &format!("%json {}", prepared(schema)))
     }
 
     /// Splits `text` around its first added token.

@@ -88,7 +88,7 @@ fn tools() -> Vec<Tool> {
         "unit": {"type": "string", "enum": ["c", "cm"]},
         "zip": {"anyOf": [{"type": "string", "maxLength": 5}, {"type": "null"}]},
     });
-    let days = json!({"type": "array", "items": {"type": "integer", "minimum": 0, "maximum": 9}, "maxItems": 3});
+    let days = json!({"type": "array", "items": {"type": "integer", "minimum": 0, "maximum": 9}, "maxItems": 3.0});
     let parameters = json!({"properties": properties, "required": ["days"], "$defs": {"days": days}});
     let get = Tool { name: "get".into(), function: json!({"name": "get", "parameters": parameters}) };
     vec![get, Tool { name: "get_time".into(), function: json!({"name": "get_time"}) }]

@@ -11,6 +11,10 @@ const INDENT_MAX: usize = 16;
 pub(super) fn install(environment: &mut Environment) {
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     environment.add_filter("tojson", tojson);
+    // Not one of transformers', but the templates that people write for DeepSeek V3.2 use it.
+    environment.add_filter("from_json", |json: &str| {
+        serde_json::from_str::<Json>(json).map(|json| Value::from(Serde(json))).map_err(invalid)
+    });
     environment.add_function("raise_exception", |message: String| Err::<Value, _>(invalid(message)));
     environment.add_function("strftime_now", |format: &str| {
         let now = OffsetDateTime::from_unix_timestamp((baton_mesh::now_us() / 1_000_000) as i64).map_err(invalid)?;

@@ -81,6 +81,7 @@ fn templates_render_as_in_transformers() {
         ("{{ x.a | tojson(ensure_ascii=true) }}", r#""<\u00e9>""#),
         ("{{ x | tojson(separators=(',', ':'), sort_keys=true) }}", r#"{"a":"<é>","b":[1,2.5,null],"e":{}}"#),
         ("{{ [x.b[:1], x.e] | tojson(indent=2) }}", "[\n  [\n    1\n  ],\n  {}\n]"),
+        ("{{ ('[7]' | from_json)[0] }}", "7"),
         ("{{ strftime_now('%d %b %Y') | length }}", "11"),
     ];
     for (source, expected) in cases {

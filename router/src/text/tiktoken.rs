@@ -2,10 +2,9 @@
 //!
 //! The file holds only the tokens. The rest is fixed by the Python that ships beside it.
 
-use std::collections::HashMap;
-
 use serde_json::{Map, Value, json};
-use tokenizers::Tokenizer;
+use tokenizers::models::bpe::{BPE, Vocab};
+use tokenizers::{AddedToken, Tokenizer};
 
 use super::token_name;
 use super::vocabulary::byte_of;
@@ -14,33 +13,37 @@ use super::vocabulary::byte_of;
 const SPECIAL_TOKENS: usize = 256;
 
 pub(super) fn tokenizer(tokens: &[Vec<u8>], settings: &Map<String, Value>) -> tokenizers::Result<Tokenizer> {
-    let letters: HashMap<u8, char> = ('\0'..='\u{143}').filter_map(|letter| Some((byte_of(letter)?, letter))).collect();
-    let spell = |bytes: &[u8]| bytes.iter().map(|byte| letters[byte]).collect::<String>();
-    let mut vocab: Map<_, _> = tokens.iter().zip(0u32..).map(|(bytes, id)| (spell(bytes), id.into())).collect();
+    let mut letters = ['\0'; 256];
+    for letter in '\0'..='\u{143}' {
+        byte_of(letter).into_iter().for_each(|byte| letters[usize::from(byte)] = letter);
+    }
+    let spell = |bytes: &Vec<u8>| bytes.iter().map(|&byte| letters[usize::from(byte)]).collect();
+    let names: Vec<String> = tokens.iter().map(spell).collect();
+    let mut vocab: Vocab = names.iter().cloned().zip(0..).collect();
 
     // tiktoken joins any two neighbours that make a token, lowest id first.
-    let halves = tokens.iter().flat_map(|bytes| (1..bytes.len()).map(|at| [spell(&bytes[..at]), spell(&bytes[at..])]));
-    let merges: Vec<_> = halves.filter(|pair| pair.iter().all(|half| vocab.contains_key(half))).collect();
+    let halves = names.iter().flat_map(|name| name.char_indices().skip(1).map(|(at, _)| name.split_at(at)));
+    let joinable = halves.filter(|&(left, right)| vocab.contains_key(left) && vocab.contains_key(right));
+    let merges = joinable.map(|(left, right)| (left.to_owned(), right.to_owned())).collect();
 
     let mut added = Vec::new();
     for id in tokens.len()..tokens.len() + SPECIAL_TOKENS {
         let named = settings.get("added_tokens_decoder").and_then(|named| named.get(id.to_string()));
         let content = named.and_then(token_name).map_or_else(|| format!("<|reserved_token_{id}|>"), str::to_owned);
-        vocab.insert(content.clone(), id.into());
-        added.push(json!({
-            "id": id, "content": content, "special": named.is_none_or(|named| named["special"] != false),
-            "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
-        }));
+        vocab.insert(content.clone(), id as u32);
+        added.push(AddedToken::from(content, named.is_none_or(|named| named["special"] != false)).normalized(false));
     }
     let split = json!({"type": "Split", "pattern": {"Regex": words()}, "behavior": "Isolated", "invert": false});
     let bytes = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false});
-    let tokenizer = json!({
-        "added_tokens": added,
+    let outline = json!({
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [split, bytes]},
-        "model": {"type": "BPE", "vocab": vocab, "merges": merges, "ignore_merges": true},
+        "model": {"type": "BPE", "vocab": {}, "merges": []},
         "decoder": bytes,
     });
-    Tokenizer::from_bytes(tokenizer.to_string())
+    let mut tokenizer = Tokenizer::from_bytes(outline.to_string())?;
+    tokenizer.with_model(BPE::builder().vocab_and_merges(vocab, merges).ignore_merges(true).build()?);
+    tokenizer.add_tokens(added)?;
+    Ok(tokenizer)
 }
 
 /// The pieces that no token crosses. Runs of Han characters stand alone.

@@ -186,6 +186,7 @@ fn a_bad_form_or_tool_is_named_and_never_reaches_a_worker() {
         (json!({"response_format": {"type": "structural_tag"}}), "response_format"),
         (json!({"json_schema": "[".repeat(100_000)}), "json_schema"),
         (json!({"regex": "(a"}), "regex"),
+        (json!({"regex": "a?".repeat(5000)}), "regex"),
         (json!({"regex": "a", "guided_choice": ["b"]}), "regex"),
         (json!({"structured_outputs": {"grammar": "root ::= \"a\""}}), "structured_outputs.grammar"),
         (json!({"tools": [{"type": "web_search"}]}), "tools[0]"),
