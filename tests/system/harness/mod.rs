@@ -19,18 +19,20 @@ mod mesh;
 mod model;
 mod network;
 mod process;
+mod witness;
 
 use std::thread;
 use std::time::{Duration, Instant};
 
 pub(crate) use client::{Client, Events, WorkerStatus, merged};
-pub(crate) use etcd::Etcd;
+pub(crate) use etcd::{Etcd, free_address};
 pub(crate) use home::{Home, binary, repository};
 pub(crate) use mesh::{Mesh, Worker};
 pub(crate) use model::{Case, Errors, Model};
 pub(crate) use network::Network;
 pub(crate) use process::{Ended, Process, is_alive, signal};
 pub(crate) use rustix::process::Signal;
+pub(crate) use witness::Witness;
 
 /// The limit on every wait. It only turns a hang into a failure, so it is far more than a busy machine needs.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(240);

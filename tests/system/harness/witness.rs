@@ -1,0 +1,61 @@
+//! A seeded stream that outlasts whatever a test does to its workers, and remembers its tokens.
+
+use serde_json::{Value, json};
+
+use super::{Client, Events, WorkerStatus, merged, wait_for};
+
+const PROMPT_LEN: usize = 200;
+const PAGE_TOKENS: usize = 64;
+
+pub(crate) struct Witness {
+    events: Events,
+    fields: Value,
+    /// Each token, with its logprob.
+    pub seen: Vec<(Value, Value)>,
+}
+
+impl Witness {
+    /// Returns once it has its first tokens. The model must allow 8,192 positions.
+    pub(crate) fn start(client: &Client) -> Self {
+        Self::start_with(client, json!({}))
+    }
+
+    /// Like [`Self::start`], with further `fields` in its request.
+    pub(crate) fn start_with(client: &Client, fields: Value) -> Self {
+        let request = json!({
+            "prompt": (10..).take(PROMPT_LEN).collect::<Vec<u32>>(), "max_tokens": 7900, "ignore_eos": true,
+            "temperature": 1, "seed": 5, "frequency_penalty": 0.1, "logprobs": 0, "return_token_ids": true,
+        });
+        let events = client.stream("/v1/completions", &merged(&request, fields.clone()));
+        let mut witness = Self { events, fields, seen: Vec::new() };
+        witness.read_to(10);
+        witness
+    }
+
+    fn read_to(&mut self, tokens: usize) {
+        while self.seen.len() < tokens {
+            let event = self.events.next().expect("the stream ended");
+            assert!(event.get("error").is_none(), "{event}");
+            let choice = &event["choices"][0];
+            let list = |value: &Value| value.as_array().cloned().unwrap_or_default();
+            self.seen.extend(list(&choice["token_ids"]).into_iter().zip(list(&choice["logprobs"]["token_logprobs"])));
+        }
+    }
+
+    /// Waits until the process `pid` generates, and reads until some of the tokens must have come from it since.
+    pub(crate) fn follow_to(&mut self, client: &Client, pid: u32) {
+        let generates = |worker: &WorkerStatus| worker.pid == pid && worker.running > 0 && worker.tokens_generated > 0;
+        let worker = wait_for("the worker to generate", || client.status().into_iter().find(generates));
+        self.read_to(worker.pages_in_use as usize * PAGE_TOKENS - PROMPT_LEN + 10);
+    }
+
+    /// Hangs up, and compares its tokens and their logprobs, bit for bit, with those of a stream that is left alone.
+    #[track_caller]
+    pub(crate) fn assert_undisturbed(self, client: &Client) {
+        drop(self.events);
+        let mut reference = Self::start_with(client, self.fields);
+        reference.read_to(self.seen.len());
+        let difference = self.seen.iter().zip(&reference.seen).enumerate().find(|(_, (ours, theirs))| ours != theirs);
+        assert_eq!(difference, None, "of {} tokens", self.seen.len());
+    }
+}
