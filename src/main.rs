@@ -14,6 +14,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use baton_mesh::Role;
+use baton_telemetry::Exporter;
 use clap::{ArgMatches, FromArgMatches};
 
 use flags::{Cli, Command};
@@ -24,7 +25,7 @@ const WORKER_IO_THREADS: usize = 4;
 fn main() -> ExitCode {
     let matches = flags::command().get_matches();
     let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
-    logging::init(cli.log_level, matches.subcommand_name().unwrap_or_default());
+    logging::init(cli.log_level, cli.log_format, matches.subcommand_name().unwrap_or_default());
     let supervised = cli.supervised;
     let Err(error) = run(cli, &matches) else { return ExitCode::SUCCESS };
     if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
@@ -40,6 +41,8 @@ fn main() -> ExitCode {
 fn run(Cli { command, supervised, .. }: Cli, matches: &ArgMatches) -> Result<()> {
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let io_threads = cores.min(WORKER_IO_THREADS);
+    let is_role = matches!(command, Command::Router(_) | Command::Prefill(_) | Command::Decode(_));
+    let _exporter = matches.subcommand_name().filter(|_| is_role).map(Exporter::start).transpose()?;
     match command {
         Command::Up(flags) => block_on(1, up::run(flags, matches)),
         Command::Router(flags) => block_on(cores, roles::router(flags, supervised)),

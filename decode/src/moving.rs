@@ -68,10 +68,17 @@ impl Decode {
             return self.refuse(job, Refusal::Busy);
         };
         if pages.is_empty() {
-            self.reply(job, Progress::Started { cached_tokens: tokens.len() });
+            self.reply(job, Progress::Started { cached_tokens: tokens.len(), pulled: false });
         } else {
             let skip_pages = table.pages().len();
-            let fill = Fill { fingerprint, tokens: tokens.clone(), skip_pages, salt: salt.clone(), arrival_us: 0 };
+            let fill = Fill {
+                fingerprint,
+                tokens: tokens.clone(),
+                skip_pages,
+                salt: salt.clone(),
+                arrival_us: 0,
+                origin: None,
+            };
             self.actions.push_back(Action::Pull(job, Pull { source, fill, pages }.into()));
         }
         self.prefetched.insert(job, Prefetched { tokens, salt, table });
@@ -82,7 +89,7 @@ impl Decode {
         match result {
             Ok(Received { pages, cached_tokens }) => {
                 table.push_filled(pages, tokens);
-                self.reply(job, Progress::Started { cached_tokens });
+                self.reply(job, Progress::Started { cached_tokens, pulled: true });
             }
             Err(Failed { error, .. }) => {
                 self.prefetched.remove(&job);

@@ -116,25 +116,25 @@ impl Sequence {
         Pull {
             source,
             pages,
-            fill: Fill { fingerprint, tokens, skip_pages, salt: salt.clone(), arrival_us: *arrival_us },
+            fill: Fill { fingerprint, tokens, skip_pages, salt: salt.clone(), arrival_us: *arrival_us, origin: None },
         }
     }
 
     pub(crate) fn commit(&mut self, Received { pages, cached_tokens }: Received) -> Progress {
         self.table.push_filled(pages, &self.request.tokens[..self.request.tokens.len() - 1]);
-        self.started(cached_tokens)
+        self.started(cached_tokens, true)
     }
 
     pub(crate) fn fill_locally(&mut self, pages: Vec<Reserved>) -> Progress {
         self.table.push_blank(pages);
-        self.started(self.table.valid())
+        self.started(self.table.valid(), false)
     }
 
-    fn started(&mut self, cached_tokens: usize) -> Progress {
+    fn started(&mut self, cached_tokens: usize, pulled: bool) -> Progress {
         if let Phase::Pulling { spare } = std::mem::replace(&mut self.phase, Phase::Resting) {
             self.table.push_blank(spare);
         }
-        Progress::Started { cached_tokens }
+        Progress::Started { cached_tokens, pulled }
     }
 
     /// True once: when it is first asked with every row in place that another worker would need.

@@ -45,7 +45,18 @@ fn request(tokens: Vec<Token>, max_tokens: usize) -> Generate {
     let params = Params { max_tokens, ..Params::default() };
     let source = Some(Peer { boot: BootId(1), address: ([127, 0, 0, 1], 1).into() });
     let (model, prompt_len, salt) = (fingerprint().model, tokens.len(), String::new());
-    Generate { model, tokens, prompt_len, params, salt, arrival_us: 0, source, source_required: false, moved: false }
+    Generate {
+        model,
+        tokens,
+        prompt_len,
+        params,
+        salt,
+        arrival_us: 0,
+        source,
+        source_required: false,
+        moved: false,
+        origin: None,
+    }
 }
 
 /// A decode worker, with the test as its device, its source and its router.
@@ -262,7 +273,7 @@ fn a_leaving_worker_offers_pauses_and_supplies_only_its_own_tenants_pages() {
 
     for (len, salt) in [(102, ""), (103, ""), (102, "other")] {
         let (tokens, salt) = (world.requests[0].tokens[..len].to_vec(), salt.into());
-        let fill = Fill { fingerprint: fingerprint(), tokens, skip_pages: 1, salt, arrival_us: 0 };
+        let fill = Fill { fingerprint: fingerprint(), tokens, skip_pages: 1, salt, arrival_us: 0, origin: None };
         world.decode.handle(Event::Fill(9, fill.into()));
     }
     world.decode.handle(Event::Command(0, Command::Resume));

@@ -24,8 +24,8 @@ pub use endpoint::{Endpoint, EndpointConfig, Path};
 pub use error::{BindError, LinkError};
 pub use member::{BootId, Limits, Member, Peer, Role};
 pub use message::{
-    BytesReceived, Command, Fill, Finish, Generate, Grammar, LinkStatus, Load, Output, Params, Prefetch, Progress,
-    Refusal, Request, Status,
+    BytesReceived, Command, Fill, Finish, Generate, Grammar, LinkStatus, Load, Origin, Output, Params, Prefetch,
+    Progress, Refusal, Request, Status,
 };
 pub use secret::{Secret, SecretError};
 pub use stream::{MESSAGE_BYTES_MAX, Receiver, Sender, Stream, decode};

@@ -3,6 +3,7 @@
 //! Messages are CBOR maps: a reader skips fields that it does not know, so a new field needs only a default.
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 
 use baton_pages::{Fingerprint, ModelId, Token};
 use serde::{Deserialize, Serialize};
@@ -54,6 +55,23 @@ pub struct Generate {
     /// is admitted at once or refused as [`Refusal::Busy`].
     #[serde(default)]
     pub moved: bool,
+    #[serde(default)]
+    pub origin: Option<Arc<Origin>>,
+}
+
+/// Ties a worker's logs and spans to the client's request.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Origin {
+    pub request_id: String,
+    /// The sender's span, in W3C's form, if the request is traced.
+    pub traceparent: Option<String>,
+}
+
+impl Origin {
+    /// The same request, one hop further on.
+    pub fn under(&self, traceparent: Option<String>) -> Arc<Self> {
+        Arc::new(Self { request_id: self.request_id.clone(), traceparent })
+    }
 }
 
 /// Copies the full pages of a sequence that is still running on `source`, and holds them while the stream is open.
@@ -153,6 +171,8 @@ pub struct Fill {
     pub skip_pages: usize,
     pub salt: String,
     pub arrival_us: u64,
+    #[serde(default)]
+    pub origin: Option<Arc<Origin>>,
 }
 
 /// A decode worker's replies to [`Generate`]. A stream that ends without `Finished` or `Refused` has failed.
@@ -162,6 +182,9 @@ pub enum Progress {
     Started {
         /// Positions that no worker had to compute.
         cached_tokens: usize,
+        /// Whether any pages came from the source.
+        #[serde(default)]
+        pulled: bool,
     },
     /// The next of the prompt's own tokens, from position 1, with their logprobs. All come before the first `Token`.
     Prompt(Vec<Output>),

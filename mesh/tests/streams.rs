@@ -103,15 +103,24 @@ async fn unknown_fields_are_skipped() {
     let (mut near, mut far) = pair.stream().await;
     let newer = json!({"running": 1, "waiting": 2, "heat": {"gpu": [71]}, "pages_in_use": 3, "backlog_tokens": 4});
     far.sender.send(&newer).await.unwrap();
-    assert_eq!(near.receiver.recv().await, Ok(Load { running: 1, waiting: 2, pages_in_use: 3, backlog_tokens: 4, draining: false }));
+    assert_eq!(
+        near.receiver.recv().await,
+        Ok(Load { running: 1, waiting: 2, pages_in_use: 3, backlog_tokens: 4, draining: false })
+    );
 }
 
 #[tokio::test]
 async fn a_request_of_a_million_tokens_fits() {
     let pair = Pair::new();
     let tokens = vec![u32::MAX; 1 << 20];
-    let fill =
-        Request::Fill(Fill { fingerprint: fingerprint(), tokens, skip_pages: 0, salt: "".into(), arrival_us: 0 });
+    let fill = Request::Fill(Fill {
+        fingerprint: fingerprint(),
+        tokens,
+        skip_pages: 0,
+        salt: "".into(),
+        arrival_us: 0,
+        origin: None,
+    });
     let _near = pair.client.open(pair.server.peer(), &fill).await.unwrap();
     assert!(soon(pair.server.accept()).await.unwrap().0 == fill);
 }

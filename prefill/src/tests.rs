@@ -19,7 +19,7 @@ fn prefill(pages: usize, max_num_batched_tokens: usize) -> Prefill {
 /// Asks for `len` copies of `token`. The job's id is also its time of arrival.
 fn ask(prefill: &mut Prefill, job: JobId, token: Token, len: usize, skip_pages: usize) {
     let (fingerprint, tokens) = (prefill.context.fingerprint, vec![token; len]);
-    let fill = Fill { fingerprint, tokens, skip_pages, salt: String::new(), arrival_us: job };
+    let fill = Fill { fingerprint, tokens, skip_pages, salt: String::new(), arrival_us: job, origin: None };
     prefill.handle(Event::Fill(job, fill.into()));
 }
 

@@ -36,6 +36,8 @@ pub(crate) struct Delta {
     pub(crate) stop_string: Option<String>,
     /// Whether the choice has called a tool by now.
     pub(crate) has_calls: bool,
+    /// With the last step, if `return_timing` asks for it.
+    pub(crate) timing: Option<serde_json::Value>,
 }
 
 pub(crate) struct Choice {
@@ -86,6 +88,7 @@ impl Choice {
         if self.parser.as_ref().is_some_and(Parser::is_done) {
             step.finish = Some(Finish::Stop);
         }
-        Delta { step, parts, text_offset, stop_string, has_calls: self.parser.as_ref().is_some_and(Parser::has_calls) }
+        let has_calls = self.parser.as_ref().is_some_and(Parser::has_calls);
+        Delta { step, parts, text_offset, stop_string, has_calls, timing: None }
     }
 }

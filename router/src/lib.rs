@@ -6,8 +6,12 @@
 
 mod api;
 mod choice;
+mod demand;
 mod dispatch;
+mod journey;
 mod markup;
+mod metrics;
+mod page;
 mod placement;
 mod sequence;
 #[cfg(test)]
@@ -20,19 +24,24 @@ use std::sync::Arc;
 
 use baton_checkpoint::Checkpoint;
 use baton_mesh::{Endpoint, Members, now_us};
+use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 use crate::api::Lanes;
+use crate::demand::Estimator;
+pub use crate::demand::{Demand, Needed, Targets};
 use crate::dispatch::Dispatcher;
 pub use crate::markup::{ReasoningParser, ToolCallParser};
+use crate::metrics::Metrics;
 use crate::placement::{Identity, Placement};
+use crate::status::Survey;
 pub use crate::status::{MeshStatus, Mismatch, WorkerState, WorkerStatus};
 use crate::text::Model;
 
 #[derive(Default)]
 pub struct Config {
     pub served_model_name: String,
-    /// Guards every route but `/health` and `/ready`.
+    /// Guards every route but `/health`, `/ready` and the status page's files.
     pub api_key: Option<String>,
     /// Origins whose pages may call the API, or `*`.
     pub allowed_origins: Vec<String>,
@@ -41,6 +50,8 @@ pub struct Config {
     pub tool_call_parser: Option<ToolCallParser>,
     pub reasoning_parser: Option<ReasoningParser>,
     pub without_prefill: WithoutPrefill,
+    pub targets: Targets,
+    pub disable_status_page: bool,
     /// `/ready` first waits, once, for this many workers of each role.
     pub expected_prefill: usize,
     pub expected_decode: usize,
@@ -74,6 +85,8 @@ struct Service {
     endpoint: Endpoint,
     dispatcher: Arc<Dispatcher>,
     lanes: Lanes,
+    metrics: Arc<Metrics>,
+    survey: watch::Receiver<Survey>,
     started_s: u64,
     /// Dropping this stops following the workers.
     _background: JoinSet<()>,
@@ -94,6 +107,8 @@ impl Router {
         let dispatcher = Arc::new(Dispatcher::new(placement));
         let mut background = JoinSet::new();
         background.spawn(dispatcher.clone().follow(endpoint.clone(), members));
+        let (estimator, (latest, survey)) = (Estimator::new(config.targets), watch::channel(Survey::default()));
+        background.spawn(status::keep_surveying(endpoint.clone(), identity, dispatcher.clone(), estimator, latest));
         Ok(Self(Arc::new(Service {
             config,
             model,
@@ -101,6 +116,8 @@ impl Router {
             endpoint,
             dispatcher,
             lanes: Lanes::default(),
+            metrics: Arc::default(),
+            survey,
             started_s: now_us() / 1_000_000,
             _background: background,
         })))

@@ -1,23 +1,38 @@
 //! The live state of every worker, as `GET /status` returns it.
 
 use std::net::SocketAddr;
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use baton_mesh::{Endpoint, Member, Peer, Request, Role, Status};
 use baton_pages::Fingerprint;
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
-use tokio::time::timeout;
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
 
+use crate::demand::{Demand, Estimator, Queued};
+use crate::dispatch::Dispatcher;
 use crate::placement::Identity;
 
 /// How long a worker has to answer before it is called unreachable.
 const ANSWER_PATIENCE: Duration = Duration::from_secs(2);
+/// The pause between surveys.
+const SURVEY_PAUSE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct MeshStatus {
     /// Prefill workers first, and then by id.
     pub workers: Vec<WorkerStatus>,
+    #[serde(default)]
+    pub needed: Demand,
+}
+
+/// What the latest round of questions found.
+#[derive(Default)]
+pub(crate) struct Survey {
+    pub(crate) workers: Vec<(Role, WorkerState)>,
+    pub(crate) needed: Demand,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -46,14 +61,22 @@ pub enum WorkerState {
     Unreachable,
 }
 
-impl std::fmt::Display for WorkerState {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.pad(match self {
+impl WorkerState {
+    pub(crate) const ALL: [Self; 4] = [Self::Ready, Self::Draining, Self::Mismatched, Self::Unreachable];
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
             Self::Ready => "ready",
             Self::Draining => "draining",
             Self::Mismatched => "mismatched",
             Self::Unreachable => "unreachable",
-        })
+        }
+    }
+}
+
+impl std::fmt::Display for WorkerState {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.pad(self.name())
     }
 }
 
@@ -65,7 +88,7 @@ pub struct Mismatch {
     pub fields: Vec<String>,
 }
 
-pub(crate) async fn gather(endpoint: &Endpoint, identity: Identity, members: &[Member]) -> MeshStatus {
+pub(crate) async fn gather(endpoint: &Endpoint, identity: Identity, members: &[Member]) -> Vec<WorkerStatus> {
     let answers = join_all(members.iter().map(|member| timeout(ANSWER_PATIENCE, ask(endpoint, member.peer)))).await;
     let describe = |(member, answer): (&Member, Option<Status>)| WorkerStatus {
         id: member.id.clone(),
@@ -86,7 +109,30 @@ pub(crate) async fn gather(endpoint: &Endpoint, identity: Identity, members: &[M
     let answers = answers.into_iter().map(|answer| answer.ok().flatten());
     let mut workers: Vec<WorkerStatus> = members.iter().zip(answers).map(describe).collect();
     workers.sort_by(|a, b| (a.role, &a.id).cmp(&(b.role, &b.id)));
-    MeshStatus { workers }
+    workers
+}
+
+/// Asks every worker about once a second, for ever, and works out how many each role needs.
+pub(crate) async fn keep_surveying(
+    endpoint: Endpoint,
+    identity: Identity,
+    dispatcher: Arc<Dispatcher>,
+    mut estimator: Estimator,
+    latest: watch::Sender<Survey>,
+) {
+    loop {
+        sleep(SURVEY_PAUSE).await;
+        let workers = gather(&endpoint, identity, &dispatcher.members()).await;
+        let serving =
+            workers.iter().filter(|worker| matches!(worker.state, WorkerState::Ready | WorkerState::Draining));
+        let serving: Vec<_> = serving.map(|worker| (worker.boot, worker.role, &worker.status)).collect();
+        let (sequences, tokens) = dispatcher.queued();
+        let needed = estimator.observe(Instant::now(), &serving, Queued { sequences, tokens });
+        latest.send_replace(Survey {
+            workers: workers.iter().map(|worker| (worker.role, worker.state)).collect(),
+            needed,
+        });
+    }
 }
 
 async fn ask(endpoint: &Endpoint, peer: Peer) -> Option<Status> {

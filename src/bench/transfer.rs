@@ -228,7 +228,7 @@ impl End {
         let model = ModelId { weights: name, tokenizer: name, config: name };
         let fingerprint = Fingerprint { model, kv_cache_dtype: CacheDtype::Bf16, layout: name };
         let tokens = (0..).take(self.claims.usage().total * PAGE_TOKENS).collect();
-        Fill { fingerprint, tokens, skip_pages: 0, salt: String::new(), arrival_us: 0 }
+        Fill { fingerprint, tokens, skip_pages: 0, salt: String::new(), arrival_us: 0, origin: None }
     }
 }
 

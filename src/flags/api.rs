@@ -1,6 +1,8 @@
 //! The flags of the router's HTTP API.
 
-use baton_router::{Config, ReasoningParser, ToolCallParser, WithoutPrefill};
+use std::time::Duration;
+
+use baton_router::{Config, ReasoningParser, Targets, ToolCallParser, WithoutPrefill};
 use clap::Args;
 
 use super::{ModelFlags, values};
@@ -17,7 +19,7 @@ pub(crate) struct ApiFlags {
     /// The model's name in the API [default: --model as typed]
     #[arg(long, value_name = "NAME")]
     pub served_model_name: Option<String>,
-    /// Require this bearer token on every route but /health and /ready
+    /// Require this bearer token on every route but /health, /ready and the status page
     #[arg(long, value_name = "KEY")]
     pub api_key: Option<String>,
     /// Let pages from these origins call the API, or from any with '*'
@@ -38,6 +40,18 @@ pub(crate) struct ApiFlags {
     /// While no prefill worker is alive: compute prompts on decode workers, or wait
     #[arg(long, default_value = "local", value_name = "POLICY", value_parser = values::without_prefill())]
     pub without_prefill: WithoutPrefill,
+    /// The time to first token that the number of prefill workers should meet
+    #[arg(long, default_value = "2s", value_name = "TIME", value_parser = values::duration(0.001))]
+    pub ttft_target: Duration,
+    /// The time between tokens that the number of decode workers should meet
+    #[arg(long, default_value = "100ms", value_name = "TIME", value_parser = values::duration(0.001))]
+    pub itl_target: Duration,
+    /// How long load must stay low before fewer workers are asked for
+    #[arg(long, default_value = "60s", value_name = "TIME", value_parser = values::duration(0.0))]
+    pub scale_down_delay: Duration,
+    /// Serve no page at /
+    #[arg(long)]
+    pub disable_status_page: bool,
 }
 
 impl ApiFlags {
@@ -50,6 +64,8 @@ impl ApiFlags {
             tool_call_parser: self.tool_call_parser,
             reasoning_parser: self.reasoning_parser,
             without_prefill: self.without_prefill,
+            targets: Targets { ttft: self.ttft_target, itl: self.itl_target, scale_down_delay: self.scale_down_delay },
+            disable_status_page: self.disable_status_page,
             expected_prefill,
             expected_decode,
         }

@@ -14,6 +14,7 @@ pub(crate) use values::{bind_address, count, duration, role};
 
 use crate::bench::Bench;
 use crate::client::{ChatFlags, DrainFlags, RoleFlags, ScaleFlags, StatusFlags};
+use crate::logging::LogFormat;
 
 /// Of one role, on one host.
 pub(crate) const WORKERS_MAX: u64 = 256;
@@ -27,6 +28,9 @@ pub(crate) struct Cli {
     /// One of error, warn, info, debug and trace
     #[arg(long, global = true, default_value = "info", value_name = "LEVEL", display_order = 99)]
     pub log_level: LevelFilter,
+    /// With json, each line of the log is an object
+    #[arg(long, global = true, default_value = "text", value_name = "FORMAT", display_order = 99)]
+    pub log_format: LogFormat,
     /// Set by `baton up` on its children
     #[arg(long, global = true, hide = true)]
     pub supervised: bool,
@@ -107,10 +111,10 @@ pub(crate) struct Worker {
     /// Set by `baton up`: where it takes orders
     #[arg(long, hide = true, value_parser = values::peer)]
     pub supervisor: Option<baton_mesh::Peer>,
-    /// The address for /health and /ready
+    /// The address for /health, /ready and /metrics
     #[arg(long, default_value = "127.0.0.1")]
     pub host: String,
-    /// The port for /health and /ready. With 0, the system picks one
+    /// The port for them. With 0, the system picks one
     #[arg(long, default_value_t = 0)]
     pub port: u16,
     #[command(flatten)]

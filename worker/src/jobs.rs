@@ -1,19 +1,22 @@
 //! One task for each stream that a peer opens.
 
 use std::pin::pin;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use baton_mesh::{Endpoint, Fill, Generate, LinkError, Progress, Refusal, Request, Role, Stream};
+use baton_mesh::{Endpoint, Fill, Generate, LinkError, Progress, Refusal, Request, Role, Stream, now_us};
 use baton_pages::pages_for;
+use baton_telemetry::Span;
 use baton_transfer::Supply;
 use futures_util::future::{FusedFuture, FutureExt};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
+use tracing::Instrument;
 
+use crate::report::{Attempt, log_span};
 use crate::state::{Change, State};
-use crate::step_loop::{Message, Order};
+use crate::step_loop::{Message, Order, Supplies};
 use crate::{Event, JobId, Pull, check};
 
 /// Replies that may wait for a reader, beyond the stream's own window, before the sequence is given up.
@@ -27,7 +30,12 @@ const LOAD_INTERVAL: Duration = Duration::from_millis(5);
 pub(crate) async fn accept(endpoint: Endpoint, state: Arc<State>, inbox: mpsc::Sender<Message>) {
     for id in 0.. {
         let Some((request, stream)) = endpoint.accept().await else { return };
-        tokio::spawn(Job { id, state: Arc::clone(&state), inbox: inbox.clone() }.serve(request, stream));
+        let log = log_span(match &request {
+            Request::Generate(Generate { origin, .. }) | Request::Fill(Fill { origin, .. }) => origin.as_deref(),
+            _ => None,
+        });
+        let job = Job { id, state: Arc::clone(&state), inbox: inbox.clone() };
+        tokio::spawn(job.serve(request, stream).instrument(log));
     }
 }
 
@@ -45,10 +53,13 @@ impl Job {
         let has_pages = matches!(request, Request::Generate(_) | Request::Prefetch(_) | Request::Fill(_));
         let work = async {
             match request {
-                Request::Generate(request) => self.sequence(self.prepare(request.into()).await, stream).await,
+                Request::Generate(request) => {
+                    let attempt = Attempt::new(request.origin.clone());
+                    self.sequence(self.prepare(request.into()).await, attempt, stream).await
+                }
                 Request::Prefetch(request) => {
                     let checked = check::prefetch(context, &request).map(|()| Event::Prefetch(id, request.into()));
-                    self.sequence(checked, stream).await
+                    self.sequence(checked, Attempt::new(None), stream).await
                 }
                 Request::Fill(request) => self.fill(request, stream).await,
                 Request::Link => {
@@ -100,7 +111,12 @@ impl Job {
     }
 
     /// Passes the router's commands to the step loop, and carries out the loop's orders.
-    async fn sequence(&self, request: Result<Event, Refusal>, stream: Stream) -> Result<(), LinkError> {
+    async fn sequence(
+        &self,
+        request: Result<Event, Refusal>,
+        mut attempt: Attempt,
+        stream: Stream,
+    ) -> Result<(), LinkError> {
         let Stream { mut sender, mut receiver } = stream;
         let (to_task, mut orders) = mpsc::channel(UNREAD_REPLIES_MAX);
         match request {
@@ -112,18 +128,22 @@ impl Job {
                 command = receiver.recv() => self.post(Message::Event(Event::Command(self.id, command?))).await,
                 order = orders.recv() => match order {
                     None => return Ok(()),
-                    Some(Order::Pull(pull)) => self.pull(*pull).await,
-                    Some(Order::Reply(last @ (Progress::Finished(_) | Progress::Refused(_)))) => {
-                        return sender.send(&last).await.map(|()| sender.finish());
+                    Some(Order::Pull(pull)) => self.pull(*pull, &attempt).await,
+                    Some(Order::Reply(progress)) => {
+                        attempt.reply(&progress);
+                        sender.send(&progress).await?;
+                        if let Progress::Finished(_) | Progress::Refused(_) = progress {
+                            sender.finish();
+                            return Ok(());
+                        }
                     }
-                    Some(Order::Reply(progress)) => sender.send(&progress).await?,
                 },
             }
         }
     }
 
-    async fn pull(&self, Pull { source, fill, pages }: Pull) {
-        let result = self.state.transfer.pull(source, fill, pages).await;
+    async fn pull(&self, Pull { source, fill, pages }: Pull, attempt: &Attempt) {
+        let result = attempt.fill(fill, |fill| self.state.transfer.pull(source, fill, pages)).await;
         if let Err(failed) = &result {
             tracing::warn!("a fill from {} failed: {}", source.address, failed.error);
         }
@@ -131,13 +151,26 @@ impl Job {
     }
 
     async fn fill(&self, request: Fill, stream: Stream) -> Result<(), LinkError> {
+        let mut span =
+            Span::continuing("prefill", request.origin.as_ref().and_then(|origin| origin.traceparent.as_deref()));
+        span.set("gen_ai.usage.input_tokens", request.tokens.len());
         // Room for every page on its own and a last word, so that the step loop never has to wait.
-        let (to_task, supplies) = mpsc::channel(pages_for(request.tokens.len()) + 1);
+        let (sender, supplies) = mpsc::channel(pages_for(request.tokens.len()) + 1);
+        let done_us = Arc::new(OnceLock::new());
+        let to_task = Supplies { sender, done_us: Arc::clone(&done_us) };
         match check::fill(&self.state.context, &request) {
             Ok(()) => self.post(Message::Fill(self.id, Event::Fill(self.id, request.clone().into()), to_task)).await,
-            Err(refusal) => drop(to_task.try_send(Supply::Refused(refusal))),
+            Err(refusal) => drop(to_task.sender.try_send(Supply::Refused(refusal))),
         }
-        match self.state.transfer.serve(stream, &request, supplies).await {
+        let served = self.state.transfer.serve(stream, &request, supplies).await;
+        if let (Ok(()), Some(&done_us)) = (&served, done_us.get()) {
+            // Most pages leave while others are computed. This is the rest, which the request has to wait for.
+            self.state.transfer_time.observe(Duration::from_micros(now_us().saturating_sub(done_us)));
+            drop(span.split(done_us, "transfer"));
+        } else {
+            span.fail("fill_failed");
+        }
+        match served {
             // A receiver hangs up whenever its client does.
             Ok(()) | Err(baton_transfer::Error::Link(_)) => {}
             Err(error) => tracing::warn!("a fill could not be served: {error}"),

@@ -6,8 +6,10 @@
 mod check;
 mod jobs;
 mod lifecycle;
+mod metrics;
 mod policy;
 mod probes;
+mod report;
 mod state;
 mod step_loop;
 

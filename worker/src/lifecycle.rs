@@ -34,7 +34,7 @@ pub struct Config {
     pub directory: Location,
     /// The `baton up` that started this worker.
     pub supervisor: Option<Peer>,
-    /// Serves `/health` and `/ready`.
+    /// Serves `/health`, `/ready` and `/metrics`.
     pub listener: TcpListener,
     /// How long a drain may take.
     pub drain_timeout: Duration,
@@ -82,7 +82,7 @@ pub async fn run(
     let context = Context { pages: PagePool::new(capacity.pages, config.prefix_caching), capacity, fingerprint };
     let transfer = Transfer::new(config.transfer, endpoint.clone(), engine.pool()).map_err(Error::Transfer)?;
     let (changes, mut asked) = mpsc::channel(1);
-    let state = Arc::new(State::new(context.clone(), transfer, grammars, changes, config.supervisor, &engine));
+    let state = Arc::new(State::new(role, context.clone(), transfer, grammars, changes, config.supervisor, &engine));
     let step_loop = StepLoop::new(engine, policy(role, context.clone()), Arc::clone(&state));
     let (inbox, messages) = mpsc::channel(INBOX_LEN);
     let mut stepping = spawn_blocking(move || step_loop.run(messages));
@@ -117,6 +117,7 @@ pub async fn run(
         registration.leave().await;
         let Some(next) = next? else { break };
         role = next;
+        state.role.send_replace(role);
         drop(inbox.send(Message::Become(policy(role, context.clone()))).await);
     }
 

@@ -8,6 +8,7 @@ use baton_engine::Engine;
 use baton_grammar::Grammars;
 use baton_kernels::Step;
 use baton_mesh::{Load, Peer, Role, Status};
+use baton_telemetry::Latency;
 use baton_transfer::Transfer;
 use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 
@@ -20,6 +21,7 @@ pub(crate) const STEP_TIME_MAX: Duration = Duration::from_secs(300);
 const COMPILING_MAX: usize = 2;
 
 pub(crate) struct State {
+    pub role: watch::Sender<Role>,
     pub context: Context,
     pub transfer: Transfer,
     pub grammars: Grammars,
@@ -27,6 +29,7 @@ pub(crate) struct State {
     pub changes: mpsc::Sender<Change>,
     pub load: watch::Sender<Load>,
     pub preemptions: AtomicU64,
+    pub transfer_time: Latency,
     /// Each stream that has something to deliver holds a receiver, so an exit can wait for them all.
     pub deliveries: watch::Sender<()>,
     /// The fields of a status that never change.
@@ -51,6 +54,7 @@ struct Steps {
 
 impl State {
     pub(crate) fn new(
+        role: Role,
         context: Context,
         transfer: Transfer,
         grammars: Grammars,
@@ -67,9 +71,23 @@ impl State {
             bytes_per_token: engine.pool().buffers().iter().map(|buffer| buffer.row_bytes).sum(),
             ..Status::default()
         };
-        let (load, preemptions, deliveries, steps) = Default::default();
+        let (load, preemptions, transfer_time, deliveries, steps) = Default::default();
         let compiling = Arc::new(Semaphore::new(COMPILING_MAX));
-        Self { context, transfer, grammars, compiling, changes, load, preemptions, deliveries, fixed, steps }
+        let role = watch::Sender::new(role);
+        Self {
+            role,
+            context,
+            transfer,
+            grammars,
+            compiling,
+            changes,
+            load,
+            preemptions,
+            transfer_time,
+            deliveries,
+            fixed,
+            steps,
+        }
     }
 
     fn steps(&self) -> MutexGuard<'_, Steps> {

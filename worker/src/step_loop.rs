@@ -1,12 +1,12 @@
 //! The thread that drives a policy and an engine.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 
 use baton_engine::{Engine, Error};
 use baton_kernels::{Sample, Step};
-use baton_mesh::{Progress, Refusal};
+use baton_mesh::{Progress, Refusal, now_us};
 use baton_transfer::Supply;
 use tokio::sync::{mpsc, watch};
 
@@ -17,7 +17,7 @@ use crate::{Action, Event, JobId, Policy, Pull};
 pub(crate) enum Message {
     /// A job's first event, and where its actions go.
     Sequence(JobId, Event, mpsc::Sender<Order>),
-    Fill(JobId, Event, mpsc::Sender<Supply>),
+    Fill(JobId, Event, Supplies),
     Event(Event),
     /// Replaces the policy, and drops whatever work it still had.
     Become(Box<dyn Policy>),
@@ -30,12 +30,19 @@ pub(crate) enum Order {
     Pull(Box<Pull>),
 }
 
+/// The loop's line to a fill's task.
+pub(crate) struct Supplies {
+    pub sender: mpsc::Sender<Supply>,
+    /// When the last page was ready.
+    pub done_us: Arc<OnceLock<u64>>,
+}
+
 pub(crate) struct StepLoop {
     engine: Engine,
     policy: Box<dyn Policy>,
     state: Arc<State>,
     sequences: HashMap<JobId, mpsc::Sender<Order>>,
-    fills: HashMap<JobId, mpsc::Sender<Supply>>,
+    fills: HashMap<JobId, Supplies>,
     /// How many layers of the planned step have their rows in the pool.
     layers_done: watch::Sender<usize>,
 }
@@ -122,7 +129,11 @@ impl StepLoop {
     }
 
     fn supply(&self, job: JobId, supply: Supply) {
-        drop(self.fills.get(&job).map(|task| task.try_send(supply)));
+        let Some(task) = self.fills.get(&job) else { return };
+        if let Supply::Done { .. } = supply {
+            task.done_us.get_or_init(now_us);
+        }
+        drop(task.sender.try_send(supply));
     }
 
     fn order(&mut self, job: JobId, order: Order) {

@@ -9,10 +9,13 @@ use axum::http::StatusCode;
 use baton_mesh::Output;
 use baton_pages::PAGE_TOKENS;
 use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
+use tracing::Instrument;
 
 use super::error::ApiError;
 use crate::Service;
 use crate::choice::{Choice, Delta, TextOptions};
+use crate::dispatch::Dispatcher;
+use crate::journey::{Journey, Visit};
 use crate::sequence::{self, Job};
 
 /// A choice's index and its next delta.
@@ -25,6 +28,8 @@ pub(super) struct Choices {
     pub(super) service: Arc<Service>,
     pub(super) text: Arc<TextOptions>,
     pub(super) arrival_us: u64,
+    pub(super) visit: Arc<Visit>,
+    pub(super) return_timing: bool,
 }
 
 impl Choices {
@@ -43,7 +48,7 @@ impl Choices {
             if followers.is_empty() {
                 leader
             } else {
-                stream::once(self.clone().follow(leader, followers)).try_flatten().boxed()
+                stream::once(self.clone().follow(leader, followers).in_current_span()).try_flatten().boxed()
             }
         });
         Ok(stream::select_all(groups).boxed())
@@ -63,7 +68,10 @@ impl Choices {
             self.service.dispatcher.admit(self.arrival_us, jobs.iter().map(|(_, job)| job.need(0)).collect())?;
         let start = |((index, job), seat)| {
             let choice = Choice::new(self.service.model.vocabulary.clone(), self.text.clone());
-            events(index, choice, sequence::spawn(job, seat, self.service.endpoint.clone()), scored.to_vec())
+            let journey = Arc::new(Journey::new(self.visit.clone(), &job));
+            let steps = sequence::spawn(job, seat, self.service.endpoint.clone(), journey.clone());
+            let timed = self.return_timing.then(|| self.service.dispatcher.clone());
+            recorded(events(index, choice, steps, scored.to_vec()), journey, timed)
         };
         Ok(jobs.into_iter().zip(seats).map(start).collect())
     }
@@ -82,6 +90,17 @@ fn events(index: usize, choice: Choice, steps: sequence::Steps, scored: Vec<Outp
         Some((Ok((index, delta)), rest))
     };
     stream::unfold(Some((choice, steps, scored)), next).fuse().boxed()
+}
+
+/// With `timed`, which knows the workers' names, the last delta gets the journey's timing.
+fn recorded(events: Events, journey: Arc<Journey>, timed: Option<Arc<Dispatcher>>) -> Events {
+    let record = move |event: Event| {
+        let (index, mut delta) = event.inspect_err(|error| journey.failed(error.status.as_str()))?;
+        journey.step(&delta.step);
+        delta.timing = delta.step.finish.and(timed.as_ref()).map(|dispatcher| journey.timing(&dispatcher.members()));
+        Ok((index, delta))
+    };
+    events.map(record).boxed()
 }
 
 fn lost() -> ApiError {

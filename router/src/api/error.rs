@@ -13,7 +13,7 @@ use crate::sequence::Failure;
 
 #[derive(Debug)]
 pub(super) struct ApiError {
-    status: StatusCode,
+    pub(super) status: StatusCode,
     message: String,
     param: Option<String>,
     code: Option<&'static str>,

@@ -8,6 +8,7 @@ mod fields;
 mod lanes;
 mod logprobs;
 mod native;
+mod observe;
 mod options;
 mod request;
 mod respond;
@@ -38,7 +39,7 @@ use tokio::time::timeout;
 use self::error::ApiError;
 use self::fields::Fields;
 pub(crate) use self::lanes::Lanes;
-use crate::{Service, status};
+use crate::{Service, page, status};
 
 /// Room for a million token ids.
 const BODY_BYTES_MAX: usize = 8 << 20;
@@ -49,16 +50,17 @@ type Shared = State<Arc<Service>>;
 type Answer = Result<Response, ApiError>;
 
 pub(crate) fn routes(service: Arc<Service>) -> axum::Router {
-    axum::Router::new()
-        .route("/v1/chat/completions", post(async |State(s), body| generate(s, body, request::chat).await))
-        .route("/v1/completions", post(async |State(s), body| generate(s, body, request::completion).await))
-        .route("/generate", post(async |State(s), body| generate(s, body, native::read).await))
+    let page = if service.config.disable_status_page { axum::Router::new() } else { page::routes() };
+    page.route("/v1/chat/completions", post(async |State(s), asked| generate(s, asked, request::chat).await))
+        .route("/v1/completions", post(async |State(s), asked| generate(s, asked, request::completion).await))
+        .route("/generate", post(async |State(s), asked| generate(s, asked, native::read).await))
         .route("/tokenize", post(async |State(s), body| prepare(&s, body, tokens::tokenize).await))
         .route("/detokenize", post(async |State(s), body| prepare(&s, body, tokens::detokenize).await))
         .route("/v1/models", get(models))
         .route("/v1/models/{*name}", get(model))
         .route("/openapi.json", get(([(header::CONTENT_TYPE, "application/json")], include_str!("openapi.json"))))
         .route("/status", get(mesh_status))
+        .route("/metrics", get(metrics))
         .route("/health", get(async || json_response(&json!({"status": "ok"}))))
         .route("/ready", get(ready))
         .fallback(async |uri: Uri| ApiError::new(StatusCode::NOT_FOUND, format!("there is no route {}", uri.path())))
@@ -67,12 +69,14 @@ pub(crate) fn routes(service: Arc<Service>) -> axum::Router {
         })
         .layer(middleware::from_fn_with_state(service.clone(), authorize))
         .layer(middleware::from_fn_with_state(service.clone(), cors::allow))
+        .layer(middleware::from_fn(observe::identify))
         .with_state(service)
 }
 
 async fn authorize(State(service): Shared, request: Request, next: Next) -> Answer {
     if let Some(key) = &service.config.api_key
         && !matches!(request.uri().path(), "/health" | "/ready")
+        && (service.config.disable_status_page || !page::has(request.uri().path()))
     {
         let header = request.headers().get(header::AUTHORIZATION).map_or(&[][..], |value| value.as_bytes());
         let (scheme, offered) = header.split_at_checked("bearer ".len()).unwrap_or_default();
@@ -89,10 +93,17 @@ async fn authorize(State(service): Shared, request: Request, next: Next) -> Answ
 /// Makes something of a request's fields. It may take seconds, so only [`prepare`] calls one, in a lane.
 type Reader<T> = fn(&Service, &Fields) -> Result<T, ApiError>;
 
-async fn generate(service: Arc<Service>, body: Body, read: Reader<request::Generation>) -> Answer {
-    let arrival_us = now_us();
-    let generation = prepare(&service, body, read).await?;
-    respond::generate(service, generation, arrival_us).await
+async fn generate(service: Arc<Service>, asked: Request, read: Reader<request::Generation>) -> Answer {
+    let (arrival_us, visit) = (now_us(), observe::visit(&service, &asked));
+    let answer = async {
+        let generation = prepare(&service, asked.into_body(), read).await?;
+        observe::describe(&visit, &generation);
+        respond::generate(service.clone(), generation, arrival_us, visit.clone()).await
+    };
+    answer.await.inspect_err(|error| {
+        visit.fail(error.status.as_str());
+        service.metrics.rejected.add((error.status == StatusCode::TOO_MANY_REQUESTS).into());
+    })
 }
 
 async fn prepare<T: Send + 'static>(service: &Arc<Service>, body: Body, read: Reader<T>) -> Result<T, ApiError> {
@@ -165,7 +176,13 @@ async fn ready(State(service): Shared) -> Answer {
 
 async fn mesh_status(State(service): Shared) -> Response {
     let members = service.dispatcher.members();
-    json_response(&status::gather(&service.endpoint, service.identity, &members).await)
+    let workers = status::gather(&service.endpoint, service.identity, &members).await;
+    json_response(&status::MeshStatus { workers, needed: service.survey.borrow().needed })
+}
+
+async fn metrics(State(service): Shared) -> impl IntoResponse {
+    let (queued, _) = service.dispatcher.queued();
+    service.metrics.scrape(&service.survey.borrow(), queued)
 }
 
 fn json_response(body: &impl Serialize) -> Response {

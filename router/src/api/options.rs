@@ -50,6 +50,7 @@ pub(super) struct Options {
     pub(super) stream: bool,
     pub(super) include_usage: bool,
     pub(super) reports: Reports,
+    pub(super) return_timing: bool,
     pub(super) return_token_ids: bool,
     pub(super) return_tokens_as_token_ids: bool,
     /// With the name that the client used for it.
@@ -93,6 +94,7 @@ impl Options {
             stream: request.flag("stream")?.unwrap_or(false),
             include_usage: include_usage.transpose()?.flatten().unwrap_or(false),
             reports,
+            return_timing: request.flag("return_timing")?.unwrap_or(false),
             return_token_ids: request.flag("return_token_ids")?.unwrap_or(false),
             return_tokens_as_token_ids: request.flag("return_tokens_as_token_ids")?.unwrap_or(false),
             max_tokens: max_tokens.map(|tokens| (sampling.path(length), tokens.max(1))),

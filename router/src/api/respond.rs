@@ -19,6 +19,7 @@ use super::request::Generation;
 use super::shapes::{Route, Shapes, Tally};
 use crate::Service;
 use crate::choice::Delta;
+use crate::journey::Visit;
 
 /// The most deltas that go into one write.
 const BATCH_MAX: usize = 256;
@@ -27,9 +28,13 @@ pub(super) async fn generate(
     service: Arc<Service>,
     Generation { route, options, prompts, jobs }: Generation,
     arrival_us: u64,
+    visit: Arc<Visit>,
 ) -> Result<Response, ApiError> {
-    let events = Choices { service: service.clone(), text: Arc::new(options.text.clone()), arrival_us }.run(jobs)?;
+    let (text, return_timing) = (Arc::new(options.text.clone()), options.return_timing);
+    let events =
+        Choices { service: service.clone(), text, arrival_us, visit: visit.clone(), return_timing }.run(jobs)?;
     let shapes = Shapes::new(route, options, prompts, &service, arrival_us);
+    visit.set("gen_ai.response.id", shapes.id.as_str());
     if shapes.options.stream { streamed(service, shapes, events).await } else { whole(&service, shapes, events).await }
 }
 

@@ -138,6 +138,9 @@ impl Shapes {
             Finish::Stop => Some(if delta.has_calls { "tool_calls" } else { "stop" }),
         };
         choice["finish_reason"] = deltas.last().and_then(reason).into();
+        if let Some(timing) = deltas.last().and_then(|delta| delta.timing.clone()) {
+            choice["timing"] = timing;
+        }
         if self.options.return_token_ids {
             choice["token_ids"] = outputs(deltas).map(|output| output.token).collect();
         }

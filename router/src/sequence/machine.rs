@@ -9,11 +9,11 @@ use baton_mesh::{Peer, Progress, Refusal, Request};
 
 use super::moving::Move;
 use super::transcript::Transcript;
-use super::{Action, Event, Failure, Job, Step, StreamId};
+use super::{Action, Detours, Event, Failure, Job, Step, StreamId};
 use crate::placement::{Assignment, Need, Order, Ticket, Verdict};
 
 /// Failures in a row, with no new output between them, that end a sequence. It may be what kills the workers.
-pub(super) const FAILURES_MAX: usize = 4;
+pub(crate) const FAILURES_MAX: usize = 4;
 /// The pause after the second failure in a row, which grows with each further one. The first has none.
 pub(super) const FAILURE_PAUSE: Duration = Duration::from_millis(200);
 /// How long a reader may be behind before its sequence gives up its worker.
@@ -28,6 +28,7 @@ pub(crate) struct Sequence {
     pub(super) current: Option<Attempt>,
     /// Set while the current attempt's worker wants to be rid of it.
     pub(super) moving: Option<Move>,
+    pub(super) detours: Detours,
     last_ticket: Ticket,
     /// The worker at fault in each failure since the last output.
     blamed: Vec<Peer>,
@@ -58,6 +59,7 @@ impl Sequence {
             actions: VecDeque::new(),
             current: Some(Attempt { ticket, assignment: None, started: false }),
             moving: None,
+            detours: Detours::default(),
             last_ticket: ticket,
             blamed: Vec::new(),
             resting_until: None,
@@ -88,6 +90,11 @@ impl Sequence {
         self.actions.pop_front()
     }
 
+    /// The workers that serve it now.
+    pub(super) fn assignment(&self) -> Option<&Assignment> {
+        self.current.as_ref()?.assignment.as_ref()
+    }
+
     /// When the sequence wants [`Event::Timeout`].
     pub(crate) fn deadline(&self) -> Option<Instant> {
         let moving = self.moving.as_ref().and_then(Move::deadline);
@@ -111,7 +118,7 @@ impl Sequence {
 
     pub(super) fn queue(&mut self, need: Need) -> Attempt {
         self.last_ticket.attempt += 1;
-        self.actions.push_back(Action::Place(Order::Queue(self.last_ticket, need)));
+        self.actions.push_back(Action::Place(Order::Queue(self.last_ticket, need.into())));
         Attempt { ticket: self.last_ticket, assignment: None, started: false }
     }
 
@@ -121,7 +128,7 @@ impl Sequence {
             Verdict::Assigned(assignment) => {
                 let request = Request::Generate(self.transcript.generate(&assignment));
                 self.actions.push_back(Action::Open(current.stream(), assignment.decode.peer, request.into()));
-                current.assignment = Some(assignment);
+                current.assignment = Some(*assignment);
             }
             Verdict::Unplaced(reason) => self.end(Err(reason.into())),
             Verdict::Withdrawn(_) if current.started => {}
@@ -133,7 +140,7 @@ impl Sequence {
         let Some(Attempt { ticket, assignment: Some(assignment), started }) = &mut self.current else { return };
         let Assignment { decode, source, .. } = &*assignment;
         match progress {
-            Progress::Started { cached_tokens } => {
+            Progress::Started { cached_tokens, .. } => {
                 *started = true;
                 self.transcript.started(cached_tokens);
                 self.actions.push_back(Action::Place(Order::Start(*ticket)));
@@ -181,6 +188,7 @@ impl Sequence {
         if self.blamed.len() == FAILURES_MAX {
             return self.end(Err(Failure::Exhausted { worker: decode.id.clone(), cause: cause.into() }));
         }
+        self.detours.failovers += 1;
         self.resting_until = Some(now + FAILURE_PAUSE * (self.blamed.len() as u32 - 1));
         self.give_up_workers();
     }

@@ -15,8 +15,7 @@ use std::sync::Arc;
 use baton_mesh::{Command, Finish, Output, Params, Peer, Progress, Request};
 use baton_pages::Token;
 
-use self::machine::FAILURES_MAX;
-pub(crate) use self::machine::Sequence;
+pub(crate) use self::machine::{FAILURES_MAX, Sequence};
 pub(crate) use self::shell::{Steps, spawn};
 use crate::placement::{Need, Order, Ticket, Unplaced, Verdict};
 
@@ -46,6 +45,13 @@ pub(crate) struct Step {
     pub(crate) finish: Option<Finish>,
     /// Prompt tokens that no worker had to compute.
     pub(crate) cached_tokens: usize,
+}
+
+/// How often a sequence has changed workers.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Detours {
+    pub(crate) failovers: usize,
+    pub(crate) moves: usize,
 }
 
 #[derive(Debug, thiserror::Error)]

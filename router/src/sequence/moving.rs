@@ -86,7 +86,7 @@ impl Sequence {
         match verdict {
             _ if target.ticket != ticket => {}
             Verdict::Assigned(assignment) => {
-                let assignment = target.assignment.insert(assignment);
+                let assignment = target.assignment.insert(*assignment);
                 let Some(prefetch) = self.transcript.prefetch(assignment) else { return self.pause() };
                 let (stream, request) = (StreamId::Prefetch(ticket.attempt), Request::Prefetch(prefetch));
                 self.actions.push_back(Action::Open(stream, assignment.decode.peer, request.into()));
@@ -141,6 +141,7 @@ impl Sequence {
         self.give_up_workers();
         self.actions.push_back(Action::Close(StreamId::Prefetch(target.ticket.attempt)));
         self.actions.push_back(Action::Place(Order::Start(target.ticket)));
+        self.detours.moves += 1;
         self.current = Some(Attempt { started: true, ..target });
     }
 

@@ -1,6 +1,7 @@
 //! Runs a [`Sequence`] in a task of its own, with real streams, a real reader and the real time.
 
 use std::future::{pending, poll_fn};
+use std::sync::Arc;
 use std::task::Poll;
 use std::time::Instant;
 
@@ -8,9 +9,11 @@ use baton_mesh::{Command, Endpoint, LinkError, Peer, Progress, Request, Stream};
 use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use tokio::sync::mpsc;
 use tokio::time::sleep_until;
+use tracing::Instrument;
 
 use super::{Action, Event, Failure, Job, Sequence, Step, StreamId};
 use crate::dispatch::Seat;
+use crate::journey::Journey;
 
 /// Steps held for a client that is behind. It has caught up once it has read half of them.
 const BACKLOG_MAX: usize = 256;
@@ -18,17 +21,26 @@ const BACKLOG_MAX: usize = 256;
 /// Ends with a step that has a `finish`, or with a failure. Dropping it cancels the sequence.
 pub(crate) type Steps = mpsc::Receiver<Result<Step, Failure>>;
 
-pub(crate) fn spawn(job: Job, seat: Seat, endpoint: Endpoint) -> Steps {
+pub(crate) fn spawn(job: Job, seat: Seat, endpoint: Endpoint, journey: Arc<Journey>) -> Steps {
     let (reader, steps) = mpsc::channel(BACKLOG_MAX);
     let sequence = Sequence::new(job, seat.first_ticket());
-    let shell = Shell { sequence, seat, endpoint, reader: reader.clone(), reader_behind: false, exchanges: Vec::new() };
-    tokio::spawn(async move {
+    let shell = Shell {
+        sequence,
+        seat,
+        endpoint,
+        journey,
+        reader: reader.clone(),
+        reader_behind: false,
+        exchanges: Vec::new(),
+    };
+    let run = async move {
         let last = tokio::select! {
             last = shell.run() => last,
             () = reader.closed() => return,
         };
         reader.send(last.inspect_err(|failure| tracing::warn!("a request failed: {failure}"))).await.ok();
-    });
+    };
+    tokio::spawn(run.in_current_span());
     steps
 }
 
@@ -36,6 +48,7 @@ struct Shell {
     sequence: Sequence,
     seat: Seat,
     endpoint: Endpoint,
+    journey: Arc<Journey>,
     reader: mpsc::Sender<Result<Step, Failure>>,
     reader_behind: bool,
     /// One, or up to three in a move.
@@ -46,10 +59,18 @@ impl Shell {
     async fn run(mut self) -> Result<Step, Failure> {
         loop {
             let event = self.next_event().await;
+            let pulled = match event {
+                Event::Progress(StreamId::Generate(_), Progress::Started { pulled, .. }) => Some(pulled),
+                _ => None,
+            };
             self.sequence.handle(Instant::now(), event);
+            if let Some((assignment, pulled)) = self.sequence.assignment().zip(pulled) {
+                self.journey.started(assignment, pulled);
+            }
             if let Some(last) = self.act() {
                 return last;
             }
+            self.journey.follow(self.sequence.assignment(), self.sequence.detours);
         }
     }
 
@@ -77,7 +98,10 @@ impl Shell {
         while let Some(action) = self.sequence.poll_action() {
             match action {
                 Action::Place(order) => orders.push(order),
-                Action::Open(id, peer, request) => {
+                Action::Open(id, peer, mut request) => {
+                    if let Request::Generate(generate) = &mut *request {
+                        generate.origin = Some(self.journey.visit.origin.clone());
+                    }
                     self.exchanges.push(Exchange::open(id, &self.endpoint, peer, request))
                 }
                 Action::Command(id, command) => {

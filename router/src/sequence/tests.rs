@@ -11,7 +11,7 @@ use super::moving::{HANDOVER_PATIENCE, PREFETCH_PATIENCE, RETRY_PAUSE_MIN};
 use super::*;
 use crate::placement::Assignment;
 
-const STARTED: Progress = Progress::Started { cached_tokens: 0 };
+const STARTED: Progress = Progress::Started { cached_tokens: 0, pulled: true };
 const PROMPT_LEN: usize = 4;
 
 fn worker(boot: u64) -> Member {
@@ -70,7 +70,7 @@ impl Conversation {
     fn assign(&mut self, attempt: u32, decode: u64, source: Option<u64>) -> String {
         let source = source.map(|boot| worker(boot).peer);
         let assignment = Assignment { decode: worker(decode), source, source_required: false };
-        self.tell(Event::Verdict(ticket(attempt), Verdict::Assigned(assignment)))
+        self.tell(Event::Verdict(ticket(attempt), Verdict::Assigned(assignment.into())))
     }
 
     fn reply(&mut self, stream: StreamId, progress: Progress) -> String {

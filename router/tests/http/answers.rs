@@ -101,7 +101,8 @@ fn lists_of_prompts_and_choices_are_numbered_in_order_and_a_prompt_counts_once()
     let mesh = Mesh::new();
     let worker = mesh.decode(|generate, _| {
         let mut replies = replies(generate, &[generate.tokens[0] + generate.params.choice]);
-        replies[0] = Progress::Started { cached_tokens: if generate.params.choice == 0 { 99 } else { 2 } };
+        replies[0] =
+            Progress::Started { cached_tokens: if generate.params.choice == 0 { 99 } else { 2 }, pulled: true };
         Script::End(replies)
     });
     let answer = mesh.ok(COMPLETIONS, json!({"prompt": ["A", ids("XXX")], "n": 2, "max_tokens": 1}));

@@ -49,7 +49,7 @@ pub(crate) enum Script {
 
 /// The replies of a sound worker whose model always says `answer`.
 pub(crate) fn replies(generate: &Generate, answer: &[Token]) -> Vec<Progress> {
-    let mut replies = vec![Progress::Started { cached_tokens: 0 }];
+    let mut replies = vec![Progress::Started { cached_tokens: 0, pulled: true }];
     let mut finish = Finish::Length;
     let done = generate.tokens.len() - generate.prompt_len;
     let top = |count| [(ids("Y")[0], -0.25), (ids("Z")[0], f32::NEG_INFINITY)].into_iter().take(count).collect();

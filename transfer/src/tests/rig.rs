@@ -67,7 +67,7 @@ pub(super) fn fill(tokens: usize, skip_pages: usize) -> Fill {
     let any = Digest::of(["any"]);
     let model = ModelId { weights: any, tokenizer: any, config: any };
     let fingerprint = Fingerprint { model, kv_cache_dtype: CacheDtype::Fp8, layout: any };
-    Fill { fingerprint, tokens: vec![7; tokens], skip_pages, salt: String::new(), arrival_us: 0 }
+    Fill { fingerprint, tokens: vec![7; tokens], skip_pages, salt: String::new(), arrival_us: 0, origin: None }
 }
 
 impl Case {

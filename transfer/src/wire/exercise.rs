@@ -80,5 +80,12 @@ fn fill() -> Fill {
     let any = Digest::of(["any"]);
     let model = ModelId { weights: any, tokenizer: any, config: any };
     let fingerprint = Fingerprint { model, kv_cache_dtype: CacheDtype::Fp8, layout: any };
-    Fill { fingerprint, tokens: (0..2 * 64 + 5).collect(), skip_pages: 0, salt: String::new(), arrival_us: 0 }
+    Fill {
+        fingerprint,
+        tokens: (0..2 * 64 + 5).collect(),
+        skip_pages: 0,
+        salt: String::new(),
+        arrival_us: 0,
+        origin: None,
+    }
 }
