@@ -84,6 +84,11 @@ impl Device for Cuda {
         Ok(self.sampler.samples(&step.decodes))
     }
 
+    fn when_done(&mut self, batch: &Batch, then: Box<dyn FnOnce() + Send>) -> Result<()> {
+        // A step without chunks may be recorded, and its graph would make the call again.
+        if batch.rows > batch.decodes { self.core.stream.call(then) } else { Ok(()) }
+    }
+
     fn embed(&mut self, batch: &Batch, table: &Matrix, out: &mut Tensor) -> Result<()> {
         self.core.embed(batch, table, out)
     }

@@ -15,6 +15,7 @@ struct Adjustment {
 struct Draw {
     u64 key;
     Adjustment* adjustments;
+    const u32* allowed;  // a bit for each token, or null
     int adjustment_count;
     float temperature;
     int top_k;
@@ -151,6 +152,17 @@ INLINE u32 draw_token(const float* logits, float best, const Draw& draw) {
     return token_of(block_reduce<THREADS>(own, Max()));
 }
 
+// The bits lie in host memory, so a warp fetches 32 words at once and then passes them round.
+INLINE void ban(float* logits, const u32* allowed) {
+    for (int first = threadIdx.x - lane_id(); 32 * first < VOCAB; first += THREADS) {
+        const u32 own = 32 * (first + lane_id()) < VOCAB ? allowed[first + lane_id()] : 0;
+        for (int word = 0; word < 32; word++) {
+            const u32 bits = __shfl_sync(WARP, own, word), token = 32 * (first + word) + lane_id();
+            if (token < VOCAB && !(bits >> lane_id() & 1)) logits[token] = -INFINITY;
+        }
+    }
+}
+
 KERNEL(THREADS) sample(const Row* table, const Draw* draws, float* all_logits, Outcome* outcomes) {
     await_inputs();
     if (table[blockIdx.x].slot < 0) return;
@@ -165,7 +177,7 @@ KERNEL(THREADS) sample(const Row* table, const Draw* draws, float* all_logits, O
     const float log_sum = peak + logf(total(logits, [=](float logit) { return __expf(logit - peak); }));
     report_top(logits, own, draw.top_logprobs, log_sum, outcome.top);
 
-    if (draw.adjustment_count > 0) {
+    if (draw.adjustment_count > 0 || draw.allowed) {
         for (int i = threadIdx.x; i < draw.adjustment_count; i += THREADS) {
             const Adjustment adjustment = draw.adjustments[i];
             if (adjustment.token >= VOCAB) continue;
@@ -173,6 +185,8 @@ KERNEL(THREADS) sample(const Row* table, const Draw* draws, float* all_logits, O
             draw.adjustments[i].original = logit;
             logit = (logit > 0 ? logit / adjustment.penalty : __fmul_rn(logit, adjustment.penalty)) + adjustment.bias;
         }
+        __syncthreads();
+        if (draw.allowed) ban(logits, draw.allowed);
         __syncthreads();
         best = block_reduce<THREADS>(own_best(logits, as_it_is), Max());
     }

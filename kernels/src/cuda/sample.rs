@@ -1,5 +1,7 @@
 //! The output head and sampling. The kernel writes its results straight to host memory.
 
+use std::iter::repeat;
+
 use super::{
     Batch, Core,
     batch::Tables,
@@ -12,7 +14,7 @@ use super::{
 use crate::{Decode, Error, MAX_TOP_LOGPROBS, Result, Sample};
 
 /// The sizes of the kernel's `Draw`, `Adjustment` and `Outcome`.
-pub(super) const DRAW_WORDS: usize = 10;
+pub(super) const DRAW_WORDS: usize = 12;
 const ADJUSTMENT_WORDS: usize = 4;
 const OUTCOME_WORDS: usize = 2 * (1 + MAX_TOP_LOGPROBS);
 /// Room at first for each sequence's adjustments. Room for a whole vocabulary each would pin gigabytes for nothing, so
@@ -24,6 +26,8 @@ pub(super) struct Sampler {
     vocab: usize,
     logits: Buffer,
     adjustments: Pinned,
+    /// Room for each sequence's bits of allowed tokens.
+    masks: Pinned,
     outcomes: Pinned,
 }
 
@@ -45,6 +49,7 @@ impl Sampler {
             vocab: setup.geometry.vocab,
             logits: stream.zeroed("logits", logits)?,
             adjustments: Pinned::new(&stream.context, "adjustments", sequences * USUAL_ADJUSTMENTS * ADJUSTMENT_WORDS)?,
+            masks: Pinned::new(&stream.context, "token masks", sequences * setup.geometry.vocab.div_ceil(32))?,
             outcomes: Pinned::new(&stream.context, "samples", sequences * OUTCOME_WORDS)?,
         })
     }
@@ -66,7 +71,12 @@ impl Sampler {
             *record = [adjustment.token, adjustment.penalty.to_bits(), adjustment.bias.to_bits(), 0];
         }
         let mut next = self.adjustments.address();
-        let draws = decodes.iter().map(|Decode { sampling, .. }| -> [u32; DRAW_WORDS] {
+        let masks = self.masks.words().chunks_mut(self.vocab.div_ceil(32));
+        let draws = decodes.iter().zip(masks).map(|(Decode { sampling, .. }, mask)| -> [u32; DRAW_WORDS] {
+            let allowed = sampling.allowed.as_ref().map_or(0, |allowed| {
+                mask.iter_mut().zip(allowed.iter().chain(repeat(&u32::MAX))).for_each(|(word, &bits)| *word = bits);
+                mask.as_ptr() as Address
+            });
             let first = next;
             next += (4 * ADJUSTMENT_WORDS * sampling.adjustments.len()) as u64;
             [
@@ -74,6 +84,8 @@ impl Sampler {
                 (sampling.key >> 32) as u32,
                 first as u32,
                 (first >> 32) as u32,
+                allowed as u32,
+                (allowed >> 32) as u32,
                 sampling.adjustments.len() as u32,
                 sampling.temperature.to_bits(),
                 sampling.top_k.min(self.vocab) as u32,
@@ -82,7 +94,7 @@ impl Sampler {
                 alternatives(sampling.top_logprobs, self.vocab) as u32,
             ]
         });
-        Ok(tables.push(draws.chain(std::iter::repeat([0; DRAW_WORDS])).take(rows).flatten()))
+        Ok(tables.push(draws.chain(repeat([0; DRAW_WORDS])).take(rows).flatten()))
     }
 
     pub(super) fn sample(&self, core: &mut Core, batch: &Batch, x: &Tensor, head: &Matrix) -> Result<()> {

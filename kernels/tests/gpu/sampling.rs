@@ -24,7 +24,7 @@ fn samples<D: Device>(mut device: D, geometry: &Geometry, deviation: f32, steps:
 }
 
 /// Decodes whose settings are drawn from `seed`. Up to `adjusted` of the tokens have adjustments.
-fn varied_step(seed: u64, decodes: usize, adjusted: u32) -> Step {
+fn varied_step(vocab: usize, seed: u64, decodes: usize, adjusted: u32) -> Step {
     let mut step = steps::step(seed, &vec![0; decodes], &[]);
     for (row, decode) in step.decodes.iter_mut().enumerate() {
         let key = mix(seed, row as u64);
@@ -38,6 +38,8 @@ fn varied_step(seed: u64, decodes: usize, adjusted: u32) -> Step {
             min_p: [0.0, 0.0, 0.2][pick(3, 3)],
             key,
             adjustments: (0..adjusted).filter(|_| pick(4, 4) > 0).map(adjust).collect(),
+            allowed: (pick(6, 3) == 0)
+                .then(|| (0..vocab.div_ceil(32)).map(|word| mix(key, word as u64) as u32).collect()),
             top_logprobs: [0, 1, MAX_TOP_LOGPROBS][pick(5, 3)],
         };
     }
@@ -48,7 +50,7 @@ fn assert_same_samples(vocab: usize, deviation: f32) {
     let geometry = Geometry { vocab, ..shapes::gqa(6, 3, 16) };
     let sizes = [(1, 0), (3, 10), (13, 0), (13, 200), (LIMITS.sequences, 0), (LIMITS.sequences, vocab as u32), (40, 1)];
     let steps: Vec<_> =
-        (1..).zip(sizes).map(|(seed, (decodes, adjusted))| varied_step(seed, decodes, adjusted)).collect();
+        (1..).zip(sizes).map(|(seed, (decodes, adjusted))| varied_step(vocab, seed, decodes, adjusted)).collect();
     let expected = samples(cpu(&geometry, CacheDtype::Bf16), &geometry, deviation, &steps);
     let got = samples(gpu(&geometry, CacheDtype::Bf16), &geometry, deviation, &steps);
     assert_eq!(got.len(), expected.len());
@@ -75,7 +77,9 @@ fn ties_are_kept_and_broken_as_on_the_cpu() {
 #[test]
 fn logits_that_are_not_numbers_still_give_tokens_of_the_vocabulary() {
     let geometry = shapes::gqa(6, 3, 16);
-    for sample in samples(gpu(&geometry, CacheDtype::Bf16), &geometry, f32::NAN, &[varied_step(1, 40, 10)]) {
+    for sample in
+        samples(gpu(&geometry, CacheDtype::Bf16), &geometry, f32::NAN, &[varied_step(geometry.vocab, 1, 40, 10)])
+    {
         assert!(
             sample.top.iter().map(|top| top.0).chain([sample.token]).all(|token| (token as usize) < geometry.vocab)
         );
