@@ -3,6 +3,7 @@
 use std::os::fd::OwnedFd;
 
 use baton_pages::{BufferDescriptor, Span};
+use memmap2::MmapMut;
 
 use crate::{Error, Result};
 
@@ -28,7 +29,9 @@ pub trait Pool: Send + Sync {
 
     /// Host memory that [`Pool::read`] and [`Pool::write`] are fastest with. A GPU's is pinned.
     fn staging(&self, bytes: usize) -> Result<Box<dyn Staging>> {
-        Ok(Box::new(vec![0; bytes]))
+        // Aligned as pools are. The allocator's blocks start 16 bytes into a page, and a copy that shifts its bytes by
+        // so little runs at a quarter of the speed on AMD's Zen 3.
+        Ok(Box::new(MmapMut::map_anon(bytes).map_err(|_| Error::OutOfMemory { what: "staging", bytes })?))
     }
 
     /// The one allocation that holds every page, for as long as the pool lives. Without it, no peer reads in place.
@@ -60,7 +63,7 @@ pub trait Pool: Send + Sync {
 /// Bytes that never move.
 pub trait Staging: AsRef<[u8]> + AsMut<[u8]> + Send {}
 
-impl Staging for Vec<u8> {}
+impl Staging for MmapMut {}
 
 /// Another process's pool, mapped for one of ours. It keeps that memory alive, even past its owner's death.
 pub trait Mapping: Send + Sync {
