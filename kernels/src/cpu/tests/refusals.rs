@@ -57,7 +57,8 @@ fn the_pool_copies_spans_and_a_bad_copy_changes_nothing() {
     let bytes: Vec<u8> = (0..spans[0].len + spans[1].len).map(|index| (index % 251) as u8).collect();
     pool.write(&spans, &bytes).unwrap();
 
-    let outside = [(first.base - 1, 8), (last.base + last.len as u64 - 7, 8), (u64::MAX, 8), (first.base, usize::MAX)];
+    let end = pool.extent().map(|whole| whole.address + whole.len as u64).unwrap();
+    let outside = [(first.base - 1, 8), (end - 7, 8), (u64::MAX, 8), (first.base, usize::MAX)];
     for span in outside.map(|(address, len)| Span { address, len }) {
         let mut zeros = vec![0; spans[1].len + 8];
         assert!(matches!(pool.write(&[spans[1], span], &zeros), Err(Error::BadSpan)));
