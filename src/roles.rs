@@ -54,7 +54,7 @@ async fn admit_workers(endpoint: Endpoint, embedded: Option<Embedded>) {
 
 pub(crate) async fn worker(role: Role, flags: flags::Worker, supervised: bool) -> Result<()> {
     let flags::Worker { join, supervisor, host, port, model, engine, cache, mesh, transfer } = flags;
-    let directory = join.map(Location::Router).or(mesh.cluster().map(Location::Cluster));
+    let directory = join.map(Location::Router).or(mesh.cluster().map(Location::Etcd));
     let directory = directory.context("a worker needs --etcd URL, or --join with a router's mesh address")?;
     with_endpoint(&mesh, supervised, async |endpoint, signals| {
         let listener = http::listen(&host, port).await?;

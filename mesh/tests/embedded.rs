@@ -107,7 +107,7 @@ async fn a_router_without_a_directory_turns_workers_away() {
 #[cfg(not(feature = "etcd"))]
 #[tokio::test]
 async fn a_build_without_etcd_says_so() {
-    let location = Location::Cluster(Default::default());
+    let location = Location::Etcd(Default::default());
     assert!(matches!(directory::reach(&location, &endpoint()).await, Err(DirectoryError::BuiltWithoutEtcd)));
     assert!(matches!(directory::Etcd::default().watch().await, Err(DirectoryError::BuiltWithoutEtcd)));
 }

@@ -69,6 +69,12 @@ impl Dispatcher {
         self.lock().placement.longest_sequence()
     }
 
+    /// How many sequences there have been, if all of them have ended.
+    pub(crate) fn idle_after(&self) -> Option<u64> {
+        let state = self.lock();
+        state.seats.is_empty().then_some(state.serial)
+    }
+
     /// How many sequences wait for workers, and their tokens.
     pub(crate) fn queued(&self) -> (usize, usize) {
         self.lock().placement.queued()
@@ -160,7 +166,7 @@ impl Dispatcher {
         let mut state = self.lock();
         let result = change(&mut state);
         for (ticket, assignment) in state.placement.assign(Instant::now()) {
-            state.tell(ticket, Verdict::Assigned(assignment));
+            state.tell(ticket, Verdict::Assigned(assignment.into()));
         }
         result
     }

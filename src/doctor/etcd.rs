@@ -35,8 +35,8 @@ mod tests {
     #[test]
     fn a_silent_server_is_a_failure_only_if_no_other_answers() {
         let silent = || {
-            let location = Location::Cluster(Etcd { urls: vec!["b".into()], ..Etcd::default() });
-            ("b".into(), Err(DirectoryError::Unreachable { location, cause: "refused".into() }))
+            let location = Location::Etcd(Etcd { urls: vec!["b".into()], ..Etcd::default() });
+            ("b".into(), Err(DirectoryError::Unreachable { location: location.into(), cause: "refused".into() }))
         };
         let malformed = ("c".into(), Err(DirectoryError::Url { url: "c".into(), problem: "is malformed" }));
         let findings = judge(&[("a".into(), Ok(2)), silent(), malformed], "/p");

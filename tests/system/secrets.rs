@@ -35,7 +35,9 @@ async fn dial_with(secret: Secret, address: SocketAddr) -> LinkError {
 
 /// Unlike a peer with the wrong secret, this one does not object to the other end's key. The refusal must be theirs.
 async fn dial_without_a_secret(address: SocketAddr) -> quinn::ConnectionError {
-    let tls = rustls::ClientConfig::builder_with_protocol_versions(&[&rustls::version::TLS13]);
+    #[allow(deprecated, reason = "the mesh uses ring")]
+    let tls = rustls::ClientConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
+    let tls = tls.with_protocol_versions(&[&rustls::version::TLS13]).unwrap();
     let mut tls = tls.dangerous().with_custom_certificate_verifier(Arc::new(AnyKey)).with_no_client_auth();
     tls.alpn_protocols = vec![b"baton/1".into()];
     let config = quinn::ClientConfig::new(Arc::new(QuicClientConfig::try_from(tls).unwrap()));

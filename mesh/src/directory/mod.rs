@@ -41,12 +41,7 @@ pub struct Etcd {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Location {
-    Cluster(Etcd),
-    /// A cluster that needs no credentials.
-    Etcd {
-        urls: Vec<String>,
-        prefix: String,
-    },
+    Etcd(Etcd),
     /// The mesh address of a router that holds the directory.
     Router(SocketAddr),
 }
@@ -54,7 +49,7 @@ pub enum Location {
 impl fmt::Display for Location {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Cluster(Etcd { urls, .. }) | Self::Etcd { urls, .. } => write!(f, "etcd at {}", urls.join(",")),
+            Self::Etcd(Etcd { urls, .. }) => write!(f, "etcd at {}", urls.join(",")),
             Self::Router(address) => write!(f, "the router at {address}"),
         }
     }
@@ -62,11 +57,11 @@ impl fmt::Display for Location {
 
 #[derive(Debug, thiserror::Error)]
 pub enum DirectoryError {
-    #[error("{location} is still unreachable after {STARTUP_WAIT:?}: {cause}; {}", match location {
-        Location::Cluster(_) | Location::Etcd { .. } => "check that etcd is running, and --etcd and its options",
+    #[error("{location} is still unreachable after {STARTUP_WAIT:?}: {cause}; {}", match **location {
+        Location::Etcd(_) => "check that etcd is running, and --etcd and its options",
         Location::Router(_) => "check that --join is the mesh address that the router printed",
     })]
-    Unreachable { location: Location, cause: String },
+    Unreachable { location: Box<Location>, cause: String },
     #[error("cannot join the router: {0}")]
     Link(LinkError),
     #[error(
@@ -97,15 +92,6 @@ impl Etcd {
         #[cfg(not(feature = "etcd"))]
         Err(DirectoryError::BuiltWithoutEtcd)
     }
-
-    fn plain(urls: &[String], prefix: &str) -> Self {
-        Self { urls: urls.to_vec(), prefix: prefix.into(), ..Self::default() }
-    }
-}
-
-/// [`Etcd::watch`] for a cluster that needs no credentials.
-pub async fn watch_etcd(urls: &[String], prefix: &str) -> Result<Members, DirectoryError> {
-    Etcd::plain(urls, prefix).watch().await
 }
 
 /// Shows `members` to the watchers, and wakes them only for a change. Of two entries for one worker the first counts.

@@ -38,11 +38,9 @@ pub async fn reach(location: &Location, endpoint: &Endpoint) -> Result<(), Direc
         match location {
             Location::Router(router) => embedded::reach(*router, endpoint).await,
             #[cfg(feature = "etcd")]
-            Location::Cluster(cluster) => etcd::connect(cluster).await.map(drop),
-            #[cfg(feature = "etcd")]
-            Location::Etcd { urls, prefix } => etcd::connect(&super::Etcd::plain(urls, prefix)).await.map(drop),
+            Location::Etcd(cluster) => etcd::connect(cluster).await.map(drop),
             #[cfg(not(feature = "etcd"))]
-            Location::Cluster(_) | Location::Etcd { .. } => Err(DirectoryError::BuiltWithoutEtcd.into()),
+            Location::Etcd(_) => Err(DirectoryError::BuiltWithoutEtcd.into()),
         }
     };
     retry::briefly(location, attempt).await
@@ -91,13 +89,9 @@ impl Listing {
         match location {
             Location::Router(router) => Ok(Self::Router(Joined::new(*router, endpoint, member).await?.into())),
             #[cfg(feature = "etcd")]
-            Location::Cluster(cluster) => Ok(Self::Etcd(etcd::Leased::new(cluster, member).await?.into())),
-            #[cfg(feature = "etcd")]
-            Location::Etcd { urls, prefix } => {
-                Ok(Self::Etcd(etcd::Leased::new(&super::Etcd::plain(urls, prefix), member).await?.into()))
-            }
+            Location::Etcd(cluster) => Ok(Self::Etcd(etcd::Leased::new(cluster, member).await?.into())),
             #[cfg(not(feature = "etcd"))]
-            Location::Cluster(_) | Location::Etcd { .. } => Err(DirectoryError::BuiltWithoutEtcd.into()),
+            Location::Etcd(_) => Err(DirectoryError::BuiltWithoutEtcd.into()),
         }
     }
 

@@ -40,7 +40,7 @@ where
         }
     };
     let outcome = timeout(STARTUP_WAIT, attempts).await;
-    outcome.unwrap_or_else(|_| Err(DirectoryError::Unreachable { location: location.clone(), cause }))
+    outcome.unwrap_or_else(|_| Err(DirectoryError::Unreachable { location: location.clone().into(), cause }))
 }
 
 pub(super) async fn for_ever<T, Attempt>(attempt: impl Fn() -> Attempt) -> T

@@ -146,7 +146,7 @@ async fn join(id: &str, etcd: SocketAddr) -> Registration {
 
 async fn join_at(id: &str, cluster: directory::Etcd) -> Registration {
     let worker = endpoint();
-    directory::register(&Location::Cluster(cluster), &worker, member(id, &worker)).await.unwrap()
+    directory::register(&Location::Etcd(cluster), &worker, member(id, &worker)).await.unwrap()
 }
 
 async fn follow(etcd: SocketAddr) -> Members {
@@ -282,7 +282,7 @@ async fn unreadable_records_are_skipped_with_one_warning_each() {
 async fn an_absent_etcd_is_reported_with_the_cause() {
     let (_closed, address) = closed_port();
     let absent = cluster(&[address]);
-    let (location, worker) = (Location::Cluster(absent.clone()), endpoint());
+    let (location, worker) = (Location::Etcd(absent.clone()), endpoint());
     let (reached, watched) = tokio::join!(directory::reach(&location, &worker), absent.watch());
     for message in [reached.unwrap_err().to_string(), watched.unwrap_err().to_string()] {
         assert!(message.contains(&format!("etcd at {address} is still unreachable")), "{message}");

@@ -147,7 +147,7 @@ impl Placement {
 
     pub(crate) fn obey(&mut self, now: Instant, order: Order) {
         match order {
-            Order::Queue(ticket, need) => self.enqueue(ticket, need),
+            Order::Queue(ticket, need) => self.enqueue(ticket, *need),
             Order::Start(ticket) => self.start(ticket),
             Order::Release(ticket) => self.release(ticket),
             Order::Busy(peer) => self.set_busy(peer, now),

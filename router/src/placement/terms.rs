@@ -31,7 +31,7 @@ pub(crate) struct Need {
 
 #[derive(Debug)]
 pub(crate) enum Order {
-    Queue(Ticket, Need),
+    Queue(Ticket, Box<Need>),
     Start(Ticket),
     Release(Ticket),
     /// The worker said that it has no room.
@@ -40,7 +40,7 @@ pub(crate) enum Order {
 
 #[derive(Debug)]
 pub(crate) enum Verdict {
-    Assigned(Assignment),
+    Assigned(Box<Assignment>),
     /// The ticket has left the queue.
     Unplaced(Unplaced),
     /// The link to this one of its workers was lost before it started. Its stream would take as long again to say so.

@@ -96,7 +96,7 @@ impl Router {
                 self.tell(ticket, Verdict::Unplaced(reason));
             }
             for (ticket, assignment) in self.placement.assign(env.now()) {
-                self.tell(ticket, Verdict::Assigned(assignment));
+                self.tell(ticket, Verdict::Assigned(assignment.into()));
             }
         }
     }

@@ -122,18 +122,16 @@ impl Worker {
     /// Takes its turn, and says how that has left it.
     pub(super) fn tick(&mut self, env: &mut Env) -> Health {
         self.serve_streams(env);
+        // Here, so that its last report has gone out.
+        if self.load == (Load { draining: true, ..Load::default() }) && self.inbox.is_empty() {
+            env.note("drained worker exits", &self.member.id);
+            return Health::Exited;
+        }
         if self.step(env).is_none() {
             env.note("request kills its worker", &self.member.id);
             return Health::Dead;
         }
-        match self.drain_deadline {
-            Some(_) if self.load == (Load { draining: true, ..Load::default() }) => {
-                env.note("drained worker exits", &self.member.id);
-                Health::Exited
-            }
-            Some(deadline) if deadline <= env.tick => Health::Dead,
-            _ => Health::Up,
-        }
+        if self.drain_deadline.is_some_and(|deadline| deadline <= env.tick) { Health::Dead } else { Health::Up }
     }
 
     fn serve_streams(&mut self, env: &mut Env) {

@@ -12,7 +12,7 @@ use super::router::Router;
 use super::worker::{Settings, Worker};
 use crate::WithoutPrefill;
 use crate::placement::{Identity, Placement};
-use crate::sequence::Failure;
+use crate::sequence::{FAILURES_MAX, Failure};
 
 /// How long after its end a fault can still explain an error: it has to be noticed, and a link made anew.
 const AFTERMATH: Tick = PEER_TIMEOUT + 20;
@@ -181,7 +181,10 @@ impl World {
     /// Every worker comes back within a sequence's patience, so one that has begun may fail only by repeated harm.
     fn explains(&self, client: &Client, failure: &Failure) -> bool {
         let is_recent = |tick: Tick| self.env.tick <= tick + AFTERMATH;
+        // An attempt that is on its way to a worker as that one exits fails too.
+        let exits = self.env.seen.get("drained worker exits").map_or(0, |&exits| exits as usize);
         match failure {
+            Failure::Exhausted { .. } if exits >= FAILURES_MAX => is_recent(self.disturbed),
             Failure::Exhausted { .. } => self.harmed.is_some_and(is_recent),
             Failure::Unplaced(_) => !client.has_output() && self.disturbed > 0 && is_recent(self.disturbed),
             Failure::Invalid(_) => false,

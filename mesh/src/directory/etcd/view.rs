@@ -19,7 +19,7 @@ const PROBE_INTERVAL: Duration = Duration::from_secs(2);
 const SNAPSHOT_BYTES_MAX: usize = 64 << 20;
 
 pub(in crate::directory) async fn watch(cluster: Etcd) -> Result<Members, DirectoryError> {
-    let location = Location::Cluster(cluster.clone());
+    let location = Location::Etcd(cluster.clone());
     let (mut client, first) = retry::briefly(&location, || snapshot(&cluster)).await?;
 
     let (publisher, members) = tokio::sync::watch::channel(Arc::default());
