@@ -61,6 +61,21 @@ provide_kubernetes() {
         kubernetes-helm=4.2 kubernetes-client=1.34 kubernetes-server=1.34 openssl && touch "$folder/installed"
 }
 
+# As with etcd, the package is only unpacked.
+provide_promtool() {
+    PATH=$PATH:$tools/prometheus/usr/bin
+    have promtool && return
+    have apt-get || return
+    say "Installing promtool into $tools/prometheus"
+    can_use_apt && apt-get update -qq
+    mkdir -p "$tools/prometheus" && cd "$tools/prometheus" || return
+    # Newer releases have a package for promtool alone.
+    { apt-get download -qq promtool 2>/dev/null || apt-get download -qq prometheus; } && dpkg-deb --extract ./prom*.deb .
+    cd "$OLDPWD" && have promtool
+}
+
+provide_browser() { have chromedriver || apt_install chromium chromium-driver; }
+
 provide_namespaces() {
     local probe=baton-probe-$$ status=0
     PATH=$PATH:/usr/sbin:/sbin

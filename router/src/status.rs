@@ -19,6 +19,8 @@ use crate::placement::Identity;
 const ANSWER_PATIENCE: Duration = Duration::from_secs(2);
 /// The pause between surveys.
 const SURVEY_PAUSE: Duration = Duration::from_secs(1);
+/// A router that is idle, and sees no demand, makes only one survey in this many.
+const IDLE_ROUNDS: u64 = 5;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct MeshStatus {
@@ -120,8 +122,14 @@ pub(crate) async fn keep_surveying(
     mut estimator: Estimator,
     latest: watch::Sender<Survey>,
 ) {
-    loop {
+    let mut idle_after = None;
+    for round in 0.. {
         sleep(SURVEY_PAUSE).await;
+        let before = std::mem::replace(&mut idle_after, dispatcher.idle_after());
+        let is_idle = before.is_some() && before == idle_after && latest.borrow().needed == Demand::default();
+        if is_idle && round % IDLE_ROUNDS != 0 {
+            continue;
+        }
         let workers = gather(&endpoint, identity, &dispatcher.members()).await;
         let serving =
             workers.iter().filter(|worker| matches!(worker.state, WorkerState::Ready | WorkerState::Draining));

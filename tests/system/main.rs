@@ -6,7 +6,11 @@
 mod harness;
 
 mod api;
+mod api_grammars;
+mod api_prompts;
 mod bad_input;
+#[cfg(feature = "etcd-tests")]
+mod chaos;
 mod checkpoints;
 mod commands;
 #[cfg(feature = "converter-tests")]
@@ -14,6 +18,8 @@ mod converted;
 #[cfg(feature = "hub-tests")]
 mod default_model;
 mod doctor;
+mod drain;
+mod failover;
 #[cfg(feature = "gpu-tests")]
 mod gpu;
 mod hang_up;
@@ -21,9 +27,16 @@ mod hang_up;
 mod hosts;
 #[cfg(feature = "kubernetes-tests")]
 mod kubernetes;
+#[cfg(feature = "client-tests")]
+mod openai;
+#[cfg(feature = "browser-tests")]
+mod page;
 mod pairing;
 mod pools;
 mod reference;
 mod scaling;
+mod secrets;
 mod supervisor;
+mod telemetry;
+mod telemetry_traces;
 mod transport;

@@ -4,6 +4,8 @@ import { api, bar, bytes, count, credentials, element, find } from "./common.js"
 
 const POLL_MS = 1000;
 const POLL_PATIENCE_MS = 15000;
+/** Rates are over this many polls, since a step can take longer than one. */
+const RATE_POLLS = 5;
 const HISTORY_POINTS = 40;
 const SVG = "http://www.w3.org/2000/svg";
 
@@ -15,13 +17,13 @@ const rates = [
   { title: "Output tokens", role: "decode", read: (worker) => worker.tokens_generated, format: count },
 ].map((rate) => ({ ...rate, history: Array(HISTORY_POINTS).fill(0) }));
 
-let previous = { at: 0, workers: new Map() };
+/** Oldest first, each with the workers that answered. */
+let polls = [];
 
-/** How fast a counter grows. A worker that missed either poll has no rate. */
+/** How fast a counter grows. */
 function perSecond(worker, read, now) {
-  const before = previous.workers.get(worker.id);
-  if (!before || before.state === "unreachable") return 0;
-  return Math.max(0, read(worker) - read(before)) / ((now - previous.at) / 1000);
+  const before = polls.find((poll) => poll.workers.has(worker.id));
+  return before ? Math.max(0, read(worker) - read(before.workers.get(worker.id))) / ((now - before.at) / 1000) : 0;
 }
 
 function sparkline(history) {
@@ -70,7 +72,8 @@ function render({ workers, needed }) {
     find(`#${role} small`).textContent = `${rows.length} up · load calls for ${wanted.toFixed(1)}`;
     find(`#${role} .workers`).replaceChildren(...(rows.length ? rows : [element("p", "note", "No workers")]));
   }
-  previous = { at: now, workers: new Map(workers.map((worker) => [worker.id, worker])) };
+  const answered = workers.filter((worker) => worker.state !== "unreachable");
+  polls = [...polls, { at: now, workers: new Map(answered.map((worker) => [worker.id, worker])) }].slice(-RATE_POLLS);
   const serving = workers.some((worker) => worker.role === "decode" && worker.state === "ready");
   say(serving ? "Serving" : "Waiting for a decode worker", serving);
 }

@@ -6,7 +6,7 @@ use std::net::TcpStream;
 
 use serde::Deserialize;
 use serde_json::{Value, json};
-use ureq::http::Response;
+use ureq::http::{HeaderMap, Response};
 use ureq::{Agent, Body, BodyReader};
 
 use super::{PATIENCE, wait_for, wait_until};
@@ -85,6 +85,14 @@ impl Client {
         let (status, reply) = self.try_post(path, body);
         assert_eq!(status, 200, "{reply}");
         reply
+    }
+
+    /// Posts with one more header, and returns those of the reply.
+    pub(crate) fn post_with(&self, path: &str, body: &Value, (name, value): (&str, &str)) -> HeaderMap {
+        let request = self.agent.post(format!("{}{path}", self.url)).header(name, value);
+        let (head, mut body) = request.send(body.to_string()).unwrap().into_parts();
+        assert_eq!(head.status, 200, "{}", body.read_to_string().unwrap());
+        head.headers
     }
 
     /// Returns once the first token exists, since the status line waits for it.

@@ -37,7 +37,8 @@ impl Home {
     pub(crate) fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
         command.current_dir(self.path()).stdin(Stdio::null());
-        for (name, _) in env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"BATON_")) {
+        let is_setting = |name: &[u8]| name.starts_with(b"BATON_") || name.starts_with(b"OTEL_");
+        for (name, _) in env::vars_os().filter(|(name, _)| is_setting(name.as_encoded_bytes())) {
             command.env_remove(name);
         }
         // The hub's cache stays the user's, so that a model is downloaded once.
