@@ -28,6 +28,7 @@ fn a_stream_moves_with_its_pages_and_nothing_is_recomputed() {
         leaving = target;
     }
     witness.assert_undisturbed(&mesh);
+    assert_eq!([mesh.metric("moves_total"), mesh.metric("failovers_total")], [2.0, 0.0]);
     mesh.wait_until_clean();
 }
 

@@ -24,6 +24,7 @@ fn fail_over(mesh: &Mesh, how: Signal) -> [Worker; 3] {
     victim.signal(how);
     witness.follow_to(mesh, spare.pid());
     witness.assert_undisturbed(mesh);
+    assert!(mesh.metric("failovers_total") >= 1.0);
     [victim, spare, prefill]
 }
 

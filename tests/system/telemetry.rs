@@ -2,19 +2,9 @@
 
 use serde_json::{Value, json};
 
-use crate::harness::{Client, Mesh, Model, Signal, merged, wait_until};
+use crate::harness::{Mesh, Model, Signal, merged, wait_until};
 
 const COMPLETIONS: &str = "/v1/completions";
-
-fn scrape(client: &Client) -> String {
-    client.try_get("/metrics").filter(|(status, _)| *status == 200).unwrap().1
-}
-
-fn value(client: &Client, series: &str) -> f64 {
-    let text = scrape(client);
-    let found = text.lines().find_map(|line| line.strip_prefix(&format!("baton_{series} "))?.parse().ok());
-    found.unwrap_or_else(|| panic!("no {series} in {text}"))
-}
 
 fn request(tokens: usize) -> Value {
     json!({"prompt": vec![5; 200], "max_tokens": tokens, "ignore_eos": true, "return_timing": true})
@@ -25,12 +15,12 @@ fn metrics_and_timing_agree_with_what_was_served() {
     let mesh = Mesh::router(&Model::small("deepseek_v3"), "");
     let (prefill, decode) = (mesh.worker("prefill", ""), mesh.worker("decode", "--transport quic"));
     let series = r#"workers{role="prefill",state="ready"}"#;
-    wait_until("the survey to count the prefill worker", || value(&mesh, series) == 1.0);
+    wait_until("the survey to count the prefill worker", || mesh.metric(series) == 1.0);
     let [cold, warm] = [(); 2].map(|()| mesh.post(COMPLETIONS, &request(4))["choices"][0]["timing"].take());
     assert_eq!(cold["prefill_worker"], mesh.the("prefill").id);
     assert_eq!([&warm["prefill_worker"], &warm["decode_workers"]], [&Value::Null, &json!([mesh.the("decode").id])]);
 
-    wait_until("both to be counted", || value(&mesh, r#"request_success_total{finished_reason="length"}"#) == 2.0);
+    wait_until("both to be counted", || mesh.metric(r#"request_success_total{finished_reason="length"}"#) == 2.0);
     for (series, expected) in [
         ("prompt_tokens_total", 400.0),
         ("generation_tokens_total", 8.0),
@@ -39,20 +29,20 @@ fn metrics_and_timing_agree_with_what_was_served() {
         ("inter_token_latency_seconds_count", 6.0),
         ("failovers_total", 0.0),
     ] {
-        assert_eq!(value(&mesh, series), expected, "{series}");
+        assert_eq!(mesh.metric(series), expected, "{series}");
     }
-    let received = value(&decode.probes, r#"kv_received_bytes_total{role="decode",transport="quic"}"#);
+    let received = decode.probes.metric(r#"kv_received_bytes_total{role="decode",transport="quic"}"#);
     assert_eq!(received, mesh.bytes_received() as f64);
-    assert_eq!(value(&prefill.probes, r#"prefilled_tokens_total{role="prefill"}"#), 199.0);
+    assert_eq!(prefill.probes.metric(r#"prefilled_tokens_total{role="prefill"}"#), 199.0);
     let transfers = r#"kv_transfer_time_seconds_count{role="prefill"}"#;
-    wait_until("the transfer to be timed", || value(&prefill.probes, transfers) == 1.0);
+    wait_until("the transfer to be timed", || prefill.probes.metric(transfers) == 1.0);
 
     // A stopped worker cannot finish the sequence before its client leaves.
     decode.signal(Signal::STOP);
     let waiting = mesh.begin(COMPLETIONS, &merged(&request(4), json!({"stream": true})));
-    wait_until("the worker to go silent", || value(&mesh, r#"workers{role="decode",state="unreachable"}"#) == 1.0);
+    wait_until("the worker to go silent", || mesh.metric(r#"workers{role="decode",state="unreachable"}"#) == 1.0);
     drop(waiting);
-    wait_until("the hang-up", || value(&mesh, r#"request_success_total{finished_reason="abort"}"#) == 1.0);
+    wait_until("the hang-up", || mesh.metric(r#"request_success_total{finished_reason="abort"}"#) == 1.0);
 }
 
 #[test]
@@ -86,7 +76,7 @@ fn promtool_accepts_the_metrics_and_rules_and_every_query_names_real_metrics() {
     let workers = ["prefill", "decode"].map(|role| mesh.worker(role, ""));
     mesh.post(COMPLETIONS, &request(2));
     let promtool = || mesh.home.command("promtool");
-    let scrapes = [&mesh, &workers[0].probes, &workers[1].probes].map(scrape);
+    let scrapes = [&mesh, &workers[0].probes, &workers[1].probes].map(|role| role.try_get("/metrics").unwrap().1);
     let file = mesh.home.path().join("input");
     for text in &scrapes {
         fs::write(&file, text).unwrap();

@@ -116,6 +116,14 @@ impl Client {
         self.agent.post(format!("{}{path}", self.url)).content_type("application/json").send(body).unwrap()
     }
 
+    /// The value of a series at `/metrics`, named without its `baton_`.
+    #[track_caller]
+    pub(crate) fn metric(&self, series: &str) -> f64 {
+        let (_, text) = self.try_get("/metrics").expect("no server answers");
+        let found = text.lines().find_map(|line| line.strip_prefix(&format!("baton_{series} "))?.parse().ok());
+        found.unwrap_or_else(|| panic!("no {series} in {text}"))
+    }
+
     /// Every worker as the router sees it now. One that is slow to answer is `unreachable`, with counters of zero.
     pub(crate) fn status(&self) -> Vec<WorkerStatus> {
         serde_json::from_value(self.get("/status")["workers"].take()).unwrap()
