@@ -83,6 +83,8 @@ impl StepLoop {
                     Some(Message::Stop) | None => return Ok(()),
                 }
             }
+            // An action for a job that has closed holds its pages until here, and no event would say that they are free.
+            self.dispatch();
             let step = self.policy.plan();
             self.dispatch();
             idle = step.is_none();

@@ -19,6 +19,8 @@ const BACKLOG_MAX: usize = 4;
 pub(super) struct Client {
     pub(super) arrives: Tick,
     pub(super) hangs_up: Option<Tick>,
+    /// When it arrived, or got its latest step.
+    pub(super) waits_since: Tick,
     /// It reads nothing in this time.
     stalls: Range<Tick>,
     unread: usize,
@@ -53,6 +55,7 @@ impl Client {
         let stall = arrives + dice.below(20);
         Self {
             arrives,
+            waits_since: arrives,
             hangs_up: dice.one_in(6).then(|| arrives + dice.below(40)),
             stalls: stall..stall + if dice.one_in(6) { dice.below(60) } else { 0 },
             unread: 0,

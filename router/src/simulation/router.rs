@@ -173,6 +173,7 @@ impl Router {
             Action::Step(step) => {
                 assert!(step.finish.is_none(), "a sequence finished without ending");
                 task.client.check(step);
+                task.client.waits_since = env.tick;
             }
             Action::End(last) => {
                 assert!(task.sockets.is_empty(), "a sequence ended with a stream open");

@@ -226,6 +226,7 @@ impl Worker {
             }
         }
         self.inbox.drain(..).for_each(|event| self.policy.handle(event));
+        self.dispatch(env);
         self.running = self.policy.plan().map(|step| Running { step, supplies: Vec::new() });
         self.dispatch(env);
         self.load = self.policy.load();

@@ -181,11 +181,13 @@ impl World {
     /// Every worker comes back within a sequence's patience, so one that has begun may fail only by repeated harm.
     fn explains(&self, client: &Client, failure: &Failure) -> bool {
         let is_recent = |tick: Tick| self.env.tick <= tick + AFTERMATH;
+        // A sequence can wait long on a worker before it finds that its source has gone.
+        let is_in_its_wait = |tick: Tick| client.waits_since <= tick + AFTERMATH;
         // An attempt that is on its way to a worker as that one exits fails too.
         let exits = self.env.seen.get("drained worker exits").map_or(0, |&exits| exits as usize);
         match failure {
-            Failure::Exhausted { .. } if exits >= FAILURES_MAX => is_recent(self.disturbed),
-            Failure::Exhausted { .. } => self.harmed.is_some_and(is_recent),
+            Failure::Exhausted { .. } if exits >= FAILURES_MAX => is_in_its_wait(self.disturbed),
+            Failure::Exhausted { .. } => self.harmed.is_some_and(is_in_its_wait),
             Failure::Unplaced(_) => !client.has_output() && self.disturbed > 0 && is_recent(self.disturbed),
             Failure::Invalid(_) => false,
         }
