@@ -82,9 +82,7 @@ pub trait Device: Sized + Send + 'static {
 
     /// Has `then` called, on any thread, once the step's operations so far have finished. It must be quick. The call
     /// may be left out if the step has no chunks, or fails.
-    fn when_done(&mut self, _batch: &Self::Batch, _then: Box<dyn FnOnce() + Send>) -> Result<()> {
-        Ok(())
-    }
+    fn when_done(&mut self, batch: &Self::Batch, then: Box<dyn FnOnce() + Send>) -> Result<()>;
 
     /// `out` = the rows of `table` that the step's tokens name.
     fn embed(&mut self, batch: &Self::Batch, table: &Self::Matrix, out: &mut Self::Tensor) -> Result<()>;

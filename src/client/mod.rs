@@ -120,7 +120,7 @@ impl Client {
         self.body(request.config().timeout_global(Some(PATIENCE)).build().call())
     }
 
-    fn status<T: DeserializeOwned>(&self) -> Result<T> {
+    pub(crate) fn status<T: DeserializeOwned>(&self) -> Result<T> {
         let reply = self.get("/status")?.read_to_vec()?;
         serde_json::from_slice(&reply).with_context(|| format!("what answers at {} is not a Baton router", self.url))
     }

@@ -73,6 +73,12 @@ pub(crate) struct Up {
     /// Decode workers
     #[arg(long, default_value_t = 1, value_name = "N", value_parser = count(1..=WORKERS_MAX))]
     pub decode: usize,
+    /// Add and drain workers as the router's estimate asks, never going below --prefill and --decode
+    #[arg(long)]
+    pub autoscale: bool,
+    /// The most workers that --autoscale gives one role
+    #[arg(long, default_value_t = 4, value_name = "N", value_parser = count(1..=WORKERS_MAX))]
+    pub max_workers: usize,
     #[command(flatten)]
     pub model: ModelFlags,
     #[command(flatten)]

@@ -5,6 +5,7 @@
 
 mod child;
 mod fleet;
+mod orders;
 
 use std::io::{self, Write};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -12,7 +13,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use baton_engine::place_workers;
-use baton_mesh::{Endpoint, Request, Role, Stream};
+use baton_mesh::Role;
 use clap::ArgMatches;
 use futures_util::future::join_all;
 use tokio::task::spawn_blocking;
@@ -20,6 +21,7 @@ use tokio::time::sleep;
 
 use child::{Child, Launch};
 use fleet::{Fleet, Recipe};
+use orders::Autoscale;
 
 use crate::client::Client;
 use crate::signals::Signals;
@@ -55,7 +57,7 @@ pub(crate) async fn run(flags: flags::Up, matches: &ArgMatches) -> Result<()> {
 
 /// Returns only to report a failure.
 async fn serve(flags: flags::Up, launch: Launch, router: &mut Option<Child>, fleet: &mut Fleet) -> Result<()> {
-    let flags::Up { prefill, decode, model, api, engine, mut mesh, .. } = flags;
+    let flags::Up { prefill, decode, autoscale, max_workers, model, api, engine, mut mesh, .. } = flags;
     let (mut settings, checkpoint) = (engine.settings(&model), roles::open(model).await?);
     let placements = place_workers(&checkpoint, &settings, prefill + decode)?;
     // Workers that are added later get as many threads as the first.
@@ -85,23 +87,15 @@ async fn serve(flags: flags::Up, launch: Launch, router: &mut Option<Child>, fle
         fleet.start(&recipe.launch, roles.into_iter().zip(placements)).await?;
         until_ready(&url).await?;
         drop(io::stdout().write_all(welcome(&url, api.api_key.is_some()).as_bytes()));
-        take_orders(&endpoint, fleet, &recipe).await;
+        let router = Client::new(&url, api.api_key.clone());
+        let autoscale =
+            autoscale.then_some(Autoscale { router, least_prefill: prefill, least_decode: decode, most: max_workers });
+        orders::follow(&endpoint, autoscale, fleet, &recipe).await;
         Ok(())
     };
     tokio::select! {
         death = router.died() => Err(anyhow!(death)),
         result = supervise => result,
-    }
-}
-
-/// Carries out `baton scale`, one order at a time.
-async fn take_orders(endpoint: &Endpoint, fleet: &mut Fleet, recipe: &Recipe) {
-    while let Some((request, Stream { mut sender, .. })) = endpoint.accept().await {
-        let Request::Scale { role, count } = request else { continue };
-        let result = fleet.scale(recipe, role, count.min(flags::WORKERS_MAX as usize)).await;
-        if sender.send(&result.map(|()| false).map_err(|error| format!("{error:#}"))).await.is_ok() {
-            sender.finish();
-        }
     }
 }
 

@@ -114,3 +114,27 @@ fn every_worker_rolls_to_another_cache_type() {
     assert!(mesh.the("prefill").tokens_prefilled > 0);
     mesh.wait_until_clean();
 }
+
+/// Each load is all but free for the other role: a prompt of one token needs no fill, and one token out is one step.
+#[test]
+fn autoscale_grows_the_role_that_is_short_and_shrinks_it_afterwards() {
+    let model = Model::small("deepseek_v2_lite");
+    for (short, other, targets, prompt_len, max_tokens) in [
+        ("decode", "prefill", "--ttft-target 60m --itl-target 60m --max-num-seqs 2", 1, 500),
+        ("prefill", "decode", "--ttft-target 1ms --itl-target 60m", 2000, 1),
+    ] {
+        let mesh = Mesh::up(&model, &format!("--autoscale --max-workers 2 --scale-down-delay 2s {targets}"));
+        let client: &Client = &mesh;
+        let ask = |turn: usize| {
+            let (prompt, salt) = (vec![7; prompt_len], turn.to_string());
+            let request = json!({"prompt": prompt, "max_tokens": max_tokens, "ignore_eos": true, "cache_salt": salt});
+            assert_eq!(client.post("/v1/completions", &request)["usage"]["completion_tokens"], max_tokens);
+        };
+        under_load(6, ask, |served| {
+            wait_until("the short role grows", || ids(client, short).len() == 2);
+            served();
+            assert_eq!(ids(client, other).len(), 1);
+        });
+        wait_until("it shrinks again", || ids(client, short).len() == 1);
+    }
+}
