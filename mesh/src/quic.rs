@@ -117,10 +117,14 @@ fn transport(peer_timeout: Duration, packet_bytes: u16) -> TransportConfig {
     let mut congestion = CubicConfig::default();
     congestion.initial_window(INITIAL_WINDOW_BYTES);
 
+    // The first keep-alive after a peer's last packet restarts the idle timer, so it is the two that make the timeout.
+    let keep_alive = peer_timeout / KEEP_ALIVES_PER_TIMEOUT;
+    let idle = (peer_timeout - keep_alive).try_into().expect("`Endpoint::bind` has checked the timeout");
+
     let mut config = TransportConfig::default();
     config
-        .max_idle_timeout(Some(peer_timeout.try_into().expect("`Endpoint::bind` has checked the timeout")))
-        .keep_alive_interval(Some(peer_timeout / KEEP_ALIVES_PER_TIMEOUT))
+        .max_idle_timeout(Some(idle))
+        .keep_alive_interval(Some(keep_alive))
         .stream_receive_window(STREAM_WINDOW_BYTES.into())
         // Only the streams' own windows bound a link. Stalled or bulk streams could use up a shared one.
         .receive_window(VarInt::MAX)
