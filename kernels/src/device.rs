@@ -78,7 +78,8 @@ pub trait Device: Sized + Send + 'static {
     ///
     /// `forward` must issue the same operations on the same tensors whenever the step has no chunks, because a device
     /// may record them once and replay them without calling it.
-    fn step(&mut self, step: &Step, forward: impl FnOnce(&mut Self, &Self::Batch) -> Result<()>) -> Result<Vec<Sample>>;
+    fn step(&mut self, step: &Step, forward: impl FnOnce(&mut Self, &Self::Batch) -> Result<()>)
+    -> Result<Vec<Sample>>;
 
     /// Has `then` called, on any thread, once the step's operations so far have finished. It must be quick. The call
     /// may be left out if the step has no chunks, or fails.
@@ -88,8 +89,13 @@ pub trait Device: Sized + Send + 'static {
     fn embed(&mut self, batch: &Self::Batch, table: &Self::Matrix, out: &mut Self::Tensor) -> Result<()>;
 
     /// `out = RMSNorm(x) * weight`, over as many columns as `weight` has.
-    fn norm(&mut self, batch: &Self::Batch, x: &Self::Tensor, weight: &Self::Vector, out: &mut Self::Tensor)
-    -> Result<()>;
+    fn norm(
+        &mut self,
+        batch: &Self::Batch,
+        x: &Self::Tensor,
+        weight: &Self::Vector,
+        out: &mut Self::Tensor,
+    ) -> Result<()>;
 
     /// `residual += x`, and then `x = RMSNorm(residual) * weight`.
     fn add_norm(
