@@ -9,8 +9,8 @@ use crate::{Error, Result};
 
 /// Ampere brought bf16 tensor cores and asynchronous copies.
 const OLDEST_CAPABILITY: u32 = 80;
-/// CUDA 12.3 is the first whose graphs can overlap one kernel with the next.
-const OLDEST_DRIVER: i32 = 12_030;
+/// CUDA 12.8 is the first that has every entry point that we call.
+const OLDEST_DRIVER: i32 = 12_080;
 
 #[derive(Clone, Debug)]
 pub struct Gpu {
@@ -62,7 +62,7 @@ pub(super) fn usable_device(ordinal: usize) -> Result<sys::CUdevice> {
     }
     if version < OLDEST_DRIVER {
         let (major, minor) = (version / 1000, version % 1000 / 10);
-        return refuse(format!("the NVIDIA driver supports CUDA {major}.{minor}: upgrade it to one for 12.3 or later"));
+        return refuse(format!("the NVIDIA driver supports CUDA {major}.{minor}: upgrade it to one for 12.8 or later"));
     }
     let capability = capability(device)?;
     if capability < OLDEST_CAPABILITY {
