@@ -3,6 +3,7 @@
 //! A [`Matcher`] depends only on its grammar and the output so far, so any worker can rebuild it. Added tokens, such
 //! as `</think>`, never count as text: a Lark grammar asks for one by its id, as in `<[128799]>`.
 
+mod cache;
 mod limits;
 mod matcher;
 #[cfg(test)]
@@ -18,6 +19,8 @@ use baton_pages::Token;
 use llguidance::ParserFactory;
 use llguidance::api::TopLevelGrammar;
 
+use crate::cache::Cache;
+pub use crate::limits::check_size;
 pub use crate::matcher::Matcher;
 
 /// The compiler recurses once for each level and each property of a schema. Only the part that it uses is touched.
@@ -40,26 +43,38 @@ pub struct Grammars {
     file: Option<VocabularyFile>,
     vocab_size: usize,
     factory: OnceLock<Result<ParserFactory, Error>>,
+    cache: Cache,
 }
 
 impl Grammars {
     /// Cheap: the vocabulary is read on first use.
     pub fn new(checkpoint: &Checkpoint) -> Self {
-        Self { file: checkpoint.vocabulary_file(), vocab_size: checkpoint.geometry().vocab, factory: OnceLock::new() }
+        Self {
+            file: checkpoint.vocabulary_file(),
+            vocab_size: checkpoint.geometry().vocab,
+            factory: OnceLock::new(),
+            cache: Cache::default(),
+        }
     }
 
-    /// Compiles `grammar` and replays `output`, so that a sequence can resume anywhere. `stop_tokens` are allowed
-    /// exactly where the grammar may end. Blocks, for a time and with memory that are bounded.
+    /// Compiles `grammar`, unless it was used lately, and replays `output`, so that a sequence can resume anywhere.
+    /// `stop_tokens` are allowed exactly where the grammar may end. Blocks, with bounded time and memory.
     pub fn start(&self, grammar: &Grammar, stop_tokens: &[Token], output: &[Token]) -> Result<Matcher, Error> {
-        let compiler = thread::Builder::new().name("grammar".into()).stack_size(COMPILER_STACK_BYTES);
-        let compiled = thread::scope(|scope| {
-            let running = compiler.spawn_scoped(scope, || self.compile(grammar));
-            let running = running.map_err(|cause| Error::Stuck(format!("no thread to compile it on: {cause}")))?;
-            running.join().map_err(|_| Error::Invalid("the compiler failed".into()))?
-        })?;
+        let (Grammar::JsonSchema(text) | Grammar::Regex(text) | Grammar::Lark(text)) = grammar;
+        check_size(text.len())?;
+        let compiled = self.cache.matcher(grammar, || self.compile_on_large_stack(grammar))?;
         let mut matcher = Matcher::new(compiled, self.vocab_size, stop_tokens)?;
         output.iter().try_for_each(|&token| matcher.accept(token))?;
         Ok(matcher)
+    }
+
+    fn compile_on_large_stack(&self, grammar: &Grammar) -> Result<llguidance::Matcher, Error> {
+        let compiler = thread::Builder::new().name("grammar".into()).stack_size(COMPILER_STACK_BYTES);
+        thread::scope(|scope| {
+            let running = compiler.spawn_scoped(scope, || self.compile(grammar));
+            let running = running.map_err(|cause| Error::Stuck(format!("no thread to compile it on: {cause}")))?;
+            running.join().map_err(|_| Error::Invalid("the compiler failed".into()))?
+        })
     }
 
     fn compile(&self, grammar: &Grammar) -> Result<llguidance::Matcher, Error> {

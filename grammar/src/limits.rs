@@ -8,6 +8,8 @@ use std::collections::HashMap;
 use baton_mesh::Grammar;
 use serde_json::{Map, Value};
 
+use crate::Error;
+
 const GRAMMAR_BYTES_MAX: usize = 256 << 10;
 /// Schemas within schemas, also by way of `$ref`.
 const LEVELS_MAX: usize = 100;
@@ -22,15 +24,22 @@ const PATTERN_BYTES_MAX: usize = 8 << 10;
 /// Text counts as a node for each this many bytes.
 const NODE_BYTES: usize = 64;
 
-pub(crate) fn check(grammar: &Grammar) -> Result<(), String> {
-    let (Grammar::JsonSchema(text) | Grammar::Regex(text) | Grammar::Lark(text)) = grammar;
-    if text.len() > GRAMMAR_BYTES_MAX {
-        return Err(format!("it has {} bytes, and the limit is {} KiB", text.len(), GRAMMAR_BYTES_MAX >> 10));
+/// Refuses a grammar of this many bytes or more, so that whoever writes one can stop early.
+pub fn check_size(bytes: usize) -> Result<(), Error> {
+    if bytes > GRAMMAR_BYTES_MAX {
+        return Err(Error::Invalid(format!(
+            "it has at least {bytes} bytes, and the limit is {} KiB",
+            GRAMMAR_BYTES_MAX >> 10
+        )));
     }
+    Ok(())
+}
+
+pub(crate) fn check(grammar: &Grammar) -> Result<(), String> {
     let schemas = match grammar {
-        Grammar::JsonSchema(_) => vec![serde_json::from_str(text).map_err(|error| error.to_string())?],
+        Grammar::JsonSchema(text) => vec![serde_json::from_str(text).map_err(|error| error.to_string())?],
         Grammar::Regex(_) => Vec::new(),
-        Grammar::Lark(_) => embedded_schemas(text),
+        Grammar::Lark(text) => embedded_schemas(text),
     };
     let (mut total, mut pattern_bytes) = (Size::default(), 0);
     for root in &schemas {

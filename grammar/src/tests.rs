@@ -1,4 +1,5 @@
 use std::path::Path;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use baton_checkpoint::Spec;
 use serde_json::{Map, Value, json};
@@ -131,4 +132,36 @@ fn large_and_recursive_schemas_within_the_limits_compile() {
     for schema in [tree, deep, object_of(1024), json!({"allOf": vec![object_of(20); 8]})] {
         assert!(allowed(&mut start_schema(&schema).unwrap()).contains(&spell("{")[0]));
     }
+}
+
+#[test]
+fn a_grammar_is_compiled_once_until_others_push_it_out() {
+    let (grammars, compilations) = (grammars(reference()), AtomicUsize::new(0));
+    let start = |number: usize| {
+        let grammar = Grammar::Regex(number.to_string());
+        let compile = || {
+            compilations.fetch_add(1, Ordering::SeqCst);
+            grammars.compile(&grammar)
+        };
+        grammars.cache.matcher(&grammar, compile).unwrap();
+        compilations.load(Ordering::SeqCst)
+    };
+    thread::scope(|scope| {
+        for _ in 0..16 {
+            scope.spawn(|| assert_eq!(start(0), 1));
+        }
+    });
+    for number in 1..=cache::KEPT_MAX {
+        assert_eq!(start(number), number + 1);
+    }
+    assert_eq!([start(1), start(0), start(1)], [1, 2, 2].map(|more| cache::KEPT_MAX + more));
+}
+
+#[test]
+fn matchers_of_one_grammar_have_their_own_place_and_stop_tokens() {
+    let (grammars, grammar) = (grammars(reference()), Grammar::Regex("x?".into()));
+    let x = spell("x")[0];
+    let mut first = grammars.start(&grammar, &[END], &[x]).unwrap();
+    let mut second = grammars.start(&grammar, &[2], &[]).unwrap();
+    assert_eq!([allowed(&mut first), allowed(&mut second)], [vec![END], vec![2, x]]);
 }
