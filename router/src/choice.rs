@@ -34,8 +34,8 @@ pub(crate) struct Delta {
     pub(crate) text_offset: usize,
     /// The one that ended the choice.
     pub(crate) stop_string: Option<String>,
-    /// Whether the choice has called a tool by now.
-    pub(crate) has_calls: bool,
+    /// Whether the choice has called a tool by now, and is not in the middle of a call.
+    pub(crate) has_whole_calls: bool,
     /// With the last step, if `return_timing` asks for it.
     pub(crate) timing: Option<serde_json::Value>,
 }
@@ -88,7 +88,7 @@ impl Choice {
         if self.parser.as_ref().is_some_and(Parser::is_done) {
             step.finish = Some(Finish::Stop);
         }
-        let has_calls = self.parser.as_ref().is_some_and(Parser::has_calls);
-        Delta { step, parts, text_offset, stop_string, has_calls, timing: None }
+        let has_whole_calls = self.parser.as_ref().is_some_and(Parser::has_whole_calls);
+        Delta { step, parts, text_offset, stop_string, has_whole_calls, timing: None }
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! Many templates know nothing of tools, calls or results. Those parts are then written into the messages' text.
 
+use baton_mesh::random_u64;
 use serde_json::{Map, Value, json};
 
 use super::error::ApiError;
@@ -15,6 +16,8 @@ const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh",
 
 pub(super) struct Rendered {
     pub(super) text: String,
+    /// The text of the last message if the answer continues it, or else empty.
+    pub(super) begun: String,
     /// Tool calls in the messages.
     pub(super) calls: usize,
 }
@@ -37,6 +40,11 @@ pub(super) fn render(fields: &Fields, model: &Model, tools: &[Tool]) -> Result<R
     } else if !tools.is_empty() {
         instruct(&mut messages, history.syntax.instructions(tools));
     }
+    let (mut begun, mark) = (String::new(), format!("{:016x}{:016x}", random_u64(), random_u64()));
+    if let Some(last) = messages.last_mut().filter(|_| continues) {
+        begun = last["content"].as_str().unwrap_or_default().to_owned();
+        last["content"] = format!("{begun}{mark} ").into();
+    }
     let render = |messages: &[Value]| {
         let mut variables = variables.clone();
         variables.insert("messages".into(), messages.into());
@@ -49,9 +57,9 @@ pub(super) fn render(fields: &Fields, model: &Model, tools: &[Tool]) -> Result<R
     };
     let mut text = rendered.map_err(|error| unusable("messages", error))?;
     if continues {
-        reopen(&mut text, messages.last().and_then(|last| last["content"].as_str()).unwrap_or_default())?;
+        reopen(&mut text, &begun, &mark)?;
     }
-    Ok(Rendered { text, calls: history.calls })
+    Ok(Rendered { text, begun, calls: history.calls })
 }
 
 fn variables(fields: &Fields, template: &Template, continues: bool) -> Result<Map<String, Value>, ApiError> {
@@ -84,12 +92,14 @@ fn instruct(messages: &mut Vec<Value>, instructions: String) {
     }
 }
 
-/// Cuts off whatever the template has closed the last message with.
-fn reopen(text: &mut String, last: &str) -> Result<(), ApiError> {
-    let end = |content: &str| text.rfind(content).filter(|_| !content.is_empty()).map(|start| start + content.len());
-    // Templates may trim a message.
-    let end = end(last).max(end(last.trim()));
-    text.truncate(end.ok_or_else(|| ApiError::field("continue_final_message", "needs text in the last message"))?);
+/// Cuts off whatever the template has closed the last message with. That message was `begun`, `mark` and a space.
+fn reopen(text: &mut String, begun: &str, mark: &str) -> Result<(), ApiError> {
+    let problem = "cannot be used, as the chat template leaves out the end of the last message";
+    let (open, rest) = text.rsplit_once(mark).ok_or_else(|| ApiError::field("continue_final_message", problem))?;
+    // A template that has trimmed the space would have trimmed the message's own.
+    let spaces = &begun[begun.trim_end().len()..];
+    let open = open.strip_suffix(spaces).filter(|_| !rest.starts_with(' ')).unwrap_or(open);
+    text.truncate(open.len());
     Ok(())
 }
 
@@ -115,6 +125,10 @@ impl History<'_> {
                 return Err(ApiError::field(&fields.path("role"), format_args!("must be one of {}", ROLES.join(", "))));
             }
         };
+        if fields.object("function_call")?.is_some_and(|call| call.entries().any(|(_, value)| value != "")) {
+            let problem = "is not supported; write it as one of `tool_calls`";
+            return Err(ApiError::field(&fields.path("function_call"), problem).code("unsupported_parameter"));
+        }
         let mut message = fields.copy();
         if let Some(reasoning) = fields.get("reasoning") {
             message.entry("reasoning_content").or_insert(reasoning.clone());

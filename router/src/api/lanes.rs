@@ -9,14 +9,15 @@ use super::error::ApiError;
 
 /// Jobs that one lane runs at once. A long prompt takes a core and much memory.
 const LANE_WIDTH: usize = 4;
-/// A body up to this size is read within milliseconds, unless it has a hard grammar.
+/// A body up to this size is read within milliseconds.
 const SHORT_BODY_BYTES: usize = 32 << 10;
 
-/// Each kind of work queues apart, so that long prompts hold up neither short ones nor answers.
+/// Each kind of work queues apart, so that neither long prompts nor hard grammars hold up short prompts or answers.
 #[derive(Default)]
 pub(crate) struct Lanes {
     short: Lane,
     long: Lane,
+    pub(super) grammars: Lane,
     pub(super) answers: Lane,
 }
 
@@ -65,6 +66,7 @@ mod tests {
         let others = async {
             assert_eq!(lanes.long.0.available_permits(), 0);
             lanes.for_body(100).run(|| ()).await.unwrap();
+            lanes.grammars.run(|| ()).await.unwrap();
             lanes.answers.run(|| ()).await.unwrap();
             gate.wait();
         };

@@ -96,7 +96,12 @@ type Reader<T> = fn(&Service, &Fields) -> Result<T, ApiError>;
 async fn generate(service: Arc<Service>, asked: Request, read: Reader<request::Generation>) -> Answer {
     let (arrival_us, visit) = (now_us(), observe::visit(&service, &asked));
     let answer = async {
-        let generation = prepare(&service, asked.into_body(), read).await?;
+        let mut generation = prepare(&service, asked.into_body(), read).await?;
+        if let Some((field, grammar)) = generation.options.grammar.take() {
+            let shared = service.clone();
+            let constrain = move || generation.constrained(&field, &grammar, &shared.model);
+            generation = service.lanes.grammars.run(constrain).await??;
+        }
         observe::describe(&visit, &generation);
         respond::generate(service.clone(), generation, arrival_us, visit.clone()).await
     };

@@ -10,7 +10,7 @@ use super::logprobs::{finite, outputs, scored};
 use super::options::{LENGTH_MAX, Options, Reports, TOP_LOGPROBS_MAX};
 use super::request::{self, Generation};
 use super::shapes::{Route, Shapes};
-use super::unsupported;
+use super::{structure, unsupported};
 use crate::Service;
 use crate::choice::Delta;
 
@@ -29,6 +29,9 @@ pub(super) struct Native {
 
 pub(super) fn read(service: &Service, fields: &Fields) -> Result<Generation, ApiError> {
     unsupported::refuse(fields)?;
+    if let Some((field, _)) = structure::read(fields)? {
+        return Err(ApiError::field(&field, "belongs in `sampling_params` on this route"));
+    }
     let (field, prompt) = match (fields.get("text"), fields.get("input_ids")) {
         (Some(text), None) => ("text", text),
         (None, Some(ids)) => ("input_ids", ids),
@@ -43,7 +46,7 @@ pub(super) fn read(service: &Service, fields: &Fields) -> Result<Generation, Api
     let none = Map::new();
     let sampling = fields.object("sampling_params")?.unwrap_or(Fields::new(&none));
     let mut options = Options::read(fields, &sampling, &service.model, reports)?;
-    request::constrain(&mut options, &sampling, &service.model)?;
+    request::constrain(&mut options, &sampling)?;
     let prompts = request::prompts(service, &options, field, prompt, true, NEW_TOKENS)?;
     let native = Native {
         is_list: options.n > 1 || request::is_batch(prompt),

@@ -53,11 +53,13 @@ pub(super) struct Options {
     pub(super) return_timing: bool,
     pub(super) return_token_ids: bool,
     pub(super) return_tokens_as_token_ids: bool,
+    /// The grammar and the field that asks for it, until it has been compiled and given to the jobs.
+    pub(super) grammar: Option<(String, Grammar)>,
     /// With the name that the client used for it.
     max_tokens: Option<(String, usize)>,
     seed: Option<u64>,
     salt: String,
-    /// All but `max_tokens`, `seed` and `choice`, which differ among the sequences.
+    /// All but `max_tokens`, `seed` and `choice`, which differ among the sequences, and `grammar`.
     params: Params,
 }
 
@@ -97,21 +99,12 @@ impl Options {
             return_timing: request.flag("return_timing")?.unwrap_or(false),
             return_token_ids: request.flag("return_token_ids")?.unwrap_or(false),
             return_tokens_as_token_ids: request.flag("return_tokens_as_token_ids")?.unwrap_or(false),
+            grammar: None,
             max_tokens: max_tokens.map(|tokens| (sampling.path(length), tokens.max(1))),
             seed: seed.map(|seed| seed as u64),
             salt: salt.to_owned(),
             params,
         })
-    }
-
-    /// Compiles the grammar that `field` asks for, so that a bad one is refused before it takes a worker's place.
-    pub(super) fn constrain(&mut self, field: &str, grammar: Grammar, model: &Model) -> Result<(), ApiError> {
-        let started = model.grammars.start(&grammar, &self.params.stop_tokens, &[]);
-        let tried =
-            started.and_then(|mut matcher| if matcher.is_finished() { Ok(()) } else { matcher.allowed().map(drop) });
-        tried.map_err(|error| ApiError::field(field, format_args!("is refused, as {error}")))?;
-        self.params.grammar = Some(grammar);
-        Ok(())
     }
 
     pub(super) fn reports_prompt(&self) -> bool {

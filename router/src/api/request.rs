@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use baton_mesh::Grammar;
 use baton_pages::Token;
 use serde_json::Value;
 
@@ -13,14 +14,14 @@ use super::shapes::Route;
 use super::tools::Tools;
 use super::{structure, unsupported};
 use crate::Service;
-use crate::markup::{self, Expected, Reasoning};
+use crate::markup::{self, Expected, Reasoning, Unenforceable};
 use crate::sequence::Job;
 use crate::text::{Detokenizer, Model, TextError};
 
 /// OpenAI's default for a completion. A chat's answer may fill the context.
 const COMPLETION_TOKENS: usize = 16;
 
-/// A request that has passed every check.
+/// A request that has passed every check but that of its grammar.
 pub(super) struct Generation {
     pub(super) route: Route,
     pub(super) options: Options,
@@ -41,6 +42,16 @@ impl Generation {
         let (prompts, jobs) = prompts.into_iter().unzip();
         Self { route, options, prompts, jobs }
     }
+
+    /// Compiles the grammar that `field` asks for, so that a bad one is refused before it takes a worker's place.
+    pub(super) fn constrained(mut self, field: &str, grammar: &Grammar, model: &Model) -> Result<Self, ApiError> {
+        let started = model.grammars.start(grammar, &self.jobs[0][0].params.stop_tokens, &[]);
+        let tried =
+            started.and_then(|mut matcher| if matcher.is_finished() { Ok(()) } else { matcher.allowed().map(drop) });
+        tried.map_err(|error| refused(field, error))?;
+        self.jobs.iter_mut().flatten().for_each(|job| job.params.grammar = Some(grammar.clone()));
+        Ok(self)
+    }
 }
 
 pub(super) fn completion(service: &Service, fields: &Fields) -> Result<Generation, ApiError> {
@@ -51,7 +62,7 @@ pub(super) fn completion(service: &Service, fields: &Fields) -> Result<Generatio
         echo: fields.flag("echo")?.unwrap_or(false),
     };
     let mut options = Options::read(fields, fields, &service.model, reports)?;
-    constrain(&mut options, fields, &service.model)?;
+    constrain(&mut options, fields)?;
     let add_special_tokens = fields.flag("add_special_tokens")?.unwrap_or(true);
     let prompt = fields.get("prompt").ok_or_else(|| fields.missing("prompt"))?;
     let prompts = prompts(service, &options, "prompt", prompt, add_special_tokens, COMPLETION_TOKENS)?;
@@ -78,8 +89,13 @@ pub(super) fn chat(service: &Service, fields: &Fields) -> Result<Generation, Api
 }
 
 /// Holds a plain output to the form that `fields` ask for.
-pub(super) fn constrain(options: &mut Options, fields: &Fields, model: &Model) -> Result<(), ApiError> {
-    structure::read(fields)?.map_or(Ok(()), |(field, answer)| options.constrain(&field, answer.alone(), model))
+pub(super) fn constrain(options: &mut Options, fields: &Fields) -> Result<(), ApiError> {
+    options.grammar = structure::read(fields)?.map(|(field, answer)| (field, answer.alone()));
+    Ok(())
+}
+
+fn refused(field: &str, cause: impl std::fmt::Display) -> ApiError {
+    ApiError::field(field, format_args!("is refused, as {cause}"))
 }
 
 /// Says what to look for in a chat's answers, and holds them to it if that was asked for.
@@ -101,7 +117,7 @@ fn expect(
         return Err(ApiError::field("tool_choice", problem).code("unsupported_parameter"));
     }
     let expected = Expected {
-        reasoning: model.markup.reasoning_after(&rendered.text),
+        reasoning: model.markup.reasoning_after(&rendered.text, &rendered.begun),
         syntax: model.markup.syntax,
         tools: tools.callable,
         parallel_calls: tools.parallel,
@@ -112,9 +128,11 @@ fn expect(
     if let Some(field) = field {
         let grammar = match answer {
             Some(answer) if is_plain => answer.alone(),
-            answer => markup::grammar(&model.markup, &expected, answer, tools.calls),
+            answer => markup::grammar(&model.markup, &expected, answer, tools.calls).map_err(|error| {
+                refused(if matches!(error, Unenforceable::Grammar(_)) { &field } else { "tools" }, error)
+            })?,
         };
-        options.constrain(&field, grammar, model)?;
+        options.grammar = Some((field, grammar));
     }
     if !is_plain {
         options.text.kept_tokens = model.markup.tokens_for(&expected);
@@ -161,7 +179,8 @@ pub(super) fn prompts(
 
 /// The error for a `field` that could not be rendered, tokenized or detokenized.
 pub(super) fn unusable(field: &str, cause: TextError) -> ApiError {
-    ApiError::field(field, format_args!("cannot be used: {cause}"))
+    let error = ApiError::field(field, format_args!("cannot be used: {cause}"));
+    if matches!(cause, TextError::TooLong { .. }) { error.code("context_length_exceeded") } else { error }
 }
 
 struct PromptReader<'a> {

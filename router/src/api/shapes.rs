@@ -135,7 +135,7 @@ impl Shapes {
         };
         let reason = |delta: &Delta| match delta.step.finish? {
             Finish::Length => Some("length"),
-            Finish::Stop => Some(if delta.has_calls { "tool_calls" } else { "stop" }),
+            Finish::Stop => Some(if delta.has_whole_calls { "tool_calls" } else { "stop" }),
         };
         choice["finish_reason"] = deltas.last().and_then(reason).into();
         if let Some(timing) = deltas.last().and_then(|delta| delta.timing.clone()) {

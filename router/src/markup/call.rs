@@ -150,6 +150,11 @@ impl Call {
         event
     }
 
+    /// Whether the arguments so far are all of a JSON object.
+    pub(super) fn is_whole(&self) -> bool {
+        self.state == State::Between && self.closing.is_empty()
+    }
+
     /// The answer has ended inside the call. `held` may be the start of a tag, which never gets into the arguments.
     pub(super) fn finish(&mut self, held: &str) -> Event {
         match self.state {

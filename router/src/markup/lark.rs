@@ -1,11 +1,14 @@
 //! Writes the grammar of a whole answer: room for reasoning, and then the content or the calls that were asked for.
 
-use baton_grammar::regex_in_lark;
+use std::collections::hash_map::{Entry, HashMap};
+
+use baton_grammar::{check_size, regex_in_lark};
 use baton_mesh::Grammar;
 use baton_pages::Token;
 use serde_json::{Value, json};
 
 use super::syntax::{Arguments, Tags};
+use super::tool::rules_of;
 use super::{Expected, Markup, Reasoning, THINK, Tool};
 
 /// Enough to indent deeply. With no limit, a model that wants to say something else writes spaces for ever.
@@ -24,6 +27,19 @@ pub(crate) enum Calls {
     Required,
 }
 
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Unenforceable {
+    #[error(transparent)]
+    Grammar(#[from] baton_grammar::Error),
+    #[error("`{function}` {problem}, and this model writes arguments one by one; list them all in `properties`")]
+    Unlisted { function: String, problem: String },
+    #[error(
+        "`{function}` has the `$ref` {target:.80}, and this model writes arguments one by one, so they can share only \
+         what is in `#/$defs` or `#/definitions`; move it there"
+    )]
+    Reference { function: String, target: String },
+}
+
 impl Answer {
     /// The grammar of an output that is nothing else.
     pub(crate) fn alone(self) -> Grammar {
@@ -35,8 +51,14 @@ impl Answer {
 }
 
 /// With no `answer` the content is free, unless calls are required.
-pub(crate) fn grammar(markup: &Markup, expected: &Expected, answer: Option<Answer>, calls: Calls) -> Grammar {
-    let mut lark = Lark { tokens: &markup.tokens, rules: vec!["ANY: /(?s:.*)/".into(), r"GAP: /\n{1,2}/".into()] };
+pub(crate) fn grammar(
+    markup: &Markup,
+    expected: &Expected,
+    answer: Option<Answer>,
+    calls: Calls,
+) -> Result<Grammar, Unenforceable> {
+    let mut lark =
+        Lark { tokens: &markup.tokens, rules: vec!["ANY: /(?s:.*)/".into(), r"GAP: /\n{1,2}/".into()], bytes: 0 };
     let thought = match expected.reasoning {
         Reasoning::Never => String::new(),
         Reasoning::Possible => format!("({} {})?", lark.literal(THINK.0), lark.until(THINK.1)),
@@ -48,7 +70,7 @@ pub(crate) fn grammar(markup: &Markup, expected: &Expected, answer: Option<Answe
     let mut endings = Vec::new();
     if !expected.tools.is_empty() {
         let (open, close) = expected.syntax.frame();
-        let rest = format!("{} {}", lark.calls(expected), lark.literal(&close));
+        let rest = format!("{} {}", lark.calls(expected)?, lark.literal(&close));
         if answer.is_none() && calls == Calls::Allowed {
             let first = [expected.syntax.section.0, &open].into_iter().find(|tag| !tag.is_empty()).unwrap_or_default();
             endings.push(lark.define("FREE", &without(first)));
@@ -58,11 +80,11 @@ pub(crate) fn grammar(markup: &Markup, expected: &Expected, answer: Option<Answe
         }
     }
     match answer {
-        Some(Answer::Json(schema)) => endings.push(format!("{gap} {}", lark.json(schema))),
+        Some(Answer::Json(schema)) => endings.push(format!("{gap} {}", lark.json(schema)?)),
         Some(Answer::Regex(pattern)) => endings.push(regex_in_lark(&pattern)),
         None => {}
     }
-    Grammar::Lark(format!("start: {thought} ({})\n{}", endings.join(" | "), lark.rules.join("\n")))
+    Ok(Grammar::Lark(format!("start: {thought} ({})\n{}", endings.join(" | "), lark.rules.join("\n"))))
 }
 
 fn prepared(mut schema: Value) -> Value {
@@ -101,6 +123,8 @@ fn without(tag: &str) -> String {
 struct Lark<'a> {
     tokens: &'a [(String, Token)],
     rules: Vec<String>,
+    /// Written so far of schemas and arguments, which can be far longer than the request that they come from.
+    bytes: usize,
 }
 
 impl Lark<'_> {
@@ -111,15 +135,23 @@ impl Lark<'_> {
         name
     }
 
-    fn json(&mut self, schema: Value) -> String {
-        self.define("json", &format!("%json {}", prepared(schema)))
+    fn counted(&mut self, text: String) -> Result<String, Unenforceable> {
+        self.bytes += text.len();
+        check_size(self.bytes)?;
+        Ok(text)
+    }
+
+    fn json(&mut self, schema: Value) -> Result<String, Unenforceable> {
+        let body = self.counted(format!("%json {}", prepared(schema)))?;
+        Ok(self.define("json", &body))
     }
 
     /// Splits `text` around its first added token.
     fn split<'t>(&self, text: &'t str) -> Option<(&'t str, Token, &'t str)> {
-        let around =
-            |(tag, token): &(String, Token)| text.split_once(tag).map(|(before, after)| (before, *token, after));
-        self.tokens.iter().filter_map(around).min_by_key(|(before, ..)| before.len())
+        text.char_indices().find_map(|(at, _)| {
+            let (before, rest) = text.split_at(at);
+            self.tokens.iter().find_map(|(tag, token)| Some((before, *token, rest.strip_prefix(tag.as_str())?)))
+        })
     }
 
     /// Tags are their own tokens where the vocabulary has them, as they were in training.
@@ -143,7 +175,7 @@ impl Lark<'_> {
     }
 
     /// From the first call's name to the end of the last call.
-    fn calls(&mut self, expected: &Expected) -> String {
+    fn calls(&mut self, expected: &Expected) -> Result<String, Unenforceable> {
         let syntax = expected.syntax;
         let value = match &syntax.arguments {
             Arguments::Tagged(tags) => self.until(tags.end),
@@ -155,37 +187,44 @@ impl Lark<'_> {
                 true => format!("{} /[0-9]{{1,4}}/ {}", self.literal(&(name + ":")), self.literal(syntax.name.1)),
                 false => self.literal(&(name + syntax.name.1)),
             };
-            match &syntax.arguments {
-                Arguments::Tagged(tags) => format!("{head} {}", self.tagged(tags, tool, &value)),
-                _ => format!("{head} {}", self.json(tool.schema())),
-            }
+            let arguments = match &syntax.arguments {
+                Arguments::Tagged(tags) => self.tagged(tags, tool, &value)?,
+                _ => self.json(tool.schema())?,
+            };
+            Ok(format!("{head} {arguments}"))
         };
-        let each: Vec<_> = expected.tools.iter().map(one).collect();
+        let each = expected.tools.iter().map(one).collect::<Result<Vec<_>, Unenforceable>>()?;
         let end = self.literal(&[syntax.tail, syntax.call.1].concat());
         let call = self.define("call", &format!("({}) {end}", each.join(" | ")));
-        match expected.parallel_calls {
+        Ok(match expected.parallel_calls {
             true => format!("{call} ({} {call})*", self.literal(&[syntax.gap, syntax.call.0].concat())),
             false => call,
-        }
+        })
     }
 
     /// The parameters in the order of their schema. `any_text` is a bare string and its closing tag.
-    fn tagged(&mut self, tags: &Tags, tool: &Tool, any_text: &str) -> String {
-        let argument = |(name, schema, required): (&String, &Value, bool)| {
+    fn tagged(&mut self, tags: &Tags, tool: &Tool, any_text: &str) -> Result<String, Unenforceable> {
+        let (mut arguments, mut values) = (Vec::new(), HashMap::new());
+        for (name, schema, required) in tool.parameters()? {
             let key = [tags.key.0, name, tags.key.1].concat();
             let argument = match (tool.is_text(name), schema["enum"].as_array()) {
-                (true, Some(values)) => {
-                    let whole = |value| self.literal(&[&key, tags.text, value, tags.end].concat());
-                    values.iter().filter_map(Value::as_str).map(whole).collect::<Vec<_>>().join(" | ")
+                (true, Some(texts)) => {
+                    let whole = |text| self.counted(self.literal(&[&key, tags.text, text, tags.end].concat()));
+                    texts.iter().filter_map(Value::as_str).map(whole).collect::<Result<Vec<_>, _>>()?.join(" | ")
                 }
-                (true, None) => format!("{} {any_text}", self.literal(&(key + tags.text))),
+                (true, None) => self.counted(format!("{} {any_text}", self.literal(&(key + tags.text))))?,
                 (false, _) => {
-                    let value = self.json(tool.standalone(schema));
-                    format!("{} {value} {}", self.literal(&(key + tags.json)), self.literal(tags.end))
+                    // Parameters that are alike share a rule, and so one copy of their definitions.
+                    let schema = rules_of(schema);
+                    let value = match values.entry(schema.to_string()) {
+                        Entry::Occupied(known) => known.into_mut(),
+                        Entry::Vacant(new) => new.insert(self.json(tool.standalone(&schema)?)?),
+                    };
+                    self.counted(format!("{} {value} {}", self.literal(&(key + tags.json)), self.literal(tags.end)))?
                 }
             };
-            format!("({argument}){}", if required { "" } else { "?" })
-        };
-        tool.parameters().map(argument).collect::<Vec<_>>().join(" ")
+            arguments.push(format!("({argument}){}", if required { "" } else { "?" }));
+        }
+        Ok(arguments.join(" "))
     }
 }

@@ -12,7 +12,7 @@ use std::str::FromStr;
 
 use baton_pages::Token;
 
-pub(crate) use self::lark::{Answer, Calls, grammar};
+pub(crate) use self::lark::{Answer, Calls, Unenforceable, grammar};
 pub(crate) use self::parser::{CallPart, Parser, Parts};
 pub(crate) use self::syntax::Syntax;
 use self::syntax::{DEEPSEEK_V3, DEEPSEEK_V31, DEEPSEEK_V32, GLM47, HERMES, KIMI_K2};
@@ -82,7 +82,7 @@ pub(crate) enum Reasoning {
     Never,
     /// The answer may start with the opening tag.
     Possible,
-    /// The prompt ends with the opening tag.
+    /// The prompt has opened it.
     Open,
 }
 
@@ -125,11 +125,17 @@ impl Markup {
         }
     }
 
-    pub(crate) fn reasoning_after(&self, prompt: &str) -> Reasoning {
-        match prompt.trim_end() {
-            prompt if !self.reasons || prompt.ends_with(THINK.1) => Reasoning::Never,
-            prompt if prompt.ends_with(THINK.0) => Reasoning::Open,
-            _ => Reasoning::Possible,
+    /// `begun` is the text of the message that the answer continues, if any.
+    pub(crate) fn reasoning_after(&self, prompt: &str, begun: &str) -> Reasoning {
+        let (prompt, begun) = (prompt.trim_end(), begun.trim());
+        let opened = begun.starts_with(THINK.0)
+            || prompt.strip_suffix(begun).is_some_and(|before| before.trim_end().ends_with(THINK.0));
+        if !self.reasons || prompt.ends_with(THINK.1) {
+            Reasoning::Never
+        } else if prompt.ends_with(THINK.0) || (opened && !begun.contains(THINK.1)) {
+            Reasoning::Open
+        } else {
+            Reasoning::Possible
         }
     }
 

@@ -109,8 +109,9 @@ impl Parser {
         take(&mut self.parts)
     }
 
-    pub(crate) fn has_calls(&self) -> bool {
-        self.calls > 0
+    /// Whether there are calls, and the text does not end inside the arguments of one.
+    pub(crate) fn has_whole_calls(&self) -> bool {
+        self.calls > 0 && !matches!(&self.state, State::Call(call) if !call.is_whole())
     }
 
     /// The rest of the answer is not wanted.
@@ -230,7 +231,7 @@ impl Parser {
             return self.call_event(event);
         }
         held.chars().for_each(|letter| self.letter(letter));
-        if !self.has_calls() {
+        if self.calls == 0 {
             self.parts.content += &take(&mut self.spaces);
         }
     }

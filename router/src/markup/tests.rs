@@ -253,7 +253,7 @@ fn kimi_numbers_its_calls_through_the_conversation() {
 fn a_grammar_allows_what_the_family_writes_and_no_wrong_argument() {
     for (model, text) in MODELS.iter() {
         let takes = |reasoning, calls, answer, text: &str| {
-            let grammar = grammar(&model.markup, &expected(model.markup.syntax, reasoning), answer, calls);
+            let grammar = grammar(&model.markup, &expected(model.markup.syntax, reasoning), answer, calls).unwrap();
             model.grammars.start(&grammar, &[EOS], &[]).unwrap();
             model.grammars.start(&grammar, &[EOS], &[model.encode(text, false).unwrap(), vec![EOS]].concat()).is_ok()
         };
@@ -275,6 +275,69 @@ fn a_grammar_allows_what_the_family_writes_and_no_wrong_argument() {
         assert!(object("a</think>\n\n{}") && object(&format!("</think>{text}")) && !object("a</think>[]"), "{text}");
         let date = |text: &str| takes(Reasoning::Open, Calls::Allowed, Some(Answer::Regex(r"^\d/\d$".into())), text);
         assert!(date("a</think>1/2") && !date("a</think>1/"), "{text}");
+    }
+}
+
+/// The grammar of a forced call of `get`, for each model that writes arguments one by one.
+fn tagged_grammars(
+    parameters: &Value,
+) -> impl Iterator<Item = (&'static Model, Result<baton_mesh::Grammar, Unenforceable>)> {
+    let tagged =
+        MODELS.iter().filter(|(model, _)| matches!(model.markup.syntax.arguments, syntax::Arguments::Tagged(_)));
+    tagged.map(move |(model, _)| {
+        let tools = vec![Tool { name: "get".into(), function: json!({"parameters": parameters}) }];
+        let expected = Expected { tools, ..expected(model.markup.syntax, Reasoning::Never) };
+        (model, grammar(&model.markup, &expected, None, Calls::Required))
+    })
+}
+
+fn numbered(count: usize, each: impl Fn(usize) -> Value) -> Value {
+    Value::Object((0..count).map(|number| (format!("p{number}"), each(number))).collect())
+}
+
+#[test]
+fn parameters_carry_only_the_definitions_that_they_reach() {
+    let list = |bytes| json!({"type": "array", "items": {"$ref": "#/definitions/digit"}, "title": "x".repeat(bytes)});
+    let apart = (numbered(20, |n| json!({"$ref": format!("#/$defs/p{n}")})), numbered(20, |_| list(750)));
+    let alike =
+        (numbered(20, |n| json!({"$ref": "#/$defs/p0", "title": n.to_string()})), numbered(1, |_| list(15_000)));
+    for (properties, lists) in [apart, alike] {
+        let digit = json!({"anyOf": [{"enum": [1, 2]}, {"$ref": "#/$defs/p0"}], "examples": [{"$ref": "data"}]});
+        let parameters = json!({"properties": properties, "$defs": lists, "definitions": {"digit": digit}});
+        for (model, grammar) in tagged_grammars(&parameters) {
+            let grammar = grammar.unwrap();
+            let takes = |digit: u8| {
+                let text = model.markup.syntax.write(&[("get", &json!({"p3": [[1]], "p19": [digit]}))], 0);
+                model
+                    .grammars
+                    .start(&grammar, &[EOS], &[model.encode(&text, false).unwrap(), vec![EOS]].concat())
+                    .is_ok()
+            };
+            assert!(takes(2) && !takes(3));
+        }
+    }
+}
+
+#[test]
+fn parameters_that_cannot_be_enforced_one_by_one_are_refused_while_the_grammar_is_written() {
+    let object = json!({"properties": {"a": {"type": "integer"}}, "required": ["a"]});
+    let copies = numbered(1000, |n| json!({"$ref": "#/$defs/a", "minLength": n}));
+    let cases = [
+        (json!({"properties": copies, "$defs": {"a": {"const": "x".repeat(200_000)}}}), "at least 400"),
+        (json!({"properties": {"x".repeat(100_000): {"type": "string", "enum": vec!["a"; 1000]}}}), "at least 300"),
+        (json!({"allOf": [object]}), "`allOf` at the top"),
+        (json!({"anyOf": [object]}), "`anyOf` at the top"),
+        (json!({"$ref": "#/$defs/a", "$defs": {"a": {"oneOf": [object]}}}), "`oneOf` at the top"),
+        (json!({"$ref": "#/$defs/a", "$defs": {"a": {"$ref": "#/$defs/b"}, "b": object}}), "`$ref` at the top"),
+        (json!({"required": ["a"]}), "requires `a`"),
+        (json!({"properties": {"a": {"$ref": "#/properties/b"}, "b": object}}), "#/properties/b, and this model"),
+        (json!({"properties": {"a": {"items": {"$ref": "#"}}}}), "#, and this model"),
+    ];
+    for (parameters, cause) in cases {
+        for (_, grammar) in tagged_grammars(&parameters) {
+            let error = grammar.unwrap_err().to_string();
+            assert!(error.contains(cause), "{error}");
+        }
     }
 }
 
@@ -317,7 +380,8 @@ proptest! {
     fn whatever_a_forced_grammar_allows_is_a_valid_call(model: Index, mut seed: u64) {
         let (model, _) = model.get(&MODELS);
         let expected = Expected { parallel_calls: false, constrained: true, ..expected(model.markup.syntax, Reasoning::Open) };
-        let mut matcher = model.grammars.start(&grammar(&model.markup, &expected, None, Calls::Required), &[EOS], &[]).unwrap();
+        let grammar = grammar(&model.markup, &expected, None, Calls::Required).unwrap();
+        let mut matcher = model.grammars.start(&grammar, &[EOS], &[]).unwrap();
         let Expected { syntax, .. } = expected;
         let value_end = if let syntax::Arguments::Tagged(tags) = &syntax.arguments { tags.end } else { "\"" };
         let mut tokens = Vec::new();

@@ -1,10 +1,18 @@
 //! A function that the model may call, and what its schema says about arguments that are written one by one.
 
-use serde_json::{Value, json};
+use std::collections::HashSet;
+
+use serde_json::Value;
+
+use super::Unenforceable;
 
 /// Keywords that narrow a string in ways that only its JSON form can be held to.
 const STRING_RULES: [&str; 9] =
     ["pattern", "format", "minLength", "maxLength", "const", "anyOf", "oneOf", "allOf", "$ref"];
+/// Keywords that say which parameters there are in ways that a list of them cannot follow.
+const OBJECT_RULES: [&str; 5] = ["allOf", "anyOf", "oneOf", "enum", "const"];
+/// Keywords that hold data, where a `$ref` means nothing.
+const NOT_SCHEMAS: [&str; 4] = ["const", "enum", "default", "examples"];
 /// How far to follow alternatives and references in search of a parameter's types.
 const TYPE_LEVELS_MAX: usize = 2;
 
@@ -32,22 +40,49 @@ impl Tool {
     }
 
     /// Each parameter's name and schema, and whether it is required.
-    pub(super) fn parameters(&self) -> impl Iterator<Item = (&String, &Value, bool)> {
-        let object = self.resolved(&self.function["parameters"]);
-        let required = |name: &str| object["required"].as_array().is_some_and(|names| names.iter().any(|n| n == name));
+    pub(super) fn parameters(&self) -> Result<Vec<(&str, &Value, bool)>, Unenforceable> {
+        let stated = &self.function["parameters"];
+        let object = self.resolved(stated);
+        if let Some(rule) = OBJECT_RULES.iter().find(|&rule| stated.get(rule).or(object.get(rule)).is_some()) {
+            return Err(self.unlisted(format!("has `{rule}` at the top of its parameters")));
+        }
+        if object.get("$ref").is_some() {
+            return Err(
+                self.unlisted("has a `$ref` at the top of its parameters that does not lead straight to them".into())
+            );
+        }
+        let names = || object["required"].as_array().into_iter().flatten().filter_map(Value::as_str);
+        if let Some(name) = names().find(|name| object["properties"].get(name).is_none()) {
+            return Err(self.unlisted(format!("requires `{name:.80}` and does not describe it")));
+        }
+        let required: HashSet<_> = names().collect();
         let properties = object["properties"].as_object().into_iter().flatten();
-        properties.map(move |(name, schema)| (name, schema, required(name)))
+        Ok(properties.map(|(name, schema)| (name.as_str(), schema, required.contains(name.as_str()))).collect())
     }
 
-    /// A parameter's schema with the definitions that it may refer to.
-    pub(super) fn standalone(&self, parameter: &Value) -> Value {
-        let mut schema = if parameter.is_object() { parameter.clone() } else { json!({}) };
-        if parameter.to_string().contains("\"$ref\"") {
-            for place in ["$defs", "definitions"] {
-                schema[place] = self.function["parameters"].get(place).cloned().unwrap_or_else(|| json!({}));
+    fn unlisted(&self, problem: String) -> Unenforceable {
+        Unenforceable::Unlisted { function: self.name.clone(), problem }
+    }
+
+    /// A parameter's schema, as [`rules_of`] gives it, with the definitions that it reaches and no others.
+    pub(super) fn standalone(&self, parameter: &Value) -> Result<Value, Unenforceable> {
+        let (mut schema, mut targets) = (parameter.clone(), Vec::new());
+        references(parameter, &mut targets);
+        while let Some(target) = targets.pop() {
+            let mut steps = target.split('/');
+            let (Some("#"), Some(place @ ("$defs" | "definitions")), Some(name)) =
+                (steps.next(), steps.next(), steps.next())
+            else {
+                return Err(Unenforceable::Reference { function: self.name.clone(), target: target.into() });
+            };
+            if let Some(definition) = self.function["parameters"][place].get(name)
+                && schema[place].get(name).is_none()
+            {
+                schema[place][name] = definition.clone();
+                references(definition, &mut targets);
             }
         }
-        schema
+        Ok(schema)
     }
 
     /// Whether this parameter is a string that is written bare.
@@ -85,5 +120,27 @@ impl Tool {
     fn resolved<'a>(&'a self, schema: &'a Value) -> &'a Value {
         let pointer = schema["$ref"].as_str().and_then(|target| target.strip_prefix('#'));
         pointer.and_then(|pointer| self.function["parameters"].pointer(pointer)).unwrap_or(schema)
+    }
+}
+
+/// A parameter's schema without its prose, so that parameters that differ only in that are equal.
+pub(super) fn rules_of(parameter: &Value) -> Value {
+    let is_rule = |keyword: &str| !["title", "description", "default", "$defs", "definitions"].contains(&keyword);
+    let rules = parameter.as_object().into_iter().flatten().filter(|(keyword, _)| is_rule(keyword));
+    Value::Object(rules.map(|(keyword, value)| (keyword.clone(), value.clone())).collect())
+}
+
+/// Adds the target of each `$ref` in `schema`.
+fn references<'a>(schema: &'a Value, targets: &mut Vec<&'a str>) {
+    schema.as_array().into_iter().flatten().for_each(|item| references(item, targets));
+    for (keyword, value) in schema.as_object().into_iter().flatten() {
+        match (keyword.as_str(), value) {
+            ("$ref", Value::String(target)) => targets.push(target),
+            ("properties" | "patternProperties" | "$defs" | "definitions", Value::Object(members)) => {
+                members.values().for_each(|member| references(member, targets));
+            }
+            (keyword, _) if NOT_SCHEMAS.contains(&keyword) => {}
+            _ => references(value, targets),
+        }
     }
 }

@@ -29,6 +29,12 @@ pub(crate) use self::vocabulary::Vocabulary;
 use crate::markup::Markup;
 use crate::{Config, StartError};
 
+/// The tokenizer takes some 200 bytes of memory for each byte of text, so a text may have only this many for each
+/// token of the model's context. Prose and code have about four.
+const TEXT_BYTES_PER_TOKEN: usize = 8;
+/// What is allowed however short the context is.
+const TEXT_BYTES_ALWAYS: usize = 512 << 10;
+
 /// All that the router knows of the checkpoint.
 pub(crate) struct Model {
     /// The model's, which may be more than the tokenizer's.
@@ -49,6 +55,8 @@ pub(crate) enum TextError {
     NoTokenizer,
     #[error("the checkpoint has no chat template; use /v1/completions, or start Baton with --chat-template")]
     NoTemplate,
+    #[error("the text has {bytes} bytes, and the tokenizer's limit is {limit}; split it")]
+    TooLong { bytes: usize, limit: usize },
     #[error("the tokenizer failed: {0}")]
     Tokenizer(String),
     #[error("the chat template refused the messages: {0}")]
@@ -90,11 +98,13 @@ impl Model {
     }
 
     pub(crate) fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<Token>, TextError> {
+        self.check_length(text.len())?;
         let encoding = self.tokenizer()?.encode_fast(text, add_special_tokens);
         Ok(encoding.map_err(|error| TextError::Tokenizer(error.to_string()))?.get_ids().to_vec())
     }
 
     pub(crate) fn decode(&self, tokens: &[Token]) -> Result<String, TextError> {
+        self.check_length(tokens.iter().map(|&token| self.vocabulary.bytes(token).map_or(1, <[u8]>::len)).sum())?;
         self.tokenizer()?.decode(tokens, false).map_err(|error| TextError::Tokenizer(error.to_string()))
     }
 
@@ -107,6 +117,11 @@ impl Model {
         self.tokenizer()?;
         let special = self.templates.tool_use.as_ref().filter(|_| with_tools);
         special.or(self.templates.default.as_ref()).ok_or(TextError::NoTemplate)
+    }
+
+    fn check_length(&self, bytes: usize) -> Result<(), TextError> {
+        let limit = self.max_model_len.saturating_mul(TEXT_BYTES_PER_TOKEN).max(TEXT_BYTES_ALWAYS);
+        if bytes > limit { Err(TextError::TooLong { bytes, limit }) } else { Ok(()) }
     }
 
     fn tokenizer(&self) -> Result<&Tokenizer, TextError> {

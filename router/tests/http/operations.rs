@@ -136,3 +136,19 @@ fn only_the_allowed_origins_may_call_from_a_page() {
     let open = Mesh::with(&llama(), |config| config.allowed_origins = vec!["*".into()]);
     assert_eq!(ask(&open, "GET", other), json!([200, other, null]));
 }
+
+#[test]
+fn a_post_from_a_foreign_page_is_refused_before_it_generates() {
+    let page = "http://localhost:3000";
+    for allowed in [vec![], vec![page.to_owned()]] {
+        let mesh = Mesh::with(&llama(), |config| config.allowed_origins.clone_from(&allowed));
+        let worker = mesh.decode(says(vec![EOS]));
+        let post = |origin: &str| {
+            let request = mesh.agent.post(format!("{}{COMPLETIONS}", mesh.url)).header("origin", origin);
+            read(request.content_type("text/plain").send(r#"{"prompt": "x"}"#).unwrap()).0
+        };
+        assert_eq!(["http://localhost:4000", "http://127.0.0.1", "null"].map(post), [403; 3]);
+        assert_eq!(worker.attempts(), []);
+        assert_eq!([post(&mesh.url), post(page)], [200, if allowed.is_empty() { 403 } else { 200 }]);
+    }
+}

@@ -133,11 +133,54 @@ fn deepseek_v32_has_calls_and_results_without_a_template() {
     assert!(text.ends_with(ending), "{text}");
 }
 
+fn continuing(last: &str) -> Value {
+    let messages = json!([{"role": "user", "content": "Q"}, {"role": "assistant", "content": last}]);
+    json!({"messages": messages, "continue_final_message": true})
+}
+
 #[test]
-fn the_last_message_can_be_continued() {
-    let messages = json!([{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A "}]);
-    let text = prompt(&Mesh::new(), json!({"messages": messages, "continue_final_message": true}));
-    assert_eq!(text, "<|bos|><|user|>Q<|end|><|assistant|>A ");
+fn the_last_message_can_be_continued_even_if_it_is_part_of_the_closing_tag() {
+    let mesh = Mesh::new();
+    for last in ["A ", "|", "end", ">", ""] {
+        assert_eq!(prompt(&mesh, continuing(last)), format!("<|bos|><|user|>Q<|end|><|assistant|>{last}"));
+    }
+    let (trimming, _) = saying("A:\n{{ messages[-1].content | trim }}<|end|>", "");
+    assert_eq!(["end \n", ""].map(|last| prompt(&trimming, continuing(last))), ["A:\nend", "A:\n"]);
+    let (deaf, _) = saying("{{ messages[0].content }}", "");
+    assert_eq!(deaf.post(CHAT, continuing("Q")).1["error"]["param"], "continue_final_message");
+}
+
+#[test]
+fn a_continued_message_goes_on_with_the_reasoning_that_it_left_open() {
+    let (open, closed) = (json!(["b", "c"]), json!([null, "b</think>c"]));
+    let cases = [
+        ("", "<think>a", &open),
+        ("<think>", "a ", &open),
+        ("", "<think>a</think>d", &closed),
+        ("", "a <think> tag", &closed),
+    ];
+    for (opening, last, wanted) in cases {
+        let (mesh, _) = saying(&[opening, "{{ messages[-1].content }}{# </think> #}"].concat(), "b</think>c");
+        let message = mesh.ok(CHAT, continuing(last))["choices"][0]["message"].take();
+        assert_eq!(json!([message["reasoning"], message["content"]]), *wanted, "{last}");
+    }
+}
+
+#[test]
+fn an_answer_that_stops_inside_a_calls_arguments_does_not_end_with_tool_calls() {
+    let (mesh, _) = saying("{{ messages | length }}", CALLS);
+    let cases = [
+        (json!({"stop": "1"}), r#"{"a":"#, "stop"),
+        (json!({"stop_token_ids": ids("1")}), r#"{"a":"#, "stop"),
+        (json!({"stop": "</tool_call>"}), r#"{"a":1}"#, "tool_calls"),
+    ];
+    for (fields, arguments, reason) in cases {
+        let choice = mesh.ok(CHAT, with(question(), fields))["choices"][0].take();
+        assert_eq!(
+            [&choice["message"]["tool_calls"][0]["function"]["arguments"], &choice["finish_reason"]],
+            [arguments, reason]
+        );
+    }
 }
 
 #[test]
@@ -195,6 +238,7 @@ fn a_bad_form_or_tool_is_named_and_never_reaches_a_worker() {
         (json!({"tools": [], "tool_choice": "required"}), "tool_choice"),
         (json!({"tool_choice": {"type": "function", "function": {"name": "other"}}}), "tool_choice"),
         (json!({"reasoning_effort": "high"}), "reasoning_effort"),
+        (json!({"messages": [{"role": "assistant", "function_call": {"name": "add"}}]}), "messages[0].function_call"),
         (json!({"messages": [{"role": "assistant", "tool_calls": [{}]}]}), "messages[0].tool_calls[0].function"),
     ];
     for (fields, param) in cases {

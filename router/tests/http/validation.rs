@@ -50,7 +50,30 @@ fn a_bad_or_unsupported_field_is_named_and_never_reaches_a_worker() {
         refused(&mesh, CHAT, request, field);
     }
     refused(&mesh, "/detokenize", json!({"tokens": [288]}), "tokens");
+    for (field, form) in
+        [("regex", json!("a")), ("json_schema", json!({})), ("response_format", json!({"type": "json_object"}))]
+    {
+        assert!(refused(&mesh, "/generate", json!({"text": "x", field: form}), field).contains("sampling_params"));
+    }
     assert_eq!(worker.attempts(), []);
+}
+
+#[test]
+fn no_route_gives_the_tokenizer_more_than_its_limit() {
+    let (mesh, text) = (Mesh::new(), "x".repeat((512 << 10) + 1));
+    mesh.worker(baton_mesh::Role::Decode, |member| member.limits.max_model_len = 60_000, says(vec![EOS]));
+    let cases = [
+        ("/tokenize", "prompt", json!(text)),
+        ("/tokenize", "messages", json!([{"role": "user", "content": text}])),
+        ("/detokenize", "tokens", json!(vec![EOS; 100_000])),
+        (COMPLETIONS, "prompt", json!(text)),
+    ];
+    for (path, field, value) in cases {
+        let (status, answer) = mesh.post(path, json!({field: value}));
+        let error = &answer["error"];
+        assert_eq!(json!([status, error["param"], error["code"]]), json!([400, field, "context_length_exceeded"]));
+        assert!(path == COMPLETIONS || error["message"].as_str().unwrap().contains("limit is 524288"), "{error}");
+    }
 }
 
 #[test]
