@@ -31,7 +31,9 @@ meshSecret:
   # A Secret of your own instead, with the key `secret`. Needed wherever Helm only renders, as under Argo CD.
   existingSecret: ""
 
-# Flags for every role, without their dashes: `max-model-len: 8192`, `log-format: json`. `true` sets a switch.
+# Flags for every role, without their dashes, as in `max-model-len: 8192`. Only those that all roles take belong here:
+# max-model-len, peer-timeout, log-level, log-format and etcd-*. Any other stops the pods of a role that lacks it, and
+# goes in the `flags` of `router`, `workers`, `prefill` or `decode`. There, `true` sets a switch.
 flags: {}
 # Variables for every role, such as OTEL_EXPORTER_OTLP_ENDPOINT. A value is text, or a map that becomes `valueFrom`.
 env: {}
