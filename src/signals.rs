@@ -10,7 +10,7 @@ enum Asked {
     Nothing,
     /// SIGTERM: finish the work in hand.
     Leave,
-    /// Ctrl-C, a second SIGTERM, or the supervisor's end.
+    /// Ctrl-C, and the supervisor's end or, without one, a second SIGTERM.
     Stop,
 }
 
@@ -30,7 +30,8 @@ impl Signals {
             let terminated_twice = async |terminate: &mut Signal| {
                 terminate.recv().await;
                 asked.send_replace(Asked::Leave);
-                terminate.recv().await;
+                // A service manager may signal a whole tree, so a supervised process can hear twice of one wish.
+                while terminate.recv().await.is_some() && supervised {}
             };
             tokio::select! {
                 () = terminated_twice(&mut terminate) => {}

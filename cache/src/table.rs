@@ -27,6 +27,11 @@ impl PageTable {
         Self { pool: self.pool.clone(), valid: pages.len() * PAGE_TOKENS, pages, key: self.key }
     }
 
+    /// Lets go of every page, and starts again from `root`.
+    pub fn clear(&mut self, root: PageKey) {
+        *self = Self::from_cache(&self.pool, root, &[]);
+    }
+
     /// The number of positions whose rows are in place.
     pub fn valid(&self) -> usize {
         self.valid

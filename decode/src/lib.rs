@@ -120,13 +120,16 @@ impl Decode {
     /// Gives each sequence a page for its next row, oldest first. One that finds no younger victim sits the step out.
     fn grow(&mut self) {
         while let Some(key) = self.running.iter_mut().find_map(|(&key, sequence)| (!sequence.grow()).then_some(key)) {
-            // A pull's pages are in its task's hands, so whatever is pulling is spared until they have landed.
             if self.prefetched.extract_if(.., |_, prefetched| prefetched.has_landed()).next().is_some() {
                 continue;
             }
-            let younger = self.running.range((Bound::Excluded(key), Bound::Unbounded));
-            let Some((&(_, victim), _)) = younger.rev().find(|(_, sequence)| !sequence.is_pulling()) else { return };
-            self.refuse(victim, Refusal::Preempted);
+            let younger = self.running.range_mut((Bound::Excluded(key), Bound::Unbounded));
+            match younger.rev().find(|(_, sequence)| sequence.can_yield()) {
+                None => return,
+                // The router could not bring it back here, and may have nowhere else.
+                Some((_, sequence)) if self.draining => sequence.evict(),
+                Some((&(_, victim), _)) => self.refuse(victim, Refusal::Preempted),
+            }
         }
     }
 }

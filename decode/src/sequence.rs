@@ -47,6 +47,7 @@ impl Waiting {
 pub(crate) struct Sequence {
     /// Its tokens grow with the output.
     request: Generate,
+    root: PageKey,
     table: PageTable,
     sampler: Sampler,
     phase: Phase,
@@ -69,10 +70,11 @@ enum Phase {
 }
 
 impl Sequence {
-    pub(crate) fn new(Waiting { request, matcher, .. }: Waiting, table: PageTable) -> Self {
+    pub(crate) fn new(Waiting { request, matcher, root, .. }: Waiting, table: PageTable) -> Self {
         Self {
             sampler: Sampler::new(&request, matcher),
             request,
+            root,
             table,
             phase: Phase::Resting,
             offered: false,
@@ -148,7 +150,17 @@ impl Sequence {
         has.then(|| self.table.pages()[fill.skip_pages..pages_for(fill.tokens.len())].iter().map(Filled::pin).collect())
     }
 
-    /// Makes sure of a page for the last token.
+    /// Whether preempting it would free a page. A pull's pages are in its task's hands until they have landed.
+    pub(crate) fn can_yield(&self) -> bool {
+        !self.is_pulling() && !self.table.pages().is_empty()
+    }
+
+    /// Gives up its pages but stays, to compute them again once there is room for all.
+    pub(crate) fn evict(&mut self) {
+        self.table.clear(self.root);
+    }
+
+    /// Makes sure of a page for every token.
     pub(crate) fn grow(&mut self) -> bool {
         self.is_pulling() || self.paused || self.table.grow(self.request.tokens.len())
     }
@@ -181,7 +193,8 @@ impl Sequence {
 
     pub(crate) fn plan_chunk(&mut self, budget: &mut usize) -> Option<Chunk> {
         let (start, len) = (self.table.valid(), self.unfilled().min(*budget));
-        (len > 0 && !self.paused && matches!(self.phase, Phase::Resting)).then(|| {
+        let has_pages = self.table.missing(self.request.tokens.len()) == 0;
+        (len > 0 && has_pages && !self.paused && matches!(self.phase, Phase::Resting)).then(|| {
             let end = start + len;
             *budget -= len;
             self.phase = Phase::Chunk { end };
@@ -209,7 +222,7 @@ impl Sequence {
         progress
     }
 
-    /// Its last reply, once it has one. A stop token wins over the length, and so does a complete grammar.
+    /// Its last reply, once it has one. A stop token wins over the length.
     pub(crate) fn ending(&self) -> Option<Progress> {
         let Generate { tokens, prompt_len, params, .. } = &self.request;
         let output = &tokens[*prompt_len..];

@@ -216,6 +216,17 @@ fn the_younger_sequence_is_preempted_and_both_finish() {
 }
 
 #[test]
+fn a_draining_worker_hands_back_nothing_that_it_has_started() {
+    let mut world = World::new(7, 4);
+    (0..2).for_each(|token| world.submit(request(vec![token; 10], 400)));
+    world.step();
+    world.decode.handle(Event::Drain);
+    world.settle();
+    assert_eq!(world.replies(&Progress::Refused(Refusal::Preempted)), []);
+    (0..2).for_each(|job| assert_eq!(world.requests[job].tokens, reference(vec![job as Token; 10], 400)));
+}
+
+#[test]
 fn a_full_queue_refuses() {
     let mut world = World::new(4, 1);
     (0..3).for_each(|_| world.submit(request(vec![7], 5)));

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use anyhow::{Context, Result, ensure};
 use baton_mesh::{Request, Role, Status};
-use baton_router::MeshStatus;
+use baton_router::{MeshStatus, WorkerState};
 use clap::Args;
 
 use super::{ClientFlags, SecretFlags};
@@ -39,7 +39,7 @@ pub(crate) async fn drain(DrainFlags { worker, client, secret }: DrainFlags) -> 
         left => format!("{worker} ran out of time and is exiting. Others will recompute its last {left} requests."),
     };
     let undone = if status.supervisor.is_some() {
-        ""
+        " `baton up` replaces it only if it was the last decode worker."
     } else {
         " Kubernetes or systemd, if it runs under one, will start it again."
     };
@@ -55,7 +55,8 @@ pub(crate) async fn role(RoleFlags { drain: DrainFlags { worker, client, secret 
     if workers.iter().any(|other| other.boot == peer.boot && other.role == role) {
         return Ok(writeln!(io::stdout(), "{worker} is a {role} worker already.")?);
     }
-    let decoders_left = workers.iter().filter(|other| other.boot != peer.boot && other.role == Role::Decode).count();
+    let others = workers.iter().filter(|other| other.boot != peer.boot && other.state == WorkerState::Ready);
+    let decoders_left = others.filter(|other| other.role == Role::Decode).count();
     ensure!(role == Role::Decode || decoders_left > 0, "{worker} is the only decode worker, and a mesh needs one");
 
     let status: Status =

@@ -106,11 +106,11 @@ impl Child {
         Some(line)
     }
 
-    /// Asks it to finish its work, and waits until it has. Its own `--drain-timeout` bounds that.
-    pub(super) async fn drain(&mut self) {
+    /// Asks it to finish its work, and waits until it has. One that overruns its own `drain_timeout` is frozen.
+    pub(super) async fn drain(&mut self, drain_timeout: Duration) {
         let pid = self.process.id().and_then(|id| Pid::from_raw(id.try_into().ok()?));
         if pid.is_some_and(|pid| kill_process(pid, Signal::TERM).is_ok()) {
-            self.died().await;
+            drop(timeout(drain_timeout + STOP_PATIENCE, self.died()).await);
         }
     }
 

@@ -35,11 +35,11 @@ enum Order {
     Stop,
 }
 
-#[derive(Default)]
 pub(super) struct Fleet {
     roster: Roster,
     keepers: JoinSet<()>,
     started: usize,
+    drain_timeout: Duration,
 }
 
 /// What it takes to start more workers.
@@ -50,6 +50,10 @@ pub(super) struct Recipe {
 }
 
 impl Fleet {
+    pub(super) fn new(drain_timeout: Duration) -> Self {
+        Self { roster: Roster::default(), keepers: JoinSet::new(), started: 0, drain_timeout }
+    }
+
     /// Returns when all have joined, or when one has died before it could.
     pub(super) async fn start(
         &mut self,
@@ -67,7 +71,7 @@ impl Fleet {
             self.started += 1;
             self.roster.send_modify(|roster| _ = roster.insert(self.started, Entry { role, order: Order::Serve }));
             let keeper = Keeper { id: self.started, roster: self.roster.clone(), launch, first_join: Some(joined) };
-            self.keepers.spawn(keeper.run(child));
+            self.keepers.spawn(keeper.run(child, self.drain_timeout));
             joins.push(async { join.await? });
         }
         while self.keepers.try_join_next().is_some() {}
@@ -129,13 +133,13 @@ struct Keeper {
 }
 
 impl Keeper {
-    async fn run(mut self, mut child: Child) {
+    async fn run(mut self, mut child: Child, drain_timeout: Duration) {
         let (roster, id) = (self.roster.clone(), self.id);
         let ordered = async |order| drop(roster.subscribe().wait_for(|roster| roster[&id].order == order).await);
         let mut retire = async |child: &mut Child| {
             tokio::select! {
                 () = self.keep(child) => {}
-                () = ordered(Order::Drain) => child.drain().await,
+                () = ordered(Order::Drain) => child.drain(drain_timeout).await,
             }
         };
         tokio::select! {
@@ -162,7 +166,7 @@ impl Keeper {
             if let Some(report) = self.first_join.take() {
                 return drop(report.send(Err(death)));
             }
-            if child.exited_cleanly() {
+            if child.exited_cleanly() && !self.is_last_decoder() {
                 return;
             }
             if started.elapsed() > RESTART_DELAY_MAX {
@@ -177,6 +181,13 @@ impl Keeper {
                 Err(error) => tracing::warn!("{error:#}"),
             }
         }
+    }
+
+    /// A mesh needs one, so that one is started again even after a drain.
+    fn is_last_decoder(&self) -> bool {
+        let roster = self.roster.borrow();
+        let decoders = roster.iter().filter(|(_, entry)| (entry.role, entry.order) == (Role::Decode, Order::Serve));
+        decoders.map(|(&id, _)| id).eq([self.id])
     }
 
     fn joined(&mut self, role: Role) {

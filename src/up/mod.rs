@@ -37,7 +37,8 @@ const READY_POLL: Duration = Duration::from_millis(25);
 
 pub(crate) async fn run(flags: flags::Up, matches: &ArgMatches) -> Result<()> {
     let signals = Signals::listen(false)?;
-    let (mut router, mut fleet) = (None, Fleet::default());
+    let drain_timeout = flags.mesh.drain_timeout;
+    let (mut router, mut fleet) = (None, Fleet::new(drain_timeout));
     let result = tokio::select! {
         biased;
         () = signals.leave() => Ok(()),
@@ -48,7 +49,7 @@ pub(crate) async fn run(flags: flags::Up, matches: &ArgMatches) -> Result<()> {
         tokio::select! {
             biased;
             () = signals.stop() => {}
-            () = router.drain() => {}
+            () = router.drain(drain_timeout) => {}
         }
     }
     tokio::join!(fleet.stop(), join_all(router.map(Child::stop)));

@@ -6,7 +6,7 @@ use std::thread;
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::harness::{Client, Mesh, Model, merged, signal, wait_until};
+use crate::harness::{Client, Mesh, Model, is_alive, merged, signal, wait_until};
 
 /// Makes `changes` while `clients` keep asking. `served` waits until each of them could have had another answer.
 fn under_load(clients: usize, ask: impl Fn(usize) + Sync, changes: impl FnOnce(&dyn Fn())) {
@@ -61,6 +61,20 @@ fn each_role_scales_from_one_to_three_and_back() {
     );
     assert!(mesh.run("scale decode 0").only_error().contains("at least one decode worker"));
     mesh.wait_until_clean();
+}
+
+#[test]
+fn neither_a_frozen_worker_nor_a_drained_last_one_stops_scaling() {
+    let model = Model::small("llama");
+    let mesh = Mesh::up(&model, "--drain-timeout 1");
+    let (prefill, decode) = (mesh.the("prefill"), mesh.the("decode"));
+    signal(prefill.pid, Signal::STOP);
+    mesh.run("scale prefill 0").success();
+    assert!(!is_alive(prefill.pid));
+
+    mesh.run(&format!("drain {}", decode.id)).success();
+    wait_until("it is replaced", || mesh.status().iter().any(|w| w.state == "ready" && w.pid != decode.pid));
+    mesh.run("scale decode 2").success();
 }
 
 #[test]

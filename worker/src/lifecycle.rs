@@ -23,6 +23,7 @@ use crate::{Context, Event, Policy, jobs, probes};
 
 /// Messages that may wait for the step loop. Beyond this, the streams' tasks wait instead.
 const INBOX_LEN: usize = 1024;
+const REJOIN_PAUSE: Duration = Duration::from_secs(1);
 
 pub struct Config {
     pub role: Role,
@@ -92,7 +93,16 @@ pub async fn run(
     loop {
         let member = member(role, endpoint.peer(), &context);
         let id = member.id.clone();
-        let registration = directory::register(&directory, &endpoint, member).await.map_err(Error::Directory)?;
+        let registration = loop {
+            let registering = directory::register(&directory, &endpoint, member.clone());
+            match tokio::select! { result = registering => result, () = &mut leave => return Ok(()) } {
+                Ok(registration) => break registration,
+                // A directory that has answered before is only away, and a worker that changes role outlasts that.
+                Err(error) if probed.get().is_some() => tracing::warn!("{error}; still trying"),
+                Err(error) => return Err(Error::Directory(error)),
+            }
+            sleep(REJOIN_PAUSE).await;
+        };
         probed.get_or_init(|| Arc::clone(&state));
         tracing::info!("{id} is ready at {}", endpoint.peer().address);
         joined(role);
@@ -114,6 +124,8 @@ pub async fn run(
             stepped = &mut stepping => from_engine_thread(stepped).map(|()| None),
             () = until_hung(&state) => Err(Error::Hung),
         };
+        // If the device has failed, routers must stop sending work now: leaving the directory can take a while.
+        state.load.send_modify(|load| load.draining = true);
         registration.leave().await;
         let Some(next) = next? else { break };
         role = next;

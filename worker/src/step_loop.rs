@@ -43,6 +43,8 @@ pub(crate) struct StepLoop {
     state: Arc<State>,
     sequences: HashMap<JobId, mpsc::Sender<Order>>,
     fills: HashMap<JobId, Supplies>,
+    /// Sequences that nobody reads. The policy hears of them only between steps, when no sample can go astray.
+    abandoned: Vec<JobId>,
     /// How many layers of the planned step have their rows in the pool.
     layers_done: watch::Sender<usize>,
 }
@@ -55,6 +57,7 @@ impl StepLoop {
             state,
             sequences: HashMap::new(),
             fills: HashMap::new(),
+            abandoned: Vec::new(),
             layers_done: watch::Sender::new(0),
         }
     }
@@ -83,11 +86,12 @@ impl StepLoop {
                     Some(Message::Stop) | None => return Ok(()),
                 }
             }
+            std::mem::take(&mut self.abandoned).into_iter().for_each(|job| self.handle(Event::Closed(job)));
             // An action for a job that has closed holds its pages until here, and no event would say that they are free.
             self.dispatch();
             let step = self.policy.plan();
             self.dispatch();
-            idle = step.is_none();
+            idle = step.is_none() && self.abandoned.is_empty();
             if let Some(step) = step {
                 let samples = self.step(&step)?;
                 self.policy.complete(samples);
@@ -148,7 +152,8 @@ impl StepLoop {
         } else {
             // The last slot is kept for this. The router can start the sequence again once its client has caught up.
             drop(task.try_send(Order::Reply(Progress::Refused(Refusal::Unread))));
-            self.handle(Event::Closed(job));
+            self.sequences.remove(&job);
+            self.abandoned.push(job);
         }
     }
 }
