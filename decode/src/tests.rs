@@ -222,7 +222,7 @@ fn a_draining_worker_hands_back_nothing_that_it_has_started() {
     world.step();
     world.decode.handle(Event::Drain);
     world.settle();
-    assert_eq!(world.replies(&Progress::Refused(Refusal::Preempted)), []);
+    assert!(world.replies(&Progress::Refused(Refusal::Preempted)).is_empty());
     (0..2).for_each(|job| assert_eq!(world.requests[job].tokens, reference(vec![job as Token; 10], 400)));
 }
 
