@@ -91,8 +91,9 @@ async fn with_endpoint(
 ) -> Result<()> {
     let (signals, endpoint) = (Signals::listen(supervised)?, mesh.bind()?);
     let result = tokio::select! {
-        result = role(&endpoint, &signals) => result,
+        biased;
         () = signals.stop() => Ok(()),
+        result = role(&endpoint, &signals) => result,
     };
     endpoint.close().await;
     result
