@@ -157,3 +157,82 @@ impl StepLoop {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use baton_cache::PagePool;
+    use baton_checkpoint::{Checkpoint, Spec};
+    use baton_engine::{DeviceChoice, Settings};
+    use baton_grammar::Grammars;
+    use baton_kernels::Chunk;
+    use baton_mesh::{Endpoint, EndpointConfig, Load, Role, Secret};
+    use baton_transfer::Transfer;
+
+    use super::*;
+    use crate::Context;
+
+    /// Plans one step, with a reply to job 0 beside it, and reports what it is told.
+    struct Script {
+        step: Option<Step>,
+        reply: Option<Action>,
+        told: mpsc::Sender<String>,
+    }
+
+    impl Policy for Script {
+        fn handle(&mut self, event: Event) {
+            self.told.try_send(format!("{event:?}")).unwrap();
+        }
+
+        fn plan(&mut self) -> Option<Step> {
+            self.step.take().inspect(|_| self.reply = Some(Action::Reply(0, Progress::Leaving)))
+        }
+
+        fn complete(&mut self, _: Vec<Sample>) {
+            self.told.try_send("complete".into()).unwrap();
+        }
+
+        fn poll_action(&mut self) -> Option<Action> {
+            self.reply.take()
+        }
+
+        fn load(&self) -> Load {
+            Load::default()
+        }
+    }
+
+    fn step_loop(policy: Script) -> StepLoop {
+        let model = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/reference/models/llama").into();
+        let checkpoint = Checkpoint::open(&Spec { model, revision: None, max_model_len: None }).unwrap();
+        let settings = Settings { device: DeviceChoice::Cpu, kv_cache_tokens: Some(64), ..Settings::default() };
+        let engine = Engine::load(&checkpoint, &settings).unwrap();
+        let context =
+            Context { pages: PagePool::new(1, false), capacity: engine.capacity(), fingerprint: engine.fingerprint() };
+        let secret = Secret::from_bytes(b"a secret for the step loop").unwrap();
+        let (bind, peer_timeout) = (([127, 0, 0, 1], 0).into(), Duration::from_secs(30));
+        let endpoint = Endpoint::bind(EndpointConfig { bind, advertise: None, secret, peer_timeout }).unwrap();
+        let transfer = Transfer::new(baton_transfer::Config::default(), endpoint, engine.pool()).unwrap();
+        let (grammars, changes) = (Grammars::new(&checkpoint), mpsc::channel(1).0);
+        let state = State::new(Role::Decode, context, transfer, grammars, changes, None, &engine);
+        StepLoop::new(engine, Box::new(policy), Arc::new(state))
+    }
+
+    /// Samples are dealt out by order, so a sequence that left in between would hand its token to the next.
+    #[tokio::test(flavor = "multi_thread")]
+    async fn an_unread_sequence_is_closed_only_after_the_step_that_it_was_planned_in() {
+        let step = Step { decodes: Vec::new(), chunks: vec![Chunk { tokens: vec![7], start: 0, pages: vec![0] }] };
+        let ((told, mut heard), (inbox, messages)) = (mpsc::channel(3), mpsc::channel(1));
+        let (one_slot_left, mut orders) = mpsc::channel(1);
+        let step_loop = step_loop(Script { step: Some(step), reply: None, told });
+        assert!(inbox.try_send(Message::Sequence(0, Event::Drain, one_slot_left)).is_ok());
+        let running = tokio::task::spawn_blocking(move || step_loop.run(messages));
+
+        for expected in ["Drain", "complete", "Closed(0)"] {
+            assert_eq!(heard.recv().await.unwrap(), expected);
+        }
+        assert!(matches!(orders.recv().await, Some(Order::Reply(Progress::Refused(Refusal::Unread)))));
+        drop(inbox);
+        running.await.unwrap().unwrap();
+    }
+}
