@@ -8,7 +8,7 @@ use super::*;
 fn root() -> PageKey {
     let any = Digest::of(["any"]);
     let model = ModelId { weights: any, tokenizer: any, config: any };
-    PageKey::root(&Fingerprint { model, kv_cache_dtype: CacheDtype::Bf16, layout: any }, "")
+    PageKey::root(&Fingerprint { model, kv_cache_dtype: CacheDtype::Bf16, layout: any, draft_layer: false }, "")
 }
 
 /// Tokens for pages that are each one repeated value.

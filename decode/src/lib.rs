@@ -205,6 +205,7 @@ impl Policy for Decode {
             pages_in_use: self.context.pages.usage().in_use,
             backlog_tokens: self.running.values().filter(|s| !s.is_pulling()).map(Sequence::unfilled).sum(),
             draining: self.draining,
+            ..Load::default()
         }
     }
 }

@@ -76,8 +76,7 @@ impl Decode {
                 tokens: tokens.clone(),
                 skip_pages,
                 salt: salt.clone(),
-                arrival_us: 0,
-                origin: None,
+                ..Fill::new(fingerprint, Vec::new())
             };
             self.actions.push_back(Action::Pull(job, Pull { source, fill, pages }.into()));
         }

@@ -118,7 +118,7 @@ impl Sequence {
         Pull {
             source,
             pages,
-            fill: Fill { fingerprint, tokens, skip_pages, salt: salt.clone(), arrival_us: *arrival_us, origin: None },
+            fill: Fill { skip_pages, salt: salt.clone(), arrival_us: *arrival_us, ..Fill::new(fingerprint, tokens) },
         }
     }
 

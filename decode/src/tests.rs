@@ -38,7 +38,7 @@ fn reference(mut tokens: Vec<Token>, more: usize) -> Vec<Token> {
 fn fingerprint() -> Fingerprint {
     let any = Digest::of(["any"]);
     let model = ModelId { weights: any, tokenizer: any, config: any };
-    Fingerprint { model, kv_cache_dtype: CacheDtype::Bf16, layout: any }
+    Fingerprint { model, kv_cache_dtype: CacheDtype::Bf16, layout: any, draft_layer: false }
 }
 
 fn request(tokens: Vec<Token>, max_tokens: usize) -> Generate {
@@ -55,6 +55,7 @@ fn request(tokens: Vec<Token>, max_tokens: usize) -> Generate {
         source,
         source_required: false,
         moved: false,
+        holder: None,
         origin: None,
     }
 }
@@ -284,7 +285,7 @@ fn a_leaving_worker_offers_pauses_and_supplies_only_its_own_tenants_pages() {
 
     for (len, salt) in [(102, ""), (103, ""), (102, "other")] {
         let (tokens, salt) = (world.requests[0].tokens[..len].to_vec(), salt.into());
-        let fill = Fill { fingerprint: fingerprint(), tokens, skip_pages: 1, salt, arrival_us: 0, origin: None };
+        let fill = Fill { skip_pages: 1, salt, ..Fill::new(fingerprint(), tokens) };
         world.decode.handle(Event::Fill(9, fill.into()));
     }
     world.decode.handle(Event::Command(0, Command::Resume));

@@ -64,6 +64,7 @@ impl Engine {
                 model: ModelId { weights: weights.digest(), tokenizer, config },
                 kv_cache_dtype: settings.kv_cache_dtype,
                 layout: layout.digest(),
+                draft_layer: false,
             },
             device: choice,
         })

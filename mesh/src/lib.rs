@@ -6,6 +6,7 @@
 pub mod directory;
 pub mod http;
 
+mod cache;
 mod endpoint;
 mod error;
 mod inbound;
@@ -19,6 +20,7 @@ mod system;
 mod tls;
 mod unbatched;
 
+pub use cache::{CacheEvents, Holder, Tier, TierStatus};
 pub use directory::Members;
 pub use endpoint::{Endpoint, EndpointConfig, Path};
 pub use error::{BindError, LinkError};

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use baton_pages::{Fingerprint, ModelId, Token};
 use serde::{Deserialize, Serialize};
 
-use crate::{Member, Peer, Role};
+use crate::{Holder, Member, Peer, Role, TierStatus};
 
 /// The first message on a stream.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -29,6 +29,10 @@ pub enum Request {
     Scale { role: Role, count: usize },
     /// Router to worker. Answered with a [`Load`] at once, and with another soon after each change.
     WatchLoad,
+    /// Router to worker. Answered with [`CacheEvents`](crate::CacheEvents): a snapshot, and then each change.
+    WatchCache,
+    /// Operator to worker: forget every cached page, in every tier. Answered with a `Result<(), String>`.
+    ClearCache,
     /// Router to worker. Answered with one [`Status`].
     Status,
     /// Worker to a router that holds the directory. The worker is a member while the stream is open.
@@ -55,6 +59,9 @@ pub struct Generate {
     /// is admitted at once or refused as [`Refusal::Busy`].
     #[serde(default)]
     pub moved: bool,
+    /// The worker that has the longest prefix of `tokens`, if the decode worker and `source` both have less.
+    #[serde(default)]
+    pub holder: Option<Holder>,
     #[serde(default)]
     pub origin: Option<Arc<Origin>>,
 }
@@ -171,8 +178,25 @@ pub struct Fill {
     pub skip_pages: usize,
     pub salt: String,
     pub arrival_us: u64,
+    /// The token after `tokens`, which a draft layer's last row depends on.
+    #[serde(default)]
+    pub next: Token,
+    /// Refuse rather than compute. `tokens` then fill whole pages.
+    #[serde(default)]
+    pub cached_only: bool,
+    /// Where the source can fetch a prefix that it lacks.
+    #[serde(default)]
+    pub holder: Option<Holder>,
     #[serde(default)]
     pub origin: Option<Arc<Origin>>,
+}
+
+impl Fill {
+    /// All of `tokens`, with no salt.
+    pub fn new(fingerprint: Fingerprint, tokens: Vec<Token>) -> Self {
+        let (skip_pages, salt, arrival_us, next, cached_only, holder, origin) = Default::default();
+        Self { fingerprint, tokens, skip_pages, salt, arrival_us, next, cached_only, holder, origin }
+    }
 }
 
 /// A decode worker's replies to [`Generate`]. A stream that ends without `Finished` or `Refused` has failed.
@@ -249,6 +273,9 @@ pub struct Load {
     /// It takes no new work, and exits once it has none.
     #[serde(default)]
     pub draining: bool,
+    /// How fast it has lately computed prompts, or 0 if it has not yet.
+    #[serde(default)]
+    pub prefill_tokens_per_s: u32,
 }
 
 /// A worker's live state. Counters run from its start.
@@ -275,6 +302,8 @@ pub struct Status {
     pub bytes_received: BytesReceived,
     #[serde(default)]
     pub links: Vec<LinkStatus>,
+    #[serde(default)]
+    pub tiers: Vec<TierStatus>,
 }
 
 /// How this worker gets pages from one source.

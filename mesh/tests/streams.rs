@@ -105,7 +105,7 @@ async fn unknown_fields_are_skipped() {
     far.sender.send(&newer).await.unwrap();
     assert_eq!(
         near.receiver.recv().await,
-        Ok(Load { running: 1, waiting: 2, pages_in_use: 3, backlog_tokens: 4, draining: false })
+        Ok(Load { running: 1, waiting: 2, pages_in_use: 3, backlog_tokens: 4, ..Load::default() })
     );
 }
 
@@ -113,14 +113,7 @@ async fn unknown_fields_are_skipped() {
 async fn a_request_of_a_million_tokens_fits() {
     let pair = Pair::new();
     let tokens = vec![u32::MAX; 1 << 20];
-    let fill = Request::Fill(Fill {
-        fingerprint: fingerprint(),
-        tokens,
-        skip_pages: 0,
-        salt: "".into(),
-        arrival_us: 0,
-        origin: None,
-    });
+    let fill = Request::Fill(Fill::new(fingerprint(), tokens));
     let _near = pair.client.open(pair.server.peer(), &fill).await.unwrap();
     assert!(soon(pair.server.accept()).await.unwrap().0 == fill);
 }

@@ -40,6 +40,9 @@ pub struct Fingerprint {
     pub model: ModelId,
     pub kv_cache_dtype: CacheDtype,
     pub layout: Digest,
+    /// Whether pages hold a draft layer, whose row for one token depends on the next.
+    #[serde(default)]
+    pub draft_layer: bool,
 }
 
 impl Fingerprint {
@@ -51,13 +54,14 @@ impl Fingerprint {
             ("config", self.model.config != other.model.config),
             ("kv_cache_dtype", self.kv_cache_dtype != other.kv_cache_dtype),
             ("layout", self.layout != other.layout),
+            ("draft_layer", self.draft_layer != other.draft_layer),
         ];
         fields.into_iter().filter_map(|(name, differs)| differs.then_some(name)).collect()
     }
 
     pub fn digest(&self) -> Digest {
-        let Self { model: ModelId { weights, tokenizer, config }, kv_cache_dtype, layout } = self;
-        let dtype = Digest::of([kv_cache_dtype.to_string()]);
+        let Self { model: ModelId { weights, tokenizer, config }, kv_cache_dtype, layout, draft_layer } = self;
+        let dtype = Digest::of([kv_cache_dtype.to_string(), draft_layer.to_string()]);
         Digest::of([weights, tokenizer, config, &dtype, layout].map(Digest::as_bytes))
     }
 }
@@ -70,13 +74,14 @@ mod tests {
     fn every_field_is_named_and_changes_the_digest() {
         let (same, other) = (Digest::of(["same"]), Digest::of(["other"]));
         let model = ModelId { weights: same, tokenizer: same, config: same };
-        let base = Fingerprint { model, kv_cache_dtype: CacheDtype::Bf16, layout: same };
+        let base = Fingerprint { model, kv_cache_dtype: CacheDtype::Bf16, layout: same, draft_layer: false };
         let changed = [
             ("weights", Fingerprint { model: ModelId { weights: other, ..model }, ..base }),
             ("tokenizer", Fingerprint { model: ModelId { tokenizer: other, ..model }, ..base }),
             ("config", Fingerprint { model: ModelId { config: other, ..model }, ..base }),
             ("kv_cache_dtype", Fingerprint { kv_cache_dtype: CacheDtype::Float32, ..base }),
             ("layout", Fingerprint { layout: other, ..base }),
+            ("draft_layer", Fingerprint { draft_layer: true, ..base }),
         ];
         assert!(base.differences(&base).is_empty());
         for (field, fingerprint) in changed {

@@ -1,7 +1,9 @@
+use std::fmt;
+
 use crate::{Digest, Fingerprint, PAGE_TOKENS, Token};
 
 /// Names a page by all that decides its content: the fingerprint, the tenant's salt and every token up to its end.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PageKey(Digest);
 
 impl PageKey {
@@ -28,6 +30,48 @@ impl PageKey {
     pub fn as_bytes(&self) -> &[u8; 32] {
         self.0.as_bytes()
     }
+
+    /// Enough of the key to place requests by. Nothing is ever served on the strength of it.
+    pub fn short(&self) -> u64 {
+        u64::from_le_bytes(std::array::from_fn(|index| self.as_bytes()[index]))
+    }
+}
+
+impl fmt::Display for PageKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.as_bytes().iter().try_for_each(|byte| write!(f, "{byte:02x}"))
+    }
+}
+
+/// The keys of a sequence's full pages, worked out as its tokens become known.
+#[derive(Clone, Debug)]
+pub struct Chain {
+    root: PageKey,
+    /// Tokens beyond a page's own that decide its content.
+    lookahead: usize,
+    keys: Vec<PageKey>,
+}
+
+impl Chain {
+    /// The keys of the pages that a request for `tokens` can share: the full ones before its last token.
+    pub fn new(fingerprint: &Fingerprint, salt: &str, tokens: &[Token]) -> Self {
+        let root = PageKey::root(fingerprint, salt);
+        let mut chain = Self { root, lookahead: fingerprint.draft_layer.into(), keys: Vec::new() };
+        chain.extend(tokens);
+        chain
+    }
+
+    /// Takes the same tokens as before, and more.
+    pub fn extend(&mut self, tokens: &[Token]) {
+        for page in self.keys.len()..tokens.len().saturating_sub(1) / PAGE_TOKENS {
+            let parent = self.keys.last().unwrap_or(&self.root);
+            self.keys.push(parent.next(&tokens[page * PAGE_TOKENS..][..PAGE_TOKENS + self.lookahead]));
+        }
+    }
+
+    pub fn keys(&self) -> &[PageKey] {
+        &self.keys
+    }
 }
 
 #[cfg(test)]
@@ -35,10 +79,24 @@ mod tests {
     use super::*;
     use crate::{CacheDtype, ModelId};
 
-    fn root(salt: &str) -> PageKey {
+    fn fingerprint(draft_layer: bool) -> Fingerprint {
         let any = Digest::of(["any"]);
         let model = ModelId { weights: any, tokenizer: any, config: any };
-        PageKey::root(&Fingerprint { model, kv_cache_dtype: CacheDtype::Bf16, layout: any }, salt)
+        Fingerprint { model, kv_cache_dtype: CacheDtype::Bf16, layout: any, draft_layer }
+    }
+
+    fn root(salt: &str) -> PageKey {
+        PageKey::root(&fingerprint(false), salt)
+    }
+
+    #[test]
+    fn the_token_after_a_page_is_in_its_key_only_with_a_draft_layer() {
+        for draft_layer in [false, true] {
+            let keys = |tokens: &[Token]| Chain::new(&fingerprint(draft_layer), "", tokens).keys;
+            let (one, other) = ([&[7; 64][..], &[1]].concat(), [&[7; 64][..], &[2]].concat());
+            assert_eq!((keys(&one[..64]).len(), keys(&one).len()), (0, 1));
+            assert_eq!(keys(&one) != keys(&other), draft_layer);
+        }
     }
 
     #[test]

@@ -11,7 +11,7 @@ mod layout;
 pub use digest::Digest;
 pub use handle::{Filled, PageId, PageOwner, Reserved};
 pub use identity::{CacheDtype, Fingerprint, ModelId};
-pub use key::PageKey;
+pub use key::{Chain, PageKey};
 pub use layout::{BufferDescriptor, Layout, Memory, Region, Span};
 
 /// Tokens in a page.

@@ -133,6 +133,7 @@ impl Policy for Prefill {
             pages_in_use: self.context.pages.usage().in_use,
             backlog_tokens: self.backlog() + self.waiting.values().map(|fill| fill.tokens.len()).sum::<usize>(),
             draining: self.draining,
+            ..Load::default()
         }
     }
 }

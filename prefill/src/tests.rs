@@ -12,14 +12,14 @@ fn prefill(pages: usize, max_num_batched_tokens: usize) -> Prefill {
     Prefill::new(Context {
         pages: PagePool::new(pages, true),
         capacity: Capacity { pages, vocab: 1000, max_model_len: pages * 64, max_num_seqs: 2, max_num_batched_tokens },
-        fingerprint: Fingerprint { model, kv_cache_dtype: CacheDtype::Bf16, layout: any },
+        fingerprint: Fingerprint { model, kv_cache_dtype: CacheDtype::Bf16, layout: any, draft_layer: false },
     })
 }
 
 /// Asks for `len` copies of `token`. The job's id is also its time of arrival.
 fn ask(prefill: &mut Prefill, job: JobId, token: Token, len: usize, skip_pages: usize) {
     let (fingerprint, tokens) = (prefill.context.fingerprint, vec![token; len]);
-    let fill = Fill { fingerprint, tokens, skip_pages, salt: String::new(), arrival_us: job, origin: None };
+    let fill = Fill { skip_pages, arrival_us: job, ..Fill::new(fingerprint, tokens) };
     prefill.handle(Event::Fill(job, fill.into()));
 }
 
@@ -84,7 +84,10 @@ fn a_fill_waits_whole_until_a_transfer_lets_go_of_its_pages() {
     ask(&mut prefill, 2, 8, 100, 0);
     let (log, in_transfer) = run(&mut prefill);
     assert_eq!(log, ["0..150", "1: 3 pages", "1: Done { cached_tokens: 0 }"]);
-    assert_eq!(prefill.load(), Load { running: 0, waiting: 1, pages_in_use: 3, backlog_tokens: 100, draining: false });
+    assert_eq!(
+        prefill.load(),
+        Load { running: 0, waiting: 1, pages_in_use: 3, backlog_tokens: 100, ..Load::default() }
+    );
     drop(in_transfer);
     assert_eq!(run(&mut prefill).0[0], "0..100");
 }

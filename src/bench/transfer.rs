@@ -226,9 +226,9 @@ impl End {
     fn fill(&self) -> Fill {
         let name = Digest::of(["bench"]);
         let model = ModelId { weights: name, tokenizer: name, config: name };
-        let fingerprint = Fingerprint { model, kv_cache_dtype: CacheDtype::Bf16, layout: name };
+        let fingerprint = Fingerprint { model, kv_cache_dtype: CacheDtype::Bf16, layout: name, draft_layer: false };
         let tokens = (0..).take(self.claims.usage().total * PAGE_TOKENS).collect();
-        Fill { fingerprint, tokens, skip_pages: 0, salt: String::new(), arrival_us: 0, origin: None }
+        Fill::new(fingerprint, tokens)
     }
 }
 

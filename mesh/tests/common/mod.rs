@@ -33,7 +33,7 @@ pub(crate) fn stranger() -> Endpoint {
 pub(crate) fn fingerprint() -> Fingerprint {
     let digest = Digest::of(["test"]);
     let model = ModelId { weights: digest, tokenizer: digest, config: digest };
-    Fingerprint { model, kv_cache_dtype: CacheDtype::Bf16, layout: digest }
+    Fingerprint { model, kv_cache_dtype: CacheDtype::Bf16, layout: digest, draft_layer: false }
 }
 
 pub(crate) fn member(id: &str, endpoint: &Endpoint) -> Member {

@@ -12,7 +12,7 @@ fn member(role: Role, boot: u64) -> Member {
         id: format!("{role}-{boot}"),
         role,
         peer: Peer { boot: BootId(boot), address: ([127, 0, 0, 1], 1).into() },
-        fingerprint: Fingerprint { model, kv_cache_dtype: CacheDtype::Bf16, layout: same },
+        fingerprint: Fingerprint { model, kv_cache_dtype: CacheDtype::Bf16, layout: same, draft_layer: false },
         limits: Limits { max_model_len: 640, max_num_seqs: 4, pages: 10 },
     }
 }

@@ -55,6 +55,7 @@ impl Transcript {
             source: *source,
             source_required: *source_required,
             moved: false,
+            holder: None,
             origin: None,
         }
     }

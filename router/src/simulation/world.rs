@@ -196,7 +196,12 @@ impl World {
 
 /// The first decode worker can serve any request. The others may be too small, or have other pages or other weights.
 fn draw_workers(dice: &mut Dice, models: &[ModelId; 2], without_prefill: WithoutPrefill) -> Vec<Settings> {
-    let usual = Fingerprint { model: models[0], kv_cache_dtype: CacheDtype::Bf16, layout: Digest::of(["any"]) };
+    let usual = Fingerprint {
+        model: models[0],
+        kv_cache_dtype: CacheDtype::Bf16,
+        layout: Digest::of(["any"]),
+        draft_layer: false,
+    };
     let (fp8, new) =
         (Fingerprint { kv_cache_dtype: CacheDtype::Fp8, ..usual }, Fingerprint { model: models[1], ..usual });
     let needs_prefill = without_prefill == WithoutPrefill::Wait;

@@ -172,7 +172,7 @@ impl Mesh {
             ModelId { weights: any, tokenizer: checkpoint.tokenizer_digest(), config: checkpoint.config_digest() };
         let agent = ureq::config::Config::builder().proxy(None).http_status_as_error(false);
         let agent = agent.timeout_global(Some(PATIENCE)).build().into();
-        let fingerprint = Fingerprint { model, kv_cache_dtype: CacheDtype::Bf16, layout: any };
+        let fingerprint = Fingerprint { model, kv_cache_dtype: CacheDtype::Bf16, layout: any, draft_layer: false };
         Self { url, agent, fingerprint, members, runtime }
     }
 

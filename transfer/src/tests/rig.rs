@@ -66,8 +66,8 @@ pub(super) fn nsa_fill() -> Case {
 pub(super) fn fill(tokens: usize, skip_pages: usize) -> Fill {
     let any = Digest::of(["any"]);
     let model = ModelId { weights: any, tokenizer: any, config: any };
-    let fingerprint = Fingerprint { model, kv_cache_dtype: CacheDtype::Fp8, layout: any };
-    Fill { fingerprint, tokens: vec![7; tokens], skip_pages, salt: String::new(), arrival_us: 0, origin: None }
+    let fingerprint = Fingerprint { model, kv_cache_dtype: CacheDtype::Fp8, layout: any, draft_layer: false };
+    Fill { skip_pages, ..Fill::new(fingerprint, vec![7; tokens]) }
 }
 
 impl Case {

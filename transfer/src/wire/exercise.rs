@@ -79,13 +79,6 @@ fn assert_in_fill(span: &Span, pool: &[BufferDescriptor]) {
 fn fill() -> Fill {
     let any = Digest::of(["any"]);
     let model = ModelId { weights: any, tokenizer: any, config: any };
-    let fingerprint = Fingerprint { model, kv_cache_dtype: CacheDtype::Fp8, layout: any };
-    Fill {
-        fingerprint,
-        tokens: (0..2 * 64 + 5).collect(),
-        skip_pages: 0,
-        salt: String::new(),
-        arrival_us: 0,
-        origin: None,
-    }
+    let fingerprint = Fingerprint { model, kv_cache_dtype: CacheDtype::Fp8, layout: any, draft_layer: false };
+    Fill::new(fingerprint, (0..2 * 64 + 5).collect())
 }

@@ -1,0 +1,1 @@
+//! The storage tier: pages in a folder or an S3 bucket.
