@@ -16,6 +16,7 @@ use anyhow::Result;
 use baton_mesh::Role;
 use baton_telemetry::Exporter;
 use clap::{ArgMatches, FromArgMatches};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use flags::{Cli, Command};
 
@@ -39,6 +40,7 @@ fn main() -> ExitCode {
 }
 
 fn run(Cli { command, supervised, .. }: Cli, matches: &ArgMatches) -> Result<()> {
+    raise_file_limit();
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let io_threads = cores.min(WORKER_IO_THREADS);
     let is_role = matches!(command, Command::Router(_) | Command::Prefill(_) | Command::Decode(_));
@@ -61,6 +63,12 @@ fn run(Cli { command, supervised, .. }: Cli, matches: &ArgMatches) -> Result<()>
         }
         Command::Bench(bench) => bench::run(bench),
     }
+}
+
+/// Each HTTP stream is an open file, and the usual soft limit is 1,024.
+fn raise_file_limit() {
+    let limit = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).ok();
 }
 
 fn block_on(threads: usize, work: impl Future<Output = Result<()>>) -> Result<()> {

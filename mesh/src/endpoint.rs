@@ -126,6 +126,11 @@ impl Endpoint {
         self.open_on(&link, request).await
     }
 
+    /// As [`open`](Self::open), to whichever process is at `address`, on a link that lasts as long as the stream.
+    pub async fn open_at(&self, address: SocketAddr, request: &Request) -> Result<Stream, LinkError> {
+        self.open_on(&self.dial(address).await?, request).await
+    }
+
     /// What the link to `peer` has measured so far, dialling first if there is none.
     pub async fn path(&self, peer: Peer) -> Result<Path, LinkError> {
         let path = self.0.links.get(peer, &self.0.dialler).await?.stats().path;
@@ -153,7 +158,7 @@ impl Endpoint {
         self.0.dialler.dial(address).await.map(|(link, _)| link)
     }
 
-    pub(crate) async fn open_on(&self, link: &Connection, request: &Request) -> Result<Stream, LinkError> {
+    async fn open_on(&self, link: &Connection, request: &Request) -> Result<Stream, LinkError> {
         let address = link.remote_address();
         let halves = timeout(self.0.config.peer_timeout, link.open_bi())
             .await

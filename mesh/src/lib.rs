@@ -27,7 +27,7 @@ pub use error::{BindError, LinkError};
 pub use member::{BootId, Limits, Member, Peer, Role};
 pub use message::{
     BytesReceived, Command, Fill, Finish, Generate, Grammar, LinkStatus, Load, Origin, Output, Params, Prefetch,
-    Progress, Refusal, Request, Status,
+    Progress, Refusal, Request, Seat, Status,
 };
 pub use secret::{Secret, SecretError};
 pub use stream::{MESSAGE_BYTES_MAX, Receiver, Sender, Stream, decode};

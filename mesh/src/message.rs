@@ -8,7 +8,7 @@ use std::sync::Arc;
 use baton_pages::{Fingerprint, ModelId, Token};
 use serde::{Deserialize, Serialize};
 
-use crate::{Holder, Member, Peer, Role, TierStatus};
+use crate::{BootId, Holder, Member, Peer, Role, TierStatus};
 
 /// The first message on a stream.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -37,6 +37,8 @@ pub enum Request {
     Status,
     /// Worker to a router that holds the directory. The worker is a member while the stream is open.
     Join(Member),
+    /// Rank to rank, on the endpoints of their group. Goes on in the group's own messages.
+    Rank,
 }
 
 /// A sequence is its tokens and its parameters, so any decode worker of the same model can carry it on.
@@ -304,6 +306,17 @@ pub struct Status {
     pub links: Vec<LinkStatus>,
     #[serde(default)]
     pub tiers: Vec<TierStatus>,
+    #[serde(default)]
+    pub group: Option<Seat>,
+}
+
+/// A rank's place among those that share one model's experts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Seat {
+    /// Names one run of the group.
+    pub group: BootId,
+    pub rank: usize,
+    pub size: usize,
 }
 
 /// How this worker gets pages from one source.

@@ -14,8 +14,8 @@ impl PageKey {
 
     /// The key of the page that follows this one and holds `tokens`.
     pub fn next(self, tokens: &[Token]) -> Self {
-        let tokens: Vec<u8> = tokens.iter().flat_map(|token| token.to_le_bytes()).collect();
-        Self(Digest::of([self.as_bytes(), tokens.as_slice()]))
+        let tokens: Vec<[u8; 4]> = tokens.iter().map(|token| token.to_le_bytes()).collect();
+        Self(Digest::of([self.as_bytes(), tokens.as_flattened()]))
     }
 
     /// The keys of the pages that follow this one and hold `tokens`. The last may be partly filled.

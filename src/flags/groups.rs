@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use baton_checkpoint::{Checkpoint, LoadFormat, Spec};
-use baton_engine::{DeviceChoice, Settings};
+use baton_engine::{DeviceChoice, MAX_SPECULATIVE_TOKENS, Settings};
 use baton_mesh::directory::Etcd;
 use baton_mesh::{Endpoint, EndpointConfig, Secret};
 use baton_pages::CacheDtype;
@@ -72,6 +72,10 @@ pub(crate) struct EngineFlags {
     /// Launch each kernel by itself, without CUDA graphs
     #[arg(long, alias = "disable-cuda-graph")]
     enforce_eager: bool,
+    /// Tokens that the checkpoint's MTP layer drafts ahead. Both roles need it on, or both off
+    #[arg(long, alias = "speculative-num-steps", default_value_t = 0, value_name = "N")]
+    #[arg(value_parser = count(0..=MAX_SPECULATIVE_TOKENS as u64))]
+    num_speculative_tokens: usize,
 }
 
 impl EngineFlags {
@@ -87,6 +91,8 @@ impl EngineFlags {
             max_num_seqs: self.max_num_seqs,
             max_num_batched_tokens: self.max_num_batched_tokens,
             cuda_graphs: !self.enforce_eager,
+            num_speculative_tokens: self.num_speculative_tokens,
+            ..Settings::default()
         }
     }
 }

@@ -70,7 +70,7 @@ impl Job {
                 Request::Status => self.report_status(stream).await,
                 Request::Drain => self.change(None, stream).await,
                 Request::Become(role) => self.change(Some(role), stream).await,
-                Request::Scale { .. } | Request::WatchCache | Request::ClearCache => Ok(()),
+                Request::Scale { .. } | Request::Rank | Request::WatchCache | Request::ClearCache => Ok(()),
                 Request::Join(_) => {
                     tracing::warn!("a worker tried to join through this worker: --join takes a router's address");
                     Ok(())

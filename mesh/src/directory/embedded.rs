@@ -79,8 +79,7 @@ pub(super) struct Joined(Stream);
 impl Joined {
     pub(super) async fn new(router: SocketAddr, endpoint: &Endpoint, member: &Member) -> Result<Self, Failure> {
         let join = async {
-            let link = endpoint.dial(router).await?;
-            let mut stream = endpoint.open_on(&link, &Request::Join(member.clone())).await?;
+            let mut stream = endpoint.open_at(router, &Request::Join(member.clone())).await?;
             let Listed {} = stream.receiver.recv().await?;
             Ok(Self(stream))
         };

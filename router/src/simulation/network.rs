@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::rc::Rc;
 
-use baton_mesh::{BootId, Command, LinkError, Load, Peer, Progress, Refusal, Request};
+use baton_mesh::{BootId, CacheEvents, Command, LinkError, Load, Peer, Progress, Refusal, Request};
 use baton_transfer::Range;
 
 use super::env::{Env, Tick};
@@ -17,6 +17,7 @@ pub(super) enum Message {
     Command(Command),
     Progress(Progress),
     Load(Load),
+    Cache(CacheEvents),
     Range(Range, Vec<u32>),
     Seal { checksums: Vec<u64>, cached_tokens: usize },
     Refused(Refusal),

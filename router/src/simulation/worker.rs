@@ -36,6 +36,7 @@ impl Settings {
             max_model_len: pages * PAGE_TOKENS,
             max_num_seqs: dice.pick(&[1, 3, 8]),
             max_num_batched_tokens: dice.pick(&[48, 64, 256]),
+            num_speculative_tokens: 0,
         };
         Self {
             role,
