@@ -1,6 +1,7 @@
-//! The async shell around [`Placement`]: it feeds in members, loads and the time, and wakes the sequences that wait.
+//! The async shell around [`Placement`]: it feeds in members, their reports and the time, and wakes those that wait.
 
 use std::collections::{HashMap, HashSet};
+use std::convert::Infallible;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -9,13 +10,15 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{MissedTickBehavior, interval, sleep};
 
-use crate::placement::{Need, Order, Placement, QUEUE_MAX, Ticket, Verdict};
+use crate::placement::{IndexStatus, Need, Order, Placement, Prompt, QUEUE_MAX, Ticket, Verdict};
 
 /// How often placement is told the time when nothing else happens.
 const TICK: Duration = Duration::from_millis(50);
 /// The pause before a worker's link is tried again doubles between these. No listed worker is ever given up on.
 const RECONNECT_MIN: Duration = Duration::from_millis(50);
 const RECONNECT_MAX: Duration = Duration::from_secs(1);
+/// The same for its cache events, of which a worker without a cache sends none.
+const CACHE_RECONNECT_MAX: Duration = Duration::from_secs(30);
 
 #[derive(Debug, thiserror::Error)]
 #[error("the queue is full at {QUEUE_MAX} sequences; try again shortly")]
@@ -41,6 +44,14 @@ impl State {
 impl Dispatcher {
     pub(crate) fn new(placement: Placement) -> Self {
         Self(Mutex::new(State { placement, seats: HashMap::new(), serial: 0, watched: HashSet::new() }))
+    }
+
+    /// Hashes prompts on the caller's thread. Placement would otherwise do it while all others wait for the lock.
+    pub(crate) fn hash<'a>(&self, prompts: impl Iterator<Item = &'a Arc<Prompt>>) {
+        let mut fingerprints = None;
+        for prompt in prompts {
+            prompt.prepare(fingerprints.get_or_insert_with(|| self.lock().placement.fingerprints()));
+        }
     }
 
     /// Queues all of a request's sequences, or none.
@@ -78,6 +89,10 @@ impl Dispatcher {
     /// How many sequences wait for workers, and their tokens.
     pub(crate) fn queued(&self) -> (usize, usize) {
         self.lock().placement.queued()
+    }
+
+    pub(crate) fn cache_status(&self) -> (IndexStatus, u64) {
+        self.lock().placement.cache_status()
     }
 
     /// The workers that the directory lists, and those that it has dropped but whose links are up, by id.
@@ -121,15 +136,21 @@ impl Dispatcher {
         }
     }
 
-    /// Follows a worker's load until placement has forgotten the worker.
+    /// Follows a worker's load and cache until placement has forgotten the worker.
     async fn watch(self: Arc<Self>, endpoint: Endpoint, peer: Peer, id: String) {
         let mut pause = RECONNECT_MIN;
         loop {
             let mut last: Option<Load> = None;
             let reports = async {
                 let mut stream = endpoint.open(peer, &Request::WatchLoad).await?;
-                while self.report(peer, Some(*last.insert(stream.receiver.recv().await?))) {}
-                Ok::<_, LinkError>(())
+                let loads = async {
+                    while self.report(peer, Some(*last.insert(stream.receiver.recv().await?))) {}
+                    Ok::<_, LinkError>(())
+                };
+                tokio::select! {
+                    ended = loads => ended,
+                    never = self.watch_cache(&endpoint, peer) => match never {},
+                }
             };
             let Err(error) = reports.await else { return };
             if last.is_some_and(|load| !load.draining) {
@@ -144,6 +165,22 @@ impl Dispatcher {
             }
             sleep(pause).await;
             pause = RECONNECT_MAX.min(pause * 2);
+        }
+    }
+
+    /// Each stream begins with a snapshot, so a new one mends a gap. The events make no room, so nobody is woken.
+    async fn watch_cache(&self, endpoint: &Endpoint, peer: Peer) -> Infallible {
+        let mut pause = RECONNECT_MIN;
+        loop {
+            let opened = Instant::now();
+            if let Ok(mut stream) = endpoint.open(peer, &Request::WatchCache).await {
+                while let Ok(events) = stream.receiver.recv().await
+                    && self.lock().placement.set_cache(peer, Some(&events))
+                {}
+            }
+            self.lock().placement.set_cache(peer, None);
+            pause = if opened.elapsed() > RECONNECT_MAX { RECONNECT_MIN } else { CACHE_RECONNECT_MAX.min(pause * 2) };
+            sleep(pause).await;
         }
     }
 
@@ -195,6 +232,10 @@ impl Seat {
     /// Carries out all of the orders before anything is assigned.
     pub(crate) fn place(&self, orders: Vec<Order>) {
         if !orders.is_empty() {
+            self.dispatcher.hash(orders.iter().filter_map(|order| match order {
+                Order::Queue(_, need) => need.prompt.as_ref(),
+                _ => None,
+            }));
             let now = Instant::now();
             self.dispatcher.update(|state| orders.into_iter().for_each(|order| state.placement.obey(now, order)));
         }

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use baton_mesh::Role;
 use baton_telemetry::{Latency, Scrape};
 
+use crate::placement::IndexStatus;
 use crate::status::Survey;
 use crate::{Demand, WorkerState};
 
@@ -64,7 +65,7 @@ impl Outcome {
 }
 
 impl Metrics {
-    pub(crate) fn scrape(&self, survey: &Survey, queued: usize) -> Scrape {
+    pub(crate) fn scrape(&self, survey: &Survey, queued: usize, (index, predicted_hits): (IndexStatus, u64)) -> Scrape {
         let mut scrape = Scrape::new(None);
         for (name, help, latency) in [
             ("time_to_first_token_seconds", "From a request's arrival to its first token", &self.first_token),
@@ -87,6 +88,17 @@ impl Metrics {
         ] {
             scrape.counter(name, help, count.get() as f64);
         }
+        for (name, help, count) in [
+            ("prefix_cache_predicted_hits", "Prompt tokens that placement expected to be cached", predicted_hits),
+            ("cache_index_gaps", "Gaps in workers' cache events, each mended by a snapshot", index.gaps),
+            ("cache_index_dropped_pages", "Reported pages for which the index had no room", index.left_out),
+        ] {
+            scrape.counter(name, help, count as f64);
+        }
+        scrape.gauge("cache_index_workers", "Workers whose caches the index follows", index.workers as f64);
+        let pages = [("device", index.device_pages), ("host", index.host_pages), ("guessed", index.guessed_pages)];
+        let pages = pages.map(|(tier, pages)| ([("tier", tier)], pages as f64));
+        scrape.gauges("cache_index_pages", "Pages in the index, once for each worker that has them", pages);
         let finished = Outcome::ALL.map(|outcome| (outcome.name(), self.finished[outcome as usize].get()));
         scrape.counters("request_success", "Requests that have ended", "finished_reason", &finished);
         scrape.gauges("num_requests_waiting", "Sequences or fills that wait", [([("role", "router")], queued as f64)]);

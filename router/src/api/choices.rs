@@ -65,7 +65,7 @@ impl Choices {
     /// `scored` is the prompt's logprobs, if another choice has them already.
     fn start(&self, jobs: Vec<(usize, Job)>, scored: &[Output]) -> Result<Vec<Events>, ApiError> {
         let seats =
-            self.service.dispatcher.admit(self.arrival_us, jobs.iter().map(|(_, job)| job.need(0)).collect())?;
+            self.service.dispatcher.admit(self.arrival_us, jobs.iter().map(|(_, job)| job.need(&[])).collect())?;
         let start = |((index, job), seat)| {
             let choice = Choice::new(self.service.model.vocabulary.clone(), self.text.clone());
             let journey = Arc::new(Journey::new(self.visit.clone(), &job));

@@ -90,13 +90,18 @@ async fn authorize(State(service): Shared, request: Request, next: Next) -> Answ
     Ok(next.run(request).await)
 }
 
-/// Makes something of a request's fields. It may take seconds, so only [`prepare`] calls one, in a lane.
-type Reader<T> = fn(&Service, &Fields) -> Result<T, ApiError>;
+/// Makes jobs of a request's fields. It may take seconds, so only [`prepare`] calls one, in a lane.
+type Reader = fn(&Service, &Fields) -> Result<request::Generation, ApiError>;
 
-async fn generate(service: Arc<Service>, asked: Request, read: Reader<request::Generation>) -> Answer {
+async fn generate(service: Arc<Service>, asked: Request, read: Reader) -> Answer {
     let (arrival_us, visit) = (now_us(), observe::visit(&service, &asked));
     let answer = async {
-        let mut generation = prepare(&service, asked.into_body(), read).await?;
+        let read_and_hash = move |service: &Service, fields: &Fields| {
+            let generation = read(service, fields)?;
+            service.dispatcher.hash(generation.jobs.iter().flatten().map(|job| &job.prompt));
+            Ok(generation)
+        };
+        let mut generation = prepare(&service, asked.into_body(), read_and_hash).await?;
         if let Some((field, grammar)) = generation.options.grammar.take() {
             let shared = service.clone();
             let constrain = move || generation.constrained(&field, &grammar, &shared.model);
@@ -111,7 +116,11 @@ async fn generate(service: Arc<Service>, asked: Request, read: Reader<request::G
     })
 }
 
-async fn prepare<T: Send + 'static>(service: &Arc<Service>, body: Body, read: Reader<T>) -> Result<T, ApiError> {
+async fn prepare<T: Send + 'static>(
+    service: &Arc<Service>,
+    body: Body,
+    read: impl FnOnce(&Service, &Fields) -> Result<T, ApiError> + Send + 'static,
+) -> Result<T, ApiError> {
     let late = || format!("the body did not arrive within {} s", BODY_PATIENCE.as_secs());
     let body = timeout(BODY_PATIENCE, read_body(body)).await;
     let body = body.map_err(|_| ApiError::new(StatusCode::REQUEST_TIMEOUT, late()))??;
@@ -187,7 +196,7 @@ async fn mesh_status(State(service): Shared) -> Response {
 
 async fn metrics(State(service): Shared) -> impl IntoResponse {
     let (queued, _) = service.dispatcher.queued();
-    service.metrics.scrape(&service.survey.borrow(), queued)
+    service.metrics.scrape(&service.survey.borrow(), queued, service.dispatcher.cache_status())
 }
 
 fn json_response(body: &impl Serialize) -> Response {

@@ -10,6 +10,7 @@ use super::error::ApiError;
 use super::fields::{Fields, at_most, expected, token_ids};
 use super::unsupported;
 use crate::choice::TextOptions;
+use crate::placement::Prompt;
 use crate::placement::QUEUE_MAX;
 use crate::sequence::Job;
 use crate::text::Model;
@@ -147,10 +148,10 @@ impl Options {
             return Err(ApiError::field("min_tokens", problem));
         }
         let seed = self.seed.unwrap_or_else(random_u64);
+        let prompt = Prompt::new(prompt.clone(), &self.salt);
         let job = |choice| Job {
             prompt: prompt.clone(),
             params: Params { max_tokens, seed, choice, ..self.params.clone() },
-            salt: self.salt.clone(),
             open_ended: self.max_tokens.is_none(),
         };
         Ok((0..self.n as u32).map(job).collect())

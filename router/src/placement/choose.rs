@@ -2,11 +2,35 @@
 
 use std::time::Instant;
 
-use baton_mesh::{Peer, Role};
+use baton_mesh::{Holder, Peer, Role};
+use baton_pages::Fingerprint;
 
+use super::cost::Prices;
+use super::index::{Found, Matches};
+use super::prompt::Keys;
 use super::worker::Worker;
 use super::{Assignment, Need, Placement, Unplaced};
 use crate::WithoutPrefill;
+
+/// How many more pages than the chosen workers another must have, to be worth a link and a round trip.
+const HOLDER_LEAD_PAGES: usize = 2;
+
+/// An assignment, and what its workers are thought to have cached.
+pub(super) struct Plan {
+    pub(super) assignment: Assignment,
+    pub(super) keys: Keys,
+    pub(super) on_decode: Found,
+    pub(super) on_source: Found,
+    cost: f64,
+}
+
+impl Plan {
+    /// The leading pages that no worker should have to compute.
+    pub(super) fn cached_pages(&self) -> usize {
+        let chosen = self.on_decode.anywhere.max(self.on_source.anywhere);
+        self.assignment.holder.map_or(chosen, |holder| holder.pages)
+    }
+}
 
 impl Placement {
     pub(super) fn of_role(&self, role: Role) -> impl Iterator<Item = &Worker> {
@@ -37,8 +61,9 @@ impl Placement {
         if workers.is_empty() {
             return Err(Unplaced::Draining);
         }
-        let can_copy = |decode: &Worker| copy_source(decode, need).is_some();
-        let has_source = |decode: &Worker| can_copy(decode) || self.partners(decode, need).next().is_some();
+        let filled = fingerprints(self.sources_for(need));
+        let can_copy = |decode: &Worker| copy_source(&decode.member.fingerprint, need).is_some();
+        let has_source = |decode: &Worker| can_copy(decode) || filled.contains(&decode.member.fingerprint);
         if self.without_prefill == WithoutPrefill::Wait {
             workers.retain(|decode| has_source(decode));
         }
@@ -56,34 +81,83 @@ impl Placement {
         })
     }
 
-    /// The prefill workers that could fill the sequence's pages for `decode`.
-    fn partners(&self, decode: &Worker, need: &Need) -> impl Iterator<Item = &Worker> {
-        let (fingerprint, tokens) = (decode.member.fingerprint, need.tokens);
-        self.usable(Role::Prefill)
-            .filter(move |source| source.member.fingerprint == fingerprint)
-            .filter(move |source| source.member.limits.max_model_len >= tokens)
+    /// The prefill workers, of any fingerprint, that could hold the sequence.
+    fn sources_for(&self, need: &Need) -> impl Iterator<Item = &Worker> {
+        self.usable(Role::Prefill).filter(|source| source.member.limits.max_model_len >= need.tokens)
     }
 
-    /// Gives `decode` its best source, if both have room.
-    pub(super) fn pair(&self, decode: &Worker, need: &Need, now: Instant) -> Option<Assignment> {
-        let source_required = self.without_prefill == WithoutPrefill::Wait;
-        let with = |source| Assignment { decode: decode.member.clone(), source, source_required };
-        if !decode.has_room(need.tokens, now) {
+    /// The best of `decoders` and its best source, among those that have room.
+    pub(super) fn plan(&self, decoders: &[&Worker], need: &Need, now: Instant) -> Option<Plan> {
+        let decoders: Vec<&Worker> =
+            decoders.iter().copied().filter(|decode| decode.has_room(need.tokens, now)).collect();
+        let plan = |fingerprint| self.plan_under(&fingerprint, &decoders, need, now);
+        fingerprints(decoders.iter().copied()).into_iter().filter_map(plan).min_by(|a, b| a.cost.total_cmp(&b.cost))
+    }
+
+    /// Any source of a fingerprint can fill any decode worker of it, so the two are chosen apart.
+    fn plan_under(&self, fingerprint: &Fingerprint, decoders: &[&Worker], need: &Need, now: Instant) -> Option<Plan> {
+        let suits = |worker: &&Worker| worker.member.fingerprint == *fingerprint;
+        let leaving = copy_source(fingerprint, need);
+        let mut sources: Vec<&Worker> = self.sources_for(need).filter(suits).filter(|_| leaving.is_none()).collect();
+        prefer(&mut sources, |source| !need.avoid.contains(&source.member.peer));
+        let needs_room = !sources.is_empty();
+        sources.retain(|source| source.has_room(need.tokens, now));
+        if needs_room && sources.is_empty() {
             return None;
         }
-        if let source @ Some(_) = copy_source(decode, need) {
-            return Some(with(source));
-        }
-        let mut sources: Vec<&Worker> = self.partners(decode, need).collect();
-        prefer(&mut sources, |source| !need.avoid.contains(&source.member.peer));
-        let best = sources.iter().filter(|source| source.has_room(need.tokens, now)).min_by_key(|source| source.cost());
-        (best.is_some() || sources.is_empty()).then(|| with(best.map(|source| source.member.peer)))
+
+        let keys = need.prompt.as_ref().map(|prompt| prompt.keys(fingerprint)).unwrap_or_default();
+        let matches = self.index.find(&keys);
+        let prices = self.prices(Role::Prefill, need);
+        let prefill = cheapest(sources, |source| prices.prefill(source, matches.of(source.slot))).map(|best| best.0);
+        let source = leaving.or(prefill.map(|prefill| prefill.member.peer));
+        let prices = self.prices(Role::Decode, need);
+        let price = |decode: &Worker| prices.decode(decode, matches.of(decode.slot), source.is_some());
+        let (decode, cost) = cheapest(decoders.iter().copied().filter(suits), price)?;
+
+        let (on_decode, on_source) = (matches.of(decode.slot), prefill.map(|prefill| matches.of(prefill.slot)));
+        let source_required = self.without_prefill == WithoutPrefill::Wait;
+        let assignment = Assignment { decode: decode.member.clone(), source, source_required, holder: None };
+        let mut plan = Plan { assignment, keys, on_decode, on_source: on_source.unwrap_or_default(), cost };
+        let is_needed = |holder: &Holder| leaving.is_none() && holder.pages >= plan.cached_pages() + HOLDER_LEAD_PAGES;
+        plan.assignment.holder = self.best_holder(&matches, need).filter(is_needed);
+        Some(plan)
+    }
+
+    fn prices(&self, role: Role, need: &Need) -> Prices {
+        Prices::new(need.tokens, &self.usable(role).collect::<Vec<_>>())
+    }
+
+    /// Keys depend on the fingerprint, so only workers of the right one can have any of the pages.
+    fn best_holder(&self, matches: &Matches, need: &Need) -> Option<Holder> {
+        let willing = self.workers.values().filter(|w| w.takes_work() && !need.avoid.contains(&w.member.peer));
+        let holders =
+            willing.map(|worker| Holder { peer: worker.member.peer, pages: matches.of(worker.slot).reported });
+        holders.max_by_key(|holder| holder.pages)
     }
 }
 
-/// The worker that the sequence is leaving, if its pages are of use to `decode`.
-fn copy_source(decode: &Worker, need: &Need) -> Option<Peer> {
-    need.leaving.and_then(|(peer, fingerprint)| (fingerprint == decode.member.fingerprint).then_some(peer))
+/// Each one once. A mesh has one, or two during an upgrade.
+pub(super) fn fingerprints<'a>(workers: impl Iterator<Item = &'a Worker>) -> Vec<Fingerprint> {
+    let mut distinct = Vec::new();
+    for worker in workers {
+        if !distinct.contains(&worker.member.fingerprint) {
+            distinct.push(worker.member.fingerprint);
+        }
+    }
+    distinct
+}
+
+/// The worker that the sequence is leaving, if its pages are of use under `fingerprint`.
+fn copy_source(fingerprint: &Fingerprint, need: &Need) -> Option<Peer> {
+    need.leaving.as_ref().and_then(|(peer, its)| (its == fingerprint).then_some(*peer))
+}
+
+fn cheapest<'a>(
+    workers: impl IntoIterator<Item = &'a Worker>,
+    cost: impl Fn(&Worker) -> f64,
+) -> Option<(&'a Worker, f64)> {
+    workers.into_iter().map(|worker| (worker, cost(worker))).min_by(|a, b| a.1.total_cmp(&b.1))
 }
 
 /// Keeps the workers that are `preferred`, unless that would leave none.

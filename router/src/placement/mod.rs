@@ -1,20 +1,32 @@
 //! Decides which workers get a sequence, and when. It does no I/O and takes the time as an argument.
 //!
 //! A ticket is queued, then assigned, then started, and may be released at any point. After any input,
-//! [`Placement::assign`] says what can go ahead.
+//! [`Placement::assign`] says what can go ahead. `choose` finds the workers that suit a sequence, `index` knows what
+//! they have cached, `cost` ranks them, and `share` charges the winners.
 
 mod choose;
+mod cost;
+mod holdings;
+mod index;
+mod prompt;
+mod rehearsal;
+mod share;
 mod terms;
 #[cfg(test)]
 mod tests;
 mod worker;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use baton_mesh::{BootId, Load, Member, Peer, Role};
+use baton_mesh::{BootId, CacheEvents, Load, Member, Peer, Role};
 use baton_pages::{Digest, Fingerprint, ModelId};
 
+use self::index::Index;
+pub(crate) use self::index::IndexStatus;
+pub(crate) use self::prompt::Prompt;
+pub use self::rehearsal::Rehearsal;
+use self::share::Share;
 pub(crate) use self::terms::{Assignment, Need, Order, Ticket, Unplaced, Verdict};
 use self::worker::Worker;
 use crate::WithoutPrefill;
@@ -51,14 +63,6 @@ struct Waiting {
     stranded_since: Option<Instant>,
 }
 
-/// What an assigned sequence counts for on its workers.
-struct Share {
-    decode: BootId,
-    source: Option<BootId>,
-    /// Its tokens, until it starts.
-    unstarted: Option<usize>,
-}
-
 pub(crate) struct Placement {
     identity: Identity,
     without_prefill: WithoutPrefill,
@@ -69,6 +73,9 @@ pub(crate) struct Placement {
     mismatched: Vec<Member>,
     queue: BTreeMap<Ticket, Waiting>,
     shares: BTreeMap<Ticket, Share>,
+    index: Index,
+    /// Prompt tokens that the index had found, over all first attempts.
+    predicted_hits: u64,
 }
 
 impl Placement {
@@ -81,6 +88,8 @@ impl Placement {
             mismatched: Vec::new(),
             queue: BTreeMap::new(),
             shares: BTreeMap::new(),
+            index: Index::new(),
+            predicted_hits: 0,
         }
     }
 
@@ -95,7 +104,8 @@ impl Placement {
         self.mismatched.clear();
         for member in members {
             if self.identity.differences(&member.fingerprint).is_empty() {
-                let worker = self.workers.entry(member.peer.boot).or_insert_with(|| Worker::new(member.clone()));
+                let newcomer = || Worker::new(member.clone(), self.index.add_worker());
+                let worker = self.workers.entry(member.peer.boot).or_insert_with(newcomer);
                 (worker.member, worker.listed) = (member.clone(), true);
             } else {
                 self.mismatched.push(member.clone());
@@ -114,6 +124,9 @@ impl Placement {
 
     /// Takes a worker's report, or `None` when its link has failed. Returns the tickets that this withdraws.
     pub(crate) fn set_load(&mut self, peer: Peer, load: Option<Load>) -> Vec<Ticket> {
+        if load.is_some_and(|load| !load.draining) {
+            self.welcome(peer);
+        }
         let Some(worker) = self.workers.get_mut(&peer.boot) else { return Vec::new() };
         // A worker that was draining has most likely left, with its work done.
         let lost = load.is_none() && worker.takes_work();
@@ -121,6 +134,7 @@ impl Placement {
         let waits_for_it = |(&ticket, share): (&Ticket, &Share)| share.waits_for(peer.boot).then_some(ticket);
         let withdrawn = if lost { self.shares.iter().filter_map(waits_for_it).collect() } else { Vec::new() };
         if load.is_none() {
+            self.set_cache(peer, None);
             self.forget_departed();
         }
         if let Some((prefill, decode)) = self.expected
@@ -132,13 +146,42 @@ impl Placement {
         withdrawn
     }
 
+    /// A worker that starts to take work is level with the others, or it would get everything until it had caught up.
+    fn welcome(&mut self, peer: Peer) {
+        let Some(worker) = self.workers.get(&peer.boot).filter(|worker| !worker.takes_work()) else { return };
+        let level = cost::mean(self.usable(worker.member.role).map(|other| other.recent_tokens));
+        self.workers.entry(peer.boot).and_modify(|worker| worker.recent_tokens = level);
+    }
+
+    /// Takes a worker's cache events, or `None` when their stream has ended. Says whether to read on: if not, the
+    /// worker counts as having no cache until a new stream brings a snapshot.
+    pub(crate) fn set_cache(&mut self, peer: Peer, events: Option<&CacheEvents>) -> bool {
+        let Some(worker) = self.workers.get(&peer.boot) else { return false };
+        let Some(events) = events else {
+            self.index.forget(worker.slot);
+            return false;
+        };
+        self.index.apply(worker.slot, events)
+    }
+
+    /// Those under which a prompt may have to be hashed.
+    pub(crate) fn fingerprints(&self) -> Vec<Fingerprint> {
+        choose::fingerprints(self.usable(Role::Decode))
+    }
+
+    /// The state of the index, and the prompt tokens that it has found so far.
+    pub(crate) fn cache_status(&self) -> (IndexStatus, u64) {
+        (self.index.status(), self.predicted_hits)
+    }
+
     /// A worker takes its account with it, even if the directory lists it again later.
     fn forget_departed(&mut self) {
         let departed = self.workers.extract_if(.., |_, worker| !worker.listed && !worker.is_up());
-        let departed: Vec<BootId> = departed.map(|(boot, _)| boot).collect();
+        let departed: BTreeMap<BootId, Worker> = departed.collect();
+        departed.values().for_each(|worker| self.index.remove_worker(worker.slot));
         self.shares.retain(|_, share| {
-            share.source.take_if(|source| departed.contains(source));
-            !departed.contains(&share.decode) || {
+            share.source.take_if(|source| departed.contains_key(source));
+            !departed.contains_key(&share.decode) || {
                 share.start(&mut self.workers);
                 false
             }
@@ -203,14 +246,18 @@ impl Placement {
     /// Whether no ticket is left, and no worker is charged for one.
     #[cfg(test)]
     pub(crate) fn is_idle(&self) -> bool {
-        self.queue.is_empty() && self.shares.is_empty() && self.workers.values().all(|worker| worker.cost() == (0, 0))
+        self.queue.is_empty() && self.shares.is_empty() && self.workers.values().all(Worker::is_idle)
     }
 
     /// Assigns every sequence that has room, oldest first.
     pub(crate) fn assign(&mut self, now: Instant) -> Vec<(Ticket, Assignment)> {
+        self.index.review_guesses(now, |ticket| self.shares.get(&ticket).is_some_and(|share| !share.has_started()));
         let mut assigned = Vec::new();
+        if self.queue.is_empty() {
+            return assigned;
+        }
         // Workers that an older sequence waits for. Were younger ones let past it, a long prompt would starve.
-        let mut reserved = Vec::new();
+        let mut reserved = BTreeSet::new();
         let mut passed = 0;
         let decoders = self.usable(Role::Decode).count();
         let mut queue = std::mem::take(&mut self.queue);
@@ -219,15 +266,14 @@ impl Placement {
                 break;
             }
             let Ok(mut candidates) = self.decoders_for(need) else { continue };
-            candidates.retain(|worker| !reserved.contains(&worker.member.peer));
-            candidates.sort_by_key(|worker| worker.cost());
-            match candidates.iter().find_map(|decode| self.pair(decode, need, now)) {
-                Some(assignment) => {
-                    self.charge(ticket, &assignment, need.tokens);
-                    assigned.push((ticket, assignment));
+            candidates.retain(|worker| !reserved.contains(&worker.slot));
+            match self.plan(&candidates, need, now) {
+                Some(plan) => {
+                    self.charge(now, ticket, need.tokens, &plan);
+                    assigned.push((ticket, plan.assignment));
                 }
                 None => {
-                    reserved.extend(candidates.iter().map(|worker| worker.member.peer));
+                    reserved.extend(candidates.iter().map(|worker| worker.slot));
                     passed += 1;
                 }
             }
@@ -271,30 +317,5 @@ impl Placement {
     /// A worker whose link is down still counts: a request that only it can hold is not the client's mistake.
     pub(crate) fn longest_sequence(&self) -> Option<usize> {
         self.of_role(Role::Decode).map(|worker| worker.member.limits.max_model_len).max()
-    }
-
-    fn charge(&mut self, ticket: Ticket, assignment: &Assignment, tokens: usize) {
-        let (decode, source) = (assignment.decode.peer.boot, assignment.source.map(|peer| peer.boot));
-        for boot in source.into_iter().chain([decode]) {
-            self.workers.entry(boot).and_modify(|worker| worker.add(tokens));
-        }
-        self.shares.insert(ticket, Share { decode, source, unstarted: Some(tokens) });
-    }
-}
-
-impl Share {
-    fn waits_for(&self, worker: BootId) -> bool {
-        self.unstarted.is_some() && (self.decode == worker || self.source == Some(worker))
-    }
-
-    fn start(&mut self, workers: &mut BTreeMap<BootId, Worker>) {
-        let Some(tokens) = self.unstarted.take() else { return };
-        if let Some(decode) = workers.get_mut(&self.decode) {
-            decode.start(tokens);
-        }
-        if let Some(source) = self.source.take().and_then(|boot| workers.get_mut(&boot)) {
-            source.start(tokens);
-            source.remove_started();
-        }
     }
 }

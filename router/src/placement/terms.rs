@@ -1,7 +1,11 @@
 //! What sequences and placement say to each other.
 
-use baton_mesh::{Member, Peer};
+use std::sync::Arc;
+
+use baton_mesh::{Holder, Member, Peer};
 use baton_pages::{Fingerprint, ModelId};
+
+use super::Prompt;
 
 /// Names one attempt of one sequence. Tickets sort by the age of their sequences, oldest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -17,6 +21,8 @@ pub(crate) struct Ticket {
 pub(crate) struct Need {
     /// The prompt and the output so far.
     pub(crate) tokens: usize,
+    /// Those tokens, unless cached pages are of no use to it.
+    pub(crate) prompt: Option<Arc<Prompt>>,
     /// The length that the decode worker must allow.
     pub(crate) length: usize,
     /// Set once there is output.
@@ -52,6 +58,7 @@ pub(crate) struct Assignment {
     pub(crate) decode: Member,
     pub(crate) source: Option<Peer>,
     pub(crate) source_required: bool,
+    pub(crate) holder: Option<Holder>,
 }
 
 /// Why no worker could take a sequence, however much room it had.

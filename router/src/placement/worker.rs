@@ -8,8 +8,21 @@ use std::time::Instant;
 use baton_mesh::{Load, Member, Role};
 use baton_pages::pages_for;
 
+use super::holdings::Slot;
+
+/// What a sequence asks of one worker before it can start.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Work {
+    pub(super) tokens: usize,
+    /// Those of them that the worker is not expected to have.
+    pub(super) uncached: usize,
+}
+
 pub(super) struct Worker {
     pub(super) member: Member,
+    pub(super) slot: Slot,
+    /// The uncached tokens that this router has sent here. Older ones count for less.
+    pub(super) recent_tokens: f64,
     /// Whether the directory has it at present.
     pub(super) listed: bool,
     /// Set when it said that it was busy.
@@ -20,6 +33,7 @@ pub(super) struct Worker {
     sequences: usize,
     /// The size of those that have not started.
     unstarted_tokens: usize,
+    unstarted_uncached: usize,
     unstarted_pages: usize,
     /// What other routers have placed here, as of the latest report.
     foreign_sequences: usize,
@@ -27,14 +41,17 @@ pub(super) struct Worker {
 }
 
 impl Worker {
-    pub(super) fn new(member: Member) -> Self {
+    pub(super) fn new(member: Member, slot: Slot) -> Self {
         Self {
             member,
+            slot,
+            recent_tokens: 0.0,
             listed: true,
             paused_until: None,
             report: None,
             sequences: 0,
             unstarted_tokens: 0,
+            unstarted_uncached: 0,
             unstarted_pages: 0,
             foreign_sequences: 0,
             foreign_tokens: 0,
@@ -56,14 +73,17 @@ impl Worker {
         self.report = report;
     }
 
-    pub(super) fn add(&mut self, tokens: usize) {
+    pub(super) fn add(&mut self, Work { tokens, uncached }: Work) {
         self.sequences += 1;
+        self.recent_tokens += uncached as f64;
+        self.unstarted_uncached += uncached;
         self.unstarted_tokens += tokens;
         self.unstarted_pages += pages_for(tokens);
     }
 
     /// From here on the reports count the sequence's pages, which it may share and which grow.
-    pub(super) fn start(&mut self, tokens: usize) {
+    pub(super) fn start(&mut self, Work { tokens, uncached }: Work) {
+        self.unstarted_uncached -= uncached;
         self.unstarted_tokens -= tokens;
         self.unstarted_pages -= pages_for(tokens);
     }
@@ -79,15 +99,27 @@ impl Worker {
             && (self.all_sequences() == 0 || self.pages() + pages_for(tokens) <= limits.pages)
     }
 
-    /// Lower is better. A decode step slows with its batch, and a fill waits for the tokens ahead of it.
-    pub(super) fn cost(&self) -> (usize, usize) {
-        match self.member.role {
-            Role::Decode => (self.all_sequences(), self.pages()),
-            Role::Prefill => (self.unstarted_tokens + self.foreign_tokens, self.all_sequences()),
-        }
+    #[cfg(test)]
+    pub(super) fn is_idle(&self) -> bool {
+        self.all_sequences() + self.queued_tokens() + self.pages() == 0
     }
 
-    fn all_sequences(&self) -> usize {
+    /// What it has to compute before a new prompt.
+    pub(super) fn queued_tokens(&self) -> usize {
+        self.unstarted_uncached + self.foreign_tokens
+    }
+
+    /// In prompt tokens a second, once it has measured that.
+    pub(super) fn rate(&self) -> Option<f64> {
+        self.report.map(|load| f64::from(load.prefill_tokens_per_s)).filter(|&rate| rate > 0.0)
+    }
+
+    /// The share of its pages that are taken.
+    pub(super) fn fullness(&self) -> f64 {
+        self.pages() as f64 / self.member.limits.pages.max(1) as f64
+    }
+
+    pub(super) fn all_sequences(&self) -> usize {
         self.sequences + self.foreign_sequences
     }
 

@@ -160,7 +160,7 @@ impl Sequence {
                 self.deliver(step);
             }
             Progress::Leaving => drop(self.moving.get_or_insert_with(|| Move::new(now))),
-            Progress::Paused => self.paused(now),
+            Progress::Paused { drafts } => self.paused(now, drafts),
             Progress::Refused(Refusal::Preempted | Refusal::Unread) => self.give_up_workers(),
             Progress::Refused(Refusal::Busy) => {
                 self.actions.push_back(Action::Place(Order::Busy(decode.peer)));

@@ -17,22 +17,28 @@ use baton_pages::Token;
 
 pub(crate) use self::machine::{FAILURES_MAX, Sequence};
 pub(crate) use self::shell::{Steps, spawn};
-use crate::placement::{Need, Order, Ticket, Unplaced, Verdict};
+use crate::placement::{Need, Order, Prompt, Ticket, Unplaced, Verdict};
 
 /// What to generate.
 pub(crate) struct Job {
-    pub(crate) prompt: Arc<[Token]>,
+    pub(crate) prompt: Arc<Prompt>,
     pub(crate) params: Params,
-    pub(crate) salt: String,
     /// The client named no `max_tokens`, so a worker with a shorter limit may serve it and stop sooner.
     pub(crate) open_ended: bool,
 }
 
 impl Job {
-    /// What it needs of its workers after `generated` tokens.
-    pub(crate) fn need(&self, generated: usize) -> Need {
-        let output = if self.open_ended { self.params.min_tokens.max(generated + 1) } else { self.params.max_tokens };
-        Need { tokens: self.prompt.len() + generated, length: self.prompt.len() + output, ..Need::default() }
+    /// What it needs of its workers once it has `generated` these.
+    pub(crate) fn need(&self, generated: &[Token]) -> Need {
+        let Self { prompt, params, open_ended } = self;
+        let output = if *open_ended { params.min_tokens.max(generated.len() + 1) } else { params.max_tokens };
+        let reusable = match generated {
+            // A prompt that is to be scored is computed whole.
+            [] => params.prompt_logprobs.is_none().then(|| prompt.clone()),
+            _ => Some(Prompt::new([prompt, generated].concat(), &prompt.salt)),
+        };
+        let (tokens, length) = (prompt.len() + generated.len(), prompt.len() + output);
+        Need { tokens, prompt: reusable, length, ..Need::default() }
     }
 }
 

@@ -7,6 +7,7 @@
 use std::time::{Duration, Instant};
 
 use baton_mesh::{Command, Generate, Peer, Progress, Refusal, Request};
+use baton_pages::Token;
 
 use super::machine::{Attempt, Sequence};
 use super::{Action, StreamId};
@@ -122,14 +123,15 @@ impl Sequence {
         self.actions.push_back(Action::Command(current.stream(), Command::Pause));
     }
 
-    pub(super) fn paused(&mut self, now: Instant) {
+    pub(super) fn paused(&mut self, now: Instant, drafts: Vec<Token>) {
         let Some(moving) = &mut self.moving else { return };
         moving.unanswered_pauses = moving.unanswered_pauses.saturating_sub(1);
         if let Move { stage: Stage::Pausing, unanswered_pauses: 0, target: Some(target), .. } = moving
             && let Some(assignment) = &target.assignment
         {
             // Were the fill to fail, carrying on here would be quicker than computing the pages there.
-            let generate = Generate { moved: true, source_required: true, ..self.transcript.generate(assignment) };
+            let generate =
+                Generate { moved: true, source_required: true, drafts, ..self.transcript.generate(assignment) };
             let request = Request::Generate(generate).into();
             self.actions.push_back(Action::Open(target.stream(), assignment.decode.peer, request));
             moving.stage = Stage::HandingOver { until: now + HANDOVER_PATIENCE };

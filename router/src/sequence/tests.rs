@@ -12,6 +12,7 @@ use super::*;
 use crate::placement::Assignment;
 
 const STARTED: Progress = Progress::Started { cached_tokens: 0, pulled: true };
+const PAUSED: Progress = Progress::Paused { drafts: Vec::new() };
 const PROMPT_LEN: usize = 4;
 
 fn worker(boot: u64) -> Member {
@@ -44,7 +45,7 @@ impl Conversation {
     /// Attempt 0 has started on worker 1.
     fn started(prompt_logprobs: Option<usize>) -> Self {
         let params = Params { max_tokens: 100, prompt_logprobs, ..Params::default() };
-        let job = Job { prompt: [1; PROMPT_LEN].into(), params, salt: String::new(), open_ended: false };
+        let job = Job { prompt: Prompt::new([1; PROMPT_LEN], ""), params, open_ended: false };
         let mut this = Self { sequence: Sequence::new(job, ticket(0)), now: Instant::now() };
         this.assign(0, 1, None);
         this.reply(Generate(0), STARTED);
@@ -63,13 +64,13 @@ impl Conversation {
         let mut this = Self::prefetching();
         assert_eq!(this.reply(Prefetch(1), STARTED), "Pause");
         assert_eq!(this.reply(Generate(0), Progress::Token(output(4))), "step 4");
-        assert_eq!(this.reply(Generate(0), Progress::Paused), "move 5 to 2");
+        assert_eq!(this.reply(Generate(0), PAUSED), "move 5 to 2");
         this
     }
 
     fn assign(&mut self, attempt: u32, decode: u64, source: Option<u64>) -> String {
         let source = source.map(|boot| worker(boot).peer);
-        let assignment = Assignment { decode: worker(decode), source, source_required: false };
+        let assignment = Assignment { decode: worker(decode), source, source_required: false, holder: None };
         self.tell(Event::Verdict(ticket(attempt), Verdict::Assigned(assignment.into())))
     }
 
@@ -121,6 +122,16 @@ fn the_source_is_let_go_only_once_the_target_has_started() {
 }
 
 #[test]
+fn the_sources_drafts_move_with_the_sequence() {
+    let mut conversation = Conversation::prefetching();
+    conversation.reply(Prefetch(1), STARTED);
+    let Conversation { sequence, now } = &mut conversation;
+    sequence.handle(*now, Event::Progress(Generate(0), Progress::Paused { drafts: vec![8, 9] }));
+    let Some(Action::Open(_, _, request)) = sequence.poll_action() else { panic!("no handover began") };
+    assert!(matches!(*request, Request::Generate(generate) if generate.drafts == [8, 9]));
+}
+
+#[test]
 fn a_handover_that_fails_in_any_way_resumes_and_is_tried_again() {
     let failures: [fn(&mut Conversation) -> String; 5] = [
         |conversation| conversation.cut(Generate(1)),
@@ -149,9 +160,9 @@ fn the_answer_to_an_earlier_pause_does_not_start_a_handover() {
     assert_eq!(conversation.cut(Prefetch(1)), "Resume, release 1");
     conversation.wait(RETRY_PAUSE_MIN);
     assert_eq!(conversation.assign(2, 3, None), "Pause");
-    assert_eq!(conversation.reply(Generate(0), Progress::Paused), "");
+    assert_eq!(conversation.reply(Generate(0), PAUSED), "");
     conversation.reply(Generate(0), Progress::Token(output(4)));
-    assert_eq!(conversation.reply(Generate(0), Progress::Paused), "move 5 to 3");
+    assert_eq!(conversation.reply(Generate(0), PAUSED), "move 5 to 3");
 }
 
 #[test]

@@ -33,7 +33,7 @@ impl Transcript {
     }
 
     pub(super) fn need(&self) -> Need {
-        Need { model: self.model, under_way: true, ..self.job.need(self.generated.len()) }
+        Need { model: self.model, under_way: true, ..self.job.need(&self.generated) }
     }
 
     /// The length that the sequence may reach on `worker`.
@@ -41,8 +41,8 @@ impl Transcript {
         self.job.prompt.len().saturating_add(self.job.params.max_tokens).min(worker.limits.max_model_len)
     }
 
-    pub(super) fn generate(&self, Assignment { decode, source, source_required }: &Assignment) -> Generate {
-        let Job { prompt, params, salt, .. } = &self.job;
+    pub(super) fn generate(&self, Assignment { decode, source, source_required, holder }: &Assignment) -> Generate {
+        let Job { prompt, params, .. } = &self.job;
         let unscored = self.generated.is_empty() && self.scored.len() + 1 < prompt.len();
         let prompt_logprobs = params.prompt_logprobs.filter(|_| unscored);
         Generate {
@@ -50,12 +50,13 @@ impl Transcript {
             tokens: self.tokens(),
             prompt_len: prompt.len(),
             params: Params { max_tokens: self.length_on(decode) - prompt.len(), prompt_logprobs, ..params.clone() },
-            salt: salt.clone(),
+            salt: prompt.salt.clone(),
             arrival_us: self.arrival_us,
             source: *source,
             source_required: *source_required,
             moved: false,
-            holder: None,
+            drafts: Vec::new(),
+            holder: *holder,
             origin: None,
         }
     }
@@ -63,7 +64,7 @@ impl Transcript {
     /// There is nothing to prefetch without a source.
     pub(super) fn prefetch(&self, Assignment { decode, source, .. }: &Assignment) -> Option<Prefetch> {
         let (fingerprint, source) = (decode.fingerprint, (*source)?);
-        Some(Prefetch { fingerprint, tokens: self.tokens(), salt: self.job.salt.clone(), source })
+        Some(Prefetch { fingerprint, tokens: self.tokens(), salt: self.job.prompt.salt.clone(), source })
     }
 
     fn tokens(&self) -> Vec<Token> {

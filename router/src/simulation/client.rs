@@ -8,6 +8,7 @@ use baton_pages::{ModelId, PAGE_TOKENS, Token};
 
 use super::device::{Context, POISON};
 use super::env::{Dice, Tick};
+use crate::placement::Prompt;
 use crate::sequence::{Job, Step};
 
 /// The longest prompt and its longest answer fit in this many pages.
@@ -75,8 +76,8 @@ impl Client {
     }
 
     pub(super) fn job(&self) -> Job {
-        let (prompt, params) = (self.prompt.as_slice().into(), self.params.clone());
-        Job { prompt, params, salt: self.salt.into(), open_ended: self.open_ended }
+        let prompt = Prompt::new(self.prompt.as_slice(), self.salt);
+        Job { prompt, params: self.params.clone(), open_ended: self.open_ended }
     }
 
     pub(super) fn has_output(&self) -> bool {

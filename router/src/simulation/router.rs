@@ -11,6 +11,7 @@ use crate::placement::{Placement, Ticket, Verdict};
 use crate::sequence::{Action, Event, Failure, Sequence, StreamId};
 
 const RECONNECT_PAUSE: Tick = 3;
+const CACHE_RECONNECT_PAUSE: Tick = 20;
 
 pub(super) struct Router {
     peer: Peer,
@@ -29,6 +30,8 @@ struct Watch {
     worker: Peer,
     /// The stream of its loads, or when to open another.
     link: Result<Socket, Tick>,
+    /// The same for its cache events, which are followed while that stream lasts.
+    cache: Result<Socket, Tick>,
 }
 
 struct Task {
@@ -51,7 +54,7 @@ impl Router {
     pub(super) fn admit(&mut self, env: &Env, client: Client) {
         self.serial += 1;
         let (job, ticket) = (client.job(), Ticket { arrival_us: env.tick as u64, serial: self.serial, attempt: 0 });
-        self.placement.enqueue(ticket, job.need(0));
+        self.placement.enqueue(ticket, job.need(&[]));
         self.changed = true;
         let (sequence, verdicts, sockets) = (Sequence::new(job, ticket), Vec::new(), Vec::new());
         let task = Task { client, ticket, sequence, verdicts, sockets, reader_behind: false, end: None };
@@ -63,7 +66,7 @@ impl Router {
         self.changed = true;
         for member in members {
             if self.watches.iter().all(|watch| watch.worker != member.peer) {
-                self.watches.push(Watch { worker: member.peer, link: Err(0) });
+                self.watches.push(Watch { worker: member.peer, link: Err(0), cache: Err(0) });
             }
         }
     }
@@ -96,6 +99,9 @@ impl Router {
                 self.tell(ticket, Verdict::Unplaced(reason));
             }
             for (ticket, assignment) in self.placement.assign(env.now()) {
+                if let Some(holder) = assignment.holder {
+                    env.note("holder named", format_args!("{} for {ticket:?}", holder.peer.address));
+                }
                 self.tell(ticket, Verdict::Assigned(assignment.into()));
             }
         }
@@ -106,14 +112,17 @@ impl Router {
     }
 
     /// Says whether to go on watching.
-    fn watch(&mut self, env: &mut Env, Watch { worker, link }: &mut Watch) -> bool {
+    fn watch(&mut self, env: &mut Env, Watch { worker, link, cache }: &mut Watch) -> bool {
+        if link.is_ok() {
+            self.watch_cache(env, *worker, cache);
+        }
         loop {
             let load = match link.as_mut().map(|socket| socket.recv(env)) {
                 Ok(Ok(None)) => return true,
                 Ok(Ok(Some(Message::Load(load)))) => Some(load),
                 Ok(Ok(Some(other))) => panic!("a worker reported {other:?}"),
                 Ok(Err(_)) => {
-                    *link = Err(env.tick + RECONNECT_PAUSE);
+                    (*link, *cache) = (Err(env.tick + RECONNECT_PAUSE), Err(0));
                     None
                 }
                 Err(&mut at) if at > env.tick => return true,
@@ -129,6 +138,28 @@ impl Router {
             }
             if !self.placement.knows(*worker) {
                 return false;
+            }
+        }
+    }
+
+    fn watch_cache(&mut self, env: &mut Env, worker: Peer, cache: &mut Result<Socket, Tick>) {
+        if cache.as_ref().is_err_and(|&at| at <= env.tick) {
+            *cache = Ok(Socket::open(env, self.peer, worker, Request::WatchCache));
+        }
+        while let Ok(socket) = cache {
+            let events = match socket.recv(env) {
+                Ok(None) => return,
+                // A real stream loses nothing, but the index must survive a worker that skips.
+                Ok(Some(Message::Cache(_))) if env.dice.one_in(32) => {
+                    env.note("cache events lost", worker.address);
+                    continue;
+                }
+                Ok(Some(Message::Cache(events))) => Some(events),
+                Ok(Some(other)) => panic!("a worker's cache reported {other:?}"),
+                Err(_) => None,
+            };
+            if !self.placement.set_cache(worker, events.as_ref()) {
+                *cache = Err(env.tick + CACHE_RECONNECT_PAUSE);
             }
         }
     }

@@ -1,3 +1,5 @@
+mod caches;
+
 use baton_mesh::Limits;
 use baton_pages::CacheDtype;
 use proptest::prelude::*;
