@@ -28,6 +28,8 @@ pub enum Error {
     NoWeights(String),
     #[error("{0} holds weights only as {1}; Baton reads safetensors, which transformers' save_pretrained writes")]
     NotSafetensors(PathBuf, String),
+    #[error("--activation-scales static needs a checkpoint with static input scales, and {0} has none; use auto")]
+    NoStaticScales(PathBuf),
     #[error("the weights in {folder} have no tensor {name}, which config.json calls for")]
     NoTensor { folder: PathBuf, name: String },
     #[error("{path}: tensor {name} has shape {found:?}, but config.json calls for {expected:?}")]

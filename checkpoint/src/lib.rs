@@ -19,7 +19,7 @@ mod weights;
 
 use std::path::{Path, PathBuf};
 
-use baton_geometry::Geometry;
+use baton_geometry::{Geometry, Scheme};
 use baton_pages::{Digest, Token};
 
 use config::Config;
@@ -30,7 +30,7 @@ pub use generation::SamplingDefaults;
 pub use hub::HubError;
 use hub::Snapshot;
 pub use vocabulary::{Vocabulary, VocabularyFile};
-pub use weights::Weights;
+pub use weights::{ActivationScales, Weights};
 
 /// A model as the user names it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -118,6 +118,24 @@ impl Checkpoint {
         self.config.model_type
     }
 
+    /// How many NextN layers follow the model's own, numbered on from them.
+    pub fn draft_layers(&self) -> usize {
+        self.config.draft_layers
+    }
+
+    /// How config.json says that the matrix of a module such as `model.layers.0.mlp.up_proj` is quantised.
+    pub fn scheme(&self, module: &str) -> Option<Scheme> {
+        self.config.quantisation.form(module).map(|form| form.scheme)
+    }
+
+    /// Refuses a choice that this checkpoint cannot honour. It needs no weights.
+    pub fn check_activation_scales(&self, scales: ActivationScales) -> Result<(), Error> {
+        if scales == ActivationScales::Static && !self.config.quantisation.has_static_scales() {
+            return Err(Error::NoStaticScales(self.folder.clone()));
+        }
+        Ok(())
+    }
+
     /// The length that was asked for, or else the model's own limit.
     pub fn max_model_len(&self) -> usize {
         self.config.max_model_len
@@ -149,11 +167,12 @@ impl Checkpoint {
 
     /// Downloads the weights if need be, checks each file's header against its length, and maps them.
     pub fn weights(&self, format: LoadFormat) -> Result<Weights, Error> {
+        let quantisation = self.config.quantisation.clone();
         if format == LoadFormat::Dummy {
-            return Ok(Weights::dummy());
+            return Ok(Weights::dummy(quantisation));
         }
         self.download_weights()?;
-        Weights::map(&self.folder, |path| {
+        Weights::map(&self.folder, quantisation, |path| {
             let listed = self.snapshot.as_ref().and_then(|snapshot| snapshot.sha256(path));
             listed.map_or_else(|| sha256::of_file(path, &self.hash_records), Ok)
         })

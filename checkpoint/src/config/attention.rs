@@ -1,6 +1,7 @@
 use baton_geometry::{Gqa, Indexer, Mla};
 
 use super::family::MlaDefaults;
+use super::quantisation::power_of_two_scales;
 use super::{HEAD_SIZE_MAX, HEADS_MAX, POSITIONS_MAX, WIDTH_MAX};
 use crate::Error;
 use crate::fields::Fields;
@@ -52,17 +53,12 @@ fn indexer(config: Fields, rope: usize) -> Result<Indexer, Error> {
         )));
     }
     let quantisation = config.nested("quantization_config")?.filter(|nested| nested.get("scale_fmt").is_some());
-    let power_of_two_scales = match quantisation.unwrap_or(config).text("scale_fmt")? {
-        None => false,
-        Some("ue8m0") => true,
-        Some(other) => return Err(config.error(format!("scale_fmt {other} is not supported; only ue8m0 is"))),
-    };
     Ok(Indexer {
         heads: config.size("index_n_heads", HEADS_MAX)?.unwrap_or(64),
         head_size,
         top_k: config.size("index_topk", POSITIONS_MAX)?.unwrap_or(2048),
         rope_interleaved: config.flag("indexer_rope_interleave", false)?,
-        power_of_two_scales,
+        power_of_two_scales: power_of_two_scales(quantisation.unwrap_or(config))?,
     })
 }
 

@@ -3,6 +3,7 @@
 mod attention;
 mod family;
 mod moe;
+pub(crate) mod quantisation;
 mod rope;
 
 use baton_geometry::{Attention, Geometry};
@@ -10,6 +11,7 @@ use baton_geometry::{Attention, Geometry};
 use crate::Error;
 use crate::fields::Fields;
 use family::Family;
+use quantisation::Quantisation;
 
 // Each limit is several times what any published model needs, and keeps products of sizes far from overflow.
 const LAYERS_MAX: usize = 1 << 10;
@@ -25,13 +27,15 @@ const POSITIONS_MAX: usize = 1 << 24;
 pub(crate) struct Config {
     pub(crate) model_type: &'static str,
     pub(crate) geometry: Geometry,
+    pub(crate) quantisation: Quantisation,
+    pub(crate) draft_layers: usize,
     pub(crate) max_model_len: usize,
 }
 
 impl Config {
     pub(crate) fn parse(config: Fields, asked_len: Option<usize>) -> Result<Self, Error> {
         let family = Family::of(config)?;
-        refuse_quantised(config)?;
+        let quantisation = Quantisation::parse(config)?;
         refuse_other_layers(config)?;
 
         let limit = config.size("max_position_embeddings", POSITIONS_MAX)?.unwrap_or(family.positions);
@@ -63,23 +67,9 @@ impl Config {
             dense_width: config.size("intermediate_size", WIDTH_MAX)?.unwrap_or(family.dense_width),
             moe,
         };
-        Ok(Self { model_type: family.model_type, geometry, max_model_len })
+        let draft_layers = config.count("num_nextn_predict_layers", LAYERS_MAX)?.unwrap_or(0);
+        Ok(Self { model_type: family.model_type, geometry, quantisation, draft_layers, max_model_len })
     }
-}
-
-fn refuse_quantised(config: Fields) -> Result<(), Error> {
-    for key in ["quantization_config", "compression_config", "quantization"] {
-        let Some(settings) = config.nested(key)? else { continue };
-        // `scale_fmt` alone quantises no weights: it says how the indexer rounds.
-        if settings.object.iter().any(|(name, value)| name != "scale_fmt" && !value.is_null()) {
-            let method = settings.text("quant_method")?.map(|method| format!(" with {method}")).unwrap_or_default();
-            return Err(config.error(format!(
-                "{key} says that the weights are quantised{method}, which is not supported; \
-                 use a bf16, f16 or f32 checkpoint"
-            )));
-        }
-    }
-    Ok(())
 }
 
 fn refuse_other_layers(config: Fields) -> Result<(), Error> {

@@ -105,8 +105,6 @@ fn what_would_give_wrong_results_is_refused_by_name() {
         (json!({}), json!({}), "no model_type"),
         (llama(), json!({"model_type": "mamba"}), "architecture mamba is not supported"),
         (llama(), json!({"architectures": ["LlamaForSequenceClassification"]}), "not a causal language model"),
-        (llama(), json!({"quantization_config": {"quant_method": "fp8"}}), "quantised with fp8"),
-        (llama(), json!({"quantization_config": {"load_in_4bit": true}}), "quantised"),
         (llama(), json!({"attention_bias": true}), "attention_bias"),
         (llama(), json!({"mlp_bias": 1}), "mlp_bias"),
         (llama(), json!({"hidden_act": "gelu"}), "hidden_act gelu"),

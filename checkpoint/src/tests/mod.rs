@@ -4,6 +4,7 @@ mod config;
 mod download;
 mod hub;
 mod mock;
+mod quantised;
 mod rope;
 mod weights;
 

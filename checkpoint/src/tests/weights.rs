@@ -129,7 +129,7 @@ fn dummy_weights_need_only_a_config_and_depend_on_the_name() {
     let weights = open(llama()).weights(LoadFormat::Dummy).unwrap();
     let parts = |weight: Result<Weight, Error>| match weight.unwrap().values {
         Values::Random { seed, mean, deviation } => (seed, (mean, deviation)),
-        Values::Stored { .. } => panic!("stored values"),
+        other => panic!("{other:?}"),
     };
     assert_eq!(parts(weights.matrix("lm_head.weight", 4, 64)).1, (0.0, 0.125));
     assert_eq!(parts(weights.matrix("model.embed_tokens.weight", 4, 64)).1, (0.0, 1.0));

@@ -1,17 +1,20 @@
 //! A checkpoint's tensors, by name.
 
+mod quantised;
 pub(crate) mod shard;
 
 use std::collections::HashMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use baton_geometry::{Dtype, Values, Weight};
+use baton_geometry::{INT4_GROUP, Scheme, Values, Weight};
 use baton_pages::Digest;
 
+use crate::config::quantisation::{Form, Input, Quantisation};
 use crate::sha256::Sha256;
 use crate::{Error, parallel};
-use shard::Shard;
+pub use quantised::ActivationScales;
+use shard::{Shard, Tensor};
 
 /// Enough to keep up with a fast disk.
 const HASHING_THREADS: usize = 8;
@@ -20,6 +23,8 @@ const HASHING_THREADS: usize = 8;
 pub struct Weights {
     digest: Digest,
     stored: Option<Stored>,
+    quantisation: Quantisation,
+    activation_scales: ActivationScales,
 }
 
 struct Stored {
@@ -29,12 +34,17 @@ struct Stored {
 }
 
 impl Weights {
-    pub(crate) fn dummy() -> Self {
-        Self { digest: Digest::of(["dummy weights"]), stored: None }
+    pub(crate) fn dummy(quantisation: Quantisation) -> Self {
+        let digest = Digest::of(["dummy weights"].into_iter().chain(quantisation.stated.as_deref()));
+        Self { digest, stored: None, quantisation, activation_scales: ActivationScales::Auto }
     }
 
     /// Maps the weights in `folder`. `hash` is asked about each file once all of them have proved well formed.
-    pub(crate) fn map(folder: &Path, hash: impl Fn(&Path) -> Result<Sha256, Error> + Sync) -> Result<Self, Error> {
+    pub(crate) fn map(
+        folder: &Path,
+        quantisation: Quantisation,
+        hash: impl Fn(&Path) -> Result<Sha256, Error> + Sync,
+    ) -> Result<Self, Error> {
         let paths: Vec<PathBuf> = shard::names(folder)?.iter().map(|name| folder.join(name)).collect();
         let shards: Vec<Shard> = paths.iter().cloned().map(Shard::open).collect::<Result<_, _>>()?;
         let mut shard_of = HashMap::new();
@@ -51,7 +61,14 @@ impl Weights {
         let mut hashes = parallel::map(&paths, HASHING_THREADS, |path| hash(path))?;
         hashes.sort_unstable();
         let digest = Digest::of(hashes.iter().map(Sha256::as_str));
-        Ok(Self { digest, stored: Some(Stored { folder: folder.to_owned(), shards, shard_of }) })
+        let stored = Some(Stored { folder: folder.to_owned(), shards, shard_of });
+        Ok(Self { digest, stored, quantisation, activation_scales: ActivationScales::Auto })
+    }
+
+    /// Chooses how the matrices read from now on round their inputs. The digest stays the same.
+    #[must_use]
+    pub fn with_activation_scales(self, activation_scales: ActivationScales) -> Self {
+        Self { activation_scales, ..self }
     }
 
     /// The same for the same files, whether they come from the hub or from a folder.
@@ -59,21 +76,40 @@ impl Weights {
         self.digest
     }
 
-    /// The tensor with this full name, which must have the shape `[rows, columns]`.
+    /// The matrix with this full name, which must have the shape `[rows, columns]`. A quantised one brings its scales.
     pub fn matrix(&self, name: &str, rows: usize, columns: usize) -> Result<Weight, Error> {
-        let values = match &self.stored {
-            Some(stored) => stored.values(name, &[rows, columns])?,
-            None if name.ends_with("embed_tokens.weight") => random(name, 0.0, 1.0),
-            // Keeps outputs about as large as inputs.
-            None => random(name, 0.0, (columns as f32).sqrt().recip()),
+        let module = name.strip_suffix(".weight").unwrap_or(name);
+        // Keeps a dummy's outputs about as large as its inputs.
+        let deviation = if module.ends_with("embed_tokens") { 1.0 } else { (columns as f32).sqrt().recip() };
+        let values = match (self.form(module, columns)?, &self.stored) {
+            (None, Some(stored)) => stored.tensor(name)?.values(&[rows, columns])?,
+            (None, None) => random(name, 0.0, deviation),
+            (Some(form), Some(stored)) => Values::Quantised(stored.quantised(module, form, rows, columns)?.into()),
+            (Some(form), None) => Values::Quantised(quantised::dummy(module, form, rows, columns, deviation).into()),
         };
         Ok(Weight { rows, columns, values })
+    }
+
+    fn form(&self, module: &str, columns: usize) -> Result<Option<Form>, Error> {
+        // Quantisers skip modules that the config does not mention, such as a NextN layer that they cannot load.
+        let in_floats = |stored: &Stored| stored.tensor(&format!("{module}.weight")).is_ok_and(|it| it.is_float());
+        match self.quantisation.form(module).filter(|_| !self.stored.as_ref().is_some_and(in_floats)) {
+            Some(Form { scheme: Scheme::Int4, .. }) if !columns.is_multiple_of(INT4_GROUP) => {
+                let problem =
+                    format!("{module} has {columns} columns, which are not whole int4 groups of {INT4_GROUP}");
+                Err(Error::invalid(&self.quantisation.path, problem))
+            }
+            Some(form) if self.activation_scales == ActivationScales::Dynamic => {
+                Ok(Some(Form { input: Input::Dynamic, ..form }))
+            }
+            form => Ok(form),
+        }
     }
 
     /// The tensor with this full name, which must have the shape `[len]`.
     pub fn vector(&self, name: &str, len: usize) -> Result<Weight, Error> {
         let values = match &self.stored {
-            Some(stored) => stored.values(name, &[len])?,
+            Some(stored) => stored.tensor(name)?.values(&[len])?,
             None => random(name, if name.ends_with("bias") { 0.0 } else { 1.0 }, 0.0),
         };
         Ok(Weight { rows: 1, columns: len, values })
@@ -87,31 +123,17 @@ impl fmt::Debug for Weights {
 }
 
 impl Stored {
-    fn values(&self, name: &str, shape: &[usize]) -> Result<Values, Error> {
-        let shard = self.shard_of.get(name).map(|&index| &self.shards[index]);
-        let Some((shard, info)) = shard.and_then(|shard| Some((shard, shard.header.info(name)?))) else {
-            return Err(Error::NoTensor { folder: self.folder.clone(), name: name.to_owned() });
-        };
-        let dtype = match info.dtype {
-            safetensors::Dtype::BF16 => Dtype::Bf16,
-            safetensors::Dtype::F16 => Dtype::F16,
-            safetensors::Dtype::F32 => Dtype::F32,
-            other => {
-                let problem = format!("tensor {name} is {other}, but only BF16, F16 and F32 weights are supported");
-                return Err(Error::invalid(&shard.path, problem));
-            }
-        };
-        if info.shape != shape {
-            let (found, expected) = (info.shape.clone(), shape.to_vec());
-            return Err(Error::Shape { path: shard.path.clone(), name: name.to_owned(), found, expected });
-        }
-        let (start, end) = info.data_offsets;
-        Ok(Values::Stored { dtype, bytes: shard.data.slice(start..end) })
+    fn tensor(&self, name: &str) -> Result<Tensor<'_>, Error> {
+        let tensor = self.shard_of.get_key_value(name).and_then(|(name, &index)| self.shards[index].tensor(name));
+        tensor.ok_or_else(|| Error::NoTensor { folder: self.folder.clone(), name: name.to_owned() })
     }
 }
 
 fn random(name: &str, mean: f32, deviation: f32) -> Values {
+    Values::Random { seed: seed(name), mean, deviation }
+}
+
+fn seed(name: &str) -> u64 {
     let digest = Digest::of([name]);
-    let seed = u64::from_le_bytes(std::array::from_fn(|index| digest.as_bytes()[index]));
-    Values::Random { seed, mean, deviation }
+    u64::from_le_bytes(std::array::from_fn(|index| digest.as_bytes()[index]))
 }

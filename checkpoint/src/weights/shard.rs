@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
+use baton_geometry::{Dtype, Values};
 use bytes::Bytes;
-use safetensors::tensor::Metadata;
+use safetensors::tensor::{Metadata, TensorInfo};
 
 use crate::fields::{self, Fields};
 use crate::{Error, files};
@@ -44,7 +45,7 @@ pub(super) struct Shard {
     pub(super) path: PathBuf,
     pub(super) header: Metadata,
     /// What follows the header. Tensors' offsets count from here.
-    pub(super) data: Bytes,
+    data: Bytes,
 }
 
 impl Shard {
@@ -73,6 +74,67 @@ impl Shard {
             return Err(damaged(format!("{state}: it has {found} bytes of tensors, and its header lists {expected}")));
         }
         Ok(Self { data: content.slice_ref(data), header, path })
+    }
+
+    pub(super) fn tensor<'a>(&'a self, name: &'a str) -> Option<Tensor<'a>> {
+        Some(Tensor { shard: self, name, info: self.header.info(name)? })
+    }
+}
+
+/// A tensor whose type and shape are yet to be checked.
+pub(super) struct Tensor<'a> {
+    shard: &'a Shard,
+    name: &'a str,
+    info: &'a TensorInfo,
+}
+
+impl Tensor<'_> {
+    pub(super) fn shape(&self) -> &[usize] {
+        &self.info.shape
+    }
+
+    /// The shape to expect of a single number, which writers give as `[]` or `[1]`.
+    pub(super) fn scalar_shape(&self) -> &'static [usize] {
+        if self.shape().is_empty() { &[] } else { &[1] }
+    }
+
+    pub(super) fn is_float(&self) -> bool {
+        self.float_type().is_some()
+    }
+
+    fn float_type(&self) -> Option<Dtype> {
+        match self.info.dtype {
+            safetensors::Dtype::BF16 => Some(Dtype::Bf16),
+            safetensors::Dtype::F16 => Some(Dtype::F16),
+            safetensors::Dtype::F32 => Some(Dtype::F32),
+            _ => None,
+        }
+    }
+
+    /// Its content as floats.
+    pub(super) fn values(&self, shape: &[usize]) -> Result<Values, Error> {
+        let dtype = self.float_type().ok_or_else(|| self.wrong_type("BF16, F16 or F32"))?;
+        Ok(Values::Stored { dtype, bytes: self.bytes(self.info.dtype, shape)? })
+    }
+
+    pub(super) fn bytes(&self, dtype: safetensors::Dtype, shape: &[usize]) -> Result<Bytes, Error> {
+        if self.info.dtype != dtype {
+            return Err(self.wrong_type(&dtype.to_string()));
+        }
+        if self.shape() != shape {
+            let (found, expected) = (self.shape().to_vec(), shape.to_vec());
+            return Err(Error::Shape { path: self.shard.path.clone(), name: self.name.to_owned(), found, expected });
+        }
+        let (start, end) = self.info.data_offsets;
+        Ok(self.shard.data.slice(start..end))
+    }
+
+    fn wrong_type(&self, expected: &str) -> Error {
+        self.error(&format!("is {}, but config.json calls for {expected}", self.info.dtype))
+    }
+
+    pub(super) fn error(&self, problem: &str) -> Error {
+        Error::invalid(&self.shard.path, format!("tensor {} {problem}", self.name))
     }
 }
 
