@@ -20,13 +20,20 @@ pub(super) struct Context {
     pub isa: Isa,
     pub threads: Threads,
     pub geometry: Geometry,
+    /// A float32 cache is for exact comparisons, so no activation is rounded beside it.
+    exact: bool,
 }
 
 impl Context {
     pub(super) fn new(isa: Isa, threads: usize, geometry: &Geometry, dtype: CacheDtype) -> Result<Self> {
         match objection(geometry, dtype) {
             Some(objection) => Err(Error::Unsupported(objection)),
-            None => Ok(Self { isa, threads: Threads::new(threads)?, geometry: geometry.clone() }),
+            None => Ok(Self {
+                isa,
+                threads: Threads::new(threads)?,
+                geometry: geometry.clone(),
+                exact: dtype == CacheDtype::Float32,
+            }),
         }
     }
 
@@ -57,7 +64,7 @@ impl Context {
     }
 
     pub(super) fn linear(&mut self, x: Grid, w: &Matrix, out: GridMut) {
-        w.apply(self.isa, &mut self.threads, x, out);
+        w.apply(self.isa, &mut self.threads, self.exact, x, out);
     }
 
     pub(super) fn swiglu(&mut self, gate_up: Grid, out: GridMut) {

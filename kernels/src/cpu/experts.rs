@@ -15,7 +15,9 @@ pub struct Experts {
     moe: Moe,
     router: Matrix,
     bias: Vec<f32>,
+    /// Those that this device holds, from `first_routed` on.
     routed: Vec<Expert>,
+    first_routed: usize,
     shared: Option<Expert>,
 }
 
@@ -34,13 +36,17 @@ pub(super) struct Mixer {
 
 impl Experts {
     pub(super) fn load(context: &mut Context, mixture: &Mixture) -> Result<Self> {
-        let Context { isa, threads, geometry } = context;
+        let Context { isa, threads, geometry, .. } = context;
         let moe = geometry.moe.clone().ok_or_else(|| Error::Unsupported("this model has no experts".into()))?;
         let router = Matrix::load(threads, [&mixture.router])?;
         router.whole(moe.experts, geometry.hidden)?;
         let bias = mixture.bias.as_ref().map_or(Ok(vec![0.0; moe.experts]), |bias| load_vector(*isa, threads, bias))?;
-        if mixture.routed.len() != moe.experts || bias.len() != moe.experts {
-            return Err(Error::Unsupported(format!("a mixture needs {} experts, each with one bias", moe.experts)));
+        let first_routed = mixture.first_routed;
+        if first_routed + mixture.routed.len() > moe.experts || bias.len() != moe.experts {
+            return Err(Error::Unsupported(format!(
+                "a mixture has up to {} experts, and a bias for each",
+                moe.experts
+            )));
         }
         let mut load = |mlp: &Mlp| {
             let (gate_up, down) = (Matrix::load(threads, [&mlp.gate, &mlp.up])?, Matrix::load(threads, [&mlp.down])?);
@@ -50,7 +56,7 @@ impl Experts {
             Ok(Expert { gate_up, down })
         };
         let routed = mixture.routed.iter().map(&mut load).collect::<Result<_>>()?;
-        Ok(Self { moe, router, bias, routed, shared: mixture.shared.as_ref().map(load).transpose()? })
+        Ok(Self { moe, router, bias, routed, first_routed, shared: mixture.shared.as_ref().map(load).transpose()? })
     }
 }
 
@@ -72,10 +78,12 @@ impl Mixer {
         let (rows, hidden) = (x.rows(), x.columns());
         let mut logits = self.gathered.write(rows, experts.moe.experts)?;
         context.linear(x.view(), &experts.router, logits.reborrow());
+        let held = experts.first_routed..experts.first_routed + experts.routed.len();
         let mut choices = Vec::with_capacity(rows * experts.moe.active);
         for (row, logits) in logits.into_rows().enumerate() {
             let chosen = route(context, &experts.moe, &experts.bias, logits);
-            choices.extend(chosen.into_iter().map(|(expert, weight)| (expert, row, weight)));
+            let held = chosen.into_iter().filter(|(expert, _)| held.contains(expert));
+            choices.extend(held.map(|(expert, weight)| (expert - experts.first_routed, row, weight)));
         }
         choices.sort_unstable_by_key(|&(expert, row, _)| (expert, row));
 

@@ -1,5 +1,7 @@
 //! FP8 in the e4m3 form: four exponent bits, three of mantissa, no infinities, and NaN where all seven are set.
 
+use baton_geometry::e4m3;
+
 const LARGEST: f32 = 448.0;
 const NAN: u8 = 0x7f;
 
@@ -15,13 +17,8 @@ const SMALLEST_PEAK: f32 = 1e-4;
 
 static VALUES: [f32; 256] = {
     let (mut values, mut code) = ([0.0; 256], 0);
-    while code < 128 {
-        values[code] = match code as u8 {
-            0..8 => code as f32 / STEPS_IN_ONE,
-            NAN => f32::NAN,
-            _ => f32::from_bits((code as u32 + REBIAS) << 20),
-        };
-        values[code + 128] = -values[code];
+    while code < 256 {
+        values[code] = e4m3(code as u8);
         code += 1;
     }
     values

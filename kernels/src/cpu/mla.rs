@@ -7,7 +7,7 @@ use super::batch::{Batch, pages_before, slot};
 use super::cache::Cache;
 use super::context::{Context, ROW_WORK};
 use super::grid::{Grid, GridMut};
-use super::matrix::Matrix;
+use super::matrix::{Matrix, View};
 use super::memory::Tensor;
 use super::norm::rms_norm;
 use super::simd::{Stored, TILE_ROWS};
@@ -38,7 +38,7 @@ pub(super) struct Inputs<'a> {
     cache: Cache<'a>,
     /// Every row of the step, rotated.
     queries: Grid<'a>,
-    up: Stored<'a>,
+    up: View<'a>,
 }
 
 impl<'a> Inputs<'a> {
@@ -62,7 +62,7 @@ impl<'a> Inputs<'a> {
     }
 
     /// A head's key rows and value rows.
-    fn head_up(self, head: usize) -> (Stored<'a>, Stored<'a>) {
+    fn head_up(self, head: usize) -> (View<'a>, View<'a>) {
         let keys = head * (self.mla.nope + self.mla.value);
         let values = keys + self.mla.nope;
         (self.up.slice_rows(keys..values), self.up.slice_rows(values..values + self.mla.value))
@@ -92,8 +92,8 @@ pub(super) fn attend_expanded(context: &mut Context, inputs: Inputs, mut out: Gr
                 keys.row(row)[mla.nope..].copy_from_slice(&cached.row(row)[mla.latent..]);
             }
             let latents = cached.view().slice_rows(0..rows).slice_columns(0..mla.latent);
-            isa.product(latents, up_keys, keys.slice_columns(0..mla.nope));
-            isa.product(latents, up_values, values.reborrow());
+            up_keys.product(isa, latents, keys.slice_columns(0..mla.nope));
+            up_values.product(isa, latents, values.reborrow());
             let visible = |query: usize| (chunk.start + query + 1).saturating_sub(first);
             softmax.attend(keys.view().into(), values.view().into(), visible);
         }
@@ -137,7 +137,7 @@ impl Absorbed {
                 let given = inputs.head_queries(head).slice_rows(first..first + rows);
                 let mut absorbed = out.take_columns(mla.latent);
                 absorbed.clear();
-                isa.combine(given.slice_columns(0..mla.nope), inputs.head_up(head).0, absorbed);
+                inputs.head_up(head).0.combine(isa, given.slice_columns(0..mla.nope), absorbed);
                 out.into_rows().enumerate().for_each(|(row, rope)| rope.copy_from_slice(&given.row(row)[mla.nope..]));
             },
         );
@@ -168,7 +168,7 @@ impl Absorbed {
 
         context.threads.for_each(projecting, out.column_blocks(mla.value).enumerate(), |(head, out), _| {
             let latents = latents.view().slice_columns(head * mla.latent..(head + 1) * mla.latent);
-            isa.product(latents, inputs.head_up(head).1, out);
+            inputs.head_up(head).1.product(isa, latents, out);
         });
         Ok(())
     }

@@ -19,15 +19,16 @@ impl Detected {
 
 /// Only the `kernels!` macro may name this type, since it does so behind a [`Detected`].
 #[derive(Clone, Copy)]
-pub(super) struct Avx2(__m256);
+pub(super) struct Avx2(pub __m256);
 
 macro_rules! detected {
     ($body:expr) => {
-        // SAFETY: `Avx2` is used only once its features are detected. The bodies touch no memory, and transmute only
-        // between plain numbers.
+        // SAFETY: a vector type is used only once its features are detected. The bodies touch no memory, and transmute
+        // only between plain numbers.
         unsafe { $body }
     };
 }
+pub(super) use detected;
 
 impl Vector<8> for Avx2 {
     #[inline(always)]
@@ -54,6 +55,29 @@ impl Vector<8> for Avx2 {
     #[inline(always)]
     fn load_f16(bytes: &[[u8; 2]; 8]) -> Self {
         Self(detected!(_mm256_cvtph_ps(transmute::<[[u8; 2]; 8], __m128i>(*bytes))))
+    }
+
+    #[inline(always)]
+    fn load_fp8(codes: &[u8; 8]) -> Self {
+        Self(detected!({
+            // Widening copies the sign. After the shift one copy is f16's sign, and the other has to go.
+            let shifted = _mm_slli_epi16::<7>(_mm_cvtepi8_epi16(_mm_cvtsi64_si128(i64::from_le_bytes(*codes))));
+            _mm256_cvtph_ps(_mm_and_si128(shifted, _mm_set1_epi16(!0x4000)))
+        }))
+    }
+
+    #[inline(always)]
+    fn load_i8(codes: &[u8; 8]) -> Self {
+        Self(detected!(_mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(i64::from_le_bytes(*codes))))))
+    }
+
+    #[inline(always)]
+    fn load_nibbles(codes: &[u8]) -> Self {
+        let word = i32::from_le_bytes(codes.as_chunks().0[0]);
+        Self(detected!({
+            let shifted = _mm256_srlv_epi32(_mm256_set1_epi32(word), _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28));
+            _mm256_cvtepi32_ps(_mm256_sub_epi32(_mm256_and_si256(shifted, _mm256_set1_epi32(15)), _mm256_set1_epi32(8)))
+        }))
     }
 
     #[inline(always)]
@@ -94,6 +118,15 @@ impl Vector<8> for Avx2 {
     #[inline(always)]
     fn shift_to_exponent(self) -> Self {
         Self(detected!(_mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(self.0)))))
+    }
+
+    #[inline(always)]
+    fn add_pair_products(self, x: &[[i16; 2]; 8], codes: &[[u8; 2]; 8]) -> Self {
+        Self(detected!({
+            let weights = _mm256_cvtepi8_epi16(transmute::<[[u8; 2]; 8], __m128i>(*codes));
+            let products = _mm256_madd_epi16(transmute::<[[i16; 2]; 8], __m256i>(*x), weights);
+            _mm256_castsi256_ps(_mm256_add_epi32(_mm256_castps_si256(self.0), products))
+        }))
     }
 
     #[inline(always)]

@@ -21,7 +21,7 @@ pub(super) fn combine<const N: usize, V: Vector<N>>(x: Grid, w: Stored, out: Gri
 }
 
 #[inline(always)]
-fn combine_as<const N: usize, V: Vector<N>, F: Format>(x: Grid, w: Stored, mut out: GridMut) {
+pub(super) fn combine_as<const N: usize, V: Vector<N>, F: Format>(x: Grid, w: Stored, mut out: GridMut) {
     let mut first = 0;
     while first < w.columns() {
         let width = match w.columns() - first {

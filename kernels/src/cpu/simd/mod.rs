@@ -5,14 +5,24 @@
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod coded;
 mod combine;
 mod exp;
 mod format;
+mod int8;
 mod portable;
 mod product;
 
+use std::ops::Range;
+
+use baton_geometry::StaticScale;
+
 use super::grid::{Grid, GridMut};
+pub(super) use coded::Coded;
 pub(super) use format::{Stored, to_bf16};
+pub(super) use int8::{INT8_COLUMNS_MAX, Rounded};
 use portable::Portable;
 pub(super) use product::TILE_ROWS;
 
@@ -23,6 +33,11 @@ trait Vector<const N: usize>: Copy {
     fn load_f32(bytes: &[[u8; 4]; N]) -> Self;
     fn load_bf16(bytes: &[[u8; 2]; N]) -> Self;
     fn load_f16(bytes: &[[u8; 2]; N]) -> Self;
+    /// FP8 codes over 256, which is what their bits mean in f16. A NaN code may become a number.
+    fn load_fp8(codes: &[u8; N]) -> Self;
+    fn load_i8(codes: &[u8; N]) -> Self;
+    /// The halves of the first `N / 2` bytes, low before high, each less 8.
+    fn load_nibbles(codes: &[u8]) -> Self;
     fn lanes(self) -> [f32; N];
 
     fn add(self, other: Self) -> Self;
@@ -36,6 +51,8 @@ trait Vector<const N: usize>: Copy {
     fn min(self, other: Self) -> Self;
     /// Moves each lane's lowest bits into its exponent.
     fn shift_to_exponent(self) -> Self;
+    /// Takes each lane's bits as an integer, and adds to it the products of two inputs with two signed bytes.
+    fn add_pair_products(self, x: &[[i16; 2]; N], codes: &[[u8; 2]; N]) -> Self;
     /// The sum of each vector's lanes, taken in the same order for all four.
     fn sums(vectors: [Self; 4]) -> [f32; 4];
 }
@@ -46,15 +63,22 @@ pub(super) enum Isa {
     Portable,
     #[cfg(target_arch = "x86_64")]
     Avx2(avx2::Detected),
+    #[cfg(target_arch = "x86_64")]
+    Avx512(avx512::Detected),
 }
 
 impl Isa {
-    pub(super) fn best() -> Self {
+    /// From the slowest to the fastest.
+    pub(super) fn available() -> impl Iterator<Item = Self> {
         #[cfg(target_arch = "x86_64")]
-        if let Some(detected) = avx2::Detected::new() {
-            return Self::Avx2(detected);
-        }
-        Self::Portable
+        let detected = [avx2::Detected::new().map(Self::Avx2), avx512::Detected::new().map(Self::Avx512)];
+        #[cfg(not(target_arch = "x86_64"))]
+        let detected = [None];
+        [Self::Portable].into_iter().chain(detected.into_iter().flatten())
+    }
+
+    pub(super) fn best() -> Self {
+        Self::available().last().unwrap_or(Self::Portable)
     }
 }
 
@@ -77,6 +101,15 @@ macro_rules! kernels {
                         // SAFETY: a `Detected` proves that the processor has these features.
                         unsafe { run($($arg),*) }
                     }
+                    #[cfg(target_arch = "x86_64")]
+                    Self::Avx512(_) => {
+                        #[target_feature(enable = "avx2,fma,f16c,avx512f,avx512bw,avx512dq")]
+                        fn run($($arg: $type),*) $(-> $output)? {
+                            $module::$name::<16, avx512::Avx512>($($arg),*)
+                        }
+                        // SAFETY: as above.
+                        unsafe { run($($arg),*) }
+                    }
                 }
             }
         )*}
@@ -88,6 +121,14 @@ kernels! {
     fn product::product(x: Grid, w: Stored, out: GridMut);
     /// `out += x w`.
     fn combine::combine(x: Grid, w: Stored, out: GridMut);
+    /// `out = x wᵀ`.
+    fn coded::coded_product(x: Grid, w: Coded, out: GridMut);
+    /// `out += x w`.
+    fn coded::coded_combine(x: Grid, w: Coded, out: GridMut);
+    /// Rounds to int8, with a fixed scale or else with one for each row.
+    fn int8::round(x: Grid, fixed: Option<StaticScale>) -> Rounded;
+    /// `out = x wᵀ` for some rows of `x`, and int8 weights.
+    fn int8::int8_product(x: &Rounded, rows: Range<usize>, w: Coded, out: GridMut);
     /// Converts one row to float32.
     fn format::widen(w: Stored, row: usize, out: &mut [f32]);
     /// The largest value that is a number, or negative infinity.

@@ -4,6 +4,7 @@ use std::array;
 
 use super::Vector;
 use super::format::{Bf16, F16, F32, Format};
+use crate::cpu::fp8;
 
 #[derive(Clone, Copy)]
 pub(super) struct Portable([f32; 4]);
@@ -39,6 +40,21 @@ impl Vector<4> for Portable {
     #[inline(always)]
     fn load_f16(bytes: &[[u8; 2]; 4]) -> Self {
         Self::each(|i| F16::value(bytes[i]))
+    }
+
+    #[inline(always)]
+    fn load_fp8(codes: &[u8; 4]) -> Self {
+        Self::each(|i| fp8::decode(codes[i]) / 256.0)
+    }
+
+    #[inline(always)]
+    fn load_i8(codes: &[u8; 4]) -> Self {
+        Self::each(|i| codes[i].cast_signed().into())
+    }
+
+    #[inline(always)]
+    fn load_nibbles(codes: &[u8]) -> Self {
+        Self::each(|i| f32::from(codes[i / 2] >> (i % 2 * 4) & 15) - 8.0)
     }
 
     #[inline(always)]
@@ -84,6 +100,14 @@ impl Vector<4> for Portable {
     #[inline(always)]
     fn shift_to_exponent(self) -> Self {
         Self::each(|i| f32::from_bits(self.0[i].to_bits() << 23))
+    }
+
+    #[inline(always)]
+    fn add_pair_products(self, x: &[[i16; 2]; 4], codes: &[[u8; 2]; 4]) -> Self {
+        let product = |i: usize, half: usize| i32::from(x[i][half]) * i32::from(codes[i][half].cast_signed());
+        Self::each(|i| {
+            f32::from_bits(self.0[i].to_bits().wrapping_add_signed(product(i, 0).wrapping_add(product(i, 1))))
+        })
     }
 
     #[inline(always)]

@@ -14,13 +14,13 @@ use crate::cpu::grid::{Grid, GridMut};
 
 /// A tile's 3 × 4 sums, its three inputs and one weight fill sixteen registers.
 pub(in crate::cpu) const TILE_ROWS: usize = 3;
-const TILE_COLUMNS: usize = 4;
+pub(super) const TILE_COLUMNS: usize = 4;
 
 /// The longest segment: a tile's weights and inputs, as float32, stay well inside a 32 KiB L1 cache.
-const SEGMENT: usize = 768;
+pub(super) const SEGMENT: usize = 768;
 
 /// Up to this many rows, widening the weights for each tile costs less than widening them beforehand.
-const STREAMED_ROWS: usize = 5 * TILE_ROWS;
+pub(super) const STREAMED_ROWS: usize = 5 * TILE_ROWS;
 
 #[inline(always)]
 pub(super) fn product<const N: usize, V: Vector<N>>(x: Grid, w: Stored, out: GridMut) {
@@ -41,7 +41,7 @@ pub(super) fn runs(len: usize, size: usize) -> impl Iterator<Item = Range<usize>
 
 /// Segments are about equal, and whole cache lines in any type.
 #[inline(always)]
-fn segment_len(columns: usize) -> usize {
+pub(super) fn segment_len(columns: usize) -> usize {
     columns.div_ceil(columns.div_ceil(SEGMENT)).next_multiple_of(32)
 }
 
@@ -80,25 +80,44 @@ fn fetch_line(w: Stored, first: usize, line: usize) {
 /// Widens a tile's weights into the L1 cache, and runs all of `x` past them from the L2.
 #[inline(always)]
 fn blocked<const N: usize, V: Vector<N>>(x: Grid, w: Stored, mut out: GridMut) {
-    #[repr(align(64))]
-    struct Panel([[f32; SEGMENT]; TILE_COLUMNS]);
-
-    let Panel(panel) = &mut Panel([[0.0; _]; _]);
+    let panel = &mut Panel::new();
     for segment in runs(x.columns(), segment_len(x.columns())) {
         let (x, w) = (x.slice_columns(segment.clone()), w.slice_columns(segment.clone()));
         let lines = w.bytes.columns().div_ceil(LINE_BYTES);
         let lines_a_tile = lines.div_ceil(x.rows() / TILE_ROWS);
         for columns in runs(w.rows(), TILE_COLUMNS) {
-            for (row, panel) in columns.clone().zip(&mut *panel) {
+            for (row, panel) in columns.clone().zip(&mut panel.0) {
                 widen::<N, V>(w, row, &mut panel[..segment.len()]);
             }
             // Fetches that come all at once would be dropped.
             let mut unfetched = 0..lines;
             let fetch = || unfetched.by_ref().take(lines_a_tile).for_each(|line| fetch_line(w, columns.start, line));
-            let bytes = Grid::new(panel.as_flattened(), TILE_COLUMNS, SEGMENT, SEGMENT).bytes();
-            let weights = [0, 1, 2, 3].map(|row| F32::split(bytes.row(row)));
-            tiles::<N, V, F32>(x, weights, out.slice_columns(columns.clone()), segment.start > 0, None, fetch);
+            panel.apply::<N, V>(x, out.slice_columns(columns.clone()), segment.start > 0, fetch);
         }
+    }
+}
+
+/// One segment of a tile's weights, in float32.
+#[repr(align(64))]
+pub(super) struct Panel(pub [[f32; SEGMENT]; TILE_COLUMNS]);
+
+impl Panel {
+    #[inline(always)]
+    pub(super) fn new() -> Self {
+        Self([[0.0; _]; _])
+    }
+
+    /// As [`tiles`].
+    #[inline(always)]
+    pub(super) fn apply<const N: usize, V: Vector<N>>(
+        &self,
+        x: Grid,
+        out: GridMut,
+        add: bool,
+        before_tile: impl FnMut(),
+    ) {
+        let bytes = Grid::new(self.0.as_flattened(), TILE_COLUMNS, SEGMENT, SEGMENT).bytes();
+        tiles::<N, V, F32>(x, [0, 1, 2, 3].map(|row| F32::split(bytes.row(row))), out, add, None, before_tile);
     }
 }
 

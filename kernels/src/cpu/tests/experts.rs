@@ -43,7 +43,7 @@ impl Layer {
         let bytes = bias.iter().flat_map(|bias| bias.to_le_bytes()).collect();
         let stored = Weight { rows: 1, columns: 15, values: Values::Stored { dtype: Dtype::F32, bytes } };
         let ((router, exact), shared) = (weight(1, Dtype::F32, 15, HIDDEN), routed.drain(15..).next());
-        let mixture = Mixture { router, bias: sigmoid.then_some(stored), routed, shared };
+        let mixture = Mixture { router, bias: sigmoid.then_some(stored), routed, first_routed: 0, shared };
         Self { moe, mixture, router: exact, bias: wide(&bias), mlps }
     }
 
@@ -88,6 +88,17 @@ fn every_gate_is_right_with_and_without_groups_and_shared_experts() {
             }
         }
     }
+}
+
+#[test]
+fn the_results_of_devices_that_each_hold_some_experts_add_up() {
+    let (mut layer, x) = (Layer::new(Gate::BiasedSigmoid, 2, 16, 0), random_rows(3, 40, HIDDEN));
+    let (routed, mut sum) = (layer.mixture.routed.clone(), vec![0.0; 40 * HIDDEN]);
+    for held in [0..4, 4..5, 5..15] {
+        (layer.mixture.first_routed, layer.mixture.routed) = (held.start, routed[held].to_vec());
+        sum.iter_mut().zip(layer.run(Isa::best(), 1, &x, 40).concat()).for_each(|(sum, value)| *sum += value);
+    }
+    assert_close(&sum, &Vec::from_iter(x.iter().flat_map(|x| layer.expected(&wide(x)))), 1e-5);
 }
 
 #[test]

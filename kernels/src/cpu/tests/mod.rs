@@ -3,6 +3,7 @@
 mod attention;
 mod experts;
 mod products;
+mod quantised;
 mod reference;
 mod refusals;
 mod rig;
@@ -22,8 +23,8 @@ const LIMITS: Limits = Limits { rows: 256, sequences: 64, context: 1024 };
 
 type Rows<T = f32> = Vec<Vec<T>>;
 
-fn isas() -> [Isa; 2] {
-    [Isa::Portable, Isa::best()]
+fn isas() -> Vec<Isa> {
+    Isa::available().collect()
 }
 
 /// Values of mean 0 and the given deviation.

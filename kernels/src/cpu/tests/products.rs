@@ -53,7 +53,7 @@ fn weighted_sums_of_rows_are_added_to_what_was_there() {
             let w = cpu(isa, 1, &small_geometry()).load_matrix(&[w]).unwrap();
             let (x, mut out) = (random(2, 1.0, rows * inner), vec![0.5; rows * columns]);
             let out_grid = GridMut::new(&mut out, rows, columns, columns);
-            isa.combine(Grid::new(&x, rows, inner, inner), w.whole(inner, columns).unwrap(), out_grid);
+            w.whole(inner, columns).unwrap().combine(isa, Grid::new(&x, rows, inner, inner), out_grid);
             let transposed: Rows<f64> =
                 (0..columns).map(|column| exact.iter().map(|row| row[column]).collect()).collect();
             let sums = x.chunks(inner).flat_map(|x| times(&transposed, &wide(x)));
