@@ -1,11 +1,14 @@
 //! What a model needs and what is left for pages, worked out from its config alone.
 
+mod weights;
+
 use std::{fmt, fs};
 
-use baton_geometry::{Attention, Geometry};
+use baton_checkpoint::Checkpoint;
 use baton_pages::{Layout, PAGE_TOKENS, pages_for};
 
-use crate::{Error, Settings};
+use crate::{Error, Settings, gpu_working_bytes};
+pub(crate) use weights::{attention_matrices, rank_weight_bytes};
 
 /// The default pool on a CPU, unless memory is short.
 const CPU_POOL_BYTES: usize = 1 << 30;
@@ -24,26 +27,39 @@ impl fmt::Display for Bytes {
     }
 }
 
-/// The size of the model's matrices in bf16. Its vectors are too small to count.
-pub(crate) fn weight_bytes(geometry: &Geometry) -> usize {
-    let &Geometry { layers, hidden, vocab, heads, .. } = geometry;
-    let attention = match geometry.attention {
-        Attention::Gqa(gqa) => 2 * (heads + gqa.kv_heads) * gqa.head_size * hidden,
-        Attention::Mla(mla) => {
-            let (rank, query) = (mla.query_rank.unwrap_or(0), heads * (mla.nope + mla.rope));
-            let queries = if rank == 0 { query * hidden } else { rank * (hidden + query) };
-            let cached = (mla.latent + mla.rope) * hidden + heads * (mla.nope + mla.value) * mla.latent;
-            let index = mla.indexer.map_or(0, |i| (i.head_size + i.heads) * hidden + i.heads * i.head_size * rank);
-            queries + cached + index + heads * mla.value * hidden
+/// How one rank divides its share of a GPU. Sizes are in bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct Budget {
+    pub share: usize,
+    pub weights: usize,
+    pub working: usize,
+    /// The pool that was asked for, or else what is left. It is never less than a page, even if that does not fit.
+    pub pages: usize,
+    pub bytes_per_token: usize,
+    pool: usize,
+}
+
+impl Budget {
+    pub fn new(checkpoint: &Checkpoint, settings: &Settings, share: usize) -> Result<Self, Error> {
+        let layout = settings.device_geometry(checkpoint.geometry()).layout(settings.kv_cache_dtype)?;
+        let weights = rank_weight_bytes(checkpoint, settings.expert_parallel_size, settings.draft_layer());
+        let working = gpu_working_bytes(checkpoint.geometry(), settings, checkpoint.max_model_len());
+        let pages = pool_pages(settings, &layout, share.saturating_sub(weights + working));
+        let (bytes_per_token, pool) = (layout.bytes_per_token(), layout.pool_bytes(pages));
+        Ok(Self { share, weights, working, pages, bytes_per_token, pool })
+    }
+
+    /// The longest sequence that a worker would accept, or why it would not start on the card called `place`.
+    pub fn max_model_len(&self, checkpoint: &Checkpoint, settings: &Settings, place: &str) -> Result<usize, Error> {
+        if self.weights + self.working + self.pool > self.share {
+            let [weights, working, pool, share] = [self.weights, self.working, self.pool, self.share].map(Bytes);
+            return Err(Error::WillNotFit(format!(
+                "{weights} of weights, {working} of working memory and a KV pool of at least {pool} will not fit the \
+                 {share} that a worker may take on {place} (see --gpu-memory-utilization)"
+            )));
         }
-    };
-    let (expert_layers, experts) = geometry
-        .moe
-        .as_ref()
-        .map_or((0, 0), |moe| (moe.layers.len(), (3 * (moe.experts + moe.shared) * moe.width + moe.experts) * hidden));
-    let dense = 3 * geometry.dense_width * hidden;
-    let tables = if geometry.tied_head { 1 } else { 2 } * vocab * hidden;
-    2 * (tables + layers * attention + expert_layers * experts + (layers - expert_layers) * dense)
+        max_model_len(settings, checkpoint.max_model_len(), self.pages)
+    }
 }
 
 /// The pool's size in pages: what was asked for, or else what `default_bytes` holds.
@@ -70,7 +86,7 @@ pub(crate) fn cpu_pool_bytes() -> usize {
 }
 
 /// What the host has free, or the container's limit if that is less. Unknown outside Linux.
-pub(crate) fn host_bytes_available() -> Option<usize> {
+pub fn host_bytes_available() -> Option<usize> {
     let meminfo = fs::read_to_string("/proc/meminfo").ok()?;
     let line = meminfo.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?;
     let free_kib: usize = line.split_whitespace().next()?.parse().ok()?;
@@ -80,29 +96,7 @@ pub(crate) fn host_bytes_available() -> Option<usize> {
 
 #[cfg(test)]
 mod tests {
-    use baton_checkpoint::{Checkpoint, Spec};
-
     use super::*;
-
-    fn open(folder: &str) -> Checkpoint {
-        let model = format!("{}/../tests/reference/{folder}", env!("CARGO_MANIFEST_DIR"));
-        Checkpoint::open(&Spec { model, revision: None, max_model_len: None }).unwrap()
-    }
-
-    #[test]
-    fn the_estimate_is_within_two_percent_of_the_file() {
-        for name in ["llama", "llama3", "deepseek_v2_lite", "deepseek_v2_grouped", "deepseek_v32_aligned"] {
-            let checkpoint = open(&format!("models/{name}"));
-            let file = checkpoint.folder().join("model.safetensors").metadata().unwrap().len();
-            let share = weight_bytes(checkpoint.geometry()) as f64 / file as f64;
-            assert!((0.98..=1.0).contains(&share), "{name}: {share}");
-        }
-    }
-
-    #[test]
-    fn v2_lite_has_its_published_15_7_billion_parameters() {
-        assert_eq!(weight_bytes(open("v2-lite").geometry()) / 2 / 100_000_000, 157);
-    }
 
     #[test]
     fn a_small_pool_lowers_the_default_length_but_refuses_one_that_was_asked_for() {
