@@ -3,15 +3,12 @@
 use std::cmp::Reverse;
 
 use baton_checkpoint::Checkpoint;
+use baton_geometry::Geometry;
+use baton_kernels::Limits;
 use baton_kernels::cuda::{self, Cuda, Gpu};
 
-use crate::forward::Activations;
 use crate::load::Plan;
-use crate::memory::{self, Bytes};
-use crate::{DeviceChoice, Engine, Error, Placement, Settings};
-
-/// What a process takes on a card without asking: its context, modules, graphs and cuBLAS's own kernels.
-const CONTEXT_BYTES: usize = 5 << 28;
+use crate::{Budget, DeviceChoice, Engine, Error, Placement, Settings};
 
 /// The cards that `choice` allows. None means the CPU.
 pub(crate) fn ordinals(choice: DeviceChoice) -> Result<Vec<usize>, Error> {
@@ -31,8 +28,18 @@ pub(crate) fn load(checkpoint: &Checkpoint, settings: &Settings, ordinal: usize)
     let budget = gpu.free_bytes.min((gpu.total_bytes as f64 * settings.gpu_memory_utilization) as usize);
     let plan = plan(checkpoint, settings, ordinal, budget)?;
     let limits = settings.limits(plan.device, plan.max_model_len);
-    let device = Cuda::new(ordinal, checkpoint.geometry(), settings.kv_cache_dtype, limits, settings.cuda_graphs)?;
+    let geometry = settings.device_geometry(checkpoint.geometry());
+    let device = Cuda::new(ordinal, &geometry, settings.kv_cache_dtype, limits, settings.cuda_graphs)?;
     Engine::assemble(device, checkpoint, settings, plan)
+}
+
+pub(crate) fn scratch_bytes(model: &Geometry, settings: &Settings, limits: Limits) -> usize {
+    let (geometry, dtype) = (&settings.device_geometry(model), settings.kv_cache_dtype);
+    let group = match settings.expert_parallel_size {
+        1 => 0,
+        ranks => Cuda::group_bytes(geometry, dtype, limits, ranks),
+    };
+    Cuda::scratch_bytes(geometry, dtype, limits) + group
 }
 
 pub(crate) fn place(
@@ -79,29 +86,9 @@ fn share(
 }
 
 fn plan(checkpoint: &Checkpoint, settings: &Settings, ordinal: usize, budget: usize) -> Result<Plan, Error> {
-    let (geometry, device) = (checkpoint.geometry(), DeviceChoice::Cuda(ordinal));
-    let layout = geometry.layout(settings.kv_cache_dtype)?;
-    let limits = settings.limits(device, checkpoint.max_model_len());
-    let weights = memory::weight_bytes(geometry);
-    let mut working = CONTEXT_BYTES + Cuda::scratch_bytes(geometry, settings.kv_cache_dtype, limits);
-    Activations::new(geometry, |width| {
-        working += 2 * width * limits.rows;
-        Ok::<_, Error>(())
-    })?;
-
-    let pages = memory::pool_pages(settings, &layout, budget.saturating_sub(weights + working));
-    let pool = layout.pool_bytes(pages);
-    if weights + working + pool > budget {
-        return Err(Error::WillNotFit(format!(
-            "{} of weights, {} of working memory and a KV pool of at least {} will not fit the {} that a worker may \
-             take on {device} (see --gpu-memory-utilization)",
-            Bytes(weights),
-            Bytes(working),
-            Bytes(pool),
-            Bytes(budget),
-        )));
-    }
-    Ok(Plan { device, pages, max_model_len: memory::max_model_len(settings, checkpoint.max_model_len(), pages)? })
+    let (budget, device) = (Budget::new(checkpoint, settings, budget)?, DeviceChoice::Cuda(ordinal));
+    let max_model_len = budget.max_model_len(checkpoint, settings, &device.to_string())?;
+    Ok(Plan { device, pages: budget.pages, max_model_len })
 }
 
 #[cfg(test)]

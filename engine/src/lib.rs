@@ -3,22 +3,30 @@
 //! [`Engine::load`] picks a device, sizes the page pool and loads a checkpoint. [`Engine::step`] runs one batch.
 
 mod bench;
+mod check;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod draft;
 mod forward;
+mod group;
 mod load;
+mod lookahead;
 mod memory;
 mod model;
 mod settings;
 
 use std::sync::Arc;
 
-use baton_kernels::{Limits, MAX_TOP_LOGPROBS, Pool, Sample, Step};
-use baton_pages::{Fingerprint, PageId, Token, pages_for};
+use baton_group::Group;
+use baton_kernels::{Limits, Pass, Pool, Sample, Step};
+use baton_pages::Fingerprint;
 
 pub use bench::{Rates, Workload, bench_model};
+use forward::Program;
+use load::gpu_working_bytes;
 pub use load::{Placement, place_workers};
-pub use memory::Bytes;
+pub use lookahead::{Lookahead, MAX_SPECULATIVE_TOKENS, Outcome, Run};
+pub use memory::{Budget, Bytes, host_bytes_available};
 pub use settings::{DeviceChoice, Settings};
 
 #[derive(Debug, thiserror::Error)]
@@ -29,6 +37,10 @@ pub enum Error {
     Layout(#[from] baton_geometry::LayoutError),
     #[error(transparent)]
     Device(#[from] baton_kernels::Error),
+    #[error(transparent)]
+    Group(#[from] baton_group::Error),
+    #[error("{0}")]
+    BadSettings(String),
     #[error("{0}")]
     NoDevice(String),
     #[error("{0}")]
@@ -42,12 +54,13 @@ pub type Progress = Arc<dyn Fn(usize) + Send + Sync>;
 
 /// A loaded model with its page pool.
 pub struct Engine {
-    runner: Box<dyn forward::Run>,
+    runner: Box<dyn forward::Forward>,
     pool: Arc<dyn Pool>,
     limits: Limits,
     capacity: Capacity,
     fingerprint: Fingerprint,
     device: DeviceChoice,
+    group: Option<Group>,
 }
 
 /// What an engine can hold and do at once.
@@ -58,8 +71,10 @@ pub struct Capacity {
     /// The longest sequence. The pool holds at least one of this length.
     pub max_model_len: usize,
     pub max_num_seqs: usize,
-    /// Rows in a step. A step of decodes alone may always have `max_num_seqs`.
+    /// Rows in a step. A step of decodes alone may always have `max_num_seqs * (num_speculative_tokens + 1)`.
     pub max_num_batched_tokens: usize,
+    /// The most drafts of one sequence. With 0 there is no draft layer.
+    pub num_speculative_tokens: usize,
 }
 
 impl Engine {
@@ -79,40 +94,53 @@ impl Engine {
         Arc::clone(&self.pool)
     }
 
-    /// Runs one step to its end, and returns a sample for each decode.
+    /// The ranks that this engine shares its experts with. They all step together: when [`Group::is_called`], one
+    /// that has nothing to do must run an empty step.
+    pub fn group(&self) -> Option<&Group> {
+        self.group.as_ref()
+    }
+
+    /// Runs one step of an engine without a draft layer, and returns a sample for each decode.
     pub fn step(&mut self, step: &Step) -> Result<Vec<Sample>, Error> {
-        self.step_reporting(step, None)
+        Ok(self.step_with(step, &Lookahead::default(), None)?.samples)
     }
 
-    /// As [`Engine::step`]. If the step has chunks, `progress` hears of some of its layers before the end.
-    pub fn step_reporting(&mut self, step: &Step, progress: Option<&Progress>) -> Result<Vec<Sample>, Error> {
-        self.check(step).map_err(Error::BadStep)?;
-        Ok(self.runner.run(step, progress)?)
-    }
-
-    /// Kernels trust their indices, so none goes to them unchecked.
-    fn check(&self, step: &Step) -> Result<(), &'static str> {
-        let require = |holds: bool, otherwise| if holds { Ok(()) } else { Err(otherwise) };
-        let sequence = |tokens: &[Token], start: usize, pages: &[PageId]| {
-            let end = start + tokens.len();
-            require(start < end && end <= self.limits.context, "a position is out of range")?;
-            require(tokens.iter().all(|&token| (token as usize) < self.capacity.vocab), "a token is out of range")?;
-            require(pages.len() == pages_for(end), "a page table has the wrong length")?;
-            require(pages.iter().all(|&page| (page as usize) < self.capacity.pages), "a page is out of range")
-        };
-        require((1..=self.limits.rows).contains(&step.rows()), "it has no rows, or too many")?;
-        require(step.decodes.len() + step.chunks.len() <= self.limits.sequences, "it has too many sequences")?;
-        for decode in &step.decodes {
-            sequence(&[decode.token], decode.position, &decode.pages)?;
-            require(decode.sampling.top_logprobs <= MAX_TOP_LOGPROBS, "it asks for too many logprobs")?;
-            let words = self.capacity.vocab.div_ceil(32);
-            require(
-                decode.sampling.allowed.as_ref().is_none_or(|mask| mask.len() == words),
-                "a mask has the wrong length",
-            )?;
-            let mut adjusted = decode.sampling.adjustments.iter().map(|adjustment| adjustment.token as usize);
-            require(adjusted.all(|token| token < self.capacity.vocab), "an adjusted token is out of range")?;
+    /// Runs one step to its end, and then the draft layer if there is one. If the step has chunks, `progress` hears of
+    /// some of the main model's layers on the way.
+    pub fn step_with(
+        &mut self,
+        step: &Step,
+        lookahead: &Lookahead,
+        progress: Option<&Progress>,
+    ) -> Result<Outcome, Error> {
+        self.check_step(step)?;
+        let speculates = self.fingerprint.draft_layer;
+        if speculates {
+            self.check_lookahead(step, lookahead)?;
         }
-        step.chunks.iter().try_for_each(|chunk| sequence(&chunk.tokens, chunk.start, &chunk.pages))
+        let Some(samples) = self.pass(Program::Main, step, &[], progress)? else { return Ok(Outcome::default()) };
+        let drafts = if speculates { self.draft(step, lookahead, &samples)? } else { Vec::new() };
+        Ok(Outcome { samples, drafts })
+    }
+
+    /// Runs one pass, with the other ranks if it has experts. There is none if nobody has a row for it.
+    fn pass(
+        &mut self,
+        program: Program,
+        step: &Step,
+        sources: &[usize],
+        progress: Option<&Progress>,
+    ) -> Result<Option<Vec<Sample>>, Error> {
+        let group = self.group.as_ref();
+        let among = group.filter(|_| program != Program::Store);
+        let ranks = among.map_or(Ok(Vec::new()), |group| group::meet(group, step))?;
+        if step.rows() == 0 && ranks.iter().all(|rank| rank.rows == 0) {
+            return Ok(None);
+        }
+        let _watch = group.map(Group::watch);
+        let samples = self.runner.run(program, step, Pass { program: program as u8, sources, ranks: &ranks }, progress);
+        // An aborted collective leaves garbage or an error of its own, and the group knows the real cause.
+        group.map_or(Ok(()), Group::check)?;
+        Ok(Some(samples.inspect_err(|error| group.iter().for_each(|group| group.fail(error)))?))
     }
 }

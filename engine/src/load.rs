@@ -1,9 +1,13 @@
 //! Choosing a device and bringing an engine up on it. Whatever cannot fit is refused before weights are downloaded.
 
+use std::convert::Infallible;
 use std::num::NonZero;
+use std::sync::Arc;
 use std::thread;
 
 use baton_checkpoint::{Checkpoint, LoadFormat};
+use baton_geometry::Geometry;
+use baton_group::Group;
 use baton_kernels::Device;
 use baton_kernels::cpu::Cpu;
 use baton_pages::{Fingerprint, ModelId, PAGE_TOKENS};
@@ -11,12 +15,27 @@ use baton_pages::{Fingerprint, ModelId, PAGE_TOKENS};
 #[cfg(feature = "cuda")]
 use crate::cuda;
 use crate::forward::{Activations, Runner};
+use crate::group::{self, Links};
 use crate::memory::{self, Bytes};
 use crate::model::Model;
 use crate::{Capacity, DeviceChoice, Engine, Error, Settings};
 
+/// What a process takes on a card without asking: its context, modules, graphs and cuBLAS's own kernels.
+const CONTEXT_BYTES: usize = 5 << 28;
+
 impl Engine {
+    /// In a group it returns once every rank has loaded, and one rank's failure is that of all.
     pub fn load(checkpoint: &Checkpoint, settings: &Settings) -> Result<Self, Error> {
+        let fail_group = |error: &Error| settings.group.iter().for_each(|group| group.fail(error));
+        Self::load_rank(checkpoint, settings).inspect_err(fail_group)
+    }
+
+    fn load_rank(checkpoint: &Checkpoint, settings: &Settings) -> Result<Self, Error> {
+        settings.check(checkpoint)?;
+        let (asked, found) = (settings.expert_parallel_size, settings.group.as_ref().map_or(1, Group::size));
+        if asked != found {
+            return Err(Error::BadSettings(format!("--expert-parallel-size is {asked}, but the group has {found}")));
+        }
         #[cfg(feature = "cuda")]
         if let Some(&ordinal) = cuda::ordinals(settings.device)?.first() {
             return cuda::load(checkpoint, settings, ordinal);
@@ -24,7 +43,8 @@ impl Engine {
         let plan = plan_cpu(checkpoint, settings, 1)?;
         let limits = settings.limits(plan.device, plan.max_model_len);
         let threads = settings.threads.unwrap_or_else(cores);
-        let device = Cpu::new(threads, checkpoint.geometry(), settings.kv_cache_dtype, limits)?;
+        let geometry = settings.device_geometry(checkpoint.geometry());
+        let device = Cpu::new(threads, &geometry, settings.kv_cache_dtype, limits)?;
         Self::assemble(device, checkpoint, settings, plan)
     }
 
@@ -35,11 +55,27 @@ impl Engine {
         Plan { device: choice, pages, max_model_len }: Plan,
     ) -> Result<Self, Error> {
         let geometry = checkpoint.geometry();
-        let layout = geometry.layout(settings.kv_cache_dtype)?;
-        let weights = checkpoint.weights(settings.load_format)?;
-        let model = Model::load(&mut device, geometry, &weights)?;
-        let activations = Activations::new(geometry, |width| device.tensor(width))?;
+        let layout = settings.device_geometry(geometry).layout(settings.kv_cache_dtype)?;
+        let limits = settings.limits(choice, max_model_len);
+        let weights = checkpoint.weights(settings.load_format)?.with_activation_scales(settings.activation_scales);
+        let (tokenizer, config) = (checkpoint.tokenizer_digest(), checkpoint.config_digest());
+        let fingerprint = Fingerprint {
+            model: ModelId { weights: weights.digest(), tokenizer, config },
+            kv_cache_dtype: settings.kv_cache_dtype,
+            layout: layout.digest(),
+            draft_layer: settings.draft_layer(),
+        };
+        let group = settings.group.clone().filter(|group| group.size() > 1);
+        if let Some(group) = &group {
+            group::check_ranks(group, settings, fingerprint, choice, limits)?;
+            let _watch = group.watch();
+            device.join(Arc::new(Links(group.clone())))?;
+        }
+        let model = Model::load(&mut device, geometry, &weights, settings.draft_layer(), group.as_ref())?;
+        let activations = Activations::new(geometry, settings.draft_layer(), |width| device.tensor(width))?;
         let pool = device.allocate_pool(pages)?;
+        // A rank that served now would wait in its first step for the slowest to load.
+        group.iter().try_for_each(|group| group.exchange_patiently(&()).map(drop))?;
 
         let (tokens, size) = (pages * PAGE_TOKENS, Bytes(layout.pool_bytes(pages)));
         tracing::info!("loaded on {choice}, with a {} KV pool of {tokens} tokens ({size})", settings.kv_cache_dtype);
@@ -47,8 +83,6 @@ impl Engine {
             let limit = checkpoint.max_model_len();
             tracing::info!("sequences are limited to the {max_model_len} tokens that the pool holds, not {limit}");
         }
-        let limits = settings.limits(choice, max_model_len);
-        let (tokenizer, config) = (checkpoint.tokenizer_digest(), checkpoint.config_digest());
         Ok(Self {
             runner: Box::new(Runner { model, activations, device }),
             pool,
@@ -57,16 +91,13 @@ impl Engine {
                 pages,
                 vocab: geometry.vocab,
                 max_model_len,
-                max_num_seqs: limits.sequences,
+                max_num_seqs: settings.max_num_seqs(choice),
                 max_num_batched_tokens: settings.max_num_batched_tokens(choice),
+                num_speculative_tokens: settings.num_speculative_tokens,
             },
-            fingerprint: Fingerprint {
-                model: ModelId { weights: weights.digest(), tokenizer, config },
-                kv_cache_dtype: settings.kv_cache_dtype,
-                layout: layout.digest(),
-                draft_layer: false,
-            },
+            fingerprint,
             device: choice,
+            group,
         })
     }
 }
@@ -89,6 +120,7 @@ pub struct Placement {
 
 /// Spreads `workers` over this host's GPUs or cores, or says why they cannot fit. It needs no weights.
 pub fn place_workers(checkpoint: &Checkpoint, settings: &Settings, workers: usize) -> Result<Vec<Placement>, Error> {
+    settings.check(checkpoint)?;
     let threads = settings.threads.unwrap_or((cores() / workers).max(1));
     #[cfg(feature = "cuda")]
     if let ordinals @ [_, ..] = &cuda::ordinals(settings.device)?[..] {
@@ -98,16 +130,32 @@ pub fn place_workers(checkpoint: &Checkpoint, settings: &Settings, workers: usiz
     Ok(vec![Placement { device, threads, gpu_memory_utilization: settings.gpu_memory_utilization }; workers])
 }
 
+/// What a worker takes on a card beside its weights and its pool. It needs no GPU, but a build without the `cuda`
+/// feature cannot count the kernels' scratch memory.
+pub(crate) fn gpu_working_bytes(geometry: &Geometry, settings: &Settings, max_model_len: usize) -> usize {
+    let limits = settings.limits(DeviceChoice::AnyCuda, max_model_len);
+    let mut bytes = CONTEXT_BYTES;
+    let Ok(_) = Activations::new(geometry, settings.draft_layer(), |width| {
+        bytes += 2 * width * limits.rows;
+        Ok::<_, Infallible>(())
+    });
+    #[cfg(feature = "cuda")]
+    let bytes = bytes + cuda::scratch_bytes(geometry, settings, limits);
+    bytes
+}
+
 fn plan_cpu(checkpoint: &Checkpoint, settings: &Settings, workers: usize) -> Result<Plan, Error> {
     if !matches!(settings.device, DeviceChoice::Auto | DeviceChoice::Cpu) {
         return Err(Error::NoDevice("this binary was built without the `cuda` feature: use --device cpu".into()));
     }
-    let layout = checkpoint.geometry().layout(settings.kv_cache_dtype)?;
+    let layout = settings.device_geometry(checkpoint.geometry()).layout(settings.kv_cache_dtype)?;
     let pages = memory::pool_pages(settings, &layout, memory::cpu_pool_bytes());
     // Stored weights are mapped from their files, so only dummy ones need memory of their own.
     let weights = match settings.load_format {
         LoadFormat::Auto => 0,
-        LoadFormat::Dummy => memory::weight_bytes(checkpoint.geometry()),
+        LoadFormat::Dummy => {
+            memory::rank_weight_bytes(checkpoint, settings.expert_parallel_size, settings.draft_layer())
+        }
     };
     let pool = layout.pool_bytes(pages);
     if let Some(free) = memory::host_bytes_available().filter(|&free| workers * weights + pool > free) {

@@ -2,9 +2,10 @@
 
 use baton_checkpoint::Weights;
 use baton_geometry::{Attention, Gate, Geometry, Indexer, Mla, Moe, Weight};
+use baton_group::Group;
 use baton_kernels::{Device, Mixture, Mlp};
 
-use crate::Error;
+use crate::{Error, group};
 
 pub(crate) struct Model<D: Device> {
     pub embedding: D::Matrix,
@@ -12,6 +13,17 @@ pub(crate) struct Model<D: Device> {
     pub norm: D::Vector,
     /// Absent when the embedding table serves as the head.
     pub head: Option<D::Matrix>,
+    pub draft: Option<Draft<D>>,
+}
+
+/// The NextN layer. Its embedding table and head are copies of the main model's, and are not loaded.
+pub(crate) struct Draft<D: Device> {
+    pub embedding_norm: D::Vector,
+    pub state_norm: D::Vector,
+    /// Reads `[embedding | state]`.
+    pub input: D::Matrix,
+    pub layer: Layer<D>,
+    pub norm: D::Vector,
 }
 
 pub(crate) struct Layer<D: Device> {
@@ -46,19 +58,34 @@ pub(crate) struct Index<D: Device> {
 }
 
 pub(crate) enum FeedForward<D: Device> {
-    Dense { gate_up: D::Matrix, down: D::Matrix },
+    Dense(Dense<D>),
     Experts(D::Mixture),
+    /// In a group the routed experts see every rank's rows, and the shared MLP only this rank's.
+    ExpertsAndShared(D::Mixture, Dense<D>),
+}
+
+pub(crate) struct Dense<D: Device> {
+    pub gate_up: D::Matrix,
+    pub down: D::Matrix,
 }
 
 impl<D: Device> Model<D> {
-    pub(crate) fn load(device: &mut D, geometry: &Geometry, weights: &Weights) -> Result<Self, Error> {
+    pub(crate) fn load(
+        device: &mut D,
+        geometry: &Geometry,
+        weights: &Weights,
+        draft_layer: bool,
+        group: Option<&Group>,
+    ) -> Result<Self, Error> {
         let &Geometry { vocab, hidden, layers, tied_head, .. } = geometry;
-        let mut loader = Loader { device, geometry, weights, prefix: String::new() };
+        let mut loader = Loader { device, geometry, weights, group, prefix: String::new() };
         let embedding = loader.matrix(&[("model.embed_tokens", vocab)], hidden)?;
         let norm = loader.vector("model.norm.weight", hidden)?;
         let head = (!tied_head).then(|| loader.matrix(&[("lm_head", vocab)], hidden)).transpose()?;
+        // First, since many conversions drop it and that should not take a whole load to find out.
+        let draft = draft_layer.then(|| loader.draft()).transpose()?;
         let layers = (0..layers).map(|index| loader.layer(index)).collect::<Result<_, _>>()?;
-        Ok(Self { embedding, layers, norm, head })
+        Ok(Self { embedding, layers, norm, head, draft })
     }
 }
 
@@ -66,13 +93,32 @@ struct Loader<'a, D> {
     device: &'a mut D,
     geometry: &'a Geometry,
     weights: &'a Weights,
+    group: Option<&'a Group>,
     prefix: String,
 }
 
 impl<D: Device> Loader<'_, D> {
+    fn draft(&mut self) -> Result<Draft<D>, Error> {
+        let &Geometry { layers, hidden, .. } = self.geometry;
+        self.prefix = format!("model.layers.{layers}.");
+        let embedding_norm = self.vector("enorm.weight", hidden).map_err(|error| match error {
+            Error::Checkpoint(missing @ baton_checkpoint::Error::NoTensor { .. }) => {
+                Error::BadSettings(format!("--num-speculative-tokens needs the weights of an MTP layer: {missing}"))
+            }
+            other => other,
+        })?;
+        Ok(Draft {
+            embedding_norm,
+            state_norm: self.vector("hnorm.weight", hidden)?,
+            input: self.matrix(&[("eh_proj", hidden)], 2 * hidden)?,
+            norm: self.vector("shared_head.norm.weight", hidden)?,
+            layer: self.layer(layers)?,
+        })
+    }
+
     fn layer(&mut self, index: usize) -> Result<Layer<D>, Error> {
         self.prefix = format!("model.layers.{index}.");
-        let &Geometry { hidden, heads, attention, .. } = self.geometry;
+        let &Geometry { layers, hidden, heads, attention, .. } = self.geometry;
         let (inputs, latent, value) = match attention {
             Attention::Gqa(gqa) => {
                 let kv = gqa.kv_heads * gqa.head_size;
@@ -95,17 +141,17 @@ impl<D: Device> Loader<'_, D> {
             attention_out: self.matrix(&[("self_attn.o_proj", hidden)], heads * value)?,
             mlp_norm: self.vector("post_attention_layernorm.weight", hidden)?,
             mlp: match &self.geometry.moe {
-                Some(moe) if moe.layers.contains(&index) => self.experts(moe)?,
-                _ => self.dense()?,
+                Some(moe) if moe.layers.contains(&index) || index == layers => self.experts(moe)?,
+                _ => FeedForward::Dense(self.dense(self.mlp("mlp", self.geometry.dense_width)?)?),
             },
         })
     }
 
     fn latent(&mut self, mla: &Mla) -> Result<Latent<D>, Error> {
-        let up_rows = self.geometry.heads * (mla.nope + mla.value);
+        let up = self.weight("self_attn.kv_b_proj", self.geometry.heads * (mla.nope + mla.value), mla.latent)?;
         Ok(Latent {
             norm: self.vector("self_attn.kv_a_layernorm.weight", mla.latent)?,
-            up: self.matrix(&[("self_attn.kv_b_proj", up_rows)], mla.latent)?,
+            up: self.device.load_up(&up)?,
             query: mla.query_rank.map(|rank| self.query_latent(mla, rank)).transpose()?,
         })
     }
@@ -128,24 +174,27 @@ impl<D: Device> Loader<'_, D> {
         })
     }
 
-    fn dense(&mut self) -> Result<FeedForward<D>, Error> {
-        let Mlp { gate, up, down } = self.mlp("mlp", self.geometry.dense_width)?;
-        Ok(FeedForward::Dense {
-            gate_up: self.device.load_matrix(&[gate, up])?,
-            down: self.device.load_matrix(&[down])?,
-        })
+    fn dense(&mut self, Mlp { gate, up, down }: Mlp) -> Result<Dense<D>, Error> {
+        Ok(Dense { gate_up: self.device.load_matrix(&[gate, up])?, down: self.device.load_matrix(&[down])? })
     }
 
     fn experts(&mut self, moe: &Moe) -> Result<FeedForward<D>, Error> {
+        let held = self.group.map_or(0..moe.experts, |group| group::share(moe.experts, group.rank(), group.size()));
         let bias = || self.weights.vector(&format!("{}mlp.gate.e_score_correction_bias", self.prefix), moe.experts);
         let expert = |index| self.mlp(&format!("mlp.experts.{index}"), moe.width);
-        let mixture = Mixture {
+        let mut mixture = Mixture {
             router: self.weight("mlp.gate", moe.experts, self.geometry.hidden)?,
             bias: (moe.gate == Gate::BiasedSigmoid).then(bias).transpose()?,
-            routed: (0..moe.experts).map(expert).collect::<Result<_, _>>()?,
+            first_routed: held.start,
+            routed: held.map(expert).collect::<Result<_, _>>()?,
             shared: (moe.shared > 0).then(|| self.mlp("mlp.shared_experts", moe.shared * moe.width)).transpose()?,
         };
-        Ok(FeedForward::Experts(self.device.load_mixture(&mixture)?))
+        let apart = mixture.shared.take_if(|_| self.group.is_some());
+        let mixture = self.device.load_mixture(&mixture)?;
+        Ok(match apart {
+            Some(shared) => FeedForward::ExpertsAndShared(mixture, self.dense(shared)?),
+            None => FeedForward::Experts(mixture),
+        })
     }
 
     fn mlp(&self, name: &str, width: usize) -> Result<Mlp, Error> {

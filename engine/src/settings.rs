@@ -1,9 +1,13 @@
 use std::fmt;
 use std::str::FromStr;
 
-use baton_checkpoint::LoadFormat;
+use baton_checkpoint::{ActivationScales, Checkpoint, LoadFormat};
+use baton_geometry::Geometry;
+use baton_group::Group;
 use baton_kernels::Limits;
 use baton_pages::CacheDtype;
+
+use crate::{Error, MAX_SPECULATIVE_TOKENS, group};
 
 /// How to run a model. What is `None` is chosen to suit the device.
 #[derive(Clone, Debug)]
@@ -11,6 +15,7 @@ pub struct Settings {
     pub device: DeviceChoice,
     pub threads: Option<usize>,
     pub load_format: LoadFormat,
+    pub activation_scales: ActivationScales,
     pub kv_cache_dtype: CacheDtype,
     pub kv_cache_tokens: Option<usize>,
     /// The share of the card's memory that this engine may take, for everything.
@@ -20,6 +25,12 @@ pub struct Settings {
     pub max_num_seqs: Option<usize>,
     pub max_num_batched_tokens: Option<usize>,
     pub cuda_graphs: bool,
+    /// How many tokens the checkpoint's NextN layer may draft ahead. With 0 it is not loaded.
+    pub num_speculative_tokens: usize,
+    /// How many ranks share the routed experts.
+    pub expert_parallel_size: usize,
+    /// This rank's end of a group of that size, if it is more than 1. Planning needs none.
+    pub group: Option<Group>,
 }
 
 impl Default for Settings {
@@ -28,6 +39,7 @@ impl Default for Settings {
             device: DeviceChoice::Auto,
             threads: None,
             load_format: LoadFormat::Auto,
+            activation_scales: ActivationScales::Auto,
             kv_cache_dtype: CacheDtype::Bf16,
             kv_cache_tokens: None,
             gpu_memory_utilization: 0.9,
@@ -35,18 +47,49 @@ impl Default for Settings {
             max_num_seqs: None,
             max_num_batched_tokens: None,
             cuda_graphs: true,
+            num_speculative_tokens: 0,
+            expert_parallel_size: 1,
+            group: None,
         }
     }
 }
 
 impl Settings {
+    /// Refuses what the checkpoint's config does not allow.
+    pub fn check(&self, checkpoint: &Checkpoint) -> Result<(), Error> {
+        checkpoint.check_activation_scales(self.activation_scales)?;
+        group::check_model(checkpoint.geometry(), self.expert_parallel_size)?;
+        let problem = match self.num_speculative_tokens {
+            0 => return Ok(()),
+            count if count > MAX_SPECULATIVE_TOKENS => format!("is more than the limit of {MAX_SPECULATIVE_TOKENS}"),
+            _ if checkpoint.draft_layers() > 0 => return Ok(()),
+            _ => "needs an MTP layer, and this model has none: its num_nextn_predict_layers is 0 or missing".into(),
+        };
+        Err(Error::BadSettings(format!("--num-speculative-tokens {} {problem}", self.num_speculative_tokens)))
+    }
+
+    pub(crate) fn draft_layer(&self) -> bool {
+        self.num_speculative_tokens > 0
+    }
+
+    /// The model as a device and its pages see it: with the draft layer, and in a group without the shared MLP.
+    pub(crate) fn device_geometry(&self, model: &Geometry) -> Geometry {
+        let mut geometry = if self.draft_layer() { model.clone().with_draft_layer() } else { model.clone() };
+        geometry.moe.iter_mut().filter(|_| self.expert_parallel_size > 1).for_each(|moe| moe.shared = 0);
+        geometry
+    }
+
+    pub(crate) fn max_num_seqs(&self, device: DeviceChoice) -> usize {
+        self.max_num_seqs.unwrap_or(if device == DeviceChoice::Cpu { 64 } else { 256 })
+    }
+
     /// The defaults keep a full step near a second on a CPU, and make it large enough to fill a GPU.
     pub(crate) fn max_num_batched_tokens(&self, device: DeviceChoice) -> usize {
         self.max_num_batched_tokens.unwrap_or(if device == DeviceChoice::Cpu { 512 } else { 8192 })
     }
 
     pub(crate) fn limits(&self, device: DeviceChoice, context: usize) -> Limits {
-        let sequences = self.max_num_seqs.unwrap_or(if device == DeviceChoice::Cpu { 64 } else { 256 });
+        let sequences = self.max_num_seqs(device) * (self.num_speculative_tokens + 1);
         Limits { rows: self.max_num_batched_tokens(device).max(sequences), sequences, context }
     }
 }

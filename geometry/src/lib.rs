@@ -1,11 +1,13 @@
 //! A model's sizes and constants: what checkpoints state and kernels are built for.
 
 mod layout;
+mod quantised;
 mod weight;
 
 use serde::Serialize;
 
 pub use layout::{FP8_LATENT_TILE, LayoutError};
+pub use quantised::{Codes, FP8_BLOCK, INT4_GROUP, Quantised, Scheme, StaticScale, e4m3};
 pub use weight::{Dtype, Values, Weight};
 
 /// Everything about a model that changes its results, apart from the weights.
@@ -25,6 +27,15 @@ pub struct Geometry {
     /// The width of the MLP in layers without experts.
     pub dense_width: usize,
     pub moe: Option<Moe>,
+}
+
+impl Geometry {
+    /// The model with its NextN layer as one more layer, which is all that a cache and a device need to know of it.
+    pub fn with_draft_layer(mut self) -> Self {
+        self.moe.iter_mut().for_each(|moe| moe.layers.push(self.layers));
+        self.layers += 1;
+        self
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]

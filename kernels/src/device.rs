@@ -1,10 +1,11 @@
 //! The operations that a forward pass is made of.
 
+use std::iter;
 use std::sync::Arc;
 
 use baton_geometry::Weight;
 
-use crate::{Pool, Sample, Step};
+use crate::{Peers, Pool, RankStep, Sample, Step};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -20,6 +21,9 @@ pub enum Error {
     /// The driver or a library failed. The device must not be used again.
     #[error("{0}")]
     Driver(String),
+    /// Another rank has died, frozen or failed. The device must not be used again.
+    #[error("{0}")]
+    Group(String),
 }
 
 /// The largest step that a device is asked to run. Scratch memory is sized from it, once.
@@ -30,6 +34,29 @@ pub struct Limits {
     pub sequences: usize,
     /// Positions in one sequence.
     pub context: usize,
+}
+
+/// What sets one run of a step apart from others.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Pass<'a> {
+    /// Names the operations that it issues, so that a device keeps their recordings apart.
+    pub program: u8,
+    /// For each row, the row of an earlier pass that [`Device::concat`] puts beside it. Missing ones are 0.
+    pub sources: &'a [usize],
+    /// In a group, every rank's step, this one's included. Empty for a pass without experts, which a rank runs alone.
+    pub ranks: &'a [RankStep],
+}
+
+impl Pass<'_> {
+    /// Whether every row that it names exists.
+    pub(crate) fn fits(&self, limits: Limits) -> bool {
+        self.sources.iter().all(|&row| row < limits.rows) && self.ranks.iter().all(|rank| rank.rows <= limits.rows)
+    }
+
+    /// A source for each of `rows`.
+    pub(crate) fn sources(&self, rows: usize) -> impl Iterator<Item = usize> {
+        self.sources.iter().copied().chain(iter::repeat(0)).take(rows)
+    }
 }
 
 /// `down(silu(gate x) * up x)`.
@@ -46,7 +73,9 @@ pub struct Mixture {
     pub router: Weight,
     /// Present for [`baton_geometry::Gate::BiasedSigmoid`].
     pub bias: Option<Weight>,
+    /// The experts that this device holds, which are consecutive from `first_routed`. The others count as zero.
     pub routed: Vec<Mlp>,
+    pub first_routed: usize,
     pub shared: Option<Mlp>,
 }
 
@@ -68,18 +97,40 @@ pub trait Device: Sized + Send + 'static {
     fn load_vector(&mut self, weight: &Weight) -> Result<Self::Vector>;
     fn load_mixture(&mut self, mixture: &Mixture) -> Result<Self::Mixture>;
 
+    /// Loads the `up` of [`Device::attend_mla`], which a device may have to hold in another form than other matrices.
+    fn load_up(&mut self, weight: &Weight) -> Result<Self::Matrix> {
+        self.load_matrix(std::slice::from_ref(weight))
+    }
+
     /// Room for [`Limits::rows`] rows of up to `width` activations.
     fn tensor(&mut self, width: usize) -> Result<Self::Tensor>;
 
     /// Makes the page pool. It is called once, before the first step.
     fn allocate_pool(&mut self, pages: usize) -> Result<Arc<dyn Pool>>;
 
-    /// Runs one step to its end, and returns a sample for each decode.
+    /// Makes this one rank of a group, whose devices then add up their experts in [`Device::mix_experts`]. Every rank
+    /// calls it, before the first step. Their geometry has no shared MLP, which would be counted once for each.
+    fn join(&mut self, peers: Arc<dyn Peers>) -> Result<()>;
+
+    /// Runs one pass over a step to its end. If it calls [`Device::sample`], it returns a sample for each decode.
     ///
-    /// `forward` must issue the same operations on the same tensors whenever the step has no chunks, because a device
-    /// may record them once and replay them without calling it.
-    fn step(&mut self, step: &Step, forward: impl FnOnce(&mut Self, &Self::Batch) -> Result<()>)
-    -> Result<Vec<Sample>>;
+    /// For one program, `forward` must issue the same operations on the same tensors whenever the step has no chunks,
+    /// because a device may record them once and replay them without calling it.
+    fn pass(
+        &mut self,
+        step: &Step,
+        pass: Pass,
+        forward: impl FnOnce(&mut Self, &Self::Batch) -> Result<()>,
+    ) -> Result<Vec<Sample>>;
+
+    /// [`Device::pass`] for a device that is alone and has one program.
+    fn step(
+        &mut self,
+        step: &Step,
+        forward: impl FnOnce(&mut Self, &Self::Batch) -> Result<()>,
+    ) -> Result<Vec<Sample>> {
+        self.pass(step, Pass::default(), forward)
+    }
 
     /// Has `then` called, on any thread, once the step's operations so far have finished. It must be quick. The call
     /// may be left out if the step has no chunks, or fails.
@@ -104,6 +155,15 @@ pub trait Device: Sized + Send + 'static {
         residual: &mut Self::Tensor,
         x: &mut Self::Tensor,
         weight: &Self::Vector,
+    ) -> Result<()>;
+
+    /// `out = [left | right]`, with the rows of `right` that [`Pass::sources`] names. Both are equally wide.
+    fn concat(
+        &mut self,
+        batch: &Self::Batch,
+        left: &Self::Tensor,
+        right: &Self::Tensor,
+        out: &mut Self::Tensor,
     ) -> Result<()>;
 
     /// `out = x Wᵀ`.

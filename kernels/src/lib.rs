@@ -8,11 +8,13 @@ pub mod cpu;
 pub mod cuda;
 mod device;
 mod host;
+mod peers;
 mod pool;
 mod step;
 
 pub use checksum::checksum;
-pub use device::{Device, Error, Limits, Mixture, Mlp, Result, SparseQueries};
+pub use device::{Device, Error, Limits, Mixture, Mlp, Pass, Result, SparseQueries};
 pub use host::HostPool;
+pub use peers::{Peers, RankStep};
 pub use pool::{Mapping, Pool, Run, SPARE_BYTES, Staging};
 pub use step::{Adjustment, Chunk, Decode, MAX_TOP_LOGPROBS, Sample, Sampling, Step};

@@ -6,7 +6,7 @@ use baton_geometry::Geometry;
 use baton_pages::{PAGE_TOKENS, PageId, Token, pages_for};
 
 use super::cache::Slot;
-use crate::{Error, Limits, Result, Sampling, Step};
+use crate::{Error, Limits, Pass, RankStep, Result, Sampling, Step};
 
 /// A [`Step`] as the CPU's operations need it.
 #[derive(Default)]
@@ -16,6 +16,8 @@ pub struct Batch {
     pub(super) sequences: Vec<Sequence>,
     /// One for each decode.
     pub(super) samplings: Vec<Sampling>,
+    pub(super) sources: Vec<usize>,
+    pub(super) ranks: Vec<RankStep>,
     /// The cosine and sine of each row's rope pairs, which every layer shares.
     turns: Vec<(f32, f32)>,
     pairs: usize,
@@ -36,10 +38,10 @@ pub(super) struct Sequence {
 }
 
 impl Batch {
-    pub(super) fn new(step: &Step, geometry: &Geometry, limits: Limits, pool_pages: usize) -> Result<Self> {
+    pub(super) fn new(step: &Step, pass: Pass, geometry: &Geometry, limits: Limits, pool_pages: usize) -> Result<Self> {
         let refuse = |what: String| Err(Error::Unsupported(format!("a step cannot run: {what}")));
         let (rows, sequences) = (step.rows(), step.decodes.len() + step.chunks.len());
-        if rows > limits.rows || sequences > limits.sequences {
+        if rows > limits.rows || sequences > limits.sequences || !pass.fits(limits) {
             return refuse(format!("{rows} rows of {sequences} sequences are more than {limits:?}"));
         }
         let mut batch = Self { pairs: geometry.rope.frequencies.len(), ..Self::default() };
@@ -65,6 +67,7 @@ impl Batch {
             batch.rows.extend(tokens.iter().zip(start..).map(|(&token, position)| Row { token, position, sequence }));
         }
         batch.samplings = step.decodes.iter().map(|decode| decode.sampling.clone()).collect();
+        (batch.sources, batch.ranks) = (pass.sources(rows).collect(), pass.ranks.to_vec());
         let rope = &geometry.rope;
         for row in &batch.rows {
             let angles = rope.frequencies.iter().map(|frequency| (row.position as f32 * frequency).sin_cos());

@@ -12,6 +12,7 @@ mod experts;
 mod fp8;
 mod gqa;
 mod grid;
+mod group;
 mod indexer;
 mod matrix;
 mod memory;
@@ -33,7 +34,7 @@ use std::sync::Arc;
 use baton_geometry::{Geometry, Weight};
 use baton_pages::{CacheDtype, Layout};
 
-use crate::{Device, Error, Limits, Mixture, Pool, Result, Sample, SparseQueries, Step};
+use crate::{Device, Error, Limits, Mixture, Pass, Peers, Pool, Result, Sample, SparseQueries, Step};
 use batch::Batch;
 use cache::Cache;
 use context::{Context, ROW_WORK};
@@ -56,6 +57,7 @@ pub struct Cpu {
     pages: Pages,
     absorbed: Absorbed,
     mixer: Mixer,
+    peers: Option<Arc<dyn Peers>>,
     logits: Tensor,
     /// What the step in progress has sampled.
     samples: Vec<Sample>,
@@ -88,6 +90,7 @@ impl Cpu {
             pages: Pages { dtype, layout, pool: None },
             absorbed: Absorbed::new(geometry.heads, context.mla().ok())?,
             mixer: Mixer::new(geometry, limits.rows)?,
+            peers: None,
             logits: Tensor::new(SAMPLED_ROWS, geometry.vocab)?,
             samples: Vec::new(),
             context,
@@ -124,9 +127,19 @@ impl Device for Cpu {
         Ok(pool)
     }
 
-    fn step(&mut self, step: &Step, forward: impl FnOnce(&mut Self, &Batch) -> Result<()>) -> Result<Vec<Sample>> {
+    fn join(&mut self, peers: Arc<dyn Peers>) -> Result<()> {
+        self.peers = Some(peers);
+        Ok(())
+    }
+
+    fn pass(
+        &mut self,
+        step: &Step,
+        pass: Pass,
+        forward: impl FnOnce(&mut Self, &Batch) -> Result<()>,
+    ) -> Result<Vec<Sample>> {
         let pages = self.pages.pool.as_ref().map_or(0, |pool| pool.pages);
-        let batch = Batch::new(step, &self.context.geometry, self.limits, pages)?;
+        let batch = Batch::new(step, pass, &self.context.geometry, self.limits, pages)?;
         let outcome = forward(self, &batch);
         outcome.and(Ok(mem::take(&mut self.samples)))
     }
@@ -154,6 +167,16 @@ impl Device for Cpu {
         self.norm(batch, residual, weight, x)
     }
 
+    fn concat(&mut self, batch: &Batch, left: &Tensor, right: &Tensor, out: &mut Tensor) -> Result<()> {
+        let width = left.width();
+        let (left, right) = (left.read(batch.len(), width)?, right.read(self.limits.rows, width)?);
+        self.context.for_each_row(out.write(batch.len(), 2 * width)?, |row, out| {
+            out[..width].copy_from_slice(left.row(row));
+            out[width..].copy_from_slice(right.row(batch.sources[row]));
+        });
+        Ok(())
+    }
+
     fn linear(&mut self, batch: &Batch, x: &Tensor, w: &Matrix, out: &mut Tensor) -> Result<()> {
         self.context.linear(x.read(batch.len(), w.columns)?, w, out.write(batch.len(), w.rows)?);
         Ok(())
@@ -167,7 +190,10 @@ impl Device for Cpu {
 
     fn mix_experts(&mut self, batch: &Batch, mixture: &Experts, x: &mut Tensor) -> Result<()> {
         let x = x.edit(batch.len(), self.context.geometry.hidden)?;
-        self.mixer.mix(&mut self.context, mixture, x)
+        match self.peers.clone() {
+            Some(peers) => self.mix_among(&*peers, batch, mixture, x),
+            None => self.mixer.mix(&mut self.context, mixture, x),
+        }
     }
 
     fn store_gqa(&mut self, batch: &Batch, layer: usize, qkv: &Tensor) -> Result<()> {

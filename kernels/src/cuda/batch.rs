@@ -11,14 +11,14 @@ use super::{
     sample::{DRAW_WORDS, Sampler},
     setup::Setup,
 };
-use crate::{Error, Limits, Result, Step};
+use crate::{Error, Limits, Pass, Result, Step};
 
 /// Tables start on 16-byte boundaries.
 const ALIGNMENT_WORDS: usize = 4;
 /// More tables than a step has.
-const MAX_TABLES: usize = 8;
+const MAX_TABLES: usize = 10;
 /// The `Row` that pads a step: with no slot, it writes no page and chooses no expert.
-const PADDING: [u32; 4] = [0, 0, u32::MAX, 0];
+pub(super) const PADDING: [u32; 4] = [0, 0, u32::MAX, 0];
 
 pub struct Batch {
     /// Padding included.
@@ -27,6 +27,8 @@ pub struct Batch {
     pub(super) decodes: usize,
     /// A `Row` for each row.
     pub(super) row_table: Address,
+    /// [`Pass::sources`], one for each row.
+    pub(super) sources: Address,
     /// Every sequence's pages. `Row::pages` says where its own start.
     pub(super) page_table: Address,
     /// The cosine and sine of each rope pair of each row.
@@ -76,7 +78,7 @@ pub(super) struct Uploader {
 impl Uploader {
     pub(super) fn scratch(setup: &Setup) -> [usize; 2] {
         let Limits { rows, sequences, context } = setup.limits;
-        let own = rows * PADDING.len() + sequences * (DRAW_WORDS + pages_for(context));
+        let own = rows * (PADDING.len() + 1) + sequences * (DRAW_WORDS + pages_for(context));
         let words = own + Attention::table_words(setup) + MAX_TABLES * ALIGNMENT_WORDS;
         [4 * words, 8 * rows * setup.geometry.rope.frequencies.len()]
     }
@@ -95,6 +97,7 @@ impl Uploader {
         &mut self,
         stream: &Stream,
         step: &Step,
+        pass: Pass,
         decodes: usize,
         attention: &Attention,
         sampler: &mut Sampler,
@@ -114,6 +117,7 @@ impl Uploader {
 
         let mut tables = Tables { words: self.host.words(), used: 0, base: self.device.address };
         let row_table = tables.push(rows.iter().flatten().copied());
+        let sources = tables.push(pass.sources(rows.len()).map(|row| row as u32));
         let draws = sampler.plan(stream, &step.decodes, decodes, &mut tables)?;
         let (splits, passes) = attention.plan(&step.decodes, decodes, &chunks, &mut tables);
         let pages = sequences(step).flat_map(|(tokens, start, pages)| &pages[..pages_for(start + tokens.len())]);
@@ -121,7 +125,7 @@ impl Uploader {
         let bytes = 4 * tables.used;
         stream.upload(self.device.address, &self.host.bytes()[..bytes])?;
         let turns = self.turns.address;
-        Ok(Batch { rows: rows.len(), decodes, row_table, page_table, turns, draws, splits, passes })
+        Ok(Batch { rows: rows.len(), decodes, row_table, sources, page_table, turns, draws, splits, passes })
     }
 }
 
@@ -132,10 +136,10 @@ fn sequences(step: &Step) -> impl Iterator<Item = (&[Token], usize, &[PageId])> 
 }
 
 /// Refuses a step that would make a kernel reach outside its memory.
-pub(super) fn check(step: &Step, setup: &Setup, pool_pages: usize) -> Result<()> {
+pub(super) fn check(step: &Step, pass: Pass, setup: &Setup, pool_pages: usize) -> Result<()> {
     let refuse = |why: &str| Err(Error::Unsupported(format!("a step cannot run: {why}")));
     let (limits, vocab) = (setup.limits, setup.geometry.vocab);
-    if step.rows() > limits.rows || step.decodes.len() + step.chunks.len() > limits.sequences {
+    if step.rows() > limits.rows || step.decodes.len() + step.chunks.len() > limits.sequences || !pass.fits(limits) {
         return refuse("it has more rows or sequences than the device was set up for");
     }
     for (tokens, start, pages) in sequences(step) {

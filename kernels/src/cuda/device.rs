@@ -5,8 +5,10 @@ use std::sync::Arc;
 use baton_geometry::Weight;
 use baton_pages::PAGE_TOKENS;
 
-use super::{Batch, Cuda, Experts, Matrix, Tensor, Vector, batch, dense::Product, pool::DevicePool, tensor, weights};
-use crate::{Device, Error, Mixture, Pool, Result, Sample, SparseQueries, Step};
+use super::{
+    Batch, Cuda, Experts, Group, Matrix, Tensor, Vector, batch, pool::DevicePool, tensor, weights,
+};
+use crate::{Device, Error, Mixture, Pass, Peers, Pool, Result, Sample, SparseQueries, Step};
 
 /// Kernels name a cached row with a signed 32-bit number.
 const MAX_PAGES: usize = i32::MAX as usize / PAGE_TOKENS;
@@ -16,23 +18,28 @@ fn lacks(what: &str) -> Error {
 }
 
 impl Cuda {
-    /// Queues a step, through its graph if it has or should have one.
-    fn launch(&mut self, step: &Step, forward: impl FnOnce(&mut Self, &Batch) -> Result<()>) -> Result<()> {
-        let recorded = self.graphs.is_some() && step.chunks.is_empty();
-        let decodes =
-            if recorded { batch::bucket(step.decodes.len(), self.core.setup.limits) } else { step.decodes.len() };
-        let batch = self.uploader.upload(&self.core.stream, step, decodes, &self.attention, &mut self.sampler)?;
-        let issue = |device: &mut Self| device.core.compute_turns(&batch).and_then(|()| forward(device, &batch));
-        if !recorded {
-            return issue(self);
+    /// Queues a pass, through its graph if it has or should have one.
+    ///
+    /// NCCL needs all ranks to record a collective together and to replay those very recordings. So the choice of a graph
+    /// depends only on what they all know, and a rank with no rows runs the same program on padding.
+    fn launch(&mut self, step: &Step, pass: Pass, forward: impl FnOnce(&mut Self, &Batch) -> Result<()>) -> Result<()> {
+        let has_chunks = !step.chunks.is_empty() || pass.ranks.iter().any(|rank| rank.has_chunks);
+        let longest = pass.ranks.iter().map(|rank| rank.rows).fold(step.rows(), usize::max);
+        let bucket = (self.graphs.is_some() && !has_chunks).then(|| batch::bucket(longest, self.core.setup.limits));
+        let decodes = bucket.unwrap_or(if step.rows() == 0 { 1 } else { step.decodes.len() });
+        let batch = self.uploader.upload(&self.core.stream, step, pass, decodes, &self.attention, &mut self.sampler)?;
+        if let Some(group) = self.group.as_mut().filter(|_| !pass.ranks.is_empty()) {
+            group.plan(&self.core.stream, pass.ranks, bucket.unwrap_or(longest))?;
         }
-        if let Some(graph) = self.graphs.as_ref().and_then(|graphs| graphs.get(&decodes)) {
+        let issue = |device: &mut Self| device.core.compute_turns(&batch).and_then(|()| forward(device, &batch));
+        let Some(key) = bucket.map(|rows| (pass.program, rows)) else { return issue(self) };
+        if let Some(graph) = self.graphs.as_ref().and_then(|graphs| graphs.get(&key)) {
             return self.core.stream.replay(graph);
         }
         self.core.stream.begin_recording()?;
         let issued = issue(self);
         let graph = issued.and(self.core.stream.end_recording())?;
-        self.core.stream.replay(self.graphs.get_or_insert_default().entry(decodes).or_insert(graph))
+        self.core.stream.replay(self.graphs.get_or_insert_default().entry(key).or_insert(graph))
     }
 }
 
@@ -44,7 +51,11 @@ impl Device for Cuda {
     type Batch = Batch;
 
     fn load_matrix(&mut self, parts: &[Weight]) -> Result<Matrix> {
-        self.core.loader.matrix(&self.core.stream, parts)
+        self.core.load_matrix(parts)
+    }
+
+    fn load_up(&mut self, weight: &Weight) -> Result<Matrix> {
+        self.core.load_plain_matrix(weight)
     }
 
     fn load_vector(&mut self, weight: &Weight) -> Result<Vector> {
@@ -52,7 +63,7 @@ impl Device for Cuda {
     }
 
     fn load_mixture(&mut self, mixture: &Mixture) -> Result<Experts> {
-        self.mixer.as_ref().ok_or_else(|| lacks("experts"))?.load(&self.core, mixture)
+        self.mixer.as_ref().ok_or_else(|| lacks("experts"))?.load(&mut self.core, mixture)
     }
 
     fn tensor(&mut self, width: usize) -> Result<Tensor> {
@@ -72,13 +83,24 @@ impl Device for Cuda {
         Ok(pool)
     }
 
-    fn step(&mut self, step: &Step, forward: impl FnOnce(&mut Self, &Batch) -> Result<()>) -> Result<Vec<Sample>> {
-        batch::check(step, &self.core.setup, self.core.pool.as_ref().map_or(0, |pool| pool.pages))?;
-        if step.rows() == 0 {
+    fn join(&mut self, peers: Arc<dyn Peers>) -> Result<()> {
+        self.core.stream.context.bind()?;
+        self.group = Some(Group::join(&self.core, &*peers)?);
+        Ok(())
+    }
+
+    fn pass(
+        &mut self,
+        step: &Step,
+        pass: Pass,
+        forward: impl FnOnce(&mut Self, &Batch) -> Result<()>,
+    ) -> Result<Vec<Sample>> {
+        batch::check(step, pass, &self.core.setup, self.core.pool.as_ref().map_or(0, |pool| pool.pages))?;
+        if step.rows() == 0 && pass.ranks.iter().all(|rank| rank.rows == 0) {
             return Ok(Vec::new());
         }
         self.core.stream.context.bind()?;
-        let launched = self.launch(step, forward);
+        let launched = self.launch(step, pass, forward);
         // Even a step that failed half way must have stopped before its pages are reused.
         launched.and(self.core.stream.finish())?;
         Ok(self.sampler.samples(&step.decodes))
@@ -101,8 +123,12 @@ impl Device for Cuda {
         self.core.add_norm(batch, residual, x, weight)
     }
 
+    fn concat(&mut self, batch: &Batch, left: &Tensor, right: &Tensor, out: &mut Tensor) -> Result<()> {
+        self.concat.launch(&self.core.stream, batch, [left, right], out)
+    }
+
     fn linear(&mut self, batch: &Batch, x: &Tensor, w: &Matrix, out: &mut Tensor) -> Result<()> {
-        self.core.multiply(&Product::new(batch.rows, x.input(w.columns)?, w, out.output(w.rows)?))
+        self.core.linear(batch, x, w, out)
     }
 
     fn swiglu(&mut self, batch: &Batch, gate_up: &Tensor, out: &mut Tensor) -> Result<()> {
@@ -110,7 +136,11 @@ impl Device for Cuda {
     }
 
     fn mix_experts(&mut self, batch: &Batch, mixture: &Experts, x: &mut Tensor) -> Result<()> {
-        self.mixer.as_ref().ok_or_else(|| lacks("experts"))?.mix(&mut self.core, batch, mixture, x)
+        let (mixer, hidden) = (self.mixer.as_ref().ok_or_else(|| lacks("experts"))?, self.core.setup.geometry.hidden);
+        match &self.group {
+            Some(group) => group.mix(&mut self.core, mixer, mixture, x),
+            None => mixer.mix(&mut self.core, batch.row_table, batch.rows, mixture, x.input(hidden)?),
+        }
     }
 
     fn store_gqa(&mut self, batch: &Batch, layer: usize, qkv: &Tensor) -> Result<()> {

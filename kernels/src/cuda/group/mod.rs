@@ -1,0 +1,88 @@
+//! Experts that are spread over cards, with rows that travel by NCCL.
+//!
+//! A collective takes equally many rows from every rank, so each rank's are padded to the longest step's. A table of
+//! `Row`s marks the padding, which then chooses no expert.
+
+mod nccl;
+
+use std::sync::Arc;
+
+use self::nccl::Communicator;
+use super::{
+    Core,
+    batch::PADDING,
+    driver::{Buffer, Pinned, Stream},
+    experts::{Experts, Mixer},
+    setup::Setup,
+    tensor::{Rows, Tensor},
+};
+use crate::{Error, Peers, RankStep, Result};
+
+/// An allowance for the buffers and code that NCCL puts on a card.
+const NCCL_BYTES: usize = 1 << 30;
+const ROW_BYTES: usize = size_of_val(&PADDING);
+
+pub(super) struct Group {
+    communicator: Arc<Communicator>,
+    ranks: usize,
+    /// The rows that each rank gives in this pass, padding included.
+    share: usize,
+    host_table: Pinned,
+    table: Buffer,
+    gathered: Buffer,
+}
+
+impl Group {
+    pub(super) fn scratch(setup: &Setup, ranks: usize) -> [usize; 3] {
+        let rows = ranks * setup.limits.rows;
+        [ROW_BYTES * rows, 2 * rows * setup.geometry.hidden, NCCL_BYTES]
+    }
+
+    pub(super) fn join(Core { setup, stream, .. }: &Core, peers: &dyn Peers) -> Result<Self> {
+        let [table, gathered, _] = Self::scratch(setup, peers.size());
+        let group = Self {
+            ranks: peers.size(),
+            share: 0,
+            host_table: Pinned::new(&stream.context, "the ranks' rows", table / 4)?,
+            table: stream.zeroed("the ranks' rows", table)?,
+            gathered: stream.zeroed("the ranks' rows", gathered)?,
+            communicator: Arc::new(Communicator::connect(&stream.context, peers)?),
+        };
+        let communicator = Arc::downgrade(&group.communicator);
+        peers.on_failure(Box::new(move || communicator.upgrade().iter().for_each(|live| live.abort())));
+
+        // NCCL makes its links at the first collective. That should neither fail in a request nor fall into a recording.
+        let (own, all, count) = (group.table.address, group.gathered.address, ROW_BYTES / 2);
+        group.communicator.all_gather(stream, own, all, count)?;
+        group.communicator.reduce_scatter(stream, all, own, count)?;
+        stream.finish().and(peers.check()).map(|()| group)
+    }
+
+    /// Queues the upload of a pass's table. No rank has more than `share` rows.
+    pub(super) fn plan(&mut self, stream: &Stream, ranks: &[RankStep], share: usize) -> Result<()> {
+        if ranks.len() != self.ranks {
+            return Err(Error::Unsupported(format!("a pass has {} ranks of {}", ranks.len(), self.ranks)));
+        }
+        self.share = share;
+        let rows = ranks.iter().flat_map(|rank| (0..share).map(|row| if row < rank.rows { [0; _] } else { PADDING }));
+        self.host_table.words().as_chunks_mut().0.iter_mut().zip(rows).for_each(|(entry, row)| *entry = row);
+        stream.upload(self.table.address, &self.host_table.bytes()[..ROW_BYTES * self.ranks * share])
+    }
+
+    /// Runs this rank's experts on every rank's rows, and replaces its own with the sum of what all ranks made of them.
+    pub(super) fn mix(&self, core: &mut Core, mixer: &Mixer, experts: &Experts, x: &mut Tensor) -> Result<()> {
+        let (hidden, block) = (core.setup.geometry.hidden, core.setup.limits.rows);
+        if x.width != hidden {
+            return Err(Error::Unsupported(format!("experts take rows of {hidden} values, not {}", x.width)));
+        }
+        let (own, all) = (x.input(hidden)?, Rows::new(self.gathered.address, hidden));
+        let (rows, count) = (self.ranks * self.share, self.share * hidden);
+        self.communicator.all_gather(&core.stream, own.address, all.address, count)?;
+        // In blocks, so that the mixer's scratch need not grow with the group.
+        for first in (0..rows).step_by(block) {
+            let table = self.table.address + (ROW_BYTES * first) as u64;
+            mixer.mix(core, table, block.min(rows - first), experts, all.at(first, 0))?;
+        }
+        self.communicator.reduce_scatter(&core.stream, all.address, own.address, count)
+    }
+}
