@@ -74,6 +74,15 @@ provide_promtool() {
     cd "$OLDPWD" && have promtool
 }
 
+provide_s3() {
+    PATH=$PATH:$tools/seaweedfs/bin
+    have weed && return
+    have micromamba || return
+    say "Installing SeaweedFS into $tools/seaweedfs"
+    rm -rf "$tools/seaweedfs"
+    micromamba create --quiet --yes --prefix "$tools/seaweedfs" --channel conda-forge seaweedfs=4.18
+}
+
 provide_browser() { have chromedriver || apt_install chromium chromium-driver; }
 
 provide_namespaces() {

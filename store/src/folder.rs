@@ -62,7 +62,7 @@ impl Folder {
         if stat.st_uid != self.uid {
             Err(format!("it belongs to user {}, and this is user {}", stat.st_uid, self.uid))
         } else if Mode::from_raw_mode(stat.st_mode).intersects(Mode::WGRP | Mode::WOTH) {
-            Err(format!("other users can write to it (mode {:o}), so it is not trusted", stat.st_mode & 0o777))
+            Err(format!("other users can write to it (mode {:o}), so it has to be deleted", stat.st_mode & 0o777))
         } else {
             Ok(())
         }

@@ -74,3 +74,39 @@ fn open(label: &[u8], page_bytes: usize, stored: Bytes) -> Result<Bytes, Unusabl
     };
     Err(Unusable::Damaged(damage))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Every later release has to open this file. It was made from the documented layout, with xxHash's C library.
+    const FORMAT_1: &[u8] = include_bytes!("tests/format-1.page");
+    const PAGE_BYTES: usize = 1500;
+
+    fn open_as(fingerprint: u8, key: u8, stored: &[u8]) -> Result<Bytes, Unusable> {
+        open(&label(&[fingerprint; 32], &[key; 32], PAGE_BYTES), PAGE_BYTES, Bytes::copy_from_slice(stored))
+    }
+
+    #[test]
+    fn a_page_of_format_1_opens_but_only_under_its_own_fingerprint_and_key() {
+        let page: Bytes = (0..251).cycle().take(PAGE_BYTES).collect();
+        assert_eq!(open_as(0x11, 0x22, FORMAT_1), Ok(page));
+        assert!(open_as(0x12, 0x22, FORMAT_1).is_err() && open_as(0x11, 0x23, FORMAT_1).is_err());
+    }
+
+    #[test]
+    fn the_checksum_is_bound_to_the_key() {
+        let relabelled = [&label(&[0x11; 32], &[0x23; 32], PAGE_BYTES), &FORMAT_1[LABEL_BYTES..]].concat();
+        assert_eq!(open_as(0x11, 0x23, &relabelled), Err(Unusable::Damaged("its checksum is wrong")));
+    }
+
+    #[test]
+    fn any_flipped_bit_and_any_cut_is_damage() {
+        let is_damaged = |stored: &[u8]| matches!(open_as(0x11, 0x22, stored), Err(Unusable::Damaged(_)));
+        for bit in 0..FORMAT_1.len() * 8 {
+            let mut stored = FORMAT_1.to_vec();
+            stored[bit / 8] ^= 1 << (bit % 8);
+            assert!(is_damaged(&stored) && is_damaged(&FORMAT_1[..bit / 8]), "bit {bit}");
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! `baton cache clear`.
+
+use std::io::{self, Write};
+
+use anyhow::{Result, ensure};
+use baton_mesh::{Peer, Request};
+use baton_router::{MeshStatus, WorkerStatus};
+use baton_store::{Cleared, Location};
+use clap::{Args, Subcommand};
+use futures_util::{StreamExt, stream};
+
+use super::{ClientFlags, SecretFlags, printable};
+use crate::flags;
+
+const WORKERS_AT_ONCE: usize = 16;
+
+#[derive(Subcommand)]
+pub(crate) enum CacheCommand {
+    /// Forget every cached page: on each worker's device and host, and in its store
+    Clear(ClearFlags),
+}
+
+#[derive(Args)]
+pub(crate) struct ClearFlags {
+    /// Clear just this store, a folder or s3://BUCKET[/PREFIX]. It needs no running mesh
+    #[arg(long, value_name = "URL_OR_FOLDER")]
+    kv_store: Option<Location>,
+    #[command(flatten)]
+    client: ClientFlags,
+    #[command(flatten)]
+    secret: SecretFlags,
+}
+
+pub(crate) async fn cache(CacheCommand::Clear(ClearFlags { kv_store, client, secret }): CacheCommand) -> Result<()> {
+    // A variable that is set for the workers' sake must not leave their own caches uncleared.
+    let inherited = std::env::var(flags::variable("kv-store")).ok().and_then(|text| text.parse().ok());
+    if let Some(store) = kv_store.as_ref().filter(|_| kv_store != inherited) {
+        return clear_store(store);
+    }
+    if let Some(release) = client.release.release() {
+        return release.order("cache clear", &[]);
+    }
+    match (client.client()?.status::<MeshStatus>(), kv_store) {
+        (Ok(status), _) => clear_workers(&status.workers, &secret).await,
+        (Err(error), Some(store)) => {
+            tracing::warn!("only the store is cleared: {error:#}");
+            clear_store(&store)
+        }
+        (Err(error), None) => Err(error.context("without --kv-store, a cache is cleared through its mesh")),
+    }
+}
+
+fn clear_store(store: &Location) -> Result<()> {
+    let Cleared { pages, bytes } = store.clear()?;
+    Ok(writeln!(io::stdout(), "Removed {} ({:.1} MB) from {store}.", counted(pages, "page"), bytes as f64 / 1e6)?)
+}
+
+async fn clear_workers(workers: &[WorkerStatus], secret: &SecretFlags) -> Result<()> {
+    ensure!(!workers.is_empty(), "the mesh has no workers; --kv-store clears a store without them");
+    let clear = async |worker: &WorkerStatus| {
+        let answer = secret.ask(Peer { boot: worker.boot, address: worker.address }, &Request::ClearCache).await;
+        let answer: Result<(), String> = answer.unwrap_or_else(|error| Err(format!("{error:#}")));
+        answer.err().map(|why| printable(&format!("{}: {why}", worker.id)))
+    };
+    let answers = stream::iter(workers).map(|worker| clear(worker)).buffered(WORKERS_AT_ONCE);
+    let failures: Vec<String> = answers.filter_map(std::future::ready).collect().await;
+    let all = counted(workers.len() as u64, "worker");
+    ensure!(failures.is_empty(), "cannot clear the cache of {} of {all}: {}", failures.len(), failures.join("; "));
+    Ok(writeln!(io::stdout(), "Cleared the cache of {all}, in every tier.")?)
+}
+
+fn counted(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
