@@ -41,7 +41,8 @@ impl Client {
         let near_edge = dice.within(1..=2) * PAGE_TOKENS + 1 - dice.pick(&[0, 1, 2, 5, 12]);
         let anywhere = dice.within(1..=PROMPT_MAX);
         let len = dice.pick(&[1, PAGE_TOKENS - 2, anywhere, anywhere, near_edge, near_edge, near_edge]);
-        let (theme, shared, own) = (dice.below(2), dice.within(0..=len), dice.within(1..=POISON as usize - 1));
+        let shared = if dice.one_in(2) { len } else { dice.within(0..=len) };
+        let (theme, own) = (dice.below(2), dice.within(1..=POISON as usize - 1));
         let token = |position| (if position < shared { position + theme } else { position * own }) as Token % POISON;
         // Admission leaves room for two pages of growth, so only the longest answers cause preemption.
         let longest = SEQUENCE_PAGES_MAX * PAGE_TOKENS - len;
