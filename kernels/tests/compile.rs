@@ -2,6 +2,7 @@
 
 mod shapes;
 
+use baton_geometry::Scheme;
 use baton_kernels::{
     Limits,
     cuda::{Cuda, Target},
@@ -22,9 +23,21 @@ fn every_shape_compiles_for_ampere_and_hopper() {
 }
 
 #[test]
+fn every_scheme_compiles_for_ampere_and_hopper() {
+    let [geometry, _] = shapes::quantised();
+    for scheme in [Scheme::Fp8 { power_of_two_scales: true }, Scheme::Int4, Scheme::Int8] {
+        for target in [Target::portable(80), Target::best(90)] {
+            let cubins = Cuda::compile_quantised(&geometry, scheme, LIMITS, target)
+                .unwrap_or_else(|error| panic!("{scheme:?}: {error}"));
+            assert!(cubins.iter().all(|cubin| cubin.starts_with(b"\x7fELF")), "{scheme:?}");
+        }
+    }
+}
+
+#[test]
 fn what_cannot_run_is_refused_with_its_cause() {
     let refusal = |geometry, dtype| Cuda::compile(geometry, dtype, LIMITS, Target::best(90)).unwrap_err().to_string();
-    let (fine, odd) = (shapes::gqa(8, 2, 64), shapes::gqa(8, 2, 72));
+    let (fine, odd) = (shapes::named("llama").0, shapes::gqa(8, 2, 72));
     assert!(refusal(&fine, CacheDtype::Float32).contains("use --kv-cache-dtype bf16"));
     assert!(refusal(&odd, CacheDtype::Bf16).contains("head size is 72"));
 }

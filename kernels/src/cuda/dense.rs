@@ -4,7 +4,7 @@ use super::{
     blas::Blas,
     compile::Source,
     driver::{Address, Kernel, Kernels, Stream},
-    tensor::{Matrix, Rows},
+    tensor::{Plain, Rows},
 };
 use crate::Result;
 
@@ -42,7 +42,7 @@ pub(super) struct Strides {
 }
 
 impl Product {
-    pub(super) fn new(rows: usize, x: Rows, matrix: &Matrix, out: Rows) -> Self {
+    pub(super) fn new(rows: usize, x: Rows, matrix: &Plain, out: Rows) -> Self {
         let strides = |row| Strides { row, head: 0 };
         let shape = Shape {
             heads: 1,
@@ -58,7 +58,7 @@ impl Product {
     }
 
     /// A product whose rows of float32 are [`padded`](super::tensor::padded).
-    pub(super) fn logits(rows: usize, x: Rows, matrix: &Matrix, out: Address) -> Self {
+    pub(super) fn logits(rows: usize, x: Rows, matrix: &Plain, out: Address) -> Self {
         let mut product = Self::new(rows, x, matrix, Rows::new(out, matrix.rows));
         product.shape.float_out = true;
         product

@@ -1,4 +1,4 @@
-//! The CUDA device: bf16 weights and activations, float32 sums.
+//! The CUDA device: bf16 or quantised weights, bf16 activations, float32 sums.
 //!
 //! The driver, NVRTC and cuBLASLt are loaded at run time. Each part of the model is a Rust file that plans and
 //! launches, beside the `.cu` file that computes, which is compiled for the model's sizes when the device is opened.
@@ -8,11 +8,15 @@ mod batch;
 pub mod bench;
 mod blas;
 mod compile;
+mod concat;
 mod dense;
 mod device;
 mod driver;
 mod experts;
+mod group;
+mod matrix;
 mod pool;
+mod quantised;
 mod rows;
 mod sample;
 mod setup;
@@ -22,16 +26,19 @@ mod weights;
 
 use std::{collections::HashMap, sync::Arc};
 
-use baton_geometry::{Geometry, Indexer};
+use baton_geometry::{Geometry, Indexer, Scheme};
 use baton_pages::{BufferDescriptor, CacheDtype};
 
 use self::{
     attention::{Absorber, Attention},
     batch::Uploader,
+    concat::Concat,
     dense::{Dense, Product},
     driver::{Context, Graph, Kernels, Stream},
     experts::Mixer,
+    group::Group,
     pool::{Copier, DevicePool},
+    quantised::Suite,
     rows::RowKernels,
     sample::Sampler,
     setup::Setup,
@@ -43,8 +50,9 @@ pub use self::{
     compile::Target,
     driver::{Gpu, gpu_count, gpus},
     experts::Experts,
+    matrix::Matrix,
     pool::bare_pool,
-    tensor::{Matrix, Tensor, Vector},
+    tensor::{Tensor, Vector},
 };
 use crate::{Error, Limits, Pool, Result};
 
@@ -52,16 +60,18 @@ use crate::{Error, Limits, Pool, Result};
 const DRIVER_BYTES: usize = 256 << 20;
 
 pub struct Cuda {
+    /// Recorded passes by their program and rows, if graphs are on. They go first, since NCCL cannot close under them.
+    graphs: Option<HashMap<(u8, usize), Graph>>,
+    group: Option<Group>,
     core: Core,
     uploader: Uploader,
     attention: Attention,
     sparse: Option<Sparse>,
     mixer: Option<Mixer>,
     sampler: Sampler,
+    concat: Concat,
     /// Until the pool takes it.
     copier: Option<Copier>,
-    /// Recorded steps by their rows, if graphs are on.
-    graphs: Option<HashMap<usize, Graph>>,
 }
 
 /// What every part of the device uses.
@@ -71,6 +81,8 @@ struct Core {
     stream: Stream,
     loader: Loader,
     dense: Dense,
+    /// One for each quantisation scheme among the weights so far.
+    suites: Vec<Arc<Suite>>,
     rows: RowKernels,
     absorber: Option<Absorber>,
     pool: Option<Arc<DevicePool>>,
@@ -116,6 +128,7 @@ impl Cuda {
             dense: Dense::new(&stream, kernels)?,
             rows: RowKernels::new(&setup, &stream, kernels)?,
             absorber: setup.mla().ok().map(|_| Absorber::new(kernels)).transpose()?,
+            suites: Vec::new(),
             pool: None,
             setup,
             target,
@@ -128,6 +141,8 @@ impl Cuda {
             mixer: geometry.moe.as_ref().map(|moe| Mixer::new(&core, moe, kernels)).transpose()?,
             sampler: Sampler::new(&core, kernels)?,
             copier: Some(Copier::new(&context, kernels)?),
+            concat: Concat::new(kernels)?,
+            group: None,
             graphs: graphs.then(HashMap::new),
             core,
         })
@@ -138,7 +153,7 @@ impl Cuda {
         let setup = &Setup::new(geometry, dtype, limits);
         setup.check()?;
         let mut sources = vec![Loader::source(), Copier::source(), Dense::source()];
-        sources.extend([RowKernels::source(setup), Sampler::source(setup)]);
+        sources.extend([RowKernels::source(setup), Sampler::source(setup), Concat::source()]);
         sources.extend(Attention::sources(setup, target)?);
         sources.extend(geometry.moe.iter().flat_map(|moe| Mixer::sources(setup, moe, target)));
         if let Some(indexer) = indexer(setup) {
@@ -147,15 +162,30 @@ impl Cuda {
         compile::compile(&sources, target)
     }
 
+    /// The cubins that weights of `scheme` add to [`Cuda::compile`].
+    pub fn compile_quantised(
+        geometry: &Geometry,
+        scheme: Scheme,
+        limits: Limits,
+        target: Target,
+    ) -> Result<Vec<Vec<u8>>> {
+        compile::compile(&Suite::sources(&Setup::new(geometry, CacheDtype::Bf16, limits), target, scheme), target)
+    }
+
     /// The most memory that a device takes beside its weights, its tensors and its pool. It needs no GPU.
     pub fn scratch_bytes(geometry: &Geometry, dtype: CacheDtype, limits: Limits) -> usize {
         let setup = &Setup::new(geometry, dtype, limits);
         let mut sizes = vec![DRIVER_BYTES, blas::WORKSPACE_BYTES];
         sizes.extend(Copier::SCRATCH.into_iter().chain(Uploader::scratch(setup)).chain(Sampler::scratch(setup)));
-        sizes.extend(Attention::scratch(setup));
+        sizes.extend(Attention::scratch(setup).chain(Suite::scratch(setup)));
         sizes.extend(geometry.moe.iter().flat_map(|moe| Mixer::scratch(setup, moe)));
         sizes.extend(indexer(setup).into_iter().flat_map(|indexer| Sparse::scratch(setup, indexer)));
         driver::footprint(sizes)
+    }
+
+    /// What joining a group of `ranks` adds to [`Cuda::scratch_bytes`].
+    pub fn group_bytes(geometry: &Geometry, dtype: CacheDtype, limits: Limits, ranks: usize) -> usize {
+        driver::footprint(Group::scratch(&Setup::new(geometry, dtype, limits), ranks))
     }
 }
 

@@ -8,8 +8,9 @@ use super::{
     Batch, Core,
     compile::Source,
     driver::{Kernel, Kernels, Stream},
+    matrix::Matrix,
     setup::Setup,
-    tensor::{Matrix, Rows, Tensor, VECTOR, Vector},
+    tensor::{Rows, Tensor, VECTOR, Vector},
     weights,
 };
 use crate::{Error, Result};
@@ -75,7 +76,7 @@ impl Core {
         self.stream.launch(
             &self.rows.embed,
             vector_grid(batch.rows, width),
-            &[&batch.row_table, &table.view(), &out, &width],
+            &[&batch.row_table, &table.plain()?.view(), &out, &width],
         )
     }
 

@@ -8,8 +8,9 @@ use super::{
     compile::Source,
     dense::Product,
     driver::{Address, Buffer, Kernel, Kernels, Pinned, Stream},
+    matrix::Matrix,
     setup::Setup,
-    tensor::{Matrix, Tensor, padded},
+    tensor::{Tensor, padded},
 };
 use crate::{Decode, Error, MAX_TOP_LOGPROBS, Result, Sample};
 
@@ -98,6 +99,7 @@ impl Sampler {
     }
 
     pub(super) fn sample(&self, core: &mut Core, batch: &Batch, x: &Tensor, head: &Matrix) -> Result<()> {
+        let head = head.plain()?;
         if head.rows != self.vocab {
             return Err(Error::Unsupported(format!("the head has {} rows for {} tokens", head.rows, self.vocab)));
         }

@@ -31,13 +31,13 @@ impl Rows {
 }
 
 /// bf16 weights, `[out, in]`.
-pub struct Matrix {
+pub(super) struct Plain {
     pub(super) buffer: Buffer,
     pub(super) rows: usize,
     pub(super) columns: usize,
 }
 
-impl Matrix {
+impl Plain {
     pub(super) fn view(&self) -> Rows {
         Rows::new(self.buffer.address, self.columns)
     }

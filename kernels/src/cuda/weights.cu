@@ -8,9 +8,6 @@ KERNEL(256) fill_random(bf16* to, i64 vectors, int row_vectors, u64 first_index,
     if (vector >= vectors) return;
     const u64 index = first_index + vector / row_vectors * row_indices + vector % row_vectors * 8;
     Eight values;
-    UNROLL for (int i = 0; i < 8; i++) {
-        const float unit = float(u32(mix(seed, index + i) >> 40)) * 0x1p-23f - 1.0f;
-        values[i] = fmaf(unit, deviation * 1.7320508f, mean);
-    }
+    UNROLL for (int i = 0; i < 8; i++) values[i] = dummy_value(seed, mean, deviation, index + i);
     store8(to + 8 * vector, values);
 }

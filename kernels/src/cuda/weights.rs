@@ -3,12 +3,12 @@
 use std::ops::Range;
 
 use baton_geometry::{Dtype, Values, Weight};
-use half::{bf16, f16};
+use half::bf16;
 
 use super::{
     compile::Source,
     driver::{Address, Buffer, Kernel, Kernels, Stream},
-    tensor::{Matrix, VECTOR, Vector},
+    tensor::{VECTOR, Vector},
 };
 use crate::{Error, Result};
 
@@ -16,6 +16,12 @@ use crate::{Error, Result};
 const CONVERTED_VALUES: usize = 1 << 22;
 /// Vectors that one block of `fill_random` writes.
 const FILL_THREADS: usize = 256;
+
+/// The part of a weight that is loaded.
+pub(super) struct Window {
+    pub(super) rows: Range<usize>,
+    pub(super) columns: Range<usize>,
+}
 
 pub(super) struct Loader {
     fill_random: Kernel,
@@ -30,34 +36,9 @@ impl Loader {
         Ok(Self { fill_random: kernels.get("fill_random")? })
     }
 
-    pub(super) fn matrix(&self, stream: &Stream, parts: &[Weight]) -> Result<Matrix> {
-        let columns = parts.first().map_or(0, |part| part.columns);
-        if columns == 0 || !columns.is_multiple_of(VECTOR) || parts.iter().any(|part| part.columns != columns) {
-            let widths: Vec<_> = parts.iter().map(|part| part.columns).collect();
-            return Err(Error::Unsupported(format!(
-                "on a GPU a matrix must have one width, a multiple of {VECTOR}, and this has {widths:?}"
-            )));
-        }
-        let rows = parts.iter().map(|part| part.rows).sum();
-        let matrix = Matrix { buffer: Buffer::new(&stream.context, "weights", 2 * rows * columns)?, rows, columns };
-        let mut row = 0;
-        for part in parts {
-            self.place(stream, part, 0..part.rows, 0..columns, matrix.view().at(row, 0).address)?;
-            row += part.rows;
-        }
-        stream.finish().map(|()| matrix)
-    }
-
-    /// Queues a window of `weight` to be written at `to`, in bf16 with no gaps between its rows.
-    pub(super) fn place(
-        &self,
-        stream: &Stream,
-        weight: &Weight,
-        rows: Range<usize>,
-        columns: Range<usize>,
-        mut to: Address,
-    ) -> Result<()> {
-        check_length(weight)?;
+    /// Queues a window of an unquantised `weight` to be written at `to` in bf16 with no gaps between its rows.
+    pub(super) fn place(&self, stream: &Stream, weight: &Weight, window: &Window, mut to: Address) -> Result<()> {
+        let Window { rows, columns } = window;
         let index = |row: usize| row * weight.columns + columns.start;
         match &weight.values {
             Values::Random { seed, mean, deviation } => {
@@ -80,12 +61,12 @@ impl Loader {
             Values::Stored { dtype: Dtype::Bf16, bytes } if columns.len() == weight.columns => {
                 stream.upload(to, &bytes[2 * index(rows.start)..2 * index(rows.end)])
             }
-            Values::Stored { .. } => {
+            _ => {
                 let batch = CONVERTED_VALUES.div_ceil(columns.len());
                 for first in rows.clone().step_by(batch) {
                     let indices =
                         (first..rows.end.min(first + batch)).flat_map(|row| index(row)..index(row) + columns.len());
-                    let converted: Vec<_> = indices.map(|at| bf16::from_f32(value(weight, at)).to_le_bytes()).collect();
+                    let converted: Vec<_> = indices.map(|at| bf16::from_f32(weight.value(at)).to_le_bytes()).collect();
                     stream.upload(to, converted.as_flattened())?;
                     to += 2 * converted.len() as u64;
                 }
@@ -97,7 +78,7 @@ impl Loader {
 
 pub(super) fn vector(stream: &Stream, weight: &Weight) -> Result<Vector> {
     check_length(weight)?;
-    floats(stream, (0..weight.rows * weight.columns).map(|index| value(weight, index)))
+    floats(stream, (0..weight.rows * weight.columns).map(|index| weight.value(index)))
 }
 
 pub(super) fn floats(stream: &Stream, values: impl Iterator<Item = f32>) -> Result<Vector> {
@@ -107,22 +88,8 @@ pub(super) fn floats(stream: &Stream, values: impl Iterator<Item = f32>) -> Resu
     stream.finish().map(|()| Vector { buffer, len: values.len() })
 }
 
-fn check_length(Weight { rows, columns, values }: &Weight) -> Result<()> {
-    match values {
-        Values::Stored { dtype, bytes } if bytes.len() != rows * columns * dtype.bytes() => {
-            Err(Error::Unsupported(format!("a {rows} by {columns} weight of {dtype:?} has {} bytes", bytes.len())))
-        }
-        _ => Ok(()),
-    }
-}
-
-fn value(weight: &Weight, index: usize) -> f32 {
-    match weight.values {
-        Values::Stored { dtype: Dtype::Bf16, ref bytes } => bf16::from_le_bytes(bytes.as_chunks().0[index]).to_f32(),
-        Values::Stored { dtype: Dtype::F16, ref bytes } => f16::from_le_bytes(bytes.as_chunks().0[index]).to_f32(),
-        Values::Stored { dtype: Dtype::F32, ref bytes } => f32::from_le_bytes(bytes.as_chunks().0[index]),
-        Values::Random { seed, mean, deviation } => {
-            bf16::from_f32(Values::random(seed, mean, deviation, index as u64)).to_f32()
-        }
-    }
+pub(super) fn check_length(weight: &Weight) -> Result<()> {
+    let Weight { rows, columns, .. } = weight;
+    let wrong = || Error::Unsupported(format!("a {rows} by {columns} weight does not have the bytes for that shape"));
+    weight.is_whole().then_some(()).ok_or_else(wrong)
 }

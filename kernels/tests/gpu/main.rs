@@ -2,6 +2,7 @@
 
 mod operations;
 mod pool;
+mod quantised;
 mod sampling;
 #[path = "../shapes/mod.rs"]
 mod shapes;

@@ -21,11 +21,23 @@ const TOLERANCE: f32 = 0.02;
 const FP8_TOLERANCE: f32 = 0.04;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Operation {
+pub(crate) enum Operation {
     Store,
+    Linear,
     Mlp,
     Experts,
     Attention,
+}
+
+/// An operation, its weights, and how far a row of its results may be from the CPU's.
+pub(crate) struct Case {
+    pub operation: Operation,
+    /// The inputs of a linear product or of experts.
+    pub table: Weight,
+    /// The parts of a linear product's matrix, the MLP's two, or the latent's up projection.
+    pub matrices: Vec<Vec<Weight>>,
+    pub mixture: Option<Mixture>,
+    pub tolerance: f32,
 }
 
 struct Rig<D: Device> {
@@ -37,7 +49,6 @@ struct Rig<D: Device> {
 struct Parts<D: Device> {
     operation: Operation,
     tables: [D::Matrix; 2],
-    /// The MLP's two, or the latent's up projection.
     matrices: Vec<D::Matrix>,
     mixture: Option<D::Mixture>,
     norm: D::Vector,
@@ -47,7 +58,7 @@ struct Parts<D: Device> {
 }
 
 /// The same values in a checkpoint's type.
-fn stored(weight: Weight, dtype: Dtype) -> Weight {
+pub(crate) fn stored(weight: Weight, dtype: Dtype) -> Weight {
     let Values::Random { seed, mean, deviation } = weight.values else { return weight };
     let values =
         (0..weight.rows * weight.columns).map(|at| bf16::from_f32(Values::random(seed, mean, deviation, at as u64)));
@@ -70,14 +81,34 @@ fn mixture(geometry: &Geometry) -> Option<Mixture> {
     Some(Mixture {
         router: projection(40, moe.experts, hidden),
         bias: moe.normalise.then(|| stored(random(41, 1, moe.experts, 0.1), Dtype::F32)),
+        first_routed: 0,
         routed: (0..moe.experts as u64).map(|expert| mlp(100 + 3 * expert, moe.width)).collect(),
         shared: shared.map(|mlp| Mlp { up: stored(mlp.up, Dtype::Bf16), down: stored(mlp.down, Dtype::Bf16), ..mlp }),
     })
 }
 
-impl<D: Device> Rig<D> {
-    fn new(mut device: D, geometry: &Geometry, operation: Operation) -> Result<Self> {
+impl Case {
+    pub(crate) fn new(geometry: &Geometry, operation: Operation) -> Self {
         let &Geometry { hidden, heads, dense_width, .. } = geometry;
+        let matrices = match (operation, geometry.attention) {
+            (Operation::Mlp, _) => {
+                let [gate, up] = [(3, Dtype::F16), (4, Dtype::F32)]
+                    .map(|(seed, dtype)| stored(projection(seed, dense_width, hidden), dtype));
+                vec![vec![gate, up], vec![stored(projection(5, hidden, dense_width), Dtype::Bf16)]]
+            }
+            (Operation::Attention, Attention::Mla(mla)) => {
+                vec![vec![projection(6, heads * (mla.nope + mla.value), mla.latent)]]
+            }
+            _ => Vec::new(),
+        };
+        let mixture = mixture(geometry).filter(|_| operation == Operation::Experts);
+        Self { operation, table: random(2, TOKENS, hidden, 1.0), matrices, mixture, tolerance: TOLERANCE }
+    }
+}
+
+impl<D: Device> Rig<D> {
+    fn new(mut device: D, geometry: &Geometry, case: &Case) -> Result<Self> {
+        let (&Geometry { hidden, heads, dense_width, .. }, operation) = (geometry, case.operation);
         let (queries, cached, attended, mla) = match geometry.attention {
             Attention::Gqa(gqa) => {
                 (heads * gqa.head_size, 2 * gqa.kv_heads * gqa.head_size, heads * gqa.head_size, None)
@@ -87,29 +118,26 @@ impl<D: Device> Rig<D> {
         let projected = queries + cached;
         let (input, output) = match operation {
             Operation::Store | Operation::Attention => (projected, attended),
+            Operation::Linear => (hidden, case.matrices[0].iter().map(|part| part.rows).sum()),
             Operation::Mlp | Operation::Experts => (hidden, hidden),
         };
-        let matrices = match operation {
-            Operation::Mlp => {
-                let [gate, up] = [(3, Dtype::F16), (4, Dtype::F32)]
-                    .map(|(seed, dtype)| stored(projection(seed, dense_width, hidden), dtype));
-                vec![vec![gate, up], vec![stored(projection(5, hidden, dense_width), Dtype::Bf16)]]
-            }
-            _ => Vec::from_iter(mla.map(|mla| vec![projection(6, heads * (mla.nope + mla.value), mla.latent)])),
-        };
+        let matrices = case.matrices.iter().map(|parts| match operation {
+            Operation::Attention => device.load_up(&parts[0]),
+            _ => device.load_matrix(parts),
+        });
+        let matrices = matrices.collect::<Result<_>>()?;
         let gain = |columns| Weight { rows: 1, columns, values: Values::Random { seed: 7, mean: 1.0, deviation: 0.2 } };
-        let mixture = mixture(geometry).filter(|_| operation == Operation::Experts);
         // GQA caches what follows the queries, and MLA the last columns of any row.
         let probed = if mla.is_some() { cached } else { projected };
-        let width = projected.max(attended).max(hidden).max(2 * dense_width);
+        let width = projected.max(output).max(hidden).max(2 * dense_width);
         let parts = Parts {
             operation,
             tables: [
                 device.load_matrix(&[random(1, TOKENS, input, 1.5)])?,
-                device.load_matrix(&[random(2, TOKENS, hidden, 1.0)])?,
+                device.load_matrix(std::slice::from_ref(&case.table))?,
             ],
-            matrices: matrices.iter().map(|parts| device.load_matrix(parts)).collect::<Result<_>>()?,
-            mixture: mixture.map(|mixture| device.load_mixture(&mixture)).transpose()?,
+            matrices,
+            mixture: case.mixture.as_ref().map(|mixture| device.load_mixture(mixture)).transpose()?,
             norm: device.load_vector(&gain(hidden))?,
             latent_norm: mla.map(|mla| device.load_vector(&gain(mla.latent))).transpose()?,
             probe: device.load_matrix(&[projection(8, probed, output)])?,
@@ -141,6 +169,10 @@ impl<D: Device> Parts<D> {
         device.embed(batch, &self.tables[0], x)?;
         match self.operation {
             Operation::Store => return store(device, SPARE_LAYER, x),
+            Operation::Linear => {
+                device.embed(batch, &self.tables[1], a)?;
+                device.linear(batch, a, &self.matrices[0], out)?;
+            }
             Operation::Mlp => {
                 device.norm(batch, x, &self.norm, a)?;
                 device.linear(batch, a, &self.matrices[0], b)?;
@@ -208,12 +240,16 @@ fn relative_error(got: &[f32], expected: &[f32]) -> f32 {
     (error / expected.iter().map(|value| value * value).sum::<f32>()).sqrt()
 }
 
-fn compare(shape: &str, operation: Operation) {
-    let (_, geometry, dtype) = shapes::all().into_iter().find(|(name, ..)| *name == shape).unwrap();
+fn compare_shape(shape: &str, operation: Operation) {
+    let (geometry, dtype) = shapes::named(shape);
     let tolerance = if dtype == CacheDtype::Fp8 && operation != Operation::Store { FP8_TOLERANCE } else { TOLERANCE };
-    let mut twin = Rig::new(cpu(&geometry, dtype), &geometry, operation).unwrap();
-    let mut rigs = [("best", gpu(&geometry, dtype)), ("portable", portable_gpu(&geometry, dtype))]
-        .map(|(kernels, device)| (kernels, Rig::new(device, &geometry, operation).unwrap()));
+    compare(&geometry, dtype, &Case { tolerance, ..Case::new(&geometry, operation) });
+}
+
+pub(crate) fn compare(geometry: &Geometry, dtype: CacheDtype, case: &Case) {
+    let mut twin = Rig::new(cpu(geometry, dtype), geometry, case).unwrap();
+    let mut rigs = [("best", gpu(geometry, dtype)), ("portable", portable_gpu(geometry, dtype))]
+        .map(|(kernels, device)| (kernels, Rig::new(device, geometry, case).unwrap()));
     let (row_bytes, mut faults) = (twin.pool.buffers()[0].row_bytes, Vec::new());
     for (index, step) in steps::all().iter().enumerate() {
         let before = pasts(step, row_bytes, dtype);
@@ -226,7 +262,7 @@ fn compare(shape: &str, operation: Operation) {
                 let bytes = slot * row_bytes..(slot + 1) * row_bytes;
                 let error =
                     relative_error(&values(&got[bytes.clone()], dtype), &values(&expected[bytes.clone()], dtype));
-                wrong.extend((error > tolerance || error.is_nan()).then_some((row, error)));
+                wrong.extend((error > case.tolerance || error.is_nan()).then_some((row, error)));
                 got[bytes.clone()].copy_from_slice(&before[bytes]);
             }
             if !wrong.is_empty() {
@@ -249,7 +285,7 @@ macro_rules! twins {
         mod $claim {
             $(#[test]
             fn $shape() {
-                super::compare(stringify!($shape), super::Operation::$operation);
+                super::compare_shape(stringify!($shape), super::Operation::$operation);
             })*
         }
     };
@@ -259,3 +295,12 @@ twins!(cached_rows_match_the_cpu, Store: v2_lite, v3, tiny_mla, converted, tiny_
 twins!(norms_and_dense_products_match_the_cpu, Mlp: v2_lite, tiny_mla, tiny_gqa);
 twins!(experts_match_the_cpu, Experts: v2_lite, v3, glm, tiny_mla);
 twins!(attention_matches_the_cpu, Attention: v2_lite, v3, glm, tiny_mla, converted, tiny_gqa, smollm, llama);
+
+#[test]
+fn experts_that_another_device_holds_add_nothing() {
+    let (geometry, dtype) = shapes::named("tiny_mla");
+    let mut case = Case::new(&geometry, Operation::Experts);
+    let mixture = case.mixture.as_mut().unwrap();
+    (mixture.first_routed, mixture.routed) = (6, mixture.routed[6..12].to_vec());
+    compare(&geometry, dtype, &case);
+}

@@ -60,3 +60,14 @@ pub(crate) fn all() -> Vec<(&'static str, Geometry, CacheDtype)> {
         ("llama", gqa(16, 2, 128), Bf16),
     ]
 }
+
+pub(crate) fn named(shape: &str) -> (Geometry, CacheDtype) {
+    all().into_iter().find(|(name, ..)| *name == shape).map(|(_, geometry, dtype)| (geometry, dtype)).unwrap()
+}
+
+/// For quantised weights. The first has enough columns to split a product, and the second's shared experts straddle
+/// blocks of scales. Both end in a partial step.
+pub(crate) fn quantised() -> [Geometry; 2] {
+    [(3104, [4, 2, 2, 128]), (160, [40, 3, 2, 224])]
+        .map(|(hidden, sizes)| with_experts(gqa(6, 3, 16), hidden, Gate::Softmax, sizes, [1, 1]))
+}

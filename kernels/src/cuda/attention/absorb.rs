@@ -11,7 +11,7 @@ use crate::{
         compile::Source,
         dense::{Product, Shape, Strides},
         driver::{Kernel, Kernels},
-        tensor::{Matrix, Rows},
+        tensor::{Plain, Rows},
     },
 };
 
@@ -37,7 +37,7 @@ impl Core {
         batch: &Batch,
         rows: Range<usize>,
         queries: Rows,
-        up: &Matrix,
+        up: &Plain,
         absorbed: Rows,
     ) -> Result<()> {
         let (Absorber(kernel), mla) = self.absorber_for(up)?;
@@ -47,7 +47,7 @@ impl Core {
     }
 
     /// `out = V mixed` for each head of the first `rows` rows, where a head of `mixed` is a weighted sum of latents.
-    pub(in crate::cuda) fn unabsorb(&mut self, rows: usize, mixed: Rows, up: &Matrix, out: Rows) -> Result<()> {
+    pub(in crate::cuda) fn unabsorb(&mut self, rows: usize, mixed: Rows, up: &Plain, out: Rows) -> Result<()> {
         let (_, mla) = self.absorber_for(up)?;
         let shape = Shape {
             heads: self.setup.geometry.heads,
@@ -67,7 +67,7 @@ impl Core {
         })
     }
 
-    fn absorber_for(&self, up: &Matrix) -> Result<(&Absorber, Mla)> {
+    fn absorber_for(&self, up: &Plain) -> Result<(&Absorber, Mla)> {
         let mla = self.setup.mla()?;
         let fits = (up.rows, up.columns) == (self.setup.geometry.heads * (mla.nope + mla.value), mla.latent);
         let wrong = || Error::Unsupported("the latent's up projection is not the model's size".into());

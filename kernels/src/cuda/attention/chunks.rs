@@ -15,7 +15,7 @@ use crate::{
         dense::Product,
         driver::{Address, Buffer, Kernel, Kernels, TensorMap},
         setup::Setup,
-        tensor::{Matrix, Rows},
+        tensor::{Plain, Rows},
     },
 };
 
@@ -128,7 +128,7 @@ impl ChunkAttention {
         batch: &Batch,
         layer: usize,
         queries: Rows,
-        up: Option<&Matrix>,
+        up: Option<&Plain>,
         out: Rows,
     ) -> Result<()> {
         let [gathered, expanded] = widths(&core.setup);

@@ -17,8 +17,9 @@ use super::{
     batch::{ChunkRows, Tables},
     compile::{Source, Target},
     driver::{Buffer, Kernels},
+    matrix::Matrix,
     setup::Setup,
-    tensor::{Matrix, Rows, Tensor},
+    tensor::{Rows, Tensor},
 };
 use crate::{Decode, Error, Result};
 
@@ -103,7 +104,7 @@ impl Attention {
         up: &Matrix,
         out: &mut Tensor,
     ) -> Result<()> {
-        let (mla, heads) = (core.setup.mla()?, core.setup.geometry.heads);
+        let (mla, heads, up) = (core.setup.mla()?, core.setup.geometry.heads, up.plain()?);
         let (queries, out) = (queries.input(heads * (mla.nope + mla.rope))?, out.output(heads * mla.value)?);
         let [absorbed, mixed] = latent_widths(&core.setup);
         let (absorbed, mixed) = (Rows::new(self.absorbed.address, absorbed), Rows::new(self.mixed.address, mixed));

@@ -12,19 +12,18 @@ struct Shared {
     Schedule<PAIRS> schedule;
 };
 
-template <bool GATE_UP>
-INLINE void multiply(Rows weights, Rows from, Rows to, const int* counters, const int* lists, int capacity) {
+template <bool GATE_UP> INLINE void multiply(Rows weights, Rows from, Rows to, Lists lists) {
     using P = Projection<GATE_UP, HALF>;
     constexpr int STEPS = div_ceil(P::INPUTS, DEPTH);
     extern __shared__ uint4 memory[];
     Shared& shared = *(Shared*)memory;
     const int warp = warp_id(), copied_row = threadIdx.x / 8, copied_column = threadIdx.x % 8 * 8;
     await_inputs();
-    if (warp == 0) shared.schedule.fill(counters);
+    if (warp == 0) shared.schedule.fill(lists);
     __syncthreads();
 
     for (int index = blockIdx.x; index < shared.schedule.tiles<P>(); index += gridDim.x) {
-        const Tile tile = shared.schedule.tile<P>(index, lists, capacity);
+        const Tile tile = shared.schedule.tile<P>(index, lists);
         const bf16* inputs[PAIRS / 16];
         UNROLL for (int i = 0; i < PAIRS / 16; i++)
             inputs[i] = from[P::input_row(tile.pairs[min(16 * i + copied_row, tile.pair_count - 1)])];
@@ -81,11 +80,11 @@ INLINE void multiply(Rows weights, Rows from, Rows to, const int* counters, cons
 }
 
 SHARED_BYTES(experts_gate_up, sizeof(Shared))
-KERNEL(THREADS) experts_gate_up(Rows weights, Rows from, Rows to, const int* counters, const int* lists, int capacity) {
-    multiply<true>(weights, from, to, counters, lists, capacity);
+KERNEL(THREADS) experts_gate_up(Rows weights, Rows from, Rows to, Lists lists) {
+    multiply<true>(weights, from, to, lists);
 }
 
 SHARED_BYTES(experts_down, sizeof(Shared))
-KERNEL(THREADS) experts_down(Rows weights, Rows from, Rows to, const int* counters, const int* lists, int capacity) {
-    multiply<false>(weights, from, to, counters, lists, capacity);
+KERNEL(THREADS) experts_down(Rows weights, Rows from, Rows to, Lists lists) {
+    multiply<false>(weights, from, to, lists);
 }

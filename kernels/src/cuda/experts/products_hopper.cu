@@ -91,8 +91,7 @@ template <int WORKERS, int HALF, int STAGES> struct Pipeline {
         }
     }
 
-    template <bool GATE_UP>
-    INLINE void run(const TensorMap& weights, Rows from, Rows to, const int* counters, const int* lists, int capacity) {
+    template <bool GATE_UP> INLINE void run(const TensorMap& weights, Rows from, Rows to, Lists lists) {
         using P = Projection<GATE_UP, HALF>;
         const int warp = warp_id();
         if (threadIdx.x < STAGES) {
@@ -101,18 +100,18 @@ template <int WORKERS, int HALF, int STAGES> struct Pipeline {
             fence_async();
         }
         await_inputs();
-        if (warp == 0) schedule.fill(counters);
+        if (warp == 0) schedule.fill(lists);
         __syncthreads();
         const auto each_tile = [&](auto work) {
             u32 turn = 0;
             for (int index = blockIdx.x; index < schedule.template tiles<P>(); index += gridDim.x) {
-                work(schedule.template tile<P>(index, lists, capacity), turn);
+                work(schedule.template tile<P>(index, lists), turn);
                 turn += div_ceil(P::INPUTS, PANEL);
             }
         };
         if (warp >= 4 * WORKERS) {
             each_tile([&](const Tile& tile, u32 turn) { load<P>(tile, weights, from, turn); });
-            asm volatile("cp.async.wait_all;" ::: "memory");
+            await_all_copies();
         } else {
             each_tile([&](const Tile& tile, u32 turn) { compute<GATE_UP>(tile, to, warp, turn); });
         }
@@ -124,9 +123,8 @@ using Busy = Pipeline<2, 128, 4>;
 
 #define PRODUCT(name, Pipe, BLOCKS, GATE_UP)                                                                           \
     SHARED_BYTES(name, sizeof(Pipe) + PANEL_ALIGNMENT)                                                                 \
-    KERNEL(Pipe::THREADS, BLOCKS) name(const __grid_constant__ TensorMap weights, Rows from, Rows to,                  \
-                                       const int* counters, const int* lists, int capacity) {                          \
-        aligned_shared<Pipe>().run<GATE_UP>(weights, from, to, counters, lists, capacity);                             \
+    KERNEL(Pipe::THREADS, BLOCKS) name(const __grid_constant__ TensorMap weights, Rows from, Rows to, Lists lists) {   \
+        aligned_shared<Pipe>().run<GATE_UP>(weights, from, to, lists);                                                 \
     }
 
 PRODUCT(experts_gate_up, Quiet, 2, true)

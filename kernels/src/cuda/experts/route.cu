@@ -39,9 +39,10 @@ INLINE void drop_weak_groups(u32 (&keys)[OWN]) {
         if (!(kept >> own_expert(i) / GROUP_SIZE % 32 & 1)) keys[i] = 0;
 }
 
-// A warp routes each row, and its lane s then speaks for slot s.
-KERNEL(128) route(const Row* table, int rows, const float* logits, const float* bias, int* counters, int* lists,
-                  int capacity, float* shares) {
+// A warp routes each row, and its lane s then speaks for slot s. A routed expert that is not among the `held` from
+// `first` on is another device's work: its pair goes on no list, and has a share of 0.
+KERNEL(128) route(const Row* table, int rows, const float* logits, const float* bias, int first, int held,
+                  int* counters, int* lists, int capacity, int* choices, float* shares) {
     const int row = 4 * blockIdx.x + warp_id(), slot = lane_id();
     const bool live = row < rows && table[row].slot >= 0, last = row + 1 >= rows || table[row + 1].slot < 0;
     float scores[OWN], biases[OWN];
@@ -78,12 +79,16 @@ KERNEL(128) route(const Row* table, int rows, const float* logits, const float* 
     }
     if (NORMALISE) share /= warp_reduce(share, Sum()) + 1e-20f;
     if (slot >= SLOTS) return;
+    const int pair = row * SLOTS + slot;
+    const bool here = slot >= ACTIVE || u32(expert - first) < held;
+    choices[pair] = expert;
+    shares[pair] = slot >= ACTIVE ? 1.0f : here ? share * ROUTED_SCALE : 0.0f;
+    if (!here) return;
 
-    // Padding only ever follows the live rows, so a shared expert's list is simply those in order.
+    // Where there are shared experts padding only follows the live rows, so their lists are simply those in order.
     int* counter = counters + expert * COUNTER_STRIDE;
     if (slot >= ACTIVE && last) *counter = row + 1;
-    lists[expert * capacity + (slot < ACTIVE ? atomicAdd(counter, 1) : row)] = row * SLOTS + slot;
-    shares[row * SLOTS + slot] = slot < ACTIVE ? share * ROUTED_SCALE : 1.0f;
+    lists[expert * capacity + (slot < ACTIVE ? atomicAdd(counter, 1) : row)] = pair;
 }
 
 // It also empties the lists for the next layer.
@@ -98,7 +103,8 @@ KERNEL(128) combine(const Row* table, Rows outputs, const float* shares, Rows x,
     UNROLL for (int slot = 0; slot < SLOTS; slot++) {
         const Eight output = load8(outputs[row * SLOTS + slot] + column);
         const float share = shares[row * SLOTS + slot];
-        UNROLL for (int i = 0; i < 8; i++) sum[i] += share * output[i];
+        // An output that nobody made may be NaN.
+        UNROLL for (int i = 0; i < 8; i++) sum[i] += share != 0 ? share * output[i] : 0.0f;
     }
     store8(x[row] + column, sum);
 }

@@ -16,9 +16,15 @@ template <bool GATE_UP, int HALF> struct Projection {
     static INLINE int input_row(int pair) { return GATE_UP ? pair / SLOTS : pair; }
 };
 
+// The lists of a run of experts whose weights lie together. Tiles count experts from the first of these.
+struct Lists {
+    const int *counters, *pairs;
+    int experts, capacity;
+};
+
 struct Tile {
     const int* pairs;
-    int pair_count, first_output, first_weight;
+    int pair_count, expert, first_output, first_weight;
 };
 
 // Numbers the tiles, expert by expert, so that blocks that run together share weights and inputs in L2.
@@ -26,10 +32,10 @@ template <int PAIRS> struct Schedule {
     int counts[EXPERTS], ends[EXPERTS];
 
     // One warp calls it.
-    INLINE void fill(const int* counters) {
+    INLINE void fill(const Lists& lists) {
         int own[div_ceil(EXPERTS, 32)], before = 0;
         UNROLL for (int i = 0; i < div_ceil(EXPERTS, 32); i++)
-            own[i] = 32 * i + lane_id() < EXPERTS ? counters[(32 * i + lane_id()) * COUNTER_STRIDE] : 0;
+            own[i] = 32 * i + lane_id() < lists.experts ? lists.counters[(32 * i + lane_id()) * COUNTER_STRIDE] : 0;
         UNROLL for (int i = 0; i < div_ceil(EXPERTS, 32); i++) {
             int end = div_ceil(own[i], PAIRS);
             UNROLL for (int step = 1; step < 32; step *= 2) {
@@ -45,13 +51,14 @@ template <int PAIRS> struct Schedule {
     template <class P> INLINE int tiles() const { return ends[EXPERTS - 1] * P::COLUMN_TILES; }
 
     // A whole warp calls it.
-    template <class P> INLINE Tile tile(int index, const int* lists, int capacity) const {
+    template <class P> INLINE Tile tile(int index, const Lists& lists) const {
         const int run = index / P::COLUMN_TILES, first_output = index % P::COLUMN_TILES * P::TILE_OUTPUTS;
         int expert = 0;
         UNROLL for (int first = 0; first < EXPERTS; first += 32)
             expert += __popc(__ballot_sync(WARP, ends[min(first + lane_id(), EXPERTS - 1)] <= run));
         const int first = (run - (expert > 0 ? ends[expert - 1] : 0)) * PAIRS;
         const int count = min(counts[expert] - first, PAIRS);
-        return {lists + expert * capacity + first, count, first_output, expert * P::EXPERT_ROWS + first_output};
+        const int* pairs = lists.pairs + expert * lists.capacity + first;
+        return {pairs, count, expert, first_output, expert * P::EXPERT_ROWS + first_output};
     }
 };

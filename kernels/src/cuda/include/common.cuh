@@ -52,6 +52,12 @@ INLINE u64 mix(u64 key, u64 counter) {
     return x ^ (x >> 31);
 }
 
+// baton_geometry::Values::random.
+INLINE float dummy_value(u64 seed, float mean, float deviation, u64 index) {
+    const float unit = float(u32(mix(seed, index) >> 40)) * 0x1p-23f - 1.0f;
+    return fmaf(unit, deviation * 1.7320508f, mean);
+}
+
 INLINE u32 pack(float low, float high) {
     u32 pair;
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -59,6 +65,19 @@ INLINE u32 pack(float low, float high) {
 }
 INLINE float low_of(u32 pair) { return __uint_as_float(pair << 16); }
 INLINE float high_of(u32 pair) { return __uint_as_float(pair & 0xffff0000); }
+
+// a * b + c, for two bf16 at once.
+INLINE u32 fma_pairs(u32 a, u32 b, u32 c) {
+    u32 sum;
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(b), "r"(c));
+    return sum;
+}
+
+// The bits of `word` that `mask` has, and all of `set`. The compiler would take two instructions.
+INLINE u32 mask_and_set(u32 word, u32 mask, u32 set) {
+    asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(word) : "r"(mask), "r"(set));
+    return word;
+}
 
 // The values of one 16-byte access to bf16.
 struct Eight {
@@ -87,18 +106,19 @@ INLINE u32 to_fp8(float x) {
     return (size < 0x1p-6f ? __float2uint_rn(size * 512.0f) : normal) | (__float_as_uint(x) >> 24 & 0x80);
 }
 
+// The least power of two that is no smaller.
+INLINE float power_of_two_above(float x) { return __uint_as_float((__float_as_uint(x) + 0x7fffff) & 0x7f800000); }
+
 // Eight e4m3 codes times their scale, in bf16. A code's bits, put in a bf16's places, are its value over 2^120, so the
 // scale must be below 256. It is applied in two parts, since one bf16 holds too few of its digits.
 INLINE uint4 dequantise(uint2 codes, float scale) {
     scale *= 0x1p120f;
     const u32 coarse = pack(scale, scale), fine = pack(scale - low_of(coarse), scale - low_of(coarse));
     const auto two = [=](u32 word, u32 sign_extend) {
-        u32 pair, small;
+        u32 pair;
         asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(word), "r"(sign_extend));
         pair = pair << 4 & 0x87f087f0;
-        asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(small) : "r"(pair), "r"(fine), "r"(0));
-        asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(coarse), "r"(small));
-        return pair;
+        return fma_pairs(pair, coarse, fma_pairs(pair, fine, 0));
     };
     return {two(codes.x, 0x9180), two(codes.x, 0xb3a2), two(codes.y, 0x9180), two(codes.y, 0xb3a2)};
 }

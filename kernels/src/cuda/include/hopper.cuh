@@ -20,7 +20,8 @@ template <class T> INLINE T& aligned_shared() {
     return *(T*)(unaligned + (-shared_address(unaligned) & (PANEL_ALIGNMENT - 1)));
 }
 
-// Completes a phase when enough threads have arrived and all expected bytes have landed.
+// Completes a phase when enough threads have arrived and all expected bytes have landed. Ampere has it too, but cannot
+// expect bytes.
 struct Barrier {
     u64 state;
 
@@ -40,8 +41,13 @@ struct Barrier {
     }
     // Waits for the end of phase number `phase`. Phase -1 has always ended.
     INLINE void await(int phase) {
+#if HOPPER
         asm volatile("{\n .reg .pred done;\n again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
                      " @!done bra again;\n}" :: "r"(shared_address(this)), "r"(phase & 1) : "memory");
+#else
+        asm volatile("{\n .reg .pred done;\n again: mbarrier.test_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+                     " @!done bra again;\n}" :: "r"(shared_address(this)), "r"(phase & 1) : "memory");
+#endif
     }
 };
 
@@ -54,6 +60,12 @@ INLINE void copy_box(void* panel, const TensorMap& map, int row, int column, Bar
                  "[%0], [%1, {%2, %3}], [%4];"
                  :: "r"(shared_address(panel)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&landed))
                  : "memory");
+}
+
+// Starts copying a multiple of 16 bytes to shared memory.
+INLINE void copy_bulk(void* to, const void* from, int bytes, Barrier& landed) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                 :: "r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&landed)) : "memory");
 }
 
 // Starts bringing a multiple of 16 bytes into L2.
@@ -81,15 +93,25 @@ template <int PENDING> INLINE void await_products() {
 template <int N> INLINE void pin(float (&sums)[N]) {
     UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+f"(sums[i]) :: "memory");
 }
+template <int N> INLINE void pin(int (&sums)[N]) {
+    UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+r"(sums[i]) :: "memory");
+}
+// Left operands must be whole before `begin_products`.
+template <int N> INLINE void pin(Fragment (&left)[N]) {
+    UNROLL for (int i = 0; i < N; i++)
+        asm volatile("" : "+r"(left[i].x), "+r"(left[i].y), "+r"(left[i].z), "+r"(left[i].w) :: "memory");
+}
 
-#define SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
-#define SUMS_16(i) SUMS_4(i), SUMS_4(i + 4), SUMS_4(i + 8), SUMS_4(i + 12)
-#define SUMS_32(i) SUMS_16(i), SUMS_16(i + 16)
-#define SUMS_64(i) SUMS_32(i), SUMS_32(i + 32)
-#define SUMS_128(i) SUMS_64(i), SUMS_64(i + 64)
+// Sums as operands. C is their constraint.
+#define SUMS_4(C, i) C(sums[i]), C(sums[i + 1]), C(sums[i + 2]), C(sums[i + 3])
+#define SUMS_16(C, i) SUMS_4(C, i), SUMS_4(C, i + 4), SUMS_4(C, i + 8), SUMS_4(C, i + 12)
+#define SUMS_32(C, i) SUMS_16(C, i), SUMS_16(C, i + 16)
+#define SUMS_64(C, i) SUMS_32(C, i), SUMS_32(C, i + 32)
+#define SUMS_128(C, i) SUMS_64(C, i), SUMS_64(C, i + 64)
 #define TEN(n) "%" #n "0, %" #n "1, %" #n "2, %" #n "3, %" #n "4, %" #n "5, %" #n "6, %" #n "7, %" #n "8, %" #n "9, "
-#define FIRST_30 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, " TEN(1) TEN(2)
+#define FIRST_30 TEN() TEN(1) TEN(2)
 #define FIRST_60 FIRST_30 TEN(3) TEN(4) TEN(5)
+#define NAMES_16 TEN() "%10, %11, %12, %13, %14, %15"
 #define NAMES_32 FIRST_30 "%30, %31"
 #define NAMES_64 FIRST_60 "%60, %61, %62, %63"
 #define NAMES_128 FIRST_60 TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11) "%120, %121, %122, %123, %124, %125, %126, %127"
@@ -102,14 +124,33 @@ template <int N> INLINE void pin(float (&sums)[N]) {
         asm volatile("{\n .reg .pred add;\n setp.ne.b32 add, %" #c ", 0;\n"                                            \
                      " wgmma.mma_async.sync.aligned.m64n" #COLUMNS "k16.f32.bf16.bf16 {" NAMES_##N "}, "               \
                      "%" #a ", %" #b ", add, 1, 1, 0, 0;\n}"                                                           \
-                     : SUMS_##N(0) : "l"(left), "l"(right), "r"(int(add)));                                            \
+                     : SUMS_##N("+f", 0) : "l"(left), "l"(right), "r"(int(add)));                                      \
     }                                                                                                                  \
     INLINE void wgmma_transposed(float (&sums)[N], Fragment left, u64 right) {                                         \
         asm volatile("wgmma.mma_async.sync.aligned.m64n" #COLUMNS "k16.f32.bf16.bf16 {" NAMES_##N "}, "                \
                      "{%" #a ", %" #b ", %" #c ", %" #d "}, %" #e ", 1, 1, 1, 1;"                                      \
-                     : SUMS_##N(0) : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "l"(right));                  \
+                     : SUMS_##N("+f", 0) : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "l"(right));            \
     }
 
 DEFINE_WGMMA(64, 32, 32, 33, 34, 35, 36)
 DEFINE_WGMMA(128, 64, 64, 65, 66, 67, 68)
 DEFINE_WGMMA(256, 128, 128, 129, 130, 131, 132)
+
+// Defines name(sums, left, right, add), a product of 64 rows, COLUMNS columns and a depth of 32 bytes. The left is in
+// registers, and the right is [column][depth].
+#define DEFINE_PRODUCT(name, T, C, KIND, OPTIONS, COLUMNS, N, a, b, c, d, e, f)                                        \
+    INLINE void name(T (&sums)[N], Fragment left, u64 right, bool add) {                                               \
+        asm volatile("{\n .reg .pred add;\n setp.ne.b32 add, %" #f ", 0;\n"                                            \
+                     " wgmma.mma_async.sync.aligned.m64n" #COLUMNS KIND " {" NAMES_##N "}, "                           \
+                     "{%" #a ", %" #b ", %" #c ", %" #d "}, %" #e ", add" OPTIONS ";\n}"                               \
+                     : SUMS_##N(C, 0)                                                                                  \
+                     : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "l"(right), "r"(int(add)));                 \
+    }
+#define DEFINE_PRODUCTS(...)                                                                                           \
+    DEFINE_PRODUCT(wgmma_bf16, float, "+f", "k16.f32.bf16.bf16", ", 1, 1, 0", __VA_ARGS__)                             \
+    DEFINE_PRODUCT(wgmma_fp8, float, "+f", "k32.f32.e4m3.e4m3", ", 1, 1", __VA_ARGS__)                                 \
+    DEFINE_PRODUCT(wgmma_int8, int, "+r", "k32.s32.s8.s8", "", __VA_ARGS__)
+
+DEFINE_PRODUCTS(32, 16, 16, 17, 18, 19, 20, 21)
+DEFINE_PRODUCTS(64, 32, 32, 33, 34, 35, 36, 37)
+DEFINE_PRODUCTS(128, 64, 64, 65, 66, 67, 68, 69)

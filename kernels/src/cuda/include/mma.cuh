@@ -15,11 +15,15 @@ INLINE void copy_async(void* to, const void* from, bool valid = true) {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
                  :: "r"(shared_address(to)), "l"(from), "r"(valid ? 16 : 0) : "memory");
 }
+INLINE void copy_float_async(float* to, const float* from) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" :: "r"(shared_address(to)), "l"(from) : "memory");
+}
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 // Waits for this thread's copies, but for its latest PENDING commits.
 template <int PENDING> INLINE void await_copies() {
     asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory");
 }
+INLINE void await_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // A block starts copying ROWS rows of COLUMNS values. Rows from `valid` on become zeros.
 template <int ROWS, int COLUMNS, int THREADS>
@@ -77,8 +81,16 @@ INLINE void mma(float* sums, Fragment left, u32 right0, u32 right1) {
         : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "r"(right0), "r"(right1));
 }
 
+// The same for int8, of which a register holds four neighbours, so that the depth is 32.
+INLINE void mma(int* sums, Fragment left, u32 right0, u32 right1) {
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+        : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "r"(right0), "r"(right1));
+}
+
 // Adds a product to 16 columns of sums.
-INLINE void mma(float* sums, Fragment left, Fragment right) {
+template <class T> INLINE void mma(T* sums, Fragment left, Fragment right) {
     mma(sums, left, right.x, right.y);
     mma(sums + 4, left, right.z, right.w);
 }

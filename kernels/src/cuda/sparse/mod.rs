@@ -17,8 +17,9 @@ use super::{
     Batch, Core,
     compile::{Source, Target},
     driver::Kernels,
+    matrix::Matrix,
     setup::Setup,
-    tensor::{Matrix, Rows, Tensor, Vector},
+    tensor::{Plain, Rows, Tensor, Vector},
 };
 use crate::{Error, Result, SparseQueries};
 
@@ -48,7 +49,7 @@ pub(super) struct Operands<'a> {
     queries: Rows,
     index_queries: Rows,
     head_weights: Rows,
-    up: &'a Matrix,
+    up: &'a Plain,
     out: Rows,
 }
 
@@ -133,7 +134,7 @@ impl Sparse {
             queries: attention.input(heads * (mla.nope + mla.rope))?,
             index_queries: index.input(indexer.heads * indexer.head_size)?,
             head_weights: head_weights.input(indexer.heads)?.at(0, head_weights.width - indexer.heads),
-            up,
+            up: up.plain()?,
             out: out.output(heads * mla.value)?,
         })
     }

@@ -57,7 +57,7 @@ INLINE Quantised quantise(Four& v, const float2* turns) {
     float largest = 1e-4f;
     UNROLL for (int i = 0; i < 4; i++) largest = fmaxf(largest, fabsf(v[i]));
     float scale = warp_reduce(largest, Max()) / FP8_MAX;
-    if (POWER_OF_TWO_SCALES) scale = __uint_as_float((__float_as_uint(scale) + 0x7fffff) & 0x7f800000);
+    if (POWER_OF_TWO_SCALES) scale = power_of_two_above(scale);
     u32 codes = 0;
     UNROLL for (int i = 0; i < 4; i++) codes |= to_fp8(v[i] / scale) << 8 * i;
     return {codes, scale};

@@ -89,14 +89,7 @@ struct Keys {
     INLINE void multiply(float (&sums)[MAX_INDEX_HEADS / 2], const Shared& shared, int member) const {
         const u64 queries = describe((const bf16*)shared.queries[member]);
         begin_products();
-        UNROLL for (int step = 0; step < STEPS; step++) {
-            const Fragment left = parts[step];
-            asm volatile("{\n .reg .pred add;\n setp.ne.b32 add, %37, 0;\n"
-                         " wgmma.mma_async.sync.aligned.m64n64k32.f32.e4m3.e4m3 {" NAMES_32 "}, "
-                         "{%32, %33, %34, %35}, %36, add, 1, 1;\n}"
-                         : SUMS_32(0) : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w),
-                           "l"(advance(queries, 16 * step)), "r"(step));
-        }
+        UNROLL for (int step = 0; step < STEPS; step++) wgmma_fp8(sums, parts[step], advance(queries, 16 * step), step);
         commit_products();
         await_products<0>();
         pin(sums);

@@ -1,0 +1,168 @@
+//! The grouped products. Each is one launch for a *bank*: neighbouring experts whose weights have one format.
+
+use std::ops::Range;
+
+use super::{COUNTER_BYTES, Mixer};
+use crate::{
+    Mixture, Mlp, Result,
+    cuda::{
+        Core,
+        driver::{Address, Argument, Kernel, Kernels, TensorMap},
+        matrix::{Block, Part},
+        quantised::{Choices, Packed, TILE_ROWS},
+        tensor::{Plain, Rows},
+        weights::Window,
+    },
+};
+
+/// With more rows than this for the average expert, arithmetic is the limit rather than reading bf16 weights.
+const BUSY_EXPERT_ROWS: usize = 56;
+/// With more than this, many experts would fill a quiet task and have their quantised weights read twice.
+const BUSY_QUANTISED_ROWS: usize = 28;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Projection {
+    GateUp,
+    Down,
+}
+
+pub(super) struct Bank {
+    projection: Projection,
+    experts: Range<usize>,
+    weights: Part,
+}
+
+/// A bank's share of what routing wrote.
+#[repr(C)]
+struct Lists {
+    counters: Address,
+    pairs: Address,
+    experts: u32,
+    capacity: u32,
+}
+
+impl Argument for Lists {}
+
+/// The two bf16 products, at one size of tile.
+pub(super) struct Products {
+    /// By projection.
+    kernels: [Kernel; 2],
+    /// Blocks stay resident and take tiles in turn.
+    blocks: usize,
+    /// Rows of weights in one bulk copy, if the kernels make those.
+    box_rows: Option<usize>,
+}
+
+impl Products {
+    pub(super) fn quiet(core: &Core, kernels: &Kernels) -> Result<Self> {
+        Self::new(core, [kernels.get("experts_gate_up")?, kernels.get("experts_down")?], 64)
+    }
+
+    pub(super) fn busy(core: &Core, kernels: &Kernels) -> Result<Self> {
+        Self::new(core, [kernels.get("busy_experts_gate_up")?, kernels.get("busy_experts_down")?], 128)
+    }
+
+    fn new(core: &Core, kernels: [Kernel; 2], box_rows: usize) -> Result<Self> {
+        let blocks = kernels[0].resident_blocks(&core.stream.context)?;
+        Ok(Self { kernels, blocks, box_rows: core.target.hopper.then_some(box_rows) })
+    }
+}
+
+impl Projection {
+    /// Its weights for the `inner` values of an MLP.
+    fn block(self, mlp: &Mlp, inner: Range<usize>) -> Block<'_> {
+        let hidden = 0..mlp.down.rows;
+        match self {
+            Self::GateUp => {
+                Block { weight: &mlp.gate, up: Some(&mlp.up), window: Window { rows: inner, columns: hidden } }
+            }
+            Self::Down => Block { weight: &mlp.down, up: None, window: Window { rows: hidden, columns: inner } },
+        }
+    }
+}
+
+impl Mixer {
+    pub(super) fn load_banks(&self, core: &mut Core, mixture: &Mixture, projection: Projection) -> Result<Vec<Bank>> {
+        let (moe, first) = (&self.moe, mixture.first_routed);
+        let routed = (first..).zip(&mixture.routed).map(|(expert, mlp)| (expert, mlp, 0));
+        let parts = |mlp| (0..moe.shared).map(move |part| (moe.experts + part, mlp, part * moe.width));
+        let blocks: Vec<_> = (routed.chain(mixture.shared.iter().flat_map(parts)))
+            .map(|(expert, mlp, start)| (expert, projection.block(mlp, start..start + moe.width)))
+            .collect();
+        // The experts of a bank may have different static scales.
+        let kind = |block: &Block| block.format().map(|(scheme, input)| (scheme, input.is_some()));
+        let load = |run: &[(usize, Block)]| {
+            let weights = core.load_part(&Vec::from_iter(run.iter().map(|(_, block)| block)), TILE_ROWS)?;
+            Ok(Bank { projection, experts: run[0].0..run[0].0 + run.len(), weights })
+        };
+        blocks.chunk_by(|a, b| a.0 + 1 == b.0 && kind(&a.1) == kind(&b.1)).map(load).collect()
+    }
+
+    /// Queues a bank's product for the pairs of `rows` routed rows.
+    pub(super) fn multiply(&self, core: &Core, bank: &Bank, rows: usize, from: Rows, to: Rows) -> Result<()> {
+        match &bank.weights {
+            Part::Plain(weights) => self.multiply_plain(core, bank, weights, rows, [from, to]),
+            Part::Packed(weights) => self.multiply_packed(core, bank, weights, rows, [from, to]),
+        }
+    }
+
+    fn lists_of(&self, core: &Core, Bank { experts, .. }: &Bank) -> Lists {
+        let capacity = core.setup.limits.rows;
+        Lists {
+            counters: self.counts.address + (COUNTER_BYTES * experts.start) as u64,
+            pairs: self.lists.address + (4 * capacity * experts.start) as u64,
+            experts: experts.len() as u32,
+            capacity: capacity as u32,
+        }
+    }
+
+    /// Whether the average expert has more than `limit` of these rows.
+    fn exceeds(&self, rows: usize, limit: usize) -> bool {
+        rows * self.moe.active > limit * self.moe.experts
+    }
+
+    fn multiply_plain(
+        &self,
+        core: &Core,
+        bank: &Bank,
+        weights: &Plain,
+        rows: usize,
+        [from, to]: [Rows; 2],
+    ) -> Result<()> {
+        let products = self.busy.as_ref().filter(|_| self.exceeds(rows, BUSY_EXPERT_ROWS)).unwrap_or(&self.quiet);
+        let (kernel, lists) = (&products.kernels[bank.projection as usize], self.lists_of(core, bank));
+        let launch = |weights: &dyn Argument| {
+            core.stream.launch(kernel, [products.blocks, 1, 1], &[weights, &from, &to, &lists])
+        };
+        match products.box_rows {
+            Some(box_rows) => launch(&TensorMap::new(weights.view(), [weights.rows, weights.columns], box_rows)?),
+            None => launch(&weights.view()),
+        }
+    }
+
+    fn multiply_packed(
+        &self,
+        core: &Core,
+        bank: &Bank,
+        weights: &Packed,
+        rows: usize,
+        [from, to]: [Rows; 2],
+    ) -> Result<()> {
+        let slots = self.moe.active + self.moe.shared;
+        // A row's experts share its rounding, unless each has a static scale of its own.
+        let (inputs, copies, space, outputs) = match bank.projection {
+            Projection::GateUp if weights.is_static() => (rows * slots, slots, &self.outputs, self.moe.width),
+            Projection::GateUp => (rows, 1, &self.outputs, self.moe.width),
+            Projection::Down => (rows * slots, 1, &weights.suite.rounded, core.setup.geometry.hidden),
+        };
+        let choices = Choices { table: self.choices.address, among: bank.experts.clone(), copies };
+        let operands = weights.operands(weights.inputs(&core.stream, from, inputs, space, choices)?, to, outputs);
+        let products = &weights.suite.products[usize::from(self.exceeds(rows, BUSY_QUANTISED_ROWS))];
+        let kernel = &products.grouped[bank.projection as usize];
+        core.stream.launch(
+            kernel,
+            [products.blocks, 1, 1],
+            &[&operands, &self.lists_of(core, bank), &usize::from(copies > 1)],
+        )
+    }
+}

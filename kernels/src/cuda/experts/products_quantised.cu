@@ -1,0 +1,46 @@
+// The grouped products with quantised weights. Each expert has whole tiles, whose gate and up rows alternate.
+#include "pipeline.cuh"
+#include "tiles.cuh"
+
+template <int TOKENS, bool GATE_UP> struct Grouped {
+    using P = Projection<GATE_UP, TILE_ROWS / 2>;
+    static constexpr bool GATED = GATE_UP;
+    const Schedule<TOKENS>& schedule;
+    Lists lists;
+    // Whether each pair has inputs of its own, rather than its row's.
+    bool by_pair;
+
+    INLINE int tasks() const { return schedule.template tiles<P>(); }
+
+    INLINE Task task(int index) const {
+        const Tile tile = schedule.template tile<P>(index, lists);
+        const int weights = tile.expert * P::COLUMN_TILES + index % P::COLUMN_TILES, first = tile.pairs - lists.pairs;
+        return {weights, tile.first_output, 0, div_ceil(P::INPUTS, STEP_COLUMNS), first, tile.pair_count};
+    }
+
+    INLINE int output_row(const Task& task, int token) const { return lists.pairs[task.first_token + token]; }
+    INLINE int input_row(int pair) const { return by_pair ? pair : P::input_row(pair); }
+    INLINE bool merge(float (&)[TOKENS / 2], int, int) const { return true; }
+};
+
+template <int TOKENS, int BLOCKS> struct Shared {
+    Pipeline<TOKENS, BLOCKS, sizeof(Schedule<TOKENS>)> pipeline;
+    Schedule<TOKENS> schedule;
+
+    template <bool GATE_UP> INLINE void run(const Operands& operands, const Lists& lists, bool by_pair) {
+        await_inputs();
+        if (warp_id() == 0) schedule.fill(lists);
+        pipeline.run(Grouped<TOKENS, GATE_UP>{schedule, lists, by_pair}, operands);
+    }
+};
+
+#define PRODUCT(name, TOKENS, BLOCKS, GATE_UP)                                                                         \
+    SHARED_BYTES(name, sizeof(Shared<TOKENS, BLOCKS>) + PANEL_ALIGNMENT)                                               \
+    KERNEL(PIPELINE_THREADS, BLOCKS) name(Operands operands, Lists lists, int by_pair) {                               \
+        aligned_shared<Shared<TOKENS, BLOCKS>>().run<GATE_UP>(operands, lists, by_pair);                               \
+    }
+
+PRODUCT(quiet_gate_up, FEW_TOKENS, FEW_BLOCKS, true)
+PRODUCT(quiet_down, FEW_TOKENS, FEW_BLOCKS, false)
+PRODUCT(busy_gate_up, MANY_TOKENS, 1, true)
+PRODUCT(busy_down, MANY_TOKENS, 1, false)

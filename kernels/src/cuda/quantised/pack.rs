@@ -1,0 +1,161 @@
+//! Loading quantised weights. Codes and scales are uploaded as the checkpoint has them, and the device rearranges them.
+
+use std::{borrow::Cow, sync::Arc};
+
+use baton_geometry::{Codes, Dtype, Scheme, Values, Weight};
+
+use super::{STEP_COLUMNS, STRIP_ROWS, Suite, TILE_ROWS, slab_bytes};
+use crate::{
+    Result,
+    cuda::{
+        Core,
+        driver::{Address, Argument, Buffer, Stream},
+        matrix::Block,
+        tensor::VECTOR,
+        weights::Window,
+    },
+};
+
+/// The size of a `RowScale`, and of a `Rounding`.
+pub(super) const INT8_SCALE_BYTES: usize = 8;
+/// Vectors that one block of `dequantise_window` writes.
+const DEQUANTISE_THREADS: usize = 256;
+
+/// Quantised weights, as products read them.
+pub(in crate::cuda) struct Packed {
+    pub(in crate::cuda) suite: Arc<Suite>,
+    pub(in crate::cuda) rows: usize,
+    pub(super) columns: usize,
+    /// The slabs and then, for int8, the two tables below.
+    pub(super) buffer: Buffer,
+    pub(super) row_scales: Address,
+    /// A `Rounding` for each block that was stacked, if their inputs' scales are static.
+    pub(super) statics: Option<Address>,
+}
+
+/// What `pack.cu` calls a `Window`.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+struct Staged {
+    codes: Address,
+    scales: Address,
+    code_seed: u64,
+    scale_seed: u64,
+    scale_mean: f32,
+    scale_deviation: f32,
+    bf16_scales: u32,
+    matrix_columns: u32,
+    first_row: u32,
+    row_step: u32,
+    rows: u32,
+    first_column: u32,
+    columns: u32,
+}
+
+impl Argument for Staged {}
+
+/// Device memory that a weight passes through. It grows to the largest, and is freed when a matrix is loaded.
+#[derive(Default)]
+struct Staging(Option<Buffer>);
+
+impl Staging {
+    /// Queues the upload of a quantised weight, which stays until the next. Dummy values need none.
+    fn stage(&mut self, stream: &Stream, weight: &Weight, Window { rows, columns }: &Window) -> Result<Staged> {
+        let mut staged = Staged {
+            matrix_columns: weight.columns as u32,
+            first_row: rows.start as u32,
+            row_step: 1,
+            rows: rows.len() as u32,
+            first_column: columns.start as u32,
+            columns: columns.len() as u32,
+            ..Staged::default()
+        };
+        let quantised = weight.quantised().expect("only quantised weights are staged");
+        let (mut codes, mut scales) = (&[][..], Cow::default());
+        match &quantised.codes {
+            Codes::Stored(bytes) => codes = bytes,
+            Codes::Random { seed } => staged.code_seed = *seed,
+        }
+        match quantised.scales.values {
+            Values::Random { seed, mean, deviation } => {
+                (staged.scale_seed, staged.scale_mean, staged.scale_deviation) = (seed, mean, deviation);
+            }
+            Values::Stored { dtype: Dtype::Bf16, ref bytes } => (staged.bf16_scales, scales) = (1, bytes[..].into()),
+            _ => {
+                let all = 0..quantised.scales.rows * quantised.scales.columns;
+                scales = all.flat_map(|at| quantised.scales.value(at).to_le_bytes()).collect();
+            }
+        }
+        let bytes = codes.len() + scales.len();
+        if self.0.as_ref().map_or(0, |buffer| buffer.bytes) < bytes {
+            stream.finish()?;
+            self.0 = Some(Buffer::new(&stream.context, "loading weights", bytes)?);
+        }
+        let start = self.0.as_ref().map_or(0, |buffer| buffer.address);
+        let upload = |to, bytes: &[u8]| if bytes.is_empty() { Ok(0) } else { stream.upload(to, bytes).map(|()| to) };
+        Ok(Staged { codes: upload(start, codes)?, scales: upload(start + codes.len() as u64, &scales)?, ..staged })
+    }
+}
+
+impl Staged {
+    /// Every other row, from row 0 or from row 1.
+    fn alternate(self, first: u32) -> Self {
+        Self { first_row: self.first_row + first, row_step: 2, rows: (self.rows + 1 - first) / 2, ..self }
+    }
+}
+
+impl Packed {
+    /// Stacks blocks, each padded to a multiple of `alignment` rows. All but the last must then be whole strips.
+    pub(in crate::cuda) fn load(core: &Core, suite: Arc<Suite>, blocks: &[&Block], alignment: usize) -> Result<Self> {
+        let (stream, columns) = (&core.stream, blocks[0].window.columns.len());
+        let height = |block: &&Block| block.rows().next_multiple_of(alignment);
+        let rows: usize = blocks.iter().map(height).sum();
+        let (tiles, steps) = (rows.div_ceil(TILE_ROWS), columns.div_ceil(STEP_COLUMNS));
+        let statics: Vec<_> = (blocks.iter().filter_map(|block| block.format()?.1))
+            .flat_map(|input| [input.scale.to_le_bytes(), i32::from(input.zero_point).to_le_bytes()])
+            .flatten()
+            .collect();
+
+        let slabs = tiles * steps * slab_bytes(suite.scheme);
+        let scales = if suite.scheme == Scheme::Int8 { tiles * TILE_ROWS * INT8_SCALE_BYTES } else { 0 };
+        let buffer = stream.zeroed("weights", slabs + scales + statics.len())?;
+        let [row_scales, statics_at] = [slabs, slabs + scales].map(|offset| buffer.address + offset as u64);
+        if !statics.is_empty() {
+            stream.upload(statics_at, &statics)?;
+        }
+
+        let (mut staging, mut first_strip) = ([Staging::default(), Staging::default()], 0);
+        for block in blocks {
+            let staged = staging[0].stage(stream, block.weight, &block.window)?;
+            let (even, odd) = match block.up {
+                Some(up) => (staged, staging[1].stage(stream, up, &block.window)?),
+                None => (staged.alternate(0), staged.alternate(1)),
+            };
+            let grid = [block.rows().div_ceil(STRIP_ROWS), steps, 1];
+            stream.launch(&suite.pack, grid, &[&even, &odd, &first_strip, &buffer.address, &row_scales])?;
+            first_strip += height(block) / STRIP_ROWS;
+        }
+        stream.finish()?;
+        Ok(Self { suite, rows, columns, buffer, row_scales, statics: (!statics.is_empty()).then_some(statics_at) })
+    }
+
+    pub(in crate::cuda) fn is_static(&self) -> bool {
+        self.statics.is_some()
+    }
+}
+
+impl Suite {
+    /// Writes a window of a quantised weight at `to`, in bf16 with no gaps between its rows.
+    pub(in crate::cuda) fn dequantise(
+        &self,
+        stream: &Stream,
+        weight: &Weight,
+        window: &Window,
+        to: Address,
+    ) -> Result<()> {
+        let mut staging = Staging::default();
+        let blocks = (window.rows.len() * window.columns.len() / VECTOR).div_ceil(DEQUANTISE_THREADS);
+        stream.launch(&self.dequantise, [blocks, 1, 1], &[&staging.stage(stream, weight, window)?, &to])?;
+        stream.finish()
+    }
+}

@@ -1,0 +1,160 @@
+// A product with quantised weights. Blocks stay resident and take *tasks* in turn: a tile of weights by up to TOKENS
+// inputs. One warpgroup keeps a ring of stages full, running on into the next task, and eight warps multiply a strip
+// each.
+//
+// A Job says what the tasks are:
+//   GATED                       whether odd rows are the up of even rows' gates
+//   tasks(), task(index)        a whole warp calls the second
+//   output_row(task, token)     and input_row(output_row)
+//   merge(sums, index, warp)    whether the sums are complete, after adding those of tasks that took other steps
+#pragma once
+#include "step.cuh"
+
+struct Operands {
+    const Slab* weights;
+    const RowScale* row_scales;
+    Inputs inputs;
+    Rows to;
+    int columns, outputs;
+
+    INLINE int steps() const { return div_ceil(columns, STEP_COLUMNS); }
+};
+
+struct Task {
+    int tile, first_output, first_step, end_step;
+    // The job's own number for the first token, and how many there are.
+    int first_token, tokens;
+};
+
+constexpr int PIPELINE_THREADS = 32 * STRIPS + WARPGROUP;
+
+// BLOCKS share a processor, and the job of each keeps JOB_BYTES in shared memory.
+template <int TOKENS, int BLOCKS, int JOB_BYTES = 0> struct Pipeline {
+    // The rest goes to alignment, to barriers and to the driver.
+    static constexpr int RING_BYTES = SHARED_LIMIT / BLOCKS - 4096 - JOB_BYTES;
+    static constexpr int STAGES = RING_BYTES / (sizeof(Panels<TOKENS>) + sizeof(Slab) + 4 * TOKENS);
+    static_assert(STAGES >= 2);
+
+    Panels<TOKENS> inputs[STAGES];
+    Slab weights[STAGES];
+    float input_scales[STAGES][TOKENS];
+    Barrier full[STAGES], empty[STAGES];
+
+    INLINE void load_slab(int stage, const Slab* from, int thread) {
+#if HOPPER
+        if (thread > 0) return;
+        full[stage].arrive_expecting(sizeof(Slab));
+        copy_bulk(&weights[stage], from, sizeof(Slab), full[stage]);
+#else
+        for (int i = thread; i < sizeof(Slab) / 16; i += WARPGROUP)
+            copy_async((uint4*)&weights[stage] + i, (const uint4*)from + i);
+#endif
+    }
+
+    // `turn` counts the stages that have gone through the ring.
+    template <class Job> INLINE void load(const Job& job, const Task& task, const Operands& operands, u32& turn) {
+        const int thread = threadIdx.x % WARPGROUP, first = thread / 8, vector = thread % 8;
+        const auto row = [&](int token) { return job.input_row(job.output_row(task, min(token, task.tokens - 1))); };
+        const u8* rows[TOKENS / 16];
+        UNROLL for (int i = 0; i < TOKENS / 16; i++)
+            rows[i] = operands.inputs.data + row(first + 16 * i) * operands.inputs.stride;
+        const float* scales = (const float*)operands.inputs.scales + row(thread) * operands.steps();
+        const Slab* slabs = operands.weights + i64(task.tile) * operands.steps();
+
+        for (int step = task.first_step; step < task.end_step; step++, turn++) {
+            const int stage = turn % STAGES;
+            empty[stage].await(turn / STAGES - 1);
+            load_slab(stage, slabs + step, thread);
+            // Rows past the last token keep whatever they held: it reaches only sums that are not stored.
+            UNROLL for (int panel = 0; panel < PANELS; panel++) {
+                const int byte = 128 * (PANELS * step + panel) + 16 * vector;
+                const bool inside = ROUNDED || byte < 2 * operands.columns;
+                UNROLL for (int i = 0; i < TOKENS / 16; i++) {
+                    uint4* to = &inputs[stage][panel][first + 16 * i][vector ^ first % 8];
+                    if (first + 16 * i < task.tokens) copy_async(to, rows[i] + (inside ? byte : 0), inside);
+                }
+            }
+            if (FP8 && ROUNDED && thread < task.tokens) copy_float_async(&input_scales[stage][thread], scales + step);
+            full[stage].arrive_after_copies();
+        }
+    }
+
+    // Lane l keeps what there is to know of tokens l, l + 32 and so on. This fetches it for token 8j + 2t + i.
+    template <class T> static INLINE T of_token(const T (&own)[TOKENS / 32], int j, int i) {
+        return __shfl_sync(WARP, own[j / 4], j % 4 * 8 + lane_id() % 4 * 2 + i);
+    }
+
+    template <class Job> INLINE void compute(const Job& job, int index, const Operands& operands, int warp, u32& turn) {
+        const Task task = job.task(index);
+        int targets[TOKENS / 32];
+        UNROLL for (int i = 0; i < TOKENS / 32; i++)
+            targets[i] = job.output_row(task, min(32 * i + lane_id(), task.tokens - 1));
+
+        Total totals[TOKENS / 2] = {};
+        for (int step = task.first_step; step < task.end_step; step++, turn++) {
+            const int stage = turn % STAGES;
+            full[stage].await(turn / STAGES);
+            __syncwarp();
+            add_step<Job::GATED, TOKENS>(totals, weights[stage].strips[warp], inputs[stage], input_scales[stage]);
+            __syncwarp();
+            if (lane_id() == 0) empty[stage].arrive();
+        }
+
+        const int row = STRIP_ROWS * warp + lane_id() / 4 * 2;
+#if INT8
+        float scales[TOKENS / 32], sums[TOKENS / 2];
+        int zero_points[TOKENS / 32];
+        UNROLL for (int i = 0; i < TOKENS / 32; i++) {
+            const Rounding rounding = ((const Rounding*)operands.inputs.scales)[job.input_row(targets[i])];
+            // A row's sum is over all steps, so only one task takes it off.
+            scales[i] = rounding.scale, zero_points[i] = task.first_step == 0 ? rounding.zero_point : 0;
+        }
+        const RowScale* first = operands.row_scales + i64(task.tile) * TILE_ROWS + row;
+        const RowScale rows[] = {first[0], first[1]};
+        UNROLL for (int at = 0; at < TOKENS / 2; at++) {
+            const int total = totals[at] - of_token(zero_points, at / 4, at % 2) * rows[at / 2 % 2].sum;
+            sums[at] = total * of_token(scales, at / 4, at % 2) * rows[at / 2 % 2].scale;
+        }
+#else
+        auto& sums = totals;
+#endif
+        if (!job.merge(sums, index, warp)) return;
+
+        const int output = task.first_output + (Job::GATED ? row / 2 : row);
+        UNROLL for (int j = 0; j < TOKENS / 8; j++) {
+            UNROLL for (int i = 0; i < 2; i++) {
+                bf16* to = operands.to[of_token(targets, j, i)] + output;
+                const float even = sums[4 * j + i], odd = sums[4 * j + 2 + i];
+                if (8 * j + lane_id() % 4 * 2 + i >= task.tokens || output >= operands.outputs) continue;
+                if (Job::GATED) *to = pack(silu(even) * odd, 0);
+                else *(u32*)to = pack(even, odd);
+            }
+        }
+    }
+
+    // The whole block calls it, once the job's inputs are there.
+    template <class Job> INLINE void run(const Job& job, const Operands& operands) {
+        // Many tokens' sums need more registers than an equal share.
+        constexpr bool UNEQUAL = HOPPER && BLOCKS == 1;
+        const int warp = warp_id();
+        if (threadIdx.x < STAGES) {
+            full[threadIdx.x].init(WARPGROUP + HOPPER);
+            empty[threadIdx.x].init(STRIPS);
+            if constexpr (HOPPER) fence_async();
+        }
+        __syncthreads();
+        const int tasks = job.tasks();
+        u32 turn = 0;
+        if (warp >= STRIPS) {
+            if constexpr (UNEQUAL) shrink_registers<72>();
+            for (int index = blockIdx.x; index < tasks; index += gridDim.x) load(job, job.task(index), operands, turn);
+            await_all_copies();
+        } else {
+            if constexpr (UNEQUAL) grow_registers<216>();
+            for (int index = blockIdx.x; index < tasks; index += gridDim.x) compute(job, index, operands, warp, turn);
+        }
+    }
+};
+
+// With few tokens the weights' arrival is the limit, and two blocks hide each other's waits.
+constexpr int FEW_BLOCKS = HOPPER ? 2 : 1;

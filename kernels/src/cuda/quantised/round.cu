@@ -1,0 +1,62 @@
+// Rounding a product's inputs to 8 bits. Row r of the codes comes from row r / `copies` of x.
+#include "strips.cuh"
+
+constexpr int THREADS = 128;
+
+INLINE Eight load_padded(const bf16* row, int column, int columns) {
+    return column < columns ? load8(row + column) : Eight{};
+}
+
+INLINE float largest(const Eight& values) {
+    float size = 0;
+    UNROLL for (int i = 0; i < 8; i++) size = fmaxf(size, fabsf(values[i]));
+    return size;
+}
+
+template <class Encode> INLINE void store_codes(u8* to, const Eight& values, Encode encode) {
+    u32 words[2] = {};
+    UNROLL for (int i = 0; i < 8; i++) words[i / 4] |= encode(values[i]) << i % 4 * 8;
+    *(uint2*)to = {words[0], words[1]};
+}
+
+#if FP8
+// Each step of each row has a scale of its own, and half a warp.
+KERNEL(THREADS) round_inputs(Rows x, int rows, int columns, Inputs to) {
+    const int steps = div_ceil(columns, STEP_COLUMNS), unit = THREADS / 16 * blockIdx.x + threadIdx.x / 16;
+    const int row = min(unit / steps, rows - 1), column = unit % steps * STEP_COLUMNS + threadIdx.x % 16 * 8;
+    await_inputs();
+    const Eight values = load_padded(x[row], column, columns);
+    float scale = fmaxf(warp_reduce<16>(largest(values), Max()), 1e-10f) / FP8_MAX;
+    if (POWER_OF_TWO_SCALES) scale = power_of_two_above(scale);
+    if (unit >= rows * steps) return;
+    const float inverse = 1 / scale;
+    store_codes(to.data + row * to.stride + column, values, [=](float value) { return to_fp8(value * inverse); });
+    if (threadIdx.x % 16 == 0) ((float*)to.scales)[unit] = scale;
+}
+#else
+// A block takes each row. With `statics`, a row is rounded as its choice of `count` matrices from `first` on asks, and
+// not at all if it chose another. Without `choices` there is only one.
+KERNEL(THREADS) round_inputs(Rows x, int copies, int columns, Inputs to, const Rounding* statics, const int* choices,
+                             int first, int count) {
+    const int row = blockIdx.x;
+    const bf16* from = x[row / copies];
+    await_inputs();
+    Rounding rounding = {};
+    if (statics) {
+        const u32 choice = choices ? choices[row] - first : 0;
+        if (choice >= count) return;
+        rounding = statics[choice];
+    } else {
+        float size = 1e-30f;
+        for (int column = 8 * threadIdx.x; column < columns; column += 8 * THREADS)
+            size = fmaxf(size, largest(load8(from + column)));
+        rounding.scale = block_reduce<THREADS>(size, Max()) / 127;
+    }
+    const auto encode = [=](float value) {
+        return u32(int(fminf(fmaxf(rintf(value / rounding.scale) + rounding.zero_point, -128), 127))) & 0xff;
+    };
+    for (int column = 8 * threadIdx.x; column < to.stride; column += 8 * THREADS)
+        store_codes(to.data + row * to.stride + column, load_padded(from, column, columns), encode);
+    if (threadIdx.x == 0) ((Rounding*)to.scales)[row] = rounding;
+}
+#endif

@@ -1,0 +1,53 @@
+// How quantised weights lie in memory: in the order that the tensor cores take them.
+//
+// A *strip* is 16 rows by 128 columns, as one warp's left operands, and then their scales. A lane's two rows are
+// neighbours, 2g and 2g + 1, so it ends with two outputs that it stores together, or with a gate and its up. A *slab*
+// is eight strips above each other, which one copy brings in. A *tile* of 128 rows is its slabs from left to right, one
+// for each *step*. Whatever lies past the matrix's edges is zero.
+#pragma once
+#include "mma.cuh"
+
+constexpr int STRIP_ROWS = 16, STEP_COLUMNS = 128, STRIPS = 8, TILE_ROWS = STRIPS * STRIP_ROWS;
+
+// Whether inputs are rounded to 8 bits too. Otherwise weights are widened to bf16, in registers.
+constexpr bool ROUNDED = INT8 || (FP8 && HOPPER);
+
+struct alignas(16) Strip {
+#if INT4
+    // A word is a whole operand: nibbles i and i + 4 are the pair of its register i.
+    uint4 codes[2][32];
+    // For each g and each group of 32 columns, the two rows' scales in bf16.
+    uint4 scales[8];
+#else
+    // Unless ROUNDED, a word holds the columns of two registers: 2t, 2t + 1, 2t + 8 and 2t + 9.
+    Fragment codes[4][32];
+#endif
+#if FP8
+    float even_scale, odd_scale;
+#endif
+};
+
+struct Slab {
+    Strip strips[STRIPS];
+};
+static_assert(sizeof(Slab) == SLAB_BYTES);
+
+// What int8 keeps for each row, apart from its slabs.
+struct RowScale {
+    float scale;
+    int sum;  // of its codes, which an input's zero point multiplies
+};
+
+// An int8 input is its code, less the zero point, times the scale.
+struct alignas(8) Rounding {
+    float scale;
+    int zero_point;
+};
+
+// A product's inputs: bf16 or, if ROUNDED, whole steps of codes.
+struct Inputs {
+    u8* data;
+    i64 stride;  // in bytes
+    // A float for each row and step in FP8, and a `Rounding` for each row in int8.
+    void* scales;
+};

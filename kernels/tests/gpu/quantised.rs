@@ -1,0 +1,119 @@
+//! Products with quantised weights, against the CPU's.
+
+use baton_geometry::{Codes, Dtype, FP8_BLOCK, Geometry, Quantised, Scheme, StaticScale, Values, Weight, mix};
+use baton_kernels::{Device, Mlp};
+use baton_pages::CacheDtype;
+use half::bf16;
+
+use crate::{
+    gpu,
+    operations::{Case, Operation, compare, stored},
+    projection, shapes,
+    steps::TOKENS,
+};
+
+const FP8: Scheme = Scheme::Fp8 { power_of_two_scales: false };
+const UE8M0: Scheme = Scheme::Fp8 { power_of_two_scales: true };
+/// The GPU rounds an expert's inner values to e4m3, which moves them by 2.7% on average, and the CPU does not.
+const FP8_EXPERTS_TOLERANCE: f32 = 0.06;
+
+/// Inputs that FP8 holds exactly: whole numbers up to 7, times a power of two that changes with the row and the block.
+fn exact_table(hidden: usize) -> Weight {
+    let value = |at: usize| {
+        let (block, column) = (at - at % hidden % FP8_BLOCK, at % hidden % FP8_BLOCK);
+        let number = if column == 0 { 7.0 } else { (mix(1, at as u64) % 15) as f32 - 7.0 };
+        bf16::from_f32(number / (4 << (mix(2, block as u64) % 3)) as f32).to_le_bytes()
+    };
+    let values = Values::Stored { dtype: Dtype::Bf16, bytes: (0..TOKENS * hidden).flat_map(value).collect() };
+    Weight { rows: TOKENS, columns: hidden, values }
+}
+
+/// A projection whose scales differ widely. The seed says whether it is dummy or stored, and its scales' type.
+fn quantised(scheme: Scheme, is_static: bool, seed: u64, rows: usize, columns: usize) -> Weight {
+    let (down, across) = scheme.blocks(rows, columns);
+    let size = (columns as f32).sqrt().recip() / scheme.random_magnitude();
+    // Dummy int4 codes average -0.5, which scales of one sign would add up.
+    let (mean, deviation) = if scheme == Scheme::Int4 { (0.0, size) } else { (size, size / 3.0) };
+    let scales = Weight { rows: down, columns: across, values: Values::Random { seed, mean, deviation } };
+    let words = (0..scheme.code_bytes(rows * columns) as u64 / 8).map(|index| scheme.random_word(seed, index));
+    let (codes, scales) = match [None, Some(Dtype::Bf16), Some(Dtype::F32), Some(Dtype::F16)][seed as usize % 4] {
+        None => (Codes::Random { seed }, scales),
+        Some(dtype) => (Codes::Stored(words.flat_map(u64::to_le_bytes).collect()), stored(scales, dtype)),
+    };
+    // A gate and its up, whose seeds differ only in the last digit, have one input.
+    let input =
+        StaticScale { scale: 0.012 + (seed / 10 % 3) as f32 * 0.003, zero_point: (seed / 10 % 5) as i8 * 9 - 20 };
+    let input = is_static.then_some(input);
+    Weight { rows, columns, values: Values::Quantised(Box::new(Quantised { scheme, codes, scales, input })) }
+}
+
+fn case(geometry: &Geometry, operation: Operation) -> Case {
+    Case { table: exact_table(geometry.hidden), ..Case::new(geometry, operation) }
+}
+
+/// The second and third parts share a product, and the others cannot.
+fn compare_linear(scheme: Scheme, is_static: bool) {
+    for geometry in shapes::quantised() {
+        let part = |seed, rows| quantised(scheme, is_static, seed, rows, geometry.hidden);
+        let parts = vec![part(1, 40), part(10, 144), part(12, 376), projection(3, 24, geometry.hidden), part(23, 24)];
+        compare(&geometry, CacheDtype::Bf16, &Case { matrices: vec![parts], ..case(&geometry, Operation::Linear) });
+    }
+}
+
+/// As in Kimi, int4 is only for routed experts.
+fn compare_experts(scheme: Scheme, is_static: bool) {
+    for geometry in shapes::quantised() {
+        let mut case = case(&geometry, Operation::Experts);
+        let mixture = case.mixture.as_mut().unwrap();
+        let shared = mixture.shared.iter_mut().filter(|_| scheme != Scheme::Int4);
+        for (expert, Mlp { gate, up, down }) in (0..).zip(mixture.routed.iter_mut().chain(shared)) {
+            for (seed, weight) in [(10 * expert, gate), (10 * expert + 1, up), (10 * expert + 12, down)] {
+                *weight = quantised(scheme, is_static, seed, weight.rows, weight.columns);
+            }
+        }
+        if matches!(scheme, Scheme::Fp8 { .. }) {
+            case.tolerance = FP8_EXPERTS_TOLERANCE;
+        }
+        compare(&geometry, CacheDtype::Bf16, &case);
+    }
+}
+
+macro_rules! each_scheme {
+    ($claim:ident, $compare:ident) => {
+        each_scheme!($claim, $compare: fp8(FP8, false), ue8m0(UE8M0, false), int4(Scheme::Int4, false),
+            dynamic_int8(Scheme::Int8, false), static_int8(Scheme::Int8, true));
+    };
+    ($claim:ident, $compare:ident: $($name:ident $arguments:tt),*) => {
+        mod $claim {
+            use super::*;
+            $(#[test]
+            fn $name() {
+                $compare $arguments;
+            })*
+        }
+    };
+}
+
+each_scheme!(stacked_products_match_the_cpu, compare_linear);
+each_scheme!(experts_match_the_cpu, compare_experts);
+
+#[test]
+fn attention_with_a_quantised_up_projection_matches_the_cpu() {
+    let (geometry, dtype) = shapes::named("tiny_mla");
+    for (scheme, seed) in [(FP8, 2), (Scheme::Int4, 1), (Scheme::Int8, 0)] {
+        let mut case = Case::new(&geometry, Operation::Attention);
+        let up = &mut case.matrices[0][0];
+        *up = quantised(scheme, false, seed, up.rows, up.columns);
+        compare(&geometry, dtype, &case);
+    }
+}
+
+#[test]
+fn weights_that_cannot_be_packed_are_refused_with_their_cause() {
+    let [_, geometry] = shapes::quantised();
+    let mut device = gpu(&geometry, CacheDtype::Bf16);
+    let mut refusal = |parts: &[Weight]| device.load_matrix(parts).err().unwrap().to_string();
+    let part = quantised(FP8, false, 1, 20, 160);
+    assert!(refusal(&[part.clone(), projection(1, 8, 160)]).contains("starts at 20"));
+    assert!(refusal(&[Weight { rows: 21, ..part }]).contains("does not have the bytes"));
+}
