@@ -5,6 +5,8 @@ mod client;
 mod doctor;
 mod flags;
 mod logging;
+mod plan;
+mod ranks;
 mod roles;
 mod signals;
 mod up;
@@ -48,19 +50,21 @@ fn run(Cli { command, supervised, .. }: Cli, matches: &ArgMatches) -> Result<()>
     match command {
         Command::Up(flags) => block_on(1, up::run(flags, matches)),
         Command::Router(flags) => block_on(cores, roles::router(flags, supervised)),
-        Command::Prefill(flags) => block_on(io_threads, roles::worker(Role::Prefill, flags, supervised)),
-        Command::Decode(flags) => block_on(io_threads, roles::worker(Role::Decode, flags, supervised)),
+        Command::Prefill(flags) => block_on(io_threads, ranks::run(Role::Prefill, flags, matches, supervised)),
+        Command::Decode(flags) => block_on(io_threads, ranks::run(Role::Decode, flags, matches, supervised)),
         Command::Chat(flags) => client::chat(flags),
         Command::Status(flags) => client::status(flags),
         Command::Scale(flags) => block_on(1, client::scale(flags)),
         Command::Role(flags) => block_on(1, client::role(flags)),
         Command::Drain(flags) => block_on(1, client::drain(flags)),
+        Command::Cache(command) => block_on(1, client::cache(command)),
         Command::Doctor(flags) => block_on(io_threads, doctor::run(flags)),
         Command::Download(flags) => {
             let checkpoint = flags.open()?;
             checkpoint.weights(baton_checkpoint::LoadFormat::Auto)?;
             Ok(writeln!(io::stdout(), "{}", checkpoint.folder().display())?)
         }
+        Command::Plan(flags) => plan::run(&flags),
         Command::Bench(bench) => bench::run(bench),
     }
 }

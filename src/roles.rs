@@ -5,6 +5,8 @@ use std::io::{self, Write};
 use anyhow::{Context, Result};
 use baton_checkpoint::Checkpoint;
 use baton_decode::Decode;
+use baton_engine::Settings;
+use baton_group::Group;
 use baton_mesh::directory::{Embedded, Location};
 use baton_mesh::{Endpoint, Request, Role, http};
 use baton_prefill::Prefill;
@@ -15,7 +17,7 @@ use tokio::time::sleep;
 
 use crate::flags::{self, MeshFlags, ModelFlags};
 use crate::signals::Signals;
-use crate::up::{HTTP_LINE, JOINED_LINE, MESH_LINE};
+use crate::up::{HTTP_LINE, MESH_LINE, report};
 
 pub(crate) async fn router(flags: flags::Router, supervised: bool) -> Result<()> {
     let flags::Router { model, api, mesh, expect_prefill, expect_decode } = flags;
@@ -52,8 +54,8 @@ async fn admit_workers(endpoint: Endpoint, embedded: Option<Embedded>) {
     }
 }
 
-pub(crate) async fn worker(role: Role, flags: flags::Worker, supervised: bool) -> Result<()> {
-    let flags::Worker { join, supervisor, host, port, model, engine, cache, mesh, transfer } = flags;
+pub(crate) async fn worker(role: Role, flags: flags::Worker, group: Option<Group>, supervised: bool) -> Result<()> {
+    let flags::Worker { join, supervisor, host, port, model, engine, cache, mesh, transfer, .. } = flags;
     let directory = join.map(Location::Router).or(mesh.cluster().map(Location::Etcd));
     let directory = directory.context("a worker needs --etcd URL, or --join with a router's mesh address")?;
     with_endpoint(&mesh, supervised, async |endpoint, signals| {
@@ -61,9 +63,13 @@ pub(crate) async fn worker(role: Role, flags: flags::Worker, supervised: bool) -
         writeln!(io::stdout(), "{HTTP_LINE}{}", listener.local_addr()?)?;
         let config = baton_worker::Config {
             role,
-            engine: engine.settings(&model),
+            engine: Settings {
+                expert_parallel_size: group.as_ref().map_or(1, Group::size),
+                group,
+                ..engine.settings_as(role, &model)
+            },
             checkpoint: open(model).await?,
-            prefix_caching: !cache.no_enable_prefix_caching,
+            cache: cache.config()?,
             endpoint: endpoint.clone(),
             transfer: transfer.config(),
             directory,
@@ -77,8 +83,7 @@ pub(crate) async fn worker(role: Role, flags: flags::Worker, supervised: bool) -
                 Role::Decode => Box::new(Decode::new(context, cache.local_prefill_tokens)),
             }
         };
-        let joined = |role| drop(writeln!(io::stdout(), "{JOINED_LINE}{role}"));
-        Ok(baton_worker::run(config, policy, joined, signals.leave()).await?)
+        Ok(baton_worker::run(config, policy, report, signals.leave()).await?)
     })
     .await
 }

@@ -1,35 +1,52 @@
 //! One sequence's pages.
 
-use baton_pages::{Filled, PAGE_TOKENS, PageId, PageKey, Reserved, Token, pages_for};
+use baton_pages::{Chain, Filled, PAGE_TOKENS, PageId, PageKey, Reserved, Token, pages_for};
 
 use crate::PagePool;
 
 /// A sequence's claims in order, and how many of their rows are valid. Only full pages are shared through it.
 pub struct PageTable {
     pool: PagePool,
+    chain: Chain,
     pages: Vec<Filled>,
     valid: usize,
-    /// The key of the last full page, or the root.
-    key: PageKey,
+    /// Until it is given its other pages it is only a look at the cache, which counts as no use.
+    admitted: bool,
 }
 
 impl PageTable {
-    /// Starts from the cached pages of `keys`, which chain from `root` and stand for full pages.
-    pub fn from_cache(pool: &PagePool, root: PageKey, keys: &[PageKey]) -> Self {
-        let pages = pool.pin_prefix(keys);
-        let key = keys[..pages.len()].last().copied().unwrap_or(root);
-        Self { pool: pool.clone(), valid: pages.len() * PAGE_TOKENS, pages, key }
+    /// Starts from as much of `chain` as is cached.
+    pub fn new(pool: &PagePool, chain: Chain) -> Self {
+        let mut table = Self::empty(pool, chain);
+        table.pin_cached();
+        table
     }
 
-    /// Another table of this one's full pages.
-    pub fn fork(&self) -> Self {
-        let pages: Vec<Filled> = self.pages[..self.valid / PAGE_TOKENS].iter().map(Filled::pin).collect();
-        Self { pool: self.pool.clone(), valid: pages.len() * PAGE_TOKENS, pages, key: self.key }
+    pub fn empty(pool: &PagePool, chain: Chain) -> Self {
+        Self { pool: pool.clone(), chain, pages: Vec::new(), valid: 0, admitted: false }
     }
 
-    /// Lets go of every page, and starts again from `root`.
-    pub fn clear(&mut self, root: PageKey) {
-        *self = Self::from_cache(&self.pool, root, &[]);
+    /// Claims what the cache has beyond the pages so far, which must all be full.
+    pub fn pin_cached(&mut self) {
+        self.pages.extend(self.pool.pin(self.lacking()));
+        self.valid = self.pages.len() * PAGE_TOKENS;
+    }
+
+    /// Likewise, from another table, as far as the two agree.
+    pub fn pin_from(&mut self, other: &Self) {
+        let shared = self.keys().iter().zip(other.held()).take_while(|(ours, theirs)| ours == theirs).count();
+        let theirs = other.pages.iter().take(shared).skip(self.pages.len());
+        self.pages.extend(theirs.map(Filled::pin));
+        self.valid = self.pages.len() * PAGE_TOKENS;
+    }
+
+    /// Lets go of every page.
+    pub fn clear(&mut self) {
+        if std::mem::take(&mut self.admitted) {
+            self.pool.retire(self.held());
+        }
+        self.pages.clear();
+        self.valid = 0;
     }
 
     /// The number of positions whose rows are in place.
@@ -39,6 +56,32 @@ impl PageTable {
 
     pub fn pages(&self) -> &[Filled] {
         &self.pages
+    }
+
+    /// The keys of the pages that it could share, whether it has them yet or not.
+    pub fn keys(&self) -> &[PageKey] {
+        self.chain.keys()
+    }
+
+    fn full(&self) -> usize {
+        self.keys().len().min(self.valid / PAGE_TOKENS)
+    }
+
+    /// The keys of its full pages.
+    pub fn held(&self) -> &[PageKey] {
+        &self.keys()[..self.full()]
+    }
+
+    /// The keys of the rest.
+    pub fn lacking(&self) -> &[PageKey] {
+        &self.keys()[self.full()..]
+    }
+
+    /// Whether this table is on its way to publishing the next page that `other` lacks.
+    pub fn leads(&self, other: &Self) -> bool {
+        let page = other.full();
+        let next = other.lacking().first().filter(|_| self.pool.caches() && self.full() <= page);
+        next.is_some_and(|next| self.keys().get(page) == Some(next))
     }
 
     /// The pages that hold the first `len` positions.
@@ -53,35 +96,43 @@ impl PageTable {
 
     /// Appends pages that this worker's own kernels will write.
     pub fn push_blank(&mut self, pages: Vec<Reserved>) {
+        self.admitted = true;
         self.pages.extend(pages.into_iter().map(Reserved::commit));
     }
 
-    /// Appends pages that a fill has committed, and with them the rest of `tokens`.
-    pub fn push_filled(&mut self, pages: Vec<Filled>, tokens: &[Token]) {
+    /// Appends committed pages, which bring the valid positions to `valid`.
+    pub fn push_filled(&mut self, pages: Vec<Filled>, valid: usize) {
+        self.admitted = true;
         self.pages.extend(pages);
-        self.advance(tokens);
+        self.advance(valid);
     }
 
     /// Makes room for `len` positions, if the pool has it.
     #[must_use]
     pub fn grow(&mut self, len: usize) -> bool {
-        self.pool.reserve(self.missing(len)).map(|pages| self.push_blank(pages)).is_some()
+        let missing = self.missing(len);
+        let pages = if missing == 0 { Some(Vec::new()) } else { self.pool.reserve(missing) };
+        pages.map(|pages| self.push_blank(pages)).is_some()
     }
 
-    /// Records that the rows of all of `tokens` are now in place, and publishes the pages that this completes.
-    pub fn advance(&mut self, tokens: &[Token]) {
-        let full = self.valid / PAGE_TOKENS;
-        for (page, tokens) in self.pages[full..].iter().zip(tokens[full * PAGE_TOKENS..].chunks_exact(PAGE_TOKENS)) {
-            self.key = self.key.next(tokens);
-            self.pool.publish(self.key, page);
+    /// Takes the sequence's tokens, now that there are more.
+    pub fn learn(&mut self, tokens: &[Token]) {
+        self.chain.extend(tokens);
+    }
+
+    /// Records that the first `valid` rows are in place, and publishes the pages that this completes. No kernel may
+    /// be using them: one that the pool has already is exchanged for that.
+    pub fn advance(&mut self, valid: usize) {
+        let before = self.full();
+        self.valid = valid;
+        for page in before..self.full() {
+            self.pool.publish(&self.chain.keys()[..=page], &mut self.pages[page]);
         }
-        self.valid = tokens.len();
     }
 }
 
 impl Drop for PageTable {
-    /// Last page first: a page is of no use without those before it, so it must be evicted sooner.
     fn drop(&mut self) {
-        while self.pages.pop().is_some() {}
+        self.clear();
     }
 }

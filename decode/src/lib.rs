@@ -1,28 +1,30 @@
 //! The decode role: admission, preemption, tokens and drain.
 //!
-//! A sequence waits until there are pages for all of its tokens. It pins the prefix that is cached here, and has the
-//! rest filled, all but the last position: by a source, or by this worker in small chunks. From then on it is one row
-//! of every step.
+//! A sequence waits until there are pages for all of its tokens. It pins the prefix that is cached here, recalls what
+//! the tiers have of it, and has the rest filled, all but the last position: by a source, or by this worker in small
+//! chunks. From then on it is one row of every step, and one more for each draft.
 //!
 //! Pages for its output are taken as it grows. When they run out, younger sequences are handed back to the router,
 //! which starts them again from their tokens. So the oldest can always finish.
 
 mod moving;
+mod rows;
 mod sampler;
 mod sequence;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Bound;
 
-use baton_cache::PageTable;
+use baton_cache::{PageTable, Restore};
 use baton_grammar::Matcher;
-use baton_kernels::{Sample, Step};
 use baton_mesh::{Generate, Load, Progress, Refusal};
 use baton_pages::Reserved;
-use baton_worker::{Action, Context, Event, Failed, JobId, Policy, Queue, Received, TransferError};
+use baton_worker::{
+    Action, Batch, Context, Event, Failed, JobId, Outcome, Policy, Queue, Received, Tally, TransferError,
+};
 
-use moving::Prefetched;
-use sequence::{Sequence, Waiting};
+use rows::Results;
+use sequence::Sequence;
 
 /// While others decode, a step computes this fraction of `max_num_batched_tokens` for prompts, to keep their pace.
 const CHUNK_DIVISOR: usize = 4;
@@ -32,10 +34,10 @@ pub struct Decode {
     /// A tail this short after a cached prefix is computed here: asking a source would take longer.
     local_prefill_tokens: usize,
     /// At most `max_num_seqs` beyond the free slots. The long queue is the router's.
-    waiting: Queue<Waiting>,
+    waiting: Queue<Sequence>,
     running: Queue<Sequence>,
-    /// At most `max_num_seqs`.
-    prefetched: BTreeMap<JobId, Prefetched>,
+    /// The full pages of sequences that are about to move here, at most `max_num_seqs`.
+    prefetched: BTreeMap<JobId, PageTable>,
     actions: VecDeque<Action>,
     draining: bool,
 }
@@ -60,7 +62,7 @@ impl Decode {
     }
 
     fn enqueue(&mut self, job: JobId, request: Generate, matcher: Option<Box<Matcher>>) {
-        let waiting = Waiting::new(request, matcher, &self.context.fingerprint);
+        let waiting = Sequence::new(&self.context, request, matcher);
         if self.draining || self.waiting.len() + self.running.len() >= 2 * self.context.capacity.max_num_seqs {
             self.refuse(job, Refusal::Busy);
         } else if waiting.request.moved {
@@ -70,13 +72,26 @@ impl Decode {
         }
     }
 
-    fn admit_oldest(&mut self) -> Option<()> {
-        let (_, waiting) = self.waiting.first_key_value()?;
-        let table = waiting.cached_prefix(&self.context.pages);
-        let pages = self.reserve(&table, waiting.request.tokens.len())?;
-        let ((_, job), waiting) = self.waiting.pop_first()?;
-        self.start(job, Sequence::new(waiting, table), pages);
-        Some(())
+    /// Oldest first. One whose next page is about to be cached waits for that, and lets others pass.
+    fn admit(&mut self) {
+        for key @ (_, job) in Vec::from_iter(self.waiting.keys().copied()) {
+            let has_slot = self.running.len() < self.context.capacity.max_num_seqs;
+            let Some(mut sequence) = has_slot.then(|| self.waiting.remove(&key)).flatten() else { return };
+            sequence.pin_cached();
+            let follows = self.running.values().any(|running| running.leads(&sequence));
+            let Some(pages) = (!follows).then(|| self.reserve(&sequence.table, sequence.last() + 1)).flatten() else {
+                sequence.table.clear();
+                self.waiting.insert(key, sequence);
+                if follows { continue } else { return }
+            };
+            match sequence.recall(&self.context, self.local_prefill_tokens, pages) {
+                Ok(recall) => {
+                    self.actions.push_back(Action::Recall(job, recall.into()));
+                    self.running.insert(key, sequence);
+                }
+                Err(pages) => self.start(job, sequence, pages),
+            }
+        }
     }
 
     /// Reserves the rest of a new sequence's pages, if there is a slot and that leaves the others room to grow.
@@ -89,18 +104,24 @@ impl Decode {
 
     fn start(&mut self, job: JobId, mut sequence: Sequence, pages: Vec<Reserved>) {
         let action = match sequence.source_worth_asking(self.local_prefill_tokens) {
-            Some(source) => Action::Pull(job, sequence.start_pull(source, self.context.fingerprint, pages).into()),
+            Some(source) => Action::Pull(job, sequence.start_pull(&self.context, source, pages).into()),
             None => Action::Reply(job, sequence.fill_locally(pages)),
         };
         self.actions.push_back(action);
-        self.running.insert((sequence.request().arrival_us, job), sequence);
+        self.running.insert((sequence.request.arrival_us, job), sequence);
+    }
+
+    fn restored(&mut self, job: JobId, restore: Restore) {
+        let Some((_, mut sequence)) = self.running.extract_if(.., |&(_, id), _| id == job).next() else { return };
+        let pages = sequence.restored(restore);
+        self.start(job, sequence, pages);
     }
 
     fn pulled(&mut self, job: JobId, result: Result<Received, Failed>) {
         let Some(sequence) = self.sequence(job) else { return self.prefetch_pulled(job, result) };
         let started = match result {
             Ok(received) => sequence.commit(received),
-            Err(Failed { error, .. }) if sequence.request().source_required => {
+            Err(Failed { error, .. }) if sequence.request.source_required => {
                 return self.refuse(job, refusal(&error));
             }
             Err(Failed { pages, .. }) => sequence.fill_locally(pages),
@@ -120,14 +141,14 @@ impl Decode {
     /// Gives each sequence a page for its next row, oldest first. One that finds no younger victim sits the step out.
     fn grow(&mut self) {
         while let Some(key) = self.running.iter_mut().find_map(|(&key, sequence)| (!sequence.grow()).then_some(key)) {
-            if self.prefetched.extract_if(.., |_, prefetched| prefetched.has_landed()).next().is_some() {
+            if self.prefetched.extract_if(.., |_, prefetched| prefetched.lacking().is_empty()).next().is_some() {
                 continue;
             }
             let younger = self.running.range_mut((Bound::Excluded(key), Bound::Unbounded));
             match younger.rev().find(|(_, sequence)| sequence.can_yield()) {
                 None => return,
-                // The router could not bring it back here, and may have nowhere else.
-                Some((_, sequence)) if self.draining => sequence.evict(),
+                // The router could not bring it back here, and may have nowhere else. It is computed again in place.
+                Some((_, sequence)) if self.draining => sequence.table.clear(),
                 Some((&(_, victim), _)) => self.refuse(victim, Refusal::Preempted),
             }
         }
@@ -148,6 +169,7 @@ impl Policy for Decode {
             Event::Generate(job, request) => self.enqueue(job, *request, None),
             Event::Constrained(job, request, matcher) => self.enqueue(job, *request, Some(matcher)),
             Event::Pulled(job, result) => self.pulled(job, result),
+            Event::Restored(job, restore) => self.restored(job, restore),
             Event::Drain => self.drain(),
             Event::Prefetch(job, request) => self.prefetch(job, *request),
             Event::Fill(job, fill) => self.supply(job, &fill),
@@ -160,38 +182,39 @@ impl Policy for Decode {
         }
     }
 
-    fn plan(&mut self) -> Option<Step> {
+    fn plan(&mut self) -> Option<Batch> {
         self.grow();
-        while self.admit_oldest().is_some() {}
+        self.admit();
         self.offer_moves();
 
         let capacity = self.context.capacity;
-        let mut step = Step::default();
+        let mut batch = Batch::default();
         let mut spare_slots = capacity.max_num_seqs - self.running.len();
         for sequence in self.running.values_mut() {
-            sequence.plan_decodes(capacity.vocab, &mut spare_slots, &mut step.decodes);
+            sequence.plan_decodes(&capacity, &mut spare_slots, &mut batch);
         }
         let rows = capacity.max_num_batched_tokens;
-        let mut budget = match step.decodes.len() {
+        let mut budget = match batch.step.decodes.len() {
             0 => rows,
             // Never 0, or a prompt would wait for as long as others decode. Its own slot is room for one row.
             decoding => (rows / CHUNK_DIVISOR).min(rows.saturating_sub(decoding)).max(1),
         };
-        step.chunks.extend(self.running.values_mut().filter_map(|sequence| sequence.plan_chunk(&mut budget)));
+        self.running.values_mut().for_each(|sequence| sequence.plan_chunk(&mut budget, &mut batch));
         // A grammar can end a sequence without a step, and what that frees may admit another.
-        match step.rows() {
+        match batch.step.rows() {
             0 if self.retire() => self.plan(),
             0 => None,
-            _ => Some(step),
+            _ => Some(batch),
         }
     }
 
-    fn complete(&mut self, samples: Vec<Sample>) {
-        let mut samples = samples.into_iter();
+    fn complete(&mut self, Outcome { samples, drafts }: Outcome) -> Tally {
+        let mut results = Results { samples: samples.into_iter(), drafts: drafts.into_iter(), tally: Tally::default() };
         for (&(_, job), sequence) in &mut self.running {
-            self.actions.extend(sequence.complete(&mut samples).map(|progress| Action::Reply(job, progress)));
+            sequence.complete(&mut results, |progress| self.actions.push_back(Action::Reply(job, progress)));
         }
         self.retire();
+        results.tally
     }
 
     fn poll_action(&mut self) -> Option<Action> {
@@ -203,7 +226,7 @@ impl Policy for Decode {
             running: self.running.len(),
             waiting: self.waiting.len(),
             pages_in_use: self.context.pages.usage().in_use,
-            backlog_tokens: self.running.values().filter(|s| !s.is_pulling()).map(Sequence::unfilled).sum(),
+            backlog_tokens: self.running.values().filter(|s| !s.is_fetching()).map(Sequence::unfilled).sum(),
             draining: self.draining,
             ..Load::default()
         }

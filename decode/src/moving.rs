@@ -4,24 +4,11 @@
 
 use baton_cache::PageTable;
 use baton_mesh::{Command, Fill, Prefetch, Progress, Refusal};
-use baton_pages::{PageKey, Token};
+use baton_pages::{Chain, PAGE_TOKENS};
 use baton_worker::{Action, Failed, JobId, Pull, Received, Supply};
 
-use crate::sequence::{Sequence, Waiting, shareable};
+use crate::sequence::Sequence;
 use crate::{Decode, refusal};
-
-/// The full pages of a sequence that is about to move here.
-pub(crate) struct Prefetched {
-    tokens: Vec<Token>,
-    salt: String,
-    table: PageTable,
-}
-
-impl Prefetched {
-    pub(crate) fn has_landed(&self) -> bool {
-        self.table.valid() == self.tokens.len()
-    }
-}
 
 /// The worker that is leaving.
 impl Decode {
@@ -44,7 +31,8 @@ impl Decode {
         let Some(sequence) = self.sequence(job) else { return };
         sequence.paused = command == Command::Pause;
         if sequence.paused {
-            self.reply(job, Progress::Paused);
+            let drafts = sequence.request.drafts.clone();
+            self.reply(job, Progress::Paused { drafts });
         }
     }
 
@@ -61,33 +49,27 @@ impl Decode {
 /// The worker that takes over.
 impl Decode {
     pub(crate) fn prefetch(&mut self, job: JobId, Prefetch { fingerprint, tokens, salt, source }: Prefetch) {
-        let (tokens, root) = (shareable(&tokens).to_vec(), PageKey::root(&fingerprint, &salt));
-        let table = PageTable::from_cache(&self.context.pages, root, &root.chain(&tokens));
+        let table = PageTable::new(&self.context.pages, Chain::new(&fingerprint, &salt, &tokens));
+        let len = table.keys().len() * PAGE_TOKENS;
         let has_room = !self.draining && self.prefetched.len() < self.context.capacity.max_num_seqs;
-        let Some(pages) = has_room.then(|| self.reserve(&table, tokens.len())).flatten() else {
+        let Some(pages) = has_room.then(|| self.reserve(&table, len)).flatten() else {
             return self.refuse(job, Refusal::Busy);
         };
         if pages.is_empty() {
-            self.reply(job, Progress::Started { cached_tokens: tokens.len(), pulled: false });
+            self.reply(job, Progress::Started { cached_tokens: len, pulled: false });
         } else {
-            let skip_pages = table.pages().len();
-            let fill = Fill {
-                fingerprint,
-                tokens: tokens.clone(),
-                skip_pages,
-                salt: salt.clone(),
-                ..Fill::new(fingerprint, Vec::new())
-            };
+            let (skip_pages, next) = (table.pages().len(), tokens[len]);
+            let fill = Fill { skip_pages, next, salt, ..Fill::new(fingerprint, tokens[..len].to_vec()) };
             self.actions.push_back(Action::Pull(job, Pull { source, fill, pages }.into()));
         }
-        self.prefetched.insert(job, Prefetched { tokens, salt, table });
+        self.prefetched.insert(job, table);
     }
 
     pub(crate) fn prefetch_pulled(&mut self, job: JobId, result: Result<Received, Failed>) {
-        let Some(Prefetched { tokens, table, .. }) = self.prefetched.get_mut(&job) else { return };
+        let Some(table) = self.prefetched.get_mut(&job) else { return };
         match result {
             Ok(Received { pages, cached_tokens }) => {
-                table.push_filled(pages, tokens);
+                table.push_filled(pages, table.keys().len() * PAGE_TOKENS);
                 self.reply(job, Progress::Started { cached_tokens, pulled: true });
             }
             Err(Failed { error, .. }) => {
@@ -98,16 +80,13 @@ impl Decode {
     }
 
     /// Its client is waiting with the source paused, so it starts now or not at all.
-    pub(crate) fn adopt(&mut self, job: JobId, waiting: Waiting) {
-        let (tokens, salt) = (&waiting.request.tokens, &waiting.request.salt);
-        let ours = self.prefetched.values().filter(|p| p.salt == *salt && shareable(tokens).starts_with(&p.tokens));
-        let cached = waiting.cached_prefix(&self.context.pages);
-        let table = match ours.map(|prefetched| &prefetched.table).max_by_key(|table| table.valid()) {
-            Some(prefetched) if prefetched.valid() > cached.valid() => prefetched.fork(),
-            _ => cached,
-        };
-        match self.reserve(&table, tokens.len()) {
-            Some(pages) => self.start(job, Sequence::new(waiting, table), pages),
+    pub(crate) fn adopt(&mut self, job: JobId, mut sequence: Sequence) {
+        sequence.pin_cached();
+        for prefetched in self.prefetched.values() {
+            sequence.table.pin_from(prefetched);
+        }
+        match self.reserve(&sequence.table, sequence.last() + 1) {
+            Some(pages) => self.start(job, sequence, pages),
             None => self.refuse(job, Refusal::Busy),
         }
     }

@@ -12,6 +12,7 @@ use baton_pages::Token;
 /// A bias that no logit outweighs. It is finite, so that a token still wins if a grammar allows no other.
 const OVERWHELMING: f32 = 1e30;
 
+#[derive(Clone)]
 pub(crate) struct Sampler {
     /// How often each token is in the output; 0 if only in the prompt. Kept only when a penalty needs it.
     counts: Option<BTreeMap<Token, u32>>,
@@ -49,8 +50,8 @@ impl Sampler {
         }
     }
 
-    /// How to sample the token that follows `request.tokens`, unless the sequence has an [`Sampler::ending`] instead.
-    pub(crate) fn next(&mut self, request: &Generate, vocab: usize) -> Option<Sampling> {
+    /// How to sample the token at `position`, the next that it is to accept, unless there is an [`Sampler::ending`] instead.
+    pub(crate) fn next(&mut self, request: &Generate, position: usize, vocab: usize) -> Option<Sampling> {
         let allowed = match &mut self.grammar {
             None => None,
             Some(Ok(matcher)) if !matcher.is_finished() => {
@@ -59,17 +60,22 @@ impl Sampler {
             Some(_) => return None,
         };
         let Params { temperature, top_k, top_p, min_p, seed, choice, top_logprobs, .. } = request.params;
-        let (key, adjustments) = (Sampling::key(seed, choice, request.tokens.len()), self.adjustments(request, vocab));
+        let (key, adjustments) = (Sampling::key(seed, choice, position), self.adjustments(request, position, vocab));
         Some(Sampling { temperature, top_k, top_p, min_p, key, adjustments, allowed, top_logprobs })
     }
 
-    fn adjustments(&self, Generate { tokens, prompt_len, params, .. }: &Generate, vocab: usize) -> Vec<Adjustment> {
+    fn adjustments(
+        &self,
+        Generate { prompt_len, params, .. }: &Generate,
+        position: usize,
+        vocab: usize,
+    ) -> Vec<Adjustment> {
         let penalise = |(&token, &count): (&Token, &u32)| {
             let bias = -params.frequency_penalty * count as f32 - params.presence_penalty * count.min(1) as f32;
             (token, Adjustment { token, penalty: params.repetition_penalty, bias })
         };
         let mut adjustments: BTreeMap<Token, Adjustment> = self.counts.iter().flatten().map(penalise).collect();
-        let too_soon = tokens.len() - prompt_len < params.min_tokens;
+        let too_soon = position - prompt_len < params.min_tokens;
         let banned = params.stop_tokens.iter().filter(|&&token| too_soon && (token as usize) < vocab);
         for (token, bias) in params.logit_bias.iter().copied().chain(banned.map(|&token| (token, -OVERWHELMING))) {
             adjustments.entry(token).or_insert(Adjustment { token, penalty: 1.0, bias: 0.0 }).bias += bias;

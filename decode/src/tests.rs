@@ -2,11 +2,12 @@
 
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
 
-use baton_cache::PagePool;
-use baton_kernels::Adjustment;
+use baton_cache::{Eviction, PagePool, Tiers};
+use baton_kernels::{Adjustment, HostPool, Sample};
 use baton_mesh::{BootId, Command, Fill, Finish, Generate, Params, Peer, Prefetch};
-use baton_pages::{CacheDtype, Digest, Fingerprint, ModelId, PageId, Token};
+use baton_pages::{CacheDtype, Digest, Fingerprint, Layout, ModelId, PageId, Region, Token};
 use baton_worker::{Capacity, Pull, Supply};
 use proptest::prelude::*;
 
@@ -30,6 +31,10 @@ fn predict(rows: &[u64]) -> Token {
     (rows.iter().fold(0, |sum, row| sum ^ row) % VOCAB as u64) as Token
 }
 
+fn sample(token: Token) -> Sample {
+    Sample { token, logprob: 0.0, top: Vec::new() }
+}
+
 fn reference(mut tokens: Vec<Token>, more: usize) -> Vec<Token> {
     (0..more).for_each(|_| tokens.push(predict(&rows(0, &tokens))));
     tokens
@@ -41,9 +46,13 @@ fn fingerprint() -> Fingerprint {
     Fingerprint { model, kv_cache_dtype: CacheDtype::Bf16, layout: any, draft_layer: false }
 }
 
+fn peer(boot: u64) -> Peer {
+    Peer { boot: BootId(boot), address: ([127, 0, 0, 1], 1).into() }
+}
+
 fn request(tokens: Vec<Token>, max_tokens: usize) -> Generate {
     let params = Params { max_tokens, ..Params::default() };
-    let source = Some(Peer { boot: BootId(1), address: ([127, 0, 0, 1], 1).into() });
+    let source = Some(peer(1));
     let (model, prompt_len, salt) = (fingerprint().model, tokens.len(), String::new());
     Generate {
         model,
@@ -55,6 +64,7 @@ fn request(tokens: Vec<Token>, max_tokens: usize) -> Generate {
         source,
         source_required: false,
         moved: false,
+        drafts: Vec::new(),
         holder: None,
         origin: None,
     }
@@ -68,14 +78,28 @@ struct World {
     pulls: VecDeque<(JobId, Pull)>,
     supplies: Vec<Supply>,
     log: Vec<(JobId, Progress)>,
+    tallies: Vec<Tally>,
 }
 
 impl World {
     fn new(pages: usize, max_num_seqs: usize) -> Self {
-        let capacity =
-            Capacity { pages, vocab: VOCAB, max_model_len: pages * 64, max_num_seqs, max_num_batched_tokens: 100 };
-        let decode =
-            Decode::new(Context { pages: PagePool::new(pages, true), capacity, fingerprint: fingerprint() }, 128);
+        Self::drafting(pages, max_num_seqs, 0)
+    }
+
+    fn drafting(pages: usize, max_num_seqs: usize, num_speculative_tokens: usize) -> Self {
+        let (max_model_len, max_num_batched_tokens) = (pages * 64, 100);
+        let capacity = Capacity {
+            pages,
+            vocab: VOCAB,
+            max_model_len,
+            max_num_seqs,
+            max_num_batched_tokens,
+            num_speculative_tokens,
+        };
+        let memory = HostPool::new(&Layout { regions: vec![Region { layer: 0, row_bytes: vec![4] }] }, pages).unwrap();
+        let pages = PagePool::new(pages, Some(Eviction::Lru));
+        let tiers = Arc::new(Tiers::new(pages.clone(), Arc::new(memory), None));
+        let decode = Decode::new(Context { pages, tiers, capacity, fingerprint: fingerprint(), here: peer(0) }, 128);
         Self {
             decode,
             memory: HashMap::new(),
@@ -83,6 +107,7 @@ impl World {
             pulls: VecDeque::new(),
             supplies: Vec::new(),
             log: Vec::new(),
+            tallies: Vec::new(),
         }
     }
 
@@ -103,16 +128,25 @@ impl World {
 
     fn step(&mut self) -> bool {
         let step = self.decode.plan();
-        if let Some(step) = &step {
+        if let Some(Batch { step, lookahead }) = &step {
             assert!(step.rows() <= 100);
             step.chunks.iter().for_each(|chunk| drop(self.compute(&chunk.pages, chunk.start, &chunk.tokens)));
-            let mut sample = |row: &baton_kernels::Decode| {
-                let token = predict(&self.compute(&row.pages, row.position, &[row.token]));
-                let token = row.sampling.adjustments.first().map_or(token, |forced| forced.token);
-                Sample { token, logprob: 0.0, top: Vec::new() }
-            };
-            let samples = step.decodes.iter().map(&mut sample).collect();
-            self.decode.complete(samples);
+            let (mut outcome, mut decodes) = (Outcome::default(), &step.decodes[..]);
+            for run in &lookahead.runs {
+                let mut so_far = Vec::new();
+                for row in decodes.split_off(..run.rows).unwrap() {
+                    so_far = self.compute(&row.pages, row.position, &[row.token]);
+                    let token = row.sampling.adjustments.first().map_or(predict(&so_far), |forced| forced.token);
+                    outcome.samples.push(sample(token));
+                }
+                // These drafts are always right. The simulator has wrong ones.
+                let mut draft = |_| {
+                    so_far.extend(rows(so_far[so_far.len() - 1], &[predict(&so_far)]));
+                    sample(predict(&so_far))
+                };
+                outcome.drafts.push((0..run.drafts).map(&mut draft).collect());
+            }
+            self.tallies.push(self.decode.complete(outcome));
         }
         let mut acted = step.is_some();
         while let Some(action) = self.decode.poll_action() {
@@ -121,7 +155,7 @@ impl World {
                 Action::Pull(job, pull) => self.pulls.push_back((job, *pull)),
                 Action::Reply(job, progress) => self.route(job, progress),
                 Action::Supply(_, supply) => self.supplies.push(supply),
-                Action::SupplyPlanned(..) => panic!("a decode worker computes no pages for others"),
+                other @ (Action::SupplyPlanned(..) | Action::Recall(..)) => panic!("{other:?}"),
             }
         }
         acted
@@ -228,6 +262,40 @@ fn a_draining_worker_hands_back_nothing_that_it_has_started() {
 }
 
 #[test]
+fn a_stop_or_the_limit_ends_a_run_of_accepted_drafts_wherever_it_falls() {
+    let all = reference(vec![1, 2], 9);
+    for (max_tokens, stop) in (2..=6).flat_map(|max_tokens| (1..=6).map(move |stop| (max_tokens, stop))) {
+        let (mut world, mut request) = (World::drafting(2, 1, 3), request(vec![1, 2], max_tokens));
+        request.params.stop_tokens = vec![all[2 + stop]];
+        let stops_at = all[2..].iter().position(|&token| token == all[2 + stop]).unwrap() + 1;
+        world.submit(request);
+        world.settle();
+        assert_eq!(world.requests[0].tokens, all[..2 + stops_at.min(max_tokens)]);
+        let finish = if stops_at <= max_tokens { Finish::Stop } else { Finish::Length };
+        assert_eq!(world.replies(&Progress::Finished(finish)), [0]);
+        assert!(world.tallies.len() <= 3);
+    }
+}
+
+#[test]
+fn prompts_that_fill_the_pool_exactly_leave_no_room_for_drafts_and_still_finish() {
+    let mut world = World::drafting(7, 4, 3);
+    [(0, 256), (1, 192)].into_iter().for_each(|(token, len)| world.submit(request(vec![token; len], 70)));
+    world.settle();
+    assert_eq!(world.requests[0].tokens, reference(vec![0; 256], 70));
+    assert_eq!(world.requests[1].tokens, reference(vec![1; 192], 70));
+    assert_eq!(world.tallies[1], Tally { generated: 4, drafted: 3, accepted: 3 });
+}
+
+#[test]
+fn without_a_source_sequences_that_arrive_together_compute_their_prefix_once() {
+    let mut world = World::new(16, 4);
+    (0..3).for_each(|_| world.submit(Generate { source: None, ..request(vec![7; 200], 2) }));
+    world.settle();
+    assert_eq!(world.replies(&Progress::Started { cached_tokens: 192, pulled: false }), [1, 2]);
+}
+
+#[test]
 fn a_full_queue_refuses() {
     let mut world = World::new(4, 1);
     (0..3).for_each(|_| world.submit(request(vec![7], 5)));
@@ -248,7 +316,7 @@ fn penalties_bias_and_min_tokens_follow_from_the_tokens_alone() {
     };
     let resumed = Generate { prompt_len: 2, params, ..request(vec![1, 2, 2, 3, 3], 9) };
     let expected = [(1, 2.0, 0.0), (2, 2.0, -0.75), (3, 2.0, 9.0), (9, 1.0, -1e30)];
-    let adjustments = sampler::Sampler::new(&resumed, None).next(&resumed, VOCAB).unwrap().adjustments;
+    let adjustments = sampler::Sampler::new(&resumed, None).next(&resumed, 5, VOCAB).unwrap().adjustments;
     assert_eq!(adjustments, expected.map(|(token, penalty, bias)| Adjustment { token, penalty, bias }));
 }
 
@@ -280,12 +348,16 @@ fn a_leaving_worker_offers_pauses_and_supplies_only_its_own_tenants_pages() {
     world.decode.handle(Event::Command(0, Command::Pause));
     world.settle();
     assert_eq!(world.replies(&Progress::Refused(Refusal::Busy)), [1]);
-    assert_eq!([world.replies(&Progress::Leaving), world.replies(&Progress::Paused)], [[0], [0]]);
+    assert_eq!(
+        [world.replies(&Progress::Leaving), world.replies(&Progress::Paused { drafts: Vec::new() })],
+        [[0], [0]]
+    );
     assert_eq!(world.requests[0].tokens.len(), 103);
 
     for (len, salt) in [(102, ""), (103, ""), (102, "other")] {
         let (tokens, salt) = (world.requests[0].tokens[..len].to_vec(), salt.into());
-        let fill = Fill { skip_pages: 1, salt, ..Fill::new(fingerprint(), tokens) };
+        let fill =
+            Fill { skip_pages: 1, salt, next: world.requests[0].tokens[102], ..Fill::new(fingerprint(), tokens) };
         world.decode.handle(Event::Fill(9, fill.into()));
     }
     world.decode.handle(Event::Command(0, Command::Resume));
@@ -301,7 +373,7 @@ fn a_leaving_worker_offers_pauses_and_supplies_only_its_own_tenants_pages() {
 #[test]
 fn a_moved_sequence_copies_what_was_not_prefetched_and_computes_nothing() {
     let mut world = World::new(8, 4);
-    world.decode.context.pages = PagePool::new(8, false);
+    world.decode.context.pages = PagePool::new(8, None);
     let so_far = reference(vec![7; 130], 5);
     let moved = Generate { prompt_len: 130, moved: true, ..request(so_far.clone(), 20) };
     let (tokens, source) = (so_far[..131].to_vec(), moved.source.unwrap());
@@ -327,8 +399,9 @@ proptest! {
     fn in_a_tiny_pool_every_survivor_gets_its_own_tokens_and_every_page_comes_back(
         prompts in prop::collection::vec((0..2 as Token, prop_oneof![1..200usize, 63..66usize, 127..130usize], 1..120usize), 1..7),
         turns in prop::collection::vec(0..40u8, 0..300),
+        drafts in 0..=3usize,
     ) {
-        let mut world = World::new(5, 4);
+        let mut world = World::drafting(5, 4, drafts);
         prompts.iter().for_each(|&(token, len, more)| world.submit(request(vec![token; len], more)));
         let mut closed = None;
         for turn in turns {

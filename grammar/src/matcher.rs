@@ -8,6 +8,7 @@ use crate::{Error, reason};
 
 const DEAD_END: &str = "no token may come next";
 
+#[derive(Clone)]
 pub struct Matcher {
     parser: llguidance::Matcher,
     vocab_size: usize,

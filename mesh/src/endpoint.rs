@@ -158,7 +158,7 @@ impl Endpoint {
         self.0.dialler.dial(address).await.map(|(link, _)| link)
     }
 
-    async fn open_on(&self, link: &Connection, request: &Request) -> Result<Stream, LinkError> {
+    pub(crate) async fn open_on(&self, link: &Connection, request: &Request) -> Result<Stream, LinkError> {
         let address = link.remote_address();
         let halves = timeout(self.0.config.peer_timeout, link.open_bi())
             .await

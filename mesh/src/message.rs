@@ -61,6 +61,9 @@ pub struct Generate {
     /// is admitted at once or refused as [`Refusal::Busy`].
     #[serde(default)]
     pub moved: bool,
+    /// What the leaving worker had drafted to follow `tokens`.
+    #[serde(default)]
+    pub drafts: Vec<Token>,
     /// The worker that has the longest prefix of `tokens`, if the decode worker and `source` both have less.
     #[serde(default)]
     pub holder: Option<Holder>,
@@ -199,6 +202,10 @@ impl Fill {
         let (skip_pages, salt, arrival_us, next, cached_only, holder, origin) = Default::default();
         Self { fingerprint, tokens, skip_pages, salt, arrival_us, next, cached_only, holder, origin }
     }
+
+    pub fn tokens_and_next(&self) -> Vec<Token> {
+        [&self.tokens[..], &[self.next]].concat()
+    }
 }
 
 /// A decode worker's replies to [`Generate`]. A stream that ends without `Finished` or `Refused` has failed.
@@ -218,7 +225,9 @@ pub enum Progress {
     /// The worker is draining, and this sequence is ready to be moved. If it is not, it finishes here. Sent once.
     Leaving,
     /// Answers [`Command::Pause`]: no token follows until [`Command::Resume`], and the pages are held.
-    Paused,
+    Paused {
+        drafts: Vec<Token>,
+    },
     Finished(Finish),
     Refused(Refusal),
 }

@@ -1,34 +1,28 @@
 //! The prefill role: admits, orders and chunks fills.
 //!
-//! Fills run oldest first. One is admitted only when the next step has room for it, so that it finds the pages of
-//! those before it in the cache, and only when all of its pages can be reserved, so that it never stalls half way.
+//! Fills run oldest first. One is admitted only when all of its pages can be reserved, so that it never stalls half
+//! way, and no sooner than it can use them: when the next step has room for it, or a tier may have its prefix. It lets
+//! others pass while a running fill is about to cache its next page, so a prefix is computed once.
+//!
 //! Pages are supplied with the step that completes them, so each layer crosses while later ones are computed.
+
+mod job;
 
 use std::collections::VecDeque;
 
-use baton_cache::PageTable;
-use baton_kernels::{Chunk, Sample, Step};
-use baton_mesh::{Fill, Load, Progress, Refusal};
-use baton_pages::{Filled, PAGE_TOKENS, PageKey};
-use baton_worker::{Action, Context, Event, Policy, Queue, Supply};
+use baton_cache::Restore;
+use baton_mesh::{Load, Progress, Refusal};
+use baton_worker::{Action, Batch, Context, Event, JobId, Outcome, Policy, Queue, Supply, Tally};
+
+use job::Job;
 
 pub struct Prefill {
     context: Context,
     /// At most `max_num_seqs`. The long queue is the router's.
-    waiting: Queue<Fill>,
-    running: Queue<Running>,
+    waiting: Queue<Job>,
+    running: Queue<Job>,
     actions: VecDeque<Action>,
     draining: bool,
-}
-
-struct Running {
-    fill: Fill,
-    table: PageTable,
-    cached_tokens: usize,
-    /// Pages that the receiver had already, or has been supplied with.
-    supplied: usize,
-    /// Where the chunk in the current step ends.
-    planned: usize,
 }
 
 impl Prefill {
@@ -36,90 +30,89 @@ impl Prefill {
         Self { context, waiting: Queue::new(), running: Queue::new(), actions: VecDeque::new(), draining: false }
     }
 
-    /// Admits the oldest waiting fill, if its pages can be had.
-    fn admit(&mut self) -> Option<()> {
-        let entry = self.waiting.first_entry()?;
-        let Fill { fingerprint, salt, tokens, .. } = entry.get();
-        let root = PageKey::root(fingerprint, salt);
-        let full_pages = &tokens[..tokens.len() / PAGE_TOKENS * PAGE_TOKENS];
-        let mut table = PageTable::from_cache(&self.context.pages, root, &root.chain(full_pages));
-        table.grow(tokens.len()).then_some(())?;
-
-        let (key @ (_, job), fill) = entry.remove_entry();
-        let cached_tokens = table.valid();
-        let mut running = Running { supplied: fill.skip_pages, fill, table, cached_tokens, planned: cached_tokens };
-        self.actions.extend(running.newly_final().map(|pages| Action::Supply(job, Supply::Pages(pages))));
-        match running.done() {
-            Some(done) => self.actions.push_back(Action::Supply(job, done)),
-            None => drop(self.running.insert(key, running)),
+    fn admit(&mut self) {
+        let capacity = self.context.capacity;
+        for key @ (_, id) in Vec::from_iter(self.waiting.keys().copied()) {
+            let has_slot = self.running.len() < capacity.max_num_seqs;
+            let Some(mut job) = has_slot.then(|| self.waiting.remove(&key)).flatten() else { return };
+            job.table.pin_cached();
+            let follows = self.running.values().any(|running| running.table.leads(&job.table));
+            let has_use =
+                self.computable() < capacity.max_num_batched_tokens || job.has_elsewhere_to_look(&self.context);
+            let pages = (has_use && !follows).then(|| self.context.pages.reserve(job.missing_pages())).flatten();
+            let Some(pages) = pages else {
+                job.table.clear();
+                self.waiting.insert(key, job);
+                if follows { continue } else { return }
+            };
+            match job.recall(&self.context, pages) {
+                Some(recall) => {
+                    self.actions.push_back(Action::Recall(id, recall.into()));
+                    self.running.insert(key, job);
+                }
+                None => self.start(key, job),
+            }
         }
-        Some(())
     }
 
-    fn backlog(&self) -> usize {
-        self.running.values().map(|running| running.fill.tokens.len() - running.table.valid()).sum()
-    }
-}
-
-impl Running {
-    /// Claims the pages, not supplied yet, that have no row left to compute after `planned`.
-    fn newly_final(&mut self) -> Option<Vec<Filled>> {
-        let last = self.planned == self.fill.tokens.len();
-        let end = if last { self.table.pages().len() } else { self.planned / PAGE_TOKENS };
-        let pages = self.table.pages().get(self.supplied..end).filter(|pages| !pages.is_empty())?;
-        self.supplied = end;
-        Some(pages.iter().map(Filled::pin).collect())
+    fn restored(&mut self, id: JobId, restore: Restore) {
+        let Some((key, mut job)) = self.running.extract_if(.., |&(_, other), _| other == id).next() else { return };
+        job.restored(restore);
+        self.start(key, job);
     }
 
-    fn done(&self) -> Option<Supply> {
-        (self.table.valid() == self.fill.tokens.len()).then_some(Supply::Done { cached_tokens: self.cached_tokens })
+    /// Supplies what needs no computing, which may be all.
+    fn start(&mut self, key @ (_, id): (u64, JobId), mut job: Job) {
+        self.actions.extend(job.newly_final().map(|pages| Action::Supply(id, Supply::Pages(pages))));
+        match job.done() {
+            Some(done) => self.actions.push_back(Action::Supply(id, done)),
+            None => drop(self.running.insert(key, job)),
+        }
+    }
+
+    /// Positions that the next steps could compute.
+    fn computable(&self) -> usize {
+        self.running.values().filter(|job| job.is_computing()).map(Job::unfilled).sum()
     }
 }
 
 impl Policy for Prefill {
     fn handle(&mut self, event: Event) {
         match event {
-            Event::Fill(job, _) if self.draining || self.waiting.len() >= self.context.capacity.max_num_seqs => {
-                self.actions.push_back(Action::Supply(job, Supply::Refused(Refusal::Busy)));
+            Event::Fill(id, _) if self.draining || self.waiting.len() >= self.context.capacity.max_num_seqs => {
+                self.actions.push_back(Action::Supply(id, Supply::Refused(Refusal::Busy)));
             }
-            Event::Fill(job, fill) => drop(self.waiting.insert((fill.arrival_us, job), *fill)),
+            Event::Fill(id, fill) => drop(self.waiting.insert((fill.arrival_us, id), Job::new(&self.context, *fill))),
+            Event::Restored(id, restore) => self.restored(id, restore),
             Event::Closed(closed) => {
-                self.waiting.retain(|&(_, job), _| job != closed);
-                self.running.retain(|&(_, job), _| job != closed);
+                self.waiting.retain(|&(_, id), _| id != closed);
+                self.running.retain(|&(_, id), _| id != closed);
             }
             Event::Drain => self.draining = true,
             // The router has not yet heard that this worker changed its role.
-            Event::Generate(job, _) | Event::Constrained(job, ..) | Event::Prefetch(job, _) => {
-                self.actions.push_back(Action::Reply(job, Progress::Refused(Refusal::Busy)));
+            Event::Generate(id, _) | Event::Constrained(id, ..) | Event::Prefetch(id, _) => {
+                self.actions.push_back(Action::Reply(id, Progress::Refused(Refusal::Busy)));
             }
             Event::Command(..) | Event::Pulled(..) => {}
         }
     }
 
-    fn plan(&mut self) -> Option<Step> {
-        let mut budget = self.context.capacity.max_num_batched_tokens;
-        while self.backlog() < budget && self.running.len() < self.context.capacity.max_num_seqs {
-            let Some(()) = self.admit() else { break };
+    fn plan(&mut self) -> Option<Batch> {
+        self.admit();
+        let (mut batch, mut budget) = (Batch::default(), self.context.capacity.max_num_batched_tokens);
+        for (&(_, id), job) in self.running.iter_mut().filter(|(_, job)| job.is_computing()) {
+            job.plan_chunk(&mut budget, &mut batch);
+            self.actions.extend(job.newly_final().map(|pages| Action::SupplyPlanned(id, pages)));
         }
-        let mut step = Step::default();
-        for (&(_, job), running) in &mut self.running {
-            let start = running.table.valid();
-            let end = running.fill.tokens.len().min(start + budget);
-            (running.planned, budget) = (end, budget - (end - start));
-            if end > start {
-                let tokens = running.fill.tokens[start..end].to_vec();
-                step.chunks.push(Chunk { tokens, start, pages: running.table.ids(end) });
-                self.actions.extend(running.newly_final().map(|pages| Action::SupplyPlanned(job, pages)));
-            }
-        }
-        (step.rows() > 0).then_some(step)
+        (batch.step.rows() > 0).then_some(batch)
     }
 
-    fn complete(&mut self, _: Vec<Sample>) {
-        self.running.retain(|&(_, job), running| {
-            running.table.advance(&running.fill.tokens[..running.planned]);
-            running.done().map(|done| self.actions.push_back(Action::Supply(job, done))).is_none()
+    fn complete(&mut self, _: Outcome) -> Tally {
+        self.running.retain(|&(_, id), job| {
+            job.complete();
+            job.done().map(|done| self.actions.push_back(Action::Supply(id, done))).is_none()
         });
+        Tally::default()
     }
 
     fn poll_action(&mut self) -> Option<Action> {
@@ -131,7 +124,7 @@ impl Policy for Prefill {
             running: self.running.len(),
             waiting: self.waiting.len(),
             pages_in_use: self.context.pages.usage().in_use,
-            backlog_tokens: self.backlog() + self.waiting.values().map(|fill| fill.tokens.len()).sum::<usize>(),
+            backlog_tokens: self.running.values().chain(self.waiting.values()).map(Job::unfilled).sum(),
             draining: self.draining,
             ..Load::default()
         }

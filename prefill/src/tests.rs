@@ -1,18 +1,36 @@
 use std::iter;
+use std::sync::Arc;
 
-use baton_cache::PagePool;
-use baton_pages::{CacheDtype, Digest, Fingerprint, ModelId, Token};
-use baton_worker::{Capacity, JobId};
+use baton_cache::{Eviction, PagePool, Tiers};
+use baton_kernels::HostPool;
+use baton_mesh::{BootId, Fill, Holder, Peer};
+use baton_pages::{CacheDtype, Digest, Fingerprint, Layout, ModelId, Region, Reserved, Token};
+use baton_worker::{Capacity, Received};
 
 use super::*;
+
+fn peer(boot: u64) -> Peer {
+    Peer { boot: BootId(boot), address: ([127, 0, 0, 1], 1).into() }
+}
 
 fn prefill(pages: usize, max_num_batched_tokens: usize) -> Prefill {
     let any = Digest::of(["any"]);
     let model = ModelId { weights: any, tokenizer: any, config: any };
+    let (pool, max_model_len) = (PagePool::new(pages, Some(Eviction::Lru)), pages * 64);
+    let memory = HostPool::new(&Layout { regions: vec![Region { layer: 0, row_bytes: vec![4] }] }, pages).unwrap();
     Prefill::new(Context {
-        pages: PagePool::new(pages, true),
-        capacity: Capacity { pages, vocab: 1000, max_model_len: pages * 64, max_num_seqs: 2, max_num_batched_tokens },
+        tiers: Arc::new(Tiers::new(pool.clone(), Arc::new(memory), None)),
+        pages: pool,
+        capacity: Capacity {
+            pages,
+            vocab: 1000,
+            max_model_len,
+            max_num_seqs: 3,
+            max_num_batched_tokens,
+            num_speculative_tokens: 0,
+        },
         fingerprint: Fingerprint { model, kv_cache_dtype: CacheDtype::Bf16, layout: any, draft_layer: false },
+        here: peer(0),
     })
 }
 
@@ -37,11 +55,11 @@ fn run(prefill: &mut Prefill) -> (Vec<String>, Vec<Action>) {
     let (mut log, mut held) = (Vec::new(), Vec::new());
     loop {
         let step = prefill.plan();
-        if let Some(step) = &step {
+        if let Some(Batch { step, .. }) = &step {
             let chunks =
                 step.chunks.iter().map(|chunk| format!("{}..{}", chunk.start, chunk.start + chunk.tokens.len()));
             log.push(chunks.collect::<Vec<_>>().join(" + "));
-            prefill.complete(Vec::new());
+            prefill.complete(Outcome::default());
         }
         held.extend(iter::from_fn(|| prefill.poll_action()).inspect(|action| log.push(describe(action))));
         if step.is_none() {
@@ -78,6 +96,38 @@ fn a_cached_prefix_is_not_computed_and_skipped_pages_are_not_supplied() {
 }
 
 #[test]
+fn fills_that_arrive_together_compute_their_prefix_once_and_hold_up_no_other() {
+    let mut prefill = prefill(16, 512);
+    [(1, 7, 130), (2, 7, 140), (3, 8, 10)]
+        .into_iter()
+        .for_each(|(job, token, len)| ask(&mut prefill, job, token, len, 0));
+    let chunks: Vec<String> = run(&mut prefill).0.into_iter().filter(|line| line.contains("..")).collect();
+    assert_eq!(chunks, ["0..130 + 0..10", "128..140"]);
+}
+
+#[test]
+fn a_prefix_is_fetched_while_others_compute_and_only_the_rest_is_computed() {
+    let mut prefill = prefill(16, 64);
+    ask(&mut prefill, 1, 8, 100, 0);
+    let holder = Some(Holder { peer: peer(1), pages: 2 });
+    let fill = Fill { holder, arrival_us: 2, ..Fill::new(prefill.context.fingerprint, vec![7; 150]) };
+    prefill.handle(Event::Fill(2, fill.into()));
+    assert_eq!(prefill.plan().unwrap().step.chunks.len(), 1);
+    let Some(Action::Recall(2, mut recall)) = prefill.poll_action() else { panic!("nothing was recalled") };
+    prefill.complete(Outcome::default());
+    run(&mut prefill);
+
+    let pull = recall.ask_holder(|| true).unwrap();
+    assert_eq!((pull.fill.tokens.len(), pull.fill.cached_only), (128, true));
+    recall.holder_answered(Ok(Received {
+        pages: pull.pages.into_iter().map(Reserved::commit).collect(),
+        cached_tokens: 0,
+    }));
+    prefill.handle(Event::Restored(2, recall.restore));
+    assert_eq!(run(&mut prefill).0, ["128..150", "2: 2 cached pages", "2: 1 pages", "2: Done { cached_tokens: 128 }"]);
+}
+
+#[test]
 fn a_fill_waits_whole_until_a_transfer_lets_go_of_its_pages() {
     let mut prefill = prefill(4, 512);
     ask(&mut prefill, 1, 7, 150, 0);
@@ -105,11 +155,11 @@ fn a_draining_worker_finishes_its_fills_and_takes_no_more() {
 #[test]
 fn a_full_queue_refuses_and_closing_frees_everything() {
     let mut prefill = prefill(8, 64);
-    (1..=3).for_each(|job| ask(&mut prefill, job, 7, 200, 0));
-    assert_eq!(describe(&prefill.poll_action().unwrap()), "3: Refused(Busy)");
+    (1..=4).for_each(|job| ask(&mut prefill, job, 7, 200, 0));
+    assert_eq!(describe(&prefill.poll_action().unwrap()), "4: Refused(Busy)");
     prefill.plan().unwrap();
-    prefill.complete(Vec::new());
+    prefill.complete(Outcome::default());
     drop(prefill.poll_action());
-    (1..=2).for_each(|job| prefill.handle(Event::Closed(job)));
+    (1..=3).for_each(|job| prefill.handle(Event::Closed(job)));
     assert_eq!(prefill.load(), Load::default());
 }

@@ -195,7 +195,7 @@ impl End {
         let digests =
             (0..(LAYERS * BLOCK_BYTES + flags.pages).div_ceil(32)).map(|index| Digest::of([index.to_le_bytes()]));
         let noise = digests.flat_map(|digest| *digest.as_bytes()).collect();
-        Ok(Self { transfer, endpoint, pool, claims: PagePool::new(flags.pages, false), noise, runtime })
+        Ok(Self { transfer, endpoint, pool, claims: PagePool::new(flags.pages, None), noise, runtime })
     }
 
     /// Every page of the pool, in an order that `seed` picks.

@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use baton_checkpoint::{Checkpoint, LoadFormat, Spec};
+use baton_checkpoint::{ActivationScales, Checkpoint, LoadFormat, Spec};
 use baton_engine::{DeviceChoice, MAX_SPECULATIVE_TOKENS, Settings};
 use baton_mesh::directory::Etcd;
-use baton_mesh::{Endpoint, EndpointConfig, Secret};
+use baton_mesh::{Endpoint, EndpointConfig, Role, Secret};
 use baton_pages::CacheDtype;
 use baton_transfer::Transport;
 use clap::Args;
@@ -76,6 +76,15 @@ pub(crate) struct EngineFlags {
     #[arg(long, alias = "speculative-num-steps", default_value_t = 0, value_name = "N")]
     #[arg(value_parser = count(0..=MAX_SPECULATIVE_TOKENS as u64))]
     num_speculative_tokens: usize,
+    /// auto, static or dynamic: how a W8A8 checkpoint's activations are scaled. auto does as the checkpoint says
+    #[arg(long, default_value = "auto", value_name = "KIND")]
+    activation_scales: ActivationScales,
+    /// The same, for workers that start as prefill workers
+    #[arg(long, value_name = "KIND")]
+    prefill_activation_scales: Option<ActivationScales>,
+    /// The same, for those that start as decode workers
+    #[arg(long, value_name = "KIND")]
+    decode_activation_scales: Option<ActivationScales>,
 }
 
 impl EngineFlags {
@@ -92,8 +101,17 @@ impl EngineFlags {
             max_num_batched_tokens: self.max_num_batched_tokens,
             cuda_graphs: !self.enforce_eager,
             num_speculative_tokens: self.num_speculative_tokens,
+            activation_scales: self.activation_scales,
             ..Settings::default()
         }
+    }
+
+    pub(crate) fn settings_as(&self, role: Role, model: &ModelFlags) -> Settings {
+        let scales = match role {
+            Role::Prefill => self.prefill_activation_scales,
+            Role::Decode => self.decode_activation_scales,
+        };
+        Settings { activation_scales: scales.unwrap_or(self.activation_scales), ..self.settings(model) }
     }
 }
 
@@ -165,9 +183,13 @@ impl MeshFlags {
     }
 
     pub(crate) fn bind(&self) -> Result<Endpoint> {
+        Ok(Endpoint::bind(self.endpoint()?)?)
+    }
+
+    pub(super) fn endpoint(&self) -> Result<EndpointConfig> {
         let secret = self.secret()?;
         let Self { mesh_bind: bind, advertise_address: advertise, peer_timeout, .. } = *self;
-        Ok(Endpoint::bind(EndpointConfig { bind, advertise, secret, peer_timeout })?)
+        Ok(EndpointConfig { bind, advertise, secret, peer_timeout })
     }
 }
 

@@ -1,7 +1,9 @@
 //! The command line. Flags take vLLM's names, with SGLang's as aliases.
 
 mod api;
+mod cache;
 mod groups;
+mod ranks;
 mod values;
 
 use clap::builder::BoolishValueParser;
@@ -9,8 +11,11 @@ use clap::{Arg, ArgAction, Args, CommandFactory, Parser, Subcommand};
 use tracing::level_filters::LevelFilter;
 
 use api::ApiFlags;
+use cache::CacheFlags;
 pub(crate) use groups::{EngineFlags, MeshFlags, ModelFlags, TransferFlags};
-pub(crate) use values::{bind_address, count, duration, role};
+use ranks::RankFlags;
+pub(crate) use ranks::SizeFlags;
+pub(crate) use values::{bind_address, count, duration, role, size};
 
 use crate::bench::Bench;
 use crate::client::{ChatFlags, DrainFlags, RoleFlags, ScaleFlags, StatusFlags};
@@ -56,10 +61,15 @@ pub(crate) enum Command {
     Drain(DrainFlags),
     /// Change a worker's role, keeping its weights and cache
     Role(RoleFlags),
+    /// Manage the cached pages
+    #[command(subcommand)]
+    Cache(crate::client::CacheCommand),
     /// Check this host, or the link to a worker, and say how to mend what is wrong
     Doctor(crate::doctor::Flags),
     /// Fetch a model into the cache, and print its folder
     Download(ModelFlags),
+    /// Work out from a model's config how it fits GPUs, and how fast a link it needs
+    Plan(crate::plan::Flags),
     /// Measure speed
     #[command(subcommand)]
     Bench(Bench),
@@ -85,6 +95,8 @@ pub(crate) struct Up {
     pub api: ApiFlags,
     #[command(flatten)]
     pub engine: EngineFlags,
+    #[command(flatten)]
+    pub sizes: SizeFlags,
     #[command(flatten)]
     pub cache: CacheFlags,
     #[command(flatten)]
@@ -128,22 +140,13 @@ pub(crate) struct Worker {
     #[command(flatten)]
     pub engine: EngineFlags,
     #[command(flatten)]
+    pub ranks: RankFlags,
+    #[command(flatten)]
     pub cache: CacheFlags,
     #[command(flatten)]
     pub mesh: MeshFlags,
     #[command(flatten)]
     pub transfer: TransferFlags,
-}
-
-#[derive(Args)]
-#[command(next_help_heading = "Cache")]
-pub(crate) struct CacheFlags {
-    /// Keep no pages for later requests with the same prefix
-    #[arg(long, alias = "disable-radix-cache")]
-    pub no_enable_prefix_caching: bool,
-    /// A decode worker computes a tail this short after a cached prefix itself
-    #[arg(long, default_value_t = 128, value_name = "N")]
-    pub local_prefill_tokens: usize,
 }
 
 /// The parser, with every flag also read from its variable.
@@ -183,6 +186,6 @@ mod tests {
         let up = flags("up");
         let mut others = [flags("router"), flags("prefill"), flags("decode")].concat();
         others.retain(|flag| !up.contains(flag));
-        assert_eq!(others, ["join"; 2]);
+        assert_eq!(others, [["join", "nnodes", "node_rank", "dist_init_addr"]; 2].concat());
     }
 }

@@ -32,6 +32,19 @@ pub(crate) fn duration(seconds_min: f64) -> impl Fn(&str) -> Result<Duration, St
     }
 }
 
+/// Bytes, or a number with a unit such as `GB` or `GiB`. `G` alone is as Kubernetes means it.
+pub(crate) fn size(text: &str) -> Result<u64, &'static str> {
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let unit = unit.to_ascii_lowercase();
+    let (prefix, base) = match unit.strip_suffix('b').unwrap_or(&unit) {
+        binary if binary.len() == 2 && binary.ends_with('i') => (&binary[..1], 1024f64),
+        decimal => (decimal, 1000.0),
+    };
+    let power = ["", "k", "m", "g", "t", "p"].iter().position(|known| *known == prefix);
+    let bytes = number.trim().parse::<f64>().ok().zip(power).map(|(number, power)| number * base.powi(power as i32));
+    bytes.filter(|&bytes| bytes >= 1.0).map(|bytes| bytes as u64).ok_or("expected a size such as 500MB or 2TiB")
+}
+
 pub(super) fn ip_address(text: &str) -> Result<IpAddr, &'static str> {
     match text.trim_matches(['[', ']']) {
         "localhost" => Ok([127, 0, 0, 1].into()),
@@ -99,6 +112,13 @@ mod tests {
             [2000, 2000, 2000, 1500, 500, 300_000].map(Some)
         );
         assert_eq!(["0", "-1", "nan", "inf", "1e300", "soon", ""].map(millis), [None; 7]);
+    }
+
+    #[test]
+    fn sizes_take_decimal_and_binary_units() {
+        let expected = [7, 7, 2000, 1 << 30, 1 << 30, 1_500_000_000_000];
+        assert_eq!(["7", "7B", "2 kb", "1Gi", "1GiB", "1.5T"].map(size), expected.map(Ok));
+        assert!(["", "0", "-1G", "G", "1 parsec", "inf", "1é", "1iB"].map(size).iter().all(Result::is_err));
     }
 
     #[test]

@@ -19,6 +19,7 @@ mod converted;
 mod default_model;
 mod doctor;
 mod drain;
+mod experts;
 mod failover;
 #[cfg(feature = "gpu-tests")]
 mod gpu;
@@ -32,11 +33,16 @@ mod openai;
 #[cfg(feature = "browser-tests")]
 mod page;
 mod pairing;
+mod placement;
+mod plan;
 mod pools;
+mod quantised;
 mod reference;
 mod scaling;
 mod secrets;
+mod speculation;
 mod supervisor;
 mod telemetry;
 mod telemetry_traces;
+mod tiers;
 mod transport;

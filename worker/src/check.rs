@@ -7,7 +7,7 @@ use baton_pages::{Fingerprint, Token, pages_for};
 use crate::Context;
 
 pub(crate) fn generate(context: &Context, request: &Generate) -> Result<(), Refusal> {
-    let Generate { model, tokens, prompt_len, params, .. } = request;
+    let Generate { model, tokens, prompt_len, params, drafts, .. } = request;
     if *model != context.fingerprint.model {
         return Err(Refusal::Mismatch("this worker serves another model".into()));
     }
@@ -15,7 +15,7 @@ pub(crate) fn generate(context: &Context, request: &Generate) -> Result<(), Refu
     fits(context, end)?;
     require(*prompt_len > 0 && (*prompt_len..end).contains(&tokens.len()), "there is no prompt, or nothing to add")?;
     let biased = params.logit_bias.iter().map(|(token, _)| token);
-    in_vocabulary(context, tokens.iter().chain(biased))?;
+    in_vocabulary(context, tokens.iter().chain(drafts).chain(biased))?;
     require(params.top_logprobs.max(params.prompt_logprobs.unwrap_or(0)) <= MAX_TOP_LOGPROBS, "too many top logprobs")?;
 
     let shares = [params.top_p, params.min_p].iter().all(|share| (0.0..=1.0).contains(share));
@@ -29,6 +29,7 @@ pub(crate) fn generate(context: &Context, request: &Generate) -> Result<(), Refu
 
 pub(crate) fn fill(context: &Context, request: &Fill) -> Result<(), Refusal> {
     require(request.skip_pages < pages_for(request.tokens.len()), "the fill has no pages")?;
+    in_vocabulary(context, [&request.next])?;
     pages_of(context, &request.fingerprint, &request.tokens)
 }
 

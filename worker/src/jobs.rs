@@ -1,5 +1,6 @@
 //! One task for each stream that a peer opens.
 
+use std::future::pending;
 use std::pin::pin;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -9,7 +10,7 @@ use baton_pages::pages_for;
 use baton_telemetry::Span;
 use baton_transfer::Supply;
 use futures_util::future::{FusedFuture, FutureExt};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{Notify, mpsc, oneshot};
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 use tracing::Instrument;
@@ -17,14 +18,14 @@ use tracing::Instrument;
 use crate::report::{Attempt, log_span};
 use crate::state::{Change, State};
 use crate::step_loop::{Message, Order, Supplies};
-use crate::{Event, JobId, Pull, check};
+use crate::{Event, JobId, Pull, Recall, check};
 
 /// Replies that may wait for a reader, beyond the stream's own window, before the sequence is given up.
 const UNREAD_REPLIES_MAX: usize = 256;
 /// How long a job that has ended waits to hear that its last message arrived, in case the worker is about to exit.
 pub(crate) const DELIVERY_PATIENCE: Duration = Duration::from_secs(1);
-/// Load is reported at most this often.
-const LOAD_INTERVAL: Duration = Duration::from_millis(5);
+/// Load and cache changes are reported at most this often.
+const REPORT_INTERVAL: Duration = Duration::from_millis(5);
 
 /// Serves streams until the endpoint closes.
 pub(crate) async fn accept(endpoint: Endpoint, state: Arc<State>, inbox: mpsc::Sender<Message>) {
@@ -48,8 +49,8 @@ struct Job {
 impl Job {
     async fn serve(self, request: Request, stream: Stream) {
         let (id, context, mut closed) = (self.id, &self.state.context, pin!(stream.sender.closed().fuse()));
-        let _delivering =
-            (!matches!(request, Request::WatchLoad | Request::Link)).then(|| self.state.deliveries.subscribe());
+        let _delivering = (!matches!(request, Request::WatchLoad | Request::WatchCache | Request::Link))
+            .then(|| self.state.deliveries.subscribe());
         let has_pages = matches!(request, Request::Generate(_) | Request::Prefetch(_) | Request::Fill(_));
         let work = async {
             match request {
@@ -67,10 +68,12 @@ impl Job {
                     Ok(())
                 }
                 Request::WatchLoad => self.report_load(stream).await,
+                Request::WatchCache => self.report_cache(stream).await,
+                Request::ClearCache => self.clear_cache(stream).await,
                 Request::Status => self.report_status(stream).await,
                 Request::Drain => self.change(None, stream).await,
                 Request::Become(role) => self.change(Some(role), stream).await,
-                Request::Scale { .. } | Request::Rank | Request::WatchCache | Request::ClearCache => Ok(()),
+                Request::Scale { .. } | Request::Rank => Ok(()),
                 Request::Join(_) => {
                     tracing::warn!("a worker tried to join through this worker: --join takes a router's address");
                     Ok(())
@@ -129,6 +132,7 @@ impl Job {
                 order = orders.recv() => match order {
                     None => return Ok(()),
                     Some(Order::Pull(pull)) => self.pull(*pull, &attempt).await,
+                    Some(Order::Recall(recall)) => self.recall(*recall).await,
                     Some(Order::Reply(progress)) => {
                         attempt.reply(&progress);
                         sender.send(&progress).await?;
@@ -150,24 +154,41 @@ impl Job {
         self.post(Message::Event(Event::Pulled(self.id, result))).await;
     }
 
+    async fn recall(&self, recall: Recall) {
+        let restore = self.state.fetcher.recall(&self.state, recall).await;
+        self.post(Message::Event(Event::Restored(self.id, restore))).await;
+    }
+
     async fn fill(&self, request: Fill, stream: Stream) -> Result<(), LinkError> {
         let mut span =
             Span::continuing("prefill", request.origin.as_ref().and_then(|origin| origin.traceparent.as_deref()));
         span.set("gen_ai.usage.input_tokens", request.tokens.len());
         // Room for every page on its own and a last word, so that the step loop never has to wait.
         let (sender, supplies) = mpsc::channel(pages_for(request.tokens.len()) + 1);
-        let done_us = Arc::new(OnceLock::new());
-        let to_task = Supplies { sender, done_us: Arc::clone(&done_us) };
+        let (done_us, (recall, recalled)) = (Arc::new(OnceLock::new()), oneshot::channel());
+        let to_task = Supplies { sender, recall: Some(recall), done_us: Arc::clone(&done_us) };
         match check::fill(&self.state.context, &request) {
+            Ok(()) if request.cached_only => {
+                self.state.context.lend(&request).into_iter().for_each(|supply| drop(to_task.sender.try_send(supply)));
+            }
             Ok(()) => self.post(Message::Fill(self.id, Event::Fill(self.id, request.clone().into()), to_task)).await,
             Err(refusal) => drop(to_task.sender.try_send(Supply::Refused(refusal))),
         }
-        let served = self.state.transfer.serve(stream, &request, supplies).await;
+        let recalling = async {
+            if let Ok(recall) = recalled.await {
+                self.recall(*recall).await;
+            }
+            pending().await
+        };
+        let served = tokio::select! {
+            served = self.state.transfer.serve(stream, &request, supplies) => served,
+            never = recalling => never,
+        };
         if let (Ok(()), Some(&done_us)) = (&served, done_us.get()) {
             // Most pages leave while others are computed. This is the rest, which the request has to wait for.
             self.state.transfer_time.observe(Duration::from_micros(now_us().saturating_sub(done_us)));
             drop(span.split(done_us, "transfer"));
-        } else {
+        } else if served.is_err() {
             span.fail("fill_failed");
         }
         match served {
@@ -191,9 +212,32 @@ impl Job {
         while loads.changed().await.is_ok() {
             let load = *loads.borrow_and_update();
             sender.send(&load).await?;
-            tokio::time::sleep(LOAD_INTERVAL).await;
+            tokio::time::sleep(REPORT_INTERVAL).await;
         }
         Ok(())
+    }
+
+    /// Without prefix caching the stream just ends.
+    async fn report_cache(&self, Stream { mut sender, receiver: _open }: Stream) -> Result<(), LinkError> {
+        let changed = Arc::new(Notify::new());
+        let wake = Arc::clone(&changed);
+        let Some(mut feed) = self.state.context.tiers.feed(move || wake.notify_one()) else {
+            sender.finish();
+            return Ok(());
+        };
+        loop {
+            while let Some(events) = feed.poll() {
+                sender.send(&events).await?;
+            }
+            tokio::time::sleep(REPORT_INTERVAL).await;
+            changed.notified().await;
+        }
+    }
+
+    async fn clear_cache(&self, Stream { mut sender, .. }: Stream) -> Result<(), LinkError> {
+        let tiers = Arc::clone(&self.state.context.tiers);
+        let cleared = spawn_blocking(move || tiers.clear().map_err(|error| error.to_string())).await;
+        sender.send(&cleared.unwrap_or_else(|panic| Err(panic.to_string()))).await.map(|()| sender.finish())
     }
 
     async fn report_status(&self, Stream { mut sender, .. }: Stream) -> Result<(), LinkError> {

@@ -3,17 +3,23 @@
 //! A role is a [`Policy`]: a state machine without I/O that decides what each step computes. One thread drives it and
 //! the engine, and never waits for a peer. Each stream has an async task, which talks to that thread over channels.
 
+mod cache;
 mod check;
 mod jobs;
 mod lifecycle;
 mod metrics;
+mod pace;
 mod policy;
 mod probes;
+mod ranks;
+mod recall;
 mod report;
 mod state;
 mod step_loop;
 
-pub use baton_engine::Capacity;
+pub use baton_engine::{Capacity, Outcome, Run};
 pub use baton_transfer::{Error as TransferError, Failed, Received, Supply};
+pub use cache::{CacheConfig, Patience, Prefetching};
 pub use lifecycle::{Config, Error, run};
-pub use policy::{Action, Context, Event, JobId, Policy, Pull, Queue};
+pub use policy::{Action, Batch, Context, Event, JobId, Policy, Pull, Queue, Tally};
+pub use recall::{Recall, Wanted};

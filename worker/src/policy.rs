@@ -1,14 +1,18 @@
 //! What a role is told, and what it may ask for.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
 
-use baton_cache::PagePool;
-use baton_engine::Capacity;
+use baton_cache::{PagePool, PageTable, Restore, Tiers};
+use baton_engine::{Capacity, Lookahead, Outcome};
 use baton_grammar::Matcher;
-use baton_kernels::{Sample, Step};
+use baton_kernels::{Chunk, Step};
 use baton_mesh::{Command, Fill, Generate, Load, Peer, Prefetch, Progress};
-use baton_pages::{Filled, Fingerprint, Reserved};
+use baton_pages::{Filled, Fingerprint, Reserved, Token};
 use baton_transfer::{Failed, Received, Supply};
+
+use crate::Recall;
 
 /// Names one stream's request inside one worker.
 pub type JobId = u64;
@@ -20,8 +24,11 @@ pub type Queue<Job> = BTreeMap<(u64, JobId), Job>;
 #[derive(Clone)]
 pub struct Context {
     pub pages: PagePool,
+    pub tiers: Arc<Tiers>,
     pub capacity: Capacity,
     pub fingerprint: Fingerprint,
+    /// This worker.
+    pub here: Peer,
 }
 
 /// Requests have been checked: they are for this model, and can fit the pool.
@@ -37,6 +44,8 @@ pub enum Event {
     Drain,
     /// The outcome of [`Action::Pull`].
     Pulled(JobId, Result<Received, Failed>),
+    /// The outcome of [`Action::Recall`].
+    Restored(JobId, Restore),
     /// The job's stream has ended, for whatever reason, and whatever pages its task held are back in the pool.
     Closed(JobId),
 }
@@ -45,6 +54,7 @@ pub enum Event {
 pub enum Action {
     Reply(JobId, Progress),
     Pull(JobId, Box<Pull>),
+    Recall(JobId, Box<Recall>),
     Supply(JobId, Supply),
     /// Supplies pages that the step just planned will complete, so that each layer can leave as soon as it is done.
     SupplyPlanned(JobId, Vec<Filled>),
@@ -58,6 +68,31 @@ pub struct Pull {
     pub pages: Vec<Reserved>,
 }
 
+/// A step, and what a draft layer needs beside it.
+#[derive(Debug, Default)]
+pub struct Batch {
+    pub step: Step,
+    pub lookahead: Lookahead,
+}
+
+impl Batch {
+    /// Computes some `positions` of a sequence, short of its last token.
+    pub fn push_chunk(&mut self, tokens: &[Token], positions: Range<usize>, table: &PageTable) {
+        let Range { start, end } = positions;
+        self.step.chunks.push(Chunk { tokens: tokens[positions].to_vec(), start, pages: table.ids(end) });
+        self.lookahead.following.push(tokens[end]);
+    }
+}
+
+/// What a step yielded, in tokens.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tally {
+    pub generated: u64,
+    /// Drafts that it verified.
+    pub drafted: u64,
+    pub accepted: u64,
+}
+
 /// A role's scheduler.
 ///
 /// No event is handled between [`Policy::plan`] and [`Policy::complete`], so a step's pages stay claimed while its
@@ -66,10 +101,10 @@ pub trait Policy: Send {
     fn handle(&mut self, event: Event);
 
     /// The next step, or `None` if nothing can be computed until another event.
-    fn plan(&mut self) -> Option<Step>;
+    fn plan(&mut self) -> Option<Batch>;
 
     /// Takes the results of the step that was planned last.
-    fn complete(&mut self, samples: Vec<Sample>);
+    fn complete(&mut self, outcome: Outcome) -> Tally;
 
     fn poll_action(&mut self) -> Option<Action>;
 

@@ -48,7 +48,7 @@ impl Attempt {
             }
             Progress::Token(_) => self.tokens += 1,
             Progress::Refused(refusal) => self.whole.fail(kind(refusal)),
-            Progress::Prompt(_) | Progress::Leaving | Progress::Paused | Progress::Finished(_) => {}
+            Progress::Prompt(_) | Progress::Leaving | Progress::Paused { .. } | Progress::Finished(_) => {}
         }
     }
 }

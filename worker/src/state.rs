@@ -4,15 +4,14 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use baton_engine::Engine;
 use baton_grammar::Grammars;
-use baton_kernels::Step;
-use baton_mesh::{Load, Peer, Role, Status};
+use baton_mesh::{Load, Role, Status};
 use baton_telemetry::Latency;
 use baton_transfer::Transfer;
 use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 
-use crate::Context;
+use crate::cache::Fetcher;
+use crate::{Batch, Context, Tally};
 
 /// No step takes this long unless its device has hung. A long prompt is many steps, so busy is never taken for dead.
 pub(crate) const STEP_TIME_MAX: Duration = Duration::from_secs(300);
@@ -24,6 +23,7 @@ pub(crate) struct State {
     pub role: watch::Sender<Role>,
     pub context: Context,
     pub transfer: Transfer,
+    pub fetcher: Fetcher,
     pub grammars: Grammars,
     pub compiling: Arc<Semaphore>,
     pub changes: mpsc::Sender<Change>,
@@ -49,7 +49,7 @@ struct Steps {
     count: u64,
     busy: Duration,
     tokens_prefilled: u64,
-    tokens_generated: u64,
+    tally: Tally,
 }
 
 impl State {
@@ -57,20 +57,11 @@ impl State {
         role: Role,
         context: Context,
         transfer: Transfer,
+        fetcher: Fetcher,
         grammars: Grammars,
         changes: mpsc::Sender<Change>,
-        supervisor: Option<Peer>,
-        engine: &Engine,
+        fixed: Status,
     ) -> Self {
-        let fixed = Status {
-            pid: std::process::id(),
-            supervisor,
-            device: engine.device().to_string(),
-            max_num_seqs: context.capacity.max_num_seqs,
-            pages_total: context.capacity.pages,
-            bytes_per_token: engine.pool().buffers().iter().map(|buffer| buffer.row_bytes).sum(),
-            ..Status::default()
-        };
         let (load, preemptions, transfer_time, deliveries, steps) = Default::default();
         let compiling = Arc::new(Semaphore::new(COMPILING_MAX));
         let role = watch::Sender::new(role);
@@ -78,6 +69,7 @@ impl State {
             role,
             context,
             transfer,
+            fetcher,
             grammars,
             compiling,
             changes,
@@ -95,16 +87,26 @@ impl State {
     }
 
     /// Runs a step under the watch of [`State::is_healthy`], and counts it.
-    pub(crate) fn watch<T>(&self, step: &Step, run: impl FnOnce() -> T) -> T {
+    pub(crate) fn watch<T>(&self, Batch { step, .. }: &Batch, run: impl FnOnce() -> T) -> T {
         let started = *self.steps().running_since.insert(Instant::now());
         let result = run();
         let mut steps = self.steps();
         steps.running_since = None;
         steps.count += 1;
         steps.busy += started.elapsed();
-        steps.tokens_generated += step.decodes.len() as u64;
-        steps.tokens_prefilled += (step.rows() - step.decodes.len()) as u64;
+        let prefilled = step.rows() - step.decodes.len();
+        steps.tokens_prefilled += prefilled as u64;
+        if prefilled > 0 {
+            self.fetcher.prefill_pace.record(step.rows(), started.elapsed());
+        }
         result
+    }
+
+    pub(crate) fn count(&self, Tally { generated, drafted, accepted }: Tally) {
+        let tally = &mut self.steps().tally;
+        tally.generated += generated;
+        tally.drafted += drafted;
+        tally.accepted += accepted;
     }
 
     pub(crate) fn is_healthy(&self) -> bool {
@@ -120,10 +122,13 @@ impl State {
             steps: steps.count,
             busy_us: (steps.busy + running).as_micros() as u64,
             tokens_prefilled: steps.tokens_prefilled,
-            tokens_generated: steps.tokens_generated,
+            tokens_generated: steps.tally.generated,
+            tokens_drafted: steps.tally.drafted,
+            drafts_accepted: steps.tally.accepted,
             preemptions: self.preemptions.load(Relaxed),
             bytes_received: self.transfer.bytes_received(),
             links: self.transfer.links(),
+            tiers: self.context.tiers.statuses(),
             ..self.fixed.clone()
         }
     }

@@ -4,14 +4,14 @@ use std::collections::HashMap;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
-use baton_engine::{Engine, Error};
-use baton_kernels::{Sample, Step};
-use baton_mesh::{Progress, Refusal, now_us};
+use baton_engine::{Engine, Error, Outcome};
+use baton_group::Group;
+use baton_mesh::{Load, Progress, Refusal, now_us};
 use baton_transfer::Supply;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::state::State;
-use crate::{Action, Event, JobId, Policy, Pull};
+use crate::{Action, Batch, Event, JobId, Policy, Pull, Recall};
 
 /// What the streams' tasks send to the loop.
 pub(crate) enum Message {
@@ -21,18 +21,39 @@ pub(crate) enum Message {
     Event(Event),
     /// Replaces the policy, and drops whatever work it still had.
     Become(Box<dyn Policy>),
+    /// Something has changed that no event tells of: a page has come free, or another rank wants a step.
+    Wake,
     Stop,
+}
+
+/// Has an idle loop look again, from any thread.
+#[derive(Clone)]
+pub(crate) struct Waker(mpsc::WeakSender<Message>);
+
+impl Waker {
+    pub(crate) fn new(inbox: &mpsc::Sender<Message>) -> Self {
+        Self(inbox.downgrade())
+    }
+
+    /// Any message that is waiting does the same.
+    pub(crate) fn wake(&self) {
+        if let Some(inbox) = self.0.upgrade().filter(|inbox| inbox.capacity() == inbox.max_capacity()) {
+            drop(inbox.try_send(Message::Wake));
+        }
+    }
 }
 
 /// What the loop sends to a sequence's task.
 pub(crate) enum Order {
     Reply(Progress),
     Pull(Box<Pull>),
+    Recall(Box<Recall>),
 }
 
 /// The loop's line to a fill's task.
 pub(crate) struct Supplies {
     pub sender: mpsc::Sender<Supply>,
+    pub recall: Option<oneshot::Sender<Box<Recall>>>,
     /// When the last page was ready.
     pub done_us: Arc<OnceLock<u64>>,
 }
@@ -64,7 +85,7 @@ impl StepLoop {
 
     /// Runs until it is stopped or the device fails.
     pub(crate) fn run(mut self, mut inbox: mpsc::Receiver<Message>) -> Result<(), Error> {
-        let mut idle = true;
+        let mut idle = false;
         loop {
             // Only what is there now, so that a flood of requests cannot keep the next step from starting.
             for _ in 0..inbox.len().max(idle.into()) {
@@ -83,30 +104,38 @@ impl StepLoop {
                         self.fills.clear();
                         self.policy = policy;
                     }
+                    Some(Message::Wake) => {}
                     Some(Message::Stop) | None => return Ok(()),
                 }
             }
             std::mem::take(&mut self.abandoned).into_iter().for_each(|job| self.handle(Event::Closed(job)));
             // An action for a job that has closed holds its pages until here, and no event would say that they are free.
             self.dispatch();
-            let step = self.policy.plan();
+            let batch = self.policy.plan();
+            self.state.fetcher.set_prefilling(batch.as_ref().is_some_and(|batch| !batch.step.chunks.is_empty()));
             self.dispatch();
-            idle = step.is_none() && self.abandoned.is_empty();
-            if let Some(step) = step {
-                let samples = self.step(&step)?;
-                self.policy.complete(samples);
+            idle = false;
+            if let Some(batch) = batch {
+                let outcome = self.step(&batch)?;
+                self.state.count(self.policy.complete(outcome));
                 self.dispatch();
+            } else if self.engine.group().is_some_and(Group::is_called) {
+                // The other ranks need this one's experts.
+                self.step(&Batch::default())?;
+            } else {
+                idle = self.abandoned.is_empty();
             }
         }
     }
 
-    fn step(&mut self, step: &Step) -> Result<Vec<Sample>, Error> {
+    fn step(&mut self, batch: &Batch) -> Result<Outcome, Error> {
         let layers_done = std::mem::take(&mut self.layers_done);
         let awaited = layers_done.receiver_count() > 0;
         let raise: baton_engine::Progress = Arc::new(move |layers| layers_done.send_modify(|done| *done = layers));
-        let samples = self.state.watch(step, || self.engine.step_reporting(step, awaited.then_some(&raise)))?;
+        let step = || self.engine.step_with(&batch.step, &batch.lookahead, awaited.then_some(&raise));
+        let outcome = self.state.watch(batch, step)?;
         raise(usize::MAX);
-        Ok(samples)
+        Ok(outcome)
     }
 
     fn handle(&mut self, event: Event) {
@@ -124,13 +153,18 @@ impl StepLoop {
             match action {
                 Action::Reply(job, progress) => self.order(job, Order::Reply(progress)),
                 Action::Pull(job, pull) => self.order(job, Order::Pull(pull)),
+                Action::Recall(job, recall) => match self.fills.get_mut(&job).and_then(|task| task.recall.take()) {
+                    Some(task) => drop(task.send(recall)),
+                    None => self.order(job, Order::Recall(recall)),
+                },
                 Action::Supply(job, supply) => self.supply(job, supply),
                 Action::SupplyPlanned(job, pages) => {
                     self.supply(job, Supply::Computing(pages, self.layers_done.subscribe()));
                 }
             }
         }
-        let load = self.policy.load();
+        let prefill_tokens_per_s = self.state.fetcher.prefill_pace.tokens_per_s().unwrap_or(0.0) as u32;
+        let load = Load { prefill_tokens_per_s, ..self.policy.load() };
         self.state.load.send_if_modified(|published| std::mem::replace(published, load) != load);
     }
 
@@ -162,16 +196,17 @@ impl StepLoop {
 mod tests {
     use std::time::Duration;
 
-    use baton_cache::PagePool;
+    use baton_cache::{PagePool, Tiers};
     use baton_checkpoint::{Checkpoint, Spec};
     use baton_engine::{DeviceChoice, Settings};
     use baton_grammar::Grammars;
-    use baton_kernels::Chunk;
-    use baton_mesh::{Endpoint, EndpointConfig, Load, Role, Secret};
+    use baton_kernels::{Chunk, Step};
+    use baton_mesh::{Endpoint, EndpointConfig, Role, Secret, Status};
     use baton_transfer::Transfer;
 
     use super::*;
-    use crate::Context;
+    use crate::cache::Fetcher;
+    use crate::{Context, Patience, Prefetching, Tally};
 
     /// Plans one step, with a reply to job 0 beside it, and reports what it is told.
     struct Script {
@@ -185,12 +220,15 @@ mod tests {
             self.told.try_send(format!("{event:?}")).unwrap();
         }
 
-        fn plan(&mut self) -> Option<Step> {
-            self.step.take().inspect(|_| self.reply = Some(Action::Reply(0, Progress::Leaving)))
+        fn plan(&mut self) -> Option<Batch> {
+            let step = self.step.take()?;
+            self.reply = Some(Action::Reply(0, Progress::Leaving));
+            Some(Batch { step, ..Batch::default() })
         }
 
-        fn complete(&mut self, _: Vec<Sample>) {
+        fn complete(&mut self, _: Outcome) -> Tally {
             self.told.try_send("complete".into()).unwrap();
+            Tally::default()
         }
 
         fn poll_action(&mut self) -> Option<Action> {
@@ -207,14 +245,16 @@ mod tests {
         let checkpoint = Checkpoint::open(&Spec { model, revision: None, max_model_len: None }).unwrap();
         let settings = Settings { device: DeviceChoice::Cpu, kv_cache_tokens: Some(64), ..Settings::default() };
         let engine = Engine::load(&checkpoint, &settings).unwrap();
-        let context =
-            Context { pages: PagePool::new(1, false), capacity: engine.capacity(), fingerprint: engine.fingerprint() };
         let secret = Secret::from_bytes(b"a secret for the step loop").unwrap();
         let (bind, peer_timeout) = (([127, 0, 0, 1], 0).into(), Duration::from_secs(30));
         let endpoint = Endpoint::bind(EndpointConfig { bind, advertise: None, secret, peer_timeout }).unwrap();
+        let (pages, capacity, fingerprint) = (PagePool::new(1, None), engine.capacity(), engine.fingerprint());
+        let tiers = Arc::new(Tiers::new(pages.clone(), engine.pool(), None));
+        let context = Context { pages, tiers, capacity, fingerprint, here: endpoint.peer() };
+        let fetcher = Fetcher::new(Prefetching { patience: Patience::BestEffort, min_tokens: 0 });
         let transfer = Transfer::new(baton_transfer::Config::default(), endpoint, engine.pool()).unwrap();
         let (grammars, changes) = (Grammars::new(&checkpoint), mpsc::channel(1).0);
-        let state = State::new(Role::Decode, context, transfer, grammars, changes, None, &engine);
+        let state = State::new(Role::Decode, context, transfer, fetcher, grammars, changes, Status::default());
         StepLoop::new(engine, Box::new(policy), Arc::new(state))
     }
 

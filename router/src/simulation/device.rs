@@ -1,23 +1,25 @@
 //! A model whose pages record whose tokens they hold.
 //!
-//! A row is two words: its token, and a hash of every token up to it under one fingerprint. Before it computes a
-//! position the device follows that chain from the start, so it notices a stale, foreign or missing row. The output
-//! comes from the hash, so a client notices even rows that are sound but another request's.
+//! A row is its token, a hash of every token up to it under one fingerprint, and in a draft layer the token after it.
+//! Before it computes a position the device follows that chain from the start, so it notices a stale, foreign or
+//! missing row. The output comes from the hash, so a client notices even rows that are sound but another request's.
 
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
 
 use baton_geometry::mix;
-use baton_kernels::{Sample, Step};
+use baton_kernels::{Decode, Pool, Sample, Sampling};
 use baton_pages::{BufferDescriptor, Fingerprint, Layout, Memory, ModelId, PAGE_TOKENS, PageId, Region, Span, Token};
+use baton_worker::{Batch, Outcome, Run};
 
 pub(super) const PAGES_MAX: usize = 8;
 /// The model picks tokens below this one, and its worker dies if it is ever given it.
 pub(super) const POISON: Token = 50;
+const ROWS: usize = PAGES_MAX * PAGE_TOKENS;
 const WORD_BYTES: usize = size_of::<u32>();
 
-/// The tokens, and then the hashes.
+/// The tokens, the hashes, and the draft layer.
 pub(super) static BUFFERS: LazyLock<Vec<BufferDescriptor>> = LazyLock::new(|| {
-    let regions = [0, 1].map(|layer| Region { layer, row_bytes: vec![WORD_BYTES] }).into();
+    let regions = [0, 1, 2].map(|layer| Region { layer, row_bytes: vec![WORD_BYTES] }).into();
     Layout { regions }.descriptors(0, PAGES_MAX, Memory::Host)
 });
 
@@ -47,39 +49,67 @@ impl Context {
 }
 
 pub(super) struct Device {
-    words: Vec<u32>,
+    words: Mutex<Vec<u32>>,
     empty: Context,
     /// Sets one cache type's hashes apart from another's.
     tag: u32,
+    drafts: bool,
 }
 
 impl Device {
-    pub(super) fn new(fingerprint: &Fingerprint) -> Self {
-        let words = vec![0; BUFFERS.len() * PAGES_MAX * PAGE_TOKENS];
-        Self { words, empty: Context::new(&fingerprint.model), tag: fingerprint.kv_cache_dtype as u32 }
+    pub(super) fn new(fingerprint: &Fingerprint) -> Arc<Self> {
+        let (words, empty) = (Mutex::new(vec![0; BUFFERS.len() * ROWS]), Context::new(&fingerprint.model));
+        Arc::new(Self { words, empty, tag: fingerprint.kv_cache_dtype as u32, drafts: fingerprint.draft_layer })
     }
 
     /// `None` if the step has killed the worker.
-    pub(super) fn run(&mut self, step: &Step) -> Option<Vec<Sample>> {
-        for chunk in &step.chunks {
+    pub(super) fn run(&self, Batch { step, lookahead }: &Batch) -> Option<Outcome> {
+        for (chunk, &following) in step.chunks.iter().zip(&lookahead.following) {
             self.compute(&chunk.pages, chunk.start, &chunk.tokens)?;
+            self.write_draft_layer(&chunk.pages, chunk.start, &[&chunk.tokens[1..], &[following]].concat());
         }
-        let sample = |decode: &baton_kernels::Decode| {
-            let context = self.compute(&decode.pages, decode.position, &[decode.token])?;
-            let forced = decode.sampling.adjustments.iter().find(|adjustment| adjustment.bias > 0.0);
-            let token = forced.map_or_else(|| context.next_token(decode.sampling.key), |forced| forced.token);
-            Some(Sample { token, logprob: context.logprob(), top: Vec::new() })
-        };
-        step.decodes.iter().map(sample).collect()
+        let (mut outcome, mut decodes) = (Outcome::default(), &step.decodes[..]);
+        for run in &lookahead.runs {
+            self.decode(run, decodes.split_off(..run.rows).unwrap(), &mut outcome)?;
+        }
+        Some(outcome)
+    }
+
+    fn decode(&self, run: &Run, rows: &[Decode], outcome: &mut Outcome) -> Option<()> {
+        let (mut nexts, mut context) = (Vec::new(), self.empty);
+        for (index, row) in rows.iter().enumerate() {
+            let after = self.compute(&row.pages, row.position, &[row.token])?;
+            let forced = row.sampling.adjustments.iter().find(|adjustment| adjustment.bias > 0.0);
+            let token = forced.map_or_else(|| after.next_token(row.sampling.key), |forced| forced.token);
+            outcome.samples.push(Sample { token, logprob: after.logprob(), top: Vec::new() });
+            if nexts.len() == index && nexts.last().is_none_or(|&next| next == row.token) {
+                nexts.push(token);
+                context = after;
+            }
+        }
+        let (start, mut drafts) = (rows[0].position, Vec::new());
+        while drafts.len() < run.drafts && start + nexts.len() <= run.pages.len() * PAGE_TOKENS {
+            context = context.then(nexts[nexts.len() - 1]);
+            let is_wrong = context.0.is_multiple_of(3);
+            let token =
+                context.next_token(Sampling::key(run.seed, run.choice, start + nexts.len() + 1) ^ u64::from(is_wrong));
+            drafts.push(Sample { token, logprob: 0.0, top: Vec::new() });
+            nexts.push(token);
+        }
+        // The last draft is fed to no slot.
+        self.write_draft_layer(&run.pages, start, &nexts[..nexts.len() - drafts.len().min(1)]);
+        outcome.drafts.push(drafts);
+        Some(())
     }
 
     /// Reads the rows before `start`, and writes those of `tokens`.
-    fn compute(&mut self, pages: &[PageId], start: usize, tokens: &[Token]) -> Option<Context> {
-        let (all_tokens, hashes) = self.words.split_at_mut(PAGES_MAX * PAGE_TOKENS);
+    fn compute(&self, pages: &[PageId], start: usize, tokens: &[Token]) -> Option<Context> {
+        let mut words = self.words();
+        let (all_tokens, hashes) = words.split_at_mut(ROWS);
         let (mut context, mut position) = (self.empty, 0);
         // This loop is most of a run's time, and is written to be quick without optimisation.
         while position < start + tokens.len() {
-            let row = pages[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS;
+            let row = row(pages, position);
             if position < start {
                 context = context.then(all_tokens[row]);
                 assert!(hashes[row] == context.0 ^ self.tag, "a step read rows that are not its own, at {position}");
@@ -93,19 +123,53 @@ impl Device {
         (!tokens.contains(&POISON)).then_some(context)
     }
 
-    pub(super) fn read(&self, spans: &[Span]) -> Vec<u32> {
-        spans.iter().map(|span| &self.words[words_of(span)]).collect::<Vec<_>>().concat()
-    }
-
-    pub(super) fn write(&mut self, spans: &[Span], mut words: &[u32]) {
-        for range in spans.iter().map(words_of) {
-            self.words[range.clone()].copy_from_slice(words.split_off(..range.len()).unwrap());
+    /// Likewise for the slots of the draft layer, if there is one.
+    fn write_draft_layer(&self, pages: &[PageId], start: usize, nexts: &[Token]) {
+        let mut words = self.words();
+        let (all_tokens, slots) = words.split_at_mut(2 * ROWS);
+        let mut position = 0;
+        while self.drafts && position < start + nexts.len() {
+            let slot = &mut slots[row(pages, position)];
+            if position < start {
+                assert!(*slot == all_tokens[row(pages, position + 1)], "a draft read rows that are not its own");
+            } else {
+                *slot = nexts[position - start];
+            }
+            position += 1;
         }
     }
 
-    pub(super) fn checksums(&self, spans: &[Span]) -> Vec<u64> {
-        let checksum = |span| self.words[words_of(span)].iter().fold(Context(1), |sum, &word| sum.then(word)).0.into();
-        spans.iter().map(checksum).collect()
+    fn words(&self) -> MutexGuard<'_, Vec<u32>> {
+        self.words.lock().unwrap()
+    }
+}
+
+#[inline(always)]
+fn row(pages: &[PageId], position: usize) -> usize {
+    pages[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS
+}
+
+impl Pool for Device {
+    fn buffers(&self) -> &[BufferDescriptor] {
+        &BUFFERS
+    }
+
+    fn read(&self, spans: &[Span], bytes: &mut [u8]) -> baton_kernels::Result<()> {
+        let (words, rows) = (self.words(), spans.iter().flat_map(words_of));
+        bytes.as_chunks_mut().0.iter_mut().zip(rows).for_each(|(word, row)| *word = words[row].to_le_bytes());
+        Ok(())
+    }
+
+    fn write(&self, spans: &[Span], bytes: &[u8]) -> baton_kernels::Result<()> {
+        let (mut words, rows) = (self.words(), spans.iter().flat_map(words_of));
+        bytes.as_chunks().0.iter().zip(rows).for_each(|(word, row)| words[row] = u32::from_le_bytes(*word));
+        Ok(())
+    }
+
+    fn checksums(&self, spans: &[Span]) -> baton_kernels::Result<Vec<u64>> {
+        let words = self.words();
+        let checksum = |span| words[words_of(span)].iter().fold(Context(1), |sum, &word| sum.then(word)).0.into();
+        Ok(spans.iter().map(checksum).collect())
     }
 }
 

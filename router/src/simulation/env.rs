@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use baton_geometry::mix;
 
 use super::network::Network;
+use super::tiers::Disk;
 
 /// Time in units of [`TICK`]. Every process that is running gets one turn a tick.
 pub(super) type Tick = usize;
@@ -26,6 +27,7 @@ pub(super) struct Env {
     pub(super) tick: Tick,
     pub(super) dice: Dice,
     pub(super) network: Network,
+    pub(super) disk: Disk,
     pub(super) planted: Option<Bug>,
     /// Fills that begin before this may be corrupted or cut short.
     pub(super) fills_damaged_until: Tick,
@@ -38,8 +40,8 @@ impl Env {
     pub(super) fn new(seed: u64, planted: Option<Bug>, narrate: bool) -> Self {
         let mut dice = Dice { seed: mix(seed, 0), throws: 0 };
         let network = Network::new(dice.pick(&[0, 1, 4]));
-        let seen = BTreeMap::new();
-        Self { tick: 0, dice, network, planted, fills_damaged_until: 0, seen, narrate, epoch: Instant::now() }
+        let (seen, disk) = Default::default();
+        Self { tick: 0, dice, network, disk, planted, fills_damaged_until: 0, seen, narrate, epoch: Instant::now() }
     }
 
     pub(super) fn now(&self) -> Instant {

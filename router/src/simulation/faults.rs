@@ -15,6 +15,7 @@ enum Fault {
     Partition,
     Drain,
     DamageFills,
+    HarmStore,
     CrashRouter,
     DirectoryOutage,
 }
@@ -31,7 +32,7 @@ impl Storm {
         use Fault::*;
         // Drains have the most states to be caught in, and a router's crash leaves the least to check.
         let odds = [(Kill, 3), (Freeze, 3), (Partition, 3), (Drain, 2), (Drain, 2), (DamageFills, 3)];
-        let odds = odds.into_iter().chain([(CrashRouter, 8), (DirectoryOutage, 4)]);
+        let odds = odds.into_iter().chain([(HarmStore, 2), (CrashRouter, 8), (DirectoryOutage, 4)]);
         let kinds = odds.filter(|&(_, one_in)| dice.one_in(one_in)).map(|(fault, _)| fault).collect();
         Self { kinds, interval: dice.pick(&[6, 15, 30]), ends: dice.within(60..=140) }
     }
@@ -72,6 +73,7 @@ impl World {
                 env.network.cuts.push((pair, until));
             }
             (Fault::DamageFills, _) => env.fills_damaged_until = until,
+            (Fault::HarmStore, _) => env.disk.harm(&mut env.dice),
             (Fault::CrashRouter, _) => {
                 let router = env.dice.below(self.routers.len());
                 env.note("router crash", router);

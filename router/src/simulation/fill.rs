@@ -1,7 +1,8 @@
-//! Both ends of a fill. A real [`Manifest`] at each says where the words go, and whether they may be committed.
+//! Both ends of a fill. A real [`Manifest`] at each says where the bytes go, and whether they may be committed.
 
 use std::collections::VecDeque;
 
+use baton_kernels::Pool;
 use baton_mesh::{Fill, Peer, Request};
 use baton_pages::{Filled, PageId, Reserved};
 use baton_transfer::{Error, Failed, Manifest, Received, Supply};
@@ -24,7 +25,7 @@ impl Receiver {
     }
 
     /// The outcome, once there is one.
-    pub(super) fn tick(&mut self, env: &mut Env, device: &mut Device) -> Option<Result<Received, Failed>> {
+    pub(super) fn tick(&mut self, env: &mut Env, device: &Device) -> Option<Result<Received, Failed>> {
         let outcome = self.receive(env, device).transpose()?;
         let what = match &outcome {
             Ok(_) => "fill committed",
@@ -42,15 +43,15 @@ impl Receiver {
         })
     }
 
-    fn receive(&mut self, env: &mut Env, device: &mut Device) -> Result<Option<usize>, Error> {
+    fn receive(&mut self, env: &mut Env, device: &Device) -> Result<Option<usize>, Error> {
         loop {
             match self.socket.recv(env) {
                 Ok(None) => return Ok(None),
-                Ok(Some(Message::Range(range, words))) => {
+                Ok(Some(Message::Range(range, bytes))) => {
                     let ids: Vec<PageId> = self.pages.iter().map(Reserved::id).collect();
                     let spans = self.manifest.spans(&range, &ids)?;
-                    device.write(&spans, &words);
-                    self.manifest.record(&range, &device.checksums(&spans));
+                    device.write(&spans, &bytes).unwrap();
+                    self.manifest.record(&range, &device.checksums(&spans).unwrap());
                 }
                 Ok(Some(Message::Seal { checksums, cached_tokens })) => {
                     return self.manifest.verify(&checksums).map(|()| Some(cached_tokens));
@@ -127,14 +128,15 @@ impl Source {
     fn send_page(&mut self, env: &mut Env, socket: &Socket, device: &Device, damage: Option<Damage>) {
         for range in self.manifest.plan(self.sent..self.sent + 1) {
             let spans = self.manifest.spans(&range, &self.ids).expect("a source has its own ranges wrong");
-            self.manifest.record(&range, &device.checksums(&spans));
-            let mut words = device.read(&spans);
+            self.manifest.record(&range, &device.checksums(&spans).unwrap());
+            let mut bytes = vec![0; spans.iter().map(|span| span.len).sum()];
+            device.read(&spans, &mut bytes).unwrap();
             if damage == Some(Damage::Flipped) {
-                let word = env.dice.below(words.len());
-                words[word] ^= 1;
+                let byte = env.dice.below(bytes.len());
+                bytes[byte] ^= 1;
             }
             if damage != Some(Damage::Dropped) {
-                socket.send(env, Message::Range(range, words));
+                socket.send(env, Message::Range(range, bytes));
             }
         }
         self.claims.pop_front();

@@ -1,7 +1,7 @@
 //! A whole mesh in one thread, with faults drawn from a seed.
 //!
 //! The code under test is the real [`Placement`](crate::placement::Placement), [`Sequence`](crate::sequence::Sequence),
-//! `Decode` and `Prefill` policies, page pools and fill manifests. The modules here stand in for their async shells,
+//! `Decode` and `Prefill` policies, pools, tiers and manifests. The modules here stand in for their async shells,
 //! the network and the device. A run panics unless:
 //!
 //! - every request ends exactly once, with its reference tokens, or with an error that a recent fault explains;
@@ -17,6 +17,7 @@ mod faults;
 mod fill;
 mod network;
 mod router;
+mod tiers;
 mod worker;
 mod world;
 
@@ -29,7 +30,7 @@ use self::world::World;
 const DEFAULT_SEEDS: u64 = 1000;
 
 /// What must happen somewhere in the default seeds, or they would pass by testing nothing.
-const EXPECTED: [&str; 20] = [
+const EXPECTED: [&str; 29] = [
     "kill",
     "freeze",
     "partition",
@@ -48,6 +49,15 @@ const EXPECTED: [&str; 20] = [
     "move with pages",
     "move across fingerprints",
     "resume",
+    "hit in the host tier",
+    "cache events lost",
+    "holder named",
+    "hit at a peer",
+    "miss at a peer",
+    "hit in the store",
+    "store fault taken for a miss",
+    "draft accepted",
+    "draft rejected",
     "request finished",
     "request failed",
 ];

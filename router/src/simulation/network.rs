@@ -18,7 +18,7 @@ pub(super) enum Message {
     Progress(Progress),
     Load(Load),
     Cache(CacheEvents),
-    Range(Range, Vec<u32>),
+    Range(Range, Vec<u8>),
     Seal { checksums: Vec<u64>, cached_tokens: usize },
     Refused(Refusal),
 }

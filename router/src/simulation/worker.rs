@@ -1,19 +1,21 @@
 //! A worker's process: a real policy and page pool, under stand-ins for its step loop and its streams' tasks.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use baton_cache::PagePool;
+use baton_cache::{Eviction, Feed, PagePool, Tiers, WritePolicy, image_bytes};
 use baton_decode::Decode;
-use baton_kernels::Step;
 use baton_mesh::{Fill, Limits, Load, Member, Peer, Progress, Refusal, Request, Role};
 use baton_pages::{Filled, Fingerprint, PAGE_TOKENS};
 use baton_prefill::Prefill;
-use baton_worker::{Action, Capacity, Context, Event, JobId, Policy, Supply};
+use baton_store::Store;
+use baton_worker::{Action, Batch, Capacity, Context, Event, JobId, Policy, Supply};
 
 use super::device::{Device, POISON};
 use super::env::{Dice, Env, Tick};
 use super::fill::{Receiver, Source};
 use super::network::{Health, Message, Socket, host_of};
+use super::tiers::{Disk, Fetch};
 
 /// As `--drain-timeout`.
 const DRAIN_TIMEOUT: Tick = 200;
@@ -24,7 +26,10 @@ pub(super) struct Settings {
     pub(super) role: Role,
     pub(super) fingerprint: Fingerprint,
     capacity: Capacity,
-    prefix_caching: bool,
+    eviction: Option<Eviction>,
+    host_pages: usize,
+    has_store: bool,
+    write: WritePolicy,
     local_prefill_tokens: usize,
 }
 
@@ -36,13 +41,16 @@ impl Settings {
             max_model_len: pages * PAGE_TOKENS,
             max_num_seqs: dice.pick(&[1, 3, 8]),
             max_num_batched_tokens: dice.pick(&[48, 64, 256]),
-            num_speculative_tokens: 0,
+            num_speculative_tokens: if fingerprint.draft_layer { dice.within(1..=3) } else { 0 },
         };
         Self {
             role,
             fingerprint,
             capacity,
-            prefix_caching: !dice.one_in(4),
+            eviction: dice.pick(&[None, Some(Eviction::Lru), Some(Eviction::Lru), Some(Eviction::Lfu)]),
+            host_pages: dice.pick(&[0, 0, 2, 16]),
+            has_store: dice.one_in(2),
+            write: dice.pick(&[WritePolicy::Through, WritePolicy::Through, WritePolicy::Back, WritePolicy::SecondHit]),
             local_prefill_tokens: dice.pick(&[0, 128]),
         }
     }
@@ -51,6 +59,7 @@ impl Settings {
 struct Job {
     socket: Socket,
     task: Task,
+    fetch: Option<Fetch>,
 }
 
 enum Task {
@@ -58,19 +67,20 @@ enum Task {
     Sequence(Option<Receiver>),
     Fill(Source),
     WatchLoad(Option<Load>),
+    WatchCache(Option<Feed>),
 }
 
 /// A step on the device.
 struct Running {
-    step: Step,
+    batch: Batch,
     supplies: Vec<(JobId, Vec<Filled>)>,
 }
 
 pub(super) struct Worker {
     pub(super) member: Member,
     policy: Box<dyn Policy>,
-    pool: PagePool,
-    device: Device,
+    context: Context,
+    device: Arc<Device>,
     jobs: BTreeMap<JobId, Job>,
     last_job: JobId,
     inbox: Vec<Event>,
@@ -80,20 +90,29 @@ pub(super) struct Worker {
 }
 
 impl Worker {
-    pub(super) fn new(peer: Peer, settings: Settings) -> Self {
-        let Settings { role, fingerprint, capacity, prefix_caching, local_prefill_tokens } = settings;
+    pub(super) fn new(peer: Peer, settings: Settings, disk: &Disk) -> Self {
+        let Settings { role, fingerprint, capacity, eviction, host_pages, has_store, write, local_prefill_tokens } =
+            settings;
         let Capacity { pages, max_model_len, max_num_seqs, .. } = capacity;
-        let pool = PagePool::new(pages, prefix_caching);
-        let context = Context { pages: pool.clone(), capacity, fingerprint };
+        let (pool, device) = (PagePool::new(pages, eviction), Device::new(&fingerprint));
+        let store = eviction
+            .filter(|_| has_store)
+            .map(|_| Store::over(Box::new(disk.clone()), &fingerprint, image_bytes(&*device)));
+        let mut tiers = Tiers::new(pool.clone(), device.clone(), store);
+        if let Some(eviction) = eviction.filter(|_| host_pages > 0) {
+            tiers = tiers.with_host(host_pages, eviction).unwrap();
+        }
+        pool.save_by(write, || {});
+        let context = Context { pages: pool, tiers: Arc::new(tiers), capacity, fingerprint, here: peer };
         let limits = Limits { max_model_len, max_num_seqs, pages };
         Self {
             member: Member { id: format!("{role}-{}", host_of(peer)), role, peer, fingerprint, limits },
             policy: match role {
-                Role::Decode => Box::new(Decode::new(context, local_prefill_tokens)),
-                Role::Prefill => Box::new(Prefill::new(context)),
+                Role::Decode => Box::new(Decode::new(context.clone(), local_prefill_tokens)),
+                Role::Prefill => Box::new(Prefill::new(context.clone())),
             },
-            pool,
-            device: Device::new(&fingerprint),
+            context,
+            device,
             jobs: BTreeMap::new(),
             last_job: 0,
             inbox: Vec::new(),
@@ -117,12 +136,17 @@ impl Worker {
     }
 
     pub(super) fn is_clean(&self) -> bool {
-        self.pool.usage().in_use == 0 && self.load == Load::default()
+        let pools = self.context.tiers.host().into_iter().chain([&self.context.pages]);
+        pools.map(|pool| pool.usage().in_use).sum::<usize>() == 0 && self.load == Load::default()
     }
 
     /// Takes its turn, and says how that has left it.
     pub(super) fn tick(&mut self, env: &mut Env) -> Health {
         self.serve_streams(env);
+        if let Some(chain) = env.dice.one_in(2).then(|| self.context.pages.next_due(false)).flatten() {
+            self.context.tiers.save_to_host(&chain);
+            self.context.tiers.save_to_store(&chain, || {});
+        }
         // Here, so that its last report has gone out.
         if self.load == (Load { draining: true, ..Load::default() }) && self.inbox.is_empty() {
             env.note("drained worker exits", &self.member.id);
@@ -138,7 +162,7 @@ impl Worker {
     fn serve_streams(&mut self, env: &mut Env) {
         for socket in std::mem::take(&mut env.network.hosts[host_of(self.member.peer)].arrivals) {
             self.last_job += 1;
-            self.jobs.insert(self.last_job, Job { socket, task: Task::AwaitingRequest });
+            self.jobs.insert(self.last_job, Job { socket, task: Task::AwaitingRequest, fetch: None });
         }
         let mut jobs = std::mem::take(&mut self.jobs);
         jobs.retain(|&id, job| {
@@ -151,7 +175,7 @@ impl Worker {
     }
 
     /// Says whether the stream is still open.
-    fn serve(&mut self, env: &mut Env, id: JobId, Job { socket, task }: &mut Job) -> bool {
+    fn serve(&mut self, env: &mut Env, id: JobId, Job { socket, task, fetch }: &mut Job) -> bool {
         loop {
             match socket.recv(env) {
                 Ok(None) => break,
@@ -161,15 +185,22 @@ impl Worker {
                 Err(_) => return false,
             }
         }
+        if let Some(fetch) = fetch.take_if(|fetch| fetch.tick(env, &self.context, &self.device)) {
+            self.inbox.push(Event::Restored(id, fetch.finish()));
+        }
         match task {
             Task::AwaitingRequest => {}
             Task::Sequence(pull) => {
-                if let Some(outcome) = pull.as_mut().and_then(|receiver| receiver.tick(env, &mut self.device)) {
+                if let Some(outcome) = pull.as_mut().and_then(|receiver| receiver.tick(env, &self.device)) {
                     self.inbox.push(Event::Pulled(id, outcome));
                     *pull = None;
                 }
             }
             Task::Fill(source) => return source.tick(env, socket, &self.device),
+            Task::WatchCache(None) => return false,
+            Task::WatchCache(Some(feed)) => {
+                feed.poll().into_iter().for_each(|events| socket.send(env, Message::Cache(events)))
+            }
             Task::WatchLoad(Some(reported)) if *reported == self.load => {}
             Task::WatchLoad(reported) => socket.send(env, Message::Load(*reported.insert(self.load))),
         }
@@ -181,6 +212,7 @@ impl Worker {
         let Member { fingerprint, limits: Limits { max_model_len, .. }, .. } = self.member;
         let event = match request {
             Request::WatchLoad => return Task::WatchLoad(None),
+            Request::WatchCache => return Task::WatchCache(self.context.tiers.feed(|| {})),
             Request::Fill(fill) => return Task::Fill(self.begin_fill(env, id, fill)),
             Request::Generate(generate) => {
                 let end = generate.prompt_len + generate.params.max_tokens;
@@ -204,6 +236,8 @@ impl Worker {
         // A moving sequence can outgrow its source after they were paired.
         if fill.tokens.len() > self.member.limits.max_model_len {
             source.supply(env, Supply::Refused(Refusal::Mismatch("too long".into())));
+        } else if fill.cached_only {
+            self.context.lend(&fill).into_iter().for_each(|supply| source.supply(env, supply));
         } else {
             self.inbox.push(Event::Fill(id, fill.into()));
         }
@@ -219,16 +253,19 @@ impl Worker {
                 self.running = slow;
                 return Some(());
             }
-            Some(Running { step, supplies }) => {
-                let samples = self.device.run(&step)?;
+            Some(Running { batch, supplies }) => {
+                let outcome = self.device.run(&batch)?;
                 supplies.into_iter().for_each(|(id, pages)| self.supply(env, id, Supply::Pages(pages)));
-                self.policy.complete(samples);
+                let tally = self.policy.complete(outcome);
+                if tally.drafted > 0 {
+                    env.note(if tally.accepted > 0 { "draft accepted" } else { "draft rejected" }, tally.drafted);
+                }
                 self.dispatch(env);
             }
         }
         self.inbox.drain(..).for_each(|event| self.policy.handle(event));
         self.dispatch(env);
-        self.running = self.policy.plan().map(|step| Running { step, supplies: Vec::new() });
+        self.running = self.policy.plan().map(|batch| Running { batch, supplies: Vec::new() });
         self.dispatch(env);
         self.load = self.policy.load();
         Some(())
@@ -241,6 +278,11 @@ impl Worker {
                 Action::Pull(id, pull) => {
                     if let Some(job) = self.jobs.get_mut(&id) {
                         job.task = Task::Sequence(Some(Receiver::new(env, self.member.peer, *pull)));
+                    }
+                }
+                Action::Recall(id, recall) => {
+                    if let Some(job) = self.jobs.get_mut(&id) {
+                        job.fetch = Some(Fetch::new(env, &self.context, *recall));
                     }
                 }
                 Action::Supply(id, supply) => self.supply(env, id, supply),

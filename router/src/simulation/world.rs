@@ -101,7 +101,7 @@ impl World {
     }
 
     fn start_worker(&mut self, host: usize) {
-        let worker = Worker::new(self.env.network.boot(host), self.slots[host].settings);
+        let worker = Worker::new(self.env.network.boot(host), self.slots[host].settings, &self.env.disk);
         self.env.note("start", format_args!("{} with {:?}", worker.member.id, worker.member.limits));
         self.history.push(worker.member.clone());
         self.slots[host].worker = Some(worker);
@@ -200,7 +200,7 @@ fn draw_workers(dice: &mut Dice, models: &[ModelId; 2], without_prefill: Without
         model: models[0],
         kv_cache_dtype: CacheDtype::Bf16,
         layout: Digest::of(["any"]),
-        draft_layer: false,
+        draft_layer: dice.one_in(3),
     };
     let (fp8, new) =
         (Fingerprint { kv_cache_dtype: CacheDtype::Fp8, ..usual }, Fingerprint { model: models[1], ..usual });

@@ -37,7 +37,8 @@ impl Home {
     pub(crate) fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
         command.current_dir(self.path()).stdin(Stdio::null());
-        let is_setting = |name: &[u8]| name.starts_with(b"BATON_") || name.starts_with(b"OTEL_");
+        let is_setting =
+            |name: &[u8]| ["BATON_", "OTEL_", "AWS_"].iter().any(|start| name.starts_with(start.as_bytes()));
         for (name, _) in env::vars_os().filter(|(name, _)| is_setting(name.as_encoded_bytes())) {
             command.env_remove(name);
         }

@@ -19,6 +19,7 @@ mod mesh;
 mod model;
 mod network;
 mod process;
+mod s3;
 mod witness;
 
 use std::thread;
@@ -32,6 +33,7 @@ pub(crate) use model::{Case, Errors, Model};
 pub(crate) use network::Network;
 pub(crate) use process::{Ended, Process, is_alive, signal};
 pub(crate) use rustix::process::Signal;
+pub(crate) use s3::S3;
 pub(crate) use witness::Witness;
 
 /// The limit on every wait. It only turns a hang into a failure, so it is far more than a busy machine needs.

@@ -171,9 +171,14 @@ impl Errors {
     /// For bf16 and FP8, where rounding can flip an expert: each run's median step is within 0.15.
     #[track_caller]
     pub(crate) fn assert_close(&self) {
+        self.assert_median_within(ROUNDED);
+    }
+
+    #[track_caller]
+    pub(crate) fn assert_median_within(&self, limit: f64) {
         let worst = self.0.iter().map(|run| median(run.clone())).reduce(f64::max).expect("nothing was compared");
         println!("worst median error: {worst:.4}");
-        assert!(worst <= ROUNDED, "a prompt's median logprob is off by {worst}");
+        assert!(worst <= limit, "a prompt's median logprob is off by {worst}");
     }
 }
 

@@ -1,0 +1,103 @@
+//! A ledger that any thread can use, and the claims that it hands out.
+
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+
+use baton_pages::{Filled, PageId, PageKey, PageOwner, Reserved};
+
+use crate::backlog::Backlog;
+use crate::ledger::Ledger;
+use crate::{Eviction, Usage, lock};
+
+/// Hands out claims on pages. Any thread may drop a claim.
+#[derive(Clone)]
+pub struct PagePool(Arc<Shared>);
+
+struct Shared {
+    ledger: Mutex<Ledger>,
+    caches: bool,
+    /// Set if there is a tier to save pages to.
+    backlog: OnceLock<Backlog>,
+}
+
+impl PagePool {
+    /// Without an `eviction` order, no page is kept for later.
+    pub fn new(pages: usize, eviction: Option<Eviction>) -> Self {
+        let ledger = Mutex::new(Ledger::new(pages, eviction.unwrap_or(Eviction::Lru)));
+        Self(Arc::new(Shared { ledger, caches: eviction.is_some(), backlog: OnceLock::new() }))
+    }
+
+    pub fn usage(&self) -> Usage {
+        self.ledger().usage()
+    }
+
+    /// Takes all of `count` pages, or none.
+    pub fn reserve(&self, count: usize) -> Option<Vec<Reserved>> {
+        let pages = self.ledger().reserve(count)?;
+        self.backlog().get().filter(|_| count > 0).inspect(|backlog| backlog.pages_taken());
+        Some(pages.into_iter().map(|page| Reserved::new(page, self.0.clone())).collect())
+    }
+
+    /// Claims the pages of as many leading keys as the pool has. That does not count as a use.
+    pub fn pin(&self, keys: &[PageKey]) -> Vec<Filled> {
+        let mut ledger = self.ledger();
+        keys.iter().map_while(|key| ledger.find(key).map(|page| self.claim(&mut ledger, page))).collect()
+    }
+
+    /// Forgets every key. Pages that are in use stay with their holders.
+    pub fn clear(&self) {
+        self.ledger().clear();
+    }
+
+    pub(crate) fn caches(&self) -> bool {
+        self.0.caches
+    }
+
+    pub(crate) fn has(&self, key: &PageKey) -> bool {
+        self.ledger().find(key).is_some()
+    }
+
+    /// Offers the last page of `chain` to later requests. If the pool has that content already, `page` becomes a
+    /// claim on it, so that no prefix is held twice.
+    pub(crate) fn publish(&self, chain: &[PageKey], page: &mut Filled) {
+        let Some((&key, before)) = chain.split_last().filter(|_| self.caches()) else { return };
+        let mut ledger = self.ledger();
+        if let Some(first) = ledger.publish(page.id(), key, before.last().copied()) {
+            let claim = self.claim(&mut ledger, first);
+            drop(ledger);
+            *page = claim;
+        }
+    }
+
+    /// Notes that a request is done with `chain`.
+    pub(crate) fn retire(&self, chain: &[PageKey]) {
+        let mut ledger = self.ledger();
+        ledger.stamp(chain);
+        let reused = chain.iter().take_while(|key| ledger.uses(key) > 1).count();
+        drop(ledger);
+        self.backlog().get().inspect(|backlog| backlog.retired(chain, reused));
+    }
+
+    fn claim(&self, ledger: &mut Ledger, page: PageId) -> Filled {
+        ledger.retain(page);
+        Filled::new(page, self.0.clone())
+    }
+
+    pub(crate) fn backlog(&self) -> &OnceLock<Backlog> {
+        &self.0.backlog
+    }
+
+    /// No claim may be dropped while this is held.
+    pub(crate) fn ledger(&self) -> MutexGuard<'_, Ledger> {
+        lock(&self.0.ledger)
+    }
+}
+
+impl PageOwner for Shared {
+    fn retain(&self, page: PageId) {
+        lock(&self.ledger).retain(page);
+    }
+
+    fn release(&self, page: PageId) {
+        lock(&self.ledger).release(page);
+    }
+}

@@ -1,0 +1,91 @@
+//! One fill: its tokens, its pages, and how far each has come.
+
+use baton_cache::{PageTable, Restore};
+use baton_mesh::{Fill, Holder};
+use baton_pages::{Chain, Filled, PAGE_TOKENS, Reserved, Token};
+use baton_worker::{Batch, Context, Recall, Supply, Wanted};
+
+pub(crate) struct Job {
+    /// The fill's tokens, and the one after them.
+    tokens: Vec<Token>,
+    salt: String,
+    holder: Option<Holder>,
+    pub table: PageTable,
+    /// Positions that needed no computing, once every tier has had its turn.
+    cached_tokens: Option<usize>,
+    /// Pages that the receiver had already, or has been supplied with.
+    supplied: usize,
+    /// Where the chunk in the current step ends.
+    planned: usize,
+}
+
+impl Job {
+    pub(crate) fn new(context: &Context, fill: Fill) -> Self {
+        let (tokens, Fill { salt, holder, skip_pages, .. }) = (fill.tokens_and_next(), fill);
+        let table = PageTable::empty(&context.pages, Chain::new(&context.fingerprint, &salt, &tokens));
+        Self { tokens, salt, holder, table, cached_tokens: None, supplied: skip_pages, planned: 0 }
+    }
+
+    fn len(&self) -> usize {
+        self.tokens.len() - 1
+    }
+
+    pub(crate) fn unfilled(&self) -> usize {
+        self.len() - self.table.valid()
+    }
+
+    pub(crate) fn missing_pages(&self) -> usize {
+        self.table.missing(self.len())
+    }
+
+    pub(crate) fn is_computing(&self) -> bool {
+        self.cached_tokens.is_some()
+    }
+
+    pub(crate) fn has_elsewhere_to_look(&self, context: &Context) -> bool {
+        context.tiers.may_have_more(&self.table) || context.holder_of_more(&self.table, self.holder).is_some()
+    }
+
+    /// Takes the rest of its pages. It starts to compute at once, unless there is a prefix to look for first.
+    pub(crate) fn recall(&mut self, context: &Context, pages: Vec<Reserved>) -> Option<Recall> {
+        let wanted = Wanted { tokens: &self.tokens, salt: &self.salt, holder: self.holder };
+        Recall::new(context, &self.table, wanted, pages).map_err(|pages| self.start_computing(pages)).ok()
+    }
+
+    pub(crate) fn restored(&mut self, restore: Restore) {
+        let blank = restore.finish(&mut self.table);
+        self.start_computing(blank);
+    }
+
+    fn start_computing(&mut self, blank: Vec<Reserved>) {
+        self.table.push_blank(blank);
+        self.planned = self.table.valid();
+        self.cached_tokens = Some(self.planned);
+    }
+
+    pub(crate) fn plan_chunk(&mut self, budget: &mut usize, batch: &mut Batch) {
+        let (start, len) = (self.table.valid(), self.unfilled().min(*budget));
+        (self.planned, *budget) = (start + len, *budget - len);
+        if len > 0 {
+            batch.push_chunk(&self.tokens, start..self.planned, &self.table);
+        }
+    }
+
+    pub(crate) fn complete(&mut self) {
+        if self.is_computing() {
+            self.table.advance(self.planned);
+        }
+    }
+
+    /// Claims the pages, not supplied yet, that have no row left to compute after `planned`.
+    pub(crate) fn newly_final(&mut self) -> Option<Vec<Filled>> {
+        let end = if self.planned == self.len() { self.table.pages().len() } else { self.planned / PAGE_TOKENS };
+        let pages = self.table.pages().get(self.supplied..end).filter(|pages| !pages.is_empty())?;
+        self.supplied = end;
+        Some(pages.iter().map(Filled::pin).collect())
+    }
+
+    pub(crate) fn done(&self) -> Option<Supply> {
+        self.cached_tokens.filter(|_| self.unfilled() == 0).map(|cached_tokens| Supply::Done { cached_tokens })
+    }
+}

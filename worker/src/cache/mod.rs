@@ -1,0 +1,65 @@
+//! The tasks that move pages between the pool and what lies behind it, all of them off the engine's thread.
+
+mod fetch;
+mod saver;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use baton_cache::{Eviction, PagePool, Tiers, WritePolicy, image_bytes};
+use baton_engine::Engine;
+use baton_pages::pages_for;
+use baton_store::Store;
+
+pub(crate) use self::fetch::Fetcher;
+pub(crate) use self::saver::Saver;
+use crate::Error;
+
+#[derive(Clone, Debug)]
+pub struct CacheConfig {
+    /// With none, no page is kept for later requests, in any tier.
+    pub eviction: Option<Eviction>,
+    pub host_tokens: usize,
+    pub store: Option<baton_store::Config>,
+    pub write: WritePolicy,
+    pub prefetch: Prefetching,
+}
+
+/// How long a request waits for the store. What has arrived by then is kept, and the rest is computed.
+#[derive(Clone, Copy, Debug)]
+pub struct Prefetching {
+    pub patience: Patience,
+    /// Fewer tokens than this are computed without asking.
+    pub min_tokens: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Patience {
+    /// Only while the engine has other prompts to compute.
+    BestEffort,
+    UntilComplete,
+    Timeout {
+        base: Duration,
+        per_1024_tokens: Duration,
+    },
+}
+
+impl CacheConfig {
+    /// Blocks while it opens the store and pins the host tier's memory.
+    pub(crate) fn open(&self, engine: &Engine) -> Result<(PagePool, Arc<Tiers>), Error> {
+        let (pages, memory) = (PagePool::new(engine.capacity().pages, self.eviction), engine.pool());
+        let open = |store| Store::open(store, &engine.fingerprint(), image_bytes(&*memory));
+        let store = self.store.as_ref().map(open).transpose().map_err(Error::Store)?;
+        let mut tiers = Tiers::new(pages.clone(), Arc::clone(&memory), store);
+        if let Some(eviction) = self.eviction.filter(|_| self.host_tokens > 0) {
+            let slots = pages_for(self.host_tokens);
+            let (bytes, free) = (slots * image_bytes(&*memory), baton_engine::host_bytes_available());
+            let will_not_fit = |why| Error::HostTier { tokens: self.host_tokens, bytes, why };
+            if let Some(free) = free.filter(|&free| free < bytes) {
+                return Err(will_not_fit(format!("only {} is free", baton_engine::Bytes(free))));
+            }
+            tiers = tiers.with_host(slots, eviction).map_err(|error| will_not_fit(error.to_string()))?;
+        }
+        Ok((pages, Arc::new(tiers)))
+    }
+}
