@@ -2,6 +2,9 @@
 
 mod kernels;
 mod model;
+mod routing;
+mod serve;
+mod trace;
 mod transfer;
 
 use anyhow::Result;
@@ -13,6 +16,10 @@ pub(crate) enum Bench {
     Kernels(kernels::Flags),
     /// Time the model's prefill and decode steps alone, in this process
     Model(model::Flags),
+    /// Replay a trace through placement and the page pool, with simulated workers
+    Routing(routing::Flags),
+    /// Send requests to any OpenAI endpoint, and time the answers
+    Serve(Box<serve::Flags>),
     /// Time KV pages on their way between two processes
     Transfer(transfer::Flags),
 }
@@ -21,6 +28,8 @@ pub(crate) fn run(bench: Bench) -> Result<()> {
     match bench {
         Bench::Kernels(flags) => kernels::run(&flags),
         Bench::Model(flags) => model::run(&flags),
+        Bench::Routing(flags) => routing::run(&flags),
+        Bench::Serve(flags) => serve::run(*flags),
         Bench::Transfer(flags) => transfer::run(&flags),
     }
 }
