@@ -108,6 +108,7 @@ impl Worker {
                 self.watchers.fetch_add(1, Ordering::SeqCst);
                 glitches.changed().await.ok();
             }
+            Request::WatchCache => {}
             Request::Status => drop(stream.sender.send(&Status { pid: 7, pages_total: 9, ..Status::default() }).await),
             Request::Generate(generate) => {
                 let attempt = {
