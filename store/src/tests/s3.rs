@@ -1,3 +1,4 @@
+#[allow(dead_code, reason = "the system tests use the rest")]
 #[path = "../../../tests/system/harness/s3.rs"]
 mod server;
 

@@ -59,6 +59,10 @@ impl S3 {
         }
     }
 
+    pub(crate) fn pid(&self) -> u32 {
+        self.server.id()
+    }
+
     /// The environment of a client.
     pub(crate) fn variables(&self) -> [(&'static str, String); 3] {
         variables(self.port)
