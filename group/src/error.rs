@@ -1,5 +1,6 @@
 //! How a group fails.
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -11,6 +12,8 @@ use crate::RANKS_MAX;
 pub enum Error {
     #[error("there is no rank {rank} in a group of {size}, and a group has at most {RANKS_MAX}")]
     NoSuchRank { rank: usize, size: usize },
+    #[error("{0} is already in use; stop what holds it or choose another port with --dist-init-addr")]
+    InUse(SocketAddr),
     #[error("cannot listen for the other ranks: {0}")]
     Listen(String),
     #[error("rank 0 was not reached at {leader} within {patience:?}: {cause}; check --dist-init-addr")]

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, thread};
 
-use baton_mesh::{Endpoint, LinkError, Receiver, Sender, Stream};
+use baton_mesh::{BindError, Endpoint, LinkError, Receiver, Sender, Stream};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
@@ -30,7 +30,10 @@ pub(crate) fn start(config: Config) -> Result<(Arc<Shared>, SocketAddr), Error> 
     let carry = move || -> Result<(), Error> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(|e| failed(&e))?;
         runtime.block_on(async {
-            let endpoint = Endpoint::bind(config.endpoint.clone()).map_err(|error| failed(&error))?;
+            let endpoint = Endpoint::bind(config.endpoint.clone()).map_err(|error| match error {
+                BindError::InUse(address) => Error::InUse(address),
+                other => failed(&other),
+            })?;
             bound.send(endpoint.peer().address).ok();
             run(&theirs, &config, &endpoint, letters).await;
             Ok(())

@@ -150,9 +150,10 @@ async fn a_rank_waits_for_a_leader_that_starts_later_under_a_name() {
     let bind: SocketAddr = placeholder.local_addr().unwrap();
     let second = Group::start(config(1, 2, format!("localhost:{}", bind.port()))).unwrap();
     placeholder.recv(&mut [0]).unwrap();
-    drop(placeholder);
     let mut first = config(0, 2, "");
     first.endpoint.bind = bind;
+    assert_eq!(Group::start(first.clone()).err(), Some(Error::InUse(bind)));
+    drop(placeholder);
     let first = Group::start(first).unwrap();
     assert_eq!(tokio::join!(first.meet(), second.meet()), (Ok(()), Ok(())));
     assert_eq!(first.seat().map(|seat| Seat { rank: 1, ..seat }), Some(second.seat().unwrap()));

@@ -1,4 +1,4 @@
-//! How many workers each role needs, for an autoscaler. There is no I/O here.
+//! How many workers each role needs, for an autoscaler. A group of ranks counts as one. There is no I/O here.
 //!
 //! The figure has two parts, so that it is right for any number of routers. One comes from the workers' own state, and
 //! every router finds the same: take the largest. The other is for one router's queue: add them up.
@@ -96,19 +96,21 @@ impl Estimator {
             let busy_s = now.busy_s - before.busy_s;
             if role == Role::Prefill {
                 let busy = ratio(busy_s, (now.at - before.at).as_secs_f64()).min(1.0) / PREFILL_BUSY;
-                raw.prefill.workers += busy.max(for_backlog(load.backlog_tokens, load.running + load.waiting));
+                raw.prefill.workers +=
+                    busy.max(for_backlog(load.backlog_tokens, load.running + load.waiting)) / ranks(status);
             } else {
                 let step_s = busy_s / now.steps.saturating_sub(before.steps).max(1) as f64;
                 let for_pace = ratio(step_s, self.targets.itl.as_secs_f64()).min(load.running as f64);
-                raw.decode.workers += for_pace.max(occupancy(status) / DECODE_FULL);
+                raw.decode.workers += for_pace.max(occupancy(status) / DECODE_FULL) / ranks(status);
             }
         }
         // A sequence queues for both roles at once. It is put down to decode only when no decode worker has room.
         let slots = of(Role::Decode).map(|(_, status)| status.max_num_seqs).max().unwrap_or(1);
+        let size = |role| of(role).map(|(_, status)| ranks(status)).fold(1.0, f64::max);
         if of(Role::Decode).all(|(_, status)| occupancy(status) > DECODE_FULL) {
-            raw.decode.for_queue = ratio(queued.sequences as f64, slots as f64) / DECODE_FULL;
+            raw.decode.for_queue = ratio(queued.sequences as f64, slots as f64) / DECODE_FULL / size(Role::Decode);
         } else {
-            raw.prefill.for_queue = for_backlog(queued.tokens, queued.sequences);
+            raw.prefill.for_queue = for_backlog(queued.tokens, queued.sequences) / size(Role::Prefill);
         }
 
         let Demand { prefill, decode } = &mut raw;
@@ -118,6 +120,11 @@ impl Estimator {
         }
         raw
     }
+}
+
+/// The size of its group.
+fn ranks(status: &Status) -> f64 {
+    status.group.map_or(1, |seat| seat.size.max(1)) as f64
 }
 
 /// How full a decode worker is, by slots or by pages.
@@ -152,7 +159,7 @@ impl Damper {
 
 #[cfg(test)]
 mod tests {
-    use baton_mesh::Load;
+    use baton_mesh::{Load, Seat};
 
     use super::*;
 
@@ -203,6 +210,19 @@ mod tests {
             steady((0.7, Load::default()), (50.0, load(running, 0, 0)), Queued { sequences: 16, tokens: 6000 })
         };
         assert_eq!([needed(4), needed(10)], [[1.0, 3.0, 0.5, 0.0], [1.0, 0.0, 1.25, 2.0]]);
+    }
+
+    #[test]
+    fn a_group_counts_as_one_worker() {
+        let rank = |rank| {
+            let group = Some(Seat { group: BootId(9), rank, size: 4 });
+            Status { group, ..worker(0, 0.0, 0.0, load(10, 0, 0)) }
+        };
+        let (ranks, mut estimator) = ([0, 1, 2, 3].map(rank), Estimator::new(Targets::default()));
+        let workers: Vec<_> = (0..).zip(&ranks).map(|(boot, status)| (BootId(boot), Role::Decode, status)).collect();
+        let observe = |_| estimator.observe(Instant::now(), &workers, Queued { sequences: 16, tokens: 0 });
+        let [.., settled] = [(); RISE_OBSERVATIONS].map(observe);
+        assert_eq!(settled.decode, Needed { workers: 1.25, for_queue: 0.5 });
     }
 
     #[test]

@@ -24,7 +24,7 @@ const IDLE_ROUNDS: u64 = 5;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct MeshStatus {
-    /// Prefill workers first, and then by id.
+    /// Prefill workers first, and then by id, with the ranks of a group together and in order.
     pub workers: Vec<WorkerStatus>,
     #[serde(default)]
     pub needed: Demand,
@@ -33,6 +33,7 @@ pub struct MeshStatus {
 /// What the latest round of questions found.
 #[derive(Default)]
 pub(crate) struct Survey {
+    /// A group is here once.
     pub(crate) workers: Vec<(Role, WorkerState)>,
     pub(crate) needed: Demand,
 }
@@ -50,6 +51,24 @@ pub struct WorkerStatus {
     pub max_model_len: usize,
     pub fingerprint: Fingerprint,
     pub mismatch: Vec<Mismatch>,
+}
+
+impl WorkerStatus {
+    /// Whether it is rank 0, or in no group. Counting these counts whole workers.
+    pub fn is_first(&self) -> bool {
+        self.status.group.is_none_or(|seat| seat.rank == 0)
+    }
+
+    /// How many processes its worker has.
+    pub fn ranks(&self) -> usize {
+        self.status.group.map_or(1, |seat| seat.size)
+    }
+
+    /// Whether `other` is this process, or a rank of its group.
+    pub fn is_with(&self, other: &Self) -> bool {
+        let groups = self.status.group.zip(other.status.group);
+        self.boot == other.boot || groups.is_some_and(|(ours, theirs)| ours.group == theirs.group)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -110,7 +129,8 @@ pub(crate) async fn gather(endpoint: &Endpoint, identity: Identity, members: &[M
     };
     let answers = answers.into_iter().map(|answer| answer.ok().flatten());
     let mut workers: Vec<WorkerStatus> = members.iter().zip(answers).map(describe).collect();
-    workers.sort_by(|a, b| (a.role, &a.id).cmp(&(b.role, &b.id)));
+    let seat = |worker: &WorkerStatus| worker.status.group.map(|seat| (seat.group, seat.rank));
+    workers.sort_by(|a, b| (a.role, seat(a), &a.id).cmp(&(b.role, seat(b), &b.id)));
     workers
 }
 
@@ -136,10 +156,8 @@ pub(crate) async fn keep_surveying(
         let serving: Vec<_> = serving.map(|worker| (worker.boot, worker.role, &worker.status)).collect();
         let (sequences, tokens) = dispatcher.queued();
         let needed = estimator.observe(Instant::now(), &serving, Queued { sequences, tokens });
-        latest.send_replace(Survey {
-            workers: workers.iter().map(|worker| (worker.role, worker.state)).collect(),
-            needed,
-        });
+        let whole = workers.iter().filter(|worker| worker.is_first());
+        latest.send_replace(Survey { workers: whole.map(|worker| (worker.role, worker.state)).collect(), needed });
     }
 }
 

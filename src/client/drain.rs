@@ -1,10 +1,11 @@
 //! `baton drain` and `baton role`. Each order goes straight to its worker, whose `--drain-timeout` bounds the wait.
+//! A rank passes it on to its group.
 
 use std::io::{self, Write};
 
 use anyhow::{Context, Result, ensure};
 use baton_mesh::{Request, Role, Status};
-use baton_router::{MeshStatus, WorkerState};
+use baton_router::{MeshStatus, WorkerState, WorkerStatus};
 use clap::Args;
 
 use super::{ClientFlags, SecretFlags};
@@ -34,6 +35,7 @@ pub(crate) async fn drain(DrainFlags { worker, client, secret }: DrainFlags) -> 
     }
     let peer = client.client()?.find(&worker)?;
     let status: Status = secret.ask(peer, &Request::Drain).await.with_context(|| format!("cannot drain {worker}"))?;
+    let worker = subject(worker, &status);
     let report = match status.load.running {
         0 => format!("{worker} has drained, and is exiting."),
         left => format!("{worker} ran out of time and is exiting. Others will recompute its last {left} requests."),
@@ -52,17 +54,28 @@ pub(crate) async fn role(RoleFlags { drain: DrainFlags { worker, client, secret 
     }
     let client = client.client()?;
     let (peer, MeshStatus { workers, .. }) = (client.find(&worker)?, client.status()?);
-    if workers.iter().any(|other| other.boot == peer.boot && other.role == role) {
+    let named = workers.iter().find(|other| other.boot == peer.boot).with_context(|| format!("{worker} has left"))?;
+    if named.role == role {
         return Ok(writeln!(io::stdout(), "{worker} is a {role} worker already.")?);
     }
-    let others = workers.iter().filter(|other| other.boot != peer.boot && other.state == WorkerState::Ready);
+    let others = workers.iter().filter(|other| !other.is_with(named) && other.state == WorkerState::Ready);
     let decoders_left = others.filter(|other| other.role == Role::Decode).count();
     ensure!(role == Role::Decode || decoders_left > 0, "{worker} is the only decode worker, and a mesh needs one");
 
     let status: Status =
         secret.ask(peer, &Request::Become(role)).await.with_context(|| format!("cannot change {worker}"))?;
-    client.until(|workers| workers.iter().any(|other| other.boot == peer.boot && other.role == role))?;
+    let has_changed = |other: &&WorkerStatus| other.is_with(named) && other.role == role;
+    client.until(|workers| workers.iter().filter(has_changed).count() == named.ranks())?;
+    let worker = subject(worker, &status);
     let undone =
         if status.supervisor.is_some() { "" } else { " If it or its pod restarts, it takes its old role again." };
     Ok(writeln!(io::stdout(), "{worker} is now a {role} worker, with its weights and its cache.{undone}")?)
+}
+
+/// Who has followed an order that was given to `worker`.
+fn subject(worker: String, status: &Status) -> String {
+    match status.group {
+        Some(seat) => format!("{worker}'s group of {} ranks", seat.size),
+        None => worker,
+    }
 }

@@ -1,5 +1,6 @@
 //! The commands that talk to a running router.
 
+mod cache;
 mod chat;
 mod drain;
 mod release;
@@ -21,6 +22,7 @@ use ureq::http::Response;
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body, RequestBuilder};
 
+pub(crate) use cache::{CacheCommand, cache};
 pub(crate) use chat::{ChatFlags, chat};
 pub(crate) use drain::{DrainFlags, RoleFlags, drain, role};
 use release::{ReleaseFlags, Running};

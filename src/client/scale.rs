@@ -48,7 +48,9 @@ pub(crate) async fn scale(ScaleFlags { role, count, timeout, client, secret }: S
     }
     client.until(|workers| {
         let ours = workers.iter().filter(|worker| worker.role == role && worker.status.supervisor == Some(supervisor));
-        ours.filter(|worker| worker.state == WorkerState::Ready).count() == count
+        let ready: Vec<_> = ours.filter(|worker| worker.state == WorkerState::Ready).collect();
+        let sizes = ready.iter().filter(|worker| worker.is_first()).map(|worker| worker.ranks());
+        (sizes.clone().count(), sizes.sum()) == (count, ready.len())
     })?;
     Ok(writeln!(io::stdout(), "{role} workers: {count}")?)
 }

@@ -11,8 +11,9 @@ use serde_json::Value;
 
 use super::{ClientFlags, printable};
 
-const HEADINGS: [&str; 11] = [
+const HEADINGS: [&str; 12] = [
     "WORKER",
+    "GROUP/RANK",
     "STATE",
     "DEVICE",
     "RUNNING",
@@ -45,11 +46,15 @@ fn report(MeshStatus { workers, .. }: &MeshStatus) -> String {
         return "The router has no workers.\n".into();
     }
     let rows: Vec<_> = [HEADINGS.map(String::from)].into_iter().chain(workers.iter().map(row)).collect();
-    let width = |column: usize| rows.iter().map(|row| row[column].len()).max().unwrap_or(0);
-    let widths: Vec<usize> = (0..HEADINGS.len()).map(width).collect();
+    // A column that no worker has a value for is left out.
+    let shown: Vec<_> =
+        (0..HEADINGS.len()).filter(|&column| rows[1..].iter().any(|row| !row[column].is_empty())).collect();
+    let width = |&column: &usize| rows.iter().map(|row| row[column].len()).max().unwrap_or(0);
+    let widths: Vec<usize> = shown.iter().map(width).collect();
     let mut text = String::new();
     for row in &rows {
-        let cells: Vec<_> = row.iter().zip(&widths).map(|(cell, &width)| format!("{cell:width$}")).collect();
+        let cells: Vec<_> =
+            shown.iter().zip(&widths).map(|(&column, &width)| format!("{:width$}", row[column])).collect();
         text.extend([cells.join("  ").trim_end(), "\n"]);
     }
     for worker in workers {
@@ -71,6 +76,7 @@ fn row(WorkerStatus { id, state, status, .. }: &WorkerStatus) -> [String; HEADIN
         used.map(|(transport, &bytes)| format!("{} by {transport}", Bytes(bytes as usize))).collect();
     [
         id.clone(),
+        status.group.map(|seat| format!("{:06x}/{}", seat.group.0 >> 40, seat.rank)).unwrap_or_default(),
         state.to_string(),
         device.clone(),
         load.running.to_string(),

@@ -1,4 +1,4 @@
-//! One process under `baton up`.
+//! One supervised process.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -17,11 +17,11 @@ use super::ERROR_LINE;
 use crate::flags;
 
 /// A child that has not stopped by then is killed.
-const STOP_PATIENCE: Duration = Duration::from_secs(3);
+pub(super) const STOP_PATIENCE: Duration = Duration::from_secs(3);
 
 /// How to start a child.
 #[derive(Clone)]
-pub(super) struct Launch {
+pub(crate) struct Launch {
     program: PathBuf,
     /// The supervisor's own flags. As variables, each reaches just the roles that take it, and a key stays out of `ps`.
     variables: Vec<(String, OsString)>,
@@ -29,7 +29,8 @@ pub(super) struct Launch {
 }
 
 pub(super) struct Child {
-    role: String,
+    /// Its role, and its rank if it has one.
+    name: String,
     process: process::Child,
     /// The child stops when this closes, so it cannot outlive us however we end.
     lifeline: Option<ChildStdin>,
@@ -39,7 +40,7 @@ pub(super) struct Child {
 }
 
 impl Launch {
-    pub(super) fn forwarding(matches: &ArgMatches) -> Result<Self> {
+    pub(crate) fn forwarding(matches: &ArgMatches) -> Result<Self> {
         let (_, up) = matches.subcommand().context("there is no command")?;
         let typed = up.ids().map(clap::Id::as_str).filter(|id| up.value_source(id) == Some(ValueSource::CommandLine));
         // Groups of flags have ids too, which are the names of their types.
@@ -56,6 +57,13 @@ impl Launch {
         launch
     }
 
+    /// Sets a variable, unless the user has.
+    pub(super) fn default_variable(&mut self, name: &str, value: &str) {
+        if std::env::var_os(name).is_none() {
+            self.variables.push((name.into(), value.into()));
+        }
+    }
+
     pub(super) fn spawn(&self, role: &str) -> Result<Child> {
         let mut process = Command::new(&self.program)
             .args([role, "--supervised"])
@@ -68,11 +76,16 @@ impl Launch {
             .spawn()
             .with_context(|| format!("cannot start {} {role}", self.program.display()))?;
         let output = BufReader::new(process.stdout.take().context("a child has no output")?).lines();
-        Ok(Child { role: role.into(), lifeline: process.stdin.take(), process, output, last_words: None })
+        Ok(Child { name: role.into(), lifeline: process.stdin.take(), process, output, last_words: None })
     }
 }
 
 impl Child {
+    pub(super) fn with_rank(mut self, rank: Option<usize>) -> Self {
+        self.name.extend(rank.map(|rank| format!(" rank {rank}")));
+        self
+    }
+
     /// The rest of the next line that begins with `prefix`, or why it exited first.
     pub(super) async fn reported(&mut self, prefix: &str) -> Result<String> {
         while let Some(line) = self.next_line().await {
@@ -87,10 +100,10 @@ impl Child {
     pub(super) async fn died(&mut self) -> String {
         while self.next_line().await.is_some() {}
         let status = self.process.wait().await.map_or_else(|error| error.to_string(), |status| status.to_string());
-        let role = &self.role;
+        let name = &self.name;
         self.last_words
             .take()
-            .map_or_else(|| format!("the {role} process ended ({status})"), |why| format!("{role}: {why}"))
+            .map_or_else(|| format!("the {name} process ended ({status})"), |why| format!("{name}: {why}"))
     }
 
     pub(super) fn exited_cleanly(&mut self) -> bool {
@@ -106,15 +119,20 @@ impl Child {
         Some(line)
     }
 
+    /// Sends it SIGTERM, and says whether it was there to get it.
+    pub(super) fn terminate(&self) -> bool {
+        let pid = self.process.id().and_then(|id| Pid::from_raw(id.try_into().ok()?));
+        pid.is_some_and(|pid| kill_process(pid, Signal::TERM).is_ok())
+    }
+
     /// Asks it to finish its work, and waits until it has. One that overruns its own `drain_timeout` is frozen.
     pub(super) async fn drain(&mut self, drain_timeout: Duration) {
-        let pid = self.process.id().and_then(|id| Pid::from_raw(id.try_into().ok()?));
-        if pid.is_some_and(|pid| kill_process(pid, Signal::TERM).is_ok()) {
+        if self.terminate() {
             drop(timeout(drain_timeout + STOP_PATIENCE, self.died()).await);
         }
     }
 
-    pub(super) async fn stop(mut self) {
+    pub(super) async fn stop(&mut self) {
         self.lifeline.take();
         if timeout(STOP_PATIENCE, self.process.wait()).await.is_err() {
             drop(self.process.kill().await);

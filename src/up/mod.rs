@@ -4,22 +4,26 @@
 //! mesh is ready, a child's death is an error. After that, a worker that dies is started again.
 
 mod child;
+mod crew;
 mod fleet;
 mod orders;
 
+use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use baton_engine::place_workers;
+use baton_engine::Settings;
 use baton_mesh::Role;
 use clap::ArgMatches;
 use futures_util::future::join_all;
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
-use child::{Child, Launch};
+use child::Child;
+pub(crate) use child::Launch;
+pub(crate) use crew::{Crew, Seats};
 use fleet::{Fleet, Recipe};
 use orders::Autoscale;
 
@@ -30,10 +34,18 @@ use crate::{flags, roles};
 /// How a child's standard output begins the lines that the supervisor reads.
 pub(crate) const HTTP_LINE: &str = "http address: ";
 pub(crate) const MESH_LINE: &str = "mesh address: ";
-pub(crate) const JOINED_LINE: &str = "joined as: ";
+pub(crate) const GROUP_LINE: &str = "group address: ";
+const JOINED_LINE: &str = "joined as: ";
+const DRAINING_LINE: &str = "draining";
 pub(crate) const ERROR_LINE: &str = "error: ";
 
 const READY_POLL: Duration = Duration::from_millis(25);
+
+/// Says that this worker has begun to serve in a role or, with none, to drain.
+pub(crate) fn report(serving: Option<Role>) {
+    let line = serving.map_or(DRAINING_LINE.into(), |role| format!("{JOINED_LINE}{role}"));
+    drop(writeln!(io::stdout(), "{line}"));
+}
 
 pub(crate) async fn run(flags: flags::Up, matches: &ArgMatches) -> Result<()> {
     let signals = Signals::listen(false)?;
@@ -52,40 +64,40 @@ pub(crate) async fn run(flags: flags::Up, matches: &ArgMatches) -> Result<()> {
             () = router.drain(drain_timeout) => {}
         }
     }
-    tokio::join!(fleet.stop(), join_all(router.map(Child::stop)));
+    tokio::join!(fleet.stop(), join_all(router.as_mut().map(Child::stop)));
     result
 }
 
 /// Returns only to report a failure.
 async fn serve(flags: flags::Up, launch: Launch, router: &mut Option<Child>, fleet: &mut Fleet) -> Result<()> {
-    let flags::Up { prefill, decode, autoscale, max_workers, model, api, engine, mut mesh, .. } = flags;
-    let (mut settings, checkpoint) = (engine.settings(&model), roles::open(model).await?);
-    let placements = place_workers(&checkpoint, &settings, prefill + decode)?;
+    let flags::Up { prefill, decode, autoscale, max_workers, model, api, engine, sizes, mut mesh, .. } = flags;
+    let of = |role| (role, Settings { expert_parallel_size: sizes.of(role), ..engine.settings_as(role, &model) });
+    let mut settings = BTreeMap::from([Role::Prefill, Role::Decode].map(of));
+    let checkpoint = roles::open(model).await?;
+    // A role with no workers yet may be given some later.
+    settings.values().try_for_each(|settings| settings.check(&checkpoint))?;
+    let workers = fleet::place(&checkpoint, &settings, &[(Role::Decode, decode), (Role::Prefill, prefill)])?;
     // Workers that are added later get as many threads as the first.
-    settings.threads = placements.first().map(|placement| placement.threads);
+    let threads = workers.first().map(|(_, placements)| placements[0].threads);
+    settings.values_mut().for_each(|settings| settings.threads = threads);
 
-    let expected = [("expect-prefill", prefill.to_string()), ("expect-decode", decode.to_string())];
+    let ranks = |role, workers: usize| (workers * sizes.of(role)).to_string();
+    let expected = [("expect-prefill", ranks(Role::Prefill, prefill)), ("expect-decode", ranks(Role::Decode, decode))];
     let router = router.insert(launch.with(expected).spawn("router")?);
     let url = format!("http://{}", dialable(router.reported(HTTP_LINE).await?.parse()?));
     let join = Some(router.reported(MESH_LINE).await?).filter(|_| mesh.etcd.is_empty());
-    let load_format = settings.load_format;
+    let load_format = settings[&Role::Decode].load_format;
     let checkpoint = spawn_blocking(move || checkpoint.weights(load_format).map(|_| checkpoint)).await??;
 
     // The ports and the public address that were asked for are the router's.
     mesh.mesh_bind.set_port(0);
     let endpoint = mesh.bind()?;
-    let own = [
-        ("supervisor", format!("{}@{}", endpoint.peer().boot.0, endpoint.peer().address)),
-        ("mesh-bind", mesh.mesh_bind.to_string()),
-        ("host", Ipv4Addr::LOCALHOST.to_string()),
-        ("port", 0.to_string()),
-    ];
-    let launch = launch.with(own.into_iter().chain(join.map(|address| ("join", address))));
-    let recipe = Recipe { launch, checkpoint, settings };
+    let supervisor = ("supervisor", format!("{}@{}", endpoint.peer().boot.0, endpoint.peer().address));
+    let launch = launch.with([supervisor]).with(join.map(|address| ("join", address)));
+    let recipe = Recipe { launch, checkpoint, settings, mesh_bind: mesh.mesh_bind };
 
     let supervise = async {
-        let roles = [vec![Role::Decode; decode], vec![Role::Prefill; prefill]].concat();
-        fleet.start(&recipe.launch, roles.into_iter().zip(placements)).await?;
+        fleet.start(&recipe, workers).await?;
         until_ready(&url).await?;
         drop(io::stdout().write_all(welcome(&url, api.api_key.is_some()).as_bytes()));
         let router = Client::new(&url, api.api_key.clone());

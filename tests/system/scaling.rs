@@ -78,6 +78,21 @@ fn neither_a_frozen_worker_nor_a_drained_last_one_stops_scaling() {
 }
 
 #[test]
+fn scale_does_not_count_a_worker_that_is_draining() {
+    let mesh = Mesh::up(&Model::small("llama"), "--prefill 0");
+    // With nowhere to move to, this prompt keeps its worker draining for minutes.
+    let prompt = json!({"prompt": vec![7; 100], "max_tokens": 8000, "ignore_eos": true, "n": 32});
+    let _connection = mesh.begin("/v1/completions", &prompt);
+    wait_until("it to start", || mesh.the("decode").running > 0);
+    let old = mesh.the("decode").pid;
+    signal(old, Signal::TERM);
+    wait_until("it to drain", || mesh.the("decode").state == "draining");
+    assert_eq!(mesh.run("scale decode 1").success(), "decode workers: 1\n");
+    wait_until("its streams to move", || !is_alive(old));
+    assert_eq!(mesh.process.children().len(), 2);
+}
+
+#[test]
 fn a_worker_changes_its_role_in_place_and_keeps_it_when_restarted() {
     let model = Model::small("deepseek_v2_lite");
     let mesh = Mesh::up(&model, "--prefill 0 --decode 2");

@@ -49,11 +49,15 @@ function meter(title, text, parts) {
   return element("div", "meter", element("div", "note", element("span", "", title), element("b", "", text)), bar(parts));
 }
 
+/** As `baton status` prints it. These first digits survive the rounding of a 64-bit number. */
+const groupName = ({ group }) => `group ${Math.floor(group / 2 ** 40).toString(16).padStart(6, "0")}`;
+
 function workerRow(worker, now) {
   const name = element("div", "id", worker.id);
   if (worker.state !== "ready") name.append(element("span", "tag", worker.state));
   const transports = new Set(worker.links.map((link) => link.transport));
-  const facts = [worker.device, ...[...transports].map((transport) => `${transport} transport`)].filter(Boolean);
+  const seat = worker.group && `rank ${worker.group.rank} of ${worker.group.size} in ${groupName(worker.group)}`;
+  const facts = [seat, worker.device, ...[...transports].map((transport) => `${transport} transport`)].filter(Boolean);
   const busy = Math.min(1, perSecond(worker, (status) => status.busy_us / 1e6, now));
   const [used, cached] = [worker.pages_in_use, worker.pages_cached].map((pages) => pages / worker.pages_total);
   const percent = (share) => `${Math.round(100 * (share || 0))}%`;
@@ -68,8 +72,9 @@ function render({ workers, needed }) {
   find("#rates").replaceChildren(...rates.map((rate) => rateCard(rate, workers, now)));
   for (const role of ["prefill", "decode"]) {
     const rows = workers.filter((worker) => worker.role === role).map((worker) => workerRow(worker, now));
+    const whole = workers.filter((worker) => worker.role === role && !worker.group?.rank);
     const wanted = needed[role].workers + needed[role].for_queue;
-    find(`#${role} small`).textContent = `${rows.length} up · load calls for ${wanted.toFixed(1)}`;
+    find(`#${role} small`).textContent = `${whole.length} up · load calls for ${wanted.toFixed(1)}`;
     find(`#${role} .workers`).replaceChildren(...(rows.length ? rows : [element("p", "note", "No workers")]));
   }
   const answered = workers.filter((worker) => worker.state !== "unreachable");

@@ -47,22 +47,33 @@ impl ReleaseFlags {
 impl Release {
     /// A loopback address that leads to one of the routers for as long as the second value lives.
     pub(super) fn forward(&self) -> Result<(SocketAddr, Running)> {
-        self.kubectl.forward(&reference(&self.deployment("router")?), ROUTER_PORT)
+        self.kubectl.forward(&reference(&self.workload("router")?), ROUTER_PORT)
     }
 
     /// Runs `baton COMMAND OPERANDS` in a router's pod, which has the mesh secret and a route to the workers.
     pub(super) fn order(&self, command: &str, operands: &[&str]) -> Result<()> {
-        let routers = self.deployment("router")?;
+        let routers = self.workload("router")?;
         // An order may take as long as a drain, which the chart's grace period covers.
         let grace = routers["spec"]["template"]["spec"]["terminationGracePeriodSeconds"].as_u64().unwrap_or(0);
         let routers = reference(&routers);
-        let arguments = [&["exec", &routers, "--container=baton", "--", "baton", command, "--"], operands].concat();
+        let command: Vec<&str> = command.split(' ').collect();
+        let arguments =
+            [&["exec", &routers, "--container=baton", "--", "baton"], &command[..], &["--"], operands].concat();
         let report = self.kubectl.run(&arguments, CALL_PATIENCE.saturating_add(Duration::from_secs(grace)))?;
         Ok(io::stdout().write_all(printable(&report).as_bytes())?)
     }
 
-    fn deployment(&self, role: &str) -> Result<Value> {
-        self.list(&["deployments", &self.selector(role)])?.pop().with_context(|| self.missing())
+    /// What runs a role: a Deployment or, for groups that span nodes, a LeaderWorkerSet. Few clusters know that kind.
+    fn workload(&self, role: &str) -> Result<Value> {
+        let selector = self.selector(role);
+        match self.list(&["deployments", &selector])?.pop() {
+            Some(deployment) => Some(deployment),
+            None => match self.list(&["leaderworkersets", &selector]) {
+                Err(error) if error.to_string().contains("doesn't have a resource type") => None,
+                sets => sets?.pop(),
+            },
+        }
+        .with_context(|| self.missing())
     }
 
     fn missing(&self) -> String {
@@ -91,8 +102,12 @@ impl Release {
     }
 }
 
-fn reference(deployment: &Value) -> String {
-    format!("deployment/{}", text(&deployment["metadata"]["name"]))
+fn kind(workload: &Value) -> String {
+    text(&workload["kind"]).to_lowercase()
+}
+
+fn reference(workload: &Value) -> String {
+    format!("{}/{}", kind(workload), text(&workload["metadata"]["name"]))
 }
 
 fn text(value: &Value) -> &str {

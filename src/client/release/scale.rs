@@ -8,26 +8,27 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
-use super::{CALL_PATIENCE, Release, reference, text};
+use super::{CALL_PATIENCE, Release, kind, reference, text};
 use crate::client::printable;
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
-/// The list of a Deployment's owners is reordered when its controller writes, which can spoil an attempt.
+/// The list of a workload's owners is reordered when its controller writes, which can spoil an attempt.
 const DISOWN_ATTEMPTS: usize = 3;
 
 impl Release {
-    /// Returns once exactly `count` pods are left, and all of them are ready.
+    /// Returns once exactly `count` replicas are left, and all of their pods are ready.
     pub(in crate::client) fn scale(&self, role: &str, count: usize, patience: Duration) -> Result<()> {
-        let deployment = self.deployment(role)?;
-        if let Some(autoscaler) = self.autoscaler(&deployment) {
+        let workload = self.workload(role)?;
+        let kind = kind(&workload);
+        if let Some(autoscaler) = self.autoscaler(&workload) {
             writeln!(io::stderr(), "warning: {}", printable(&autoscaler))?;
         }
-        self.kubectl.run(&["scale", &reference(&deployment), &format!("--replicas={count}")], CALL_PATIENCE)?;
-        let disown = || self.disown_count(role);
+        self.kubectl.run(&["scale", &reference(&workload), &format!("--replicas={count}")], CALL_PATIENCE)?;
+        let disown = || self.disown_count(&kind, role);
         if let Err(error) = (1..DISOWN_ATTEMPTS).fold(disown(), |outcome, _| outcome.or_else(|_| disown())) {
             writeln!(io::stderr(), "warning: a later change of {role}.replicas will need --force-conflicts: {error}")?;
         }
-        self.wait(role, count, patience)?;
+        self.wait(&kind, role, count, patience)?;
 
         let pods = if role == "router" { "routers".into() } else { format!("{role} workers") };
         let effect = if count == 0 && role != "prefill" { ". The release answers no request without one" } else { "" };
@@ -35,14 +36,14 @@ impl Release {
     }
 
     /// Says what will undo a change of the count, if anything.
-    fn autoscaler(&self, deployment: &Value) -> Option<String> {
-        let (metadata, undo) = (&deployment["metadata"], "sets this count, and will undo the change");
+    fn autoscaler(&self, workload: &Value) -> Option<String> {
+        let (metadata, undo) = (&workload["metadata"], "sets this count, and will undo the change");
         if let Some(name) = metadata["annotations"]["baton/scaled-object"].as_str() {
             return Some(format!("KEDA's ScaledObject {name} {undo}. Set the role's autoscaling.minReplicas instead"));
         }
         let targets_it = |autoscaler: &Value| {
             let target = &autoscaler["spec"]["scaleTargetRef"];
-            target["kind"] == "Deployment" && target["name"] == metadata["name"]
+            target["kind"] == workload["kind"] && target["name"] == metadata["name"]
         };
         match self.list(&["horizontalpodautoscalers"]) {
             Ok(all) => {
@@ -54,29 +55,30 @@ impl Release {
     }
 
     /// Kubernetes records who set `replicas`, and would then refuse Helm another number, as in a rollback.
-    fn disown_count(&self, role: &str) -> Result<()> {
-        let deployment = self.list(&["deployments", &self.selector(role), "--show-managed-fields"])?.pop();
-        let deployment = deployment.with_context(|| self.missing())?;
-        let mut owners = items(&deployment["metadata"]["managedFields"]).enumerate();
+    fn disown_count(&self, kind: &str, role: &str) -> Result<()> {
+        let workload = self.list(&[kind, &self.selector(role), "--show-managed-fields"])?.pop();
+        let workload = workload.with_context(|| self.missing())?;
+        let mut owners = items(&workload["metadata"]["managedFields"]).enumerate();
         let is_ours = |owner: &Value| owner["manager"] == "kubectl" && owner["subresource"] == "scale";
         let Some((index, owner)) = owners.find(|(_, owner)| is_ours(owner)) else { return Ok(()) };
         let path = format!("/metadata/managedFields/{index}");
         let patch = json!([{"op": "test", "path": path, "value": owner}, {"op": "remove", "path": path}]);
-        let arguments = ["patch", &reference(&deployment), "--type=json", &format!("--patch={patch}")];
+        let arguments = ["patch", &reference(&workload), "--type=json", &format!("--patch={patch}")];
         self.kubectl.run(&arguments, CALL_PATIENCE).map(drop)
     }
 
-    fn wait(&self, role: &str, count: usize, patience: Duration) -> Result<()> {
+    fn wait(&self, kind: &str, role: &str, count: usize, patience: Duration) -> Result<()> {
         let (started, mut shown) = (Instant::now(), String::new());
         loop {
-            let objects = self.list(&["deployments,pods", &self.selector(role)])?;
-            let deployment = objects.iter().find(|object| object["kind"] == "Deployment");
-            let deployment = deployment.with_context(|| self.missing())?;
-            let wanted = &deployment["spec"]["replicas"];
+            let objects = self.list(&[&format!("{kind},pods"), &self.selector(role)])?;
+            let workload = objects.iter().find(|object| object["kind"] != "Pod");
+            let workload = workload.with_context(|| self.missing())?;
+            let wanted = &workload["spec"]["replicas"];
             ensure!(*wanted == count, "an autoscaler or another person has since set the count to {wanted}");
 
             let pods = objects.iter().filter(|object| object["kind"] == "Pod");
-            let Some(progress) = progress(deployment, pods, count) else { return Ok(()) };
+            let pods_each = workload["spec"]["leaderWorkerTemplate"]["size"].as_u64().unwrap_or(1) as usize;
+            let Some(progress) = progress(workload, pods, count * pods_each) else { return Ok(()) };
             ensure!(started.elapsed() < patience, "the count is set, but --timeout has passed with {progress}");
             if progress != shown {
                 writeln!(io::stderr(), "{progress}")?;
@@ -88,7 +90,7 @@ impl Release {
 }
 
 /// What is still to happen, or nothing.
-fn progress<'a>(deployment: &Value, pods: impl Iterator<Item = &'a Value>, count: usize) -> Option<String> {
+fn progress<'a>(workload: &Value, pods: impl Iterator<Item = &'a Value>, count: usize) -> Option<String> {
     let (mut ready, mut others) = (0, BTreeMap::<String, usize>::new());
     // An evicted pod stays listed, but has no process.
     for pod in pods.filter(|pod| !matches!(text(&pod["status"]["phase"]), "Failed" | "Succeeded")) {
@@ -102,7 +104,7 @@ fn progress<'a>(deployment: &Value, pods: impl Iterator<Item = &'a Value>, count
     }
     let mut parts = vec![format!("{ready} of {count} ready")];
     parts.extend(others.iter().map(|(hindrance, pods)| format!("{pods} {hindrance}")));
-    parts.extend(condition(deployment, "ReplicaFailure", "True").map(|failure| text(&failure["message"]).into()));
+    parts.extend(condition(workload, "ReplicaFailure", "True").map(|failure| text(&failure["message"]).into()));
     Some(printable(&parts.join(", ")))
 }
 

@@ -1,0 +1,151 @@
+//! `baton prefill` and `baton decode` with `--expert-parallel-size`: this node's ranks as child processes.
+//!
+//! One port speaks for them all. When the group fails this exits, and whatever runs it starts every node again.
+
+use std::future::pending;
+use std::io::{self, Write};
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+
+use anyhow::{Result, bail};
+use axum::http::{StatusCode, header};
+use axum::routing::get;
+use baton_engine::{Settings, place_workers};
+use baton_group::Group;
+use baton_mesh::{Role, http};
+use clap::ArgMatches;
+use futures_util::future::join_all;
+use tokio::task::spawn_blocking;
+
+use crate::client::Client;
+use crate::signals::Signals;
+use crate::up::{Crew, GROUP_LINE, HTTP_LINE, Launch, Seats, report};
+use crate::{flags, roles};
+
+/// Runs a worker, one of its ranks, or all that this node has.
+pub(crate) async fn run(role: Role, flags: flags::Worker, matches: &ArgMatches, supervised: bool) -> Result<()> {
+    if let Some(ranks) = flags.ranks.to_start(&flags.mesh)? {
+        return node(role, flags, ranks, Launch::forwarding(matches)?).await;
+    }
+    let Some(group) = flags.ranks.join(role, &flags.mesh)? else {
+        return roles::worker(role, flags, None, supervised).await;
+    };
+    let result = rank(role, flags, &group, supervised).await;
+    if let Err(error) = &result {
+        group.fail(format_args!("{error:#}"));
+    }
+    group.close().await;
+    result
+}
+
+async fn rank(role: Role, flags: flags::Worker, group: &Group, supervised: bool) -> Result<()> {
+    writeln!(io::stdout(), "{GROUP_LINE}{}", group.address())?;
+    roles::worker(role, flags, Some(group.clone()), supervised).await
+}
+
+async fn node(role: Role, flags: flags::Worker, ranks: Range<usize>, launch: Launch) -> Result<()> {
+    let flags::Worker { host, port, model, engine, mesh, ranks: rank_flags, .. } = flags;
+    let (signals, listener) = (Signals::listen(false)?, http::listen(&host, port).await?);
+    writeln!(io::stdout(), "{HTTP_LINE}{}", listener.local_addr()?)?;
+    let probed = Probed::default();
+    tokio::spawn(http::serve(listener, routes(&probed), pending()));
+
+    let size = rank_flags.group.expert_parallel_size;
+    let settings = Settings { expert_parallel_size: size, ..engine.settings_as(role, &model) };
+    let placements = tokio::select! {
+        checkpoint = roles::open(model) => place_workers(&checkpoint?, &settings, ranks.len())?,
+        () = signals.leave() => return Ok(()),
+    };
+    let seats = Seats { size, first: ranks.start, mesh_bind: mesh.mesh_bind, placements };
+    let mut crew = Crew::new(&launch, &seats);
+    let serve = async {
+        let addresses = crew.start(role).await?;
+        probed.get_or_init(|| ranks.zip(addresses.iter().map(|address| Client::new(address, None))).collect());
+        loop {
+            report(crew.next_report().await?);
+        }
+    };
+    let death: Option<Result<()>> = tokio::select! {
+        biased;
+        () = signals.leave() => None,
+        death = serve => Some(death),
+    };
+    if death.is_none() {
+        tokio::select! {
+            biased;
+            () = signals.stop() => {}
+            () = crew.drain(mesh.drain_timeout) => {}
+        }
+    }
+    match (crew.disband().await, death) {
+        (false, Some(Err(death))) => bail!(death),
+        _ => Ok(()),
+    }
+}
+
+/// Each rank and its HTTP port, once all have started.
+type Probed = Arc<OnceLock<Vec<(usize, Client)>>>;
+
+fn routes(probed: &Probed) -> axum::Router {
+    let probe = |path: &'static str, while_starting: bool| {
+        let probed = Arc::clone(probed);
+        get(async move || {
+            let all_pass = ask(&probed, path).await.iter().all(|(_, answer)| answer.is_some());
+            let passes = all_pass && (while_starting || probed.get().is_some());
+            if passes { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }
+        })
+    };
+    let scraped = Arc::clone(probed);
+    let metrics = get(async move || {
+        let content_type = [(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")];
+        (content_type, merge(&ask(&scraped, "/metrics").await))
+    });
+    axum::Router::new()
+        .route("/metrics", metrics)
+        .route("/health", probe("/health", true))
+        .route("/ready", probe("/ready", false))
+}
+
+/// What each rank answers, if it is a success.
+async fn ask(probed: &Probed, path: &'static str) -> Vec<(usize, Option<String>)> {
+    let ask = async |(rank, client): (usize, Client)| {
+        (rank, spawn_blocking(move || client.get(path).ok()?.read_to_string().ok()).await.ok().flatten())
+    };
+    join_all(probed.get().cloned().unwrap_or_default().into_iter().map(ask)).await
+}
+
+/// Labels each series with its rank. Prometheus wants a metric's series together, under one description.
+fn merge(scrapes: &[(usize, Option<String>)]) -> String {
+    let mut metrics: Vec<(&str, String)> = Vec::new();
+    for (rank, scrape) in scrapes {
+        for metric in scrape.iter().flat_map(|scrape| scrape.split("# HELP ").skip(1)) {
+            let lines = metric.split_inclusive('\n');
+            let (description, series) = metric.split_at(lines.take(2).map(str::len).sum());
+            let series = series.lines().map(|line| match line.split_once('{') {
+                Some((name, rest)) => format!("{name}{{rank=\"{rank}\",{rest}\n"),
+                None => line.replacen(' ', &format!("{{rank=\"{rank}\"}} "), 1) + "\n",
+            });
+            match metrics.iter_mut().find(|(known, _)| *known == description) {
+                Some((_, all)) => all.extend(series),
+                None => metrics.push((description, series.collect())),
+            }
+        }
+    }
+    metrics.iter().flat_map(|(description, series)| ["# HELP ", description, series]).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_series_of_all_ranks_stand_under_one_description() {
+        let scrape =
+            |n| Some(format!("# HELP a A.\n# TYPE a gauge\na {n}\n# HELP b B.\n# TYPE b gauge\nb{{x=\"y\"}} 0\n"));
+        assert_eq!(
+            merge(&[(2, scrape(7)), (3, None), (4, scrape(8))]),
+            "# HELP a A.\n# TYPE a gauge\na{rank=\"2\"} 7\na{rank=\"4\"} 8\n\
+             # HELP b B.\n# TYPE b gauge\nb{rank=\"2\",x=\"y\"} 0\nb{rank=\"4\",x=\"y\"} 0\n"
+        );
+    }
+}

@@ -1,0 +1,134 @@
+//! The processes of one worker on this host: a single one, or ranks that start, drain and end together.
+
+use std::future::pending;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use baton_engine::{DeviceChoice, Placement};
+use baton_mesh::Role;
+use futures_util::future::{join_all, select_all};
+use tokio::time::timeout;
+
+use super::child::{Child, Launch, STOP_PATIENCE};
+use super::{DRAINING_LINE, GROUP_LINE, HTTP_LINE, JOINED_LINE};
+
+/// A rank's mesh port, and the eight after it that its lanes take.
+const PORTS_PER_RANK: usize = 9;
+
+/// This host's part of a worker.
+pub(crate) struct Seats {
+    /// The worker's ranks on all hosts.
+    pub size: usize,
+    /// The first of them that is here.
+    pub first: usize,
+    pub mesh_bind: SocketAddr,
+    /// One for each rank here.
+    pub placements: Vec<Placement>,
+}
+
+pub(crate) struct Crew {
+    /// With each process's rank, if it has one.
+    launches: Vec<(Option<usize>, Launch)>,
+    children: Vec<Child>,
+}
+
+impl Crew {
+    pub(crate) fn new(launch: &Launch, seats: &Seats) -> Self {
+        let launch = |index| seats.launch(launch, index);
+        Self { launches: (0..seats.placements.len()).map(launch).collect(), children: Vec::new() }
+    }
+
+    /// Gives each process's HTTP address.
+    pub(crate) async fn start(&mut self, role: Role) -> Result<Vec<String>> {
+        let mut leader = None;
+        for (rank, launch) in &self.launches {
+            let child = launch.with(leader.clone()).spawn(role.name())?;
+            let child = self.children.push_mut(child.with_rank(*rank));
+            if *rank == Some(0) {
+                leader = Some(("dist-init-addr", child.reported(GROUP_LINE).await?));
+            }
+        }
+        let mut addresses = Vec::new();
+        for child in &mut self.children {
+            addresses.push(child.reported(HTTP_LINE).await?);
+        }
+        Ok(addresses)
+    }
+
+    /// The role that it has begun to serve in, none if it has begun to drain, or why one of its processes has exited.
+    pub(crate) async fn next_report(&mut self) -> Result<Option<Role>> {
+        // Ranks move together, so one speaks for all.
+        let Some((first, others)) = self.children.split_first_mut() else { return pending().await };
+        let report = async {
+            loop {
+                let line = first.reported("").await?;
+                let role =
+                    [Role::Prefill, Role::Decode].into_iter().find(|role| line == format!("{JOINED_LINE}{role}"));
+                if role.is_some() || line == DRAINING_LINE {
+                    return Ok(role);
+                }
+            }
+        };
+        tokio::select! {
+            report = report => report,
+            death = first_death(others) => Err(anyhow!(death)),
+        }
+    }
+
+    /// Asks it to finish its work, and waits until it has. One that overruns its own `drain_timeout` is frozen.
+    pub(crate) async fn drain(&mut self, drain_timeout: Duration) {
+        if self.children.iter().filter(|child| child.terminate()).count() > 0 {
+            drop(timeout(drain_timeout + STOP_PATIENCE, first_death(&mut self.children)).await);
+        }
+    }
+
+    /// Ends whatever processes are left, frozen ones too. Says whether the worker had exited of its own accord.
+    pub(crate) async fn disband(&mut self) -> bool {
+        // A rank exits cleanly only once all have drained, and the others may still be sending their last words.
+        let has_drained = self.children.iter_mut().any(Child::exited_cleanly);
+        if has_drained {
+            drop(timeout(STOP_PATIENCE, join_all(self.children.iter_mut().map(Child::died))).await);
+        }
+        join_all(self.children.iter_mut().map(Child::stop)).await;
+        self.children.clear();
+        has_drained
+    }
+}
+
+async fn first_death(children: &mut [Child]) -> String {
+    if children.is_empty() {
+        return pending().await;
+    }
+    select_all(children.iter_mut().map(|child| Box::pin(child.died()))).await.0
+}
+
+impl Seats {
+    fn launch(&self, launch: &Launch, index: usize) -> (Option<usize>, Launch) {
+        let Placement { device, threads, gpu_memory_utilization } = self.placements[index];
+        let (rank, mut mesh_bind) = ((self.size > 1).then_some(self.first + index), self.mesh_bind);
+        if mesh_bind.port() != 0 {
+            mesh_bind.set_port((usize::from(mesh_bind.port()) + index * PORTS_PER_RANK).try_into().unwrap_or(0));
+        }
+        let mut launch = launch.with(rank.map(|rank| ("rank", rank.to_string()))).with([
+            ("expert-parallel-size", self.size.to_string()),
+            ("device", device.to_string()),
+            ("threads", threads.to_string()),
+            ("gpu-memory-utilization", gpu_memory_utilization.to_string()),
+            ("mesh-bind", mesh_bind.to_string()),
+            ("host", Ipv4Addr::LOCALHOST.to_string()),
+            ("port", 0.to_string()),
+        ]);
+        if let (Some(rank), DeviceChoice::Cuda(_)) = (rank, device) {
+            if mesh_bind.ip().is_loopback() {
+                // NCCL would listen on the first outward interface.
+                launch.default_variable("NCCL_SOCKET_IFNAME", "lo");
+            }
+            if self.placements.iter().filter(|other| other.device == device).count() > 1 {
+                // NCCL refuses two ranks on one card unless it takes them for two hosts.
+                launch.default_variable("NCCL_HOSTID", &format!("baton-rank-{rank}"));
+            }
+        }
+        (rank, launch)
+    }
+}
