@@ -14,7 +14,8 @@ RUN --mount=type=cache,target=/usr/local/cargo/registry --mount=type=cache,targe
 FROM nvidia/cuda:13.0.1-base-ubuntu24.04 AS cuda
 # The driver's own libraries come from the host. A program with a capability ignores LD_LIBRARY_PATH, hence ldconfig.
 RUN apt-get update && apt-get install -y --no-install-recommends \
-        ca-certificates libibverbs1 librdmacm1 ibverbs-providers libcap2-bin cuda-nvrtc-13-0 libcublas-13-0 && \
+        ca-certificates libibverbs1 librdmacm1 ibverbs-providers libcap2-bin cuda-nvrtc-13-0 libcublas-13-0 \
+        'libnccl2=*+cuda13.0' && \
     rm -rf /var/lib/apt/lists/* && \
     echo /usr/local/cuda-13.0/lib64 >/etc/ld.so.conf.d/baton.conf && ldconfig && \
     useradd --uid 65532 --user-group --create-home baton

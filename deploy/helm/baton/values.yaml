@@ -38,6 +38,24 @@ flags: {}
 # Variables for every role, such as OTEL_EXPORTER_OTLP_ENDPOINT. A value is text, or a map that becomes `valueFrom`.
 env: {}
 
+# Tokens that the checkpoint's MTP layer drafts ahead, up to 3. It is one value since both roles need it on, or both off.
+numSpeculativeTokens: 0
+
+# Where all workers keep KV pages that outlive them. Set `volume` or `s3.url`.
+kvStore:
+  # A volume source that every worker can write to, such as a ReadWriteMany claim.
+  volume: {}
+  # The size that the folder is kept under, such as 500GiB. A bucket has its own lifecycle rules instead.
+  maxSize: ""
+  s3:
+    # s3://BUCKET[/PREFIX]
+    url: ""
+    # A Secret with the keys AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
+    secret: ""
+    region: ""
+    # The URL of a server other than Amazon's.
+    endpoint: ""
+
 # How long a pod that is told to stop may take to hand over its work. The grace period follows from it.
 drainSeconds: 120
 # Set this where the pods' first address is IPv6.
@@ -69,6 +87,16 @@ workers:
   rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   # A volume source for downloads, compiled kernels and digests. By default each pod starts with an empty one.
   cache: {}
+  # With a size above 1, each replica is a group of that many ranks, which share the routed experts and have a GPU each.
+  # A group on one node is one pod. One on several is a LeaderWorkerSet's replica, and needs that controller.
+  expertParallel: {size: 1, nodes: 1}
+  # auto, static or dynamic, for a checkpoint that has static activation scales.
+  activationScales: auto
+  hostCache:
+    # KV pages that each rank keeps in host memory. Add tokens x bytes a token x ranks a pod to the memory request.
+    tokens: 0
+    # Lifts the limit on locked memory, as `rdma.lockMemory` does.
+    lockMemory: false
   gpu:
     enabled: false
     resource: nvidia.com/gpu
@@ -139,6 +167,9 @@ networkPolicy:
   clients: []
   # Who may reach every role's HTTP port, for /metrics. Empty means every pod, or none if `clients` is set.
   scrapers: []
+  # NetworkPolicy egress rules, such as one for the S3 server. With any, pods reach only those, DNS, each other and the
+  # bundled etcd. With none, the chart does not limit egress.
+  egress: []
 
 disruptionBudget:
   enabled: true

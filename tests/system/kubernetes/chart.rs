@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::cluster::Namespace;
 use super::node::Node;
 use super::{items, text};
-use crate::harness::{Home, Process, binary, wait_until};
+use crate::harness::{Home, Process, binary};
 
 #[test]
 fn mistaken_values_are_refused_by_name() {
@@ -16,6 +16,8 @@ fn mistaken_values_are_refused_by_name() {
         (json!({"flags": {"mesh-bind": "0.0.0.0"}}), "mesh-bind"),
         (json!({"etcd": {"caSecret": "ca"}}), "etcd.urls"),
         (json!({"decode": {"autoscaling": {"enabled": true}}}), "serviceMonitor.enabled"),
+        (json!({"decode": {"expertParallel": {"size": 4, "nodes": 3}}}), "multiple of expertParallel.nodes"),
+        (json!({"kvStore": {"s3": {"url": "s3://pages"}}}), "kvStore.s3.secret"),
     ];
     for (values, name) in mistakes {
         let refused = namespace.helm("template", &[], &values);
@@ -23,22 +25,10 @@ fn mistaken_values_are_refused_by_name() {
     }
 }
 
-/// Lets the API server store a kind, with any fields.
-fn define(namespace: &Namespace, kind: &str, group: &str, version: &str) {
-    let plural = format!("{}s", kind.to_lowercase());
-    let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
-    let spec = json!({
-        "group": group, "scope": "Namespaced", "names": {"kind": kind, "plural": plural},
-        "versions": [{"name": version, "served": true, "storage": true, "schema": schema}],
-    });
-    let definition = json!({"metadata": {"name": format!("{plural}.{group}")}, "spec": spec});
-    namespace.create("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", &definition);
-    wait_until("the kind to be served", || namespace.kubectl(&format!("get {plural}")).status.success());
-}
-
 /// Every argument parses, and every `BATON_` variable stands for a flag.
-fn assert_understood(container: &Value) {
-    let args = items(&container["args"]).map(|arg| text(arg).replace("$(BATON_ADVERTISE_ADDRESS)", "::1"));
+pub(super) fn assert_understood(container: &Value) {
+    let expanded = |arg| text(arg).replace("$(BATON_ADVERTISE_ADDRESS)", "::1").replace("$(LWS_WORKER_INDEX)", "1");
+    let args = items(&container["args"]).map(expanded);
     let help = Process::spawn(Home::new().command(binary()).args(args).arg("--help")).wait().success();
     for name in items(&container["env"]).filter_map(|variable| text(&variable["name"]).strip_prefix("BATON_")) {
         assert!(help.contains(&format!("--{} ", name.to_lowercase().replace('_', "-"))), "BATON_{name} is no flag");
@@ -48,27 +38,44 @@ fn assert_understood(container: &Value) {
 #[test]
 fn the_optional_parts_fit_together() {
     let namespace = Namespace::new("everything", "privileged");
-    define(&namespace, "ScaledObject", "keda.sh", "v1alpha1");
-    define(&namespace, "ServiceMonitor", "monitoring.coreos.com", "v1");
+    namespace.define_loosely("ScaledObject", "keda.sh", "v1alpha1");
+    namespace.define_loosely("ServiceMonitor", "monitoring.coreos.com", "v1");
     let etcd = json!({
         "urls": ["https://etcd.invalid:2379"], "caSecret": "etcd", "clientSecret": "etcd",
         "user": "baton", "passwordSecret": {"name": "etcd"},
     });
-    let values = json!({"etcd": etcd, "ipv6": true, "decode": {"flags": {"kv-cache-tokens": 4_000_000}}});
+    let to_s3 = json!({"to": [{"ipBlock": {"cidr": "192.0.2.0/24"}}], "ports": [{"protocol": "TCP", "port": 443}]});
+    let values = json!({
+        "etcd": etcd, "ipv6": true, "numSpeculativeTokens": 2, "networkPolicy": {"egress": [to_s3]},
+        "kvStore": {"s3": {"url": "s3://pages/llm", "secret": "s3"}},
+        "decode": {"flags": {"kv-cache-tokens": 4_000_000}, "activationScales": "static", "hostCache": {"tokens": 8_000_000}},
+    });
     let helm = |verb| namespace.helm(verb, &["gpu-rdma", "autoscaling"], &values).success();
     helm("install");
-    let get = |object: &str| -> Value {
-        serde_json::from_str(&namespace.kubectl(&format!("get {object} --output=json")).success()).unwrap()
-    };
+    let get = |object| namespace.object(object);
 
     let pods = namespace.list("deployments").into_iter().map(|mut it| it["spec"]["template"]["spec"].take());
     let containers: Vec<_> = pods.map(|mut pod| pod["containers"][0].take()).collect();
-    let [decode, _prefill, router] = &containers[..] else { panic!("an etcd was bundled") };
+    let [decode, prefill, router] = &containers[..] else { panic!("an etcd was bundled") };
     containers.iter().for_each(assert_understood);
     assert_eq!(decode["resources"]["limits"], json!({"nvidia.com/gpu": "1", "rdma/hca": "1"}));
     assert_eq!(decode["securityContext"]["capabilities"]["add"], json!(["IPC_LOCK"]));
     assert_eq!([&decode["command"][0], &router["command"][0]], ["baton-memlock", "baton"]);
     assert_eq!([&decode["image"], &router["image"]], ["baton:0.1.0-cuda", "baton:0.1.0-cpu"]);
+
+    let has = |container: &Value, arg: &str| items(&container["args"]).any(|it| it == arg);
+    for (arg, is_shared) in [
+        ("--num-speculative-tokens=2", true),
+        ("--kv-store=s3://pages/llm", true),
+        ("--activation-scales=static", false),
+        ("--host-cache-tokens=8000000", false),
+    ] {
+        assert_eq!([decode, prefill, router].map(|container| has(container, arg)), [true, is_shared, false], "{arg}");
+    }
+    let has_key =
+        |container: &Value| items(&container["env"]).any(|it| it["valueFrom"]["secretKeyRef"]["name"] == "s3");
+    assert_eq!([decode, router].map(has_key), [true, false]);
+    assert_eq!(get("networkpolicy/llm-baton-egress")["spec"]["egress"][2], to_s3);
 
     let ingress = get("ingress/llm-baton");
     let paths: Vec<_> = items(&ingress["spec"]["rules"][0]["http"]["paths"]).map(|path| &path["path"]).collect();

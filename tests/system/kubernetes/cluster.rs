@@ -11,7 +11,7 @@ use ureq::http::Request;
 use ureq::tls::TlsConfig;
 
 use super::items;
-use crate::harness::{Ended, Etcd, Home, PATIENCE, Process, binary, free_address, repository, wait_until};
+use crate::harness::{Ended, Etcd, Home, PATIENCE, Process, binary, free_address, merged, repository, wait_until};
 
 /// Every test's release has this name, and so its Deployments are `llm-baton-ROLE`.
 pub(super) const RELEASE: &str = "llm";
@@ -130,6 +130,31 @@ impl Namespace {
         assert_eq!(status, 201, "{reply}");
     }
 
+    /// Lets the API server store a kind, unless another test has.
+    pub(super) fn define(&self, kind: &str, group: &str, version: &Value) {
+        let plural = format!("{}s", kind.to_lowercase());
+        let spec = json!({
+            "group": group, "scope": "Namespaced", "names": {"kind": kind, "plural": plural},
+            "versions": [merged(version, json!({"served": true, "storage": true}))],
+        });
+        let definition = json!({"metadata": {"name": format!("{plural}.{group}")}, "spec": spec});
+        let path = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
+        let (status, reply) = self.cluster.api.call("POST", path, Some(&definition)).unwrap();
+        assert!(matches!(status, 201 | 409), "{reply}");
+        wait_until("the kind to be served", || self.kubectl(&format!("get {plural}")).status.success());
+    }
+
+    /// Likewise, with any fields.
+    pub(super) fn define_loosely(&self, kind: &str, group: &str, version: &str) {
+        let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
+        self.define(kind, group, &json!({"name": version, "schema": schema}));
+    }
+
+    /// Any object, as `KIND/NAME`.
+    pub(super) fn object(&self, reference: &str) -> Value {
+        serde_json::from_str(&self.kubectl(&format!("get {reference} --output=json")).success()).unwrap()
+    }
+
     /// Lists `pods`, `deployments` or another core resource, far more cheaply than kubectl does.
     pub(super) fn list(&self, resource: &str) -> Vec<Value> {
         let (status, reply) = self.cluster.api.call("GET", &self.path(resource), None).unwrap();
@@ -149,7 +174,11 @@ impl Namespace {
     }
 
     fn path(&self, rest: &str) -> String {
-        let group = if rest.starts_with("deployments") { "apis/apps" } else { "api" };
+        let group = match rest.split('/').next() {
+            Some("deployments") => "apis/apps",
+            Some("leaderworkersets") => "apis/leaderworkerset.x-k8s.io",
+            _ => "api",
+        };
         format!("/{group}/v1/namespaces/{}/{rest}", self.name)
     }
 

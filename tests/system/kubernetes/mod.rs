@@ -2,6 +2,7 @@
 
 mod chart;
 mod cluster;
+mod groups;
 mod node;
 mod release;
 mod serving;

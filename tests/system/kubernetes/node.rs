@@ -22,6 +22,8 @@ pub(super) struct Node<'a> {
     /// By name. There is no map if pods are only marked ready.
     running: Option<BTreeMap<String, Pod>>,
     stopping: Vec<Pod>,
+    /// Stands in for a controller that the cluster lacks.
+    controller: fn(&Namespace),
 }
 
 pub(super) struct Pod {
@@ -37,11 +39,15 @@ pub(super) struct Pod {
 
 impl<'a> Node<'a> {
     pub(super) fn pretending(namespace: &'a Namespace) -> Self {
-        Self { namespace, running: None, stopping: Vec::new() }
+        Self { namespace, running: None, stopping: Vec::new(), controller: |_| {} }
     }
 
     pub(super) fn running(namespace: &'a Namespace) -> Self {
         Self { running: Some(BTreeMap::new()), ..Self::pretending(namespace) }
+    }
+
+    pub(super) fn with_controller(self, controller: fn(&Namespace)) -> Self {
+        Self { controller, ..self }
     }
 
     /// Works until every Deployment has just the pods that it asks for, all of them ready.
@@ -96,6 +102,7 @@ impl<'a> Node<'a> {
     }
 
     fn step(&mut self) {
+        (self.controller)(self.namespace);
         let pods = self.namespace.list("pods");
         if let Some(running) = &mut self.running {
             let is_gone = |name: &String, _: &mut Pod| pods.iter().all(|pod| pod["metadata"]["name"] != *name);
@@ -125,7 +132,7 @@ impl<'a> Node<'a> {
         // On a cluster, a pod that comes before etcd would fail and be restarted.
         let etcd = self.etcd();
         if etcd.is_some() || pod["spec"]["containers"][0]["name"] == "etcd" {
-            let started = Pod::start(self.namespace, pod, etcd);
+            let started = Pod::start(self.namespace, pod, etcd, running);
             self.running.get_or_insert_default().insert(name.into(), started);
         }
         false
@@ -142,7 +149,12 @@ impl<'a> Node<'a> {
 }
 
 impl Pod {
-    fn start(namespace: &Namespace, pod: &Value, etcd: Option<(String, String)>) -> Self {
+    fn start(
+        namespace: &Namespace,
+        pod: &Value,
+        etcd: Option<(String, String)>,
+        others: &BTreeMap<String, Self>,
+    ) -> Self {
         let (spec, home, ip) = (&pod["spec"], Home::new(), free_address().ip().to_string());
         assert_eq!(spec["enableServiceLinks"], false);
         let command = |container: &Value| {
@@ -161,6 +173,10 @@ impl Pod {
             for variable in items(&container["env"]) {
                 let (source, key) = (&variable["valueFrom"], &variable["valueFrom"]["secretKeyRef"]);
                 let value = match source {
+                    // A leader's name resolves to its address. Pods start in the order of their names, so it is known.
+                    _ if variable["name"] == "LWS_LEADER_ADDRESS" => {
+                        others.get(text(&variable["value"])).map_or(&ip, |leader| &leader.ip).clone()
+                    }
                     Value::Null => expanded(localised(text(&variable["value"])), &env),
                     _ if source["fieldRef"]["fieldPath"] == "status.podIP" => ip.clone(),
                     _ => secret(namespace, text(&key["name"])).remove(text(&key["key"])).unwrap(),

@@ -24,7 +24,8 @@ fn pods(namespace: &Namespace, role: &str) -> Vec<String> {
 fn every_example_installs_scales_upgrades_and_uninstalls() {
     let files = fs::read_dir(repository("deploy/helm/baton/examples")).unwrap();
     let examples = files.map(|file| file.unwrap().path().file_stem().unwrap().to_str().unwrap().to_owned());
-    let done = together(examples.filter(|example| example != "autoscaling"), |example| {
+    // The others need kinds of their own, and have tests of their own.
+    let done = together(examples.filter(|example| !["autoscaling", "deepseek-v32"].contains(&&**example)), |example| {
         let namespace = Namespace::new(&example, if example == "gpu-rdma" { "privileged" } else { "restricted" });
         let mut node = Node::pretending(&namespace);
         namespace.helm("install", &[&example], &json!({})).success();

@@ -8,7 +8,7 @@ use super::cluster::Namespace;
 use super::node::{Node, secret};
 use crate::harness::{Ended, Model, Process, binary, merged, repository, wait_until};
 
-fn values(model: Value) -> Value {
+pub(super) fn values(model: Value) -> Value {
     json!({
         "model": model,
         "flags": {"peer-timeout": "120s"},
@@ -36,7 +36,8 @@ fn the_containers_answer_and_take_orders() {
     let (namespace, model) = (Namespace::new("serving", "restricted"), Model::small("deepseek_v3"));
     let mut node = Node::running(&namespace);
     // The download step runs, and finds that a folder needs no fetching.
-    namespace.helm("install", &["cpu"], &values(json!({"name": model.folder}))).success();
+    let store = json!({"kvStore": {"volume": {"emptyDir": {}}, "maxSize": "1GiB"}});
+    namespace.helm("install", &["cpu"], &merged(&values(json!({"name": model.folder})), store)).success();
     node.settle();
     wait_for_workers(&node, 2);
     let router = node.router().http.clone();

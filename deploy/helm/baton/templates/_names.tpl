@@ -23,6 +23,30 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 
 {{- define "baton.httpPort" }}8000{{ end }}
 
-{{/* The lanes for bulk data take the eight ports after the first. */}}
+{{/* Each of a pod's ranks takes nine ports from here on: its own, and eight for the lanes of bulk data. */}}
 {{- define "baton.meshPort" }}7400{{ end }}
-{{- define "baton.lastLanePort" }}7408{{ end }}
+{{- define "baton.portsPerRank" }}9{{ end }}
+{{/* Where the ranks of a group that spans nodes meet. */}}
+{{- define "baton.groupPort" }}7399{{ end }}
+
+{{/* As JSON: the values that apply to a `role`, with the `nodes` of one replica and the `ranks` in one pod. */}}
+{{- define "baton.settings" -}}
+{{- $values := .root.Values -}}
+{{- $settings := deepCopy (pick $values "image" "flags" "env") -}}
+{{- if ne .role "router" }}{{ $settings = mergeOverwrite $settings (deepCopy $values.workers) }}{{ end -}}
+{{- $settings = mergeOverwrite $settings (deepCopy (get $values .role)) -}}
+{{- $group := $settings.expertParallel | default (dict "size" 1 "nodes" 1) -}}
+{{- if mod $group.size $group.nodes -}}
+  {{- fail (printf "%s: expertParallel.size must be a multiple of expertParallel.nodes" .role) -}}
+{{- end -}}
+{{- merge (dict "nodes" $group.nodes "ranks" (div $group.size $group.nodes)) $settings | toJson -}}
+{{- end }}
+
+{{/* As JSON: the kind of object that runs a role with these settings. */}}
+{{- define "baton.workload" -}}
+{{- if gt (int .nodes) 1 -}}
+{"apiVersion": "leaderworkerset.x-k8s.io/v1", "kind": "LeaderWorkerSet"}
+{{- else -}}
+{"apiVersion": "apps/v1", "kind": "Deployment"}
+{{- end -}}
+{{- end }}

@@ -16,6 +16,40 @@ capabilities: {drop: [ALL]}
 {{/* Numbers go through JSON, which never writes a million as 1e+06. */}}
 {{- define "baton.text" }}{{ kindIs "string" . | ternary . (toJson .) }}{{ end }}
 
+{{/* The flags that a worker's values come to, where they are not the default. */}}
+{{- define "baton.workerFlags" -}}
+{{- $settings := .settings -}}
+{{- $store := .root.Values.kvStore -}}
+{{- if gt (int $settings.expertParallel.size) 1 }}
+expert-parallel-size: {{ int $settings.expertParallel.size }}
+{{- end }}
+{{- if gt (int $settings.nodes) 1 }}
+nnodes: {{ int $settings.nodes }}
+{{- /* The LeaderWorkerSet's webhook sets these two variables. */}}
+node-rank: $(LWS_WORKER_INDEX)
+dist-init-addr: $(LWS_LEADER_ADDRESS):{{ include "baton.groupPort" . }}
+{{- /* A pod may get its node, its image and its weights long after the others. */}}
+dist-timeout: {{ int $settings.startupSeconds }}s
+{{- end }}
+{{- with .root.Values.numSpeculativeTokens }}
+num-speculative-tokens: {{ int . }}
+{{- end }}
+{{- if ne $settings.activationScales "auto" }}
+activation-scales: {{ $settings.activationScales }}
+{{- end }}
+{{- with $settings.hostCache.tokens }}
+host-cache-tokens: {{ int . }}
+{{- end }}
+{{- if and $store.volume $store.s3.url }}{{ fail "kvStore takes a volume or s3.url, not both" }}{{ end }}
+{{- with empty $store.volume | ternary $store.s3.url "/kv-store" }}
+kv-store: {{ quote . }}
+{{- end }}
+{{- with $store.maxSize }}
+{{- if not $store.volume }}{{ fail "kvStore.maxSize is for kvStore.volume" }}{{ end }}
+kv-store-max-size: {{ toJson . }}
+{{- end }}
+{{- end }}
+
 {{- define "baton.args" -}}
 {{- $values := .root.Values -}}
 {{- $flags := dict -}}
@@ -25,6 +59,7 @@ capabilities: {drop: [ALL]}
 {{- else -}}
   {{- $flags = dict "host" "$(BATON_ADVERTISE_ADDRESS)" "device" (ternary "cuda" "cpu" .settings.gpu.enabled) -}}
   {{- $_ := set $flags "transport" (ternary "auto" "quic" .settings.rdma.enabled) -}}
+  {{- $flags = include "baton.workerFlags" . | fromYaml | merge $flags -}}
 {{- end -}}
 - {{ .role }}
 - --port={{ include "baton.httpPort" . }}
@@ -79,6 +114,15 @@ step has run: the container then needs no token, and keeps its commit when it re
   {{- $_ := set $env "BATON_ETCD_USER" $etcd.user -}}
   {{- $_ := set $env "BATON_ETCD_PASSWORD_FILE" (print "/secrets/etcd-password/" $etcd.passwordSecret.key) -}}
 {{- end -}}
+{{- $s3 := $values.kvStore.s3 -}}
+{{- if and $s3.url .isWorker -}}
+  {{- $secret := required "kvStore.s3.url needs kvStore.s3.secret" $s3.secret -}}
+  {{- range list "AWS_ACCESS_KEY_ID" "AWS_SECRET_ACCESS_KEY" -}}
+    {{- $_ := set $env . (dict "secretKeyRef" (dict "name" $secret "key" .)) -}}
+  {{- end -}}
+  {{- with $s3.region }}{{ $_ := set $env "AWS_REGION" . }}{{ end -}}
+  {{- with $s3.endpoint }}{{ $_ := set $env "AWS_ENDPOINT_URL" . }}{{ end -}}
+{{- end -}}
 {{- range $name, $value := .settings.env }}{{ $_ := set $env $name $value }}{{ end -}}
 {{- /* The names come out sorted, so the pod's address is defined before the bind refers to it. */ -}}
 {{- range $name, $value := $env }}
@@ -106,6 +150,16 @@ etcd-password: {secretName: {{ quote $etcd.passwordSecret.name }}}
 {{- end }}
 {{- end }}
 
+{{/* The volumes that only some workers have, by mount path. NCCL needs more shared memory than a container's 64 MiB. */}}
+{{- define "baton.workerVolumes" -}}
+{{- if and .root.Values.kvStore.volume (ne .role "router") }}
+/kv-store: {{ merge (dict "name" "kv-store") .root.Values.kvStore.volume | toJson }}
+{{- end }}
+{{- if and (.settings.gpu).enabled (gt (int .settings.expertParallel.size) 1) }}
+/dev/shm: {name: shm, emptyDir: {medium: Memory}}
+{{- end }}
+{{- end }}
+
 {{- define "baton.volumes" -}}
 - {{ merge (dict "name" "cache") (.settings.cache | default (dict "emptyDir" dict)) | toJson }}
 {{- with .root.Values.model.volume }}
@@ -115,6 +169,9 @@ etcd-password: {secretName: {{ quote $etcd.passwordSecret.name }}}
 {{- /* Mode 0440. Without a group, the files are root's and must stay readable by all. */}}
 {{- if $.root.Values.podSecurityContext.fsGroup }}{{ $_ := set $source "defaultMode" 288 }}{{ end }}
 - {name: {{ $folder }}, secret: {{ toJson $source }}}
+{{- end }}
+{{- range include "baton.workerVolumes" . | fromYaml }}
+- {{ toJson . }}
 {{- end }}
 {{- range .settings.volumes }}
 - {{ toJson . }}
@@ -129,6 +186,9 @@ etcd-password: {secretName: {{ quote $etcd.passwordSecret.name }}}
 {{- range $folder, $_ := include "baton.secrets" .root | fromYaml }}
 - {name: {{ $folder }}, mountPath: /secrets/{{ $folder }}, readOnly: true}
 {{- end }}
+{{- range $path, $volume := include "baton.workerVolumes" . | fromYaml }}
+- {name: {{ $volume.name }}, mountPath: {{ $path }}}
+{{- end }}
 {{- range .settings.volumeMounts }}
 - {{ toJson . }}
 {{- end }}
@@ -136,9 +196,8 @@ etcd-password: {secretName: {{ quote $etcd.passwordSecret.name }}}
 
 {{- define "baton.resources" -}}
 {{- $devices := dict -}}
-{{- range list .settings.gpu .settings.rdma -}}
-  {{- if (.).enabled }}{{ $_ := set $devices .resource 1 }}{{ end -}}
-{{- end -}}
+{{- if (.settings.gpu).enabled }}{{ $_ := set $devices .settings.gpu.resource .settings.ranks }}{{ end -}}
+{{- if (.settings.rdma).enabled }}{{ $_ := set $devices .settings.rdma.resource 1 }}{{ end -}}
 {{- merge (deepCopy .settings.resources) (empty $devices | ternary dict (dict "limits" $devices)) | toJson -}}
 {{- end }}
 
@@ -148,7 +207,7 @@ etcd-password: {secretName: {{ quote $etcd.passwordSecret.name }}}
 {{- $isRouter := eq .role "router" -}}
 {{- $isDummy := eq (get $settings.flags "load-format" | toString) "dummy" -}}
 {{- $downloads := not (or $isRouter $values.model.volume $isDummy) -}}
-{{- $locksMemory := and ($settings.rdma).enabled $settings.rdma.lockMemory -}}
+{{- $locksMemory := or (and ($settings.rdma).enabled $settings.rdma.lockMemory) ($settings.hostCache).lockMemory -}}
 metadata:
   labels:
     {{- include "baton.members" .root | nindent 4 }}
@@ -218,7 +277,7 @@ spec:
       securityContext: {{- include "baton.confined" . | nindent 8 }}
       {{- end }}
       args: {{- include "baton.args" . | nindent 8 }}
-      env: {{- include "baton.env" (merge (dict "offline" $downloads) .) | trim | nindent 8 }}
+      env: {{- include "baton.env" (merge (dict "offline" $downloads "isWorker" (not $isRouter)) .) | trim | nindent 8 }}
       volumeMounts: {{- include "baton.mounts" . | nindent 8 }}
       resources: {{ include "baton.resources" . }}
       terminationMessagePolicy: FallbackToLogsOnError

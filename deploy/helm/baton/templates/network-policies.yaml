@@ -1,5 +1,30 @@
 {{- if .Values.networkPolicy.enabled }}
 {{- $name := include "baton.name" . }}
+{{- $ranks := 1 }}
+{{- range $role := list "prefill" "decode" }}
+{{- $settings := include "baton.settings" (dict "root" $ "role" $role) | fromJson }}
+{{- $ranks = max $ranks $settings.ranks }}
+{{- if gt (int $settings.nodes) 1 }}
+{{- /* The links between ranks, and NCCL's own, use whatever ports the system picks. */}}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ $name }}-{{ $role }}
+  labels: {{- include "baton.labels" $ | nindent 4 }}
+spec:
+  {{- $pods := include "baton.members" $ | fromYaml | merge (dict "app.kubernetes.io/component" $role) }}
+  podSelector:
+    matchLabels: {{ toJson $pods }}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: {{ toJson $pods }}
+{{- end }}
+{{- end }}
+{{- $firstPort := include "baton.meshPort" . }}
+---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -14,7 +39,7 @@ spec:
         - podSelector:
             matchLabels: {{- include "baton.members" . | nindent 14 }}
       ports:
-        - {protocol: UDP, port: {{ include "baton.meshPort" . }}, endPort: {{ include "baton.lastLanePort" . }}}
+        - {protocol: UDP, port: {{ $firstPort }}, endPort: {{ include "baton.portsPerRank" . | mul $ranks | add $firstPort -1 }}}
     {{- /* /metrics shares the API's port, so opening it to every pod would undo a list of clients. */}}
     {{- $everyPod := empty .Values.networkPolicy.clients | ternary (list (dict "namespaceSelector" dict)) list }}
     {{- with .Values.networkPolicy.scrapers | default $everyPod }}
@@ -40,6 +65,30 @@ spec:
       {{- with .Values.networkPolicy.clients }}
       from: {{ toJson . }}
       {{- end }}
+{{- with .Values.networkPolicy.egress }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ $name }}-egress
+  labels: {{- include "baton.labels" $ | nindent 4 }}
+spec:
+  podSelector:
+    matchLabels: {{- include "baton.members" $ | nindent 6 }}
+  policyTypes: [Egress]
+  egress:
+    - to:
+        - podSelector:
+            matchLabels: {{- include "baton.members" $ | nindent 14 }}
+        - podSelector:
+            matchLabels: {{- include "baton.etcd" $ | nindent 14 }}
+    - ports:
+        - {protocol: UDP, port: 53}
+        - {protocol: TCP, port: 53}
+    {{- range . }}
+    - {{ toJson . }}
+    {{- end }}
+{{- end }}
 {{- if not .Values.etcd.urls }}
 ---
 apiVersion: networking.k8s.io/v1

@@ -18,7 +18,8 @@ metadata:
   name: {{ $name }}
   labels: {{- include "baton.labels" $ | nindent 4 }}
 spec:
-  scaleTargetRef: {name: {{ $name }}}
+  {{- $workload := include "baton.settings" (dict "root" $ "role" $role) | fromJson | include "baton.workload" | fromJson }}
+  scaleTargetRef: {{ set $workload "name" $name | toJson }}
   minReplicaCount: {{ int $autoscaling.minReplicas }}
   maxReplicaCount: {{ int $autoscaling.maxReplicas }}
   advanced:
