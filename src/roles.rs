@@ -1,6 +1,7 @@
 //! `baton router`, `baton prefill` and `baton decode`.
 
 use std::io::{self, Write};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use baton_checkpoint::Checkpoint;
@@ -11,13 +12,16 @@ use baton_mesh::directory::{Embedded, Location};
 use baton_mesh::{Endpoint, Request, Role, http};
 use baton_prefill::Prefill;
 use baton_router::Router;
-use baton_worker::Policy;
+use baton_worker::{Policy, Saver};
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
 use crate::flags::{self, MeshFlags, ModelFlags};
 use crate::signals::Signals;
 use crate::up::{HTTP_LINE, MESH_LINE, report};
+
+/// How long a worker that is stopped goes on storing pages. A supervisor waits a second longer.
+const STOP_SAVE_PATIENCE: Duration = Duration::from_secs(2);
 
 pub(crate) async fn router(flags: flags::Router, supervised: bool) -> Result<()> {
     let flags::Router { model, api, mesh, expect_prefill, expect_decode } = flags;
@@ -58,6 +62,7 @@ pub(crate) async fn worker(role: Role, flags: flags::Worker, group: Option<Group
     let flags::Worker { join, supervisor, host, port, model, engine, cache, mesh, transfer, .. } = flags;
     let directory = join.map(Location::Router).or(mesh.cluster().map(Location::Etcd));
     let directory = directory.context("a worker needs --etcd URL, or --join with a router's mesh address")?;
+    let saver = Saver::default();
     with_endpoint(&mesh, supervised, async |endpoint, signals| {
         let listener = http::listen(&host, port).await?;
         writeln!(io::stdout(), "{HTTP_LINE}{}", listener.local_addr()?)?;
@@ -70,6 +75,7 @@ pub(crate) async fn worker(role: Role, flags: flags::Worker, group: Option<Group
             },
             checkpoint: open(model).await?,
             cache: cache.config()?,
+            saver: saver.clone(),
             endpoint: endpoint.clone(),
             transfer: transfer.config(),
             directory,
@@ -85,7 +91,9 @@ pub(crate) async fn worker(role: Role, flags: flags::Worker, group: Option<Group
         };
         Ok(baton_worker::run(config, policy, report, signals.leave()).await?)
     })
-    .await
+    .await?;
+    saver.finish(STOP_SAVE_PATIENCE).await;
+    Ok(())
 }
 
 /// Runs a role until it ends or is stopped. Either way its peers are told at once, and need not wait for a timeout.

@@ -27,7 +27,8 @@ pub(crate) struct CacheFlags {
     /// Workers share pages through this folder, or s3://BUCKET[/PREFIX]
     #[arg(long, value_name = "URL_OR_FOLDER")]
     kv_store: Option<Location>,
-    /// The store's size, such as 500GiB, beyond which its oldest pages go
+    /// The store's size, such as 500GiB, beyond which the least recently used pages go [default: 100GiB, or a quarter
+    /// of a folder's disk room if that is less]
     #[arg(long, value_name = "SIZE", value_parser = values::size)]
     kv_store_max_size: Option<u64>,
     /// When a page is copied to host memory and the store

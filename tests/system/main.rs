@@ -9,6 +9,7 @@ mod api;
 mod api_grammars;
 mod api_prompts;
 mod bad_input;
+mod bench_serve;
 #[cfg(feature = "etcd-tests")]
 mod chaos;
 mod checkpoints;
@@ -41,6 +42,7 @@ mod reference;
 mod scaling;
 mod secrets;
 mod speculation;
+mod streams;
 mod supervisor;
 mod telemetry;
 mod telemetry_traces;

@@ -19,7 +19,7 @@ mod step_loop;
 
 pub use baton_engine::{Capacity, Outcome, Run};
 pub use baton_transfer::{Error as TransferError, Failed, Received, Supply};
-pub use cache::{CacheConfig, Patience, Prefetching};
+pub use cache::{CacheConfig, Patience, Prefetching, Saver};
 pub use lifecycle::{Config, Error, run};
 pub use policy::{Action, Batch, Context, Event, JobId, Policy, Pull, Queue, Tally};
 pub use recall::{Recall, Wanted};

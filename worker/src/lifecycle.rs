@@ -25,12 +25,15 @@ use crate::{CacheConfig, Context, Event, Policy, jobs, probes};
 /// Messages that may wait for the step loop. Beyond this, the streams' tasks wait instead.
 const INBOX_LEN: usize = 1024;
 const REJOIN_PAUSE: Duration = Duration::from_secs(1);
+/// How long a worker that has drained goes on storing pages.
+const SAVE_PATIENCE: Duration = Duration::from_secs(10);
 
 pub struct Config {
     pub role: Role,
     pub checkpoint: Checkpoint,
     pub engine: Settings,
     pub cache: CacheConfig,
+    pub saver: Saver,
     pub endpoint: Endpoint,
     pub transfer: baton_transfer::Config,
     pub directory: Location,
@@ -102,7 +105,7 @@ pub async fn run(
     let state = Arc::new(State::new(role, context.clone(), transfer, fetcher, grammars, changes, fixed));
     let (inbox, messages) = mpsc::channel(INBOX_LEN);
     let waker = Waker::new(&inbox);
-    let saver = Saver::start(&context, write_policy, waker.clone());
+    config.saver.start(&context, write_policy, waker.clone());
     engine.group().inspect(|group| group.on_call(move || waker.wake()));
     let step_loop = StepLoop::new(engine, policy(role, context.clone()), Arc::clone(&state));
     let mut stepping = spawn_blocking(move || step_loop.run(messages));
@@ -157,9 +160,7 @@ pub async fn run(
         drop(inbox.send(Message::Become(policy(role, context.clone()))).await);
     }
 
-    if let Some(saver) = saver {
-        saver.finish().await;
-    }
+    config.saver.finish(SAVE_PATIENCE).await;
     operator.map(|operator| operator.send(()));
     drop(asked);
     drop(timeout(jobs::DELIVERY_PATIENCE, state.deliveries.closed()).await);

@@ -106,7 +106,10 @@ fn keys_and_images_are_those_of_format_1() {
     let (rows, seal) = saved.split_at(48 * 32);
     assert_eq!(rows, key.as_bytes().repeat(48));
     assert_eq!(key.to_string(), "4e10b1c5940e4eefbf165305a3d517daaf0e2312948a87e9069c3d91b44ee99c");
-    assert_eq!(seal.iter().map(|byte| format!("{byte:02x}")).collect::<String>(), "SEAL");
+    assert_eq!(
+        seal.iter().map(|byte| format!("{byte:02x}")).collect::<String>(),
+        "8484633f55c0f7b12c3d5c5d55fa4da05f35cf0e97cb8ae48f03ebb29b581d65"
+    );
 }
 
 proptest! {

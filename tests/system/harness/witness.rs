@@ -52,10 +52,18 @@ impl Witness {
     /// Hangs up, and compares its tokens and their logprobs, bit for bit, with those of a stream that is left alone.
     #[track_caller]
     pub(crate) fn assert_undisturbed(self, client: &Client) {
+        self.assert_within(client, 0.0);
+    }
+
+    /// Likewise, where a logprob may be off by `tolerance`: MLA rounds otherwise when it computes a prompt.
+    #[track_caller]
+    pub(crate) fn assert_within(self, client: &Client, tolerance: f64) {
         drop(self.events);
         let mut reference = Self::start_with(client, self.fields);
         reference.read_to(self.seen.len());
-        let difference = self.seen.iter().zip(&reference.seen).enumerate().find(|(_, (ours, theirs))| ours != theirs);
+        let gap = |ours: &Value, theirs: &Value| (ours.as_f64().unwrap() - theirs.as_f64().unwrap()).abs();
+        let mut pairs = self.seen.iter().zip(&reference.seen).enumerate();
+        let difference = pairs.find(|(_, (ours, theirs))| ours.0 != theirs.0 || gap(&ours.1, &theirs.1) > tolerance);
         assert_eq!(difference, None, "of {} tokens", self.seen.len());
     }
 }

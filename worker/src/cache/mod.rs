@@ -12,7 +12,7 @@ use baton_pages::pages_for;
 use baton_store::Store;
 
 pub(crate) use self::fetch::Fetcher;
-pub(crate) use self::saver::Saver;
+pub use self::saver::Saver;
 use crate::Error;
 
 #[derive(Clone, Debug)]

@@ -7,7 +7,7 @@ use baton_cache::WritePolicy;
 use baton_mesh::Tier;
 use baton_pages::PageKey;
 use tokio::sync::{mpsc, watch};
-use tokio::task::{JoinHandle, spawn_blocking};
+use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
 use crate::Context;
@@ -17,31 +17,31 @@ use crate::step_loop::Waker;
 const STORE_QUEUE_LEN: usize = 1024;
 /// The pool is looked at no more often than this.
 const PAUSE: Duration = Duration::from_millis(10);
-/// How long a worker that has drained goes on saving before it exits.
-const FINISH_PATIENCE: Duration = Duration::from_secs(10);
 
-pub(crate) struct Saver {
+/// A handle on those tasks, which outlives the worker so that they can finish however it is stopped.
+#[derive(Clone, Default)]
+pub struct Saver {
     /// Changes when there may be more to save, and is true once the worker is leaving.
     leaving: watch::Sender<bool>,
-    storing: JoinHandle<()>,
+    /// The store's task holds a receiver.
+    storing: watch::Sender<()>,
 }
 
 impl Saver {
-    /// The saver claims a page while it copies it, and the step loop may be waiting for that very page.
-    pub(crate) fn start(context: &Context, policy: WritePolicy, step_loop: Waker) -> Option<Self> {
+    /// A page is claimed while it is copied, and the step loop may be waiting for that very page.
+    pub(crate) fn start(&self, context: &Context, policy: WritePolicy, step_loop: Waker) {
         if context.tiers.host().is_none() && context.tiers.store().is_none() {
-            return None;
+            return;
         }
-        let ((leaving, due), (to_store, unstored)) = (watch::channel(false), mpsc::channel(STORE_QUEUE_LEN));
-        let wake = leaving.clone();
+        let (wake, (to_store, unstored)) = (self.leaving.clone(), mpsc::channel(STORE_QUEUE_LEN));
         context.pages.save_by(policy, move || wake.send_modify(|_| {}));
-        tokio::spawn(save_to_host(context.clone(), due, to_store, step_loop.clone()));
-        Some(Self { leaving, storing: tokio::spawn(save_to_store(context.clone(), unstored, step_loop)) })
+        tokio::spawn(save_to_host(context.clone(), self.leaving.subscribe(), to_store, step_loop.clone()));
+        tokio::spawn(save_to_store(context.clone(), unstored, step_loop, self.storing.subscribe()));
     }
 
-    pub(crate) async fn finish(self) {
-        self.leaving.send_replace(true);
-        if timeout(FINISH_PATIENCE, self.storing).await.is_err() {
+    /// Stores what is still due, and nothing after that.
+    pub async fn finish(&self, patience: Duration) {
+        if !self.leaving.send_replace(true) && timeout(patience, self.storing.closed()).await.is_err() {
             tracing::warn!("some pages were not stored before the exit");
         }
     }
@@ -75,7 +75,12 @@ async fn save_to_host(
     }
 }
 
-async fn save_to_store(context: Context, mut unstored: mpsc::Receiver<Vec<PageKey>>, step_loop: Waker) {
+async fn save_to_store(
+    context: Context,
+    mut unstored: mpsc::Receiver<Vec<PageKey>>,
+    step_loop: Waker,
+    _storing: watch::Receiver<()>,
+) {
     while let Some(chain) = unstored.recv().await {
         let (tiers, step_loop) = (Arc::clone(&context.tiers), step_loop.clone());
         drop(spawn_blocking(move || tiers.save_to_store(&chain, || step_loop.wake())).await);
