@@ -106,9 +106,8 @@ impl Access {
         lock(&self.away).as_ref().map_or(Ok(()), |why| Err(io::Error::other(format!("it is away: {why}"))))
     }
 
-    /// What is ours by its name. This takes as long as the store is large, so only its first step has a limit.
-    pub(crate) fn list(self: &Arc<Self>) -> io::Result<Vec<Entry>> {
-        self.call(|backend| backend.free_bytes())?;
+    /// What is ours by its name. This takes as long as the store is large, so callers first see that it answers.
+    pub(crate) fn list(&self) -> io::Result<Vec<Entry>> {
         let mut entries = self.backend.list()?;
         entries.retain(|entry| entry.is_page() || entry.is_temporary());
         Ok(entries)

@@ -99,6 +99,7 @@ impl Cap {
 
     /// Returns the pages that there is room for.
     fn evict(&self) -> io::Result<u64> {
+        self.access.call(|backend| backend.prepare())?;
         let (mut pages, mut temporary): (Vec<_>, Vec<_>) = self.access.list()?.into_iter().partition(Entry::is_page);
         temporary.retain(|entry| entry.used.elapsed().is_ok_and(|age| age > ABANDONED));
         self.access.remove(&temporary)?;

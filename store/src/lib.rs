@@ -214,6 +214,8 @@ fn read(backend: &dyn Backend, format: Format, key: &PageKey, time: Option<Syste
 }
 
 fn clear(access: &Arc<Access>) -> Result<Cleared, Error> {
+    // Unlike `prepare`, this does not make a folder out of a misspelt name.
+    access.call(|backend| backend.free_bytes()).map_err(Error::Clear)?;
     let entries = access.list().map_err(Error::Clear)?;
     access.remove(&entries).map_err(Error::Clear)?;
     let pages = entries.iter().filter(|entry| entry.is_page()).count() as u64;

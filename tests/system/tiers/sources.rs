@@ -15,11 +15,11 @@ fn warm_all(client: &Client, model: &Model, mut then: impl FnMut(u64)) {
     }
 }
 
-/// A prompt's last token is always computed. `least` is the fewest pages that the tier is asked for.
+/// A prompt's last token is always computed.
 #[track_caller]
-fn assert_all_hit(client: &Client, model: &Model, tier: &str, least: usize) {
+fn assert_all_hit(client: &Client, model: &Model, tier: &str) {
     for (tokens, prompt) in PREFIXES {
-        let pages = Some(tokens.min(prompt - 1) / 64).filter(|&pages| pages >= least).unwrap_or(0) as u64;
+        let pages = tokens.min(prompt - 1) as u64 / 64;
         let before = count(client, tier, "hits");
         assert_eq!(ask(client, model.case(prompt), &tokens.to_string()), pages * 64, "{tokens} of {prompt} tokens");
         assert!(count(client, tier, "hits") - before >= pages, "{tokens} of {prompt} tokens came from elsewhere");
@@ -33,7 +33,7 @@ pub(super) fn assert_store_hits_after_a_restart(model: &Model, start: impl Fn(&s
     let mesh = start("");
     warm_all(&mesh, model, drop);
     stop(mesh);
-    assert_all_hit(&start("--kv-store-prefetch-min-tokens 64"), model, "storage", 1);
+    assert_all_hit(&start("--kv-store-prefetch-min-tokens 64"), model, "storage");
 }
 
 #[test]
@@ -41,7 +41,7 @@ fn the_device() {
     for model in CHECKPOINTS.map(Model::small) {
         let mesh = Mesh::up(&model, "");
         warm_all(&mesh, &model, drop);
-        assert_all_hit(&mesh, &model, "device", 1);
+        assert_all_hit(&mesh, &model, "device");
     }
 }
 
@@ -60,7 +60,7 @@ fn the_host() {
         });
         // A prompt that needs every page of each pool leaves nothing else in it.
         mesh.post("/v1/completions", &json!({"prompt": vec![7; 700], "max_tokens": 1}));
-        assert_all_hit(&mesh, model, "host", 1);
+        assert_all_hit(&mesh, model, "host");
     }
 }
 
