@@ -118,8 +118,11 @@ impl<D: Device> Flow<'_, D> {
                 Some(before) => self.finish_layer(before, &model.layers[before], &layer.attention_norm)?,
             }
             self.store(index, layer)?;
-            if let Some(progress) = progress.filter(|_| (index + 1).is_multiple_of(group)).cloned() {
-                self.device.when_done(self.batch, Box::new(move || progress(index + 1)))?;
+            let done = index + 1;
+            if let Some(progress) =
+                progress.filter(|_| done.is_multiple_of(group) && done < model.layers.len()).cloned()
+            {
+                self.device.when_done(self.batch, Box::new(move || progress(done)))?;
             }
         }
         Ok(())

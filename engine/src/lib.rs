@@ -106,7 +106,7 @@ impl Engine {
     }
 
     /// Runs one step to its end, and then the draft layer if there is one. If the step has chunks, `progress` hears of
-    /// some of the main model's layers on the way.
+    /// some of the main model's layers on the way, but never of all: only success vouches for the pages.
     pub fn step_with(
         &mut self,
         step: &Step,
@@ -120,6 +120,8 @@ impl Engine {
         }
         let Some(samples) = self.pass(Program::Main, step, &[], progress)? else { return Ok(Outcome::default()) };
         let drafts = if speculates { self.draft(step, lookahead, &samples)? } else { Vec::new() };
+        // A rank that aborts a collective may feed the others garbage before they hear of it. It never comes here.
+        self.group.iter().try_for_each(|group| group.exchange(&()).map(drop))?;
         Ok(Outcome { samples, drafts })
     }
 

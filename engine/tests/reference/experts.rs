@@ -78,6 +78,13 @@ fn two_ranks_match_in_the_median_and_accept_as_many_drafts_as_the_reference() {
     assert!(records.iter().zip(&fixture.cases).all(|(record, case)| Some(record.counts) == case.mtp_counts));
 }
 
+#[test]
+fn sparse_drafts_match_in_the_median_beside_a_rank_that_never_has_a_row() {
+    // Only the cases that are too short for rounding to change what this indexer selects.
+    let fixture = Fixture::small("deepseek_v32");
+    assert!(fixture.medians_match(&run_group(&fixture, &rounded(&fixture, 2), 2, &[1, 1])));
+}
+
 fn fill() -> Step {
     Step { decodes: Vec::new(), chunks: vec![Chunk { tokens: vec![5, 6, 7], start: 0, pages: vec![0] }] }
 }

@@ -150,12 +150,14 @@ pub(crate) struct Record {
     pub counts: Counts,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 pub(crate) enum Drafts {
     /// They are fed to the next step.
     Verified,
     /// Every step has one row, so that there are drafts after every token.
     Dropped,
+    /// Three expected tokens stand in for them, which takes no draft layer.
+    Foreseen,
 }
 
 struct Sequence<'a> {
@@ -199,7 +201,11 @@ impl Sequence<'_> {
             record.errors.push(case.steps[record.errors.len()].error(sample));
         }
         self.cached += accepted + 1;
-        self.pending = drafts.iter().map(|draft| draft.token).filter(|_| mode == Drafts::Verified).collect();
+        self.pending = match mode {
+            Drafts::Verified => drafts.iter().map(|draft| draft.token).collect(),
+            Drafts::Dropped => Vec::new(),
+            Drafts::Foreseen => self.tokens.iter().skip(self.cached + 1).take(3).copied().collect(),
+        };
         record.draft_errors.extend(drafts.first().map(|draft| case.mtp_steps[record.errors.len() - 1].error(draft)));
         record.drafts.push((record.errors.len(), drafts));
     }

@@ -40,6 +40,16 @@ fn bf16_drafts_match_in_the_median_and_as_many_are_accepted_as_in_the_reference(
 }
 
 #[test]
+fn sparse_attention_takes_four_decodes_of_a_sequence_at_once_and_matches_in_the_median() {
+    let fixture = Fixture::small("deepseek_v32_aligned");
+    let (max_num_seqs, kv_cache_dtype) = (Some(4 * fixture.cases.len()), CacheDtype::Fp8);
+    let mut engine =
+        fixture.load(&Settings { device: device(), kv_cache_dtype, max_num_seqs, ..fixture.settings(200, 0) });
+    let records = run(&mut engine, &fixture.cases, 200, Drafts::Foreseen);
+    assert!(fixture.medians_match(&records) && records.iter().all(|record| record.counts.accepted == 17));
+}
+
+#[test]
 fn second_and_third_drafts_match_a_naive_model() {
     for name in ["deepseek_v3", "deepseek_v3_mtp"] {
         let fixture = Fixture::small(name);
@@ -139,7 +149,7 @@ fn the_draft_layer_is_one_more_layer_of_the_pages_and_is_not_reported_early() {
     let without = fixture.load(&fixture.settings(50, 0));
     let layers = |engine: &Engine| Vec::from_iter(engine.pool().buffers().iter().map(|buffer| buffer.layer));
     assert_eq!(layers(&with), [layers(&without), vec![3, 3]].concat());
-    assert_eq!(Vec::from_iter(reports.try_iter()), [1, 2, 3]);
+    assert_eq!(Vec::from_iter(reports.try_iter()), [1, 2]);
     let (with, without) = (with.fingerprint(), without.fingerprint());
     assert!(with.draft_layer && !without.draft_layer && with.model == without.model && with.layout != without.layout);
 }

@@ -5,9 +5,7 @@ use std::sync::Arc;
 use baton_geometry::Weight;
 use baton_pages::PAGE_TOKENS;
 
-use super::{
-    Batch, Cuda, Experts, Group, Matrix, Tensor, Vector, batch, pool::DevicePool, tensor, weights,
-};
+use super::{Batch, Cuda, Experts, Group, Matrix, Tensor, Vector, batch, pool::DevicePool, tensor, weights};
 use crate::{Device, Error, Mixture, Pass, Peers, Pool, Result, Sample, SparseQueries, Step};
 
 /// Kernels name a cached row with a signed 32-bit number.

@@ -5,7 +5,11 @@
 
 mod nccl;
 
-use std::sync::Arc;
+use std::{
+    sync::{Arc, mpsc},
+    thread,
+    time::Duration,
+};
 
 use self::nccl::Communicator;
 use super::{
@@ -20,6 +24,8 @@ use crate::{Error, Peers, RankStep, Result};
 
 /// An allowance for the buffers and code that NCCL puts on a card.
 const NCCL_BYTES: usize = 1 << 30;
+/// NCCL may never finish closing if a rank on its host has died, and that must not keep this process alive.
+const CLOSING_TIME_MAX: Duration = Duration::from_secs(5);
 const ROW_BYTES: usize = size_of_val(&PADDING);
 
 pub(super) struct Group {
@@ -84,5 +90,18 @@ impl Group {
             mixer.mix(core, table, block.min(rows - first), experts, all.at(first, 0))?;
         }
         self.communicator.reduce_scatter(&core.stream, all.address, own.address, count)
+    }
+}
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        let (communicator, (closed, closing)) = (self.communicator.clone(), mpsc::sync_channel(1));
+        thread::spawn(move || {
+            communicator.abort();
+            closed.send(())
+        });
+        if closing.recv_timeout(CLOSING_TIME_MAX).is_err() {
+            tracing::warn!("NCCL did not close within {CLOSING_TIME_MAX:?}");
+        }
     }
 }
