@@ -148,8 +148,12 @@ impl Context {
 impl Stream {
     /// Whether copy engines can use `bytes` in place.
     pub(in crate::cuda) fn is_pinned(&self, bytes: &[u8]) -> bool {
-        // SAFETY: the context is bound, and the driver only looks the address up.
-        unsafe { sys::cuMemHostGetFlags(&mut 0, bytes.as_ptr().cast_mut().cast()) }.result().is_ok()
+        let (mut asked, mut kind) = (sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE, 0u32);
+        // Only this form succeeds for memory that the driver does not know, and debuggers report every failed call.
+        // SAFETY: the one attribute is a `u32`, and the driver only looks the address up.
+        let result =
+            unsafe { sys::cuPointerGetAttributes(1, &mut asked, &mut (&raw mut kind).cast(), bytes.as_ptr() as u64) };
+        result == CUresult::CUDA_SUCCESS && kind == sys::CUmemorytype::CU_MEMORYTYPE_HOST as u32
     }
 
     /// Fills `bytes` from each place in turn, as much as its length says, and waits.
