@@ -47,6 +47,7 @@ mod format {
                 "stage": timing.stage,
                 "us": timing.seconds * 1e6,
                 "floor_us": timing.floor_seconds * 1e6,
+                "share_of_floor": timing.share_of_floor(),
             })
         };
         let report = json!({
@@ -80,8 +81,8 @@ mod format {
         ];
         for case in timings.chunk_by(|a, b| title(a) == title(b)) {
             lines.push(format!("\n{}", title(&case[0])));
-            lines.extend(case.iter().map(|Timing { stage, seconds, floor_seconds, .. }| {
-                let (us, floor, share) = (seconds * 1e6, floor_seconds * 1e6, 100.0 * floor_seconds / seconds);
+            lines.extend(case.iter().map(|timing @ Timing { stage, seconds, floor_seconds, .. }| {
+                let (us, floor, share) = (seconds * 1e6, floor_seconds * 1e6, 100.0 * timing.share_of_floor());
                 format!("  {stage:<17}{us:>8.1} µs   floor {floor:>7.1} µs {share:>4.0}%")
             }));
         }

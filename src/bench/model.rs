@@ -2,9 +2,8 @@
 
 use std::io::{self, Write};
 
-use anyhow::{Result, ensure};
-use baton_engine::{Engine, Rates, Settings, Workload, bench_model};
-use baton_pages::PAGE_TOKENS;
+use anyhow::Result;
+use baton_engine::{Bytes, Rates, Workload, bench_model};
 use clap::Args;
 
 use crate::flags::{EngineFlags, ModelFlags, count};
@@ -38,24 +37,33 @@ pub(crate) struct Flags {
 pub(super) fn run(flags: &Flags) -> Result<()> {
     let &Flags { batch, context, steps, prompts, prompt_tokens, .. } = flags;
     let workload = Workload { batch, context, steps, prompts, prompt_tokens };
-    let checkpoint = flags.model.open()?;
-    let (len, limit) = (workload.max_len(), checkpoint.max_model_len());
-    ensure!(len <= limit, "the workload needs sequences of {len} tokens, and the model's limit is {limit}");
-    let settings = Settings {
-        kv_cache_tokens: Some(workload.pages() * PAGE_TOKENS),
-        max_model_len: None,
-        max_num_seqs: Some(batch.max(prompts)),
-        ..flags.engine.settings(&flags.model)
-    };
-
-    let rates = bench_model(&mut Engine::load(&checkpoint, &settings)?, workload)?;
-    let Rates { prefill_tokens_per_s, prefill_ms, decode_tokens_per_s, decode_step_ms } = rates;
-    let report = match flags.json {
-        true => serde_json::to_string(&rates)?,
-        false => format!(
-            "prefill, {prompts} x {prompt_tokens} tokens: {prefill_ms:.1} ms, {prefill_tokens_per_s:.0} tokens/s\n\
-             decode, batch {batch}, context {context}: {decode_step_ms:.2} ms a step, {decode_tokens_per_s:.1} tokens/s"
-        ),
-    };
+    let rates = bench_model(&flags.model.open()?, &flags.engine.settings(&flags.model), workload)?;
+    let report = if flags.json { serde_json::to_string(&rates)? } else { describe(workload, &rates) };
     Ok(writeln!(io::stdout(), "{report}")?)
+}
+
+fn describe(Workload { batch, context, prompts, prompt_tokens, .. }: Workload, rates: &Rates) -> String {
+    let &Rates { prefill_ms, prefill_tokens_per_s, decode_step_ms, decode_tokens_per_s, ceilings, .. } = rates;
+    let floor = |ms: f64, share: f64| format!("floor {ms:.2} ms, {:.0}%", 100.0 * share);
+    let in_all = rates.gpu_bytes.map(|bytes| format!(", of {} taken on the card", Bytes(bytes))).unwrap_or_default();
+    let mut lines = vec![
+        format!("ceilings: {:.0} GB/s, {:.3} TFLOP/s", ceilings.memory_gb_per_s, ceilings.product_tflops),
+        format!("weights: {}{in_all}", Bytes(rates.weight_bytes)),
+        format!(
+            "prefill, {prompts} x {prompt_tokens} tokens: {prefill_ms:.1} ms, {prefill_tokens_per_s:.0} tokens/s ({})",
+            floor(rates.prefill_floor_ms, rates.prefill_share_of_floor)
+        ),
+        format!(
+            "decode, batch {batch}, context {context}: {decode_step_ms:.2} ms a step, {decode_tokens_per_s:.1} tokens/s ({})",
+            floor(rates.decode_floor_ms, rates.decode_share_of_floor)
+        ),
+    ];
+    if let Some(timed) = rates.speculation {
+        for (verdict, ms) in [("rejected", timed.rejected_step_ms), ("accepted", timed.accepted_step_ms)] {
+            let (drafts, cost) = (timed.drafts, ms / decode_step_ms);
+            lines
+                .push(format!("speculating, {drafts} drafted and {verdict}: {ms:.2} ms a step, {cost:.2} plain steps"));
+        }
+    }
+    lines.join("\n")
 }

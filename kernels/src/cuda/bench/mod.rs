@@ -1,12 +1,14 @@
 //! Times the attention kernels alone, with DeepSeek-V3.2's sizes, and compares each with what the card could do.
 
 mod rig;
+mod stopwatch;
 
 use baton_geometry::Indexer;
 use baton_pages::CacheDtype;
 
 use self::rig::Rig;
-use super::{gpus, sparse::Stage};
+pub use self::stopwatch::{Card, Ceilings};
+use super::sparse::Stage;
 use crate::Result;
 
 const HEADS: usize = 128;
@@ -53,13 +55,6 @@ pub struct Report {
     pub timings: Vec<Timing>,
 }
 
-/// What a large copy, read plus written, and a large bf16 product reach on the card.
-#[derive(Clone, Copy, Debug)]
-pub struct Ceilings {
-    pub bytes_per_second: f64,
-    pub flops: f64,
-}
-
 #[derive(Debug)]
 pub struct Timing {
     /// `sparse` or `dense`.
@@ -74,14 +69,21 @@ pub struct Timing {
     pub floor_seconds: f64,
 }
 
+impl Timing {
+    pub fn share_of_floor(&self) -> f64 {
+        self.floor_seconds / self.seconds
+    }
+}
+
 /// Runs every case on one card.
 pub fn run(ordinal: usize) -> Result<Report> {
-    let mut rig = Rig::new(ordinal, HEADS, CacheDtype::Bf16)?;
-    let (ceilings, indexer_scratch_bytes) = (rig.ceilings()?, rig.indexer_bytes());
+    let card = Card::open(ordinal)?;
+    let (ceilings, rig) = (card.ceilings()?, Rig::new(ordinal, HEADS, CacheDtype::Bf16)?);
+    let indexer_scratch_bytes = rig.indexer_bytes();
     let mut timings = time_all(rig, ceilings, &SPARSE_WORK, &DENSE_WORK)?;
     timings.extend(time_all(Rig::new(ordinal, HEADS, CacheDtype::Fp8)?, ceilings, &SPARSE_WORK, &DENSE_WORK)?);
     timings.extend(time_all(Rig::new(ordinal, FEW_HEADS, CacheDtype::Bf16)?, ceilings, &[], &FEW_HEADS_WORK)?);
-    let (gpu, max_rows, max_context) = (gpus()?.swap_remove(ordinal).name, rig::LIMITS.rows, rig::LIMITS.context);
+    let (gpu, max_rows, max_context) = (card.describe()?.name, rig::LIMITS.rows, rig::LIMITS.context);
     Ok(Report { gpu, ceilings, indexer_scratch_bytes, max_rows, max_context, timings })
 }
 

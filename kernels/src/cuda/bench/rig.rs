@@ -1,15 +1,13 @@
-//! One attention layer whose pool is full of random rows, and a stopwatch.
+//! One attention layer whose pool is full of random rows.
 
 use baton_geometry::{Attention, Geometry, Mla, Rope, Values, Weight, mix};
 use baton_pages::{CacheDtype, PAGE_TOKENS, PageId, Token, pages_for};
 
-use super::{Ceilings, INDEXER, LATENT, NOPE, ROPE, VALUE, Work};
+use super::{INDEXER, LATENT, NOPE, ROPE, VALUE, Work, stopwatch::Stopwatch};
 use crate::{
     Chunk, Decode, Device, Error, Limits, Result, Sampling, SparseQueries, Step,
     cuda::{
-        Batch, Core, Cuda, Matrix, Tensor,
-        dense::Product,
-        driver::Buffer,
+        Batch, Cuda, Matrix, Tensor,
         sparse::{Sparse, Stage},
     },
 };
@@ -19,16 +17,12 @@ pub(super) const LIMITS: Limits = Limits { rows: 4096, sequences: 128, context: 
 /// Enough for the largest work, with no page shared.
 const PAGES: usize = 32_768;
 const VOCAB: usize = 4096;
-/// Several times any L2. Overwriting it also keeps the card busy while the host queues the next run.
-const FLUSH_BYTES: usize = 512 << 20;
-const WARM_UP_RUNS: usize = 2;
-const TIMED_RUNS: usize = 21;
 
 pub(super) struct Rig {
     pub(super) heads: usize,
     pub(super) dtype: CacheDtype,
     device: Cuda,
-    flush: Buffer,
+    stopwatch: Stopwatch,
     up: Matrix,
     /// Random rows for each token, and the tensors that they are embedded in: queries, index queries and index keys.
     inputs: [(Matrix, Tensor); 3],
@@ -76,22 +70,6 @@ fn step(Work { sequences, queries, context }: Work) -> Step {
     step
 }
 
-/// The median time of what `work` queues.
-fn time(core: &mut Core, flush: &Buffer, mut work: impl FnMut(&mut Core) -> Result<()>) -> Result<f64> {
-    let mut run = || {
-        core.stream.overwrite(flush)?;
-        let start = core.stream.mark()?;
-        work(core)?;
-        Ok((start, core.stream.mark()?))
-    };
-    let runs = (0..WARM_UP_RUNS + TIMED_RUNS).map(|_| run()).collect::<Result<Vec<_>>>()?;
-    core.stream.finish()?;
-    let times = runs[WARM_UP_RUNS..].iter().map(|(start, end)| end.seconds_since(start));
-    let mut times = times.collect::<Result<Vec<_>>>()?;
-    times.sort_by(f64::total_cmp);
-    Ok(times[TIMED_RUNS / 2])
-}
-
 /// Runs `measure` inside a step.
 fn within(device: &mut Cuda, work: Work, measure: impl FnOnce(&mut Cuda, &Batch) -> Result<f64>) -> Result<f64> {
     let mut seconds = 0.0;
@@ -109,7 +87,7 @@ impl Rig {
         let mut rig = Self {
             heads,
             dtype,
-            flush: device.core.stream.zeroed("flushing the card's cache", FLUSH_BYTES)?,
+            stopwatch: Stopwatch::new(&device.core.stream)?,
             up: device.load_matrix(&[random(heads * (NOPE + VALUE), LATENT, 0.0, (LATENT as f32).sqrt().recip())])?,
             inputs: [queries?, index_queries?, index?],
             out: device.tensor(heads * VALUE)?,
@@ -145,18 +123,8 @@ impl Rig {
         Sparse::indexer_bytes(&self.device.core.setup, INDEXER)
     }
 
-    pub(super) fn ceilings(&mut self) -> Result<Ceilings> {
-        let Self { device, flush, inputs: [_, (matrix, _), _], out, .. } = self;
-        let product = Product::new(matrix.rows, matrix.view(), matrix, out.output(matrix.rows)?);
-        let copied = device.core.stream.zeroed("a large copy", 4 * FLUSH_BYTES)?;
-        let copying = time(&mut device.core, flush, |core| core.stream.copy_half(&copied))?;
-        let multiplying = time(&mut device.core, flush, |core| core.multiply(&product))?;
-        let operations = 2 * matrix.rows * matrix.rows * matrix.columns;
-        Ok(Ceilings { bytes_per_second: copied.bytes as f64 / copying, flops: operations as f64 / multiplying })
-    }
-
     pub(super) fn time_sparse(&mut self, work: Work, stages: &[Stage]) -> Result<f64> {
-        let Self { device, flush, up, inputs, out, .. } = self;
+        let Self { device, stopwatch, up, inputs, out, .. } = self;
         within(device, work, |device, batch| {
             inputs.iter_mut().try_for_each(|(table, tensor)| device.embed(batch, table, tensor))?;
             let ([(_, attention), (_, index), (_, head_weights)], Cuda { core, sparse, .. }) = (inputs, device);
@@ -164,17 +132,21 @@ impl Rig {
             let queries = SparseQueries { attention, index, head_weights };
             let operands = sparse.operands(&core.setup, batch, 0, queries, up, out)?;
             sparse.run(core, &operands, &Stage::ALL)?;
-            time(core, flush, |core| sparse.run(core, &operands, stages))
+            stopwatch.time(core, |core| &core.stream, |core| sparse.run(core, &operands, stages))
         })
     }
 
     /// Absorbed queries in and weighted latents out, as other libraries' kernels are timed.
     pub(super) fn time_dense(&mut self, work: Work) -> Result<f64> {
-        let Self { device, flush, up, inputs: [(table, queries), ..], out, .. } = self;
+        let Self { device, stopwatch, up, inputs: [(table, queries), ..], out, .. } = self;
         within(device, work, |device, batch| {
             device.embed(batch, table, queries)?;
             device.attend_mla(batch, 0, queries, up, out)?;
-            time(&mut device.core, flush, |core| device.attention.attend_absorbed(core, batch, 0))
+            stopwatch.time(
+                &mut device.core,
+                |core| &core.stream,
+                |core| device.attention.attend_absorbed(core, batch, 0),
+            )
         })
     }
 }

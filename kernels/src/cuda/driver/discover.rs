@@ -37,14 +37,17 @@ pub fn gpu_count() -> usize {
 
 /// Every card, by ordinal, or the reason why one cannot be used. Each is opened for a moment, to read its memory.
 pub fn gpus() -> Result<Vec<Gpu>> {
-    let describe = |ordinal| {
-        let context = Context::open(ordinal)?;
+    (0..gpu_count()).map(|ordinal| Context::open(ordinal)?.describe()).collect()
+}
+
+impl Context {
+    pub(in crate::cuda) fn describe(&self) -> Result<Gpu> {
+        self.bind()?;
         let (mut free_bytes, mut total_bytes) = (0, 0);
         // SAFETY: the context is bound.
         check(unsafe { sys::cuMemGetInfo_v2(&mut free_bytes, &mut total_bytes) }, "measuring free memory")?;
-        Ok(Gpu { name: name(context.device)?, free_bytes, total_bytes })
-    };
-    (0..gpu_count()).map(describe).collect()
+        Ok(Gpu { name: name(self.device)?, free_bytes, total_bytes })
+    }
 }
 
 pub(super) fn usable_device(ordinal: usize) -> Result<sys::CUdevice> {
