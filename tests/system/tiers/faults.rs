@@ -10,12 +10,11 @@ use crate::harness::{Home, Process};
 fn damage_is_a_counted_miss_and_intact_pages_still_hit() {
     let (model, folder) = (Model::small("deepseek_v32"), Folder::new());
     let (case, salts) = (model.longest_case(), ["truncated", "flipped", "deleted", "intact"]);
-    let mesh = folder.serve(&model, "");
-    salts.iter().rev().for_each(|salt| drop(warm(&mesh, case, 600, salt)));
-    stop(mesh);
+    folder.fill(&model, &salts);
 
     let pages = folder.pages();
-    let (truncated, flipped, deleted) = (&pages[5], &pages[PAGES + 6], &pages[2 * PAGES + 7]);
+    let page = |chain: usize, index: usize| &pages[(chain + 1) * PAGES - 1 - index];
+    let (truncated, flipped, deleted) = (page(0, 5), page(1, 6), page(2, 7));
     fs::write(truncated, &fs::read(truncated).unwrap()[..1000]).unwrap();
     let mut bytes = fs::read(flipped).unwrap();
     bytes[1000] ^= 1;
@@ -26,7 +25,8 @@ fn damage_is_a_counted_miss_and_intact_pages_still_hit() {
     assert_eq!(salts.map(|salt| ask(&mesh, case, salt)), [5 * 64, 6 * 64, 7 * 64, ALL]);
     assert_eq!(count(&mesh, "storage", "errors"), 2);
     assert!(mesh.process.log().contains("is damaged"));
-    stop(mesh);
+    folder.wait_for_pages(4 * PAGES);
+    drop(mesh);
 
     // The repaired pages hit even though no other can be written. Modes would not stop root, but a file in each
     // folder's place does.

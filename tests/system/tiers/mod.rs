@@ -6,7 +6,6 @@ mod policies;
 mod s3;
 mod sources;
 
-use std::cmp::Reverse;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -38,15 +37,22 @@ impl Folder {
         Mesh::up(model, &format!("--prefill 0 {} {flags}", self.flags()))
     }
 
+    /// Stores the longest case under each salt in turn.
+    fn fill(&self, model: &Model, salts: &[&str]) {
+        let mesh = self.serve(model, "");
+        salts.iter().for_each(|salt| drop(warm(&mesh, model.longest_case(), 600, salt)));
+        self.wait_for_pages(salts.len() * PAGES);
+    }
+
     fn own(&self) -> PathBuf {
         inside(self.0.path()).pop().unwrap()
     }
 
-    /// The latest chain first, and each chain from its start.
+    /// In the order of eviction: the oldest chain first, and each chain from its end.
     fn pages(&self) -> Vec<PathBuf> {
         let mut files: Vec<_> = inside(&self.own()).iter().flat_map(|shard| inside(shard)).collect();
         files.retain(|file| file.extension().is_some_and(|extension| extension == "page"));
-        files.sort_by_cached_key(|file| Reverse(file.metadata().and_then(|file| file.modified()).ok()));
+        files.sort_by_cached_key(|file| file.metadata().and_then(|file| file.modified()).ok());
         files
     }
 
@@ -84,10 +90,4 @@ fn count(client: &Client, tier: &str, counter: &str) -> u64 {
     let workers = client.workers();
     let tiers = workers.iter().flat_map(|worker| worker.rest["tiers"].as_array().unwrap());
     tiers.filter(|counters| counters["tier"] == tier).map(|counters| counters[counter].as_u64().unwrap()).sum()
-}
-
-/// Workers store what is due before they exit.
-fn stop(mut mesh: Mesh) {
-    mesh.process.signal(Signal::TERM);
-    mesh.process.wait().success();
 }

@@ -25,8 +25,18 @@ fn write_back_stores_a_page_only_when_it_is_about_to_be_lost() {
     wait_until("the oldest pages to be stored", || count(&mesh, "storage", "written") >= PAGES as u64);
     use_pages(&["fifth", "sixth", "seventh"]);
     assert_eq!((ask(&mesh, case, "first"), count(&mesh, "storage", "hits")), (ALL, PAGES as u64));
-    stop(mesh);
-    assert_eq!(ask(&folder.serve(&model, ""), case, "seventh"), ALL);
+}
+
+#[test]
+fn what_is_due_is_stored_when_baton_up_stops() {
+    let (model, folder) = (Model::small("llama"), Folder::new());
+    let mut mesh = folder.serve(&model, "--cache-write-policy write-back");
+    ask(&mesh, model.case(65), "");
+    mesh.wait_until_clean();
+    assert_eq!(folder.pages().len(), 0);
+    mesh.process.signal(Signal::INT);
+    mesh.process.wait().success();
+    assert_eq!(folder.pages().len(), 1);
 }
 
 #[test]
@@ -34,7 +44,7 @@ fn second_hit_stores_only_what_was_used_twice() {
     let (model, folder) = (Model::small("llama"), Folder::new());
     let (mesh, case) = (folder.serve(&model, "--cache-write-policy second-hit"), model.case(600));
     assert_eq!(["once", "twice", "twice"].map(|salt| ask(&mesh, case, salt)), [0, 0, ALL]);
-    stop(mesh);
+    folder.wait_for_pages(PAGES);
     let mesh = folder.serve(&model, "");
     assert_eq!(["once", "twice"].map(|salt| ask(&mesh, case, salt)), [0, ALL]);
 }
@@ -42,10 +52,8 @@ fn second_hit_stores_only_what_was_used_twice() {
 #[test]
 fn a_full_store_keeps_the_start_of_an_older_prompt() {
     let (model, folder) = (Model::small("llama"), Folder::new());
-    let (mesh, case) = (folder.serve(&model, ""), model.case(600));
-    warm(&mesh, case, 600, "older");
-    stop(mesh);
-    let page_bytes = folder.pages()[0].metadata().unwrap().len();
+    folder.fill(&model, &["older"]);
+    let (case, page_bytes) = (model.case(600), folder.pages()[0].metadata().unwrap().len());
 
     let mesh = folder.serve(&model, &format!("--kv-store-max-size {}", 16 * page_bytes));
     warm(&mesh, case, 600, "newer");
@@ -69,7 +77,8 @@ fn cache_clear_empties_every_tier_but_only_for_who_has_the_secret() {
     assert!(mesh.run("cache clear").success().contains("2 workers"));
     assert!(folder.pages().is_empty() && mesh.workers().iter().all(|worker| worker.pages_cached == 0));
     assert_eq!(ask(&mesh, case, ""), 0);
-    stop(mesh);
+    folder.wait_for_pages(PAGES);
+    drop(mesh);
 
     let report = stranger.run(&format!("cache clear --kv-store file://{}", folder.0.path().display())).success();
     assert!(report.starts_with("Removed 9 pages") && folder.pages().is_empty(), "{report}");

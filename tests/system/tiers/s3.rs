@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::Duration;
 
-use super::sources::{CHECKPOINTS, assert_store_hits_after_a_restart};
+use super::sources::{CHECKPOINTS, assert_all_hit, warm_all};
 use super::*;
 use crate::harness::{Home, Process, S3, signal};
 
@@ -20,7 +20,10 @@ fn up(s3: &S3, model: &Model, flags: &str) -> Mesh {
 fn a_bucket_hits_after_a_restart_under_each_prefetch_policy_until_it_is_cleared() {
     let s3 = S3::start();
     for model in CHECKPOINTS.map(Model::small) {
-        assert_store_hits_after_a_restart(&model, |flags| up(&s3, &model, &format!("{PATIENT} {flags}")));
+        let writer = up(&s3, &model, "--prefill 0");
+        warm_all(&writer, &model, |pages| count(&writer, "storage", "written") == pages as u64);
+        drop(writer);
+        assert_all_hit(&up(&s3, &model, &format!("{PATIENT} --kv-store-prefetch-min-tokens 64")), &model, "storage");
     }
 
     let model = Model::small("llama");

@@ -8,16 +8,19 @@ const PREFIXES: [(usize, usize); 6] = [(64, 64), (65, 65), (255, 600), (256, 600
 /// GQA, MLA and NSA.
 pub(super) const CHECKPOINTS: [&str; 3] = ["llama", "deepseek_v3", "deepseek_v32"];
 
-fn warm_all(client: &Client, model: &Model, mut then: impl FnMut(u64)) {
+/// After each prefix, waits until `saved` holds for the number of pages so far.
+pub(super) fn warm_all(client: &Client, model: &Model, saved: impl Fn(usize) -> bool) {
+    let mut pages = 0;
     for (tokens, prompt) in PREFIXES {
         warm(client, model.case(prompt), tokens, &tokens.to_string());
-        then(tokens as u64 / 64);
+        pages += tokens / 64;
+        wait_until("the pages to be saved", || saved(pages));
     }
 }
 
 /// A prompt's last token is always computed.
 #[track_caller]
-fn assert_all_hit(client: &Client, model: &Model, tier: &str) {
+pub(super) fn assert_all_hit(client: &Client, model: &Model, tier: &str) {
     for (tokens, prompt) in PREFIXES {
         let pages = tokens.min(prompt - 1) as u64 / 64;
         let before = count(client, tier, "hits");
@@ -28,19 +31,11 @@ fn assert_all_hit(client: &Client, model: &Model, tier: &str) {
     client.wait_until_clean();
 }
 
-/// `start` takes flags, and gives a new mesh that has the store.
-pub(super) fn assert_store_hits_after_a_restart(model: &Model, start: impl Fn(&str) -> Mesh) {
-    let mesh = start("");
-    warm_all(&mesh, model, drop);
-    stop(mesh);
-    assert_all_hit(&start("--kv-store-prefetch-min-tokens 64"), model, "storage");
-}
-
 #[test]
 fn the_device() {
     for model in CHECKPOINTS.map(Model::small) {
         let mesh = Mesh::up(&model, "");
-        warm_all(&mesh, &model, drop);
+        warm_all(&mesh, &model, |_| true);
         assert_all_hit(&mesh, &model, "device");
     }
 }
@@ -49,15 +44,12 @@ fn the_device() {
 fn the_host() {
     for (model, order) in CHECKPOINTS.map(Model::small).iter().zip(["lru", "lfu", "lru"]) {
         let flags = format!("--kv-cache-tokens 704 --host-cache-tokens 16384 --cache-eviction {order}");
-        let (mesh, mut saved) = (Mesh::up(model, &flags), 0);
+        let mesh = Mesh::up(model, &flags);
         let written = || {
             let tiers = mesh.the("decode").rest["tiers"].take();
             tiers.as_array().unwrap().iter().find(|tier| tier["tier"] == "host").unwrap()["written"].as_u64()
         };
-        warm_all(&mesh, model, |pages| {
-            saved += pages;
-            wait_until("the pages to be saved", || written() == Some(saved));
-        });
+        warm_all(&mesh, model, |pages| written() == Some(pages as u64));
         // A prompt that needs every page of each pool leaves nothing else in it.
         mesh.post("/v1/completions", &json!({"prompt": vec![7; 700], "max_tokens": 1}));
         assert_all_hit(&mesh, model, "host");
@@ -68,7 +60,9 @@ fn the_host() {
 fn a_folder_after_a_restart() {
     for model in CHECKPOINTS.map(Model::small) {
         let folder = Folder::new();
-        assert_store_hits_after_a_restart(&model, |flags| Mesh::up(&model, &format!("{} {flags}", folder.flags())));
+        let up = || Mesh::up(&model, &format!("{} --kv-store-prefetch-min-tokens 64", folder.flags()));
+        warm_all(&up(), &model, |pages| folder.pages().len() == pages);
+        assert_all_hit(&up(), &model, "storage");
     }
 }
 
@@ -78,7 +72,7 @@ fn a_peer() {
         // The holder has room for each prompt, but not for the longest one's answer.
         let mesh = Mesh::router(&model, "");
         let _holder = mesh.worker("decode", "--max-model-len 610");
-        warm_all(&mesh, &model, drop);
+        warm_all(&mesh, &model, |_| true);
         // A worker stops fetching if that proves slower than computing, as it may with so small a model.
         for tokens in [256, 600] {
             let newcomer = mesh.worker("decode", "");
@@ -101,7 +95,7 @@ fn other_weights_another_cache_type_and_another_salt_never_hit() {
     let cached = |flags: &str, salt: &str| {
         let mesh = folder.serve(&model, flags);
         let cached = cached_tokens(&warm(&mesh, case, 600, salt));
-        stop(mesh);
+        wait_until("the pages to be stored", || cached > 0 || count(&mesh, "storage", "written") == PAGES as u64);
         cached
     };
     assert_eq!([cached("", "ours"), cached("", "theirs"), cached("--kv-cache-dtype bf16", "ours")], [0; 3]);
@@ -132,9 +126,7 @@ fn concurrent_requests_with_one_prefix_compute_it_once() {
 fn the_metrics_count_each_tier() {
     let (model, folder) = (Model::small("llama"), Folder::new());
     let (mesh, case) = (Mesh::router(&model, ""), model.longest_case());
-    let writer = folder.serve(&model, "");
-    ask(&writer, case, "");
-    stop(writer);
+    folder.fill(&model, &[""]);
 
     let worker = mesh.worker("decode", &format!("{} --host-cache-tokens 1024", folder.flags()));
     assert_eq!([ask(&mesh, case, ""), ask(&mesh, case, "")], [ALL; 2]);
