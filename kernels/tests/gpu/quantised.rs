@@ -47,8 +47,13 @@ fn quantised(scheme: Scheme, is_static: bool, seed: u64, rows: usize, columns: u
     Weight { rows, columns, values: Values::Quantised(Box::new(Quantised { scheme, codes, scales, input })) }
 }
 
-fn case(geometry: &Geometry, operation: Operation) -> Case {
-    Case { table: exact_table(geometry.hidden), ..Case::new(geometry, operation) }
+fn case(geometry: &Geometry, scheme: Scheme, operation: Operation) -> Case {
+    let case = Case::new(geometry, operation);
+    let tolerance = if operation == Operation::Experts { FP8_EXPERTS_TOLERANCE } else { case.tolerance };
+    match scheme {
+        Scheme::Fp8 { .. } => Case { table: exact_table(geometry.hidden), tolerance, ..case },
+        Scheme::Int4 | Scheme::Int8 => case,
+    }
 }
 
 /// The second and third parts share a product, and the others cannot.
@@ -56,23 +61,21 @@ fn compare_linear(scheme: Scheme, is_static: bool) {
     for geometry in shapes::quantised() {
         let part = |seed, rows| quantised(scheme, is_static, seed, rows, geometry.hidden);
         let parts = vec![part(1, 40), part(10, 144), part(12, 376), projection(3, 24, geometry.hidden), part(23, 24)];
-        compare(&geometry, CacheDtype::Bf16, &Case { matrices: vec![parts], ..case(&geometry, Operation::Linear) });
+        let case = Case { matrices: vec![parts], ..case(&geometry, scheme, Operation::Linear) };
+        compare(&geometry, CacheDtype::Bf16, &case);
     }
 }
 
 /// As in Kimi, int4 is only for routed experts.
 fn compare_experts(scheme: Scheme, is_static: bool) {
     for geometry in shapes::quantised() {
-        let mut case = case(&geometry, Operation::Experts);
+        let mut case = case(&geometry, scheme, Operation::Experts);
         let mixture = case.mixture.as_mut().unwrap();
         let shared = mixture.shared.iter_mut().filter(|_| scheme != Scheme::Int4);
         for (expert, Mlp { gate, up, down }) in (0..).zip(mixture.routed.iter_mut().chain(shared)) {
             for (seed, weight) in [(10 * expert, gate), (10 * expert + 1, up), (10 * expert + 12, down)] {
                 *weight = quantised(scheme, is_static, seed, weight.rows, weight.columns);
             }
-        }
-        if matches!(scheme, Scheme::Fp8 { .. }) {
-            case.tolerance = FP8_EXPERTS_TOLERANCE;
         }
         compare(&geometry, CacheDtype::Bf16, &case);
     }

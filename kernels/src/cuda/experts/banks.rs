@@ -9,7 +9,7 @@ use crate::{
         Core,
         driver::{Address, Argument, Kernel, Kernels, TensorMap},
         matrix::{Block, Part},
-        quantised::{Choices, Packed, TILE_ROWS},
+        quantised::{Packed, Readers, TILE_ROWS},
         tensor::{Plain, Rows},
         weights::Window,
     },
@@ -19,6 +19,8 @@ use crate::{
 const BUSY_EXPERT_ROWS: usize = 56;
 /// With more than this, many experts would fill a quiet task and have their quantised weights read twice.
 const BUSY_QUANTISED_ROWS: usize = 28;
+/// With more than this, hardly an expert goes unchosen.
+const ALL_CHOSEN_ROWS: usize = 3;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Projection {
@@ -148,21 +150,26 @@ impl Mixer {
         rows: usize,
         [from, to]: [Rows; 2],
     ) -> Result<()> {
-        let slots = self.moe.active + self.moe.shared;
-        // A row's experts share its rounding, unless each has a static scale of its own.
-        let (inputs, copies, space, outputs) = match bank.projection {
-            Projection::GateUp if weights.is_static() => (rows * slots, slots, &self.outputs, self.moe.width),
-            Projection::GateUp => (rows, 1, &self.outputs, self.moe.width),
-            Projection::Down => (rows * slots, 1, &weights.suite.rounded, core.setup.geometry.hidden),
+        let (slots, lists) = (self.moe.active + self.moe.shared, self.lists_of(core, bank));
+        let first = bank.experts.start as u32;
+        let mut readers = Readers { choices: self.choices.address, first, count: lists.experts, ..Readers::ONE };
+        let (inputs, space, outputs) = match bank.projection {
+            Projection::GateUp => {
+                // A row's experts share its rounding, unless each has a static scale of its own.
+                readers.copies = if weights.is_static() { slots as u32 } else { 1 };
+                (rows * readers.copies as usize, &self.outputs, self.moe.width)
+            }
+            Projection::Down => {
+                (readers.slots, readers.own_slots) = (slots as u32, self.moe.active as u32);
+                (rows * slots, &weights.suite.rounded, core.setup.geometry.hidden)
+            }
         };
-        let choices = Choices { table: self.choices.address, among: bank.experts.clone(), copies };
-        let operands = weights.operands(weights.inputs(&core.stream, from, inputs, space, choices)?, to, outputs);
-        let products = &weights.suite.products[usize::from(self.exceeds(rows, BUSY_QUANTISED_ROWS))];
+        let by_pair = usize::from(readers.copies > 1);
+        let operands = weights.operands(weights.inputs(&core.stream, from, inputs, space, readers)?, to, outputs);
+        let busy = self.exceeds(rows, BUSY_QUANTISED_ROWS);
+        let guess = usize::from(!busy && self.exceeds(rows, ALL_CHOSEN_ROWS));
+        let products = &weights.suite.products[usize::from(busy)];
         let kernel = &products.grouped[bank.projection as usize];
-        core.stream.launch(
-            kernel,
-            [products.blocks, 1, 1],
-            &[&operands, &self.lists_of(core, bank), &usize::from(copies > 1)],
-        )
+        core.stream.launch(kernel, [products.blocks, 1, 1], &[&operands, &lists, &by_pair, &guess])
     }
 }

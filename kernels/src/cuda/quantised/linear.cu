@@ -3,6 +3,7 @@
 
 // Blocks that run together take this many runs of tokens by a few tiles, so that both are mostly found in L2.
 constexpr int BAND_RUNS = 16;
+constexpr int EARLY_SLABS = 16;
 
 struct Split {
     float4* sums;
@@ -54,14 +55,9 @@ template <int TOKENS> struct Linear {
 
 template <int TOKENS, int BLOCKS> INLINE void linear(const Operands& operands, int rows, const Split& split) {
     const Linear<TOKENS> job = {rows, div_ceil(operands.outputs, TILE_ROWS), operands.steps(), int(split.ways), split};
-#if HOPPER
-    // The first slabs are asked for while the kernels before are still running.
-    constexpr int EARLY_SLABS = 16;
     const Task first = job.task(blockIdx.x);
-    const int step = first.first_step + threadIdx.x;
-    if (first.first_token == 0 && threadIdx.x < EARLY_SLABS && step < first.end_step)
-        prefetch(operands.weights + i64(first.tile) * job.steps + step, sizeof(Slab));
-#endif
+    if (first.first_token == 0)
+        operands.prefetch_slabs(first.tile, first.first_step, min(first.first_step + EARLY_SLABS, first.end_step));
     await_inputs();
     aligned_shared<Pipeline<TOKENS, BLOCKS>>().run(job, operands);
 }

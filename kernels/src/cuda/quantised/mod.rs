@@ -11,7 +11,7 @@ use baton_geometry::{Attention, Scheme};
 
 pub(super) use self::{
     pack::Packed,
-    product::{Choices, Inputs},
+    product::{Inputs, Readers},
 };
 use super::{
     Core,

@@ -18,6 +18,14 @@ struct Operands {
     int columns, outputs;
 
     INLINE int steps() const { return div_ceil(columns, STEP_COLUMNS); }
+
+    // A block asks for these to be brought into L2 while the small kernels before it leave the memory idle.
+    INLINE void prefetch_slabs(int tile, int first_step, int end_step) const {
+#if HOPPER
+        const int step = first_step + threadIdx.x;
+        if (step < end_step) prefetch(weights + i64(tile) * steps() + step, sizeof(Slab));
+#endif
+    }
 };
 
 struct Task {

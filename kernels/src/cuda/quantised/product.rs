@@ -1,7 +1,5 @@
 //! Products with quantised weights: rounding their inputs, and cutting a dense one into tasks that fill the card.
 
-use std::ops::Range;
-
 use baton_geometry::Scheme;
 
 use super::{FEW_TOKENS, MAX_SPLIT_TASKS, Packed, STEP_COLUMNS, TILE_ROWS, pack::INT8_SCALE_BYTES};
@@ -49,15 +47,25 @@ struct Split {
 impl Argument for Inputs {}
 impl Argument for Operands {}
 impl Argument for Split {}
+impl Argument for Readers {}
 
-/// Which of several stacked blocks each input is for. Only static scales care.
-pub(in crate::cuda) struct Choices {
-    /// An `int` for each input, or 0 if all are for the first block.
-    pub(in crate::cuda) table: Address,
-    /// The choices that name the blocks.
-    pub(in crate::cuda) among: Range<usize>,
+/// Whom each of a product's inputs is for. Only int8 cares, since its scales belong to a matrix or to a whole token.
+#[repr(C)]
+pub(in crate::cuda) struct Readers {
+    /// An `int` for each input, or 0 if all are for the first of the stacked blocks.
+    pub(in crate::cuda) choices: Address,
+    /// The choice that names the first block, and how many blocks there are.
+    pub(in crate::cuda) first: u32,
+    pub(in crate::cuda) count: u32,
     /// How many inputs each row of activations makes.
-    pub(in crate::cuda) copies: usize,
+    pub(in crate::cuda) copies: u32,
+    /// Inputs come in runs of `slots`. All after the first `own_slots` are pieces of one, and share its scale.
+    pub(in crate::cuda) slots: u32,
+    pub(in crate::cuda) own_slots: u32,
+}
+
+impl Readers {
+    pub(in crate::cuda) const ONE: Self = Self { choices: 0, first: 0, count: 1, copies: 1, slots: 1, own_slots: 1 };
 }
 
 impl Inputs {
@@ -76,7 +84,7 @@ impl Packed {
         x: Rows,
         rows: usize,
         space: &Buffer,
-        choices: Choices,
+        readers: Readers,
     ) -> Result<Inputs> {
         let Some(round) = &self.suite.round else {
             return Ok(Inputs { data: x.address, stride_bytes: 2 * x.stride, scales: 0 });
@@ -88,12 +96,7 @@ impl Packed {
         let stride_bytes = steps * STEP_COLUMNS;
         let inputs = Inputs { data: space.address, stride_bytes, scales: space.address + (rows * stride_bytes) as u64 };
         if self.suite.scheme == Scheme::Int8 {
-            let (Choices { table, among, copies }, statics) = (choices, self.statics.unwrap_or(0));
-            stream.launch(
-                round,
-                [rows, 1, 1],
-                &[&x, &copies, &columns, &inputs, &statics, &table, &among.start, &among.len()],
-            )?;
+            stream.launch(round, [rows, 1, 1], &[&x, &columns, &inputs, &self.statics.unwrap_or(0), &readers])?;
         } else {
             stream.launch(round, [(rows * steps).div_ceil(ROUNDED_STEPS), 1, 1], &[&x, &rows, &columns, &inputs])?;
         }
@@ -109,7 +112,7 @@ impl Packed {
     /// `out = x Wᵀ`.
     pub(in crate::cuda) fn multiply(&self, stream: &Stream, rows: usize, x: Rows, out: Rows) -> Result<()> {
         let suite = &self.suite;
-        let inputs = self.inputs(stream, x, rows, &suite.rounded, Choices { table: 0, among: 0..1, copies: 1 })?;
+        let inputs = self.inputs(stream, x, rows, &suite.rounded, Readers::ONE)?;
         let (quiet_runs, tiles) = (rows.div_ceil(FEW_TOKENS), self.rows.div_ceil(TILE_ROWS));
         let busy = quiet_runs > 1 && quiet_runs * self.buffer.bytes > MAX_REREAD_BYTES;
         let products = &suite.products[usize::from(busy)];

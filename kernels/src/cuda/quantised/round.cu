@@ -1,4 +1,4 @@
-// Rounding a product's inputs to 8 bits. Row r of the codes comes from row r / `copies` of x.
+// Rounding a product's inputs to 8 bits.
 #include "strips.cuh"
 
 constexpr int THREADS = 128;
@@ -34,22 +34,30 @@ KERNEL(THREADS) round_inputs(Rows x, int rows, int columns, Inputs to) {
     if (threadIdx.x % 16 == 0) ((float*)to.scales)[unit] = scale;
 }
 #else
-// A block takes each row. With `statics`, a row is rounded as its choice of `count` matrices from `first` on asks, and
-// not at all if it chose another. Without `choices` there is only one.
-KERNEL(THREADS) round_inputs(Rows x, int copies, int columns, Inputs to, const Rounding* statics, const int* choices,
-                             int first, int count) {
-    const int row = blockIdx.x;
-    const bf16* from = x[row / copies];
+// Whom each row of codes is for. product.rs describes the fields.
+struct Readers {
+    const int* choices;
+    int first, count, copies, slots, own_slots;
+};
+
+// A block takes each row. With `statics` it is rounded as its choice asks, and not at all if that is not among them.
+KERNEL(THREADS) round_inputs(Rows x, int columns, Inputs to, const Rounding* statics, Readers readers) {
+    const int row = blockIdx.x, slot = row % readers.slots;
+    const bf16* from = x[row / readers.copies];
     await_inputs();
     Rounding rounding = {};
     if (statics) {
-        const u32 choice = choices ? choices[row] - first : 0;
-        if (choice >= count) return;
+        const u32 choice = readers.choices ? readers.choices[row] - readers.first : 0;
+        if (choice >= readers.count) return;
         rounding = statics[choice];
     } else {
+        // Rows that share a scale have no gaps between them, and are read as one.
+        const bool alone = slot < readers.own_slots;
+        const bf16* whole = alone ? from : x[row - slot + readers.own_slots];
+        const int length = alone ? columns : (readers.slots - readers.own_slots) * columns;
         float size = 1e-30f;
-        for (int column = 8 * threadIdx.x; column < columns; column += 8 * THREADS)
-            size = fmaxf(size, largest(load8(from + column)));
+        for (int column = 8 * threadIdx.x; column < length; column += 8 * THREADS)
+            size = fmaxf(size, largest(load8(whole + column)));
         rounding.scale = block_reduce<THREADS>(size, Max()) / 127;
     }
     const auto encode = [=](float value) {
