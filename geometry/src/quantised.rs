@@ -69,12 +69,6 @@ impl Scheme {
         if matches!(self, Self::Int4) { count / 2 } else { count }
     }
 
-    /// What a device holds for a matrix: its codes, and its scales in bf16 for int4 or else in float32.
-    pub const fn bytes(self, rows: usize, columns: usize) -> usize {
-        let (down, across) = self.blocks(rows, columns);
-        self.code_bytes(rows * columns) + down * across * if matches!(self, Self::Int4) { 2 } else { 4 }
-    }
-
     /// The bits that a dummy word may have. Without its top exponent bit, an FP8 code is under 2 and never NaN.
     pub const fn random_mask(self) -> u64 {
         if matches!(self, Self::Fp8 { .. }) { 0xbfbf_bfbf_bfbf_bfbf } else { u64::MAX }

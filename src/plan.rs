@@ -1,0 +1,133 @@
+//! `baton plan`: what a model needs of GPUs and links, from its config alone.
+
+use std::io::{self, Write};
+
+use anyhow::{Result, ensure};
+use baton_checkpoint::Checkpoint;
+use baton_engine::{Budget, Bytes, Settings};
+use baton_group::RANKS_MAX;
+use baton_pages::{CacheDtype, PAGE_TOKENS};
+use clap::Args;
+use serde::Serialize;
+
+use crate::flags::{EngineFlags, ModelFlags, count, size};
+
+#[derive(Args)]
+pub(crate) struct Flags {
+    /// The memory of one card, in GiB or with a unit, such as the 81559MiB that nvidia-smi shows
+    #[arg(long, value_name = "G", value_parser = memory_size)]
+    gpu_memory: usize,
+    /// GPUs that share the routed experts
+    #[arg(long, alias = "ep-size", default_value_t = 1, value_name = "N", value_parser = count(1..=RANKS_MAX as u64))]
+    expert_parallel_size: usize,
+    /// Prompt tokens a second that one rank prefills, and whose pages its link must carry
+    #[arg(long, default_value_t = 10_000, value_name = "N", value_parser = count(1..=1 << 30))]
+    prefill_rate: usize,
+    /// Print the figures as JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    model: ModelFlags,
+    #[command(flatten)]
+    engine: EngineFlags,
+}
+
+#[derive(Serialize)]
+struct Plan {
+    #[serde(flatten)]
+    rank: Rank,
+    prefill_tokens_per_s: usize,
+    link_gbit_per_s: f64,
+    /// Looked for only if the group that was asked for does not fit.
+    smallest_group: Option<Rank>,
+}
+
+/// Each rank of a group of one size. One that does not fit has no pool.
+#[derive(Serialize)]
+struct Rank {
+    expert_parallel_size: usize,
+    fits: bool,
+    problem: Option<String>,
+    usable_bytes: usize,
+    weight_bytes: usize,
+    working_bytes: usize,
+    kv_bytes_per_token: usize,
+    kv_tokens: usize,
+    max_model_len: usize,
+}
+
+pub(crate) fn run(flags: &Flags) -> Result<()> {
+    let checkpoint = flags.model.open()?;
+    let rank = flags.rank(&checkpoint, flags.expert_parallel_size)?;
+    let fitting = |ranks| flags.rank(&checkpoint, ranks).ok().filter(|rank| rank.fits);
+    let plan = Plan {
+        prefill_tokens_per_s: flags.prefill_rate,
+        link_gbit_per_s: flags.prefill_rate as f64 * rank.kv_bytes_per_token as f64 * 8.0 / 1e9,
+        smallest_group: if rank.fits { None } else { (1..=RANKS_MAX).find_map(fitting) },
+        rank,
+    };
+    let text = if flags.json { serde_json::to_string(&plan)? } else { report(&plan) };
+    Ok(writeln!(io::stdout(), "{text}")?)
+}
+
+impl Flags {
+    fn rank(&self, checkpoint: &Checkpoint, expert_parallel_size: usize) -> Result<Rank> {
+        let settings = Settings { expert_parallel_size, ..self.engine.settings(&self.model) };
+        ensure!(settings.kv_cache_dtype != CacheDtype::Float32, "a GPU has no float32 pages: use bf16 or fp8");
+        settings.check(checkpoint)?;
+        let share = (self.gpu_memory as f64 * settings.gpu_memory_utilization) as usize;
+        let budget = Budget::new(checkpoint, &settings, share)?;
+        let length = budget.max_model_len(checkpoint, &settings, "such a card");
+        Ok(Rank {
+            expert_parallel_size,
+            fits: length.is_ok(),
+            problem: length.as_ref().err().map(ToString::to_string),
+            usable_bytes: share,
+            weight_bytes: budget.weights,
+            working_bytes: budget.working,
+            kv_bytes_per_token: budget.bytes_per_token,
+            kv_tokens: if length.is_ok() { budget.pages * PAGE_TOKENS } else { 0 },
+            max_model_len: length.unwrap_or(0),
+        })
+    }
+}
+
+fn report(Plan { rank, prefill_tokens_per_s, link_gbit_per_s, smallest_group }: &Plan) -> String {
+    let Rank { expert_parallel_size: ranks, kv_bytes_per_token, kv_tokens, max_model_len, .. } = rank;
+    let [usable, weights, working, pool] =
+        [rank.usable_bytes, rank.weight_bytes, rank.working_bytes, kv_tokens * kv_bytes_per_token].map(Bytes);
+    let verdict = match (&rank.problem, smallest_group) {
+        (None, _) => format!("It fits, with sequences of up to {max_model_len} tokens."),
+        (Some(problem), None) => format!("{problem}.\nNo group fits such cards."),
+        (Some(problem), Some(Rank { expert_parallel_size, kv_tokens, .. })) => format!(
+            "{problem}.\nThe smallest group that fits is --expert-parallel-size {expert_parallel_size}, \
+             with {kv_tokens} tokens on each rank."
+        ),
+    };
+    format!(
+        "Ranks           {ranks}, each with:\n\
+         Usable memory   {usable}\n\
+         Weights         {weights}\n\
+         Working memory  {working}\n\
+         KV pool         {pool}: {kv_tokens} tokens of {kv_bytes_per_token} bytes\n\
+         Link            {link_gbit_per_s:.1} Gbit/s to prefill {prefill_tokens_per_s} tokens/s\n\n\
+         {verdict}"
+    )
+}
+
+fn memory_size(text: &str) -> Result<usize, &'static str> {
+    let bytes = text.parse::<f64>().map_or_else(|_| size(text), |_| size(&format!("{text}GiB")));
+    let bytes = bytes.ok().filter(|bytes| (1 << 30..=1 << 42).contains(bytes));
+    bytes.map(|bytes| bytes as usize).ok_or("expected a size from 1 to 4096 GiB, such as 80, 80GiB or 81559MiB")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_memory_size_takes_a_unit_or_none_and_stays_in_range() {
+        assert_eq!(["80", "80.0", "80 GiB", "81920MiB"].map(memory_size), [Ok(80 << 30); 4]);
+        assert_eq!(["0", "-1", "nan", "81920", "80TB", ""].map(|text| memory_size(text).ok()), [None; 6]);
+    }
+}
