@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use baton_geometry::{INT4_GROUP, Scheme};
+use baton_geometry::{FP8_BLOCK, INT4_GROUP, Scheme};
 
 use super::combine::combine_as;
 use super::format::{F32, LINE_BYTES, Stored, widen};
@@ -48,7 +48,9 @@ impl<'a> Coded<'a> {
     /// Writes the scales of a row's `blocks` to `out`.
     #[inline(always)]
     pub(super) fn scales<const N: usize, V: Vector<N>>(self, row: usize, blocks: Range<usize>, out: &mut [f32]) {
-        let row = (self.first_row + row) / self.scheme.block(self.columns).0;
+        // Spelled out, since dividing by a variable would cost as much as dequantising a run.
+        let row = self.first_row + row;
+        let row = if matches!(self.scheme, Scheme::Fp8 { .. }) { row / FP8_BLOCK } else { row };
         widen::<N, V>(self.scales.slice_columns(blocks), row, out);
     }
 
@@ -75,7 +77,7 @@ impl<'a> Coded<'a> {
                 }
                 Scheme::Int8 => bytewise::<N, V, false>(codes, out, |_| scales[0]),
                 Scheme::Fp8 { .. } => bytewise::<N, V, true>(codes, out, |run| {
-                    256.0 * scales[(segment.start + run * RUN) / width - blocks.start]
+                    256.0 * scales[(segment.start % FP8_BLOCK + run * RUN) / FP8_BLOCK]
                 }),
             }
         }
