@@ -20,7 +20,7 @@ macro_rules! for_checkpoints {
 
 for_checkpoints!(float32_is_exact, "":
     llama, llama3, deepseek_v2_lite, deepseek_v2_grouped, deepseek_v3, moonlight, glm4_moe_lite,
-    deepseek_v32, deepseek_v32_aligned);
+    deepseek_v32, deepseek_v32_aligned, deepseek_v3_fp8, kimi_w4a16, deepseek_v2_w8a8);
 
 // 48 divides neither a page nor the indexer's 32 keys.
 for_checkpoints!(chunks_smaller_than_the_prompt_are_exact, "--max-num-batched-tokens 48":
