@@ -28,8 +28,8 @@ pub(crate) struct Dispatcher(Mutex<State>);
 
 struct State {
     placement: Placement,
-    /// By serial. A sequence has two tickets at most, and a ticket gets few verdicts.
-    seats: HashMap<u64, mpsc::UnboundedSender<(Ticket, Verdict)>>,
+    /// By serial. A sequence has two tickets at most, and a ticket gets few verdicts. Boxes keep idle channels small.
+    seats: HashMap<u64, mpsc::UnboundedSender<Box<(Ticket, Verdict)>>>,
     serial: u64,
     /// The workers that have a task to follow their load.
     watched: HashSet<Peer>,
@@ -37,7 +37,7 @@ struct State {
 
 impl State {
     fn tell(&self, ticket: Ticket, verdict: Verdict) {
-        self.seats.get(&ticket.serial).and_then(|seat| seat.send((ticket, verdict)).ok());
+        self.seats.get(&ticket.serial).and_then(|seat| seat.send(Box::new((ticket, verdict))).ok());
     }
 }
 
@@ -217,7 +217,7 @@ impl Dispatcher {
 pub(crate) struct Seat {
     dispatcher: Arc<Dispatcher>,
     ticket: Ticket,
-    verdicts: mpsc::UnboundedReceiver<(Ticket, Verdict)>,
+    verdicts: mpsc::UnboundedReceiver<Box<(Ticket, Verdict)>>,
 }
 
 impl Seat {
@@ -226,7 +226,7 @@ impl Seat {
     }
 
     pub(crate) async fn verdict(&mut self) -> (Ticket, Verdict) {
-        self.verdicts.recv().await.expect("a seat's sender lives until the seat is dropped")
+        *self.verdicts.recv().await.expect("a seat's sender lives until the seat is dropped")
     }
 
     /// Carries out all of the orders before anything is assigned.

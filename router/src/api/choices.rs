@@ -80,7 +80,7 @@ impl Choices {
 fn events(index: usize, choice: Choice, steps: sequence::Steps, scored: Vec<Output>) -> Events {
     let next = move |state: Option<(Choice, sequence::Steps, Vec<Output>)>| async move {
         let (mut choice, mut steps, scored) = state?;
-        let mut delta = match steps.recv().await {
+        let mut delta = match steps.recv().await.map(|step| *step) {
             Some(Ok(step)) => choice.push(step),
             Some(Err(failure)) => return Some((Err(failure.into()), None)),
             None => return Some((Err(lost()), None)),

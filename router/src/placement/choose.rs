@@ -100,16 +100,26 @@ impl Placement {
         let leaving = copy_source(fingerprint, need);
         let mut sources: Vec<&Worker> = self.sources_for(need).filter(suits).filter(|_| leaving.is_none()).collect();
         prefer(&mut sources, |source| !need.avoid.contains(&source.member.peer));
-        let needs_room = !sources.is_empty();
-        sources.retain(|source| source.has_room(need.tokens, now));
-        if needs_room && sources.is_empty() {
+        let (open, full): (Vec<_>, Vec<_>) = sources.into_iter().partition(|source| source.has_room(need.tokens, now));
+        if open.is_empty() && !full.is_empty() {
             return None;
         }
 
         let keys = need.prompt.as_ref().map(|prompt| prompt.keys(fingerprint)).unwrap_or_default();
         let matches = self.index.find(&keys);
         let prices = self.prices(Role::Prefill, need);
-        let prefill = cheapest(sources, |source| prices.prefill(source, matches.of(source.slot))).map(|best| best.0);
+        let price = |source: &Worker| prices.prefill(source, matches.of(source.slot));
+        let prefill = cheapest(open, price);
+        // Under overload room comes up on one worker at a time, and taking whichever has it would ignore the caches.
+        // The wait idles nobody, and it ends as the open worker gets through what it has.
+        if let Some(((open, open_cost), (full, full_cost))) = prefill.zip(cheapest(full, price))
+            && full_cost < open_cost
+            && matches.of(full.slot).anywhere > matches.of(open.slot).anywhere
+            && open.own_queued_tokens() >= need.tokens
+        {
+            return None;
+        }
+        let prefill = prefill.map(|(prefill, _)| prefill);
         let source = leaving.or(prefill.map(|prefill| prefill.member.peer));
         let prices = self.prices(Role::Decode, need);
         let price = |decode: &Worker| prices.decode(decode, matches.of(decode.slot), source.is_some());

@@ -109,6 +109,11 @@ impl Worker {
         self.unstarted_uncached + self.foreign_tokens
     }
 
+    /// The part of that which this router sent.
+    pub(super) fn own_queued_tokens(&self) -> usize {
+        self.unstarted_uncached
+    }
+
     /// In prompt tokens a second, once it has measured that.
     pub(super) fn rate(&self) -> Option<f64> {
         self.report.map(|load| f64::from(load.prefill_tokens_per_s)).filter(|&rate| rate > 0.0)

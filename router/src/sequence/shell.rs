@@ -19,7 +19,8 @@ use crate::journey::Journey;
 const BACKLOG_MAX: usize = 256;
 
 /// Ends with a step that has a `finish`, or with a failure. Dropping it cancels the sequence.
-pub(crate) type Steps = mpsc::Receiver<Result<Step, Failure>>;
+/// They are boxed because a channel allocates room for 32 at a time, in every stream.
+pub(crate) type Steps = mpsc::Receiver<Box<Result<Step, Failure>>>;
 
 pub(crate) fn spawn(job: Job, seat: Seat, endpoint: Endpoint, journey: Arc<Journey>) -> Steps {
     let (reader, steps) = mpsc::channel(BACKLOG_MAX);
@@ -33,12 +34,14 @@ pub(crate) fn spawn(job: Job, seat: Seat, endpoint: Endpoint, journey: Arc<Journ
         reader_behind: false,
         exchanges: Vec::new(),
     };
+    // Boxed, or the task would keep room for the shell twice.
+    let running = Box::pin(shell.run());
     let run = async move {
         let last = tokio::select! {
-            last = shell.run() => last,
+            last = running => last,
             () = reader.closed() => return,
         };
-        reader.send(last.inspect_err(|failure| tracing::warn!("a request failed: {failure}"))).await.ok();
+        reader.send(last.inspect_err(|failure| tracing::warn!("a request failed: {failure}")).into()).await.ok();
     };
     tokio::spawn(run.in_current_span());
     steps
@@ -49,7 +52,7 @@ struct Shell {
     seat: Seat,
     endpoint: Endpoint,
     journey: Arc<Journey>,
-    reader: mpsc::Sender<Result<Step, Failure>>,
+    reader: mpsc::Sender<Box<Result<Step, Failure>>>,
     reader_behind: bool,
     /// One, or up to three in a move.
     exchanges: Vec<Exchange>,
@@ -110,7 +113,7 @@ impl Shell {
                 }
                 Action::Close(id) => self.exchanges.retain(|exchange| exchange.id != id),
                 // There is room: a reply makes at most one step, and none is read while the reader is behind.
-                Action::Step(step) => drop(self.reader.try_send(Ok(step))),
+                Action::Step(step) => drop(self.reader.try_send(Box::new(Ok(step)))),
                 Action::End(end) => last = Some(end),
             }
         }

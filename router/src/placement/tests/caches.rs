@@ -98,6 +98,25 @@ fn a_fill_goes_to_its_prefix_unless_the_queue_there_is_far_longer() {
 }
 
 #[test]
+fn a_fill_waits_for_the_full_worker_that_has_its_prefix_only_while_the_other_has_work() {
+    for (frees_up, source) in [(true, 3), (false, 2)] {
+        let mut mesh = Cached::new(&[decode(1), prefill(2), prefill(3)]);
+        mesh.holds(3, Tier::Device, &prompt(7, 10));
+        mesh.reports(3, Load { running: 64, ..Load::default() });
+        assert_eq!(mesh.place(&prompt(8, 20)), (1, Some(2)));
+        let prompt = Some(Prompt::new(prompt(7, 14), ""));
+        mesh.placement.enqueue(ticket(2), Need { prompt, ..need(14 * PAGE_TOKENS + 1) });
+        assert_eq!(assign(&mut mesh.placement), []);
+        if frees_up {
+            mesh.reports(3, Load::default())
+        } else {
+            mesh.placement.start(ticket(1))
+        }
+        assert_eq!(assign(&mut mesh.placement), [(2, 1, Some(source))]);
+    }
+}
+
+#[test]
 fn a_much_faster_worker_wins_over_a_short_prefix_and_loses_to_a_long_one() {
     for (pages, source) in [(10, 3), (19, 2)] {
         let mut mesh = Cached::new(&[decode(1), prefill(2), prefill(3)]);
