@@ -57,16 +57,18 @@ fn clear_store(store: &Location) -> Result<()> {
 
 async fn clear_workers(workers: &[WorkerStatus], secret: &SecretFlags) -> Result<()> {
     ensure!(!workers.is_empty(), "the mesh has no workers; --kv-store clears a store without them");
-    let clear = async |worker: &WorkerStatus| {
-        let answer = secret.ask(Peer { boot: worker.boot, address: worker.address }, &Request::ClearCache).await;
-        let answer: Result<(), String> = answer.unwrap_or_else(|error| Err(format!("{error:#}")));
-        answer.err().map(|why| printable(&format!("{}: {why}", worker.id)))
-    };
-    let answers = stream::iter(workers).map(|worker| clear(worker)).buffered(WORKERS_AT_ONCE);
+    let answers = stream::iter(workers).map(|worker| clear_worker(worker, secret)).buffered(WORKERS_AT_ONCE);
     let failures: Vec<String> = answers.filter_map(std::future::ready).collect().await;
     let all = counted(workers.len() as u64, "worker");
     ensure!(failures.is_empty(), "cannot clear the cache of {} of {all}: {}", failures.len(), failures.join("; "));
     Ok(writeln!(io::stdout(), "Cleared the cache of {all}, in every tier.")?)
+}
+
+/// Says what went wrong, if anything did.
+async fn clear_worker(worker: &WorkerStatus, secret: &SecretFlags) -> Option<String> {
+    let answer = secret.ask(Peer { boot: worker.boot, address: worker.address }, &Request::ClearCache).await;
+    let answer: Result<(), String> = answer.unwrap_or_else(|error| Err(format!("{error:#}")));
+    answer.err().map(|why| printable(&format!("{}: {why}", worker.id)))
 }
 
 fn counted(count: u64, noun: &str) -> String {
