@@ -8,13 +8,13 @@ const COMPLETIONS: &str = "/v1/completions";
 const ONE_DRAFT: &str = "--num-speculative-tokens 1";
 
 /// Drafted and accepted, by all workers together.
-pub(crate) fn counts(mesh: &Mesh) -> [u64; 2] {
+fn counts(mesh: &Mesh) -> [u64; 2] {
     let workers = mesh.workers();
     ["tokens_drafted", "drafts_accepted"].map(|name| workers.iter().map(|w| w.rest[name].as_u64().unwrap()).sum())
 }
 
 /// The same for the reference's cases, each run `times`.
-pub(crate) fn expected_counts(model: &Model, times: u64) -> [u64; 2] {
+fn expected_counts(model: &Model, times: u64) -> [u64; 2] {
     let cases = model.json("expected.json")["cases"].take();
     let count = |name| cases.as_array().unwrap().iter().map(move |case| case["mtp_counts"][name].as_u64().unwrap());
     ["drafted", "accepted"].map(|name| times * count(name).sum::<u64>())
