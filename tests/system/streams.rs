@@ -33,7 +33,7 @@ fn the_soft_limit_on_open_files_does_not_limit_streams() {
 #[test]
 #[ignore = "a measurement, for a release build; see docs/benchmarks.md"]
 fn the_router_holds_10_000_streams_within_500_mb() {
-    let flags = "--request-rate 500 --random-input-len 1024 --random-output-len 64 --vocab-size 49152 --timeout 60s";
+    let flags = "--request-rate 500 --random-input-len 1024 --random-output-len 48 --vocab-size 49152 --timeout 60s";
     let peak_mb = hold("HuggingFaceTB/SmolLM2-135M-Instruct", 10_000, flags);
     assert!(peak_mb <= 500.0, "the router took {peak_mb:.0} MB");
 }

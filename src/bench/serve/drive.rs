@@ -152,7 +152,7 @@ impl Driver {
         };
         let outcome = tokio::select! {
             biased;
-            _ = stop.wait_for(|&stop| stop) => Err(Failure::new(INTERRUPTED, "it was under way when the run was stopped")),
+            _ = stop.wait_for(|&stop| stop) => Err(Failure::new(INTERRUPTED, "the run was stopped before its end")),
             outcome = self.target.stream(body, &mut reader, self.epoch, on_tokens) => outcome,
         };
         reader.finish(self.now(), outcome)
@@ -169,8 +169,8 @@ impl Driver {
             sleep(PROGRESS_EVERY).await;
             let rate = chunks.swap(0, Relaxed) as f64 / since.elapsed().as_secs_f64();
             let [ended, sent, failed] = [ended, sent, failed].map(|count| count.load(Relaxed));
-            bar.set_position(ended as u64);
             bar.set_message(format!(", {} running, {failed} failed, {rate:5.0} tokens/s", sent.saturating_sub(ended)));
+            bar.set_position(ended as u64);
         }
         pending().await
     }

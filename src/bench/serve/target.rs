@@ -47,7 +47,7 @@ pub(super) struct TargetFlags {
     /// Its port
     #[arg(long, default_value_t = 8000)]
     port: u16,
-    /// The API to use [default: openai, unless --endpoint is a chat's]
+    /// Completions, or chat completions [default: openai, unless --endpoint is a chat's]
     #[arg(long, value_name = "API")]
     backend: Option<Backend>,
     /// Its path [default: /v1/completions or /v1/chat/completions]
@@ -81,10 +81,8 @@ pub(super) struct TargetFlags {
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Backend {
-    /// Completions
     #[value(alias = "vllm")]
     Openai,
-    /// Chat completions
     OpenaiChat,
 }
 
