@@ -40,30 +40,16 @@ pub(super) struct Outcomes {
     pub(super) pooled: Outcome,
 }
 
-pub(super) fn run(
-    records: &[Record],
-    workers: usize,
-    pages: usize,
-    rate: usize,
-) -> Result<Outcomes> {
+pub(super) fn run(records: &[Record], workers: usize, pages: usize, rate: usize) -> Result<Outcomes> {
     // A pool that holds the whole trace never evicts, so a larger one would only take memory.
-    let enough: usize = records
-        .iter()
-        .map(|record| pages_for(record.input_length))
-        .sum();
+    let enough: usize = records.iter().map(|record| pages_for(record.input_length)).sum();
     let worker = |times: usize| Worker::new(enough.min(times * pages), times * rate);
     let mut placed = Placed::new((0..workers).map(|_| worker(1)).collect(), pages);
-    let (mut in_turn, mut pooled): (Vec<_>, _) =
-        ((0..workers).map(|_| worker(1)).collect(), [worker(workers)]);
+    let (mut in_turn, mut pooled): (Vec<_>, _) = ((0..workers).map(|_| worker(1)).collect(), [worker(workers)]);
     for (request, record) in records.iter().enumerate() {
         let tokens = record.prompt(0..Token::MAX);
         let chain = Chain::new(&fingerprint(), "", &tokens);
-        let fill = Fill {
-            request: request as u64,
-            arrival: record.arrival,
-            tokens: tokens.len(),
-            chain,
-        };
+        let fill = Fill { request: request as u64, arrival: record.arrival, tokens: tokens.len(), chain };
         for worker in [&mut in_turn[request % workers], &mut pooled[0]] {
             worker.accept(fill.clone(), fill.arrival);
             // No router is watching, so they need not wait for the clock.
@@ -72,33 +58,19 @@ pub(super) fn run(
         placed.submit(fill, &tokens)?;
     }
     placed.workers.iter_mut().for_each(Worker::finish_all);
-    let [placed, round_robin, pooled] =
-        [&placed.workers[..], &in_turn, &pooled].map(|all| outcome(records, all));
-    Ok(Outcomes {
-        placed,
-        round_robin,
-        pooled,
-    })
+    let [placed, round_robin, pooled] = [&placed.workers[..], &in_turn, &pooled].map(|all| outcome(records, all));
+    Ok(Outcomes { placed, round_robin, pooled })
 }
 
 fn outcome(records: &[Record], workers: &[Worker]) -> Outcome {
     let sum = |of: fn(&Worker) -> usize| workers.iter().map(of).sum::<usize>();
     let (fills, computed) = (sum(|worker| worker.fills), sum(|worker| worker.computed));
-    let busiest = workers
-        .iter()
-        .map(|worker| worker.computed)
-        .max()
-        .unwrap_or(0);
+    let busiest = workers.iter().map(|worker| worker.computed).max().unwrap_or(0);
     let prompt_tokens: usize = records.iter().map(|record| record.input_length).sum();
     Outcome {
         hit_rate: sum(|worker| worker.hits) as f64 / prompt_tokens as f64,
-        busiest_over_mean: if computed == 0 {
-            1.0
-        } else {
-            (busiest * workers.len()) as f64 / computed as f64
-        },
-        mean_fill_s: workers.iter().map(|worker| worker.waited_s).sum::<f64>()
-            / fills.max(1) as f64,
+        busiest_over_mean: if computed == 0 { 1.0 } else { (busiest * workers.len()) as f64 / computed as f64 },
+        mean_fill_s: workers.iter().map(|worker| worker.waited_s).sum::<f64>() / fills.max(1) as f64,
         too_long: records.len() - fills,
     }
 }
@@ -115,24 +87,11 @@ struct Placed {
 
 impl Placed {
     fn new(workers: Vec<Worker>, pages: usize) -> Self {
-        let prefill =
-            (0..workers.len()).map(|index| member(Role::Prefill, index, pages, FILLS_MAX));
-        let members: Vec<Member> = prefill
-            .chain([member(Role::Decode, workers.len(), PLENTY, PLENTY)])
-            .collect();
-        let feeds = workers
-            .iter()
-            .map(|worker| Feed::new(&worker.pool, Tier::Device, || {}))
-            .collect();
+        let prefill = (0..workers.len()).map(|index| member(Role::Prefill, index, pages, FILLS_MAX));
+        let members: Vec<Member> = prefill.chain([member(Role::Decode, workers.len(), PLENTY, PLENTY)]).collect();
+        let feeds = workers.iter().map(|worker| Feed::new(&worker.pool, Tier::Device, || {})).collect();
         let router = Rehearsal::new(fingerprint().model, &members);
-        Self {
-            router,
-            members,
-            workers,
-            feeds,
-            epoch: Instant::now(),
-            now: Duration::ZERO,
-        }
+        Self { router, members, workers, feeds, epoch: Instant::now(), now: Duration::ZERO }
     }
 
     /// Runs the clock until the request has arrived and a worker has room for it. No later one could overtake it.
@@ -172,10 +131,7 @@ impl Placed {
         let peer = self.members[index].peer;
         self.router.report_load(peer, self.workers[index].load());
         while let Some(events) = self.feeds[index].poll() {
-            ensure!(
-                self.router.report_cache(peer, &events),
-                "a pool's events have a gap"
-            );
+            ensure!(self.router.report_cache(peer, &events), "a pool's events have a gap");
         }
         Ok(())
     }
@@ -206,17 +162,7 @@ impl Worker {
     fn new(pages: usize, rate: usize) -> Self {
         let (queue, table, busy_until, fills, hits, computed, waited_s) = Default::default();
         let pool = PagePool::new(pages, Some(Eviction::Lru));
-        Self {
-            pool,
-            rate,
-            queue,
-            table,
-            busy_until,
-            fills,
-            hits,
-            computed,
-            waited_s,
-        }
+        Self { pool, rate, queue, table, busy_until, fills, hits, computed, waited_s }
     }
 
     fn accept(&mut self, fill: Fill, now: Duration) {
@@ -233,19 +179,10 @@ impl Worker {
         let Some(fill) = self.queue.front() else {
             return;
         };
-        let table = self
-            .table
-            .insert(PageTable::new(&self.pool, fill.chain.clone()));
+        let table = self.table.insert(PageTable::new(&self.pool, fill.chain.clone()));
         let uncached = fill.tokens - table.valid();
-        (self.fills, self.hits, self.computed) = (
-            self.fills + 1,
-            self.hits + table.valid(),
-            self.computed + uncached,
-        );
-        assert!(
-            table.grow(fill.tokens),
-            "one fill at a time has the whole pool"
-        );
+        (self.fills, self.hits, self.computed) = (self.fills + 1, self.hits + table.valid(), self.computed + uncached);
+        assert!(table.grow(fill.tokens), "one fill at a time has the whole pool");
         self.busy_until += Duration::from_secs_f64(uncached as f64 / self.rate as f64);
         self.waited_s += (self.busy_until - fill.arrival).as_secs_f64();
     }

@@ -38,57 +38,25 @@ pub(super) fn run() -> Result<Timing> {
         router.submit(round, &tokens);
         let assigned = router.assign(now);
         times.push(started.elapsed().as_micros());
-        ensure!(
-            matches!(assigned[..], [(_, Some(_))]),
-            "an idle mesh did not take a request"
-        );
+        ensure!(matches!(assigned[..], [(_, Some(_))]), "an idle mesh did not take a request");
         router.finish(round);
     }
     times.sort_unstable();
-    Ok(Timing {
-        tokens: TOKENS,
-        workers: WORKERS,
-        median_us: times[ROUNDS / 2],
-        p99_us: times[ROUNDS * 99 / 100 - 1],
-    })
+    Ok(Timing { tokens: TOKENS, workers: WORKERS, median_us: times[ROUNDS / 2], p99_us: times[ROUNDS * 99 / 100 - 1] })
 }
 
 /// Half of the workers have each role, and a third have their part of `shared` in the host tier.
 fn mesh(shared: &[Token]) -> Result<Rehearsal> {
     let roles = [Role::Prefill, Role::Decode].into_iter().cycle();
-    let members: Vec<_> = (0..WORKERS)
-        .zip(roles)
-        .map(|(index, role)| member(role, index, 1 << 15, 256))
-        .collect();
+    let members: Vec<_> = (0..WORKERS).zip(roles).map(|(index, role)| member(role, index, 1 << 15, 256)).collect();
     let mut router = Rehearsal::new(fingerprint().model, &members);
-    let shared: Vec<u64> = Chain::new(&fingerprint(), "", shared)
-        .keys()
-        .iter()
-        .map(PageKey::short)
-        .collect();
+    let shared: Vec<u64> = Chain::new(&fingerprint(), "", shared).keys().iter().map(PageKey::short).collect();
     for (index, member) in members.iter().enumerate() {
         let own = (index * OWN_PAGES..).take(OWN_PAGES).map(|key| key as u64);
-        let added = shared[..=index % shared.len()]
-            .iter()
-            .copied()
-            .chain(own)
-            .collect();
-        let tier = if index % 3 == 0 {
-            Tier::Host
-        } else {
-            Tier::Device
-        };
-        let snapshot = CacheEvents {
-            serial: 0,
-            tier,
-            reset: true,
-            added,
-            removed: Vec::new(),
-        };
-        ensure!(
-            router.report_cache(member.peer, &snapshot),
-            "the index refused a snapshot"
-        );
+        let added = shared[..=index % shared.len()].iter().copied().chain(own).collect();
+        let tier = if index % 3 == 0 { Tier::Host } else { Tier::Device };
+        let snapshot = CacheEvents { serial: 0, tier, reset: true, added, removed: Vec::new() };
+        ensure!(router.report_cache(member.peer, &snapshot), "the index refused a snapshot");
     }
     Ok(router)
 }
