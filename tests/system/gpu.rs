@@ -3,9 +3,11 @@
 use std::env;
 use std::sync::{Mutex, PoisonError};
 
-use serde_json::json;
+use serde_json::{Value, json};
 
-use crate::harness::{Home, Mesh, Model, Process, repository, together};
+use crate::harness::{
+    Home, Mesh, Model, Process, Signal, Witness, WorkerStatus, repository, signal, together, wait_for,
+};
 
 /// A mesh may take most of the card's memory, so tests take turns.
 static CARD: Mutex<()> = Mutex::new(());
@@ -57,6 +59,112 @@ stay_close!(wide_in_fp8_stays_close, wide, "--kv-cache-dtype fp8": deepseek_v32_
 stay_close!(wide_in_chunks_over_quic_without_graphs_stays_close, wide,
     "--kv-cache-dtype bf16 --max-num-batched-tokens 200 --transport quic --enforce-eager":
     deepseek_v2_lite, deepseek_v32_aligned);
+stay_close!(int4_weights_stay_close, small, "--kv-cache-dtype bf16": kimi_w4a16);
+stay_close!(speculation_stays_close, small, "--kv-cache-dtype bf16 --num-speculative-tokens 3":
+    deepseek_v3, deepseek_v32_aligned);
+stay_close!(wide_speculation_stays_close, wide, "--kv-cache-dtype bf16 --num-speculative-tokens 2": deepseek_v3);
+// `baton up` has NCCL take the ranks on one card for separate hosts.
+stay_close!(two_ranks_stay_close, small, "--kv-cache-dtype bf16 --expert-parallel-size 2": deepseek_v3);
+stay_close!(two_speculating_ranks_stay_close, small,
+    "--kv-cache-dtype bf16 --prefill 0 --expert-parallel-size 2 --num-speculative-tokens 1": deepseek_v3_mtp);
+
+#[test]
+fn a_stream_outlives_a_rank_that_is_killed_while_the_other_waits_for_it_in_nccl() {
+    let flags = "--kv-cache-tokens 16384 --kv-cache-dtype bf16 --prefill 0 --expert-parallel-size 2 --peer-timeout 15s";
+    on_the_card(&small("deepseek_v3"), flags, |mesh| {
+        let (mut witness, old) = (Witness::start(mesh), mesh.workers());
+        signal(old.iter().find(|rank| rank.running == 0).unwrap().pid, Signal::KILL);
+        let took_over = |rank: &WorkerStatus| rank.running > 0 && old.iter().all(|old| old.pid != rank.pid);
+        let new = wait_for("a new group to take over", || mesh.status().into_iter().find(took_over));
+        witness.follow_to(mesh, new.pid);
+    });
+}
+
+/// These schemes round activations too, and have their own tolerances in `tests/reference/README.md`.
+fn assert_rounded_activations_stay_within(limit: f64, name: &str, flags: &str) {
+    let (model, flags) = (small(name), format!("--kv-cache-tokens 16384 --kv-cache-dtype bf16 {flags}"));
+    on_the_card(&model, &flags, |mesh| model.compare(mesh).assert_median_within(limit));
+}
+
+#[test]
+fn fp8_weights_stay_close() {
+    assert_rounded_activations_stay_within(0.8, "deepseek_v3_fp8", "");
+}
+
+#[test]
+fn int8_weights_stay_close_with_a_dynamic_prefill_and_a_static_decode() {
+    let flags = "--prefill-activation-scales dynamic --decode-activation-scales static";
+    assert_rounded_activations_stay_within(0.4, "deepseek_v2_w8a8", flags);
+}
+
+/// The decode worker's counts of drafted and of accepted tokens.
+fn drafts(mesh: &Mesh) -> [u64; 2] {
+    let status = mesh.the("decode").rest;
+    ["tokens_drafted", "drafts_accepted"].map(|counter| status[counter].as_u64().unwrap())
+}
+
+#[test]
+fn as_many_drafts_are_accepted_as_in_the_reference_after_a_handoff_and_from_a_warm_prefix() {
+    let model = small("deepseek_v3_mtp");
+    let cases = model.json("expected.json")["cases"].take();
+    on_the_card(&model, "--kv-cache-tokens 16384 --kv-cache-dtype bf16 --num-speculative-tokens 1", |mesh| {
+        for round in ["cold", "warm"] {
+            // Rounding takes some answers off the reference's tokens, and only the others have counts to compare.
+            let mut compared = Vec::new();
+            for (case, expected) in model.cases.iter().zip(cases.as_array().unwrap()) {
+                let (before, reply) = (drafts(mesh), mesh.post("/v1/completions", &case.request("")));
+                if reply["choices"][0]["token_ids"] == expected["tokens"] {
+                    let after = drafts(mesh);
+                    let counts = json!({"drafted": after[0] - before[0], "accepted": after[1] - before[1]});
+                    assert_eq!(counts, expected["mtp_counts"], "{round}, {} tokens", case.prompt.len());
+                    compared.push(case.prompt.len());
+                }
+            }
+            println!("{round}: the counts match for prompts of {compared:?} tokens");
+            assert!(compared.iter().any(|&len| len > 1), "no answer that needs a handoff followed the reference");
+        }
+        // The reference accepts 61%, and 27% if the draft layer's prompt rows are lost.
+        let [drafted, accepted] = drafts(mesh);
+        assert!(2 * accepted > drafted && mesh.bytes_received() > 0, "{accepted} of {drafted} were accepted");
+    });
+}
+
+#[test]
+fn pages_that_come_back_from_the_host_tier_give_the_same_answer() {
+    let model = small("deepseek_v32_aligned");
+    // The pool has room for one prompt of 600 tokens, and not for two.
+    on_the_card(&model, "--prefill 0 --kv-cache-dtype fp8 --kv-cache-tokens 704 --host-cache-tokens 8192", |mesh| {
+        let ask = |salt| mesh.post("/v1/completions", &model.case(600).request(salt));
+        let [_, from_the_card, _, _, from_the_host] = ["ours", "ours", "other", "another", "ours"].map(ask);
+        assert_eq!(from_the_host["usage"]["prompt_tokens_details"]["cached_tokens"], 576);
+        assert_eq!(from_the_host["choices"], from_the_card["choices"]);
+    });
+}
+
+/// Dummy weights have no expected answer, but it must have its length, and logprobs that are numbers.
+fn assert_streams(mesh: &Mesh, prompt: impl Iterator<Item = u64>, answer: u64) {
+    let request = json!({"prompt": Vec::from_iter(prompt), "max_tokens": answer, "ignore_eos": true, "logprobs": 0});
+    let logprobs = |mut event: Value| event["choices"][0]["logprobs"]["token_logprobs"].take().as_array().cloned();
+    let logprobs: Vec<_> = mesh.stream("/v1/completions", &request).filter_map(logprobs).flatten().collect();
+    assert_eq!(logprobs.len() as u64, answer);
+    let is_sound = |logprob: &Value| logprob.as_f64().is_some_and(|logprob| (-100.0..=0.0).contains(&logprob));
+    assert!(logprobs.iter().all(is_sound), "{logprobs:?}");
+}
+
+#[test]
+fn v32_cut_to_five_layers_serves_32_000_tokens_in_fp8_with_speculation() {
+    const PROMPT: u64 = 32_000;
+    let model = Model::at(repository("tests/reference/v32-cut"));
+    let flags = "--load-format dummy --kv-cache-dtype fp8 --num-speculative-tokens 1 --kv-cache-tokens 40960 \
+                 --max-model-len 40960 --max-num-seqs 8 --max-num-batched-tokens 4096";
+    on_the_card(&model, flags, |mesh| {
+        assert_streams(mesh, (0..PROMPT).map(|i| i * 7919 % 129_000), 64);
+        mesh.wait_until_clean();
+        // Each layer has an FP8 row of 656 bytes, and an index key of 132.
+        assert_eq!(mesh.bytes_received(), (PROMPT - 1) * 5 * (656 + 132));
+        assert!(drafts(mesh)[0] >= 31);
+    });
+}
 
 #[test]
 fn v2_lite_serves_64_streams_through_both_roles_on_one_card() {
@@ -65,14 +173,7 @@ fn v2_lite_serves_64_streams_through_both_roles_on_one_card() {
     const ANSWER: u64 = 128;
     let model = Model::at(repository("tests/reference/v2-lite"));
     on_the_card(&model, "--load-format dummy --kv-cache-dtype bf16", |mesh| {
-        together(0..STREAMS, |stream| {
-            let prompt: Vec<_> = (0..PROMPT).map(|i| 1000 * stream + i).collect();
-            let request = json!({"prompt": prompt, "max_tokens": ANSWER, "ignore_eos": true, "logprobs": 0});
-            let logprob = |event: serde_json::Value| event["choices"][0]["logprobs"]["token_logprobs"][0].as_f64();
-            let logprobs: Vec<_> = mesh.stream("/v1/completions", &request).filter_map(logprob).collect();
-            assert_eq!(logprobs.len() as u64, ANSWER);
-            assert!(logprobs.iter().all(|logprob| (-100.0..=0.0).contains(logprob)), "{logprobs:?}");
-        });
+        together(0..STREAMS, |stream| assert_streams(mesh, (0..PROMPT).map(|i| 1000 * stream + i), ANSWER));
         mesh.wait_until_clean();
         // 27 layers, each with a latent of 512 and a rope key of 64 bf16 values.
         assert_eq!(mesh.bytes_received(), STREAMS * (PROMPT - 1) * 27 * (512 + 64) * 2);
