@@ -57,7 +57,7 @@ fn run(Cli { command, supervised, .. }: Cli, matches: &ArgMatches) -> Result<()>
         Command::Scale(flags) => block_on(1, client::scale(flags)),
         Command::Role(flags) => block_on(1, client::role(flags)),
         Command::Drain(flags) => block_on(1, client::drain(flags)),
-        Command::Cache(command) => block_on(1, client::cache(command)),
+        Command::Cache(command) => block_on(1, client::cache(command, matches)),
         Command::Doctor(flags) => block_on(io_threads, doctor::run(flags)),
         Command::Download(flags) => {
             let checkpoint = flags.open()?;

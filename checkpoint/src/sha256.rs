@@ -49,6 +49,10 @@ fn remembered(path: &Path, records: &Path) -> io::Result<Sha256> {
         return Sha256::of(&file);
     }
     let record = records.join(Digest::of([path.canonicalize()?.as_os_str().as_bytes()]).to_string());
+    // Ranks that start together take turns, and all but the first then find the record.
+    let _turn = fs::create_dir_all(records)
+        .and_then(|()| File::create(record.with_extension("lock")))
+        .inspect(|turn| drop(turn.lock()));
     let before = stamp(&file)?;
     if let Some(hash) = fs::read_to_string(&record).ok().and_then(|line| Sha256::parse(line.strip_prefix(&before)?)) {
         return Ok(hash);

@@ -102,8 +102,12 @@ impl Sequence {
             return Err(pages);
         }
         let mut recall = Recall::new(context, &self.table, Wanted { tokens, salt, holder: *holder }, pages)?;
-        // A source would need the prefix too, and can look for it itself.
-        recall.least = source.map_or(0, |_| self.last().saturating_sub(tail).div_ceil(PAGE_TOKENS));
+        // A source would need the prefix too, and can look for it itself. One that has more of it is nearer than a store.
+        recall.least = match *source {
+            None => 0,
+            Some(source) if holder.is_some_and(|holder| holder.peer == source) => usize::MAX,
+            Some(_) => self.last().saturating_sub(tail).div_ceil(PAGE_TOKENS),
+        };
         self.phase = Phase::Recalling;
         Ok(recall)
     }

@@ -4,6 +4,7 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use baton_pages::{Fingerprint, ModelId, Token};
 use serde::{Deserialize, Serialize};
@@ -64,7 +65,7 @@ pub struct Generate {
     /// What the leaving worker had drafted to follow `tokens`.
     #[serde(default)]
     pub drafts: Vec<Token>,
-    /// The worker that has the longest prefix of `tokens`, if the decode worker and `source` both have less.
+    /// The worker that has the longest prefix of `tokens`, if the decode worker has less. It may be `source`.
     #[serde(default)]
     pub holder: Option<Holder>,
     #[serde(default)]
@@ -192,6 +193,9 @@ pub struct Fill {
     /// Where the source can fetch a prefix that it lacks.
     #[serde(default)]
     pub holder: Option<Holder>,
+    /// How long the request has waited for the store already.
+    #[serde(default)]
+    pub store_wait: Duration,
     #[serde(default)]
     pub origin: Option<Arc<Origin>>,
 }
@@ -199,8 +203,8 @@ pub struct Fill {
 impl Fill {
     /// All of `tokens`, with no salt.
     pub fn new(fingerprint: Fingerprint, tokens: Vec<Token>) -> Self {
-        let (skip_pages, salt, arrival_us, next, cached_only, holder, origin) = Default::default();
-        Self { fingerprint, tokens, skip_pages, salt, arrival_us, next, cached_only, holder, origin }
+        let (skip_pages, salt, arrival_us, next, cached_only, holder, store_wait, origin) = Default::default();
+        Self { fingerprint, tokens, skip_pages, salt, arrival_us, next, cached_only, holder, store_wait, origin }
     }
 
     pub fn tokens_and_next(&self) -> Vec<Token> {

@@ -6,11 +6,11 @@ use anyhow::{Result, ensure};
 use baton_mesh::{Peer, Request};
 use baton_router::{MeshStatus, WorkerStatus};
 use baton_store::{Cleared, Location};
-use clap::{Args, Subcommand};
+use clap::parser::ValueSource;
+use clap::{ArgMatches, Args, Subcommand};
 use futures_util::{StreamExt, stream};
 
 use super::{ClientFlags, SecretFlags, printable};
-use crate::flags;
 
 const WORKERS_AT_ONCE: usize = 16;
 
@@ -31,10 +31,14 @@ pub(crate) struct ClearFlags {
     secret: SecretFlags,
 }
 
-pub(crate) async fn cache(CacheCommand::Clear(ClearFlags { kv_store, client, secret }): CacheCommand) -> Result<()> {
+pub(crate) async fn cache(
+    CacheCommand::Clear(ClearFlags { kv_store, client, secret }): CacheCommand,
+    matches: &ArgMatches,
+) -> Result<()> {
     // A variable that is set for the workers' sake must not leave their own caches uncleared.
-    let inherited = std::env::var(flags::variable("kv-store")).ok().and_then(|text| text.parse().ok());
-    if let Some(store) = kv_store.as_ref().filter(|_| kv_store != inherited) {
+    let clear = matches.subcommand_matches("cache").and_then(|cache| cache.subcommand_matches("clear"));
+    let is_typed = clear.is_some_and(|clear| clear.value_source("kv_store") == Some(ValueSource::CommandLine));
+    if let Some(store) = kv_store.as_ref().filter(|_| is_typed) {
         return clear_store(store);
     }
     if let Some(release) = client.release.release() {

@@ -37,6 +37,11 @@ pub(crate) async fn drain(DrainFlags { worker, client, secret }: DrainFlags) -> 
     let status: Status = secret.ask(peer, &Request::Drain).await.with_context(|| format!("cannot drain {worker}"))?;
     let worker = subject(worker, &status);
     let report = match status.load.running {
+        0 if status.group.is_some() => {
+            format!(
+                "{worker} has drained, and is exiting. If another rank ran out of time, its requests are recomputed."
+            )
+        }
         0 => format!("{worker} has drained, and is exiting."),
         left => format!("{worker} ran out of time and is exiting. Others will recompute its last {left} requests."),
     };

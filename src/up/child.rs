@@ -17,7 +17,7 @@ use super::ERROR_LINE;
 use crate::flags;
 
 /// A child that has not stopped by then is killed.
-pub(super) const STOP_PATIENCE: Duration = Duration::from_secs(3);
+const STOP_PATIENCE: Duration = Duration::from_secs(3);
 
 /// How to start a child.
 #[derive(Clone)]

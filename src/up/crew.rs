@@ -10,11 +10,13 @@ use baton_mesh::Role;
 use futures_util::future::{join_all, select_all};
 use tokio::time::timeout;
 
-use super::child::{Child, Launch, STOP_PATIENCE};
+use super::child::{Child, Launch};
 use super::{DRAINING_LINE, GROUP_LINE, HTTP_LINE, JOINED_LINE};
 
 /// A rank's mesh port, and the eight after it that its lanes take.
 const PORTS_PER_RANK: usize = 9;
+/// A worker that has drained may store pages for 10 s, and then says its last words.
+const EXIT_PATIENCE: Duration = Duration::from_secs(13);
 
 /// This host's part of a worker.
 pub(crate) struct Seats {
@@ -79,16 +81,16 @@ impl Crew {
     /// Asks it to finish its work, and waits until it has. One that overruns its own `drain_timeout` is frozen.
     pub(crate) async fn drain(&mut self, drain_timeout: Duration) {
         if self.children.iter().filter(|child| child.terminate()).count() > 0 {
-            drop(timeout(drain_timeout + STOP_PATIENCE, first_death(&mut self.children)).await);
+            drop(timeout(drain_timeout + EXIT_PATIENCE, first_death(&mut self.children)).await);
         }
     }
 
     /// Ends whatever processes are left, frozen ones too. Says whether the worker had exited of its own accord.
     pub(crate) async fn disband(&mut self) -> bool {
-        // A rank exits cleanly only once all have drained, and the others may still be sending their last words.
+        // A rank exits cleanly only once all have drained, and the others may still be storing pages.
         let has_drained = self.children.iter_mut().any(Child::exited_cleanly);
         if has_drained {
-            drop(timeout(STOP_PATIENCE, join_all(self.children.iter_mut().map(Child::died))).await);
+            drop(timeout(EXIT_PATIENCE, join_all(self.children.iter_mut().map(Child::died))).await);
         }
         join_all(self.children.iter_mut().map(Child::stop)).await;
         self.children.clear();

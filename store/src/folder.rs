@@ -17,6 +17,7 @@ use rustix::io::Errno;
 use crate::backend::{is_hex, temporary_name};
 use crate::{Backend, Entry};
 
+const OWN_PREFIX: &str = "baton-pages-";
 const FOLDER_MODE: Mode = Mode::RWXU;
 const FILE_MODE: Mode = Mode::RUSR.union(Mode::WUSR);
 /// Links are not followed, and a pipe in a page's place does not block.
@@ -31,7 +32,14 @@ pub(crate) struct Folder {
 impl Folder {
     pub(crate) fn new(named: &Path) -> Self {
         let uid = rustix::process::geteuid().as_raw();
-        Self { named: named.into(), own: named.join(format!("baton-pages-{uid}")), uid }
+        Self { named: named.into(), own: named.join(format!("{OWN_PREFIX}{uid}")), uid }
+    }
+
+    /// A folder like ours, beside it.
+    pub(crate) fn another_accounts(&self) -> Option<PathBuf> {
+        let uid = |path: &Path| path.file_name()?.to_str()?.strip_prefix(OWN_PREFIX)?.parse::<u32>().ok();
+        let mut all = std::fs::read_dir(&self.named).ok()?.flatten().map(|entry| entry.path());
+        all.find(|path| uid(path).is_some_and(|uid| uid != self.uid))
     }
 
     /// Our folder, if it exists.

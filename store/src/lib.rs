@@ -169,11 +169,7 @@ impl Store {
     ) -> impl Iterator<Item = bool> {
         let lookups = pages.map(|(key, time)| {
             let name = page_name(key);
-            move |backend: &dyn Backend| {
-                let present = backend.has(&name)?;
-                time.filter(|_| present).inspect(|&time| backend.touch(&name, time));
-                Ok(present)
-            }
+            move |backend: &dyn Backend| time.map_or_else(|| backend.has(&name), |time| backend.reuse(&name, time))
         });
         self.access.each(lookups).map(|outcome| outcome.map_err(|error| self.access.lost(error)).unwrap_or(false))
     }
@@ -186,9 +182,13 @@ impl Store {
 }
 
 impl Location {
-    /// Removes every page, of any fingerprint.
+    /// Removes every page, of any fingerprint. It is an error if other accounts' pages remain.
     pub fn clear(&self) -> Result<Cleared, Error> {
-        clear(&Access::threaded(self.backend(|name| std::env::var(name).ok())?, access::PATIENCE))
+        let cleared = clear(&Access::threaded(self.backend(|name| std::env::var(name).ok())?, access::PATIENCE))?;
+        let Self::Folder(named) = self else { return Ok(cleared) };
+        let Some(other) = folder::Folder::new(named).another_accounts() else { return Ok(cleared) };
+        let why = format!("this account's pages are gone, but {} is another's: clear it as that user", other.display());
+        Err(Error::Clear(io::Error::other(why)))
     }
 }
 

@@ -63,17 +63,43 @@ fn drafts_are_the_references_through_a_drain() {
         prefill.signal(Signal::CONT);
         target
     });
-    assert!(mesh.metric("moves_total") > 0.0);
+    assert!(mesh.metric("moves_total") > 0.0 && mesh.metric("failovers_total") == 0.0);
     assert_eq!(counts(&mesh), expected_counts(&model, COPIES));
     mesh.wait_until_clean();
 }
 
 #[test]
-fn sparse_attention_with_drafts_is_exact_even_in_a_pool_that_forces_preemption() {
+fn sparse_attention_with_drafts_is_exact_and_drafts_alike_after_a_handoff() {
     let model = Model::small("deepseek_v32");
-    let mesh = Mesh::up(&model, "--num-speculative-tokens 3 --kv-cache-tokens 768 --host-cache-tokens 1024");
-    model.compare(&mesh).assert_exact();
-    assert!(counts(&mesh)[0] > 0);
+    let [split, colocated] =
+        ["", "--prefill 0"].map(|flags| Mesh::up(&model, &format!("--num-speculative-tokens 3 {flags}")));
+    // Its draft layer is random, and is right only by the noise that it shares with the model.
+    let sampled =
+        merged(&model.longest_case().request("sampled"), json!({"temperature": 2, "seed": 1, "max_tokens": 100}));
+    for mesh in [&split, &colocated] {
+        mesh.post(COMPLETIONS, &sampled);
+    }
+    assert!(
+        counts(&split) == counts(&colocated) && counts(&split)[1] > 10,
+        "{:?}",
+        [counts(&split), counts(&colocated)]
+    );
+    model.compare(&split).assert_exact();
+}
+
+#[test]
+fn preemption_with_sparse_attention_and_drafts_changes_no_answer() {
+    let (model, flags) = (Model::small("deepseek_v32"), "--num-speculative-tokens 1 --host-cache-tokens 2048");
+    let mesh = Mesh::up(&model, &format!("{flags} --kv-cache-tokens 448"));
+    let answer = |seed: u32| {
+        let fields = json!({"temperature": 1, "seed": seed, "max_tokens": 300, "logprobs": null});
+        mesh.post(COMPLETIONS, &merged(&model.case(5).request(""), fields))["choices"][0]["token_ids"].take()
+    };
+    let alone = [1, 2].map(answer);
+    wait_until("a preemption", || {
+        assert_eq!(together([1, 2], answer), alone);
+        mesh.the("decode").preemptions > 0
+    });
 }
 
 #[test]

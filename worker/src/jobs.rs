@@ -126,13 +126,14 @@ impl Job {
             Ok(event) => self.post(Message::Sequence(self.id, event, to_task)).await,
             Err(refusal) => drop(to_task.try_send(Order::Reply(Progress::Refused(refusal)))),
         }
+        let mut store_wait = Duration::ZERO;
         loop {
             tokio::select! {
                 command = receiver.recv() => self.post(Message::Event(Event::Command(self.id, command?))).await,
                 order = orders.recv() => match order {
                     None => return Ok(()),
-                    Some(Order::Pull(pull)) => self.pull(*pull, &attempt).await,
-                    Some(Order::Recall(recall)) => self.recall(*recall).await,
+                    Some(Order::Pull(pull)) => self.pull(*pull, store_wait, &attempt).await,
+                    Some(Order::Recall(recall)) => self.recall(*recall, &mut store_wait).await,
                     Some(Order::Reply(progress)) => {
                         attempt.reply(&progress);
                         sender.send(&progress).await?;
@@ -146,7 +147,8 @@ impl Job {
         }
     }
 
-    async fn pull(&self, Pull { source, fill, pages }: Pull, attempt: &Attempt) {
+    async fn pull(&self, Pull { source, fill, pages }: Pull, store_wait: Duration, attempt: &Attempt) {
+        let fill = Fill { store_wait, ..fill };
         let result = attempt.fill(fill, |fill| self.state.transfer.pull(source, fill, pages)).await;
         if let Err(failed) = &result {
             tracing::warn!("a fill from {} failed: {}", source.address, failed.error);
@@ -154,8 +156,8 @@ impl Job {
         self.post(Message::Event(Event::Pulled(self.id, result))).await;
     }
 
-    async fn recall(&self, recall: Recall) {
-        let restore = self.state.fetcher.recall(&self.state, recall).await;
+    async fn recall(&self, recall: Recall, store_wait: &mut Duration) {
+        let restore = self.state.fetcher.recall(&self.state, recall, store_wait).await;
         self.post(Message::Event(Event::Restored(self.id, restore))).await;
     }
 
@@ -176,7 +178,7 @@ impl Job {
         }
         let recalling = async {
             if let Ok(recall) = recalled.await {
-                self.recall(*recall).await;
+                self.recall(*recall, &mut { request.store_wait }).await;
             }
             pending().await
         };

@@ -1,7 +1,6 @@
 //! A worker from start to exit: load, then join, serve, drain and leave, once for each role that it is given.
 
 use std::future::pending;
-use std::pin::pin;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -11,6 +10,7 @@ use baton_grammar::Grammars;
 use baton_mesh::directory::{self, DirectoryError, Location};
 use baton_mesh::{Endpoint, Limits, Load, Member, Peer, Role, Status};
 use baton_transfer::Transfer;
+use futures_util::FutureExt;
 use tokio::net::TcpListener;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::{JoinError, spawn_blocking};
@@ -75,7 +75,7 @@ pub async fn run(
     leave: impl Future<Output = ()>,
 ) -> Result<(), Error> {
     let Config { mut role, checkpoint, engine, cache, endpoint, directory, drain_timeout, .. } = config;
-    let (mut leave, ranks) = (pin!(leave), Ranks(engine.group.clone()));
+    let (leave, ranks) = (leave.shared(), Ranks(engine.group.clone()));
     let probed = Arc::new(OnceLock::new());
     tokio::spawn(baton_mesh::http::serve(config.listener, probes::routes(&probed), pending()));
 
@@ -94,7 +94,7 @@ pub async fn run(
     let ((pages, tiers), engine) = tokio::select! {
         loaded = loading => loaded?,
         error = ranks.failed() => return Err(error),
-        () = &mut leave => return Ok(()),
+        () = leave.clone() => return Ok(()),
     };
 
     let (capacity, fingerprint) = (engine.capacity(), engine.fingerprint());
@@ -119,7 +119,7 @@ pub async fn run(
         let id = member.id.clone();
         let registration = loop {
             let registering = directory::register(&directory, &endpoint, member.clone());
-            match tokio::select! { result = registering => result, () = &mut leave => return Ok(()) } {
+            match tokio::select! { result = registering => result, () = leave.clone() => return Ok(()) } {
                 Ok(registration) => break registration,
                 // A directory that has answered before is only away, and a worker that changes role outlasts that.
                 Err(error) if probed.get().is_some() => tracing::warn!("{error}; still trying"),
@@ -135,7 +135,7 @@ pub async fn run(
 
         let order = async {
             tokio::select! {
-                () = &mut leave => None,
+                () = leave.clone() => None,
                 Some(Change { role, done }) = asked.recv() => {
                     operator = Some(done);
                     role
@@ -145,6 +145,10 @@ pub async fn run(
         let draining = async {
             report(None);
             drain(&state, &inbox, drain_timeout).await;
+            // A signal that came during a change of role.
+            if leave.clone().now_or_never().is_some() {
+                ranks.order_exit();
+            }
         };
         let next = tokio::select! {
             next = ranks.serve(order, draining) => next,

@@ -25,6 +25,10 @@ impl Ranks {
         Error::Group(group.failed().await)
     }
 
+    pub(crate) fn order_exit(&self) {
+        self.0.iter().for_each(|group| group.order(Order::Exit));
+    }
+
     /// Serves until this rank is `asked` for another role or none, or any other rank is. Then it drains, and steps on
     /// until all have. Gives the role that they all take up.
     pub(crate) async fn serve(

@@ -55,6 +55,11 @@ impl Recall {
         })
     }
 
+    /// Whether the store could have enough.
+    pub fn is_worth_asking_store(&self) -> bool {
+        self.restore.have() + self.restore.lacking().len() >= self.least
+    }
+
     /// Takes the outcome of that pull, and says how many pages it brought.
     pub fn holder_answered(&mut self, result: Result<Received, Failed>) -> usize {
         let before = self.restore.have();

@@ -45,7 +45,7 @@ numSpeculativeTokens: 0
 kvStore:
   # A volume source that every worker can write to, such as a ReadWriteMany claim.
   volume: {}
-  # The size that the folder is kept under, such as 500GiB. A bucket has its own lifecycle rules instead.
+  # The size that the folder or the bucket is kept under, such as 500GiB. By default it is 100GiB at most.
   maxSize: ""
   s3:
     # s3://BUCKET[/PREFIX]

@@ -17,11 +17,12 @@ const UE8M0: Scheme = Scheme::Fp8 { power_of_two_scales: true };
 /// The GPU rounds an expert's inner values to e4m3, which moves them by 2.7% on average, and the CPU does not.
 const FP8_EXPERTS_TOLERANCE: f32 = 0.06;
 
-/// Inputs that FP8 holds exactly: whole numbers up to 7, times a power of two that changes with the row and the block.
-fn exact_table(hidden: usize) -> Weight {
+/// Inputs that FP8 holds exactly: whole numbers up to `most`, times a power of two that changes with the row and the
+/// block. Up to 7 they are exact under either kind of scale, and up to 5 only under one that is a power of two.
+fn exact_table(hidden: usize, most: u64) -> Weight {
     let value = |at: usize| {
         let (block, column) = (at - at % hidden % FP8_BLOCK, at % hidden % FP8_BLOCK);
-        let number = if column == 0 { 7.0 } else { (mix(1, at as u64) % 15) as f32 - 7.0 };
+        let number = if column == 0 { most as f32 } else { (mix(1, at as u64) % (2 * most + 1)) as f32 - most as f32 };
         bf16::from_f32(number / (4 << (mix(2, block as u64) % 3)) as f32).to_le_bytes()
     };
     let values = Values::Stored { dtype: Dtype::Bf16, bytes: (0..TOKENS * hidden).flat_map(value).collect() };
@@ -51,7 +52,9 @@ fn case(geometry: &Geometry, scheme: Scheme, operation: Operation) -> Case {
     let case = Case::new(geometry, operation);
     let tolerance = if operation == Operation::Experts { FP8_EXPERTS_TOLERANCE } else { case.tolerance };
     match scheme {
-        Scheme::Fp8 { .. } => Case { table: exact_table(geometry.hidden), tolerance, ..case },
+        Scheme::Fp8 { power_of_two_scales } => {
+            Case { table: exact_table(geometry.hidden, if power_of_two_scales { 5 } else { 7 }), tolerance, ..case }
+        }
         Scheme::Int4 | Scheme::Int8 => case,
     }
 }

@@ -3,9 +3,9 @@
 use std::time::Instant;
 
 use baton_mesh::{Holder, Peer, Role};
-use baton_pages::Fingerprint;
+use baton_pages::{Fingerprint, pages_for};
 
-use super::cost::Prices;
+use super::cost::{Prices, leaves_short_tail, pages_for_short_tail};
 use super::index::{Found, Matches};
 use super::prompt::Keys;
 use super::worker::Worker;
@@ -28,7 +28,7 @@ impl Plan {
     /// The leading pages that no worker should have to compute.
     pub(super) fn cached_pages(&self) -> usize {
         let chosen = self.on_decode.anywhere.max(self.on_source.anywhere);
-        self.assignment.holder.map_or(chosen, |holder| holder.pages)
+        self.assignment.holder.map_or(chosen, |holder| holder.pages.max(chosen))
     }
 }
 
@@ -86,52 +86,95 @@ impl Placement {
         self.usable(Role::Prefill).filter(|source| source.member.limits.max_model_len >= need.tokens)
     }
 
-    /// The best of `decoders` and its best source, among those that have room.
-    pub(super) fn plan(&self, decoders: &[&Worker], need: &Need, now: Instant) -> Option<Plan> {
-        let decoders: Vec<&Worker> =
-            decoders.iter().copied().filter(|decode| decode.has_room(need.tokens, now)).collect();
-        let plan = |fingerprint| self.plan_under(&fingerprint, &decoders, need, now);
+    /// The best of `decoders` and its best source, among those that have room. To pass an older sequence that needs
+    /// `older_pages`, it must need no source, and leave that one its room.
+    pub(super) fn plan(
+        &self,
+        decoders: &[&Worker],
+        need: &Need,
+        older_pages: Option<usize>,
+        now: Instant,
+    ) -> Option<Plan> {
+        let decoders: Vec<&Worker> = decoders.iter().copied().filter(|decode| decode.has_room(1, 0, now)).collect();
+        let plan = |fingerprint| {
+            let suits = |decode: &&Worker| decode.member.fingerprint == fingerprint;
+            self.plan_under(&fingerprint, decoders.iter().copied().filter(suits).collect(), need, older_pages, now)
+        };
         fingerprints(decoders.iter().copied()).into_iter().filter_map(plan).min_by(|a, b| a.cost.total_cmp(&b.cost))
     }
 
-    /// Any source of a fingerprint can fill any decode worker of it, so the two are chosen apart.
-    fn plan_under(&self, fingerprint: &Fingerprint, decoders: &[&Worker], need: &Need, now: Instant) -> Option<Plan> {
-        let suits = |worker: &&Worker| worker.member.fingerprint == *fingerprint;
-        let leaving = copy_source(fingerprint, need);
-        let mut sources: Vec<&Worker> = self.sources_for(need).filter(suits).filter(|_| leaving.is_none()).collect();
-        prefer(&mut sources, |source| !need.avoid.contains(&source.member.peer));
-        let (open, full): (Vec<_>, Vec<_>) = sources.into_iter().partition(|source| source.has_room(need.tokens, now));
-        if open.is_empty() && !full.is_empty() {
-            return None;
-        }
+    /// A quick test of whether any worker could have all but a short tail.
+    pub(super) fn may_need_no_source(&self, fingerprints: &[Fingerprint], need: &Need) -> bool {
+        let last_key =
+            |fingerprint| need.prompt.as_ref()?.keys(fingerprint).get(pages_for_short_tail(need.tokens) - 1).copied();
+        fingerprints.iter().filter_map(last_key).any(|key| self.index.is_on_a_device(key))
+    }
 
+    /// Any source of a fingerprint can fill any decode worker of it, so the two are chosen apart.
+    fn plan_under(
+        &self,
+        fingerprint: &Fingerprint,
+        mut decoders: Vec<&Worker>,
+        need: &Need,
+        older_pages: Option<usize>,
+        now: Instant,
+    ) -> Option<Plan> {
         let keys = need.prompt.as_ref().map(|prompt| prompt.keys(fingerprint)).unwrap_or_default();
-        let matches = self.index.find(&keys);
-        let prices = self.prices(Role::Prefill, need);
-        let price = |source: &Worker| prices.prefill(source, matches.of(source.slot));
-        let prefill = cheapest(open, price);
-        // Under overload room comes up on one worker at a time, and taking whichever has it would ignore the caches.
-        // The wait idles nobody, and it ends as the open worker gets through what it has.
-        if let Some(((open, open_cost), (full, full_cost))) = prefill.zip(cheapest(full, price))
-            && full_cost < open_cost
-            && matches.of(full.slot).anywhere > matches.of(open.slot).anywhere
-            && open.own_queued_tokens() >= need.tokens
-        {
-            return None;
-        }
+        let (matches, leaving) = (self.index.find(&keys), copy_source(fingerprint, need));
+        let prefill = leaving.is_none().then(|| self.best_source(fingerprint, &matches, need, now)).flatten();
+        let can_fill = older_pages.is_none() && prefill.is_none_or(|(_, has_room)| has_room);
+        decoders.retain(|decode| {
+            let (found, sequences) = (matches.of(decode.slot), 1 + usize::from(older_pages.is_some()));
+            (can_fill || need.leaving.is_none() && leaves_short_tail(need.tokens, found.reported))
+                && decode.has_room(sequences, found.new_pages(need.tokens) + older_pages.unwrap_or(0), now)
+        });
+
         let prefill = prefill.map(|(prefill, _)| prefill);
         let source = leaving.or(prefill.map(|prefill| prefill.member.peer));
         let prices = self.prices(Role::Decode, need);
-        let price = |decode: &Worker| prices.decode(decode, matches.of(decode.slot), source.is_some());
-        let (decode, cost) = cheapest(decoders.iter().copied().filter(suits), price)?;
+        let (decode, cost) =
+            cheapest(decoders, |decode| prices.decode(decode, matches.of(decode.slot), source.is_some()))?;
 
-        let (on_decode, on_source) = (matches.of(decode.slot), prefill.map(|prefill| matches.of(prefill.slot)));
+        let on_decode = matches.of(decode.slot);
+        let on_source = prefill.map(|prefill| matches.of(prefill.slot)).unwrap_or_default();
+        let leads = |holder: &Holder, pages: usize| leaving.is_none() && holder.pages >= pages + HOLDER_LEAD_PAGES;
+        let other =
+            self.best_holder(&matches, need).filter(|other| leads(other, on_decode.anywhere.max(on_source.anywhere)));
+        let own_source = source.map(|peer| Holder { peer, pages: on_source.anywhere });
+        let holder = other.or(own_source.filter(|source| leads(source, on_decode.anywhere)));
         let source_required = self.without_prefill == WithoutPrefill::Wait;
-        let assignment = Assignment { decode: decode.member.clone(), source, source_required, holder: None };
-        let mut plan = Plan { assignment, keys, on_decode, on_source: on_source.unwrap_or_default(), cost };
-        let is_needed = |holder: &Holder| leaving.is_none() && holder.pages >= plan.cached_pages() + HOLDER_LEAD_PAGES;
-        plan.assignment.holder = self.best_holder(&matches, need).filter(is_needed);
-        Some(plan)
+        let assignment = Assignment { decode: decode.member.clone(), source, source_required, holder };
+        Some(Plan { assignment, keys, on_decode, on_source, cost })
+    }
+
+    /// The prefill worker for the sequence, and whether that has room now.
+    fn best_source(
+        &self,
+        fingerprint: &Fingerprint,
+        matches: &Matches,
+        need: &Need,
+        now: Instant,
+    ) -> Option<(&Worker, bool)> {
+        let mut sources =
+            Vec::from_iter(self.sources_for(need).filter(|source| source.member.fingerprint == *fingerprint));
+        prefer(&mut sources, |source| !need.avoid.contains(&source.member.peer));
+        let (open, full): (Vec<_>, Vec<_>) =
+            sources.into_iter().partition(|source| source.has_room(1, pages_for(need.tokens), now));
+        let prices = self.prices(Role::Prefill, need);
+        let price = |source: &Worker| prices.prefill(source, matches.of(source.slot));
+        match (cheapest(open, price), cheapest(full, price)) {
+            // Under overload room comes up on one worker at a time, and taking whichever has it would ignore the caches.
+            // The wait idles no prefill worker, and it ends as the open one gets through what it has.
+            (Some((open, open_cost)), Some((full, full_cost)))
+                if full_cost < open_cost
+                    && matches.of(full.slot).anywhere > matches.of(open.slot).anywhere
+                    && open.own_queued_tokens() >= need.tokens =>
+            {
+                Some((full, false))
+            }
+            (Some((open, _)), _) => Some((open, true)),
+            (None, full) => full.map(|(full, _)| (full, false)),
+        }
     }
 
     fn prices(&self, role: Role, need: &Need) -> Prices {

@@ -27,7 +27,12 @@ pub(super) fn uncached(tokens: usize, Found { expected, anywhere, .. }: Found) -
 
 /// Whether a decode worker that has the first `pages` computes the rest without asking its source.
 pub(super) fn leaves_short_tail(tokens: usize, pages: usize) -> bool {
-    pages > 0 && tokens - pages * PAGE_TOKENS <= SHORT_TAIL_TOKENS
+    pages >= pages_for_short_tail(tokens)
+}
+
+/// The fewest with which it does.
+pub(super) fn pages_for_short_tail(tokens: usize) -> usize {
+    tokens.saturating_sub(SHORT_TAIL_TOKENS).div_ceil(PAGE_TOKENS).max(1)
 }
 
 /// Prices one sequence on the workers of one role. Lower is better.

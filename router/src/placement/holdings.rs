@@ -39,6 +39,10 @@ impl Holdings {
         self.len
     }
 
+    pub(super) fn contains(&self, key: u64) -> bool {
+        self.by_key[shard(key)].contains_key(&key)
+    }
+
     /// Says whether there was room.
     pub(super) fn insert(&mut self, slot: Slot, key: u64) -> bool {
         if self.len == self.len_max {

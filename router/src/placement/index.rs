@@ -7,6 +7,7 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use baton_mesh::{CacheEvents, Tier};
+use baton_pages::pages_for;
 
 use super::Ticket;
 use super::holdings::{Holdings, Slot, leading};
@@ -51,6 +52,14 @@ pub(super) struct Found {
     pub(super) expected: usize,
     /// With its host tier.
     pub(super) anywhere: usize,
+}
+
+impl Found {
+    /// The pages that a decode worker must find for a sequence. Those that it has are most likely shared with one that
+    /// is running, if room is short. If they are not, the sequence waits there rather than here.
+    pub(super) fn new_pages(self, tokens: usize) -> usize {
+        pages_for(tokens) - self.expected
+    }
 }
 
 /// One prompt's [`Found`] for every worker.
@@ -124,6 +133,11 @@ impl Index {
     /// Whether the worker reports a cache.
     pub(super) fn follows(&self, slot: Slot) -> bool {
         self.serials[slot] > 0
+    }
+
+    /// Whether any worker has reported the page on its device.
+    pub(super) fn is_on_a_device(&self, key: u64) -> bool {
+        self.places[DEVICE].contains(key)
     }
 
     pub(super) fn find(&self, keys: &[u64]) -> Matches {

@@ -16,11 +16,11 @@ mod terms;
 mod tests;
 mod worker;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use baton_mesh::{BootId, CacheEvents, Load, Member, Peer, Role};
-use baton_pages::{Digest, Fingerprint, ModelId};
+use baton_pages::{Digest, Fingerprint, ModelId, pages_for};
 
 use self::index::Index;
 pub(crate) use self::index::IndexStatus;
@@ -256,24 +256,34 @@ impl Placement {
         if self.queue.is_empty() {
             return assigned;
         }
-        // Workers that an older sequence waits for. Were younger ones let past it, a long prompt would starve.
-        let mut reserved = BTreeSet::new();
+        // Workers that an older sequence waits for, with the pages that it needs. Were younger ones let past it without
+        // leaving it those, a long prompt would starve.
+        let mut reserved = BTreeMap::new();
         let mut passed = 0;
-        let decoders = self.usable(Role::Decode).count();
+        let (decoders, fingerprints) =
+            (self.usable(Role::Decode).count(), choose::fingerprints(self.usable(Role::Decode)));
+        let has_seats = self.usable(Role::Decode).any(|worker| worker.has_room(2, 0, now));
         let mut queue = std::mem::take(&mut self.queue);
         for (&ticket, Waiting { need, .. }) in &queue {
-            if reserved.len() == decoders || passed == LOOKAHEAD_MAX {
+            if passed == LOOKAHEAD_MAX {
                 break;
             }
-            let Ok(mut candidates) = self.decoders_for(need) else { continue };
-            candidates.retain(|worker| !reserved.contains(&worker.slot));
-            match self.plan(&candidates, need, now) {
+            let may_pass = has_seats && !reserved.is_empty() && self.may_need_no_source(&fingerprints, need);
+            if reserved.len() == decoders && !may_pass {
+                passed += 1;
+                continue;
+            }
+            let Ok(candidates) = self.decoders_for(need) else { continue };
+            let (free, taken): (Vec<_>, Vec<_>) = candidates.into_iter().partition(|w| !reserved.contains_key(&w.slot));
+            let older_pages = taken.iter().map(|worker| reserved[&worker.slot]).max().filter(|_| may_pass);
+            let passing = || self.plan(&taken, need, Some(older_pages?), now);
+            match self.plan(&free, need, None, now).or_else(passing) {
                 Some(plan) => {
                     self.charge(now, ticket, need.tokens, &plan);
                     assigned.push((ticket, plan.assignment));
                 }
                 None => {
-                    reserved.extend(candidates.iter().map(|worker| worker.slot));
+                    reserved.extend(free.iter().map(|worker| (worker.slot, pages_for(need.tokens))));
                     passed += 1;
                 }
             }

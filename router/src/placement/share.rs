@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 
 use baton_mesh::BootId;
-use baton_pages::PAGE_TOKENS;
+use baton_pages::{PAGE_TOKENS, pages_for};
 
 use super::choose::Plan;
 use super::index::Found;
@@ -21,17 +21,22 @@ pub(super) struct Share {
 impl Placement {
     pub(super) fn charge(&mut self, now: Instant, ticket: Ticket, tokens: usize, plan: &Plan) {
         let (decode, source) = (plan.assignment.decode.peer.boot, plan.assignment.source.map(|peer| peer.boot));
-        let mut add = |boot: BootId, found: Found, is_asked: bool| {
-            let work = Work { tokens, uncached: if is_asked { cost::uncached(tokens, found) } else { 0 } };
+        let mut add = |boot: BootId, found: Found, pages: usize, is_asked: bool| {
+            let work = if is_asked {
+                Work { tokens, uncached: cost::uncached(tokens, found), pages }
+            } else {
+                Work::default()
+            };
             if let Some(worker) = self.workers.get(&boot).filter(|_| is_asked) {
                 self.index.guess(now, ticket, worker.slot, &plan.keys, found.expected);
             }
             add_work(&mut self.workers, boot, work);
             work
         };
-        let decodes = add(decode, plan.on_decode, true);
+        let decodes = add(decode, plan.on_decode, plan.on_decode.new_pages(tokens), true);
         let asks_source = !cost::leaves_short_tail(tokens, plan.on_decode.reported);
-        let fills = source.map(|source| add(source, plan.on_source, asks_source)).unwrap_or_default();
+        let fills =
+            source.map(|source| add(source, plan.on_source, pages_for(tokens), asks_source)).unwrap_or_default();
         self.shares.insert(ticket, Share { decode, source, unstarted: Some((decodes, fills)) });
         if ticket.attempt == 0 {
             self.predicted_hits += (plan.cached_pages() * PAGE_TOKENS) as u64;

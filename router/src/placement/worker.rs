@@ -6,7 +6,6 @@
 use std::time::Instant;
 
 use baton_mesh::{Load, Member, Role};
-use baton_pages::pages_for;
 
 use super::holdings::Slot;
 
@@ -16,6 +15,7 @@ pub(super) struct Work {
     pub(super) tokens: usize,
     /// Those of them that the worker is not expected to have.
     pub(super) uncached: usize,
+    pub(super) pages: usize,
 }
 
 pub(super) struct Worker {
@@ -73,30 +73,30 @@ impl Worker {
         self.report = report;
     }
 
-    pub(super) fn add(&mut self, Work { tokens, uncached }: Work) {
+    pub(super) fn add(&mut self, Work { tokens, uncached, pages }: Work) {
         self.sequences += 1;
         self.recent_tokens += uncached as f64;
         self.unstarted_uncached += uncached;
         self.unstarted_tokens += tokens;
-        self.unstarted_pages += pages_for(tokens);
+        self.unstarted_pages += pages;
     }
 
     /// From here on the reports count the sequence's pages, which it may share and which grow.
-    pub(super) fn start(&mut self, Work { tokens, uncached }: Work) {
+    pub(super) fn start(&mut self, Work { tokens, uncached, pages }: Work) {
         self.unstarted_uncached -= uncached;
         self.unstarted_tokens -= tokens;
-        self.unstarted_pages -= pages_for(tokens);
+        self.unstarted_pages -= pages;
     }
 
     pub(super) fn remove_started(&mut self) {
         self.sequences -= 1;
     }
 
-    pub(super) fn has_room(&self, tokens: usize, now: Instant) -> bool {
+    pub(super) fn has_room(&self, sequences: usize, pages: usize, now: Instant) -> bool {
         let limits = self.member.limits;
         self.paused_until.is_none_or(|until| until <= now)
-            && self.all_sequences() < limits.max_num_seqs
-            && (self.all_sequences() == 0 || self.pages() + pages_for(tokens) <= limits.pages)
+            && self.all_sequences() + sequences <= limits.max_num_seqs
+            && (self.all_sequences() + sequences == 1 || self.pages() + pages <= limits.pages)
     }
 
     #[cfg(test)]

@@ -144,7 +144,8 @@ impl Exchange {
         let next = async |(mut stream, mut unsent): (Stream, mpsc::UnboundedReceiver<Command>)| loop {
             tokio::select! {
                 biased;
-                Some(command) = unsent.recv() => stream.sender.send(&command).await?,
+                // A worker that has just finished takes no command, and its last tokens are still to be read.
+                Some(command) = unsent.recv() => drop(stream.sender.send(&command).await),
                 progress = stream.receiver.recv() => return Ok(Some((progress?, (stream, unsent)))),
             }
         };

@@ -101,8 +101,8 @@ impl Fetch {
             env.note(if pages > 0 { "hit at a peer" } else { "miss at a peer" }, pages);
             self.pull = None;
         }
-        let restore = &mut self.recall.restore;
-        let next = restore.lacking().get(..1).filter(|_| !env.dice.one_in(8));
+        let (is_worth_it, restore) = (self.recall.is_worth_asking_store(), &mut self.recall.restore);
+        let next = restore.lacking().get(..1).filter(|_| is_worth_it && !env.dice.one_in(8));
         let Some((store, next)) = tiers.store().zip(next) else { return true };
         let errors = store.errors();
         let loaded = store.get(next).pop().is_some_and(|image| tiers.load(Tier::Storage, &image, restore));

@@ -9,6 +9,7 @@ use std::time::{Duration, SystemTime};
 
 use roxmltree::{Document, Node};
 use time::{Date, UtcDateTime};
+use ureq::http::header::IF_NONE_MATCH;
 use ureq::http::{Method, Request, Response, StatusCode};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
@@ -20,6 +21,8 @@ use settings::Settings;
 use sign::{Unsigned, encode_path, encode_query};
 
 const CONNECT_PATIENCE: Duration = Duration::from_secs(2);
+/// For this long an object that has been seen is taken to be there, or each use of a prefix would cost a call a page.
+const TRUST: Duration = Duration::from_secs(30);
 /// A part of a listing has 1,000 objects, and takes about a tenth of this.
 const XML_BYTES_MAX: usize = 4 << 20;
 
@@ -30,6 +33,8 @@ pub(crate) struct Bucket {
     prefix: String,
     /// An object's time cannot be set, so uses are known only to the worker that made them.
     uses: Uses,
+    /// When the server last showed that it has each object.
+    seen: Uses,
 }
 
 impl Bucket {
@@ -50,37 +55,49 @@ impl Bucket {
             config = config.proxy(None);
         }
         let prefix = format!("{prefix}/baton-pages/").trim_start_matches('/').into();
-        Ok(Self { agent: config.build().into(), settings, prefix, uses: Uses::default() })
+        Ok(Self { agent: config.build().into(), settings, prefix, uses: Uses::default(), seen: Uses::default() })
     }
 
-    /// Tries twice, since S3 fails a few requests by design and closes idle connections.
+    /// Tries twice, since S3 fails a few requests by design and closes idle connections. A write replaces nothing,
+    /// unless the server knows no such condition.
     fn send(&self, method: Method, key: &str, query: &[(&str, &str)], body: &[u8]) -> io::Result<Response<Body>> {
         let Settings { signer, scheme, host, path, .. } = &self.settings;
         let (path, query) = (&format!("{path}/{}", encode_path(key)), &encode_query(query));
         let url = format!("{scheme}://{host}{path}{}{query}", if query.is_empty() { "" } else { "?" });
         let headers = signer.sign(&Unsigned { method: method.as_str(), host, path, query, body }, UtcDateTime::now());
-        let attempt = || {
+        let writing = method == Method::PUT;
+        let attempt = |if_absent: bool| {
             let request = Request::builder().method(&method).uri(&url);
             let request = headers.iter().fold(request, |request, (name, value)| request.header(*name, value));
-            if method == Method::PUT { self.agent.run(request.body(body)?) } else { self.agent.run(request.body(())?) }
+            let request = if if_absent { request.header(IF_NONE_MATCH, "*") } else { request };
+            if writing { self.agent.run(request.body(body)?) } else { self.agent.run(request.body(())?) }
         };
-        let outcome = match attempt() {
-            Ok(response) if response.status().is_server_error() => attempt(),
-            Err(ureq::Error::Io(_)) => attempt(),
+        let outcome = match attempt(writing) {
+            Ok(response) if response.status() == StatusCode::NOT_IMPLEMENTED => attempt(false),
+            Ok(response) if response.status().is_server_error() => attempt(writing),
+            Err(ureq::Error::Io(_)) => attempt(writing),
             outcome => outcome,
         };
         outcome.map_err(|error| io::Error::other(format!("{host}: {error}")))
     }
 
-    /// The answer, unless there is no such object.
+    /// The answer, unless there is no such object to read, or another writer came first.
     fn object(&self, method: Method, name: &str, body: &[u8]) -> io::Result<Option<Body>> {
-        let writing = method == Method::PUT;
-        let response = self.send(method, &format!("{}{name}", self.prefix), &[], body)?;
-        if response.status() == StatusCode::NOT_FOUND && !writing {
+        self.seen.take(name);
+        let response = self.send(method.clone(), &format!("{}{name}", self.prefix), &[], body)?;
+        let is_void = match response.status() {
+            StatusCode::NOT_FOUND => method != Method::PUT,
+            status => method == Method::PUT && matches!(status, StatusCode::PRECONDITION_FAILED | StatusCode::CONFLICT),
+        };
+        if is_void {
             // Reading an answer to its end frees the connection for the next call.
             return take(response.into_body(), XML_BYTES_MAX).map(|_| None);
         }
-        accepted(response).map(Some)
+        let body = accepted(response)?;
+        if method != Method::DELETE {
+            self.seen.note(name, SystemTime::now());
+        }
+        Ok(Some(body))
     }
 
     /// Adds one part of the listing to `entries`, and returns what names the next.
@@ -138,6 +155,15 @@ impl Backend for Bucket {
 
     fn touch(&self, name: &str, used: SystemTime) {
         self.uses.note(name, used);
+    }
+
+    fn reuse(&self, name: &str, used: SystemTime) -> io::Result<bool> {
+        let is_trusted = self.seen.get(name).is_some_and(|seen| seen.elapsed().is_ok_and(|age| age < TRUST));
+        let is_there = is_trusted || self.has(name)?;
+        if is_there {
+            self.touch(name, used);
+        }
+        Ok(is_there)
     }
 }
 

@@ -137,6 +137,14 @@ fn a_folder_that_is_deleted_under_a_worker_is_made_again() {
 }
 
 #[test]
+fn clearing_says_so_if_another_accounts_pages_remain() {
+    let named = tempfile::tempdir().unwrap();
+    std::fs::create_dir(named.path().join("baton-pages-4000000000")).unwrap();
+    let error = Location::Folder(named.path().into()).clear().unwrap_err().to_string();
+    assert!(error.contains("baton-pages-4000000000 is another's"), "{error}");
+}
+
+#[test]
 fn clearing_removes_only_what_is_ours_by_name_and_place() {
     let (disk, keys) = (Disk::new(), chain("", 3));
     put(&disk.open(None), &keys);

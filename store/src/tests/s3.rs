@@ -21,6 +21,7 @@ fn a_real_server_is_a_store() {
     let s3 = S3::start();
     pages_come_back_and_are_private(&s3);
     damage_is_a_counted_miss(&s3);
+    a_second_writer_replaces_nothing_and_a_page_just_seen_costs_no_call(&s3);
     a_mistake_is_named_without_the_secret(&s3);
     eviction_takes_a_chain_from_its_end(&s3);
     clearing_follows_a_listing_to_its_end_and_keeps_to_its_prefix(&s3);
@@ -49,9 +50,25 @@ fn damage_is_a_counted_miss(s3: &S3) {
     let whole = format().seal(&keys[3], &content(&keys[3])).unwrap();
     for (key, bytes) in [(1, whole.clone()), (2, Vec::new()), (3, whole.repeat(100))] {
         let name = page_name(&keys[key]);
-        store.access.call(move |backend| backend.write(&name, &bytes)).unwrap();
+        store.access.call(move |backend| backend.remove(&name).and_then(|()| backend.write(&name, &bytes))).unwrap();
     }
     assert_eq!((get(&store, &keys), store.errors(), store.missing(&keys)), (1, 3, vec![1, 2, 3]));
+}
+
+fn a_second_writer_replaces_nothing_and_a_page_just_seen_costs_no_call(s3: &S3) {
+    let variable =
+        |name: &str| s3.variables().into_iter().find(|(key, _)| *key == name).map(|(_, value)| value.to_string());
+    let [first, second] = [(); 2].map(|()| crate::s3::Bucket::new("pages", "racing", variable).unwrap());
+    first.write("page", b"first").unwrap();
+    second.write("page", b"second").unwrap();
+    assert_eq!(second.read("page", 9).unwrap().unwrap(), b"first");
+
+    second.remove("page").unwrap();
+    let reused = |bucket: &crate::s3::Bucket| bucket.reuse("page", std::time::SystemTime::now()).unwrap();
+    assert_eq!(
+        [reused(&first), reused(&second), first.has("page").unwrap(), reused(&first)],
+        [true, false, false, false]
+    );
 }
 
 fn a_mistake_is_named_without_the_secret(s3: &S3) {

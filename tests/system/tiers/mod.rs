@@ -41,7 +41,8 @@ impl Folder {
     fn fill(&self, model: &Model, salts: &[&str]) {
         let mesh = self.serve(model, "");
         salts.iter().for_each(|salt| drop(warm(&mesh, model.longest_case(), 600, salt)));
-        self.wait_for_pages(salts.len() * PAGES);
+        // A page is dated after it appears, and counted after that.
+        wait_until("the pages to be stored", || count(&mesh, "storage", "written") == (salts.len() * PAGES) as u64);
     }
 
     fn own(&self) -> PathBuf {

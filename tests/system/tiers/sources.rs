@@ -89,6 +89,31 @@ fn a_peer() {
 }
 
 #[test]
+fn a_prefill_worker_fetches_what_only_its_decode_worker_has() {
+    for model in CHECKPOINTS.map(Model::small) {
+        let mesh = Mesh::router(&model, "");
+        let _decode = mesh.worker("decode", "");
+        warm(&mesh, model.case(600), 257, "");
+        let _prefill = mesh.worker("prefill", "");
+        assert_eq!(ask(&mesh, model.case(600), ""), 256);
+        assert_eq!((count(&mesh, "peer", "hits"), mesh.the("prefill").tokens_prefilled), (4, 599 - 256));
+    }
+}
+
+#[test]
+fn a_prefill_workers_device_comes_before_the_store() {
+    let (model, folder) = (Model::small("llama"), Folder::new());
+    let mesh = Mesh::router(&model, "");
+    let [_prefill, mut first] = ["prefill", "decode"].map(|role| mesh.worker(role, &folder.flags()));
+    assert_eq!(ask(&mesh, model.longest_case(), ""), 0);
+    first.signal(Signal::TERM);
+    first.process.wait().success();
+    let _second = mesh.worker("decode", &folder.flags());
+    wait_until("the index", || mesh.metric(r#"cache_index_pages{tier="device"}"#) == PAGES as f64);
+    assert_eq!((ask(&mesh, model.longest_case(), ""), count(&mesh, "storage", "hits")), (ALL, 0));
+}
+
+#[test]
 fn other_weights_another_cache_type_and_another_salt_never_hit() {
     let (model, folder) = (Model::small("deepseek_v32").copy(), Folder::new());
     let (case, weights) = (model.longest_case(), model.folder.join("model.safetensors"));

@@ -19,7 +19,7 @@ use tokio::time::sleep;
 use super::{Patience, Prefetching};
 use crate::pace::Pace;
 use crate::state::State;
-use crate::{Pull, Recall};
+use crate::{Failed, Pull, Recall, TransferError};
 
 /// Calls to the store at once. One that hangs, as on a lost mount, keeps its place, so threads cannot pile up.
 const STORE_CALLS_MAX: usize = 8;
@@ -49,7 +49,8 @@ impl Fetcher {
         self.prefilling.send_if_modified(|was| std::mem::replace(was, prefilling) != prefilling);
     }
 
-    pub(crate) async fn recall(&self, state: &State, mut recall: Recall) -> Restore {
+    /// `store_wait` is how long the request has waited for the store, on this worker and the one before.
+    pub(crate) async fn recall(&self, state: &State, mut recall: Recall, store_wait: &mut Duration) -> Restore {
         let tiers = &state.context.tiers;
         let (started, had) = (Instant::now(), recall.restore.have());
         if tiers.host().is_some() {
@@ -59,8 +60,9 @@ impl Fetcher {
             self.host_time.observe(started.elapsed());
         }
         self.ask_holder(state, &mut recall).await;
-        if tiers.store().is_some() && recall.restore.lacking().len() * PAGE_TOKENS >= self.prefetch.min_tokens.max(1) {
-            self.ask_store(tiers, &mut recall).await;
+        let is_long = recall.restore.lacking().len() * PAGE_TOKENS >= self.prefetch.min_tokens.max(1);
+        if tiers.store().is_some() && is_long && recall.is_worth_asking_store() {
+            *store_wait = store_wait.saturating_add(self.ask_store(tiers, &mut recall, *store_wait).await);
         }
         recall.restore
     }
@@ -68,7 +70,15 @@ impl Fetcher {
     async fn ask_holder(&self, state: &State, recall: &mut Recall) {
         let Some(Pull { source, fill, pages }) = recall.ask_holder(|| self.fetching_is_quicker()) else { return };
         let (started, asked) = (Instant::now(), pages.len());
-        let hits = recall.holder_answered(state.transfer.pull(source, fill, pages).await);
+        let pulled = state.transfer.pull(source, fill, pages).await;
+        // A refusal only means that the pages have gone.
+        if let Some(Failed { error, .. }) =
+            pulled.as_ref().err().filter(|f| !matches!(f.error, TransferError::Refused(_)))
+        {
+            tracing::warn!("a prefix could not be fetched from {}: {error}", source.address);
+            state.context.tiers.count(Tier::Peer, |counts| counts.errors += 1);
+        }
+        let hits = recall.holder_answered(pulled);
         state.context.tiers.count_lookup(Tier::Peer, asked, hits);
         if hits > 0 {
             self.peer_time.observe(started.elapsed());
@@ -86,19 +96,21 @@ impl Fetcher {
         is_quicker
     }
 
-    async fn ask_store(&self, tiers: &Arc<Tiers>, recall: &mut Recall) {
+    /// Returns how long that took.
+    async fn ask_store(&self, tiers: &Arc<Tiers>, recall: &mut Recall, waited: Duration) -> Duration {
         let (started, asked) = (Instant::now(), recall.restore.lacking().len());
         tokio::select! {
             biased;
             _ = self.load_stored(tiers, recall) => {}
             () = self.until_engine_has_room() => {}
-            () = sleep(self.wait_max(asked)) => tiers.count(Tier::Storage, |counts| counts.errors += 1),
+            () = sleep(self.wait_max(asked).saturating_sub(waited)) => tiers.count(Tier::Storage, |counts| counts.errors += 1),
         }
         let hits = asked - recall.restore.lacking().len();
         tiers.count_lookup(Tier::Storage, asked, hits);
         if hits > 0 {
             self.storage_time.observe(started.elapsed());
         }
+        started.elapsed()
     }
 
     async fn load_stored(&self, tiers: &Arc<Tiers>, Recall { restore, least, .. }: &mut Recall) -> Option<()> {

@@ -45,7 +45,6 @@ host-cache-tokens: {{ int . }}
 kv-store: {{ quote . }}
 {{- end }}
 {{- with $store.maxSize }}
-{{- if not $store.volume }}{{ fail "kvStore.maxSize is for kvStore.volume" }}{{ end }}
 kv-store-max-size: {{ toJson . }}
 {{- end }}
 {{- end }}

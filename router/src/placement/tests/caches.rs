@@ -224,16 +224,39 @@ fn of_two_decode_workers_with_equal_batches_the_one_with_free_pages_wins() {
 }
 
 #[test]
-fn a_holder_is_named_only_for_clearly_more_pages_on_its_device() {
+fn a_holder_other_than_the_source_is_named_only_for_clearly_more_pages_on_its_device() {
     for (tier, pages, named) in [(Tier::Device, 12, true), (Tier::Device, 11, false), (Tier::Host, 20, false)] {
         let mut mesh = Cached::new(&[decode(1), decode(2), prefill(3)]);
         mesh.holds(3, Tier::Device, &prompt(7, 10));
         mesh.holds(2, tier, &prompt(7, pages));
         mesh.reports(2, Load { running: 64, ..Load::default() });
-        let holder = named.then_some(Holder { peer: decode(2).peer, pages });
-        assert_eq!(mesh.assignment(&prompt(7, 20), "").holder, holder);
+        let (peer, pages) = if named { (decode(2).peer, pages) } else { (prefill(3).peer, 10) };
+        assert_eq!(mesh.assignment(&prompt(7, 20), "").holder, Some(Holder { peer, pages }));
         assert_eq!(mesh.placement.cache_status().1, if named { 12 * 64 } else { 10 * 64 });
     }
+}
+
+#[test]
+fn a_cached_turn_passes_a_prompt_that_waits_for_prefill_but_leaves_it_a_seat() {
+    for (running, passes) in [(62, true), (63, false)] {
+        let mut mesh = Cached::new(&[decode(1), prefill(2)]);
+        mesh.holds(1, Tier::Device, &prompt(7, 10));
+        mesh.reports(1, Load { running, ..Load::default() });
+        mesh.reports(2, Load { running: 64, ..Load::default() });
+        for (age, tokens) in [(1, prompt(8, 10)), (2, prompt(7, 20)), (3, prompt(7, 11))] {
+            let need = Need { prompt: Some(Prompt::new(tokens.clone(), "")), ..need(tokens.len()) };
+            mesh.placement.enqueue(ticket(age), need);
+        }
+        assert_eq!(assign(&mut mesh.placement), Vec::from_iter(passes.then_some((3, 1, Some(2)))));
+    }
+}
+
+#[test]
+fn a_prefix_that_sequences_share_takes_its_room_once() {
+    let mut mesh = Cached::new(&[decode(1)]);
+    mesh.holds(1, Tier::Device, &prompt(7, 900));
+    mesh.reports(1, Load { running: 1, pages_in_use: 4000, ..Load::default() });
+    assert_eq!([(); 3].map(|()| mesh.place(&prompt(7, 901))), [(1, None); 3]);
 }
 
 #[test]
