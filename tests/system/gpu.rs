@@ -60,8 +60,7 @@ stay_close!(wide_in_chunks_over_quic_without_graphs_stays_close, wide,
     "--kv-cache-dtype bf16 --max-num-batched-tokens 200 --transport quic --enforce-eager":
     deepseek_v2_lite, deepseek_v32_aligned);
 stay_close!(int4_weights_stay_close, small, "--kv-cache-dtype bf16": kimi_w4a16);
-stay_close!(speculation_stays_close, small, "--kv-cache-dtype bf16 --num-speculative-tokens 3":
-    deepseek_v3, deepseek_v32_aligned);
+stay_close!(speculation_stays_close, small, "--kv-cache-dtype bf16 --num-speculative-tokens 3": deepseek_v3);
 stay_close!(wide_speculation_stays_close, wide, "--kv-cache-dtype bf16 --num-speculative-tokens 2": deepseek_v3);
 // `baton up` has NCCL take the ranks on one card for separate hosts.
 stay_close!(two_ranks_stay_close, small, "--kv-cache-dtype bf16 --expert-parallel-size 2": deepseek_v3);

@@ -2,6 +2,7 @@
 
 use std::hint::black_box;
 use std::thread;
+use std::time::Instant;
 
 use baton_geometry::{Geometry, Values, Weight};
 use baton_kernels::cpu::Cpu;
@@ -12,20 +13,22 @@ use baton_pages::{CacheDtype, PAGE_TOKENS, PageId};
 use serde::Serialize;
 
 use super::floor::Work;
-use super::median_seconds;
 use crate::{Error, Placement};
 
 /// More than a processor's caches hold.
 const READ_BYTES: usize = 256 << 20;
-/// A large product on the CPU.
+/// A product that the CPU's caches hold, so that only arithmetic limits it. Its rows are no power of two apart, which
+/// would crowd them into few cache sets.
 const ROWS: usize = 256;
-const SIDE: usize = 2048;
+const SIDE: usize = 576;
+/// Each takes milliseconds, so some will run undisturbed.
+const TRIES: usize = 16;
 
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Ceilings {
     /// A large copy on a GPU, read plus written, and a large read on a CPU, whose writes are much slower.
     pub memory_gb_per_s: f64,
-    /// A large product of bf16 weights: cuBLASLt's on a GPU, and our own on a CPU.
+    /// A product of bf16 weights: a large one by cuBLASLt on a GPU, and our own at its best on a CPU.
     pub product_tflops: f64,
 }
 
@@ -71,11 +74,18 @@ impl Meter {
     }
 }
 
+fn least_seconds(mut work: impl FnMut() -> Result<(), Error>) -> Result<f64, Error> {
+    (0..TRIES).try_fold(f64::INFINITY, |least, _| {
+        let start = Instant::now();
+        work().map(|()| least.min(start.elapsed().as_secs_f64()))
+    })
+}
+
 /// Comparing equal bytes reads them all, and is as fast in any build.
 fn cpu_bytes_per_second(threads: usize) -> Result<f64, Error> {
     let memory = vec![1u8; READ_BYTES];
     let (left, right) = memory.split_at(READ_BYTES / 2);
-    let seconds = median_seconds(|| {
+    let seconds = least_seconds(|| {
         let share = left.len().div_ceil(threads);
         thread::scope(|scope| {
             for (left, right) in left.chunks(share).zip(right.chunks(share)) {
@@ -96,7 +106,7 @@ fn cpu_flops(geometry: &Geometry, threads: usize) -> Result<f64, Error> {
     let (mut x, mut out) = (cpu.tensor(SIDE)?, cpu.tensor(SIDE)?);
     let step = Step { decodes: Vec::new(), chunks: vec![Chunk { tokens: vec![0; ROWS], start: 0, pages }] };
     cpu.step(&step, |cpu, batch| cpu.embed(batch, &matrix, &mut x))?;
-    let seconds = median_seconds(|| {
+    let seconds = least_seconds(|| {
         cpu.step(&step, |cpu, batch| cpu.linear(batch, &x, &matrix, &mut out))?;
         Ok(())
     })?;
