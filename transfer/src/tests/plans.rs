@@ -56,7 +56,7 @@ proptest! {
 
 #[test]
 fn freshly_reserved_pages_make_one_run_in_each_region() {
-    let reserve = |pages| PagePool::new(pages, false).reserve(20).unwrap().iter().map(Reserved::id).collect::<Vec<_>>();
+    let reserve = |pages| PagePool::new(pages, None).reserve(20).unwrap().iter().map(Reserved::id).collect::<Vec<_>>();
     let (theirs, ours) = (nsa().descriptors(0, 30, Memory::Host), nsa().descriptors(1 << 30, 40, Memory::Host));
     let manifest = Manifest::new(&fill(20 * PAGE_TOKENS, 0), &ours);
     let runs_of = |range: &Range| {
