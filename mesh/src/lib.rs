@@ -15,6 +15,7 @@ mod message;
 mod outbound;
 mod quic;
 mod secret;
+mod status;
 mod stream;
 mod system;
 mod tls;
@@ -26,9 +27,9 @@ pub use endpoint::{Endpoint, EndpointConfig, Path};
 pub use error::{BindError, LinkError};
 pub use member::{BootId, Limits, Member, Peer, Role};
 pub use message::{
-    BytesReceived, Command, Fill, Finish, Generate, Grammar, LinkStatus, Load, Origin, Output, Params, Prefetch,
-    Progress, Refusal, Request, Seat, Status,
+    Command, Fill, Finish, Generate, Grammar, Origin, Output, Params, Prefetch, Progress, Refusal, Request,
 };
 pub use secret::{Secret, SecretError};
+pub use status::{BytesReceived, LinkStatus, Load, Seat, Status};
 pub use stream::{MESSAGE_BYTES_MAX, Receiver, Sender, Stream, decode};
 pub use system::{now_us, random_u64};

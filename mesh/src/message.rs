@@ -2,14 +2,13 @@
 //!
 //! Messages are CBOR maps: a reader skips fields that it does not know, so a new field needs only a default.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use baton_pages::{Fingerprint, ModelId, Token};
 use serde::{Deserialize, Serialize};
 
-use crate::{BootId, Holder, Member, Peer, Role, TierStatus};
+use crate::{Holder, Member, Peer, Role};
 
 /// The first message on a stream.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -22,19 +21,19 @@ pub enum Request {
     Fill(Fill),
     /// Worker to worker. Sets up and proves a transport, in the transfer engine's own messages.
     Link,
-    /// Operator to worker. Answered with one [`Status`] once the worker has no work left, just before it exits.
+    /// Operator to worker. Answered with one [`Status`](crate::Status) once it has no work left, just before it exits.
     Drain,
-    /// Operator to worker: drain, and take up this role. Answered with one [`Status`] once it is listed again.
+    /// Operator to worker: drain, and take up this role. Answered likewise once it is listed again.
     Become(Role),
     /// Operator to `baton up`. Answered when done, with a `Result<bool, String>`: whether `--autoscale` is on.
     Scale { role: Role, count: usize },
-    /// Router to worker. Answered with a [`Load`] at once, and with another soon after each change.
+    /// Router to worker. Answered with a [`Load`](crate::Load) at once, and with another soon after each change.
     WatchLoad,
     /// Router to worker. Answered with [`CacheEvents`](crate::CacheEvents): a snapshot, and then each change.
     WatchCache,
     /// Operator to worker: forget every cached page, in every tier. Answered with a `Result<(), String>`.
     ClearCache,
-    /// Router to worker. Answered with one [`Status`].
+    /// Router to worker. Answered with one [`Status`](crate::Status).
     Status,
     /// Worker to a router that holds the directory. The worker is a member while the stream is open.
     Join(Member),
@@ -272,79 +271,4 @@ pub enum Refusal {
     /// No worker will serve it.
     #[error("{0}")]
     Invalid(String),
-}
-
-/// What a worker is doing for all routers together.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Load {
-    /// Sequences or fills that hold pages.
-    pub running: usize,
-    /// Those that wait for pages.
-    pub waiting: usize,
-    /// Pages that requests and transfers hold. Cached pages are free for the taking.
-    pub pages_in_use: usize,
-    /// Prompt positions that this worker has accepted and not yet computed.
-    pub backlog_tokens: usize,
-    /// It takes no new work, and exits once it has none.
-    #[serde(default)]
-    pub draining: bool,
-    /// How fast it has lately computed prompts, or 0 if it has not yet.
-    #[serde(default)]
-    pub prefill_tokens_per_s: u32,
-}
-
-/// A worker's live state. Counters run from its start.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Status {
-    pub pid: u32,
-    /// The `baton up` that started it.
-    pub supervisor: Option<Peer>,
-    pub device: String,
-    #[serde(flatten)]
-    pub load: Load,
-    pub max_num_seqs: usize,
-    pub pages_total: usize,
-    pub pages_cached: usize,
-    pub bytes_per_token: usize,
-    pub steps: u64,
-    /// Time spent in steps, the running one included.
-    pub busy_us: u64,
-    pub tokens_prefilled: u64,
-    pub tokens_generated: u64,
-    pub tokens_drafted: u64,
-    pub drafts_accepted: u64,
-    pub preemptions: u64,
-    pub bytes_received: BytesReceived,
-    #[serde(default)]
-    pub links: Vec<LinkStatus>,
-    #[serde(default)]
-    pub tiers: Vec<TierStatus>,
-    #[serde(default)]
-    pub group: Option<Seat>,
-}
-
-/// A rank's place among those that share one model's experts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Seat {
-    /// Names one run of the group.
-    pub group: BootId,
-    pub rank: usize,
-    pub size: usize,
-}
-
-/// How this worker gets pages from one source.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct LinkStatus {
-    pub peer: SocketAddr,
-    pub transport: String,
-    /// Why it is this transport and not a faster one.
-    pub reason: String,
-}
-
-/// KV payload by transport.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct BytesReceived {
-    pub quic: u64,
-    pub rdma: u64,
-    pub local: u64,
 }

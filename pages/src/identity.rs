@@ -41,7 +41,7 @@ pub struct Fingerprint {
     pub kv_cache_dtype: CacheDtype,
     pub layout: Digest,
     /// Whether pages hold a draft layer, whose row for one token depends on the next.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub draft_layer: bool,
 }
 

@@ -6,14 +6,16 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use baton_mesh::{Endpoint, LinkError, Load, Member, Members, Peer, Request};
-use tokio::sync::mpsc;
+use tokio::sync::{Notify, mpsc};
 use tokio::task::JoinSet;
-use tokio::time::{MissedTickBehavior, interval, sleep};
+use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
 
 use crate::placement::{IndexStatus, Need, Order, Placement, Prompt, QUEUE_MAX, Ticket, Verdict};
 
 /// How often placement is told the time when nothing else happens.
 const TICK: Duration = Duration::from_millis(50);
+/// The same while there are no sequences, when only the index's guesses can lapse.
+const IDLE_TICK: Duration = Duration::from_secs(2);
 /// The pause before a worker's link is tried again doubles between these. No listed worker is ever given up on.
 const RECONNECT_MIN: Duration = Duration::from_millis(50);
 const RECONNECT_MAX: Duration = Duration::from_secs(1);
@@ -24,7 +26,11 @@ const CACHE_RECONNECT_MAX: Duration = Duration::from_secs(30);
 #[error("the queue is full at {QUEUE_MAX} sequences; try again shortly")]
 pub(crate) struct QueueFull;
 
-pub(crate) struct Dispatcher(Mutex<State>);
+pub(crate) struct Dispatcher {
+    state: Mutex<State>,
+    /// Tells an idle clock that there are sequences again.
+    seated: Notify,
+}
 
 struct State {
     placement: Placement,
@@ -43,7 +49,10 @@ impl State {
 
 impl Dispatcher {
     pub(crate) fn new(placement: Placement) -> Self {
-        Self(Mutex::new(State { placement, seats: HashMap::new(), serial: 0, watched: HashSet::new() }))
+        Self {
+            state: Mutex::new(State { placement, seats: HashMap::new(), serial: 0, watched: HashSet::new() }),
+            seated: Notify::new(),
+        }
     }
 
     /// Hashes prompts on the caller's thread. Placement would otherwise do it while all others wait for the lock.
@@ -68,6 +77,7 @@ impl Dispatcher {
                 state.placement.enqueue(ticket, need);
                 Seat { dispatcher: self.clone(), ticket, verdicts }
             };
+            self.seated.notify_one();
             Ok(needs.into_iter().map(seat).collect())
         })
     }
@@ -128,6 +138,9 @@ impl Dispatcher {
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             ticks.tick().await;
+            if self.idle_after().is_some() {
+                drop(timeout(IDLE_TICK, self.seated.notified()).await);
+            }
             self.update(|state| {
                 for (ticket, reason) in state.placement.expire(Instant::now()) {
                     state.tell(ticket, Verdict::Unplaced(reason));
@@ -209,7 +222,7 @@ impl Dispatcher {
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -1,0 +1,199 @@
+//! Drives the policy with a model whose pages record which prefix each row stands for.
+
+mod claims;
+
+use std::collections::HashMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
+
+use baton_cache::{Eviction, PagePool, Tiers};
+use baton_kernels::{HostPool, Sample};
+use baton_mesh::{BootId, Generate, Params, Peer};
+use baton_pages::{CacheDtype, Digest, Fingerprint, Layout, ModelId, PageId, Region, Token};
+use baton_worker::{Capacity, Pull, Supply};
+
+use super::*;
+
+const VOCAB: usize = 50;
+
+/// What a row holds: a hash of every token up to its own.
+fn rows(mut before: u64, tokens: &[Token]) -> Vec<u64> {
+    let mut row = |token| {
+        let mut hasher = DefaultHasher::new();
+        (before, token).hash(&mut hasher);
+        before = hasher.finish();
+        before
+    };
+    tokens.iter().map(&mut row).collect()
+}
+
+/// The model's answer depends on every row, so a wrong one anywhere changes it.
+fn predict(rows: &[u64]) -> Token {
+    (rows.iter().fold(0, |sum, row| sum ^ row) % VOCAB as u64) as Token
+}
+
+fn sample(token: Token) -> Sample {
+    Sample { token, logprob: 0.0, top: Vec::new() }
+}
+
+fn reference(mut tokens: Vec<Token>, more: usize) -> Vec<Token> {
+    (0..more).for_each(|_| tokens.push(predict(&rows(0, &tokens))));
+    tokens
+}
+
+fn fingerprint() -> Fingerprint {
+    let any = Digest::of(["any"]);
+    let model = ModelId { weights: any, tokenizer: any, config: any };
+    Fingerprint { model, kv_cache_dtype: CacheDtype::Bf16, layout: any, draft_layer: false }
+}
+
+fn peer(boot: u64) -> Peer {
+    Peer { boot: BootId(boot), address: ([127, 0, 0, 1], 1).into() }
+}
+
+fn request(tokens: Vec<Token>, max_tokens: usize) -> Generate {
+    let params = Params { max_tokens, ..Params::default() };
+    let source = Some(peer(1));
+    let (model, prompt_len, salt) = (fingerprint().model, tokens.len(), String::new());
+    Generate {
+        model,
+        tokens,
+        prompt_len,
+        params,
+        salt,
+        arrival_us: 0,
+        source,
+        source_required: false,
+        moved: false,
+        drafts: Vec::new(),
+        holder: None,
+        origin: None,
+    }
+}
+
+/// A decode worker, with the test as its device, its source and its router.
+struct World {
+    decode: Decode,
+    memory: HashMap<(PageId, usize), u64>,
+    requests: Vec<Generate>,
+    pulls: VecDeque<(JobId, Pull)>,
+    supplies: Vec<Supply>,
+    log: Vec<(JobId, Progress)>,
+    tallies: Vec<Tally>,
+}
+
+impl World {
+    fn new(pages: usize, max_num_seqs: usize) -> Self {
+        Self::drafting(pages, max_num_seqs, 0)
+    }
+
+    fn drafting(pages: usize, max_num_seqs: usize, num_speculative_tokens: usize) -> Self {
+        let (max_model_len, max_num_batched_tokens) = (pages * 64, 100);
+        let capacity = Capacity {
+            pages,
+            vocab: VOCAB,
+            max_model_len,
+            max_num_seqs,
+            max_num_batched_tokens,
+            num_speculative_tokens,
+        };
+        let memory = HostPool::new(&Layout { regions: vec![Region { layer: 0, row_bytes: vec![4] }] }, pages).unwrap();
+        let pages = PagePool::new(pages, Some(Eviction::Lru));
+        let tiers = Arc::new(Tiers::new(pages.clone(), Arc::new(memory), None));
+        let decode = Decode::new(Context { pages, tiers, capacity, fingerprint: fingerprint(), here: peer(0) }, 128);
+        Self {
+            decode,
+            memory: HashMap::new(),
+            requests: Vec::new(),
+            pulls: VecDeque::new(),
+            supplies: Vec::new(),
+            log: Vec::new(),
+            tallies: Vec::new(),
+        }
+    }
+
+    fn submit(&mut self, request: Generate) {
+        let job = self.requests.len() as JobId;
+        self.requests.push(Generate { arrival_us: job, ..request });
+        self.decode.handle(Event::Generate(job, self.requests[job as usize].clone().into()));
+    }
+
+    /// Writes the rows of `tokens` after reading those before them, and returns them all.
+    fn compute(&mut self, pages: &[PageId], start: usize, tokens: &[Token]) -> Vec<u64> {
+        let slot = |position: usize| (pages[position / 64], position % 64);
+        let mut all: Vec<u64> = (0..start).map(|position| self.memory[&slot(position)]).collect();
+        all.extend(rows(all.last().copied().unwrap_or(0), tokens));
+        self.memory.extend((start..all.len()).map(|position| (slot(position), all[position])));
+        all
+    }
+
+    fn step(&mut self) -> bool {
+        let step = self.decode.plan();
+        if let Some(Batch { step, lookahead }) = &step {
+            assert!(step.rows() <= 100);
+            step.chunks.iter().for_each(|chunk| drop(self.compute(&chunk.pages, chunk.start, &chunk.tokens)));
+            let (mut outcome, mut decodes) = (Outcome::default(), &step.decodes[..]);
+            for run in &lookahead.runs {
+                let mut so_far = Vec::new();
+                for row in decodes.split_off(..run.rows).unwrap() {
+                    so_far = self.compute(&row.pages, row.position, &[row.token]);
+                    let token = row.sampling.adjustments.first().map_or(predict(&so_far), |forced| forced.token);
+                    outcome.samples.push(sample(token));
+                }
+                // These drafts are always right. The simulator has wrong ones.
+                let mut draft = |_| {
+                    so_far.extend(rows(so_far[so_far.len() - 1], &[predict(&so_far)]));
+                    sample(predict(&so_far))
+                };
+                outcome.drafts.push((0..run.drafts).map(&mut draft).collect());
+            }
+            self.tallies.push(self.decode.complete(outcome));
+        }
+        let mut acted = step.is_some();
+        while let Some(action) = self.decode.poll_action() {
+            acted = true;
+            match action {
+                Action::Pull(job, pull) => self.pulls.push_back((job, *pull)),
+                Action::Reply(job, progress) => self.route(job, progress),
+                Action::Supply(_, supply) => self.supplies.push(supply),
+                other @ (Action::SupplyPlanned(..) | Action::Recall(..)) => panic!("{other:?}"),
+            }
+        }
+        acted
+    }
+
+    fn route(&mut self, job: JobId, progress: Progress) {
+        let request = &mut self.requests[job as usize];
+        match &progress {
+            Progress::Token(output) => {
+                assert_eq!(output.position, request.tokens.len());
+                request.tokens.push(output.token);
+            }
+            Progress::Refused(Refusal::Preempted) => self.decode.handle(Event::Generate(job, request.clone().into())),
+            _ => {}
+        }
+        self.log.push((job, progress));
+    }
+
+    /// Ends the oldest pull. One that fails leaves rubbish in its pages.
+    fn land(&mut self, succeeds: bool) -> bool {
+        let Some((job, Pull { fill, pages, .. })) = self.pulls.pop_front() else { return false };
+        for (index, row) in rows(u64::from(!succeeds), &fill.tokens)[fill.skip_pages * 64..].iter().enumerate() {
+            self.memory.insert((pages[index / 64].id(), index % 64), *row);
+        }
+        let result = match succeeds {
+            true => Ok(Received { pages: pages.into_iter().map(Reserved::commit).collect(), cached_tokens: 0 }),
+            false => Err(Failed { pages, error: TransferError::Incomplete }),
+        };
+        self.decode.handle(Event::Pulled(job, result));
+        true
+    }
+
+    fn settle(&mut self) {
+        while self.step() | self.land(true) {}
+    }
+
+    fn replies(&self, wanted: &Progress) -> Vec<JobId> {
+        self.log.iter().filter(|(_, progress)| progress == wanted).map(|(job, _)| *job).collect()
+    }
+}
