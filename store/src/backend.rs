@@ -27,13 +27,9 @@ pub trait Backend: Send + Sync {
     /// Sets the time that `list` gives for an entry, as far as it can.
     fn touch(&self, _name: &str, _used: SystemTime) {}
 
-    /// Whether there is such an entry, which is then touched. The answer may be a little old.
-    fn reuse(&self, name: &str, used: SystemTime) -> io::Result<bool> {
-        let is_there = self.has(name)?;
-        if is_there {
-            self.touch(name, used);
-        }
-        Ok(is_there)
+    /// As [`Backend::has`], where the answer may be a little old.
+    fn had_lately(&self, name: &str) -> io::Result<bool> {
+        self.has(name)
     }
 
     /// The room that is left, if there is an end to it.

@@ -169,7 +169,14 @@ impl Store {
     ) -> impl Iterator<Item = bool> {
         let lookups = pages.map(|(key, time)| {
             let name = page_name(key);
-            move |backend: &dyn Backend| time.map_or_else(|| backend.has(&name), |time| backend.reuse(&name, time))
+            move |backend: &dyn Backend| {
+                let Some(time) = time else { return backend.has(&name) };
+                let present = backend.had_lately(&name)?;
+                if present {
+                    backend.touch(&name, time);
+                }
+                Ok(present)
+            }
         });
         self.access.each(lookups).map(|outcome| outcome.map_err(|error| self.access.lost(error)).unwrap_or(false))
     }

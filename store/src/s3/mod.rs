@@ -157,13 +157,9 @@ impl Backend for Bucket {
         self.uses.note(name, used);
     }
 
-    fn reuse(&self, name: &str, used: SystemTime) -> io::Result<bool> {
+    fn had_lately(&self, name: &str) -> io::Result<bool> {
         let is_trusted = self.seen.get(name).is_some_and(|seen| seen.elapsed().is_ok_and(|age| age < TRUST));
-        let is_there = is_trusted || self.has(name)?;
-        if is_there {
-            self.touch(name, used);
-        }
-        Ok(is_there)
+        Ok(is_trusted || self.has(name)?)
     }
 }
 

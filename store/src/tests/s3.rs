@@ -64,7 +64,7 @@ fn a_second_writer_replaces_nothing_and_a_page_just_seen_costs_no_call(s3: &S3) 
     assert_eq!(second.read("page", 9).unwrap().unwrap(), b"first");
 
     second.remove("page").unwrap();
-    let reused = |bucket: &crate::s3::Bucket| bucket.reuse("page", std::time::SystemTime::now()).unwrap();
+    let reused = |bucket: &crate::s3::Bucket| bucket.had_lately("page").unwrap();
     assert_eq!(
         [reused(&first), reused(&second), first.has("page").unwrap(), reused(&first)],
         [true, false, false, false]
