@@ -74,7 +74,12 @@ impl Sequence {
         let pages = self.table.ids(self.table.pages().len() * PAGE_TOKENS);
         batch.lookahead.runs.push(Run { rows: rows.len(), drafts, pages, temperature, seed, choice });
         for ((token, sampling), position) in rows.into_iter().zip(self.table.valid()..) {
-            batch.step.decodes.push(Decode { token, position, pages: self.table.ids(position + 1), sampling });
+            batch.step.decodes.push(Decode {
+                token: token.into(),
+                position,
+                pages: self.table.ids(position + 1),
+                sampling,
+            });
         }
         self.phase = phase;
     }

@@ -1,27 +1,32 @@
 //! Kernels trust their indices, so none goes to them unchecked.
 
-use baton_kernels::{MAX_TOP_LOGPROBS, Step};
+use baton_kernels::{Input, MAX_TOP_LOGPROBS, Step};
 use baton_pages::{PageId, Token, pages_for};
 
 use crate::{Engine, Error, Lookahead};
 
-fn require(holds: bool, otherwise: &'static str) -> Result<(), Error> {
+pub(crate) fn require(holds: bool, otherwise: &'static str) -> Result<(), Error> {
     if holds { Ok(()) } else { Err(Error::BadStep(otherwise)) }
 }
 
 impl Engine {
     pub(crate) fn check_step(&self, step: &Step) -> Result<(), Error> {
-        let sequence = |tokens: &[Token], start: usize, pages: &[PageId]| {
-            let end = start + tokens.len();
+        let sequence = |start: usize, rows: usize, pages: &[PageId]| {
+            let end = start + rows;
             require(start < end && end <= self.limits.context, "a position is out of range")?;
             require(pages.len() == pages_for(end), "a page table has the wrong length")?;
-            self.check_tokens(tokens).and(self.check_pages(pages))
+            self.check_pages(pages)
         };
         let fewest = usize::from(self.group.is_none());
         require((fewest..=self.limits.rows).contains(&step.rows()), "it has no rows, or too many")?;
         require(step.decodes.len() + step.chunks.len() <= self.limits.sequences, "it has too many sequences")?;
         for decode in &step.decodes {
-            sequence(&[decode.token], decode.position, &decode.pages)?;
+            sequence(decode.position, 1, &decode.pages)?;
+            match decode.token {
+                Input::Known(token) => self.check_tokens(&[token])?,
+                // The device knows which rows the step before has.
+                Input::Carried(_) => require(self.overlaps(), "it carries a token, and steps do not overlap here")?,
+            }
             require(decode.sampling.top_logprobs <= MAX_TOP_LOGPROBS, "it asks for too many logprobs")?;
             let words = self.capacity.vocab.div_ceil(32);
             require(
@@ -31,7 +36,11 @@ impl Engine {
             let mut adjusted = decode.sampling.adjustments.iter().map(|adjustment| adjustment.token as usize);
             require(adjusted.all(|token| token < self.capacity.vocab), "an adjusted token is out of range")?;
         }
-        step.chunks.iter().try_for_each(|chunk| sequence(&chunk.tokens, chunk.start, &chunk.pages))
+        for chunk in &step.chunks {
+            sequence(chunk.start, chunk.tokens.len(), &chunk.pages)?;
+            self.check_tokens(&chunk.tokens)?;
+        }
+        Ok(())
     }
 
     pub(crate) fn check_lookahead(&self, step: &Step, Lookahead { following, runs }: &Lookahead) -> Result<(), Error> {

@@ -37,7 +37,7 @@ impl Slot {
         let (&Self { position, token, top_logprobs, .. }, run) = (self, &runs[self.run]);
         let key = Sampling::key(run.seed, run.choice, position + 2);
         let sampling = Sampling { temperature: run.temperature, key, top_logprobs, ..Sampling::GREEDY };
-        Decode { token, position, pages: run.pages[..pages_for(position + 1)].to_vec(), sampling }
+        Decode { token: token.into(), position, pages: run.pages[..pages_for(position + 1)].to_vec(), sampling }
     }
 }
 
@@ -90,7 +90,10 @@ fn accepted(decodes: &[Decode], runs: &[Run], samples: &[Sample]) -> impl Iterat
             let Decode { position, ref sampling, .. } = decodes[row];
             Slot { run, position, token: samples[row].token, source: row, top_logprobs: sampling.top_logprobs }
         };
-        (first..end).take_while(|&row| row == first || samples[row - 1].token == decodes[row].token).map(slot).collect()
+        (first..end)
+            .take_while(|&row| row == first || decodes[row].token == samples[row - 1].token.into())
+            .map(slot)
+            .collect()
     })
 }
 

@@ -22,7 +22,8 @@ pub(crate) enum Program {
 
 /// A model on some device.
 pub(crate) trait Forward: Send {
-    fn run(&mut self, program: Program, step: &Step, pass: Pass, progress: Option<&Progress>) -> Result<Vec<Sample>>;
+    fn start(&mut self, program: Program, step: &Step, pass: Pass, progress: Option<&Progress>) -> Result<()>;
+    fn finish(&mut self) -> Result<Vec<Sample>>;
 }
 
 pub(crate) struct Runner<D: Device> {
@@ -82,12 +83,12 @@ impl<T> Activations<T> {
 }
 
 impl<D: Device> Forward for Runner<D> {
-    fn run(&mut self, program: Program, step: &Step, pass: Pass, progress: Option<&Progress>) -> Result<Vec<Sample>> {
+    fn start(&mut self, program: Program, step: &Step, pass: Pass, progress: Option<&Progress>) -> Result<()> {
         let Self { model, activations, device } = self;
         // A step without chunks may be recorded, so an idle rank's must not differ from a busy one's.
         let samples = !step.decodes.is_empty() || step.chunks.is_empty();
         let only_pages = !samples && model.draft.is_none() && pass.ranks.is_empty();
-        device.pass(step, pass, |device, batch| {
+        device.start(step, pass, |device, batch| {
             let mut flow = Flow { device, batch, t: activations };
             match (program, &model.draft) {
                 (Program::Store, Some(draft)) => return flow.store_draft(model, draft),
@@ -97,6 +98,10 @@ impl<D: Device> Forward for Runner<D> {
             }
             flow.conclude(model, samples)
         })
+    }
+
+    fn finish(&mut self) -> Result<Vec<Sample>> {
+        self.device.finish()
     }
 }
 

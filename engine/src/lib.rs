@@ -1,6 +1,7 @@
 //! A model's forward pass, written once for every device.
 //!
 //! [`Engine::load`] picks a device, sizes the page pool and loads a checkpoint. [`Engine::step`] runs one batch.
+//! [`Engine::start`] and [`Engine::finish`] are its two halves, so that the next can be queued while it runs.
 
 mod bench;
 mod check;
@@ -22,6 +23,7 @@ use baton_kernels::{Limits, Pass, Pool, Sample, Step};
 use baton_pages::Fingerprint;
 
 pub use bench::{Rates, Workload, bench_model};
+use check::require;
 use forward::Program;
 use load::gpu_working_bytes;
 pub use load::{Placement, place_workers};
@@ -49,7 +51,7 @@ pub enum Error {
     BadStep(&'static str),
 }
 
-/// Is told, on any thread, how many leading layers have all of a step's rows in the pool.
+/// Is told how many leading layers have all of a step's rows in the pool.
 pub type Progress = Arc<dyn Fn(usize) + Send + Sync>;
 
 /// A loaded model with its page pool.
@@ -61,6 +63,10 @@ pub struct Engine {
     fingerprint: Fingerprint,
     device: DeviceChoice,
     group: Option<Group>,
+    /// Steps that were started and not finished.
+    in_flight: usize,
+    /// Where steps do not overlap, one has run to its end once it is started.
+    outcome: Option<Outcome>,
 }
 
 /// What an engine can hold and do at once.
@@ -75,6 +81,8 @@ pub struct Capacity {
     pub max_num_batched_tokens: usize,
     /// The most drafts of one sequence. With 0 there is no draft layer.
     pub num_speculative_tokens: usize,
+    /// How many steps may be started and not finished: 2 if they overlap, or else 1.
+    pub max_in_flight: usize,
 }
 
 impl Engine {
@@ -105,15 +113,47 @@ impl Engine {
         Ok(self.step_with(step, &Lookahead::default(), None)?.samples)
     }
 
-    /// Runs one step to its end, and then the draft layer if there is one. If the step has chunks, `progress` hears of
-    /// some of the main model's layers on the way, but never of all: only success vouches for the pages.
+    /// Starts a step on an idle engine, and finishes it.
     pub fn step_with(
         &mut self,
         step: &Step,
         lookahead: &Lookahead,
         progress: Option<&Progress>,
     ) -> Result<Outcome, Error> {
+        require(self.in_flight == 0, "an earlier one must finish first")?;
+        self.start(step, lookahead, progress)?;
+        self.finish()
+    }
+
+    /// Queues a step, whose pages are in use until it has been finished. If it has chunks, `progress` hears of some of
+    /// the main model's layers on the way, but never of all: only success vouches for the pages.
+    pub fn start(&mut self, step: &Step, lookahead: &Lookahead, progress: Option<&Progress>) -> Result<(), Error> {
+        require(self.in_flight < self.capacity.max_in_flight, "an earlier one must finish first")?;
         self.check_step(step)?;
+        if self.overlaps() {
+            self.runner.start(Program::Main, step, Pass::default(), progress)?;
+        } else {
+            self.outcome = Some(self.run(step, lookahead, progress)?);
+        }
+        self.in_flight += 1;
+        Ok(())
+    }
+
+    /// Waits for the oldest step that was started.
+    pub fn finish(&mut self) -> Result<Outcome, Error> {
+        self.in_flight = self.in_flight.checked_sub(1).ok_or(Error::BadStep("it was never started"))?;
+        match self.outcome.take() {
+            Some(outcome) => Ok(outcome),
+            None => Ok(Outcome { samples: self.runner.finish()?, drafts: Vec::new() }),
+        }
+    }
+
+    fn overlaps(&self) -> bool {
+        self.capacity.max_in_flight > 1
+    }
+
+    /// Runs a step to its end, and then the draft layer if there is one.
+    fn run(&mut self, step: &Step, lookahead: &Lookahead, progress: Option<&Progress>) -> Result<Outcome, Error> {
         let speculates = self.fingerprint.draft_layer;
         if speculates {
             self.check_lookahead(step, lookahead)?;
@@ -140,7 +180,8 @@ impl Engine {
             return Ok(None);
         }
         let _watch = group.map(Group::watch);
-        let samples = self.runner.run(program, step, Pass { program: program as u8, sources, ranks: &ranks }, progress);
+        let pass = Pass { program: program as u8, sources, ranks: &ranks };
+        let samples = self.runner.start(program, step, pass, progress).and_then(|()| self.runner.finish());
         // An aborted collective leaves garbage or an error of its own, and the group knows the real cause.
         group.map_or(Ok(()), Group::check)?;
         Ok(Some(samples.inspect_err(|error| group.iter().for_each(|group| group.fail(error)))?))

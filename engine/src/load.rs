@@ -94,10 +94,13 @@ impl Engine {
                 max_num_seqs: settings.max_num_seqs(choice),
                 max_num_batched_tokens: settings.max_num_batched_tokens(choice),
                 num_speculative_tokens: settings.num_speculative_tokens,
+                max_in_flight: settings.max_in_flight(choice),
             },
             fingerprint,
             device: choice,
             group,
+            in_flight: 0,
+            outcome: None,
         })
     }
 }

@@ -4,7 +4,7 @@ use std::str::FromStr;
 use baton_checkpoint::{ActivationScales, Checkpoint, LoadFormat};
 use baton_geometry::Geometry;
 use baton_group::Group;
-use baton_kernels::Limits;
+use baton_kernels::{Limits, MAX_IN_FLIGHT};
 use baton_pages::CacheDtype;
 
 use crate::{Error, MAX_SPECULATIVE_TOKENS, group};
@@ -25,6 +25,8 @@ pub struct Settings {
     pub max_num_seqs: Option<usize>,
     pub max_num_batched_tokens: Option<usize>,
     pub cuda_graphs: bool,
+    /// Whether a step is queued behind the one that runs.
+    pub overlap_steps: Option<bool>,
     /// How many tokens the checkpoint's NextN layer may draft ahead. With 0 it is not loaded.
     pub num_speculative_tokens: usize,
     /// How many ranks share the routed experts.
@@ -47,6 +49,7 @@ impl Default for Settings {
             max_num_seqs: None,
             max_num_batched_tokens: None,
             cuda_graphs: true,
+            overlap_steps: None,
             num_speculative_tokens: 0,
             expert_parallel_size: 1,
             group: None,
@@ -59,6 +62,10 @@ impl Settings {
     pub fn check(&self, checkpoint: &Checkpoint) -> Result<(), Error> {
         checkpoint.check_activation_scales(self.activation_scales)?;
         group::check_model(checkpoint.geometry(), self.expert_parallel_size)?;
+        if self.overlap_steps == Some(true) && !self.can_overlap() {
+            let problem = "--overlap-steps on cannot go with --num-speculative-tokens or --expert-parallel-size";
+            return Err(Error::BadSettings(problem.into()));
+        }
         let problem = match self.num_speculative_tokens {
             0 => return Ok(()),
             count if count > MAX_SPECULATIVE_TOKENS => format!("is more than the limit of {MAX_SPECULATIVE_TOKENS}"),
@@ -86,6 +93,17 @@ impl Settings {
     /// The defaults keep a full step near a second on a CPU, and make it large enough to fill a GPU.
     pub(crate) fn max_num_batched_tokens(&self, device: DeviceChoice) -> usize {
         self.max_num_batched_tokens.unwrap_or(if device == DeviceChoice::Cpu { 512 } else { 8192 })
+    }
+
+    /// Draft passes are made from the main pass's samples, and ranks agree on each pass and vouch for it. Both happen
+    /// on the host, in the middle of a step.
+    fn can_overlap(&self) -> bool {
+        !self.draft_layer() && self.expert_parallel_size == 1
+    }
+
+    /// A CPU computes on the thread that plans, so it has no gap to close.
+    pub(crate) fn max_in_flight(&self, device: DeviceChoice) -> usize {
+        if self.can_overlap() && self.overlap_steps.unwrap_or(device != DeviceChoice::Cpu) { MAX_IN_FLIGHT } else { 1 }
     }
 
     pub(crate) fn limits(&self, device: DeviceChoice, context: usize) -> Limits {

@@ -112,28 +112,33 @@ pub trait Device: Sized + Send + 'static {
     /// calls it, before the first step. Their geometry has no shared MLP, which would be counted once for each.
     fn join(&mut self, peers: Arc<dyn Peers>) -> Result<()>;
 
-    /// Runs one pass over a step to its end. If it calls [`Device::sample`], it returns a sample for each decode.
+    /// Queues one pass over a step, behind at most one other, or in a group behind none. The step's pages are in use
+    /// until it has been finished, or has failed to start.
     ///
     /// For one program, `forward` must issue the same operations on the same tensors whenever the step has no chunks,
     /// because a device may record them once and replay them without calling it.
-    fn pass(
+    fn start(
         &mut self,
         step: &Step,
         pass: Pass,
         forward: impl FnOnce(&mut Self, &Self::Batch) -> Result<()>,
-    ) -> Result<Vec<Sample>>;
+    ) -> Result<()>;
 
-    /// [`Device::pass`] for a device that is alone and has one program.
+    /// Waits for the oldest pass that was started. If that called [`Device::sample`], there is a sample for each decode.
+    fn finish(&mut self) -> Result<Vec<Sample>>;
+
+    /// Runs a pass to its end, on a device that is idle, alone, and has one program.
     fn step(
         &mut self,
         step: &Step,
         forward: impl FnOnce(&mut Self, &Self::Batch) -> Result<()>,
     ) -> Result<Vec<Sample>> {
-        self.pass(step, Pass::default(), forward)
+        self.start(step, Pass::default(), forward)?;
+        self.finish()
     }
 
-    /// Has `then` called, on any thread, once the step's operations so far have finished. It must be quick. The call
-    /// may be left out if the step has no chunks, or fails.
+    /// Has `then` called once the step's operations so far have finished, by [`Device::finish`] at the latest. It must
+    /// be quick. The call may be left out if the step has no chunks, or fails.
     fn when_done(&mut self, batch: &Self::Batch, then: Box<dyn FnOnce() + Send>) -> Result<()>;
 
     /// `out` = the rows of `table` that the step's tokens name.
@@ -229,7 +234,7 @@ pub trait Device: Sized + Send + 'static {
         out: &mut Self::Tensor,
     ) -> Result<()>;
 
-    /// Applies `head` to the decodes' rows of `x`, in float32, and samples each. [`Device::step`] returns the results.
+    /// Applies `head` to the decodes' rows of `x`, in float32, and samples each. [`Device::finish`] returns the results.
     fn sample(&mut self, batch: &Self::Batch, x: &Self::Tensor, head: &Self::Matrix) -> Result<()>;
 }
 

@@ -7,6 +7,7 @@ pub mod cpu;
 #[cfg(feature = "cuda")]
 pub mod cuda;
 mod device;
+mod flight;
 mod host;
 mod peers;
 mod pool;
@@ -14,7 +15,8 @@ mod step;
 
 pub use checksum::checksum;
 pub use device::{Device, Error, Limits, Mixture, Mlp, Pass, Result, SparseQueries};
+pub use flight::MAX_IN_FLIGHT;
 pub use host::HostPool;
 pub use peers::{Peers, RankStep};
 pub use pool::{Mapping, Pool, Run, SPARE_BYTES, Staging};
-pub use step::{Adjustment, Chunk, Decode, MAX_TOP_LOGPROBS, Sample, Sampling, Step};
+pub use step::{Adjustment, Chunk, Decode, Input, MAX_TOP_LOGPROBS, Sample, Sampling, Step};

@@ -1,5 +1,7 @@
 //! What one forward pass computes, and what comes out of it.
 
+use std::ops::Range;
+
 use baton_pages::{PageId, Token};
 
 /// The most alternatives that a sample can report.
@@ -17,11 +19,25 @@ pub struct Step {
 /// Caches one token of a sequence and samples the next. A step may have several of one sequence, at adjacent positions.
 #[derive(Clone, Debug)]
 pub struct Decode {
-    pub token: Token,
+    pub token: Input,
     pub position: usize,
     /// The sequence's pages, up to and including the one that holds `position`.
     pub pages: Vec<PageId>,
     pub sampling: Sampling,
+}
+
+/// A decode's token.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Input {
+    Known(Token),
+    /// Whatever this decode of the step before samples. The device passes it on, so that step may still be running.
+    Carried(usize),
+}
+
+impl From<Token> for Input {
+    fn from(token: Token) -> Self {
+        Self::Known(token)
+    }
 }
 
 /// Caches a run of a sequence's tokens, at least one. A step has at most one chunk of any sequence.
@@ -80,6 +96,19 @@ pub struct Sample {
 impl Step {
     pub fn rows(&self) -> usize {
         self.decodes.len() + self.chunks.iter().map(|chunk| chunk.tokens.len()).sum::<usize>()
+    }
+
+    /// Each row's token.
+    pub(crate) fn inputs(&self) -> impl Iterator<Item = Input> {
+        let in_chunks = self.chunks.iter().flat_map(|chunk| &chunk.tokens).map(|&token| Input::Known(token));
+        self.decodes.iter().map(|decode| decode.token).chain(in_chunks)
+    }
+
+    /// The positions and the pages of each decode, and then of each chunk.
+    pub(crate) fn sequences(&self) -> impl Iterator<Item = (Range<usize>, &[PageId])> {
+        let decodes = self.decodes.iter().map(|decode| (decode.position, 1, &decode.pages));
+        let chunks = self.chunks.iter().map(|chunk| (chunk.start, chunk.tokens.len(), &chunk.pages));
+        decodes.chain(chunks).map(|(start, rows, pages)| (start..start.saturating_add(rows), &pages[..]))
     }
 }
 

@@ -72,6 +72,9 @@ pub(crate) struct EngineFlags {
     /// Launch each kernel by itself, without CUDA graphs
     #[arg(long, alias = "disable-cuda-graph")]
     enforce_eager: bool,
+    /// Queue each step behind the one that runs [default: on for a GPU without drafts or ranks]
+    #[arg(long, value_name = "on|off", value_parser = values::switch(), hide_possible_values = true)]
+    overlap_steps: Option<bool>,
     /// Tokens that the checkpoint's MTP layer drafts ahead. Both roles need it on, or both off
     #[arg(long, alias = "speculative-num-steps", default_value_t = 0, value_name = "N")]
     #[arg(value_parser = count(0..=MAX_SPECULATIVE_TOKENS as u64))]
@@ -100,6 +103,7 @@ impl EngineFlags {
             max_num_seqs: self.max_num_seqs,
             max_num_batched_tokens: self.max_num_batched_tokens,
             cuda_graphs: !self.enforce_eager,
+            overlap_steps: self.overlap_steps,
             num_speculative_tokens: self.num_speculative_tokens,
             activation_scales: self.activation_scales,
             ..Settings::default()

@@ -75,6 +75,10 @@ pub(super) fn peer(text: &str) -> Result<Peer, &'static str> {
     text.split_once('@').and_then(parse).ok_or("expected BOOT@ADDRESS")
 }
 
+pub(super) fn switch() -> impl TypedValueParser<Value = bool> {
+    PossibleValuesParser::new(["on", "off"]).map(|name| name == "on")
+}
+
 pub(crate) fn role() -> impl TypedValueParser<Value = Role> {
     PossibleValuesParser::new(["prefill", "decode"])
         .map(|name| if name == "prefill" { Role::Prefill } else { Role::Decode })

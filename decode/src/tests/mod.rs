@@ -96,6 +96,7 @@ impl World {
             max_num_seqs,
             max_num_batched_tokens,
             num_speculative_tokens,
+            max_in_flight: 1,
         };
         let memory = HostPool::new(&Layout { regions: vec![Region { layer: 0, row_bytes: vec![4] }] }, pages).unwrap();
         let pages = PagePool::new(pages, Some(Eviction::Lru));
@@ -136,7 +137,8 @@ impl World {
             for run in &lookahead.runs {
                 let mut so_far = Vec::new();
                 for row in decodes.split_off(..run.rows).unwrap() {
-                    so_far = self.compute(&row.pages, row.position, &[row.token]);
+                    let baton_kernels::Input::Known(token) = row.token else { panic!("a token was carried") };
+                    so_far = self.compute(&row.pages, row.position, &[token]);
                     let token = row.sampling.adjustments.first().map_or(predict(&so_far), |forced| forced.token);
                     outcome.samples.push(sample(token));
                 }

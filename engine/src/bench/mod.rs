@@ -128,7 +128,7 @@ fn step_ms<const N: usize>(mut engine: Engine, workload: Workload, verdicts: [Dr
     let (mut sequences, mut times) = (Steps::new(&mut engine, batch), [0.0; N]);
     sequences.prefill(context)?;
     for (time, verdict) in times.iter_mut().zip(verdicts) {
-        let round = || (context..context + steps).try_for_each(|position| sequences.decode(position, len, verdict));
+        let round = || sequences.decode(context..context + steps, len, verdict);
         *time = 1e3 * median_seconds(round)? / steps as f64;
     }
     Ok(times)

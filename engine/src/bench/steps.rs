@@ -1,7 +1,8 @@
 //! The steps of made-up sequences. Tokens are random, decoded ones too, so that a batch spreads over the experts as
-//! real traffic does.
+//! real traffic does. As in a worker, a step is queued behind the one before if the engine allows that.
 
 use std::mem;
+use std::ops::Range;
 
 use baton_geometry::mix;
 use baton_kernels::{Adjustment, Chunk, Decode, Sampling, Step};
@@ -23,11 +24,12 @@ pub(super) enum Drafts {
 pub(super) struct Steps<'a> {
     engine: &'a mut Engine,
     sequences: usize,
+    in_flight: usize,
 }
 
 impl<'a> Steps<'a> {
     pub(super) fn new(engine: &'a mut Engine, sequences: usize) -> Self {
-        Self { engine, sequences }
+        Self { engine, sequences, in_flight: 0 }
     }
 
     /// Caches `len` tokens of each sequence, in steps as full as the engine takes.
@@ -43,22 +45,28 @@ impl<'a> Steps<'a> {
                 lookahead.following.push(self.token(sequence, end));
                 start = end;
                 if step.rows() == most || (sequence + 1, end) == (self.sequences, len) {
-                    self.engine.step_with(&mem::take(&mut step), &mem::take(&mut lookahead), None)?;
+                    self.queue(&mem::take(&mut step), &mem::take(&mut lookahead))?;
                 }
             }
         }
-        Ok(())
+        self.finish_down_to(0)
     }
 
-    /// Decodes at `first`, with as many drafts after it as the engine takes. Sequences have pages for `len` tokens.
-    pub(super) fn decode(&mut self, first: usize, len: usize, verdict: Drafts) -> Result<(), Error> {
+    /// Runs a step for each of `positions`. Sequences have pages for `len` tokens.
+    pub(super) fn decode(&mut self, mut positions: Range<usize>, len: usize, verdict: Drafts) -> Result<(), Error> {
+        positions.try_for_each(|position| self.decode_at(position, len, verdict))?;
+        self.finish_down_to(0)
+    }
+
+    /// Decodes at `first`, with as many drafts after it as the engine takes.
+    fn decode_at(&mut self, first: usize, len: usize, verdict: Drafts) -> Result<(), Error> {
         let drafts = self.engine.capacity().num_speculative_tokens;
         let (mut step, mut lookahead) = (Step::default(), Lookahead::default());
         for sequence in 0..self.sequences {
             step.decodes.extend((first..=first + drafts).map(|position| {
                 let next = Adjustment { token: self.token(sequence, position + 1), penalty: 1.0, bias: DECISIVE_BIAS };
                 let adjustments = Vec::from_iter((verdict == Drafts::Accepted).then_some(next));
-                let (token, pages) = (self.token(sequence, position), self.pages(sequence, position + 1));
+                let (token, pages) = (self.token(sequence, position).into(), self.pages(sequence, position + 1));
                 Decode { token, position, pages, sampling: Sampling { adjustments, ..Sampling::GREEDY } }
             }));
             if drafts > 0 {
@@ -66,8 +74,23 @@ impl<'a> Steps<'a> {
                 lookahead.runs.push(Run { rows: drafts + 1, drafts, pages, temperature: 0.0, seed: 0, choice: 0 });
             }
         }
-        let outcome = self.engine.step_with(&step, &lookahead, None)?;
-        debug_assert!(outcome.drafts.iter().all(|made| made.len() == drafts), "a timed step left out some drafting");
+        self.queue(&step, &lookahead)
+    }
+
+    /// Starts a step, and waits until there is room for the next.
+    fn queue(&mut self, step: &Step, lookahead: &Lookahead) -> Result<(), Error> {
+        self.engine.start(step, lookahead, None)?;
+        self.in_flight += 1;
+        self.finish_down_to(self.engine.capacity().max_in_flight - 1)
+    }
+
+    fn finish_down_to(&mut self, in_flight: usize) -> Result<(), Error> {
+        let drafts = self.engine.capacity().num_speculative_tokens;
+        while self.in_flight > in_flight {
+            let outcome = self.engine.finish()?;
+            debug_assert!(outcome.drafts.iter().all(|made| made.len() == drafts), "a step left out some drafting");
+            self.in_flight -= 1;
+        }
         Ok(())
     }
 

@@ -185,7 +185,8 @@ impl Sequence<'_> {
         for (position, &token) in (*start..tokens.len() - 1).zip([&tokens[*start]].into_iter().chain(&*pending)) {
             let adjustments = vec![Adjustment { token: tokens[position + 1], penalty: 1.0, bias: 1000.0 }];
             let sampling = Sampling { top_logprobs: MAX_TOP_LOGPROBS, adjustments, ..Sampling::GREEDY };
-            step.decodes.push(Decode { token, position, pages: pages[..pages_for(position + 1)].to_vec(), sampling });
+            let pages = pages[..pages_for(position + 1)].to_vec();
+            step.decodes.push(Decode { token: token.into(), position, pages, sampling });
         }
         let running = *start + 1 < tokens.len();
         lookahead.runs.extend(running.then(|| greedy_run(1 + pending.len(), drafts, pages)));

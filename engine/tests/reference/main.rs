@@ -7,6 +7,7 @@
 mod experts;
 mod harness;
 mod naive;
+mod overlap;
 mod speculation;
 
 use baton_engine::Settings;

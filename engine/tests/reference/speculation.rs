@@ -85,8 +85,8 @@ impl Prefilled {
     }
 
     fn rows(&self, count: usize) -> Step {
-        let decode = |position| Decode {
-            token: self.prompt[position],
+        let decode = |position: usize| Decode {
+            token: self.prompt[position].into(),
             position,
             pages: (0..pages_for(position + 1) as u32).collect(),
             sampling: Sampling { top_logprobs: MAX_TOP_LOGPROBS, ..Sampling::GREEDY },

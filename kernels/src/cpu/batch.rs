@@ -1,12 +1,10 @@
 //! A step, checked and laid out row by row.
 
-use std::slice;
-
 use baton_geometry::Geometry;
 use baton_pages::{PAGE_TOKENS, PageId, Token, pages_for};
 
 use super::cache::Slot;
-use crate::{Error, Limits, Pass, RankStep, Result, Sampling, Step};
+use crate::{Error, Input, Limits, Pass, RankStep, Result, Sampling, Step};
 
 /// A [`Step`] as the CPU's operations need it.
 #[derive(Default)]
@@ -38,18 +36,27 @@ pub(super) struct Sequence {
 }
 
 impl Batch {
-    pub(super) fn new(step: &Step, pass: Pass, geometry: &Geometry, limits: Limits, pool_pages: usize) -> Result<Self> {
+    /// `drawn` has every token that the step carries.
+    pub(super) fn new(
+        step: &Step,
+        pass: Pass,
+        drawn: &[Token],
+        geometry: &Geometry,
+        limits: Limits,
+        pool_pages: usize,
+    ) -> Result<Self> {
         let refuse = |what: String| Err(Error::Unsupported(format!("a step cannot run: {what}")));
         let (rows, sequences) = (step.rows(), step.decodes.len() + step.chunks.len());
         if rows > limits.rows || sequences > limits.sequences || !pass.fits(limits) {
             return refuse(format!("{rows} rows of {sequences} sequences are more than {limits:?}"));
         }
         let mut batch = Self { pairs: geometry.rope.frequencies.len(), ..Self::default() };
-        let decodes =
-            step.decodes.iter().map(|decode| (slice::from_ref(&decode.token), decode.position, &decode.pages));
-        let chunks = step.chunks.iter().map(|chunk| (&chunk.tokens[..], chunk.start, &chunk.pages));
-        for (sequence, (tokens, start, pages)) in decodes.chain(chunks).enumerate() {
-            let end = start.saturating_add(tokens.len());
+        let mut tokens = step.inputs().map(|input| match input {
+            Input::Known(token) => token,
+            Input::Carried(row) => drawn[row],
+        });
+        for (sequence, (positions, pages)) in step.sequences().enumerate() {
+            let (start, end) = (positions.start, positions.end);
             if end > limits.context {
                 return refuse(format!("{end} positions are more than the context of {}", limits.context));
             }
@@ -59,12 +66,12 @@ impl Batch {
             if let Some(page) = pages.iter().find(|&&page| page as usize >= pool_pages) {
                 return refuse(format!("page {page} is outside the pool of {pool_pages}"));
             }
-            if let Some(token) = tokens.iter().find(|&&token| token as usize >= geometry.vocab) {
-                return refuse(format!("token {token} is outside the vocabulary of {}", geometry.vocab));
-            }
             let first_row = batch.rows.len();
-            batch.sequences.push(Sequence { first_row, rows: tokens.len(), start, pages: pages.to_vec() });
-            batch.rows.extend(tokens.iter().zip(start..).map(|(&token, position)| Row { token, position, sequence }));
+            batch.sequences.push(Sequence { first_row, rows: positions.len(), start, pages: pages.to_vec() });
+            batch.rows.extend(positions.zip(&mut tokens).map(|(position, token)| Row { token, position, sequence }));
+        }
+        if let Some(Row { token, .. }) = batch.rows.iter().find(|row| row.token as usize >= geometry.vocab) {
+            return refuse(format!("token {token} is outside the vocabulary of {}", geometry.vocab));
         }
         batch.samplings = step.decodes.iter().map(|decode| decode.sampling.clone()).collect();
         (batch.sources, batch.ranks) = (pass.sources(rows).collect(), pass.ranks.to_vec());

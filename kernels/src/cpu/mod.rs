@@ -32,9 +32,10 @@ use std::mem;
 use std::sync::Arc;
 
 use baton_geometry::{Geometry, Weight};
-use baton_pages::{CacheDtype, Layout};
+use baton_pages::{CacheDtype, Layout, Token};
 
-use crate::{Device, Error, Limits, Mixture, Pass, Peers, Pool, Result, Sample, SparseQueries, Step};
+use crate::flight::Flights;
+use crate::{Device, Error, Limits, MAX_IN_FLIGHT, Mixture, Pass, Peers, Pool, Result, Sample, SparseQueries, Step};
 use batch::Batch;
 use cache::Cache;
 use context::{Context, ROW_WORK};
@@ -61,6 +62,10 @@ pub struct Cpu {
     logits: Tensor,
     /// What the step in progress has sampled.
     samples: Vec<Sample>,
+    /// A pass is computed as it starts. Its samples then wait in its lane, and its tokens for the next pass to carry.
+    flights: Flights,
+    lanes: [Vec<Sample>; MAX_IN_FLIGHT],
+    drawn: Vec<Token>,
 }
 
 struct Pages {
@@ -93,6 +98,9 @@ impl Cpu {
             peers: None,
             logits: Tensor::new(SAMPLED_ROWS, geometry.vocab)?,
             samples: Vec::new(),
+            flights: Flights::default(),
+            lanes: Default::default(),
+            drawn: Vec::new(),
             context,
         })
     }
@@ -132,16 +140,18 @@ impl Device for Cpu {
         Ok(())
     }
 
-    fn pass(
-        &mut self,
-        step: &Step,
-        pass: Pass,
-        forward: impl FnOnce(&mut Self, &Batch) -> Result<()>,
-    ) -> Result<Vec<Sample>> {
-        let pages = self.pages.pool.as_ref().map_or(0, |pool| pool.pages);
-        let batch = Batch::new(step, pass, &self.context.geometry, self.limits, pages)?;
+    fn start(&mut self, step: &Step, pass: Pass, forward: impl FnOnce(&mut Self, &Batch) -> Result<()>) -> Result<()> {
+        let (lane, pages) = (self.flights.admit(step, pass)?, self.pages.pool.as_ref().map_or(0, |pool| pool.pages));
+        let batch = Batch::new(step, pass, &self.drawn, &self.context.geometry, self.limits, pages)?;
         let outcome = forward(self, &batch);
-        outcome.and(Ok(mem::take(&mut self.samples)))
+        self.lanes[lane] = outcome.and(Ok(mem::take(&mut self.samples)))?;
+        self.drawn = self.lanes[lane].iter().map(|sample| sample.token).collect();
+        self.flights.start(self.drawn.len());
+        Ok(())
+    }
+
+    fn finish(&mut self) -> Result<Vec<Sample>> {
+        Ok(mem::take(&mut self.lanes[self.flights.finish()?]))
     }
 
     fn when_done(&mut self, _: &Batch, then: Box<dyn FnOnce() + Send>) -> Result<()> {

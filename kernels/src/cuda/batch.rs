@@ -2,8 +2,10 @@
 //!
 //! In a step without chunks, where each table lies depends only on the number of rows, so a graph can be replayed on
 //! new contents. That is why the page tables, whose length varies, come last.
+//!
+//! The copy waits in the stream for the pass before. So the device has one set of tables, and the host one for each lane.
 
-use baton_pages::{PAGE_TOKENS, PageId, Token, pages_for};
+use baton_pages::{PAGE_TOKENS, pages_for};
 
 use super::{
     attention::{Attention, Passes, Splits},
@@ -11,7 +13,7 @@ use super::{
     sample::{DRAW_WORDS, Sampler},
     setup::Setup,
 };
-use crate::{Error, Limits, Pass, Result, Step};
+use crate::{Error, Input, Limits, MAX_IN_FLIGHT, Pass, Result, Step};
 
 /// Tables start on 16-byte boundaries.
 const ALIGNMENT_WORDS: usize = 4;
@@ -34,6 +36,8 @@ pub struct Batch {
     /// The cosine and sine of each rope pair of each row.
     pub(super) turns: Address,
     pub(super) draws: Address,
+    /// The token that each decode has sampled: those of the pass before, until this one samples.
+    pub(super) drawn: Address,
     pub(super) splits: Splits,
     pub(super) passes: Passes,
 }
@@ -69,8 +73,16 @@ impl Tables<'_> {
     }
 }
 
+/// Where a step goes.
+#[derive(Clone, Copy)]
+pub(super) struct Place {
+    pub(super) lane: usize,
+    /// Its decodes are padded to this many rows.
+    pub(super) decodes: usize,
+}
+
 pub(super) struct Uploader {
-    host: Pinned,
+    lanes: Vec<Pinned>,
     device: Buffer,
     turns: Buffer,
 }
@@ -85,54 +97,55 @@ impl Uploader {
 
     pub(super) fn new(setup: &Setup, stream: &Stream) -> Result<Self> {
         let [tables, turns] = Self::scratch(setup);
+        let lane = |_| Pinned::new(&stream.context, "a step's tables", tables / 4);
         Ok(Self {
-            host: Pinned::new(&stream.context, "a step's tables", tables / 4)?,
+            lanes: (0..MAX_IN_FLIGHT).map(lane).collect::<Result<_>>()?,
             device: stream.zeroed("a step's tables", tables)?,
             turns: stream.zeroed("rope angles", turns)?,
         })
     }
 
-    /// Queues the upload of a checked step, with its decodes padded to `decodes` rows.
+    /// Queues the upload of a checked step.
     pub(super) fn upload(
         &mut self,
         stream: &Stream,
         step: &Step,
         pass: Pass,
-        decodes: usize,
+        Place { lane, decodes }: Place,
         attention: &Attention,
         sampler: &mut Sampler,
     ) -> Result<Batch> {
         let (mut rows, mut chunks, mut first_page) = (Vec::with_capacity(decodes + step.rows()), Vec::new(), 0);
-        for (index, (tokens, start, pages)) in sequences(step).enumerate() {
+        let mut tokens = step.inputs().map(|input| match input {
+            Input::Known(token) => token,
+            Input::Carried(row) => !(row as u32),
+        });
+        for (index, (positions, pages)) in step.sequences().enumerate() {
+            let (start, end) = (positions.start, positions.end);
             if index >= step.decodes.len() {
-                chunks.push(ChunkRows { first_row: rows.len(), rows: tokens.len(), start, pages: first_page });
+                chunks.push(ChunkRows { first_row: rows.len(), rows: positions.len(), start, pages: first_page });
             }
-            rows.extend(tokens.iter().zip(start..).map(|(&token, position)| {
+            rows.extend(positions.zip(&mut tokens).map(|(position, token)| {
                 let slot = pages[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS;
                 [token, position as u32, slot as u32, first_page as u32]
             }));
-            first_page += pages_for(start + tokens.len());
+            first_page += pages_for(end);
         }
         rows.resize(rows.len().max(decodes), PADDING);
 
-        let mut tables = Tables { words: self.host.words(), used: 0, base: self.device.address };
+        let host = &mut self.lanes[lane];
+        let mut tables = Tables { words: host.words(), used: 0, base: self.device.address };
         let row_table = tables.push(rows.iter().flatten().copied());
         let sources = tables.push(pass.sources(rows.len()).map(|row| row as u32));
-        let draws = sampler.plan(stream, &step.decodes, decodes, &mut tables)?;
+        let draws = sampler.plan(stream, lane, &step.decodes, decodes, &mut tables)?;
         let (splits, passes) = attention.plan(&step.decodes, decodes, &chunks, &mut tables);
-        let pages = sequences(step).flat_map(|(tokens, start, pages)| &pages[..pages_for(start + tokens.len())]);
+        let pages = step.sequences().flat_map(|(positions, pages)| &pages[..pages_for(positions.end)]);
         let page_table = tables.push(pages.copied());
         let bytes = 4 * tables.used;
-        stream.upload(self.device.address, &self.host.bytes()[..bytes])?;
-        let turns = self.turns.address;
-        Ok(Batch { rows: rows.len(), decodes, row_table, sources, page_table, turns, draws, splits, passes })
+        stream.upload(self.device.address, &host.bytes()[..bytes])?;
+        let (turns, drawn) = (self.turns.address, sampler.drawn.address);
+        Ok(Batch { rows: rows.len(), decodes, row_table, sources, page_table, turns, draws, drawn, splits, passes })
     }
-}
-
-/// Each sequence's new tokens, the position of the first, and its pages.
-fn sequences(step: &Step) -> impl Iterator<Item = (&[Token], usize, &[PageId])> {
-    let decodes = step.decodes.iter().map(|one| (std::slice::from_ref(&one.token), one.position, &one.pages[..]));
-    decodes.chain(step.chunks.iter().map(|chunk| (&chunk.tokens[..], chunk.start, &chunk.pages[..])))
 }
 
 /// Refuses a step that would make a kernel reach outside its memory.
@@ -142,15 +155,14 @@ pub(super) fn check(step: &Step, pass: Pass, setup: &Setup, pool_pages: usize) -
     if step.rows() > limits.rows || step.decodes.len() + step.chunks.len() > limits.sequences || !pass.fits(limits) {
         return refuse("it has more rows or sequences than the device was set up for");
     }
-    for (tokens, start, pages) in sequences(step) {
-        let end = start.saturating_add(tokens.len());
-        if tokens.is_empty() || end > limits.context {
+    if step.inputs().any(|input| matches!(input, Input::Known(token) if token as usize >= vocab)) {
+        return refuse("a token is outside the vocabulary");
+    }
+    for (positions, pages) in step.sequences() {
+        if positions.is_empty() || positions.end > limits.context {
             return refuse("a sequence is empty or longer than the context");
         }
-        if tokens.iter().any(|&token| token as usize >= vocab) {
-            return refuse("a token is outside the vocabulary");
-        }
-        if pages.len() < pages_for(end) || pages.iter().any(|&page| page as usize >= pool_pages) {
+        if pages.len() < pages_for(positions.end) || pages.iter().any(|&page| page as usize >= pool_pages) {
             return refuse("a page is missing or outside the pool");
         }
     }

@@ -5,7 +5,12 @@ use std::sync::Arc;
 use baton_geometry::Weight;
 use baton_pages::PAGE_TOKENS;
 
-use super::{Batch, Cuda, Experts, Group, Matrix, Tensor, Vector, batch, pool::DevicePool, tensor, weights};
+use super::{
+    Batch, Cuda, Experts, Group, Matrix, Tensor, Vector,
+    batch::{self, Place},
+    pool::DevicePool,
+    tensor, weights,
+};
 use crate::{Device, Error, Mixture, Pass, Peers, Pool, Result, Sample, SparseQueries, Step};
 
 /// Kernels name a cached row with a signed 32-bit number.
@@ -20,12 +25,23 @@ impl Cuda {
     ///
     /// NCCL needs all ranks to record a collective together and to replay those very recordings. So the choice of a graph
     /// depends only on what they all know, and a rank with no rows runs the same program on padding.
-    fn launch(&mut self, step: &Step, pass: Pass, forward: impl FnOnce(&mut Self, &Batch) -> Result<()>) -> Result<()> {
+    fn launch(
+        &mut self,
+        lane: usize,
+        step: &Step,
+        pass: Pass,
+        forward: impl FnOnce(&mut Self, &Batch) -> Result<()>,
+    ) -> Result<()> {
         let has_chunks = !step.chunks.is_empty() || pass.ranks.iter().any(|rank| rank.has_chunks);
         let longest = pass.ranks.iter().map(|rank| rank.rows).fold(step.rows(), usize::max);
+        if longest == 0 {
+            self.sampler.skip(lane);
+            return Ok(());
+        }
         let bucket = (self.graphs.is_some() && !has_chunks).then(|| batch::bucket(longest, self.core.setup.limits));
         let decodes = bucket.unwrap_or(if step.rows() == 0 { 1 } else { step.decodes.len() });
-        let batch = self.uploader.upload(&self.core.stream, step, pass, decodes, &self.attention, &mut self.sampler)?;
+        let Self { core, uploader, attention, sampler, .. } = self;
+        let batch = uploader.upload(&core.stream, step, pass, Place { lane, decodes }, attention, sampler)?;
         if let Some(group) = self.group.as_mut().filter(|_| !pass.ranks.is_empty()) {
             group.plan(&self.core.stream, pass.ranks, bucket.unwrap_or(longest))?;
         }
@@ -87,26 +103,26 @@ impl Device for Cuda {
         Ok(())
     }
 
-    fn pass(
-        &mut self,
-        step: &Step,
-        pass: Pass,
-        forward: impl FnOnce(&mut Self, &Batch) -> Result<()>,
-    ) -> Result<Vec<Sample>> {
+    fn start(&mut self, step: &Step, pass: Pass, forward: impl FnOnce(&mut Self, &Batch) -> Result<()>) -> Result<()> {
+        let lane = self.timeline.flights.admit(step, pass)?;
         batch::check(step, pass, &self.core.setup, self.core.pool.as_ref().map_or(0, |pool| pool.pages))?;
-        if step.rows() == 0 && pass.ranks.iter().all(|rank| rank.rows == 0) {
-            return Ok(Vec::new());
-        }
         self.core.stream.context.bind()?;
-        let launched = self.launch(step, pass, forward);
-        // Even a step that failed half way must have stopped before its pages are reused.
-        launched.and(self.core.stream.finish())?;
-        Ok(self.sampler.samples(&step.decodes))
+        let launched = self.launch(lane, step, pass, forward);
+        launched.and_then(|()| self.timeline.close(&self.core.stream, step.decodes.len())).inspect_err(|_| {
+            // Even a step that failed half way must have stopped before its pages are reused.
+            drop(self.core.stream.finish());
+            self.timeline.abandon();
+        })
+    }
+
+    fn finish(&mut self) -> Result<Vec<Sample>> {
+        self.core.stream.context.bind()?;
+        Ok(self.sampler.samples(self.timeline.finish()?))
     }
 
     fn when_done(&mut self, batch: &Batch, then: Box<dyn FnOnce() + Send>) -> Result<()> {
-        // A step without chunks may be recorded, and its graph would make the call again.
-        if batch.rows > batch.decodes { self.core.stream.call(then) } else { Ok(()) }
+        // A step without chunks may be recorded, and a recording has no fence that the host could wait for.
+        if batch.rows > batch.decodes { self.timeline.after(&self.core.stream, then) } else { Ok(()) }
     }
 
     fn embed(&mut self, batch: &Batch, table: &Matrix, out: &mut Tensor) -> Result<()> {

@@ -22,6 +22,7 @@ mod sample;
 mod setup;
 mod sparse;
 mod tensor;
+mod timeline;
 mod weights;
 
 use std::{collections::HashMap, sync::Arc};
@@ -43,6 +44,7 @@ use self::{
     sample::Sampler,
     setup::Setup,
     sparse::Sparse,
+    timeline::Timeline,
     weights::Loader,
 };
 pub use self::{
@@ -64,6 +66,7 @@ pub struct Cuda {
     graphs: Option<HashMap<(u8, usize), Graph>>,
     group: Option<Group>,
     core: Core,
+    timeline: Timeline,
     uploader: Uploader,
     attention: Attention,
     sparse: Option<Sparse>,
@@ -135,6 +138,7 @@ impl Cuda {
             stream,
         };
         Ok(Self {
+            timeline: Timeline::default(),
             uploader: Uploader::new(&core.setup, &core.stream)?,
             attention: Attention::new(&core, kernels)?,
             sparse: indexer(&core.setup).map(|indexer| Sparse::new(&core, indexer, kernels)).transpose()?,

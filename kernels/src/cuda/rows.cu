@@ -15,10 +15,12 @@ KERNEL(THREADS) compute_turns(const Row* table, int rows, const float* frequenci
     turns[index] = {cos * ROPE_AMPLITUDE, sin * ROPE_AMPLITUDE};
 }
 
-KERNEL(THREADS) embed(const Row* table, Rows embeddings, Rows out, int width) {
+// A negative token is the complement of the row that drew it in the step before.
+KERNEL(THREADS) embed(const Row* table, const int* drawn, Rows embeddings, Rows out, int width) {
     await_inputs();
     const int row = blockIdx.x, column = own_column();
-    if (column < width) *(uint4*)(out[row] + column) = *(const uint4*)(embeddings[table[row].token] + column);
+    const int named = table[row].token, token = named < 0 ? drawn[~named] : named;
+    if (column < width) *(uint4*)(out[row] + column) = *(const uint4*)(embeddings[token] + column);
 }
 
 KERNEL(THREADS) swiglu(Rows gate_up, Rows out, int width) {

@@ -76,7 +76,7 @@ impl Core {
         self.stream.launch(
             &self.rows.embed,
             vector_grid(batch.rows, width),
-            &[&batch.row_table, &table.plain()?.view(), &out, &width],
+            &[&batch.row_table, &batch.drawn, &table.plain()?.view(), &out, &width],
         )
     }
 

@@ -12,17 +12,6 @@ struct Adjustment {
     float original;  // the kernel keeps the model's own logit here
 };
 
-struct Draw {
-    u64 key;
-    Adjustment* adjustments;
-    const u32* allowed;  // a bit for each token, or null
-    int adjustment_count;
-    float temperature;
-    int top_k;
-    float top_p, min_p;
-    int top_logprobs;
-};
-
 struct Choice {
     u32 token;
     float logprob;
@@ -31,6 +20,20 @@ struct Choice {
 struct Outcome {
     Choice drawn, top[MAX_TOP_LOGPROBS];
 };
+
+// What it points to is host memory of the step's own, so a graph serves any lane.
+struct Draw {
+    u64 key;
+    Adjustment* adjustments;
+    const u32* allowed;  // a bit for each token, or null
+    Outcome* outcome;
+    int adjustment_count;
+    float temperature;
+    int top_k;
+    float top_p, min_p;
+    int top_logprobs;
+};
+static_assert(sizeof(Draw) == 4 * DRAW_WORDS);
 
 // A token and its value in one number, so that the largest is the best, and the lowest id in a tie.
 INLINE u64 rank(float value, int token) { return u64(ordered(value)) << 32 | ~u32(token); }
@@ -163,12 +166,12 @@ INLINE void ban(float* logits, const u32* allowed) {
     }
 }
 
-KERNEL(THREADS) sample(const Row* table, const Draw* draws, float* all_logits, Outcome* outcomes) {
+KERNEL(THREADS) sample(const Row* table, const Draw* draws, float* all_logits, u32* tokens) {
     await_inputs();
     if (table[blockIdx.x].slot < 0) return;
     const Draw draw = draws[blockIdx.x];
     float* logits = all_logits + blockIdx.x * i64(div_ceil(VOCAB, 8) * 8);
-    Outcome& outcome = outcomes[blockIdx.x];
+    Outcome& outcome = *draw.outcome;
 
     const auto as_it_is = [](float logit, int) { return logit; };
     const u64 own = own_best(logits, as_it_is);
@@ -199,5 +202,7 @@ KERNEL(THREADS) sample(const Row* table, const Draw* draws, float* all_logits, O
     for (int i = threadIdx.x; i < draw.adjustment_count; i += THREADS)
         if (draw.adjustments[i].token == token) original = draw.adjustments[i].original;
     __syncthreads();
-    if (threadIdx.x == 0) outcome.drawn = {token, original - log_sum};
+    if (threadIdx.x != 0) return;
+    outcome.drawn = {token, original - log_sum};
+    tokens[blockIdx.x] = token;
 }

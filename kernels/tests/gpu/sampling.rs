@@ -24,7 +24,7 @@ fn samples<D: Device>(mut device: D, geometry: &Geometry, deviation: f32, steps:
 }
 
 /// Decodes whose settings are drawn from `seed`. Up to `adjusted` of the tokens have adjustments.
-fn varied_step(vocab: usize, seed: u64, decodes: usize, adjusted: u32) -> Step {
+pub(crate) fn varied_step(vocab: usize, seed: u64, decodes: usize, adjusted: u32) -> Step {
     let mut step = steps::step(seed, &vec![0; decodes], &[]);
     for (row, decode) in step.decodes.iter_mut().enumerate() {
         let key = mix(seed, row as u64);

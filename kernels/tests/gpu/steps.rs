@@ -1,8 +1,12 @@
-//! Steps that reach the edges of tiles, pages, splits and passes.
+//! Steps that reach the edges of tiles, pages, splits and passes, and steps that are queued behind one another.
 
-use baton_geometry::mix;
-use baton_kernels::{Chunk, Decode, Sampling, Step};
-use baton_pages::{PageId, pages_for};
+use std::sync::mpsc;
+
+use baton_geometry::{Geometry, mix};
+use baton_kernels::{Chunk, Decode, Device, Error, Input, Pass, Sample, Sampling, Step};
+use baton_pages::{CacheDtype, PageId, pages_for};
+
+use crate::{gpu, portable_gpu, projection, random, sampling::varied_step, shapes};
 
 /// A prime, so that stepping through the pool by any stride shuffles it.
 pub(crate) const PAGES: usize = 401;
@@ -15,7 +19,7 @@ pub(crate) fn step(seed: u64, decodes: &[usize], chunks: &[(usize, usize)]) -> S
     let mut pages = |end| (0..pages_for(end)).map(|_| pool.next().unwrap()).collect();
     let mut tokens = (0..).map(|index| (mix(seed, index) % TOKENS as u64) as u32);
     let decode = |&position: &usize| Decode {
-        token: tokens.next().unwrap(),
+        token: tokens.next().unwrap().into(),
         position,
         pages: pages(position + 1),
         sampling: Sampling::GREEDY,
@@ -44,4 +48,70 @@ pub(crate) fn all() -> Vec<Step> {
 pub(crate) fn sequences(step: &Step) -> impl Iterator<Item = (usize, usize, &[PageId])> {
     let decodes = step.decodes.iter().map(|decode| (decode.position, decode.position + 1, &decode.pages[..]));
     decodes.chain(step.chunks.iter().map(|chunk| (chunk.start, chunk.start + chunk.tokens.len(), &chunk.pages[..])))
+}
+
+/// Every sample of a chain of steps, each of which takes most of its tokens from other rows of the one before: on the
+/// device while that one runs if they `overlap`, or else from the host.
+fn chain<D: Device>(mut device: D, overlap: bool) -> Vec<Vec<Sample>> {
+    const WIDTH: usize = 2048;
+    let mut load = |weight| device.load_matrix(&[weight]).unwrap();
+    let (table, head) = (load(random(1, TOKENS, WIDTH, 1.0)), load(projection(2, TOKENS, WIDTH)));
+    let ballast = load(projection(3, 8 * WIDTH, WIDTH));
+    let (mut x, mut unused) = (device.tensor(WIDTH).unwrap(), device.tensor(8 * WIDTH).unwrap());
+    let _pool = device.allocate_pool(PAGES).unwrap();
+
+    // One graph behind itself, graphs that are recorded while another runs, and steps with chunks in between.
+    let sizes = [1, 1, 1, 13, 16, 14, 15, 40, 3, 33, 40, 34, 35, 1, 13, 13];
+    let mut samples: Vec<Vec<Sample>> = Vec::new();
+    for (index, decodes) in sizes.into_iter().enumerate() {
+        let mut step = varied_step(TOKENS, index as u64, decodes, 20);
+        step.chunks.extend((index % 5 == 4).then(|| Chunk { tokens: vec![7; 9], start: 0, pages: vec![0] }));
+        for (row, decode) in step.decodes.iter_mut().enumerate().filter(|(row, _)| index > 0 && row % 4 != 3) {
+            let source = (7 * row + index) % sizes[index - 1];
+            decode.token = if overlap { Input::Carried(source) } else { samples[index - 1][source].token.into() };
+        }
+        let forward = |device: &mut D, batch: &D::Batch| {
+            device.embed(batch, &table, &mut x)?;
+            // So that the host has written the next step long before this one samples.
+            (0..20).try_for_each(|_| device.linear(batch, &x, &ballast, &mut unused))?;
+            device.sample(batch, &x, &head)
+        };
+        device.start(&step, Pass::default(), forward).unwrap();
+        samples.extend((index > 0 || !overlap).then(|| device.finish().unwrap()));
+    }
+    samples.extend(overlap.then(|| device.finish().unwrap()));
+    assert!(samples.iter().map(Vec::len).eq(sizes));
+    samples
+}
+
+#[test]
+fn queued_steps_with_carried_tokens_sample_just_what_steps_in_turn_do() {
+    let geometry = Geometry { vocab: TOKENS, ..shapes::gqa(6, 3, 16) };
+    for open in [gpu, portable_gpu] {
+        let [queued, in_turn] = [true, false].map(|overlap| chain(open(&geometry, CacheDtype::Bf16), overlap));
+        assert_eq!(queued, in_turn);
+    }
+}
+
+#[test]
+fn a_queued_step_has_made_its_calls_when_it_is_finished_and_one_that_failed_makes_no_more() {
+    let mut device = gpu(&shapes::gqa(6, 3, 16), CacheDtype::Bf16);
+    let (_pool, (sender, calls)) = (device.allocate_pool(PAGES).unwrap(), mpsc::channel());
+    let mut start = |name: char, outcome: Result<(), Error>| {
+        device.start(&step(1, &[], &[(0, 9)]), Pass::default(), |device, batch| {
+            for sender in [sender.clone(), sender.clone()] {
+                device.when_done(batch, Box::new(move || sender.send(name).unwrap()))?;
+            }
+            outcome
+        })
+    };
+    start('a', Ok(())).unwrap();
+    start('x', Err(Error::BadSpan)).unwrap_err();
+    start('b', Ok(())).unwrap();
+    assert!(start('c', Ok(())).unwrap_err().to_string().contains("must finish first"));
+    for expected in ["aa", "bb"] {
+        device.finish().unwrap();
+        assert_eq!(String::from_iter(calls.try_iter()), expected);
+    }
+    assert!(device.finish().is_err());
 }

@@ -7,7 +7,7 @@
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
 
 use baton_geometry::mix;
-use baton_kernels::{Decode, Pool, Sample, Sampling};
+use baton_kernels::{Decode, Input, Pool, Sample, Sampling};
 use baton_pages::{BufferDescriptor, Fingerprint, Layout, Memory, ModelId, PAGE_TOKENS, PageId, Region, Span, Token};
 use baton_worker::{Batch, Outcome, Run};
 
@@ -78,11 +78,12 @@ impl Device {
     fn decode(&self, run: &Run, rows: &[Decode], outcome: &mut Outcome) -> Option<()> {
         let (mut nexts, mut context) = (Vec::new(), self.empty);
         for (index, row) in rows.iter().enumerate() {
-            let after = self.compute(&row.pages, row.position, &[row.token])?;
+            let Input::Known(fed) = row.token else { panic!("a token was carried") };
+            let after = self.compute(&row.pages, row.position, &[fed])?;
             let forced = row.sampling.adjustments.iter().find(|adjustment| adjustment.bias > 0.0);
             let token = forced.map_or_else(|| after.next_token(row.sampling.key), |forced| forced.token);
             outcome.samples.push(Sample { token, logprob: after.logprob(), top: Vec::new() });
-            if nexts.len() == index && nexts.last().is_none_or(|&next| next == row.token) {
+            if nexts.len() == index && nexts.last().is_none_or(|&next| next == fed) {
                 nexts.push(token);
                 context = after;
             }

@@ -42,6 +42,7 @@ impl Settings {
             max_num_seqs: dice.pick(&[1, 3, 8]),
             max_num_batched_tokens: dice.pick(&[48, 64, 256]),
             num_speculative_tokens: if fingerprint.draft_layer { dice.within(1..=3) } else { 0 },
+            max_in_flight: 1,
         };
         Self {
             role,

@@ -83,7 +83,7 @@ impl Rig {
         let (mut step, mut tokens) = (Step::default(), decodes.to_vec());
         for &(sequence, position) in decodes {
             step.decodes.push(Decode {
-                token: 0,
+                token: 0.into(),
                 position,
                 pages: pages(sequence, position + 1),
                 sampling: Sampling::GREEDY,

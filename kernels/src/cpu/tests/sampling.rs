@@ -149,7 +149,7 @@ fn the_noise_stays_under_the_bound_that_skips_draws() {
 fn each_decode_of_a_step_gets_its_own_sample_and_the_models_logprobs() {
     let (x, (head, exact)) = (random_rows(1, 63, 37), weight(2, Dtype::Bf16, 101, 37));
     let sampling = |row| Sampling { temperature: 0.5, key: row as u64, top_logprobs: row % 21, ..PLAIN };
-    let decodes = (0..60).map(|row| Decode { token: 0, position: 0, pages: vec![0], sampling: sampling(row) });
+    let decodes = (0..60).map(|row| Decode { token: 0.into(), position: 0, pages: vec![0], sampling: sampling(row) });
     let step =
         Step { decodes: decodes.collect(), chunks: vec![Chunk { tokens: vec![0; 3], start: 0, pages: vec![1] }] };
     for isa in isas() {

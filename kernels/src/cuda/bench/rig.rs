@@ -63,7 +63,9 @@ fn step(Work { sequences, queries, context }: Work) -> Step {
     for (sequence, pages) in pool.chunks(pages_for(context)).take(sequences).enumerate() {
         let (tokens, start, pages) = (tokens(PAGES + sequence, queries), context - queries, pages.to_vec());
         match tokens[..] {
-            [token] => step.decodes.push(Decode { token, position: start, pages, sampling: Sampling::GREEDY }),
+            [token] => {
+                step.decodes.push(Decode { token: token.into(), position: start, pages, sampling: Sampling::GREEDY })
+            }
             _ => step.chunks.push(Chunk { tokens, start, pages }),
         }
     }

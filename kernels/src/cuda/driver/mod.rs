@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 mod discover;
+mod fence;
 mod kernel;
 mod memory;
 mod shared;
@@ -14,6 +15,7 @@ use std::{ptr, sync::Arc};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 
 pub use discover::{Gpu, gpu_count, gpus};
+pub(super) use fence::Fence;
 pub(super) use kernel::{Argument, Kernel, Kernels, TensorMap};
 pub(super) use memory::{Buffer, Pinned, footprint};
 pub(super) use shared::Shared;

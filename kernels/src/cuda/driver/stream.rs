@@ -92,19 +92,6 @@ impl Stream {
         self.finish().map(|()| buffer)
     }
 
-    /// Queues a call, which a thread of the driver makes. Later work waits for it, and it must not use the GPU.
-    pub(in crate::cuda) fn call(&self, then: Box<dyn FnOnce() + Send>) -> Result<()> {
-        unsafe extern "C" fn run(then: *mut c_void) {
-            // SAFETY: this is the box from below, and the driver passes it here at most once.
-            unsafe { Box::from_raw(then.cast::<Box<dyn FnOnce() + Send>>())() }
-        }
-        // SAFETY: the box is `Send`, and is given up for good: if the device fails first, it leaks.
-        check(
-            unsafe { sys::cuLaunchHostFunc(self.raw, Some(run), Box::into_raw(Box::new(then)).cast()) },
-            "queueing a call",
-        )
-    }
-
     /// Waits for all that was queued.
     pub(in crate::cuda) fn finish(&self) -> Result<()> {
         // SAFETY: `self` keeps the stream alive.

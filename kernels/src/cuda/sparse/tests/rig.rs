@@ -56,7 +56,7 @@ pub(super) fn step(seed: u64, decodes: &[usize], chunks: &[(usize, usize)]) -> S
     let mut pages = |end| (0..pages_for(end)).map(|_| pool.next().unwrap()).collect();
     let mut tokens = (0..).map(|index| (mix(seed, index) % TOKENS as u64) as u32);
     let decode = |&position: &usize| Decode {
-        token: tokens.next().unwrap(),
+        token: tokens.next().unwrap().into(),
         position,
         pages: pages(position + 1),
         sampling: Sampling::GREEDY,
