@@ -56,16 +56,12 @@ impl PagePool {
         self.ledger().find(key).is_some()
     }
 
-    /// Offers the last page of `chain` to later requests. If the pool has that content already, `page` becomes a
-    /// claim on it, so that no prefix is held twice.
-    pub(crate) fn publish(&self, chain: &[PageKey], page: &mut Filled) {
-        let Some((&key, before)) = chain.split_last().filter(|_| self.caches()) else { return };
+    /// Offers the last page of `chain` to later requests. If the pool has that content already, it returns a
+    /// claim on that to take the place of `page`, so that no prefix is held twice.
+    pub(crate) fn publish(&self, chain: &[PageKey], page: &Filled) -> Option<Filled> {
+        let (&key, before) = chain.split_last().filter(|_| self.caches())?;
         let mut ledger = self.ledger();
-        if let Some(first) = ledger.publish(page.id(), key, before.last().copied()) {
-            let claim = self.claim(&mut ledger, first);
-            drop(ledger);
-            *page = claim;
-        }
+        ledger.publish(page.id(), key, before.last().copied()).map(|first| self.claim(&mut ledger, first))
     }
 
     /// Notes that a request is done with `chain`.

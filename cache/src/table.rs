@@ -1,8 +1,11 @@
 //! One sequence's pages.
 
+use std::mem;
+
 use baton_pages::{Chain, Filled, PAGE_TOKENS, PageId, PageKey, Reserved, Token, pages_for};
 
-use crate::PagePool;
+use crate::lease::Borrower;
+use crate::{Lease, PagePool};
 
 /// A sequence's claims in order, and how many of their rows are valid. Only full pages are shared through it.
 pub struct PageTable {
@@ -12,6 +15,7 @@ pub struct PageTable {
     valid: usize,
     /// Until it is given its other pages it is only a look at the cache, which counts as no use.
     admitted: bool,
+    borrower: Borrower,
 }
 
 impl PageTable {
@@ -23,7 +27,7 @@ impl PageTable {
     }
 
     pub fn empty(pool: &PagePool, chain: Chain) -> Self {
-        Self { pool: pool.clone(), chain, pages: Vec::new(), valid: 0, admitted: false }
+        Self { pool: pool.clone(), chain, pages: Vec::new(), valid: 0, admitted: false, borrower: Borrower::default() }
     }
 
     /// Claims what the cache has beyond the pages so far, which must all be full.
@@ -42,10 +46,10 @@ impl PageTable {
 
     /// Lets go of every page.
     pub fn clear(&mut self) {
-        if std::mem::take(&mut self.admitted) {
+        if mem::take(&mut self.admitted) {
             self.pool.retire(self.held());
         }
-        self.pages.clear();
+        self.borrower.release(mem::take(&mut self.pages));
         self.valid = 0;
     }
 
@@ -84,8 +88,9 @@ impl PageTable {
         next.is_some_and(|next| self.keys().get(page) == Some(next))
     }
 
-    /// The pages that hold the first `len` positions.
-    pub fn ids(&self, len: usize) -> Vec<PageId> {
+    /// The pages that hold the first `len` positions, for a step. They stay claimed for as long as its `lease` lives.
+    pub fn lend(&mut self, len: usize, lease: &Lease) -> Vec<PageId> {
+        self.borrower = lease.borrower();
         self.pages[..pages_for(len)].iter().map(Filled::id).collect()
     }
 
@@ -120,13 +125,15 @@ impl PageTable {
         self.chain.extend(tokens);
     }
 
-    /// Records that the first `valid` rows are in place, and publishes the pages that this completes. No kernel may
-    /// be using them: one that the pool has already is exchanged for that.
+    /// Records that the first `valid` rows are in place, and publishes the pages that this completes. One that the
+    /// pool has already is exchanged for that, while a step that is queued goes on reading ours.
     pub fn advance(&mut self, valid: usize) {
         let before = self.full();
         self.valid = valid;
         for page in before..self.full() {
-            self.pool.publish(&self.chain.keys()[..=page], &mut self.pages[page]);
+            if let Some(first) = self.pool.publish(&self.chain.keys()[..=page], &self.pages[page]) {
+                self.borrower.release(vec![mem::replace(&mut self.pages[page], first)]);
+            }
         }
     }
 }

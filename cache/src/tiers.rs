@@ -124,9 +124,8 @@ impl Tiers {
                 self.count(Tier::Host, |counts| {
                     *if copied.is_ok() { &mut counts.written } else { &mut counts.errors } += 1
                 });
-                let mut slot = copied.ok().map(|()| slot.commit())?;
-                host.slots.publish(&chain[..=index], &mut slot);
-                Some(slot)
+                let slot = copied.ok().map(|()| slot.commit())?;
+                host.slots.publish(&chain[..=index], &slot).or(Some(slot))
             });
             let Some(slot) = saved else { break };
             slots.push(slot);

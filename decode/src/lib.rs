@@ -6,6 +6,8 @@
 //!
 //! Pages for its output are taken as it grows. When they run out, younger sequences are handed back to the router,
 //! which starts them again from their tokens. So the oldest can always finish.
+//!
+//! A step may be planned while the one before runs, unless some sequence needs its token first.
 
 mod moving;
 mod rows;
@@ -13,7 +15,7 @@ mod sampler;
 mod sequence;
 
 use std::collections::{BTreeMap, VecDeque};
-use std::ops::Bound;
+use std::ops::{Bound, Range};
 
 use baton_cache::{PageTable, Restore};
 use baton_grammar::Matcher;
@@ -23,7 +25,7 @@ use baton_worker::{
     Action, Batch, Context, Event, Failed, JobId, Outcome, Policy, Queue, Received, Tally, TransferError,
 };
 
-use rows::Results;
+use rows::Plan;
 use sequence::Sequence;
 
 /// While others decode, a step computes this fraction of `max_num_batched_tokens` for prompts, to keep their pace.
@@ -38,14 +40,16 @@ pub struct Decode {
     running: Queue<Sequence>,
     /// The full pages of sequences that are about to move here, at most `max_num_seqs`.
     prefetched: BTreeMap<JobId, PageTable>,
+    /// The numbers of the steps that are planned and not complete.
+    in_flight: Range<u64>,
     actions: VecDeque<Action>,
     draining: bool,
 }
 
 impl Decode {
     pub fn new(context: Context, local_prefill_tokens: usize) -> Self {
-        let (waiting, running, prefetched, actions) = Default::default();
-        Self { context, local_prefill_tokens, waiting, running, prefetched, actions, draining: false }
+        let (waiting, running, prefetched, in_flight, actions) = Default::default();
+        Self { context, local_prefill_tokens, waiting, running, prefetched, in_flight, actions, draining: false }
     }
 
     fn reply(&mut self, job: JobId, progress: Progress) {
@@ -139,19 +143,22 @@ impl Decode {
     }
 
     /// Gives each sequence a page for its next row, oldest first. One that finds no younger victim sits the step out.
-    fn grow(&mut self) {
+    ///
+    /// False if that has to wait for the step in flight, which would keep a victim's pages and may well free others.
+    fn grow(&mut self) -> bool {
         while let Some(key) = self.running.iter_mut().find_map(|(&key, sequence)| (!sequence.grow()).then_some(key)) {
-            if self.prefetched.extract_if(.., |_, prefetched| prefetched.lacking().is_empty()).next().is_some() {
-                continue;
-            }
+            let prefetch = self.prefetched.iter().find_map(|(&job, table)| table.lacking().is_empty().then_some(job));
             let younger = self.running.range_mut((Bound::Excluded(key), Bound::Unbounded));
-            match younger.rev().find(|(_, sequence)| sequence.can_yield()) {
-                None => return,
+            match (prefetch, younger.rev().find(|(_, sequence)| sequence.can_yield())) {
+                (None, None) => break,
+                _ if !self.in_flight.is_empty() => return false,
+                (Some(job), _) => drop(self.prefetched.remove(&job)),
                 // The router could not bring it back here, and may have nowhere else. It is computed again in place.
-                Some((_, sequence)) if self.draining => sequence.table.clear(),
-                Some((&(_, victim), _)) => self.refuse(victim, Refusal::Preempted),
+                (None, Some((_, sequence))) if self.draining => sequence.table.clear(),
+                (None, Some((&(_, victim), _))) => self.refuse(victim, Refusal::Preempted),
             }
         }
+        true
     }
 }
 
@@ -183,38 +190,49 @@ impl Policy for Decode {
     }
 
     fn plan(&mut self) -> Option<Batch> {
-        self.grow();
+        if !self.grow() {
+            return None;
+        }
         self.admit();
         self.offer_moves();
 
         let capacity = self.context.capacity;
-        let mut batch = Batch::default();
+        // All wait for it. Were it left out instead, it would get only every other step.
+        if self.running.values().any(|sequence| sequence.awaits_sample(&capacity)) {
+            return None;
+        }
+        let mut plan = Plan { step: self.in_flight.end, batch: Batch::default() };
         let mut spare_slots = capacity.max_num_seqs - self.running.len();
         for sequence in self.running.values_mut() {
-            sequence.plan_decodes(&capacity, &mut spare_slots, &mut batch);
+            sequence.plan_decodes(&capacity, &mut spare_slots, &mut plan);
         }
         let rows = capacity.max_num_batched_tokens;
-        let mut budget = match batch.step.decodes.len() {
+        let mut budget = match plan.batch.step.decodes.len() {
             0 => rows,
             // Never 0, or a prompt would wait for as long as others decode. Its own slot is room for one row.
             decoding => (rows / CHUNK_DIVISOR).min(rows.saturating_sub(decoding)).max(1),
         };
-        self.running.values_mut().for_each(|sequence| sequence.plan_chunk(&mut budget, &mut batch));
+        self.running.values_mut().for_each(|sequence| sequence.plan_chunk(&mut budget, &mut plan));
         // A grammar can end a sequence without a step, and what that frees may admit another.
-        match batch.step.rows() {
+        match plan.batch.step.rows() {
             0 if self.retire() => self.plan(),
             0 => None,
-            _ => Some(batch),
+            _ => {
+                self.in_flight.end += 1;
+                Some(plan.batch)
+            }
         }
     }
 
-    fn complete(&mut self, Outcome { samples, drafts }: Outcome) -> Tally {
-        let mut results = Results { samples: samples.into_iter(), drafts: drafts.into_iter(), tally: Tally::default() };
+    fn complete(&mut self, outcome: Outcome) -> Tally {
+        let mut tally = Tally::default();
+        let Some(step) = self.in_flight.next() else { return tally };
         for (&(_, job), sequence) in &mut self.running {
-            sequence.complete(&mut results, |progress| self.actions.push_back(Action::Reply(job, progress)));
+            let report = |progress| self.actions.push_back(Action::Reply(job, progress));
+            sequence.complete(step, &outcome, &mut tally, report);
         }
         self.retire();
-        results.tally
+        tally
     }
 
     fn poll_action(&mut self) -> Option<Action> {

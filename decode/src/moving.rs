@@ -31,6 +31,8 @@ impl Decode {
         let Some(sequence) = self.sequence(job) else { return };
         sequence.paused = command == Command::Pause;
         if sequence.paused {
+            // No token may follow the reply. Whoever carries it on samples these again.
+            sequence.parts.clear();
             let drafts = sequence.request.drafts.clone();
             self.reply(job, Progress::Paused { drafts });
         }

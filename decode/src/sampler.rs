@@ -36,6 +36,11 @@ impl Sampler {
         self.grammar = self.grammar.take().map(|matcher| matcher.and_then(|mut m| m.accept(token).map(|()| m)));
     }
 
+    /// Whether [`Sampler::next`] depends on the tokens that were accepted, and not only on how many.
+    pub(crate) fn needs_tokens(&self) -> bool {
+        self.counts.is_some() || self.grammar.is_some()
+    }
+
     /// How the grammar ends the sequence, if it does.
     pub(crate) fn ending(&self) -> Option<Progress> {
         match self.grammar.as_ref()? {

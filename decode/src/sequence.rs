@@ -1,11 +1,14 @@
 //! One sequence: its tokens, its pages, and where the missing ones come from.
 
+use std::collections::VecDeque;
+
 use baton_cache::{PageTable, Restore};
 use baton_grammar::Matcher;
 use baton_mesh::{Fill, Finish, Generate, Holder, Peer, Progress};
 use baton_pages::{Chain, Filled, PAGE_TOKENS, Reserved, pages_for};
 use baton_worker::{Context, Pull, Recall, Received, Wanted};
 
+use crate::rows::Part;
 use crate::sampler::Sampler;
 
 /// Admission leaves each running sequence this many pages to grow into. More would idle the pool on behalf of a
@@ -17,25 +20,21 @@ pub(crate) struct Sequence {
     pub request: Generate,
     pub table: PageTable,
     pub sampler: Sampler,
-    pub phase: Phase,
+    phase: Phase,
+    /// What it still wants of the steps in flight, oldest first.
+    pub parts: VecDeque<Part>,
     /// Whether its router has been told that it can move.
     offered: bool,
     pub paused: bool,
 }
 
-pub(crate) enum Phase {
+enum Phase {
     /// The tiers have its blank pages, to fill what they can.
     Recalling,
     /// A source is filling its pages. `spare` is for the last token, if that starts a page.
     Pulling { spare: Vec<Reserved> },
-    /// It has no part in the current step.
-    Resting,
-    /// The current step computes its positions up to `end`.
-    Chunk { end: usize },
-    /// Likewise, but as decodes, which give the logprob of each next token.
-    Score { end: usize },
-    /// The current step samples after its last token, and after each of its drafts.
-    Decode,
+    /// Its pages are its own, and steps compute what they lack.
+    Stepping,
 }
 
 impl Sequence {
@@ -43,7 +42,7 @@ impl Sequence {
     pub(crate) fn new(context: &Context, request: Generate, matcher: Option<Box<Matcher>>) -> Self {
         let table = PageTable::empty(&context.pages, Chain::new(&context.fingerprint, &request.salt, &request.tokens));
         let sampler = Sampler::new(&request, matcher);
-        Self { request, table, sampler, phase: Phase::Resting, offered: false, paused: false }
+        Self { request, table, sampler, phase: Phase::Stepping, parts: VecDeque::new(), offered: false, paused: false }
     }
 
     /// How many alternatives to report for the prompt's own tokens, if that is wanted and still to be done. A cached
@@ -114,7 +113,7 @@ impl Sequence {
 
     /// Returns the pages that are still blank.
     pub(crate) fn restored(&mut self, restore: Restore) -> Vec<Reserved> {
-        self.phase = Phase::Resting;
+        self.phase = Phase::Stepping;
         restore.finish(&mut self.table)
     }
 
@@ -145,7 +144,7 @@ impl Sequence {
     }
 
     fn started(&mut self, cached_tokens: usize, pulled: bool) -> Progress {
-        if let Phase::Pulling { spare } = std::mem::replace(&mut self.phase, Phase::Resting) {
+        if let Phase::Pulling { spare } = std::mem::replace(&mut self.phase, Phase::Stepping) {
             self.table.push_blank(spare);
         }
         Progress::Started { cached_tokens, pulled }
@@ -169,9 +168,9 @@ impl Sequence {
         !self.is_fetching() && !self.table.pages().is_empty()
     }
 
-    /// Makes sure of a page for every token.
+    /// Makes sure of a page for its next row, and for every token.
     pub(crate) fn grow(&mut self) -> bool {
-        self.is_fetching() || self.paused || self.table.grow(self.request.tokens.len())
+        self.is_fetching() || self.paused || self.table.grow(self.positions_needed())
     }
 
     /// Its last reply, once it has one. A stop token wins over the length.

@@ -1,5 +1,7 @@
 //! One fill: its tokens, its pages, and how far each has come.
 
+use std::collections::VecDeque;
+
 use baton_cache::{PageTable, Restore};
 use baton_mesh::{Fill, Holder};
 use baton_pages::{Chain, Filled, PAGE_TOKENS, Reserved, Token};
@@ -15,15 +17,15 @@ pub(crate) struct Job {
     cached_tokens: Option<usize>,
     /// Pages that the receiver had already, or has been supplied with.
     supplied: usize,
-    /// Where the chunk in the current step ends.
-    planned: usize,
+    /// The steps in flight that have a chunk of it, each with where that ends.
+    chunks: VecDeque<(u64, usize)>,
 }
 
 impl Job {
     pub(crate) fn new(context: &Context, fill: Fill) -> Self {
         let (tokens, Fill { salt, holder, skip_pages, .. }) = (fill.tokens_and_next(), fill);
         let table = PageTable::empty(&context.pages, Chain::new(&context.fingerprint, &salt, &tokens));
-        Self { tokens, salt, holder, table, cached_tokens: None, supplied: skip_pages, planned: 0 }
+        Self { tokens, salt, holder, table, cached_tokens: None, supplied: skip_pages, chunks: VecDeque::new() }
     }
 
     fn len(&self) -> usize {
@@ -32,6 +34,15 @@ impl Job {
 
     pub(crate) fn unfilled(&self) -> usize {
         self.len() - self.table.valid()
+    }
+
+    /// Positions that are in place or in flight.
+    fn planned(&self) -> usize {
+        self.chunks.back().map_or(self.table.valid(), |&(_, end)| end)
+    }
+
+    pub(crate) fn unplanned(&self) -> usize {
+        self.len() - self.planned()
     }
 
     pub(crate) fn missing_pages(&self) -> usize {
@@ -59,27 +70,27 @@ impl Job {
 
     fn start_computing(&mut self, blank: Vec<Reserved>) {
         self.table.push_blank(blank);
-        self.planned = self.table.valid();
-        self.cached_tokens = Some(self.planned);
+        self.cached_tokens = Some(self.table.valid());
     }
 
-    pub(crate) fn plan_chunk(&mut self, budget: &mut usize, batch: &mut Batch) {
-        let (start, len) = (self.table.valid(), self.unfilled().min(*budget));
-        (self.planned, *budget) = (start + len, *budget - len);
+    pub(crate) fn plan_chunk(&mut self, step: u64, budget: &mut usize, batch: &mut Batch) {
+        let (start, len) = (self.planned(), self.unplanned().min(*budget));
         if len > 0 {
-            batch.push_chunk(&self.tokens, start..self.planned, &self.table);
+            *budget -= len;
+            self.chunks.push_back((step, start + len));
+            batch.push_chunk(&self.tokens, start..start + len, &mut self.table);
         }
     }
 
-    pub(crate) fn complete(&mut self) {
-        if self.is_computing() {
-            self.table.advance(self.planned);
+    pub(crate) fn complete(&mut self, step: u64) {
+        if let Some((_, end)) = self.chunks.pop_front_if(|&mut (own, _)| own == step) {
+            self.table.advance(end);
         }
     }
 
-    /// Claims the pages, not supplied yet, that have no row left to compute after `planned`.
+    /// Claims the pages, not supplied yet, that have no row left to compute after the steps in flight.
     pub(crate) fn newly_final(&mut self) -> Option<Vec<Filled>> {
-        let end = if self.planned == self.len() { self.table.pages().len() } else { self.planned / PAGE_TOKENS };
+        let end = if self.unplanned() == 0 { self.table.pages().len() } else { self.planned() / PAGE_TOKENS };
         let pages = self.table.pages().get(self.supplied..end).filter(|pages| !pages.is_empty())?;
         self.supplied = end;
         Some(pages.iter().map(Filled::pin).collect())

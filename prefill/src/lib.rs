@@ -9,6 +9,7 @@
 mod job;
 
 use std::collections::VecDeque;
+use std::ops::Range;
 
 use baton_cache::Restore;
 use baton_mesh::{Load, Progress, Refusal};
@@ -21,13 +22,16 @@ pub struct Prefill {
     /// At most `max_num_seqs`. The long queue is the router's.
     waiting: Queue<Job>,
     running: Queue<Job>,
+    /// The numbers of the steps that are planned and not complete.
+    in_flight: Range<u64>,
     actions: VecDeque<Action>,
     draining: bool,
 }
 
 impl Prefill {
     pub fn new(context: Context) -> Self {
-        Self { context, waiting: Queue::new(), running: Queue::new(), actions: VecDeque::new(), draining: false }
+        let (waiting, running, in_flight, actions) = Default::default();
+        Self { context, waiting, running, in_flight, actions, draining: false }
     }
 
     fn admit(&mut self) {
@@ -72,7 +76,7 @@ impl Prefill {
 
     /// Positions that the next steps could compute.
     fn computable(&self) -> usize {
-        self.running.values().filter(|job| job.is_computing()).map(Job::unfilled).sum()
+        self.running.values().filter(|job| job.is_computing()).map(Job::unplanned).sum()
     }
 }
 
@@ -101,15 +105,16 @@ impl Policy for Prefill {
         self.admit();
         let (mut batch, mut budget) = (Batch::default(), self.context.capacity.max_num_batched_tokens);
         for (&(_, id), job) in self.running.iter_mut().filter(|(_, job)| job.is_computing()) {
-            job.plan_chunk(&mut budget, &mut batch);
+            job.plan_chunk(self.in_flight.end, &mut budget, &mut batch);
             self.actions.extend(job.newly_final().map(|pages| Action::SupplyPlanned(id, pages)));
         }
-        (batch.step.rows() > 0).then_some(batch)
+        (batch.step.rows() > 0).then_some(batch).inspect(|_| self.in_flight.end += 1)
     }
 
     fn complete(&mut self, _: Outcome) -> Tally {
+        let Some(step) = self.in_flight.next() else { return Tally::default() };
         self.running.retain(|&(_, id), job| {
-            job.complete();
+            job.complete(step);
             job.done().map(|done| self.actions.push_back(Action::Supply(id, done))).is_none()
         });
         Tally::default()

@@ -2,7 +2,7 @@ use std::iter;
 use std::sync::Arc;
 
 use baton_cache::{Eviction, PagePool, Tiers};
-use baton_kernels::HostPool;
+use baton_kernels::{Chunk, HostPool};
 use baton_mesh::{BootId, Fill, Holder, Peer};
 use baton_pages::{CacheDtype, Digest, Fingerprint, Layout, ModelId, Region, Reserved, Token};
 use baton_worker::{Capacity, Received};
@@ -42,6 +42,10 @@ fn ask(prefill: &mut Prefill, job: JobId, token: Token, len: usize, skip_pages: 
     prefill.handle(Event::Fill(job, fill.into()));
 }
 
+fn span(chunk: &Chunk) -> String {
+    format!("{}..{}", chunk.start, chunk.start + chunk.tokens.len())
+}
+
 fn describe(action: &Action) -> String {
     match action {
         Action::SupplyPlanned(job, pages) => format!("{job}: {} pages", pages.len()),
@@ -57,9 +61,7 @@ fn run(prefill: &mut Prefill) -> (Vec<String>, Vec<Action>) {
     loop {
         let step = prefill.plan();
         if let Some(Batch { step, .. }) = &step {
-            let chunks =
-                step.chunks.iter().map(|chunk| format!("{}..{}", chunk.start, chunk.start + chunk.tokens.len()));
-            log.push(chunks.collect::<Vec<_>>().join(" + "));
+            log.push(step.chunks.iter().map(span).collect::<Vec<_>>().join(" + "));
             prefill.complete(Outcome::default());
         }
         held.extend(iter::from_fn(|| prefill.poll_action()).inspect(|action| log.push(describe(action))));
@@ -163,4 +165,59 @@ fn a_full_queue_refuses_and_closing_frees_everything() {
     drop(prefill.poll_action());
     (1..=3).for_each(|job| prefill.handle(Event::Closed(job)));
     assert_eq!(prefill.load(), Load::default());
+}
+
+/// Plans a step, and lists its chunks and what is supplied with it. The batch stands for the step in flight.
+fn queue(prefill: &mut Prefill) -> (Batch, Vec<String>) {
+    let batch = prefill.plan().unwrap();
+    let log = batch.step.chunks.iter().map(span).chain(actions(prefill)).collect();
+    (batch, log)
+}
+
+fn finish(prefill: &mut Prefill, batch: Batch) -> Vec<String> {
+    drop(batch);
+    prefill.complete(Outcome::default());
+    actions(prefill).collect()
+}
+
+fn actions(prefill: &mut Prefill) -> impl Iterator<Item = String> {
+    iter::from_fn(|| prefill.poll_action()).map(|action| describe(&action))
+}
+
+#[test]
+fn the_next_chunk_and_the_next_fill_are_queued_and_each_is_done_only_with_its_own_step() {
+    let mut prefill = prefill(8, 100);
+    ask(&mut prefill, 1, 7, 150, 0);
+    ask(&mut prefill, 2, 8, 70, 0);
+    let ((first, log), (second, queued_log)) = (queue(&mut prefill), queue(&mut prefill));
+    assert_eq!([log, queued_log].concat(), ["0..100", "1: 1 pages", "100..150", "0..50", "1: 2 pages"]);
+    assert_eq!((finish(&mut prefill, first).len(), prefill.load().backlog_tokens), (0, 120));
+    let (third, log) = queue(&mut prefill);
+    assert_eq!(log, ["50..70", "2: 2 pages"]);
+    assert_eq!(finish(&mut prefill, second), ["1: Done { cached_tokens: 0 }"]);
+    assert!(prefill.plan().is_none());
+    assert_eq!(finish(&mut prefill, third), ["2: Done { cached_tokens: 0 }"]);
+    assert_eq!(prefill.load(), Load::default());
+}
+
+#[test]
+fn a_prefix_in_flight_is_neither_shared_nor_computed_again() {
+    let mut prefill = prefill(8, 512);
+    (1..=2).for_each(|job| ask(&mut prefill, job, 7, 130, 0));
+    let (running, _) = queue(&mut prefill);
+    assert!(prefill.plan().is_none() && prefill.poll_action().is_none());
+    finish(&mut prefill, running);
+    assert_eq!(queue(&mut prefill).1, ["128..130", "2: 2 cached pages", "2: 1 pages"]);
+}
+
+#[test]
+fn the_pages_of_a_closed_fill_go_to_no_other_until_its_last_step_has_finished() {
+    let mut prefill = prefill(4, 100);
+    (1..=2).for_each(|job| ask(&mut prefill, job, job as Token, 250, 0));
+    let ((running, _), (queued, _)) = (queue(&mut prefill), queue(&mut prefill));
+    prefill.handle(Event::Closed(1));
+    finish(&mut prefill, running);
+    assert!(prefill.plan().is_none());
+    finish(&mut prefill, queued);
+    assert_eq!(queue(&mut prefill).1, ["0..100", "2: 1 pages"]);
 }

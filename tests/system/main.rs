@@ -31,6 +31,7 @@ mod hosts;
 mod kubernetes;
 #[cfg(feature = "client-tests")]
 mod openai;
+mod overlap;
 #[cfg(feature = "browser-tests")]
 mod page;
 mod pairing;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use baton_cache::{PagePool, PageTable, Restore, Tiers};
+use baton_cache::{Lease, PagePool, PageTable, Restore, Tiers};
 use baton_engine::{Capacity, Lookahead, Outcome};
 use baton_grammar::Matcher;
 use baton_kernels::{Chunk, Step};
@@ -73,13 +73,15 @@ pub struct Pull {
 pub struct Batch {
     pub step: Step,
     pub lookahead: Lookahead,
+    /// Keeps the step's pages whatever becomes of their jobs, so the batch must live until the step has finished.
+    pub lease: Lease,
 }
 
 impl Batch {
     /// Computes some `positions` of a sequence, short of its last token.
-    pub fn push_chunk(&mut self, tokens: &[Token], positions: Range<usize>, table: &PageTable) {
+    pub fn push_chunk(&mut self, tokens: &[Token], positions: Range<usize>, table: &mut PageTable) {
         let Range { start, end } = positions;
-        self.step.chunks.push(Chunk { tokens: tokens[positions].to_vec(), start, pages: table.ids(end) });
+        self.step.chunks.push(Chunk { tokens: tokens[positions].to_vec(), start, pages: table.lend(end, &self.lease) });
         self.lookahead.following.push(tokens[end]);
     }
 }
@@ -95,15 +97,15 @@ pub struct Tally {
 
 /// A role's scheduler.
 ///
-/// No event is handled between [`Policy::plan`] and [`Policy::complete`], so a step's pages stay claimed while its
-/// kernels run.
+/// A step is *in flight* from [`Policy::plan`] to [`Policy::complete`]. Events may come at any time, and so may one
+/// more call of `plan`, for a step that is queued behind it.
 pub trait Policy: Send {
     fn handle(&mut self, event: Event);
 
-    /// The next step, or `None` if nothing can be computed until another event.
+    /// The next step, or `None` if there is none until another event, or until the step in flight is complete.
     fn plan(&mut self) -> Option<Batch>;
 
-    /// Takes the results of the step that was planned last.
+    /// Takes the results of the oldest step in flight, whose batch has been dropped.
     fn complete(&mut self, outcome: Outcome) -> Tally;
 
     fn poll_action(&mut self) -> Option<Action>;

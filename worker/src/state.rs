@@ -5,13 +5,14 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use baton_grammar::Grammars;
+use baton_kernels::Step;
 use baton_mesh::{Load, Role, Status};
 use baton_telemetry::Latency;
 use baton_transfer::Transfer;
 use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 
 use crate::cache::Fetcher;
-use crate::{Batch, Context, Tally};
+use crate::{Context, Tally};
 
 /// No step takes this long unless its device has hung. A long prompt is many steps, so busy is never taken for dead.
 pub(crate) const STEP_TIME_MAX: Duration = Duration::from_secs(300);
@@ -45,11 +46,30 @@ pub(crate) struct Change {
 
 #[derive(Default)]
 struct Steps {
+    /// When the oldest step in flight had the device to itself. Its wait behind the one before is not its time.
     running_since: Option<Instant>,
+    in_flight: usize,
     count: u64,
     busy: Duration,
     tokens_prefilled: u64,
     tally: Tally,
+}
+
+impl Steps {
+    fn start(&mut self, now: Instant) {
+        self.running_since.get_or_insert(now);
+        self.in_flight += 1;
+    }
+
+    /// Returns how long the step ran.
+    fn finish(&mut self, now: Instant) -> Duration {
+        let time = self.running_since.map_or(Duration::ZERO, |since| now - since);
+        self.in_flight -= 1;
+        self.running_since = (self.in_flight > 0).then_some(now);
+        self.count += 1;
+        self.busy += time;
+        time
+    }
 }
 
 impl State {
@@ -86,20 +106,19 @@ impl State {
         self.steps.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Runs a step under the watch of [`State::is_healthy`], and counts it.
-    pub(crate) fn watch<T>(&self, Batch { step, .. }: &Batch, run: impl FnOnce() -> T) -> T {
-        let started = *self.steps().running_since.insert(Instant::now());
-        let result = run();
-        let mut steps = self.steps();
-        steps.running_since = None;
-        steps.count += 1;
-        steps.busy += started.elapsed();
-        let prefilled = step.rows() - step.decodes.len();
+    /// Puts a step under the watch of [`State::is_healthy`].
+    pub(crate) fn step_starts(&self) {
+        self.steps().start(Instant::now());
+    }
+
+    /// Counts the oldest step in flight.
+    pub(crate) fn step_finished(&self, step: &Step) {
+        let (mut steps, prefilled) = (self.steps(), step.rows() - step.decodes.len());
+        let time = steps.finish(Instant::now());
         steps.tokens_prefilled += prefilled as u64;
         if prefilled > 0 {
-            self.fetcher.prefill_pace.record(step.rows(), started.elapsed());
+            self.fetcher.prefill_pace.record(step.rows(), time);
         }
-        result
     }
 
     pub(crate) fn count(&self, Tally { generated, drafted, accepted }: Tally) {
@@ -131,5 +150,23 @@ impl State {
             tiers: self.context.tiers.statuses(),
             ..self.fixed.clone()
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_queued_step_is_timed_and_watched_from_the_end_of_the_one_before() {
+        let (mut steps, zero) = (Steps::default(), Instant::now());
+        let at = |seconds| zero + Duration::from_secs(seconds);
+        steps.start(at(0));
+        steps.start(at(1));
+        assert_eq!(steps.running_since, Some(at(0)));
+        assert_eq!((steps.finish(at(10)).as_secs(), steps.running_since), (10, Some(at(10))));
+        assert_eq!((steps.finish(at(13)).as_secs(), steps.running_since), (3, None));
+        steps.start(at(20));
+        assert_eq!((steps.finish(at(22)).as_secs(), steps.busy.as_secs(), steps.count), (2, 15, 3));
     }
 }

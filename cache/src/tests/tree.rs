@@ -6,7 +6,7 @@ use baton_pages::{Filled, PageId, PageKey};
 use proptest::prelude::*;
 
 use super::*;
-use crate::{Eviction, Feed, Usage, WritePolicy};
+use crate::{Eviction, Feed, Lease, Usage, WritePolicy};
 
 fn pool(pages: usize) -> PagePool {
     PagePool::new(pages, Some(Eviction::Lru))
@@ -56,7 +56,22 @@ fn a_prefix_that_two_sequences_computed_is_held_once() {
     assert!(late.grow(128));
     let early = compute(&pool, &[1, 3]);
     late.advance(128);
-    assert_eq!((late.ids(64), pool.usage().in_use), (early.ids(64), 3));
+    assert_eq!((late.pages()[0].id(), pool.usage().in_use), (early.pages()[0].id(), 3));
+}
+
+#[test]
+fn a_page_that_is_exchanged_or_let_go_of_stays_claimed_until_its_last_step_has_finished() {
+    let (pool, [running, queued]) = (pool(4), [Lease::default(), Lease::default()]);
+    let mut table = PageTable::new(&pool, chain(&[1, 2]));
+    assert!(table.grow(128));
+    assert_eq!((table.lend(64, &running), table.lend(65, &queued)), (vec![0], vec![0, 1]));
+    drop((compute(&pool, &[1]), running));
+    table.advance(64);
+    assert_eq!((table.pages()[0].id(), pool.usage().in_use), (2, 3));
+    drop(table);
+    assert_eq!(pool.usage().in_use, 3);
+    drop(queued);
+    assert_eq!(pool.usage(), Usage { total: 4, in_use: 0, cached: 1 });
 }
 
 #[test]

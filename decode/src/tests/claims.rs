@@ -200,15 +200,16 @@ fn a_moved_sequence_copies_what_was_not_prefetched_and_computes_nothing() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig::with_cases(48))]
+    #![proptest_config(ProptestConfig::with_cases(96))]
 
     #[test]
     fn in_a_tiny_pool_every_survivor_gets_its_own_tokens_and_every_page_comes_back(
         prompts in prop::collection::vec((0..2 as Token, prop_oneof![1..200usize, 63..66usize, 127..130usize], 1..120usize), 1..7),
         turns in prop::collection::vec(0..40u8, 0..300),
-        drafts in 0..=3usize,
+        (drafts, max_in_flight) in prop_oneof![(0..=3usize, Just(1)), Just((0, 2))],
     ) {
         let mut world = World::drafting(5, 4, drafts);
+        world.decode.context.capacity.max_in_flight = max_in_flight;
         prompts.iter().for_each(|&(token, len, more)| world.submit(request(vec![token; len], more)));
         let mut closed = None;
         for turn in turns {
@@ -219,6 +220,10 @@ proptest! {
                     closed.into_iter().for_each(|job| world.decode.handle(Event::Closed(job as JobId)));
                 }
                 1..6 => drop(world.land(turn > 2)),
+                6..8 => {
+                    let job = (world.log.len() % prompts.len()) as JobId;
+                    [Command::Pause, Command::Resume].into_iter().for_each(|command| world.decode.handle(Event::Command(job, command)));
+                }
                 _ => drop(world.step()),
             }
         }

@@ -1,13 +1,14 @@
 //! Drives the policy with a model whose pages record which prefix each row stands for.
 
 mod claims;
+mod overlap;
 
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
 use baton_cache::{Eviction, PagePool, Tiers};
-use baton_kernels::{HostPool, Sample};
+use baton_kernels::{HostPool, Input, Sample, Sampling};
 use baton_mesh::{BootId, Generate, Params, Peer};
 use baton_pages::{CacheDtype, Digest, Fingerprint, Layout, ModelId, PageId, Region, Token};
 use baton_worker::{Capacity, Pull, Supply};
@@ -30,6 +31,13 @@ fn rows(mut before: u64, tokens: &[Token]) -> Vec<u64> {
 /// The model's answer depends on every row, so a wrong one anywhere changes it.
 fn predict(rows: &[u64]) -> Token {
     (rows.iter().fold(0, |sum, row| sum ^ row) % VOCAB as u64) as Token
+}
+
+/// A bias that is positive forces its token. Any others change the answer.
+fn draw(rows: &[u64], Sampling { adjustments, .. }: &Sampling) -> Token {
+    let forced = adjustments.iter().find(|adjustment| adjustment.bias > 0.0);
+    let penalty = adjustments.iter().map(|adjustment| (-2.0 * adjustment.bias).min(99.0) as Token).sum::<Token>();
+    forced.map_or((predict(rows) + penalty) % VOCAB as Token, |forced| forced.token)
 }
 
 fn sample(token: Token) -> Sample {
@@ -80,11 +88,22 @@ struct World {
     supplies: Vec<Supply>,
     log: Vec<(JobId, Progress)>,
     tallies: Vec<Tally>,
+    /// A step is computed only when it is finished, so it meets whatever has become of its pages by then.
+    in_flight: VecDeque<Batch>,
+    /// What the last step sampled.
+    drawn: Vec<Sample>,
+    starts_on_an_idle_device: usize,
 }
 
 impl World {
     fn new(pages: usize, max_num_seqs: usize) -> Self {
         Self::drafting(pages, max_num_seqs, 0)
+    }
+
+    fn overlapping(pages: usize, max_num_seqs: usize) -> Self {
+        let mut world = Self::new(pages, max_num_seqs);
+        world.decode.context.capacity.max_in_flight = 2;
+        world
     }
 
     fn drafting(pages: usize, max_num_seqs: usize, num_speculative_tokens: usize) -> Self {
@@ -110,6 +129,9 @@ impl World {
             supplies: Vec::new(),
             log: Vec::new(),
             tallies: Vec::new(),
+            in_flight: VecDeque::new(),
+            drawn: Vec::new(),
+            starts_on_an_idle_device: 0,
         }
     }
 
@@ -128,30 +150,43 @@ impl World {
         all
     }
 
-    fn step(&mut self) -> bool {
-        let step = self.decode.plan();
-        if let Some(Batch { step, lookahead }) = &step {
-            assert!(step.rows() <= 100);
-            step.chunks.iter().for_each(|chunk| drop(self.compute(&chunk.pages, chunk.start, &chunk.tokens)));
-            let (mut outcome, mut decodes) = (Outcome::default(), &step.decodes[..]);
-            for run in &lookahead.runs {
-                let mut so_far = Vec::new();
-                for row in decodes.split_off(..run.rows).unwrap() {
-                    let baton_kernels::Input::Known(token) = row.token else { panic!("a token was carried") };
-                    so_far = self.compute(&row.pages, row.position, &[token]);
-                    let token = row.sampling.adjustments.first().map_or(predict(&so_far), |forced| forced.token);
-                    outcome.samples.push(sample(token));
-                }
-                // These drafts are always right. The simulator has wrong ones.
-                let mut draft = |_| {
-                    so_far.extend(rows(so_far[so_far.len() - 1], &[predict(&so_far)]));
-                    sample(predict(&so_far))
+    fn run(&mut self, Batch { step, lookahead, lease: _held }: Batch) -> Outcome {
+        assert!(step.rows() <= 100);
+        step.chunks.iter().for_each(|chunk| drop(self.compute(&chunk.pages, chunk.start, &chunk.tokens)));
+        let (mut outcome, mut decodes) = (Outcome::default(), &step.decodes[..]);
+        for run in &lookahead.runs {
+            let mut so_far = Vec::new();
+            for row in decodes.split_off(..run.rows).unwrap() {
+                let token = match row.token {
+                    Input::Known(token) => token,
+                    Input::Carried(row) => self.drawn[row].token,
                 };
-                outcome.drafts.push((0..run.drafts).map(&mut draft).collect());
+                so_far = self.compute(&row.pages, row.position, &[token]);
+                outcome.samples.push(sample(draw(&so_far, &row.sampling)));
             }
+            // These drafts are always right. The simulator has wrong ones.
+            let mut draft = |_| {
+                so_far.extend(rows(so_far[so_far.len() - 1], &[predict(&so_far)]));
+                sample(predict(&so_far))
+            };
+            outcome.drafts.push((0..run.drafts).map(&mut draft).collect());
+        }
+        self.drawn = outcome.samples.clone();
+        outcome
+    }
+
+    /// One turn of the step loop.
+    fn step(&mut self) -> bool {
+        let batch = self.decode.plan();
+        let mut acted = batch.is_some() || !self.in_flight.is_empty();
+        let left_in_flight = if batch.is_some() { self.decode.context.capacity.max_in_flight - 1 } else { 0 };
+        self.starts_on_an_idle_device += usize::from(batch.is_some() && self.in_flight.is_empty());
+        self.in_flight.extend(batch);
+        if self.in_flight.len() > left_in_flight {
+            let oldest = self.in_flight.pop_front().unwrap();
+            let outcome = self.run(oldest);
             self.tallies.push(self.decode.complete(outcome));
         }
-        let mut acted = step.is_some();
         while let Some(action) = self.decode.poll_action() {
             acted = true;
             match action {

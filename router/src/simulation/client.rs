@@ -52,6 +52,7 @@ impl Client {
             stop_tokens: if dice.one_in(3) { vec![0] } else { Vec::new() },
             seed: dice.below(usize::MAX) as u64,
             prompt_logprobs: (len <= PAGE_TOKENS + 1 && dice.one_in(8)).then_some(0),
+            frequency_penalty: dice.one_in(8).into(),
             ..Params::default()
         };
         let stall = arrives + dice.below(20);
@@ -106,7 +107,8 @@ impl Client {
 
         let (output, position) =
             (output.expect("only a grammar ends without a token"), self.prompt.len() + self.answered);
-        let key = Sampling::key(self.params.seed, self.params.choice, position);
+        let penalty = self.params.frequency_penalty * self.answered as f32;
+        let key = Sampling::key(self.params.seed, self.params.choice, position) ^ penalty as u64;
         self.expect(&output, position, |context| context.next_token(key));
         self.advance(output.token);
         (self.answered, self.unread) = (self.answered + 1, self.unread + 1);

@@ -62,26 +62,32 @@ impl Device {
         Arc::new(Self { words, empty, tag: fingerprint.kv_cache_dtype as u32, drafts: fingerprint.draft_layer })
     }
 
-    /// `None` if the step has killed the worker.
-    pub(super) fn run(&self, Batch { step, lookahead }: &Batch) -> Option<Outcome> {
+    /// `before` is what the last step sampled. `None` if this one has killed the worker.
+    pub(super) fn run(&self, Batch { step, lookahead, .. }: &Batch, before: &[Sample]) -> Option<Outcome> {
         for (chunk, &following) in step.chunks.iter().zip(&lookahead.following) {
             self.compute(&chunk.pages, chunk.start, &chunk.tokens)?;
             self.write_draft_layer(&chunk.pages, chunk.start, &[&chunk.tokens[1..], &[following]].concat());
         }
         let (mut outcome, mut decodes) = (Outcome::default(), &step.decodes[..]);
         for run in &lookahead.runs {
-            self.decode(run, decodes.split_off(..run.rows).unwrap(), &mut outcome)?;
+            self.decode(run, decodes.split_off(..run.rows).unwrap(), before, &mut outcome)?;
         }
         Some(outcome)
     }
 
-    fn decode(&self, run: &Run, rows: &[Decode], outcome: &mut Outcome) -> Option<()> {
+    fn decode(&self, run: &Run, rows: &[Decode], before: &[Sample], outcome: &mut Outcome) -> Option<()> {
         let (mut nexts, mut context) = (Vec::new(), self.empty);
         for (index, row) in rows.iter().enumerate() {
-            let Input::Known(fed) = row.token else { panic!("a token was carried") };
+            let fed = match row.token {
+                Input::Known(token) => token,
+                Input::Carried(row) => before[row].token,
+            };
             let after = self.compute(&row.pages, row.position, &[fed])?;
             let forced = row.sampling.adjustments.iter().find(|adjustment| adjustment.bias > 0.0);
-            let token = forced.map_or_else(|| after.next_token(row.sampling.key), |forced| forced.token);
+            // Penalties count too, so that a client notices one that lags behind its tokens.
+            let penalty = -row.sampling.adjustments.iter().map(|adjustment| adjustment.bias).sum::<f32>();
+            let key = row.sampling.key ^ penalty as u64;
+            let token = forced.map_or_else(|| after.next_token(key), |forced| forced.token);
             outcome.samples.push(Sample { token, logprob: after.logprob(), top: Vec::new() });
             if nexts.len() == index && nexts.last().is_none_or(|&next| next == fed) {
                 nexts.push(token);

@@ -21,6 +21,8 @@ pub(super) enum Bug {
     EarlyFree,
     /// A receiver takes the end of a stream for the end of its fill.
     ShortCommit,
+    /// A step lets go of its pages as it starts.
+    NoLease,
 }
 
 pub(super) struct Env {

@@ -2,10 +2,10 @@
 //!
 //! The code under test is the real [`Placement`](crate::placement::Placement), [`Sequence`](crate::sequence::Sequence),
 //! `Decode` and `Prefill` policies, pools, tiers and manifests. The modules here stand in for their async shells,
-//! the network and the device. A run panics unless:
+//! the network and the device. Some workers overlap their steps and some do not. A run panics unless:
 //!
 //! - every request ends exactly once, with its reference tokens, or with an error that a recent fault explains;
-//! - every step reads only the rows of its own sequence's tokens;
+//! - every step reads only the rows of its own sequence's tokens, and its pages stay claimed until it ends;
 //! - once the faults are over, a new request succeeds and every page comes back.
 //!
 //! `SEEDS=100000` runs more seeds. `SEED=17` runs that one and prints its story, or with `SEEDS` starts there.
@@ -30,7 +30,7 @@ use self::world::World;
 const DEFAULT_SEEDS: u64 = 1000;
 
 /// What must happen somewhere in the default seeds, or they would pass by testing nothing.
-const EXPECTED: [&str; 29] = [
+const EXPECTED: [&str; 34] = [
     "kill",
     "freeze",
     "partition",
@@ -56,6 +56,11 @@ const EXPECTED: [&str; 29] = [
     "miss at a peer",
     "hit in the store",
     "store fault taken for a miss",
+    "step on an idle device",
+    "step queued",
+    "token carried",
+    "sample dropped",
+    "pause with a step in flight",
     "draft accepted",
     "draft rejected",
     "request finished",
@@ -96,18 +101,23 @@ fn a_seed_gives_the_same_run_every_time() {
 
 #[test]
 fn an_early_free_is_caught() {
-    assert_caught(Bug::EarlyFree);
+    assert_caught(Bug::EarlyFree, "rows that are not its own");
 }
 
 #[test]
 fn a_short_commit_is_caught() {
-    assert_caught(Bug::ShortCommit);
+    assert_caught(Bug::ShortCommit, "rows that are not its own");
 }
 
-fn assert_caught(bug: Bug) {
+#[test]
+fn a_step_that_does_not_keep_its_pages_is_caught() {
+    assert_caught(Bug::NoLease, "while a step had it");
+}
+
+fn assert_caught(bug: Bug, symptom: &str) {
     let failure = (0..DEFAULT_SEEDS).find_map(|seed| Some((seed, run(seed, Some(bug), false).err()?)));
     let (seed, claim) = failure.expect("no seed noticed");
     println!("SEED={seed} catches it: {claim}");
-    assert!(claim.contains("rows that are not its own"), "SEED={seed} fails for another reason: {claim}");
+    assert!(claim.contains(symptom), "SEED={seed} fails for another reason: {claim}");
     assert!(run(seed, None, false).is_ok(), "SEED={seed} fails without the bug too");
 }

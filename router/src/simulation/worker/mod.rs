@@ -1,16 +1,20 @@
 //! A worker's process: a real policy and page pool, under stand-ins for its step loop and its streams' tasks.
 
-use std::collections::BTreeMap;
+mod steps;
+
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use baton_cache::{Eviction, Feed, PagePool, Tiers, WritePolicy, image_bytes};
 use baton_decode::Decode;
-use baton_mesh::{Fill, Limits, Load, Member, Peer, Progress, Refusal, Request, Role};
-use baton_pages::{Filled, Fingerprint, PAGE_TOKENS};
+use baton_kernels::Sample;
+use baton_mesh::{Fill, Limits, Load, Member, Peer, Refusal, Request, Role};
+use baton_pages::{Fingerprint, PAGE_TOKENS};
 use baton_prefill::Prefill;
 use baton_store::Store;
-use baton_worker::{Action, Batch, Capacity, Context, Event, JobId, Policy, Supply};
+use baton_worker::{Capacity, Context, Event, JobId, Policy, Supply};
 
+use self::steps::Running;
 use super::device::{Device, POISON};
 use super::env::{Dice, Env, Tick};
 use super::fill::{Receiver, Source};
@@ -42,7 +46,7 @@ impl Settings {
             max_num_seqs: dice.pick(&[1, 3, 8]),
             max_num_batched_tokens: dice.pick(&[48, 64, 256]),
             num_speculative_tokens: if fingerprint.draft_layer { dice.within(1..=3) } else { 0 },
-            max_in_flight: 1,
+            max_in_flight: if fingerprint.draft_layer { 1 } else { dice.pick(&[1, 2, 2]) },
         };
         Self {
             role,
@@ -71,12 +75,6 @@ enum Task {
     WatchCache(Option<Feed>),
 }
 
-/// A step on the device.
-struct Running {
-    batch: Batch,
-    supplies: Vec<(JobId, Vec<Filled>)>,
-}
-
 pub(super) struct Worker {
     pub(super) member: Member,
     policy: Box<dyn Policy>,
@@ -85,7 +83,11 @@ pub(super) struct Worker {
     jobs: BTreeMap<JobId, Job>,
     last_job: JobId,
     inbox: Vec<Event>,
-    running: Option<Running>,
+    in_flight: VecDeque<Running>,
+    /// Whether the loop can do nothing more until the oldest of those ends.
+    waits: bool,
+    /// What the last step sampled.
+    drawn: Vec<Sample>,
     load: Load,
     drain_deadline: Option<Tick>,
 }
@@ -117,7 +119,9 @@ impl Worker {
             jobs: BTreeMap::new(),
             last_job: 0,
             inbox: Vec::new(),
-            running: None,
+            in_flight: VecDeque::new(),
+            waits: false,
+            drawn: Vec::new(),
             load: Load::default(),
             drain_deadline: None,
         }
@@ -243,68 +247,5 @@ impl Worker {
             self.inbox.push(Event::Fill(id, fill.into()));
         }
         source
-    }
-
-    /// Finishes the step on the device and plans the next. `None` if that kills the worker.
-    fn step(&mut self, env: &mut Env) -> Option<()> {
-        match self.running.take() {
-            None if self.inbox.is_empty() => return Some(()),
-            None => {}
-            slow @ Some(_) if env.dice.one_in(4) => {
-                self.running = slow;
-                return Some(());
-            }
-            Some(Running { batch, supplies }) => {
-                let outcome = self.device.run(&batch)?;
-                supplies.into_iter().for_each(|(id, pages)| self.supply(env, id, Supply::Pages(pages)));
-                let tally = self.policy.complete(outcome);
-                if tally.drafted > 0 {
-                    env.note(if tally.accepted > 0 { "draft accepted" } else { "draft rejected" }, tally.drafted);
-                }
-                self.dispatch(env);
-            }
-        }
-        self.inbox.drain(..).for_each(|event| self.policy.handle(event));
-        self.dispatch(env);
-        self.running = self.policy.plan().map(|batch| Running { batch, supplies: Vec::new() });
-        self.dispatch(env);
-        self.load = self.policy.load();
-        Some(())
-    }
-
-    fn dispatch(&mut self, env: &mut Env) {
-        while let Some(action) = self.policy.poll_action() {
-            match action {
-                Action::Reply(id, progress) => self.reply(env, id, progress),
-                Action::Pull(id, pull) => {
-                    if let Some(job) = self.jobs.get_mut(&id) {
-                        job.task = Task::Sequence(Some(Receiver::new(env, self.member.peer, *pull)));
-                    }
-                }
-                Action::Recall(id, recall) => {
-                    if let Some(job) = self.jobs.get_mut(&id) {
-                        job.fetch = Some(Fetch::new(env, &self.context, *recall));
-                    }
-                }
-                Action::Supply(id, supply) => self.supply(env, id, supply),
-                Action::SupplyPlanned(id, pages) => self.running.as_mut().unwrap().supplies.push((id, pages)),
-            }
-        }
-    }
-
-    fn reply(&mut self, env: &mut Env, id: JobId, progress: Progress) {
-        let Some(job) = self.jobs.get(&id) else { return };
-        let is_last = matches!(progress, Progress::Finished(_) | Progress::Refused(_));
-        job.socket.send(env, Message::Progress(progress));
-        if is_last {
-            self.jobs.remove(&id);
-            self.inbox.push(Event::Closed(id));
-        }
-    }
-
-    fn supply(&mut self, env: &Env, id: JobId, supply: Supply) {
-        if let Some(Job { task: Task::Fill(source), .. }) = self.jobs.get_mut(&id) {
-            source.supply(env, supply);
-        }
     }
 }

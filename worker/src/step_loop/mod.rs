@@ -1,6 +1,13 @@
 //! The thread that drives a policy and an engine.
+//!
+//! Where steps overlap, all that the host does for one falls into the time of its neighbours:
+//!
+//! ```text
+//! host     plan 2, start 2, wait | complete 1, plan 3, start 3, wait | complete 2, plan 4, start 4, wait |
+//! device   step 1                | step 2                            | step 3                            |
+//! ```
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
@@ -58,13 +65,21 @@ pub(crate) struct Supplies {
     pub done_us: Arc<OnceLock<u64>>,
 }
 
+/// A step that the engine has started.
+struct Flight {
+    batch: Batch,
+    layers_done: watch::Sender<usize>,
+}
+
 pub(crate) struct StepLoop {
+    /// First, so that after a failure the device has stopped before any page is given back.
     engine: Engine,
+    in_flight: VecDeque<Flight>,
     policy: Box<dyn Policy>,
     state: Arc<State>,
     sequences: HashMap<JobId, mpsc::Sender<Order>>,
     fills: HashMap<JobId, Supplies>,
-    /// Sequences that nobody reads. The policy hears of them only between steps, when no sample can go astray.
+    /// Sequences that nobody reads. The policy hears of them at the next turn, which plans with what that frees.
     abandoned: Vec<JobId>,
     /// How many layers of the planned step have their rows in the pool.
     layers_done: watch::Sender<usize>,
@@ -74,6 +89,7 @@ impl StepLoop {
     pub(crate) fn new(engine: Engine, policy: Box<dyn Policy>, state: Arc<State>) -> Self {
         Self {
             engine,
+            in_flight: VecDeque::new(),
             policy,
             state,
             sequences: HashMap::new(),
@@ -100,42 +116,68 @@ impl StepLoop {
                     }
                     Some(Message::Event(event)) => self.handle(event),
                     Some(Message::Become(policy)) => {
+                        self.finish_down_to(0)?;
                         self.sequences.clear();
                         self.fills.clear();
                         self.policy = policy;
                     }
                     Some(Message::Wake) => {}
-                    Some(Message::Stop) | None => return Ok(()),
+                    Some(Message::Stop) | None => return self.finish_down_to(0),
                 }
             }
             std::mem::take(&mut self.abandoned).into_iter().for_each(|job| self.handle(Event::Closed(job)));
             // An action for a job that has closed holds its pages until here, and no event would say that they are free.
             self.dispatch();
             let batch = self.policy.plan();
-            self.state.fetcher.set_prefilling(batch.as_ref().is_some_and(|batch| !batch.step.chunks.is_empty()));
+            let mut batches = batch.iter().chain(self.in_flight.iter().map(|flight| &flight.batch));
+            self.state.fetcher.set_prefilling(batches.any(|batch| !batch.step.chunks.is_empty()));
             self.dispatch();
             idle = false;
             if let Some(batch) = batch {
-                let outcome = self.step(&batch)?;
-                self.state.count(self.policy.complete(outcome));
-                self.dispatch();
+                self.start(batch)?;
+                self.finish_down_to(self.engine.capacity().max_in_flight - 1)?;
+            } else if !self.in_flight.is_empty() {
+                self.finish_down_to(0)?;
             } else if self.engine.group().is_some_and(Group::is_called) {
                 // The other ranks need this one's experts.
-                self.step(&Batch::default())?;
+                self.start(Batch::default())?;
+                self.finish()?;
             } else {
                 idle = self.abandoned.is_empty();
             }
         }
     }
 
-    fn step(&mut self, batch: &Batch) -> Result<Outcome, Error> {
+    fn start(&mut self, batch: Batch) -> Result<(), Error> {
         let layers_done = std::mem::take(&mut self.layers_done);
-        let awaited = layers_done.receiver_count() > 0;
-        let raise: baton_engine::Progress = Arc::new(move |layers| layers_done.send_modify(|done| *done = layers));
-        let step = || self.engine.step_with(&batch.step, &batch.lookahead, awaited.then_some(&raise));
-        let outcome = self.state.watch(batch, step)?;
-        raise(usize::MAX);
+        let progress = (layers_done.receiver_count() > 0).then(|| -> baton_engine::Progress {
+            let layers_done = layers_done.clone();
+            Arc::new(move |layers| layers_done.send_modify(|done| *done = layers))
+        });
+        self.state.step_starts();
+        self.engine.start(&batch.step, &batch.lookahead, progress.as_ref())?;
+        self.in_flight.push_back(Flight { batch, layers_done });
+        Ok(())
+    }
+
+    /// Waits for the oldest step, and only then lets go of its pages.
+    fn finish(&mut self) -> Result<Outcome, Error> {
+        let outcome = self.engine.finish()?;
+        if let Some(Flight { batch, layers_done }) = self.in_flight.pop_front() {
+            layers_done.send_replace(usize::MAX);
+            self.state.step_finished(&batch.step);
+        }
         Ok(outcome)
+    }
+
+    /// Hands the policy the outcomes of all but the last `in_flight` steps.
+    fn finish_down_to(&mut self, in_flight: usize) -> Result<(), Error> {
+        while self.in_flight.len() > in_flight {
+            let outcome = self.finish()?;
+            self.state.count(self.policy.complete(outcome));
+            self.dispatch();
+        }
+        Ok(())
     }
 
     fn handle(&mut self, event: Event) {
@@ -193,86 +235,4 @@ impl StepLoop {
 }
 
 #[cfg(test)]
-mod tests {
-    use std::time::Duration;
-
-    use baton_cache::{PagePool, Tiers};
-    use baton_checkpoint::{Checkpoint, Spec};
-    use baton_engine::{DeviceChoice, Settings};
-    use baton_grammar::Grammars;
-    use baton_kernels::{Chunk, Step};
-    use baton_mesh::{Endpoint, EndpointConfig, Role, Secret, Status};
-    use baton_transfer::Transfer;
-
-    use super::*;
-    use crate::cache::Fetcher;
-    use crate::{Context, Patience, Prefetching, Tally};
-
-    /// Plans one step, with a reply to job 0 beside it, and reports what it is told.
-    struct Script {
-        step: Option<Step>,
-        reply: Option<Action>,
-        told: mpsc::Sender<String>,
-    }
-
-    impl Policy for Script {
-        fn handle(&mut self, event: Event) {
-            self.told.try_send(format!("{event:?}")).unwrap();
-        }
-
-        fn plan(&mut self) -> Option<Batch> {
-            let step = self.step.take()?;
-            self.reply = Some(Action::Reply(0, Progress::Leaving));
-            Some(Batch { step, ..Batch::default() })
-        }
-
-        fn complete(&mut self, _: Outcome) -> Tally {
-            self.told.try_send("complete".into()).unwrap();
-            Tally::default()
-        }
-
-        fn poll_action(&mut self) -> Option<Action> {
-            self.reply.take()
-        }
-
-        fn load(&self) -> Load {
-            Load::default()
-        }
-    }
-
-    fn step_loop(policy: Script) -> StepLoop {
-        let model = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/reference/models/llama").into();
-        let checkpoint = Checkpoint::open(&Spec { model, revision: None, max_model_len: None }).unwrap();
-        let settings = Settings { device: DeviceChoice::Cpu, kv_cache_tokens: Some(64), ..Settings::default() };
-        let engine = Engine::load(&checkpoint, &settings).unwrap();
-        let secret = Secret::from_bytes(b"a secret for the step loop").unwrap();
-        let (bind, peer_timeout) = (([127, 0, 0, 1], 0).into(), Duration::from_secs(30));
-        let endpoint = Endpoint::bind(EndpointConfig { bind, advertise: None, secret, peer_timeout }).unwrap();
-        let (pages, capacity, fingerprint) = (PagePool::new(1, None), engine.capacity(), engine.fingerprint());
-        let tiers = Arc::new(Tiers::new(pages.clone(), engine.pool(), None));
-        let context = Context { pages, tiers, capacity, fingerprint, here: endpoint.peer() };
-        let fetcher = Fetcher::new(Prefetching { patience: Patience::BestEffort, min_tokens: 0 });
-        let transfer = Transfer::new(baton_transfer::Config::default(), endpoint, engine.pool()).unwrap();
-        let (grammars, changes) = (Grammars::new(&checkpoint), mpsc::channel(1).0);
-        let state = State::new(Role::Decode, context, transfer, fetcher, grammars, changes, Status::default());
-        StepLoop::new(engine, Box::new(policy), Arc::new(state))
-    }
-
-    /// Samples are dealt out by order, so a sequence that left in between would hand its token to the next.
-    #[tokio::test(flavor = "multi_thread")]
-    async fn an_unread_sequence_is_closed_only_after_the_step_that_it_was_planned_in() {
-        let step = Step { decodes: Vec::new(), chunks: vec![Chunk { tokens: vec![7], start: 0, pages: vec![0] }] };
-        let ((told, mut heard), (inbox, messages)) = (mpsc::channel(3), mpsc::channel(1));
-        let (one_slot_left, mut orders) = mpsc::channel(1);
-        let step_loop = step_loop(Script { step: Some(step), reply: None, told });
-        assert!(inbox.try_send(Message::Sequence(0, Event::Drain, one_slot_left)).is_ok());
-        let running = tokio::task::spawn_blocking(move || step_loop.run(messages));
-
-        for expected in ["Drain", "complete", "Closed(0)"] {
-            assert_eq!(heard.recv().await.unwrap(), expected);
-        }
-        assert!(matches!(orders.recv().await, Some(Order::Reply(Progress::Refused(Refusal::Unread)))));
-        drop(inbox);
-        running.await.unwrap().unwrap();
-    }
-}
+mod tests;
