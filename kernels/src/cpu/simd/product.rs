@@ -4,6 +4,7 @@
 //! lane adds up its own columns in order, the lanes are summed, and any columns left over follow one by one. Then the
 //! segments are added in order. The two loops below differ only in which dot products they take together.
 
+use std::array;
 use std::ops::Range;
 
 use baton_geometry::Dtype;
@@ -21,6 +22,9 @@ pub(super) const SEGMENT: usize = 768;
 
 /// Up to this many rows, widening the weights for each tile costs less than widening them beforehand.
 pub(super) const STREAMED_ROWS: usize = 5 * TILE_ROWS;
+
+/// How far each band is fetched ahead of its reading. Twice as far measured slower.
+const BAND_AHEAD_BYTES: usize = 1024;
 
 #[inline(always)]
 pub(super) fn product<const N: usize, V: Vector<N>>(x: Grid, w: Stored, out: GridMut) {
@@ -45,26 +49,44 @@ pub(super) fn segment_len(columns: usize) -> usize {
     columns.div_ceil(columns.div_ceil(SEGMENT)).next_multiple_of(32)
 }
 
-/// Goes through the weights once, in the order that they lie in memory.
+/// Goes through the weights once. They are cut into four bands, and a tile takes the next row of each, because a core
+/// reads four distant runs of memory much faster than it reads one.
 #[inline(always)]
 fn streamed<const N: usize, V: Vector<N>, F: Format>(x: Grid, w: Stored, mut out: GridMut) {
-    let (len, row_bytes) = (segment_len(x.columns()), w.bytes.columns());
-    let contiguous = w.bytes.address(1) == w.bytes.address(0).wrapping_add(row_bytes);
-    for columns in runs(w.rows(), TILE_COLUMNS) {
-        // A short tile repeats its last row, and the repeats are not stored.
-        let rows = [0, 1, 2, 3].map(|row| F::split(w.bytes.row((columns.start + row).min(columns.end - 1))));
-        // Memory is faster when asked in order, so contiguous rows are fetched as one run.
-        let run = contiguous.then(|| w.bytes.address(columns.start).wrapping_add(w.ahead));
-        if !contiguous {
-            for line in 0..row_bytes.div_ceil(LINE_BYTES) {
-                fetch_line(w, columns.start, line);
-            }
-        }
-        let mut out = out.slice_columns(columns);
+    let (len, band) = (segment_len(x.columns()), w.rows().div_ceil(TILE_COLUMNS));
+    let contiguous = w.bytes.address(1) == w.bytes.address(0).wrapping_add(w.bytes.columns());
+    // Scattered rows, such as one head's keys, know best what is read after them.
+    let ahead = if contiguous { BAND_AHEAD_BYTES } else { w.ahead };
+    let band_bytes = w.bytes.address(band).addr().wrapping_sub(w.bytes.address(0).addr());
+    for first in 0..band {
+        // Where the bands run out, the tile repeats the last row, and the repeats are not stored.
+        let columns = [0, 1, 2, 3].map(|index| first + index * band);
+        let rows = columns.map(|column| F::split(w.bytes.row(column.min(w.rows() - 1))));
         for segment in runs(x.columns(), len) {
             let (x, weights) = (x.slice_columns(segment.clone()), rows.map(|row| &row[segment.clone()]));
-            let ahead = run.map(|run| run.wrapping_add(segment.start * size_of::<[F::Bytes; TILE_COLUMNS]>()));
-            tiles::<N, V, F>(x, weights, out.reborrow(), segment.start > 0, ahead, || {});
+            let fetch = Fetch { first: weights[0].as_ptr().cast::<u8>().wrapping_add(ahead), band_bytes };
+            let add = segment.start > 0;
+            tiles::<N, V, F>(x, weights, Some(fetch), || {}, |row, sums| scatter(sums, out.row(row), columns, add));
+        }
+    }
+}
+
+/// The bytes to fetch while a tile is read: a run in each band.
+#[derive(Clone, Copy)]
+struct Fetch {
+    first: *const u8,
+    band_bytes: usize,
+}
+
+impl Fetch {
+    /// Keeps pace with a tile that reads `bytes` of each row in a step. The bands take turns.
+    #[inline(always)]
+    fn step(self, step: usize, bytes: usize) {
+        let lines = (TILE_COLUMNS * bytes).div_ceil(LINE_BYTES);
+        for line in 0..lines {
+            let band = step.wrapping_mul(lines).wrapping_add(line) % TILE_COLUMNS;
+            let offset = band.wrapping_mul(self.band_bytes).wrapping_add(step.wrapping_mul(bytes));
+            prefetch(self.first.wrapping_add(offset));
         }
     }
 }
@@ -107,61 +129,59 @@ impl Panel {
         Self([[0.0; _]; _])
     }
 
-    /// As [`tiles`].
+    /// Its product with every row of `x`, written to `out` or added to it.
     #[inline(always)]
     pub(super) fn apply<const N: usize, V: Vector<N>>(
         &self,
         x: Grid,
-        out: GridMut,
+        mut out: GridMut,
         add: bool,
         before_tile: impl FnMut(),
     ) {
         let bytes = Grid::new(self.0.as_flattened(), TILE_COLUMNS, SEGMENT, SEGMENT).bytes();
-        tiles::<N, V, F32>(x, [0, 1, 2, 3].map(|row| F32::split(bytes.row(row))), out, add, None, before_tile);
+        let weights = [0, 1, 2, 3].map(|row| F32::split(bytes.row(row)));
+        tiles::<N, V, F32>(x, weights, None, before_tile, |row, sums| store(sums, out.row(row), add));
     }
 }
 
-/// One segment of every row of `x` against a tile's weights, written to `out` or added to it.
+/// One segment of every row of `x` against a tile's weights. `take` is given each row's number and its sums.
 #[inline(always)]
 fn tiles<const N: usize, V: Vector<N>, F: Format>(
     x: Grid,
     w: [&[F::Bytes]; TILE_COLUMNS],
-    mut out: GridMut,
-    add: bool,
-    ahead: Option<*const u8>,
+    fetch: Option<Fetch>,
     mut before_tile: impl FnMut(),
+    mut take: impl FnMut(usize, [f32; TILE_COLUMNS]),
 ) {
     let mut first = 0;
     while x.rows() - first >= TILE_ROWS {
         before_tile();
-        let sums = tile::<N, V, F, _>([x.row(first), x.row(first + 1), x.row(first + 2)], w, ahead);
-        store(sums, &mut out, first, add);
+        tile::<N, V, F, TILE_ROWS>(x, first, w, fetch, &mut take);
         first += TILE_ROWS;
     }
     match x.rows() - first {
-        2 => store(tile::<N, V, F, _>([x.row(first), x.row(first + 1)], w, ahead), &mut out, first, add),
-        1 => store(tile::<N, V, F, _>([x.row(first)], w, ahead), &mut out, first, add),
+        2 => tile::<N, V, F, 2>(x, first, w, fetch, &mut take),
+        1 => tile::<N, V, F, 1>(x, first, w, fetch, &mut take),
         _ => {}
     }
 }
 
-/// Meanwhile fetches, from `ahead` on, as many bytes as it reads of `w`.
 #[inline(always)]
 fn tile<const N: usize, V: Vector<N>, F: Format, const ROWS: usize>(
-    x: [&[f32]; ROWS],
+    x: Grid,
+    first: usize,
     w: [&[F::Bytes]; TILE_COLUMNS],
-    ahead: Option<*const u8>,
-) -> [[f32; TILE_COLUMNS]; ROWS] {
-    let (len, step_bytes) = (x[0].len(), size_of::<[[F::Bytes; N]; TILE_COLUMNS]>());
+    fetch: Option<Fetch>,
+    take: &mut impl FnMut(usize, [f32; TILE_COLUMNS]),
+) {
+    let (len, x) = (x.columns(), array::from_fn::<_, ROWS, _>(|row| x.row(first + row)));
     let steps = len / N;
     // Slicing to one length here leaves the loop without bounds checks.
     let (x_vectors, w_vectors) = (x.map(|x| &x.as_chunks().0[..steps]), w.map(|w| &w.as_chunks().0[..steps]));
     let mut lanes = [[V::splat(0.0); TILE_COLUMNS]; ROWS];
     for step in 0..steps {
-        if let Some(ahead) = ahead {
-            for line in 0..step_bytes.div_ceil(LINE_BYTES) {
-                prefetch(ahead.wrapping_add(step.wrapping_mul(step_bytes)).wrapping_add(line * LINE_BYTES));
-            }
+        if let Some(fetch) = fetch {
+            fetch.step(step, size_of::<[F::Bytes; N]>());
         }
         let mut inputs = [V::splat(0.0); ROWS];
         for row in 0..ROWS {
@@ -185,17 +205,27 @@ fn tile<const N: usize, V: Vector<N>, F: Format, const ROWS: usize>(
             }
         }
     }
-    sums
+    for (row, sums) in sums.into_iter().enumerate() {
+        take(first + row, sums);
+    }
 }
 
+/// Writes or adds the sums that `out` has room for.
 #[inline(always)]
-fn store<const ROWS: usize>(sums: [[f32; TILE_COLUMNS]; ROWS], out: &mut GridMut, first: usize, add: bool) {
-    for (row, sums) in sums.into_iter().enumerate() {
-        let out = out.row(first + row);
-        match out.first_chunk_mut::<TILE_COLUMNS>() {
-            Some(out) if add => *out = [out[0] + sums[0], out[1] + sums[1], out[2] + sums[2], out[3] + sums[3]],
-            Some(out) => *out = sums,
-            None => out.iter_mut().zip(sums).for_each(|(out, sum)| *out = if add { *out + sum } else { sum }),
+fn store(sums: [f32; TILE_COLUMNS], out: &mut [f32], add: bool) {
+    match out.first_chunk_mut::<TILE_COLUMNS>() {
+        Some(out) if add => *out = [out[0] + sums[0], out[1] + sums[1], out[2] + sums[2], out[3] + sums[3]],
+        Some(out) => *out = sums,
+        None => scatter(sums, out, [0, 1, 2, 3], add),
+    }
+}
+
+/// As [`store`], to columns that need not be neighbours.
+#[inline(always)]
+fn scatter(sums: [f32; TILE_COLUMNS], out: &mut [f32], columns: [usize; TILE_COLUMNS], add: bool) {
+    for (column, sum) in columns.into_iter().zip(sums) {
+        if let Some(out) = out.get_mut(column) {
+            *out = if add { *out + sum } else { sum };
         }
     }
 }
