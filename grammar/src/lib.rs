@@ -3,15 +3,16 @@
 //! A [`Matcher`] depends only on its grammar and the output so far, so any worker can rebuild it. Added tokens, such
 //! as `</think>`, never count as text: a Lark grammar asks for one by its id, as in `<[128799]>`.
 
-mod cache;
+mod compiler;
 mod limits;
 mod matcher;
 #[cfg(test)]
 mod tests;
 mod trie;
 
-use std::sync::OnceLock;
-use std::{fmt, thread};
+use std::fmt;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use baton_checkpoint::{Checkpoint, VocabularyFile};
 use baton_mesh::Grammar;
@@ -19,12 +20,12 @@ use baton_pages::Token;
 use llguidance::ParserFactory;
 use llguidance::api::TopLevelGrammar;
 
-use crate::cache::Cache;
+use crate::compiler::Compiler;
 pub use crate::limits::check_size;
 pub use crate::matcher::Matcher;
 
-/// The compiler recurses once for each level and each property of a schema. Only the part that it uses is touched.
-const COMPILER_STACK_BYTES: usize = 64 << 20;
+/// Far longer than a router allows, so that a busy worker does not refuse a grammar that has been accepted.
+const DEFAULT_COMPILE_TIME_MAX: Duration = Duration::from_secs(60);
 /// The compiler's messages can quote all of a grammar.
 const REASON_CHARS_MAX: usize = 300;
 
@@ -34,6 +35,11 @@ pub enum Error {
     Vocabulary(String),
     #[error("the grammar cannot be used: {0}")]
     Invalid(String),
+    #[error("the grammar takes more than {0:?} to compile; make it smaller or simpler")]
+    TooSlow(Duration),
+    /// No fault of this grammar's.
+    #[error("other grammars are taking too long to compile; try again shortly")]
+    Busy,
     #[error("the grammar cannot go on: {0}")]
     Stuck(String),
 }
@@ -42,8 +48,9 @@ pub enum Error {
 pub struct Grammars {
     file: Option<VocabularyFile>,
     vocab_size: usize,
-    factory: OnceLock<Result<ParserFactory, Error>>,
-    cache: Cache,
+    factory: OnceLock<Result<Arc<ParserFactory>, Error>>,
+    compiler: Compiler,
+    compile_time_max: Duration,
 }
 
 impl Grammars {
@@ -53,8 +60,13 @@ impl Grammars {
             file: checkpoint.vocabulary_file(),
             vocab_size: checkpoint.geometry().vocab,
             factory: OnceLock::new(),
-            cache: Cache::default(),
+            compiler: Compiler::default(),
+            compile_time_max: DEFAULT_COMPILE_TIME_MAX,
         }
+    }
+
+    pub fn compiling_within(self, compile_time_max: Duration) -> Self {
+        Self { compile_time_max, ..self }
     }
 
     /// Compiles `grammar`, unless it was used lately, and replays `output`, so that a sequence can resume anywhere.
@@ -62,34 +74,30 @@ impl Grammars {
     pub fn start(&self, grammar: &Grammar, stop_tokens: &[Token], output: &[Token]) -> Result<Matcher, Error> {
         let (Grammar::JsonSchema(text) | Grammar::Regex(text) | Grammar::Lark(text)) = grammar;
         check_size(text.len())?;
-        let compiled = self.cache.matcher(grammar, || self.compile_on_large_stack(grammar))?;
+        // Reading the vocabulary is no grammar's fault, so it comes before the clock starts.
+        let factory = self.factory()?;
+        let compiled =
+            self.compiler.matcher(grammar, self.compile_time_max, move |grammar| compile(&factory, grammar))?;
         let mut matcher = Matcher::new(compiled, self.vocab_size, stop_tokens)?;
         output.iter().try_for_each(|&token| matcher.accept(token))?;
         Ok(matcher)
     }
 
-    fn compile_on_large_stack(&self, grammar: &Grammar) -> Result<llguidance::Matcher, Error> {
-        let compiler = thread::Builder::new().name("grammar".into()).stack_size(COMPILER_STACK_BYTES);
-        thread::scope(|scope| {
-            let running = compiler.spawn_scoped(scope, || self.compile(grammar));
-            let running = running.map_err(|cause| Error::Stuck(format!("no thread to compile it on: {cause}")))?;
-            running.join().map_err(|_| Error::Invalid("the compiler failed".into()))?
-        })
+    fn factory(&self) -> Result<Arc<ParserFactory>, Error> {
+        self.factory.get_or_init(|| trie::factory(self.file.as_ref(), self.vocab_size).map(Arc::new)).clone()
     }
+}
 
-    fn compile(&self, grammar: &Grammar) -> Result<llguidance::Matcher, Error> {
-        limits::check(grammar).map_err(Error::Invalid)?;
-        let grammar = match grammar {
-            Grammar::JsonSchema(schema) => {
-                TopLevelGrammar::from_json_schema(serde_json::from_str(schema).map_err(invalid)?)
-            }
-            Grammar::Regex(pattern) => TopLevelGrammar::from_regex(pattern),
-            Grammar::Lark(rules) => TopLevelGrammar::from_lark(rules.clone()),
-        };
-        let factory = self.factory.get_or_init(|| trie::factory(self.file.as_ref(), self.vocab_size));
-        let parser = factory.as_ref().map_err(Error::clone)?.create_parser(grammar).map_err(invalid)?;
-        Ok(llguidance::Matcher::new(Ok(parser)))
-    }
+fn compile(factory: &ParserFactory, grammar: &Grammar) -> Result<llguidance::Matcher, Error> {
+    limits::check(grammar).map_err(Error::Invalid)?;
+    let grammar = match grammar {
+        Grammar::JsonSchema(schema) => {
+            TopLevelGrammar::from_json_schema(serde_json::from_str(schema).map_err(invalid)?)
+        }
+        Grammar::Regex(pattern) => TopLevelGrammar::from_regex(pattern),
+        Grammar::Lark(rules) => TopLevelGrammar::from_lark(rules.clone()),
+    };
+    Ok(llguidance::Matcher::new(Ok(factory.create_parser(grammar).map_err(invalid)?)))
 }
 
 impl fmt::Debug for Grammars {

@@ -1,10 +1,13 @@
 use std::path::Path;
+use std::sync::RwLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread;
 
 use baton_checkpoint::Spec;
 use serde_json::{Map, Value, json};
 
 use super::*;
+use crate::compiler::{KEPT_MAX, OVERDUE_MAX};
 
 const VOCAB: usize = 288;
 const END: Token = 1;
@@ -136,14 +139,14 @@ fn large_and_recursive_schemas_within_the_limits_compile() {
 
 #[test]
 fn a_grammar_is_compiled_once_until_others_push_it_out() {
-    let (grammars, compilations) = (grammars(reference()), AtomicUsize::new(0));
+    let (grammars, compilations) = (grammars(reference()), Arc::new(AtomicUsize::new(0)));
     let start = |number: usize| {
-        let grammar = Grammar::Regex(number.to_string());
-        let compile = || {
-            compilations.fetch_add(1, Ordering::SeqCst);
-            grammars.compile(&grammar)
+        let (factory, count) = (grammars.factory().unwrap(), compilations.clone());
+        let counted = move |grammar: &Grammar| {
+            count.fetch_add(1, Ordering::SeqCst);
+            compile(&factory, grammar)
         };
-        grammars.cache.matcher(&grammar, compile).unwrap();
+        grammars.compiler.matcher(&Grammar::Regex(number.to_string()), grammars.compile_time_max, counted).unwrap();
         compilations.load(Ordering::SeqCst)
     };
     thread::scope(|scope| {
@@ -151,10 +154,53 @@ fn a_grammar_is_compiled_once_until_others_push_it_out() {
             scope.spawn(|| assert_eq!(start(0), 1));
         }
     });
-    for number in 1..=cache::KEPT_MAX {
+    for number in 1..=KEPT_MAX {
         assert_eq!(start(number), number + 1);
     }
-    assert_eq!([start(1), start(0), start(1)], [1, 2, 2].map(|more| cache::KEPT_MAX + more));
+    assert_eq!([start(1), start(0), start(1)], [1, 2, 2].map(|more| KEPT_MAX + more));
+}
+
+#[test]
+fn slow_compilations_are_given_up_and_turn_only_new_grammars_away_until_they_end() {
+    let (grammars, time_max) = (grammars(reference()), Duration::from_millis(20));
+    let start = |pattern: &str| grammars.start(&Grammar::Regex(pattern.into()), &[END], &[]).map(drop);
+    let gate = Arc::new(RwLock::new(()));
+    let closed = gate.write().unwrap();
+    for number in 0..OVERDUE_MAX {
+        assert_eq!(start(&format!("quick{number}")), Ok(()));
+        let (factory, gate) = (grammars.factory().unwrap(), gate.clone());
+        let held = move |grammar: &Grammar| {
+            drop(gate.read());
+            compile(&factory, grammar)
+        };
+        let outcome = grammars.compiler.matcher(&Grammar::Regex(format!("slow{number}")), time_max, held);
+        assert_eq!(outcome.err(), Some(Error::TooSlow(time_max)));
+    }
+    assert!(matches!(start("slow0"), Err(Error::TooSlow(_))));
+    assert_eq!([start("new"), start("quick0")], [Err(Error::Busy), Ok(())]);
+
+    drop(closed);
+    let ended = |_| {
+        thread::sleep(Duration::from_millis(1));
+        start("slow0").is_ok()
+    };
+    assert!((0..60_000).any(ended));
+    assert_eq!(start("new"), Ok(()));
+}
+
+#[test]
+fn a_pattern_within_every_size_limit_is_refused_for_its_time() {
+    // Folding the case of each class visits a million characters.
+    let grammar = Grammar::Regex(format!("(?i){}", r"\p{Any}".repeat(20)));
+    let impatient = grammars(reference()).compiling_within(Duration::from_millis(1));
+    let error = impatient.start(&grammar, &[END], &[]).unwrap_err();
+    assert_eq!(error.to_string(), "the grammar takes more than 1ms to compile; make it smaller or simpler");
+}
+
+#[test]
+fn a_panic_while_compiling_is_an_error() {
+    let outcome = Compiler::default().matcher(&Grammar::Regex("x".into()), DEFAULT_COMPILE_TIME_MAX, |_| panic!());
+    assert_eq!(outcome.err(), Some(Error::Invalid("the compiler failed".into())));
 }
 
 #[test]

@@ -29,6 +29,10 @@ impl ApiError {
         Self::new(StatusCode::BAD_REQUEST, format_args!("`{name}` {problem}")).param(name)
     }
 
+    pub(super) fn grammars_busy() -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, baton_grammar::Error::Busy).code("grammars_busy")
+    }
+
     pub(super) fn param(self, name: &str) -> Self {
         Self { param: Some(name.to_owned()), ..self }
     }

@@ -1,9 +1,11 @@
 //! Runs slow work where it cannot delay other clients' tokens.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::http::StatusCode;
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::timeout;
 
 use super::error::ApiError;
 
@@ -17,13 +19,23 @@ const SHORT_BODY_BYTES: usize = 32 << 10;
 pub(crate) struct Lanes {
     short: Lane,
     long: Lane,
-    pub(super) grammars: Lane,
+    grammars: Lane,
     pub(super) answers: Lane,
 }
 
 impl Lanes {
     pub(super) fn for_body(&self, bytes: usize) -> &Lane {
         if bytes <= SHORT_BODY_BYTES { &self.short } else { &self.long }
+    }
+
+    /// Waits no longer than `patience` for a turn.
+    pub(super) async fn compile<T: Send + 'static>(
+        &self,
+        patience: Duration,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T, ApiError> {
+        let turn = timeout(patience, self.grammars.turn()).await.map_err(|_| ApiError::grammars_busy())?;
+        run_in(turn, work).await
     }
 }
 
@@ -40,14 +52,24 @@ impl Lane {
         &self,
         work: impl FnOnce() -> T + Send + 'static,
     ) -> Result<T, ApiError> {
-        // The thread holds the permit, since it goes on even if the client hangs up.
-        let permit = self.0.clone().acquire_owned().await;
-        let task = tokio::task::spawn_blocking(move || {
-            let _permit = permit;
-            work()
-        });
-        task.await.map_err(|_| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "the router failed on this request"))
+        run_in(self.turn().await, work).await
     }
+
+    async fn turn(&self) -> OwnedSemaphorePermit {
+        self.0.clone().acquire_owned().await.expect("a lane is never closed")
+    }
+}
+
+/// The thread holds the turn, since it goes on even if the client hangs up.
+async fn run_in<T: Send + 'static>(
+    turn: OwnedSemaphorePermit,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<T, ApiError> {
+    let task = tokio::task::spawn_blocking(move || {
+        let _turn = turn;
+        work()
+    });
+    task.await.map_err(|_| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "the router failed on this request"))
 }
 
 #[cfg(test)]
@@ -66,11 +88,19 @@ mod tests {
         let others = async {
             assert_eq!(lanes.long.0.available_permits(), 0);
             lanes.for_body(100).run(|| ()).await.unwrap();
-            lanes.grammars.run(|| ()).await.unwrap();
+            lanes.compile(Duration::ZERO, || ()).await.unwrap();
             lanes.answers.run(|| ()).await.unwrap();
             gate.wait();
         };
         let (ended, ()) = tokio::join!(biased; join_all(long), others);
         assert!(ended.iter().all(Result::is_ok));
+    }
+
+    #[tokio::test]
+    async fn a_grammar_that_gets_no_turn_is_told_to_try_again() {
+        let lanes = Lanes::default();
+        let _taken = join_all((0..LANE_WIDTH).map(|_| lanes.grammars.turn())).await;
+        let refusal = lanes.compile(Duration::from_millis(1), || ()).await.unwrap_err();
+        assert_eq!(refusal.body()["error"]["code"], "grammars_busy");
     }
 }

@@ -45,6 +45,8 @@ use crate::{Service, page, status};
 const BODY_BYTES_MAX: usize = 8 << 20;
 /// How long a client has to send its body.
 const BODY_PATIENCE: Duration = Duration::from_secs(60);
+/// How long a grammar waits for its turn to be compiled.
+const GRAMMAR_PATIENCE: Duration = Duration::from_secs(30);
 
 type Shared = State<Arc<Service>>;
 type Answer = Result<Response, ApiError>;
@@ -105,7 +107,7 @@ async fn generate(service: Arc<Service>, asked: Request, read: Reader) -> Answer
         if let Some((field, grammar)) = generation.options.grammar.take() {
             let shared = service.clone();
             let constrain = move || generation.constrained(&field, &grammar, &shared.model);
-            generation = service.lanes.grammars.run(constrain).await??;
+            generation = service.lanes.compile(GRAMMAR_PATIENCE, constrain).await??;
         }
         observe::describe(&visit, &generation);
         respond::generate(service.clone(), generation, arrival_us, visit.clone()).await

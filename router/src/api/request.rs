@@ -48,7 +48,10 @@ impl Generation {
         let started = model.grammars.start(grammar, &self.jobs[0][0].params.stop_tokens, &[]);
         let tried =
             started.and_then(|mut matcher| if matcher.is_finished() { Ok(()) } else { matcher.allowed().map(drop) });
-        tried.map_err(|error| refused(field, error))?;
+        tried.map_err(|error| match error {
+            baton_grammar::Error::Busy => ApiError::grammars_busy(),
+            error => refused(field, error),
+        })?;
         self.jobs.iter_mut().flatten().for_each(|job| job.params.grammar = Some(grammar.clone()));
         Ok(self)
     }

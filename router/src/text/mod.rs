@@ -13,6 +13,7 @@ use std::fmt::Display;
 use std::io::ErrorKind;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use baton_checkpoint::{Checkpoint, SamplingDefaults, VocabularyFile};
 use baton_grammar::Grammars;
@@ -34,6 +35,8 @@ use crate::{Config, StartError};
 const TEXT_BYTES_PER_TOKEN: usize = 8;
 /// What is allowed however short the context is.
 const TEXT_BYTES_ALWAYS: usize = 512 << 10;
+/// Real schemas compile within a second.
+const COMPILE_TIME_MAX: Duration = Duration::from_secs(10);
 
 /// All that the router knows of the checkpoint.
 pub(crate) struct Model {
@@ -90,7 +93,7 @@ impl Model {
             eos_tokens,
             defaults: checkpoint.sampling_defaults(),
             markup: Markup::new(with_tools, &vocabulary, config.tool_call_parser, config.reasoning_parser),
-            grammars: Grammars::new(checkpoint),
+            grammars: Grammars::new(checkpoint).compiling_within(COMPILE_TIME_MAX),
             vocabulary: Arc::new(vocabulary),
             templates,
             tokenizer,
