@@ -66,6 +66,11 @@ pub enum LinkError {
 }
 
 impl LinkError {
+    /// Whether one of the two processes was stopped on purpose, which calls for no warning.
+    pub fn is_shutdown(&self) -> bool {
+        matches!(self, Self::ShutDown(_) | Self::Closed)
+    }
+
     pub(crate) fn lost(address: SocketAddr, error: ConnectionError) -> Self {
         let code = match &error {
             ConnectionError::TimedOut => return Self::Silent(address),

@@ -151,7 +151,7 @@ impl Dispatcher {
 
     /// Follows a worker's load and cache until placement has forgotten the worker.
     async fn watch(self: Arc<Self>, endpoint: Endpoint, peer: Peer, id: String) {
-        let mut pause = RECONNECT_MIN;
+        let (mut pause, mut has_left) = (RECONNECT_MIN, false);
         loop {
             let mut last: Option<Load> = None;
             let reports = async {
@@ -166,14 +166,16 @@ impl Dispatcher {
                 }
             };
             let Err(error) = reports.await else { return };
-            if last.is_some_and(|load| !load.draining) {
+            // A worker that was stopped can stay listed until its lease runs out.
+            has_left = error.is_shutdown() || last.map_or(has_left, |load| load.draining);
+            if last.is_some() && !has_left {
                 tracing::warn!("lost the link to {id}: {error}");
             }
             if !self.report(peer, None) {
                 return;
             } else if last.is_some() {
                 pause = RECONNECT_MIN;
-            } else if pause < RECONNECT_MAX && pause * 2 >= RECONNECT_MAX {
+            } else if !has_left && pause < RECONNECT_MAX && pause * 2 >= RECONNECT_MAX {
                 tracing::warn!("cannot reach {id} at {}, and will keep trying: {error}", peer.address);
             }
             sleep(pause).await;

@@ -47,6 +47,33 @@ fn ctrl_c_leaves_no_process_even_if_a_worker_is_frozen() {
 }
 
 #[test]
+fn a_clean_shutdown_warns_of_nothing() {
+    let model = Model::small("llama");
+    for signal in [Signal::INT, Signal::TERM] {
+        let mut mesh = Mesh::up(&model, "--prefill 2 --decode 2");
+        model.case(65).assert_answered_by(&mesh);
+        mesh.process.signal(signal);
+        let log = mesh.process.wait().stderr;
+        assert!(log.contains(" INFO ") && !log.contains(" WARN "), "{log}");
+    }
+}
+
+/// Under `baton up` the processes race each other, so here each is stopped while the other looks on.
+#[test]
+fn a_peer_that_is_stopped_causes_no_warning() {
+    let mesh = Mesh::router(&Model::small("llama"), "");
+    let (stopped, survivor) = (mesh.worker("prefill", ""), mesh.worker("decode", ""));
+    wait_until("the router to reach both", || mesh.status().iter().all(|worker| worker.state == "ready"));
+    stopped.process.signal(Signal::INT);
+    wait_until("the router to forget the worker", || mesh.status().len() == 1);
+    mesh.process.signal(Signal::INT);
+    wait_until("the worker to miss the router", || survivor.process.log().contains("has shut down"));
+    for log in [mesh.process.log(), survivor.process.log()] {
+        assert!(!log.contains(" WARN "), "{log}");
+    }
+}
+
+#[test]
 fn killed_workers_are_started_again_and_pair_up() {
     let model = Model::small("deepseek_v3");
     // The dead stay listed for this long.

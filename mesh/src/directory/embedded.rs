@@ -87,7 +87,8 @@ impl Joined {
     }
 
     pub(super) async fn lost(&mut self) -> Failure {
-        Failure::Passing(until_end(&mut self.0.receiver).await.to_string())
+        let error = until_end(&mut self.0.receiver).await;
+        if error.is_shutdown() { Failure::ShutDown } else { Failure::Passing(error.to_string()) }
     }
 
     pub(super) async fn leave(self) {

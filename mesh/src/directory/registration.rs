@@ -59,8 +59,10 @@ pub async fn register(
     let task = tokio::spawn(async move {
         let stay_listed = async {
             loop {
-                let cause = listing.lost().await;
-                tracing::warn!("lost touch with {location}: {cause}; serving on, and registering again");
+                match listing.lost().await {
+                    Failure::ShutDown => tracing::info!("{location} has shut down"),
+                    cause => tracing::warn!("lost touch with {location}: {cause}; serving on, and registering again"),
+                }
                 listing = retry::for_ever(|| Listing::new(&location, &endpoint, &member)).await;
                 tracing::info!("registered again with {location}");
             }

@@ -18,6 +18,9 @@ const PAUSE_LAST: Duration = Duration::from_secs(1);
 pub(super) enum Failure {
     #[error("{0}")]
     Passing(String),
+    /// The directory's process, or this one, was stopped on purpose.
+    #[error("it has shut down")]
+    ShutDown,
     /// Only a change of settings, here or at the directory, can mend it.
     #[error("{0}")]
     Lasting(#[from] DirectoryError),
@@ -34,7 +37,7 @@ where
             match attempt().await {
                 Ok(success) => return Ok(success),
                 Err(Failure::Lasting(error)) => return Err(error),
-                Err(Failure::Passing(latest)) => cause = latest,
+                Err(latest) => cause = latest.to_string(),
             }
             backoff.pause().await;
         }
@@ -54,6 +57,7 @@ where
         backoff.pause().await;
         match attempt().await {
             Ok(success) => return success,
+            Err(Failure::Lasting(DirectoryError::Link(error))) if error.is_shutdown() => {}
             Err(Failure::Lasting(error)) if !std::mem::replace(&mut warned, true) => tracing::warn!("{error}"),
             Err(failure) => tracing::debug!("the directory is still away: {failure}"),
         }
