@@ -13,7 +13,7 @@ use crate::inbound::Inbound;
 use crate::outbound::{Dialler, Links};
 use crate::quic::Traffic;
 use crate::stream::Deliveries;
-use crate::{BindError, BootId, LinkError, Peer, Request, Secret, Stream, quic, random_u64};
+use crate::{BindError, BootId, LinkError, Peer, Request, Secret, Stream, liveness, quic, random_u64};
 
 /// Anything shorter would keep a core busy with keep-alives, and anything longer is a mistaken unit.
 pub(crate) const PEER_TIMEOUTS: RangeInclusive<Duration> = Duration::from_millis(10)..=Duration::from_secs(86_400);
@@ -116,6 +116,11 @@ impl Endpoint {
     /// What others need to reach this process.
     pub fn peer(&self) -> Peer {
         self.0.peer
+    }
+
+    /// The most time between the loss of the first link and of the last, when peers go silent together.
+    pub fn loss_spread(&self) -> Duration {
+        liveness::quiet_max(self.0.config.peer_timeout)
     }
 
     /// Opens a stream and sends `request`, dialling first if there is no live link to `peer`.

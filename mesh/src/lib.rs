@@ -7,9 +7,11 @@ pub mod directory;
 pub mod http;
 
 mod cache;
+mod drivers;
 mod endpoint;
 mod error;
 mod inbound;
+mod liveness;
 mod member;
 mod message;
 mod outbound;

@@ -7,14 +7,17 @@ use std::time::Duration;
 
 use quinn::congestion::CubicConfig;
 use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
-use quinn::{MtuDiscoveryConfig, Runtime, TokioRuntime, TransportConfig, VarInt};
+use quinn::{
+    AckFrequencyConfig, ClientConfig, MtuDiscoveryConfig, Runtime, ServerConfig, Side, TransportConfig, VarInt,
+};
 use quinn_proto::HashedConnectionIdGenerator;
 use ring::hmac;
 use socket2::{Domain, Socket, Type};
 
-use crate::Secret;
+use crate::drivers::Drivers;
 use crate::tls::MeshKey;
 use crate::unbatched::Unbatched;
+use crate::{Secret, liveness};
 
 /// Open streams on one link: one for each sequence or fill that a peer has here.
 pub(crate) const STREAMS_MAX: u32 = 8192;
@@ -33,8 +36,6 @@ const INITIAL_WINDOW_BYTES: u64 = 128 << 10;
 const INITIAL_RTT: Duration = Duration::from_millis(5);
 /// A burst of loss can pass for a shrunken MTU. This is how long packets then stay small.
 const MTU_COOLDOWN: Duration = Duration::from_secs(2);
-/// Several in a row must be lost before a live peer is taken for dead.
-const KEEP_ALIVES_PER_TIMEOUT: u32 = 5;
 /// A restarted process has many old links to reset, and each reset is smaller than the packet that caused it.
 const RESET_INTERVAL: Duration = Duration::from_millis(1);
 
@@ -64,35 +65,41 @@ pub(crate) fn endpoint(
     peer_timeout: Duration,
     traffic: Traffic,
 ) -> io::Result<quinn::Endpoint> {
-    let key = MeshKey::new(secret);
-    let (socket, packet_bytes) = match TokioRuntime.wrap_udp_socket(socket)? {
+    let (socket, packet_bytes) = match Drivers.wrap_udp_socket(socket)? {
         socket if traffic == Traffic::Bulk && advertised.ip().is_loopback() => {
             (Arc::new(Unbatched(socket)) as _, LOOPBACK_PACKET_BYTES_MAX)
         }
         socket => (socket, PACKET_BYTES_MAX),
     };
-    let transport = |two_way_streams: u32, one_way_streams: u32| {
-        let mut config = transport(peer_timeout, packet_bytes);
-        config
-            .max_concurrent_bidi_streams(two_way_streams.into())
-            .max_concurrent_uni_streams(one_way_streams.into())
-            // Bulk streams go one after another, so that the first can be stored while the next is on its way.
-            .send_fairness(traffic == Traffic::Control);
+    let (client, server) = link_configs(secret, peer_timeout, packet_bytes, traffic)?;
+    let config = endpoint_config(advertised, secret, packet_bytes);
+    let mut endpoint = quinn::Endpoint::new_with_abstract_socket(config, Some(server), socket, Arc::new(Drivers))?;
+    endpoint.set_default_client_config(client);
+    Ok(endpoint)
+}
+
+/// For the end that dials, and for the end that accepts.
+pub(crate) fn link_configs(
+    secret: &Secret,
+    peer_timeout: Duration,
+    packet_bytes: u16,
+    traffic: Traffic,
+) -> io::Result<(ClientConfig, ServerConfig)> {
+    let transport = |side, two_way_streams: u32, one_way_streams: u32| {
+        let mut config = transport(packet_bytes, traffic);
+        config.max_concurrent_bidi_streams(two_way_streams.into()).max_concurrent_uni_streams(one_way_streams.into());
+        liveness::configure(&mut config, side, peer_timeout);
         Arc::new(config)
     };
 
     // Requests travel from the dialler, and the other end opens only the stream that names its boot id.
+    let key = MeshKey::new(secret);
+    let mut client = ClientConfig::new(Arc::new(QuicClientConfig::try_from(key.client()).map_err(io::Error::other)?));
+    client.transport_config(transport(Side::Client, 0, 1));
     let tls = QuicServerConfig::try_from(key.server()).map_err(io::Error::other)?;
-    let mut server = quinn::ServerConfig::with_crypto(Arc::new(tls));
-    server.transport_config(transport(STREAMS_MAX, 0));
-    let tls = QuicClientConfig::try_from(key.client()).map_err(io::Error::other)?;
-    let mut client = quinn::ClientConfig::new(Arc::new(tls));
-    client.transport_config(transport(0, 1));
-
-    let config = endpoint_config(advertised, secret, packet_bytes);
-    let mut endpoint = quinn::Endpoint::new_with_abstract_socket(config, Some(server), socket, Arc::new(TokioRuntime))?;
-    endpoint.set_default_client_config(client);
-    Ok(endpoint)
+    let mut server = ServerConfig::with_crypto(Arc::new(tls));
+    server.transport_config(transport(Side::Server, STREAMS_MAX, 0));
+    Ok((client, server))
 }
 
 /// Both keys outlive the process, so its successor at the same address resets old links at their first packet. They
@@ -111,20 +118,20 @@ fn endpoint_config(address: SocketAddr, secret: &Secret, packet_bytes: u16) -> q
     config
 }
 
-fn transport(peer_timeout: Duration, packet_bytes: u16) -> TransportConfig {
+fn transport(packet_bytes: u16, traffic: Traffic) -> TransportConfig {
     let mut mtu = MtuDiscoveryConfig::default();
     mtu.upper_bound(packet_bytes).black_hole_cooldown(MTU_COOLDOWN);
     let mut congestion = CubicConfig::default();
     congestion.initial_window(INITIAL_WINDOW_BYTES);
-
-    // The first keep-alive after a peer's last packet restarts the idle timer, so it is the two that make the timeout.
-    let keep_alive = peer_timeout / KEEP_ALIVES_PER_TIMEOUT;
-    let idle = (peer_timeout - keep_alive).try_into().expect("`Endpoint::bind` has checked the timeout");
+    // Control packets mostly come singly. To delay the answer to one saves no packet, and costs a timer and a wake-up.
+    let mut prompt_acks = AckFrequencyConfig::default();
+    prompt_acks.ack_eliciting_threshold(VarInt::from_u32(0));
 
     let mut config = TransportConfig::default();
     config
-        .max_idle_timeout(Some(idle))
-        .keep_alive_interval(Some(keep_alive))
+        .ack_frequency_config((traffic == Traffic::Control).then_some(prompt_acks))
+        // Bulk streams go one after another, so that the first can be stored while the next is on its way.
+        .send_fairness(traffic == Traffic::Control)
         .stream_receive_window(STREAM_WINDOW_BYTES.into())
         // Only the streams' own windows bound a link. Stalled or bulk streams could use up a shared one.
         .receive_window(VarInt::MAX)
