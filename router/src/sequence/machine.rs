@@ -34,6 +34,8 @@ pub(crate) struct Sequence {
     blamed: Vec<Peer>,
     /// No attempt is made before this.
     resting_until: Option<Instant>,
+    /// How long after one worker is found dead the others that died with it may still seem alive.
+    loss_spread: Duration,
     reader_behind_since: Option<Instant>,
     ended: bool,
 }
@@ -63,9 +65,14 @@ impl Sequence {
             last_ticket: ticket,
             blamed: Vec::new(),
             resting_until: None,
+            loss_spread: Duration::ZERO,
             reader_behind_since: None,
             ended: false,
         }
+    }
+
+    pub(crate) fn with_loss_spread(self, loss_spread: Duration) -> Self {
+        Self { loss_spread, ..self }
     }
 
     pub(crate) fn handle(&mut self, now: Instant, event: Event) {
@@ -74,9 +81,10 @@ impl Sequence {
             Event::Verdict(of, verdict) if Some(of) == ticket => self.verdict(now, verdict),
             Event::Progress(on, progress) if Some(on) == stream => self.progress(now, progress),
             Event::Broken(on, cause) if Some(on) == stream => self.fail(now, None, &cause),
+            Event::Silent(on, cause) if Some(on) == stream => self.lose(now, None, &cause),
             Event::Verdict(ticket, verdict) => self.target_verdict(now, ticket, verdict),
             Event::Progress(stream, progress) => self.target_replied(now, stream, Ok(progress)),
-            Event::Broken(stream, cause) => self.target_replied(now, stream, Err(cause)),
+            Event::Broken(stream, cause) | Event::Silent(stream, cause) => self.target_replied(now, stream, Err(cause)),
             Event::ReaderBehind => self.reader_behind_since = Some(now),
             Event::ReaderCaughtUp => self.reader_behind_since = None,
             Event::Timeout => {}
@@ -132,7 +140,7 @@ impl Sequence {
             }
             Verdict::Unplaced(reason) => self.end(Err(reason.into())),
             Verdict::Withdrawn(_) if current.started => {}
-            Verdict::Withdrawn(worker) => self.fail(now, Some(worker), LINK_LOST),
+            Verdict::Withdrawn(worker) => self.lose(now, Some(worker), LINK_LOST),
         }
     }
 
@@ -191,6 +199,15 @@ impl Sequence {
         self.detours.failovers += 1;
         self.resting_until = Some(now + FAILURE_PAUSE * (self.blamed.len() as u32 - 1));
         self.give_up_workers();
+    }
+
+    /// As [`Self::fail`], when a link is lost. A whole host may have gone, so the last attempt waits until all that died
+    /// together are known to be dead.
+    fn lose(&mut self, now: Instant, culprit: Option<Peer>, cause: &str) {
+        self.fail(now, culprit, cause);
+        if self.blamed.len() == FAILURES_MAX - 1 {
+            self.resting_until = self.resting_until.max(Some(now + self.loss_spread));
+        }
     }
 
     fn end(&mut self, last: Result<Step, Failure>) {

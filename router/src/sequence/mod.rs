@@ -83,6 +83,8 @@ pub(crate) enum Event {
     Verdict(Ticket, Verdict),
     Progress(StreamId, Progress),
     Broken(StreamId, String),
+    /// As `Broken`, because the worker has stopped answering.
+    Silent(StreamId, String),
     /// There is no room for another step. No `Progress` may follow until `ReaderCaughtUp`.
     ReaderBehind,
     ReaderCaughtUp,

@@ -189,6 +189,35 @@ fn a_withdrawal_counts_only_until_the_attempt_has_started() {
     assert_eq!(conversation.wait(FAILURE_PAUSE), "queue 2");
 }
 
+/// Workers 1 to 8 have died together. Their links time out in turn, and each attempt gets the one that is next.
+fn outlives_a_host(mut conversation: Conversation, spread: Duration) -> bool {
+    let first_loss = conversation.now;
+    let lost_at = |worker: u64| first_loss + spread * (worker as u32 - 1) / 7;
+    let mut doomed = 1;
+    for attempt in 0.. {
+        conversation.now = lost_at(doomed);
+        if conversation.tell(Event::Silent(Generate(attempt), "silent".into())).contains("end") {
+            break;
+        }
+        if let Some(deadline) = conversation.sequence.deadline() {
+            conversation.wait(deadline - conversation.now);
+        }
+        let Some(next) = (1..=8).find(|&worker| lost_at(worker) > conversation.now) else { return true };
+        doomed = next;
+        conversation.assign(attempt + 1, doomed, None);
+    }
+    false
+}
+
+#[test]
+fn the_last_attempt_is_not_spent_on_a_worker_that_died_with_the_others() {
+    assert!(!outlives_a_host(Conversation::started(None), Duration::from_secs(2)));
+    for spread in [100, 400, 2000, 60_000].map(Duration::from_millis) {
+        let Conversation { sequence, now } = Conversation::started(None);
+        assert!(outlives_a_host(Conversation { sequence: sequence.with_loss_spread(spread), now }, spread));
+    }
+}
+
 #[test]
 fn a_reader_that_stays_behind_holds_no_worker() {
     let mut conversation = Conversation::prefetching();
