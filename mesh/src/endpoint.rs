@@ -10,6 +10,7 @@ use quinn::{Connection, VarInt};
 use tokio::time::timeout;
 
 use crate::inbound::Inbound;
+use crate::liveness::Pulse;
 use crate::outbound::{Dialler, Links};
 use crate::quic::Traffic;
 use crate::stream::Deliveries;
@@ -89,7 +90,7 @@ impl Endpoint {
         let peer = Peer { boot: BootId(random_u64()), address };
         let deliveries = Deliveries::new();
         let dialler = Dialler { quic: quic.clone(), peer_timeout, on_loopback: bind.ip().is_loopback() };
-        let inbound = Inbound::start(quic.clone(), peer.boot, deliveries.clone());
+        let inbound = Inbound::start(quic.clone(), peer.boot, Pulse::new(ip, peer_timeout), deliveries.clone());
         Ok(Self(Arc::new(Shared { peer, quic, config, dialler, links: Links::default(), inbound, deliveries })))
     }
 

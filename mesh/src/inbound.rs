@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
+use std::pin::pin;
 use std::time::Duration;
 
 use quinn::Connecting;
@@ -9,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::{Mutex, mpsc, watch};
 use tokio::time::timeout;
 
+use crate::liveness::Pulse;
 use crate::stream::{Deliveries, frame};
 use crate::{BootId, LinkError, Request, Stream};
 
@@ -33,9 +35,9 @@ pub(crate) struct Inbound {
 }
 
 impl Inbound {
-    pub(crate) fn start(quic: quinn::Endpoint, boot: BootId, deliveries: Deliveries) -> Self {
+    pub(crate) fn start(quic: quinn::Endpoint, boot: BootId, pulse: Pulse, deliveries: Deliveries) -> Self {
         let (requests, queue) = mpsc::channel(QUEUE_LENGTH);
-        tokio::spawn(Acceptor { boot, deliveries, requests }.accept_links(quic));
+        tokio::spawn(Acceptor { boot, pulse, deliveries, requests }.accept_links(quic));
         Self { queue: Mutex::new(queue), stopped: watch::Sender::new(false) }
     }
 
@@ -59,6 +61,7 @@ impl Inbound {
 #[derive(Clone)]
 struct Acceptor {
     boot: BootId,
+    pulse: Pulse,
     deliveries: Deliveries,
     requests: mpsc::Sender<(Request, Stream)>,
 }
@@ -90,8 +93,13 @@ impl Acceptor {
         let greeting = frame(&Greeting { boot: self.boot })?;
         let written = link.open_uni().await.map_err(lost)?.write_all(&greeting).await;
         written.map_err(|error| LinkError::writing(address, error))?;
+        let mut beats = pin!(self.pulse.keep(&link));
         loop {
-            let stream = Stream::new(link.accept_bi().await.map_err(lost)?, address, self.deliveries.clone());
+            let halves = tokio::select! {
+                halves = link.accept_bi() => halves.map_err(lost)?,
+                never = &mut beats => match never {},
+            };
+            let stream = Stream::new(halves, address, self.deliveries.clone());
             tokio::spawn(read_request(stream, address, self.requests.clone()));
         }
     }

@@ -7,7 +7,6 @@ pub mod directory;
 pub mod http;
 
 mod cache;
-mod drivers;
 mod endpoint;
 mod error;
 mod inbound;

@@ -8,13 +8,12 @@ use std::time::Duration;
 use quinn::congestion::CubicConfig;
 use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
 use quinn::{
-    AckFrequencyConfig, ClientConfig, MtuDiscoveryConfig, Runtime, ServerConfig, Side, TransportConfig, VarInt,
+    AckFrequencyConfig, ClientConfig, MtuDiscoveryConfig, Runtime, ServerConfig, TokioRuntime, TransportConfig, VarInt,
 };
 use quinn_proto::HashedConnectionIdGenerator;
 use ring::hmac;
 use socket2::{Domain, Socket, Type};
 
-use crate::drivers::Drivers;
 use crate::tls::MeshKey;
 use crate::unbatched::Unbatched;
 use crate::{Secret, liveness};
@@ -65,7 +64,7 @@ pub(crate) fn endpoint(
     peer_timeout: Duration,
     traffic: Traffic,
 ) -> io::Result<quinn::Endpoint> {
-    let (socket, packet_bytes) = match Drivers.wrap_udp_socket(socket)? {
+    let (socket, packet_bytes) = match TokioRuntime.wrap_udp_socket(socket)? {
         socket if traffic == Traffic::Bulk && advertised.ip().is_loopback() => {
             (Arc::new(Unbatched(socket)) as _, LOOPBACK_PACKET_BYTES_MAX)
         }
@@ -73,7 +72,7 @@ pub(crate) fn endpoint(
     };
     let (client, server) = link_configs(secret, peer_timeout, packet_bytes, traffic)?;
     let config = endpoint_config(advertised, secret, packet_bytes);
-    let mut endpoint = quinn::Endpoint::new_with_abstract_socket(config, Some(server), socket, Arc::new(Drivers))?;
+    let mut endpoint = quinn::Endpoint::new_with_abstract_socket(config, Some(server), socket, Arc::new(TokioRuntime))?;
     endpoint.set_default_client_config(client);
     Ok(endpoint)
 }
@@ -85,20 +84,20 @@ pub(crate) fn link_configs(
     packet_bytes: u16,
     traffic: Traffic,
 ) -> io::Result<(ClientConfig, ServerConfig)> {
-    let transport = |side, two_way_streams: u32, one_way_streams: u32| {
+    let transport = |two_way_streams: u32, one_way_streams: u32| {
         let mut config = transport(packet_bytes, traffic);
         config.max_concurrent_bidi_streams(two_way_streams.into()).max_concurrent_uni_streams(one_way_streams.into());
-        liveness::configure(&mut config, side, peer_timeout);
+        liveness::configure(&mut config, peer_timeout);
         Arc::new(config)
     };
 
     // Requests travel from the dialler, and the other end opens only the stream that names its boot id.
     let key = MeshKey::new(secret);
     let mut client = ClientConfig::new(Arc::new(QuicClientConfig::try_from(key.client()).map_err(io::Error::other)?));
-    client.transport_config(transport(Side::Client, 0, 1));
+    client.transport_config(transport(0, 1));
     let tls = QuicServerConfig::try_from(key.server()).map_err(io::Error::other)?;
     let mut server = ServerConfig::with_crypto(Arc::new(tls));
-    server.transport_config(transport(Side::Server, STREAMS_MAX, 0));
+    server.transport_config(transport(STREAMS_MAX, 0));
     Ok((client, server))
 }
 
@@ -136,7 +135,6 @@ fn transport(packet_bytes: u16, traffic: Traffic) -> TransportConfig {
         // Only the streams' own windows bound a link. Stalled or bulk streams could use up a shared one.
         .receive_window(VarInt::MAX)
         .send_window(u64::from(STREAMS_MAX) * u64::from(STREAM_WINDOW_BYTES))
-        .datagram_receive_buffer_size(None)
         .initial_rtt(INITIAL_RTT)
         .mtu_discovery_config(Some(mtu))
         .congestion_controller_factory(Arc::new(congestion));

@@ -4,11 +4,11 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use quinn_proto::{Connection, DatagramEvent, Endpoint};
+use quinn_proto::{Connection, DatagramEvent, Dir, Endpoint};
 
-use super::quiet_max;
-use crate::Secret;
+use super::{BEAT, Pulse, quiet_max};
 use crate::quic::{Traffic, link_configs};
+use crate::{EndpointConfig, Secret};
 
 const TIMEOUT: Duration = Duration::from_secs(2);
 const DIALLER: usize = 0;
@@ -23,9 +23,15 @@ struct End {
 
 struct Pair {
     ends: [End; 2],
+    pulse: Pulse,
+    start: Instant,
     now: Instant,
     /// The moments at which a timer has woken an end.
     alarms: u64,
+}
+
+fn secret() -> Secret {
+    Secret::from_bytes(b"the secret of this mesh").unwrap()
 }
 
 fn address(end: usize) -> SocketAddr {
@@ -33,18 +39,17 @@ fn address(end: usize) -> SocketAddr {
 }
 
 impl Pair {
-    /// The handshake and the search for a packet size are over, and a packet has just crossed each way.
+    /// The handshake and the search for a packet size are over, and a beat has just been answered.
     fn settled() -> Self {
-        let secret = Secret::from_bytes(b"the secret of this mesh").unwrap();
-        let (client, server) = link_configs(&secret, TIMEOUT, 1452, Traffic::Control).unwrap();
+        let (client, server) = link_configs(&secret(), TIMEOUT, 1452, Traffic::Control).unwrap();
         let end =
             |server| End { endpoint: Endpoint::new(Arc::default(), server, true, None), link: None, frozen: false };
-        let mut pair = Self { ends: [end(None), end(Some(server.into()))], now: Instant::now(), alarms: 0 };
+        let (pulse, now) = (Pulse::new(address(ACCEPTOR).ip(), TIMEOUT), Instant::now());
+        let mut pair = Self { ends: [end(None), end(Some(server.into()))], pulse, start: now, now, alarms: 0 };
         let dialler = &mut pair.ends[DIALLER];
         dialler.link = Some(dialler.endpoint.connect(pair.now, client, address(ACCEPTOR), "baton").unwrap().1);
         pair.run(TIMEOUT);
-        pair.link(DIALLER).ping();
-        pair.exchange();
+        pair.run(pair.until_beat());
         pair.alarms = 0;
         pair
     }
@@ -53,17 +58,38 @@ impl Pair {
         self.ends[end].link.as_mut().unwrap()
     }
 
+    fn until_beat(&self) -> Duration {
+        self.pulse.until_due((self.now - self.start).as_micros() as u64)
+    }
+
     fn run(&mut self, time: Duration) {
         let end = self.now + time;
+        self.exchange();
         while self.now < end {
-            self.exchange();
+            let beat = self.now + self.until_beat();
             let awake = self.ends.iter_mut().filter(|end| !end.frozen).filter_map(|end| end.link.as_mut());
             let mut awake: Vec<_> = awake.collect();
-            self.now = awake.iter_mut().filter_map(|link| link.poll_timeout()).fold(end, Instant::min).max(self.now);
-            self.alarms += u64::from(self.now < end);
+            let alarm = awake.iter_mut().filter_map(|link| link.poll_timeout()).fold(beat, Instant::min);
+            self.now = alarm.clamp(self.now, end);
+            self.alarms += u64::from(alarm <= end);
             awake.into_iter().for_each(|link| link.handle_timeout(self.now));
+            if let End { link: Some(link), frozen: false, .. } = &mut self.ends[ACCEPTOR]
+                && self.now == beat
+                && self.pulse.beats(&link.stats())
+            {
+                link.datagrams().send(BEAT, true).unwrap();
+            }
+            self.exchange();
         }
-        self.exchange();
+    }
+
+    /// Freezes one end, and checks when the other gives up.
+    fn assert_gives_up_just_within_the_timeout(mut self, survivor: usize) {
+        self.ends[1 - survivor].frozen = true;
+        self.run(TIMEOUT * 98 / 100);
+        assert!(!self.link(survivor).is_closed());
+        self.run(TIMEOUT * 2 / 100);
+        assert!(self.link(survivor).is_closed());
     }
 
     fn exchange(&mut self) {
@@ -90,7 +116,7 @@ impl Pair {
 }
 
 #[test]
-fn a_keep_alive_costs_one_alarm_one_ping_and_its_answer() {
+fn an_idle_link_has_one_alarm_and_one_packet_each_way_for_a_beat_and_no_pings() {
     let mut pair = Pair::settled();
     let before = [DIALLER, ACCEPTOR].map(|end| pair.link(end).stats());
     pair.run(10 * TIMEOUT);
@@ -98,19 +124,24 @@ fn a_keep_alive_costs_one_alarm_one_ping_and_its_answer() {
         let after = pair.link(end).stats();
         (after.udp_tx.datagrams - before[end].udp_tx.datagrams, after.frame_tx.ping - before[end].frame_tx.ping)
     });
-    assert_eq!((pair.alarms, sent), (52, [(52, 52), (52, 0)]));
+    assert_eq!((pair.alarms, sent), (52, [(52, 0), (52, 0)]));
 }
 
 #[test]
 fn either_end_gives_up_on_a_frozen_peer_just_within_the_timeout() {
-    for (survivor, frozen) in [(DIALLER, ACCEPTOR), (ACCEPTOR, DIALLER)] {
-        let mut pair = Pair::settled();
-        pair.ends[frozen].frozen = true;
-        pair.run(TIMEOUT * 98 / 100);
-        assert!(!pair.link(survivor).is_closed());
-        pair.run(TIMEOUT * 2 / 100);
-        assert!(pair.link(survivor).is_closed());
+    for survivor in [DIALLER, ACCEPTOR] {
+        Pair::settled().assert_gives_up_just_within_the_timeout(survivor);
     }
+}
+
+#[test]
+fn a_beat_does_not_hasten_the_end_of_a_link_in_use() {
+    let mut pair = Pair::settled();
+    pair.run(pair.until_beat() / 2);
+    let stream = pair.link(DIALLER).streams().open(Dir::Bi).unwrap();
+    pair.link(DIALLER).send_stream(stream).write(b"work").unwrap();
+    pair.exchange();
+    pair.assert_gives_up_just_within_the_timeout(ACCEPTOR);
 }
 
 #[test]
@@ -125,4 +156,23 @@ fn a_link_outlasts_a_stall_of_either_end_whenever_it_begins() {
         pair.run(2 * TIMEOUT);
         assert!(!pair.link(DIALLER).is_closed() && !pair.link(ACCEPTOR).is_closed(), "{stalled}, {tenths}");
     }
+}
+
+#[test]
+fn a_hosts_links_beat_together_whenever_they_began_and_hosts_beat_apart() {
+    let due = |host: u8, now_us| {
+        let wait = Pulse::new([127, 0, 0, host].into(), TIMEOUT).until_due(now_us);
+        (now_us + wait.as_micros() as u64) % 380_000
+    };
+    assert_eq!(due(1, 5), due(1, 1_234_567));
+    assert_ne!(due(1, 5), due(2, 5));
+}
+
+#[tokio::test]
+async fn an_endpoint_beats_on_a_link_that_it_has_accepted() {
+    let bind = ([127, 0, 0, 1], 0).into();
+    let config = EndpointConfig { bind, advertise: None, secret: secret(), peer_timeout: 5 * TIMEOUT };
+    let [client, server] = [config.clone(), config].map(|config| crate::Endpoint::bind(config).unwrap());
+    let link = client.dial(server.peer().address).await.unwrap();
+    assert_eq!(tokio::time::timeout(60 * TIMEOUT, link.read_datagram()).await, Ok(Ok(BEAT)));
 }
