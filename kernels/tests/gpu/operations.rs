@@ -294,7 +294,8 @@ macro_rules! twins {
 twins!(cached_rows_match_the_cpu, Store: v2_lite, v3, tiny_mla, converted, tiny_gqa, llama);
 twins!(norms_and_dense_products_match_the_cpu, Mlp: v2_lite, tiny_mla, tiny_gqa);
 twins!(experts_match_the_cpu, Experts: v2_lite, v3, glm, tiny_mla);
-twins!(attention_matches_the_cpu, Attention: v2_lite, v3, glm, tiny_mla, converted, tiny_gqa, smollm, llama);
+twins!(attention_matches_the_cpu, Attention:
+    v2_lite, v3, glm, few_heads, few_heads_fp8, tiny_mla, converted, tiny_gqa, smollm, llama);
 
 #[test]
 fn experts_that_another_device_holds_add_nothing() {

@@ -54,6 +54,8 @@ pub(crate) fn all() -> Vec<(&'static str, Geometry, CacheDtype)> {
         ("v32", with_indexer(deepseek(128), 64, 2048, false), Bf16),
         ("v32_fp8", with_indexer(deepseek(128), 64, 2048, false), Fp8),
         ("tiny_v32", with_indexer(mla(4, [512, 32, 64, 16]), 20, 40, true), Fp8),
+        ("few_heads", deepseek(5), Bf16),
+        ("few_heads_fp8", deepseek(5), Fp8),
         ("converted", mla(9, [192, 832, 192, 64]), Bf16),
         ("tiny_gqa", gqa(6, 3, 16), Bf16),
         ("smollm", gqa(9, 3, 64), Bf16),
@@ -66,8 +68,8 @@ pub(crate) fn named(shape: &str) -> (Geometry, CacheDtype) {
 }
 
 /// For quantised weights. The first has enough columns to split a product, and the second's shared experts straddle
-/// blocks of scales. Both end in a partial step.
+/// blocks of scales, and its routed ones are more tasks than a card has blocks. Both end in a partial step.
 pub(crate) fn quantised() -> [Geometry; 2] {
-    [(3104, [4, 2, 2, 128]), (160, [40, 3, 2, 224])]
+    [(3104, [4, 2, 2, 128]), (160, [80, 3, 2, 224])]
         .map(|(hidden, sizes)| with_experts(gqa(6, 3, 16), hidden, Gate::Softmax, sizes, [1, 1]))
 }

@@ -145,9 +145,9 @@ impl ChunkAttention {
             }
             let grid = [pass.query_tiles * core.setup.geometry.heads, 1, 1];
             if self.tile.hopper {
-                let queries = TensorMap::new(queries, [batch.rows, queries.stride], self.tile.queries)?;
+                let queries = TensorMap::boxes(queries, [batch.rows, queries.stride], self.tile.queries)?;
                 let [own, gathered] =
-                    [own, gathered].map(|keys| TensorMap::new(keys, [pass.keys, keys.stride], self.tile.keys));
+                    [own, gathered].map(|keys| TensorMap::boxes(keys, [pass.keys, keys.stride], self.tile.keys));
                 core.stream.launch(
                     &self.attend,
                     grid,

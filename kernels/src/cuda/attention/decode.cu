@@ -59,8 +59,8 @@ INLINE void add_up_scores(Shared& shared, float (&scores)[KEY_TILE / 2], int war
 }
 
 SHARED_BYTES(attend_decodes, sizeof(Shared))
-KERNEL(THREADS, 2) attend_decodes(const Row* table, const int* page_table, const int* block_starts, const Piece* pieces,
-                                  const u8* cache, Rows queries, bf16* partials, float* log_sums) {
+KERNEL(THREADS, 2) attend_decodes(const int* page_table, const int* block_starts, const Piece* pieces, const u8* cache,
+                                  Rows queries, Results results, int) {
     extern __shared__ uint4 memory[];
     Shared& shared = *(Shared*)memory;
     const int warp = warp_id(), t = lane_id() % 4, kv_head = blockIdx.x / div_ceil(GROUP, 16);
@@ -71,7 +71,7 @@ KERNEL(THREADS, 2) attend_decodes(const Row* table, const int* page_table, const
 
     for (int index = first_piece; index < end_piece; index++) {
         const Piece piece = pieces[index];
-        const int* pages = page_table + table[piece.row].pages;
+        const int* pages = page_table + piece.pages;
         // The page is looked up one tile ahead of its use.
         int next_key = piece.first_key, next_page = pages[next_key / PAGE_TOKENS];
         const auto load_next = [&](int stage) {
@@ -123,15 +123,16 @@ KERNEL(THREADS, 2) attend_decodes(const Row* table, const int* page_table, const
         }
 
         softmax.finish();
+        bf16* heads = results.of(index, piece.row);
         UNROLL for (int half = 0; half < 2; half++) {
             if (member + 8 * half >= GROUP) break;
-            const int at = index * HEADS + head + 8 * half;
+            const int at = head + 8 * half;
             const float scale = 1.0f / softmax.sum[half];
-            if (warp == 0 && t == 0) log_sums[at] = softmax.log_sum(half);
+            if (warp == 0 && t == 0) results.log_sums[index * HEADS + at] = softmax.log_sum(half);
             UNROLL for (int i = 0; i < 2 * VALUE_STEPS; i++) {
                 const int column = own_column(i / 2) + i % 2 * 8 + 2 * t;
                 const u32 two = pack(out[4 * i + 2 * half] * scale, out[4 * i + 2 * half + 1] * scale);
-                if (column < VALUE_SIZE) *(u32*)(partials + i64(at) * VALUE_SIZE + column) = two;
+                if (column < VALUE_SIZE) *(u32*)(heads + at * VALUE_SIZE + column) = two;
             }
         }
     }

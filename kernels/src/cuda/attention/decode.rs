@@ -3,6 +3,7 @@
 use std::iter;
 
 use baton_geometry::Attention;
+use baton_pages::CacheDtype;
 
 use super::plan;
 use crate::{
@@ -11,7 +12,7 @@ use crate::{
         Batch, Core,
         batch::Tables,
         compile::{Source, Target},
-        driver::{Address, Buffer, Kernel, Kernels},
+        driver::{Address, Argument, Buffer, Kernel, Kernels, TensorMap},
         setup::Setup,
         tensor::Rows,
     },
@@ -28,6 +29,16 @@ pub(in crate::cuda) struct Splits {
     row_starts: Address,
     pieces: Address,
 }
+
+#[repr(C)]
+struct Results {
+    row_starts: Address,
+    partials: Address,
+    log_sums: Address,
+    out: Rows,
+}
+
+impl Argument for Results {}
 
 pub(super) struct DecodeAttention {
     attend: Kernel,
@@ -49,12 +60,21 @@ pub(in crate::cuda) struct Tile {
 
 impl Tile {
     const PORTABLE: Self = Self { heads: 16, keys: 32 };
-    pub(in crate::cuda) const HOPPER: Self = Self { heads: 64, keys: 64 };
+    const NARROW: Self = Self { heads: 16, keys: 64 };
+    pub(in crate::cuda) const WIDE: Self = Self { heads: 64, keys: 64 };
 
-    pub(in crate::cuda) fn choose(setup: &Setup, target: Target) -> Self {
+    /// For kernels that gather their keys, which no bulk copy can do.
+    pub(in crate::cuda) fn gathered(setup: &Setup, target: Target) -> Self {
+        Some(Self::paged(setup, target)).filter(|&tile| tile != Self::NARROW).unwrap_or(Self::PORTABLE)
+    }
+
+    fn paged(setup: &Setup, target: Target) -> Self {
         let usual_latent = setup.mla().is_ok_and(|mla| (mla.latent, mla.rope) == (512, 64));
-        let many_heads = setup.geometry.heads > Self::PORTABLE.heads;
-        if target.hopper && usual_latent && many_heads { Self::HOPPER } else { Self::PORTABLE }
+        match target.hopper && usual_latent {
+            true if setup.geometry.heads > Self::NARROW.heads => Self::WIDE,
+            true if setup.dtype == CacheDtype::Bf16 => Self::NARROW,
+            _ => Self::PORTABLE,
+        }
     }
 
     /// How many it takes to cover the heads.
@@ -74,9 +94,10 @@ fn max_pieces(setup: &Setup) -> usize {
 
 impl DecodeAttention {
     pub(super) fn source(setup: &Setup, target: Target) -> Source {
-        let tile = Tile::choose(setup, target);
+        let tile = Tile::paged(setup, target);
         let source = match tile {
-            Tile::HOPPER => Source::new("decode_hopper.cu", include_str!("decode_hopper.cu")),
+            Tile::WIDE => Source::new("decode_wide.cu", include_str!("decode_wide.cu")),
+            Tile::NARROW => Source::new("decode_narrow.cu", include_str!("decode_narrow.cu")),
             _ => Source::new("decode.cu", include_str!("decode.cu")),
         };
         source.header("pieces.cuh", include_str!("pieces.cuh")).define("KEY_TILE", tile.keys)
@@ -93,7 +114,7 @@ impl DecodeAttention {
 
     pub(super) fn new(core: &Core, kernels: &Kernels) -> Result<Self> {
         let attend = kernels.get("attend_decodes")?;
-        let (tile, resident) = (Tile::choose(&core.setup, core.target), attend.resident_blocks(&core.stream.context)?);
+        let (tile, resident) = (Tile::paged(&core.setup, core.target), attend.resident_blocks(&core.stream.context)?);
         let [partials, log_sums] = Self::scratch(&core.setup).map(|bytes| core.stream.zeroed("split attention", bytes));
         Ok(Self {
             attend,
@@ -123,18 +144,23 @@ impl DecodeAttention {
         if batch.decodes == 0 {
             return Ok(());
         }
-        let Splits { block_starts, row_starts, pieces } = &batch.splits;
-        let (cache, partials, log_sums) = (core.cache(layer, 0)?.base, self.partials.address, self.log_sums.address);
-        core.stream.launch(
-            &self.attend,
-            [self.tile.count(&core.setup), self.blocks, 1],
-            &[&batch.row_table, &batch.page_table, block_starts, pieces, &cache, &queries, &partials, &log_sums],
-        )?;
+        let Splits { block_starts, row_starts, pieces } = batch.splits;
+        let results = Results { row_starts, partials: self.partials.address, log_sums: self.log_sums.address, out };
+        let cache = core.cache(layer, 0)?;
+        let launch = |cache: &dyn Argument| {
+            core.stream.launch(
+                &self.attend,
+                [self.tile.count(&core.setup), self.blocks, 1],
+                &[&batch.page_table, &block_starts, &pieces, cache, &queries, &results, &batch.rows],
+            )
+        };
+        if self.tile == Tile::NARROW {
+            let (rows, columns) = (cache.len / cache.row_bytes, cache.row_bytes / 2);
+            launch(&TensorMap::whole_rows(Rows::new(cache.base, columns), [rows, columns])?)?;
+        } else {
+            launch(&cache.base)?;
+        }
         let merge = if batch.decodes <= FEW_ROWS { &self.merge_many } else { &self.merge };
-        core.stream.launch(
-            merge,
-            [core.setup.geometry.heads, batch.decodes, 1],
-            &[row_starts, &partials, &log_sums, &out],
-        )
+        core.stream.launch(merge, [core.setup.geometry.heads, batch.decodes, 1], &[&results])
     }
 }

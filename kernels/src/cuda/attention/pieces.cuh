@@ -1,12 +1,25 @@
-// What both kernels for decodes share. Each writes, for every head of every piece, the attention over that piece alone
-// and the logarithm of its weight. A second kernel merges a row's pieces.
+// What the kernels for decodes share. Each writes, for every head of every piece, the attention over that piece alone
+// and the logarithm of its weight. A second kernel merges a row's pieces, unless it has only one.
 #pragma once
 #include "softmax.cuh"
 
 constexpr int KEY_SIZE = LATENT + ROPE, VALUE_SIZE = MLA ? LATENT : VALUE;
 
-struct Piece {
-    int row, first_key, end_key;
+// plan.rs describes it.
+struct alignas(16) Piece {
+    int row, first_key, end_key, pages;
+};
+
+struct Results {
+    const int* row_starts;
+    bf16* partials;
+    float* log_sums;
+    Rows out;
+
+    // Where the heads of piece `index` go.
+    INLINE bf16* of(int index, int row) const {
+        return row_starts[row + 1] - row_starts[row] == 1 ? out[row] : partials + i64(index) * HEADS * VALUE_SIZE;
+    }
 };
 
 // A weighted mean whose weights are scaled by 2^top.
@@ -24,11 +37,14 @@ struct Mean {
 constexpr int MERGE_THREADS = div_ceil(VALUE_SIZE, 8 * 32) * 32;
 
 // Merges the pieces of one head of one row, WAYS at a time. Padding has none, and comes out as zeros.
-template <int WAYS> INLINE void merge(const int* row_starts, const bf16* partials, const float* log_sums, Rows out) {
+template <int WAYS> INLINE void merge(const Results& results) {
+    const auto [row_starts, partials, log_sums, out] = results;
     constexpr int BATCH = WAYS > 1 ? 8 : 2;
     const int head = blockIdx.x, row = blockIdx.y, way = threadIdx.x / MERGE_THREADS, own = threadIdx.x % MERGE_THREADS;
     const int column = min(8 * own, VALUE_SIZE - 8), start = row_starts[row], end = row_starts[row + 1];
-    await_inputs();
+    // One block is enough to keep the next kernel waiting.
+    if (end - start != 1 || head + row == 0) await_inputs();
+    if (end - start == 1) return;
     Mean mean;
     for (int first = start + way; first < end; first += BATCH * WAYS) {
         float tops[BATCH];
@@ -57,11 +73,5 @@ template <int WAYS> INLINE void merge(const int* row_starts, const bf16* partial
     if (8 * own < VALUE_SIZE) store8(out[row] + head * VALUE_SIZE + column, mean.sum);
 }
 
-KERNEL(MERGE_THREADS) merge_pieces(const int* row_starts, const bf16* partials, const float* log_sums, Rows out) {
-    merge<1>(row_starts, partials, log_sums, out);
-}
-
-KERNEL(8 * MERGE_THREADS, 1) merge_many_pieces(const int* row_starts, const bf16* partials, const float* log_sums,
-                                               Rows out) {
-    merge<8>(row_starts, partials, log_sums, out);
-}
+KERNEL(MERGE_THREADS) merge_pieces(Results results) { merge<1>(results); }
+KERNEL(8 * MERGE_THREADS, 1) merge_many_pieces(Results results) { merge<8>(results); }

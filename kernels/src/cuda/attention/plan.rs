@@ -2,11 +2,15 @@
 
 use std::ops::Range;
 
+use baton_pages::pages_for;
+
 use crate::cuda::batch::ChunkRows;
 
 /// Starting on a row costs a block about as much as this many tiles.
 const ROW_COST: usize = 2;
-pub(super) const PIECE_WORDS: usize = 3;
+/// A block runs over by up to one part in this many, if that saves cutting a row.
+const OVERRUN_PARTS: usize = 24;
+pub(super) const PIECE_WORDS: usize = 4;
 
 /// A segment's keys are padded with zeros to a multiple of this, which every tile of keys divides.
 pub(super) const SEGMENT_ALIGNMENT: usize = 128;
@@ -18,25 +22,28 @@ pub(super) struct Split {
     /// The first piece of each block that has any, or that precedes one that has.
     pub(super) block_starts: Vec<u32>,
     pub(super) row_starts: Vec<u32>,
-    /// A row, its first key, and the key after its last. There are at most as many as blocks and rows together.
+    /// A row, its first key, the key after its last, and where the row's pages start in the page table. There are at
+    /// most as many as blocks and rows together.
     pub(super) pieces: Vec<[u32; PIECE_WORDS]>,
 }
 
-/// Lays the rows' tiles of `tile` keys end to end, and gives each block an equal stretch.
+/// Lays the rows' tiles of `tile` keys end to end, and gives each block about an equal stretch.
 pub(super) fn split(lengths: &[usize], tile: usize, blocks: usize) -> Split {
     let total: usize = lengths.iter().map(|length| ROW_COST + length.div_ceil(tile)).sum();
     let (stretch, mut split, mut at) = (total.div_ceil(blocks), Split::default(), 0);
+    let mut pages = 0;
     for (row, &length) in lengths.iter().enumerate() {
         split.row_starts.push(split.pieces.len() as u32);
         at += ROW_COST;
         let mut first = 0;
         while first < length {
-            let tiles = (stretch - at % stretch).min((length - first).div_ceil(tile));
-            let end = length.min(first + tiles * tile);
+            let (room, left) = (stretch - at % stretch, (length - first).div_ceil(tile));
+            let end = if left <= room + stretch / OVERRUN_PARTS { length } else { first + room * tile };
             split.block_starts.resize(at / stretch + 1, split.pieces.len() as u32);
-            split.pieces.push([row, first, end].map(|number| number as u32));
-            (first, at) = (end, at + tiles);
+            split.pieces.push([row, first, end, pages].map(|number| number as u32));
+            (first, at) = (end, at + room.min(left));
         }
+        pages += pages_for(length);
     }
     split
 }
@@ -110,19 +117,28 @@ mod tests {
             assert!(block_starts.len() <= blocks && pieces.len() <= blocks + lengths.len());
             for (row, &length) in lengths.iter().enumerate() {
                 let own = pieces[row_starts[row] as usize..].iter().take_while(|piece| piece[0] == row as u32);
-                let covered = own.fold(0, |next, &[_, first, end]| {
+                let covered = own.fold(0, |next, &[_, first, end, pages]| {
                     assert!(first == next && first < end && (first as usize).is_multiple_of(32));
+                    assert_eq!(pages as usize, lengths[..row].iter().map(|length| length.div_ceil(64)).sum::<usize>());
                     end
                 });
                 assert_eq!(covered as usize, length);
             }
             block_starts.push(pieces.len() as u32);
             let fair = lengths.iter().sum::<usize>() / blocks + 32 * (1 + 3 * lengths.len() / blocks);
+            let fair = fair + fair / OVERRUN_PARTS;
             for run in block_starts.windows(2) {
                 let keys: u32 = pieces[run[0] as usize..run[1] as usize].iter().map(|piece| piece[2] - piece[1]).sum();
                 assert!(keys as usize <= fair, "{keys} keys in one of {blocks} blocks");
             }
         }
+    }
+
+    #[test]
+    fn rows_that_about_fill_a_block_each_are_not_cut() {
+        let Split { block_starts, pieces, .. } = split(&[4096; 128], 64, 132);
+        assert_eq!(block_starts, Vec::from_iter(0..128));
+        assert!(pieces.iter().all(|piece| piece[1..3] == [0, 4096]));
     }
 
     #[test]

@@ -4,7 +4,7 @@ use std::{ffi::CString, ptr, sync::Arc};
 
 use cudarc::driver::sys::{self, CUfunction_attribute as Attribute};
 
-use super::{Context, check};
+use super::{Address, Context, check};
 use crate::{Error, Result, cuda::tensor::Rows};
 
 /// A value whose bytes are a kernel parameter. A `usize` serves for an `int` too, which reads its low half.
@@ -101,28 +101,44 @@ impl Kernel {
     }
 }
 
-/// Describes a bf16 matrix to Hopper's copy engine, which then loads it in boxes of 64 columns, swizzled as `wgmma`
-/// reads them. What lies outside the matrix reads as zero.
+/// The columns of a panel in shared memory.
+const PANEL: usize = 64;
+
+/// Describes a bf16 matrix to Hopper's copy engine, which then loads it into panels, swizzled as `wgmma` reads them.
+/// What lies outside the matrix reads as zero.
 #[repr(transparent)]
 pub(in crate::cuda) struct TensorMap(sys::CUtensorMap);
 
 impl TensorMap {
-    pub(in crate::cuda) fn new(matrix: Rows, [rows, columns]: [usize; 2], box_rows: usize) -> Result<Self> {
+    /// For copies of `box_rows` rows into one panel.
+    pub(in crate::cuda) fn boxes(matrix: Rows, [rows, columns]: [usize; 2], box_rows: usize) -> Result<Self> {
+        Self::new(matrix.address, [(columns, 1, PANEL), (rows, matrix.stride, box_rows)])
+    }
+
+    /// For copies of eight whole rows, into as many panels as they fill.
+    pub(in crate::cuda) fn whole_rows(matrix: Rows, [rows, columns]: [usize; 2]) -> Result<Self> {
+        let panels = columns / PANEL;
+        Self::new(matrix.address, [(PANEL, 1, PANEL), (rows, matrix.stride, 8), (panels, PANEL, panels)])
+    }
+
+    /// Each axis has a length, a stride in values, and the length of one copy.
+    fn new<const RANK: usize>(address: Address, axes: [(usize, usize, usize); RANK]) -> Result<Self> {
         let mut map = sys::CUtensorMap { opaque: [0; 16] };
-        // SAFETY: each array has the length that rank 2 calls for. The matrix itself is not touched.
+        // SAFETY: each array has the length that the rank calls for. The matrix itself is not touched.
         let result = unsafe {
             sys::cuTensorMapEncodeTiled(
                 &mut map,
                 sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
-                2,
-                matrix.address as *mut _,
-                [columns as u64, rows as u64].as_ptr(),
-                [2 * matrix.stride as u64].as_ptr(),
-                [64, box_rows as u32].as_ptr(),
-                [1, 1].as_ptr(),
+                RANK as u32,
+                address as *mut _,
+                axes.map(|(length, ..)| length as u64).as_ptr(),
+                axes.map(|(_, stride, _)| 2 * stride as u64)[1..].as_ptr(),
+                axes.map(|(.., copied)| copied as u32).as_ptr(),
+                [1; RANK].as_ptr(),
                 sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
                 sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
-                sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                // Fetching the neighbouring bytes too costs 3% of the memory's rate.
+                sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_NONE,
                 sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )
         };

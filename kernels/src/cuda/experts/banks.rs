@@ -137,7 +137,7 @@ impl Mixer {
             core.stream.launch(kernel, [products.blocks, 1, 1], &[weights, &from, &to, &lists])
         };
         match products.box_rows {
-            Some(box_rows) => launch(&TensorMap::new(weights.view(), [weights.rows, weights.columns], box_rows)?),
+            Some(box_rows) => launch(&TensorMap::boxes(weights.view(), [weights.rows, weights.columns], box_rows)?),
             None => launch(&weights.view()),
         }
     }

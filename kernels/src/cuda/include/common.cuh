@@ -31,6 +31,25 @@ INLINE void await_inputs() {
 #endif
 }
 
+// Kernels in a row that need nothing of each other may run side by side. The one that LEADS holds back those that
+// follow until its inputs are there, which are theirs too. They read those past L1, which may be stale without a wait
+// of their own, and end only after the leader, so that the next kernel waits for all.
+struct Company {
+    enum { ALONE, LEADS, FOLLOWS };
+    i64 part;
+
+    INLINE void await_inputs() const {
+#if HOPPER
+        if (part == ALONE) ::await_inputs();
+        if (part == LEADS) asm volatile("griddepcontrol.wait;" ::: "memory");
+        asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+    }
+    INLINE void leave() const {
+        if (part == FOLLOWS) ::await_inputs();
+    }
+};
+
 struct Rows {
     bf16* data;
     i64 stride;
@@ -71,6 +90,14 @@ INLINE u32 fma_pairs(u32 a, u32 b, u32 c) {
     u32 sum;
     asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(b), "r"(c));
     return sum;
+}
+
+// A pair's low or high value, twice. An instruction that takes it does this for free.
+INLINE u32 doubled(u32 pair, bool high) {
+    bf16 halves[2];
+    asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
+    asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(halves[high]));
+    return pair;
 }
 
 // The bits of `word` that `mask` has, and all of `set`. The compiler would take two instructions.

@@ -51,6 +51,15 @@ struct Barrier {
     }
 };
 
+// A place in a ring of stages. The lap is the number of the phase that a stage's barriers are in.
+template <int STAGES> struct Turn {
+    int stage = 0, lap = 0;
+
+    INLINE void next() {
+        if (++stage == STAGES) stage = 0, lap++;
+    }
+};
+
 // Shows this thread's writes to shared memory, new barriers included, to bulk copies and warpgroup products.
 INLINE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
@@ -62,10 +71,23 @@ INLINE void copy_box(void* panel, const TensorMap& map, int row, int column, Bar
                  : "memory");
 }
 
+// Starts copying eight whole rows of a matrix into panels of eight rows.
+INLINE void copy_whole_rows(void* panels, const TensorMap& map, int row, Barrier& landed) {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
+                 "[%0], [%1, {%2, %3, %2}], [%4];"
+                 :: "r"(shared_address(panels)), "l"(&map), "r"(0), "r"(row), "r"(shared_address(&landed)) : "memory");
+}
+
 // Starts copying a multiple of 16 bytes to shared memory.
 INLINE void copy_bulk(void* to, const void* from, int bytes, Barrier& landed) {
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
                  :: "r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&landed)) : "memory");
+}
+
+// Stores four matrices of 8 by 8, transposed. Lane l names row l % 8 of matrix l / 8.
+INLINE void store_matrices_transposed(bf16* row, Fragment f) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+                 :: "r"(shared_address(row)), "r"(f.x), "r"(f.y), "r"(f.z), "r"(f.w) : "memory");
 }
 
 // Starts bringing a multiple of 16 bytes into L2.
@@ -73,16 +95,23 @@ INLINE void prefetch(const void* from, int bytes) {
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(from), "r"(bytes) : "memory");
 }
 
+INLINE void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" :: "l"(&map) : "memory"); }
+
 template <int N> INLINE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(N)); }
 template <int N> INLINE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(N)); }
 
 // Describes an operand that starts in row 0 of a group of 8. Only a transposed one spans panels, `panel_bytes` apart.
-INLINE u64 describe(const bf16* start, int panel_bytes = 16) {
-    constexpr u64 SWIZZLE_128 = 1ull << 62, EIGHT_ROWS = u64(PANEL_ALIGNMENT >> 4) << 32;
-    return SWIZZLE_128 | EIGHT_ROWS | u32(panel_bytes >> 4) << 16 | (shared_address(start) & 0x3ffff) >> 4;
+INLINE u64 describe(const bf16* start, int panel_bytes = 16, int eight_rows_bytes = PANEL_ALIGNMENT) {
+    constexpr u64 SWIZZLE_128 = 1ull << 62;
+    const u64 strides = u64(eight_rows_bytes >> 4) << 32 | u32(panel_bytes >> 4) << 16;
+    return SWIZZLE_128 | strides | (shared_address(start) & 0x3ffff) >> 4;
 }
 // The operand that starts `values` further on.
-INLINE u64 advance(u64 operand, int values) { return (operand & ~0xffffffffull) | (u32(operand) + values / 8); }
+// The halves are put together by hand, or the compiler adds in 64 bits.
+INLINE u64 advance(u64 operand, int values) {
+    asm("mov.b64 %0, {%1, %2};" : "=l"(operand) : "r"(u32(operand) + values / 8), "r"(u32(operand >> 32)));
+    return operand;
+}
 
 INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -104,13 +133,15 @@ template <int N> INLINE void pin(Fragment (&left)[N]) {
 
 // Sums as operands. C is their constraint.
 #define SUMS_4(C, i) C(sums[i]), C(sums[i + 1]), C(sums[i + 2]), C(sums[i + 3])
-#define SUMS_16(C, i) SUMS_4(C, i), SUMS_4(C, i + 4), SUMS_4(C, i + 8), SUMS_4(C, i + 12)
+#define SUMS_8(C, i) SUMS_4(C, i), SUMS_4(C, i + 4)
+#define SUMS_16(C, i) SUMS_8(C, i), SUMS_8(C, i + 8)
 #define SUMS_32(C, i) SUMS_16(C, i), SUMS_16(C, i + 16)
 #define SUMS_64(C, i) SUMS_32(C, i), SUMS_32(C, i + 32)
 #define SUMS_128(C, i) SUMS_64(C, i), SUMS_64(C, i + 64)
 #define TEN(n) "%" #n "0, %" #n "1, %" #n "2, %" #n "3, %" #n "4, %" #n "5, %" #n "6, %" #n "7, %" #n "8, %" #n "9, "
 #define FIRST_30 TEN() TEN(1) TEN(2)
 #define FIRST_60 FIRST_30 TEN(3) TEN(4) TEN(5)
+#define NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define NAMES_16 TEN() "%10, %11, %12, %13, %14, %15"
 #define NAMES_32 FIRST_30 "%30, %31"
 #define NAMES_64 FIRST_60 "%60, %61, %62, %63"
@@ -136,6 +167,14 @@ DEFINE_WGMMA(64, 32, 32, 33, 34, 35, 36)
 DEFINE_WGMMA(128, 64, 64, 65, 66, 67, 68)
 DEFINE_WGMMA(256, 128, 128, 129, 130, 131, 132)
 
+// A product of 64 rows, 16 columns and depth 16. A TRANSPOSED left is [depth][row].
+template <bool TRANSPOSED> INLINE void wgmma_narrow(float (&sums)[8], u64 left, u64 right, bool add) {
+    asm volatile("{\n .reg .pred add;\n setp.ne.b32 add, %10, 0;\n"
+                 " wgmma.mma_async.sync.aligned.m64n16k16.f32.bf16.bf16 {" NAMES_8 "}, "
+                 "%8, %9, add, 1, 1, %11, 0;\n}"
+                 : SUMS_8("+f", 0) : "l"(left), "l"(right), "r"(int(add)), "n"(int(TRANSPOSED)));
+}
+
 // Defines name(sums, left, right, add), a product of 64 rows, COLUMNS columns and a depth of 32 bytes. The left is in
 // registers, and the right is [column][depth].
 #define DEFINE_PRODUCT(name, T, C, KIND, OPTIONS, COLUMNS, N, a, b, c, d, e, f)                                        \
@@ -151,6 +190,7 @@ DEFINE_WGMMA(256, 128, 128, 129, 130, 131, 132)
     DEFINE_PRODUCT(wgmma_fp8, float, "+f", "k32.f32.e4m3.e4m3", ", 1, 1", __VA_ARGS__)                                 \
     DEFINE_PRODUCT(wgmma_int8, int, "+r", "k32.s32.s8.s8", "", __VA_ARGS__)
 
+DEFINE_PRODUCTS(16, 8, 8, 9, 10, 11, 12, 13)
 DEFINE_PRODUCTS(32, 16, 16, 17, 18, 19, 20, 21)
 DEFINE_PRODUCTS(64, 32, 32, 33, 34, 35, 36, 37)
 DEFINE_PRODUCTS(128, 64, 64, 65, 66, 67, 68, 69)

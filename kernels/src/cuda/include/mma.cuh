@@ -68,6 +68,12 @@ INLINE Fragment load_right_transposed(const bf16* tile, int pitch) {
     return f;
 }
 
+// Of a matrix of 8 by 8, of which a lane has row g at columns 2t and the next.
+INLINE u32 transpose(u32 pair) {
+    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+    return pair;
+}
+
 // Sixteen columns of sums, as the left operand of the next product.
 INLINE Fragment as_left(const float* s) {
     return {pack(s[0], s[1]), pack(s[2], s[3]), pack(s[4], s[5]), pack(s[6], s[7])};

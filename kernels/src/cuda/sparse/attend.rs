@@ -45,9 +45,9 @@ fn pieces(rows: usize, tiles: usize, wave: usize) -> usize {
 
 impl SelectedAttention {
     pub(super) fn source(setup: &Setup, target: Target) -> Source {
-        let tile = Tile::choose(setup, target);
+        let tile = Tile::gathered(setup, target);
         let source = match tile {
-            Tile::HOPPER => Source::new("attend_hopper.cu", include_str!("attend_hopper.cu")),
+            Tile::WIDE => Source::new("attend_hopper.cu", include_str!("attend_hopper.cu")),
             _ => Source::new("attend.cu", include_str!("attend.cu")),
         };
         source
@@ -66,7 +66,7 @@ impl SelectedAttention {
         let (setup, attend) = (&core.setup, kernels.get("attend_selected")?);
         let [absorbed, mixed, partials, log_sums] =
             Self::scratch(setup).map(|bytes| core.stream.zeroed("sparse attention", bytes));
-        let tile = Tile::choose(setup, core.target);
+        let tile = Tile::gathered(setup, core.target);
         let head_tiles = tile.count(setup);
         Ok(Self {
             merge: kernels.get("merge_selected")?,

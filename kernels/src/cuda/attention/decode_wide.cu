@@ -157,9 +157,8 @@ INLINE void follow(Shared& shared, int keys, int head, bf16* partials, const bf1
 }
 
 SHARED_BYTES(attend_decodes, sizeof(Shared) + PANEL_ALIGNMENT)
-KERNEL(2 * WARPGROUP, 1) attend_decodes(const Row* table, const int* page_table, const int* block_starts,
-                                        const Piece* pieces, const u8* cache, Rows queries, bf16* partials,
-                                        float* log_sums) {
+KERNEL(2 * WARPGROUP, 1) attend_decodes(const int* page_table, const int* block_starts, const Piece* pieces,
+                                        const u8* cache, Rows queries, Results results, int) {
     Shared& shared = aligned_shared<Shared>();
     const int warp = warp_id(), first_head = HEAD_TILE * blockIdx.x, head = first_head + warp % 4 * 16 + lane_id() / 4;
     const int first_piece = block_starts[blockIdx.y], end_piece = block_starts[blockIdx.y + 1];
@@ -167,9 +166,9 @@ KERNEL(2 * WARPGROUP, 1) attend_decodes(const Row* table, const int* page_table,
     for (int index = first_piece; index < end_piece; index++) {
         const Piece piece = pieces[index];
         const int keys = piece.end_key - piece.first_key;
-        const int* pages = page_table + table[piece.row].pages + piece.first_key / PAGE_TOKENS;
-        bf16* own = partials + i64(index) * HEADS * LATENT;
-        if (warp < 4) lead(shared, keys, head, own, log_sums + index * HEADS);
+        const int* pages = page_table + piece.pages + piece.first_key / PAGE_TOKENS;
+        bf16* own = results.of(index, piece.row);
+        if (warp < 4) lead(shared, keys, head, own, results.log_sums + index * HEADS);
         else follow(shared, keys, head, own, queries[piece.row] + first_head * KEY_SIZE, cache, pages);
     }
 }

@@ -1,0 +1,182 @@
+// Paged MLA for one query a sequence and few heads, on Hopper, where all that matters is that pages keep arriving.
+//
+// Heads would fill only a quarter of a product's 64 rows, so both products are transposed. Heads are their columns, and
+// the rows are first keys and then latent values. One warp loads pages, running on into the next piece, and one
+// warpgroup does the rest.
+#include "hopper.cuh"
+#include "pieces.cuh"
+
+constexpr int HEAD_TILE = 16, STAGES = 2, PANELS = KEY_SIZE / PANEL, LATENT_PANELS = LATENT / PANEL, WARPS = 4;
+static_assert(KEY_TILE == PAGE_TOKENS && HEADS <= HEAD_TILE && !FP8_CACHE);
+
+// Eight cached rows. They are one stretch of the pool, and one copy.
+using Octet = bf16[PANELS][8][PANEL];
+using Page = Octet[KEY_TILE / 8];
+
+struct Shared {
+    Page pages[STAGES];
+    bf16 queries[PANELS][HEAD_TILE][PANEL], weights[HEAD_TILE][KEY_TILE];
+    float4 tops[WARPS][4], sums[WARPS][4];
+    Barrier full[STAGES], empty[STAGES];
+};
+
+INLINE void sync_warpgroup() { asm volatile("bar.sync 1, 128;" ::: "memory"); }
+
+// Of eight sums, a lane has two rows for each of four heads. This is which of the four sum `i` is for.
+constexpr int head_of(int i) { return i / 4 * 2 + i % 2; }
+
+// Reduces each of a lane's four heads over all 64 rows.
+template <class Op> INLINE void reduce_rows(float (&own)[4], float4 (&of_warp)[WARPS][4], Op op) {
+    UNROLL for (int step = 4; step < 32; step *= 2)
+        UNROLL for (int h = 0; h < 4; h++) own[h] = op(own[h], __shfl_xor_sync(WARP, own[h], step));
+    if (lane_id() < 4) of_warp[threadIdx.x / 32][lane_id()] = {own[0], own[1], own[2], own[3]};
+    sync_warpgroup();
+    UNROLL for (int warp = 0; warp < WARPS; warp++) {
+        const float4 v = of_warp[warp][lane_id() % 4];
+        const float other[] = {v.x, v.y, v.z, v.w};
+        UNROLL for (int h = 0; h < 4; h++) own[h] = warp == 0 ? other[h] : op(own[h], other[h]);
+    }
+}
+
+INLINE void load_queries(Shared& shared, const bf16* queries) {
+    const int head = threadIdx.x / 8, vector = threadIdx.x % 8;
+    const bf16* from = queries + min(head, HEADS - 1) * KEY_SIZE + 8 * vector;
+    UNROLL for (int panel = 0; panel < PANELS; panel++)
+        copy_async(&shared.queries[panel][head][8 * (vector ^ head % 8)], from + panel * PANEL);
+    await_all_copies();
+    fence_async();
+    sync_warpgroup();
+}
+
+// Attention over the pages of one piece so far.
+struct Attended {
+    float top[4] = {-INFINITY, -INFINITY, -INFINITY, -INFINITY};
+    float sum[4] = {};  // of this lane's keys
+    float latent[LATENT_PANELS][8] = {};
+
+    INLINE void add(Shared& shared, Page& page, int valid) {
+        const u64 keys = describe(page[0][0][0], 16, sizeof(Octet)), queries = describe(shared.queries[0][0]);
+        float scores[8];
+        begin_products();
+        UNROLL for (int depth = 0; depth < KEY_SIZE; depth += 16) {
+            const int panel = depth / PANEL * PANEL, column = depth % PANEL;
+            wgmma_narrow<false>(scores, advance(keys, 8 * panel + column), advance(queries, HEAD_TILE * panel + column),
+                                depth > 0);
+        }
+        commit_products();
+        await_products<0>();
+        pin(scores);
+
+        weigh(shared, scores, valid);
+        // Rows past the end of the sequence may hold NaN, which even a weight of 0 would spread.
+        for (int row = valid + threadIdx.x / 64; row < KEY_TILE; row += WARPGROUP / 64)
+            ((uint4*)page[row / 8][threadIdx.x / 8 % 8][row % 8])[threadIdx.x % 8] = {};
+        fence_async();
+        sync_warpgroup();
+
+        const u64 weights = describe(shared.weights[0]);
+        UNROLL for (auto& sums : latent) pin(sums);
+        begin_products();
+        UNROLL for (int key = 0; key < KEY_TILE; key += 16) {
+            UNROLL for (int panel = 0; panel < LATENT_PANELS; panel++)
+                wgmma_narrow<true>(latent[panel], advance(keys, key * KEY_SIZE + 8 * panel * PANEL),
+                                   advance(weights, key), true);
+        }
+        commit_products();
+        await_products<0>();
+        UNROLL for (auto& sums : latent) pin(sums);
+    }
+
+    // Turns scores into `shared.weights`, and shrinks what came before to match.
+    INLINE void weigh(Shared& shared, float (&scores)[8], int valid) {
+        const int warp = threadIdx.x / 32, key = 16 * warp + lane_id() / 4;
+        float best[4] = {top[0], top[1], top[2], top[3]}, shrink[4];
+        UNROLL for (int i = 0; i < 8; i++) {
+            scores[i] = key + i / 2 % 2 * 8 < valid ? scores[i] * Softmax::SCALE : -INFINITY;
+            best[head_of(i)] = fmaxf(best[head_of(i)], scores[i]);
+        }
+        reduce_rows(best, shared.tops, Max());
+        UNROLL for (int h = 0; h < 4; h++) {
+            shrink[h] = fast_exp2(top[h] - best[h]);
+            top[h] = best[h], sum[h] *= shrink[h];
+        }
+        UNROLL for (int i = 0; i < 8; i++) {
+            sum[head_of(i)] += scores[i] = fast_exp2(scores[i] - top[head_of(i)]);
+            UNROLL for (auto& sums : latent) sums[i] *= shrink[head_of(i)];
+        }
+        const int head = lane_id() / 16 * 8 + lane_id() % 8, vector = 2 * warp + lane_id() / 8 % 2;
+        store_matrices_transposed(&shared.weights[head][8 * (vector ^ head % 8)], as_left(scores));
+    }
+
+    INLINE void store(Shared& shared, bf16* partials, float* log_sums) {
+        reduce_rows(sum, shared.sums, Sum());
+        const int t = lane_id() % 4;
+        UNROLL for (int h = 0; h < 4; h++) {
+            const int head = h / 2 * 8 + 2 * t + h % 2;
+            if (threadIdx.x < 4 && head < HEADS) log_sums[head] = top[h] + __log2f(sum[h]);
+            sum[h] = 1.0f / sum[h];
+        }
+        UNROLL for (int j = 0; j < 2; j++) {
+            const auto two = [&](int panel, int half) {
+                const float* own = latent[panel] + 4 * j + 2 * half;
+                return transpose(pack(own[0] * sum[2 * j], own[1] * sum[2 * j + 1]));
+            };
+            const int head = 8 * j + lane_id() / 4, column = t / 2 * PANEL + threadIdx.x / 32 * 16 + t % 2 * 8;
+            UNROLL for (int panel = 0; panel < LATENT_PANELS; panel += 2) {
+                const int next = panel + 1;
+                const uint4 eight = gather_columns({two(panel, 0), two(panel, 1), two(next, 0), two(next, 1)});
+                if (head < HEADS) *(uint4*)(partials + head * LATENT + panel * PANEL + column) = eight;
+            }
+        }
+    }
+};
+
+// The step writes only a sequence's last `step_rows` rows at most, so earlier pages need not wait for its kernels.
+INLINE void load_pages(Shared& shared, Piece piece, const int* page_table, const TensorMap& cache, int step_rows,
+                       Turn<STAGES>& turn) {
+    for (int key = piece.first_key; key < piece.end_key; key += KEY_TILE, turn.next()) {
+        const int stage = turn.stage, octets = div_ceil(min(piece.end_key - key, KEY_TILE), 8);
+        const int slot = page_table[piece.pages + key / PAGE_TOKENS] * PAGE_TOKENS + 8 * lane_id();
+        if (key + KEY_TILE > piece.end_key - step_rows) await_inputs();
+        shared.empty[stage].await(turn.lap - 1);
+        if (lane_id() == 0) shared.full[stage].arrive_expecting(octets * sizeof(Octet));
+        __syncwarp();
+        if (lane_id() < octets) copy_whole_rows(shared.pages[stage][lane_id()], cache, slot, shared.full[stage]);
+    }
+}
+
+SHARED_BYTES(attend_decodes, sizeof(Shared) + PANEL_ALIGNMENT)
+KERNEL(WARPGROUP + 32, 1) attend_decodes(const int* page_table, const int* block_starts, const Piece* pieces,
+                                         const __grid_constant__ TensorMap cache, Rows queries, Results results,
+                                         int step_rows) {
+    if (threadIdx.x == 0) prefetch(cache);
+    Shared& shared = aligned_shared<Shared>();
+    const int first_piece = block_starts[blockIdx.y], end_piece = block_starts[blockIdx.y + 1];
+    if (threadIdx.x < STAGES) {
+        shared.full[threadIdx.x].init(1);
+        shared.empty[threadIdx.x].init(WARPS);
+        fence_async();
+    }
+    __syncthreads();
+    Turn<STAGES> turn;
+    if (warp_id() == WARPS) {
+        for (int index = first_piece; index < end_piece; index++)
+            load_pages(shared, pieces[index], page_table, cache, step_rows, turn);
+        return;
+    }
+    await_inputs();
+    for (int index = first_piece; index < end_piece; index++) {
+        const Piece piece = pieces[index];
+        bf16* heads = results.of(index, piece.row);
+        load_queries(shared, queries[piece.row]);
+        Attended attended;
+        for (int key = piece.first_key; key < piece.end_key; key += KEY_TILE, turn.next()) {
+            const int stage = turn.stage;
+            shared.full[stage].await(turn.lap);
+            __syncwarp();
+            attended.add(shared, shared.pages[stage], piece.end_key - key);
+            if (lane_id() == 0) shared.empty[stage].arrive();
+        }
+        attended.store(shared, heads, results.log_sums + index * HEADS);
+    }
+}
