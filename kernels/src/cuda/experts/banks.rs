@@ -19,8 +19,6 @@ use crate::{
 const BUSY_EXPERT_ROWS: usize = 56;
 /// With more than this, many experts would fill a quiet task and have their quantised weights read twice.
 const BUSY_QUANTISED_ROWS: usize = 28;
-/// With more than this, hardly an expert goes unchosen.
-const ALL_CHOSEN_ROWS: usize = 3;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Projection {
@@ -44,6 +42,17 @@ struct Lists {
 }
 
 impl Argument for Lists {}
+
+/// Whether a launch runs beside its neighbours, as `common.cuh` describes.
+#[derive(Clone, Copy)]
+#[repr(u64)]
+enum Company {
+    Alone,
+    Leads,
+    Follows,
+}
+
+impl Argument for Company {}
 
 /// The two bf16 products, at one size of tile.
 pub(super) struct Products {
@@ -100,12 +109,23 @@ impl Mixer {
         blocks.chunk_by(|a, b| a.0 + 1 == b.0 && kind(&a.1) == kind(&b.1)).map(load).collect()
     }
 
-    /// Queues a bank's product for the pairs of `rows` routed rows.
-    pub(super) fn multiply(&self, core: &Core, bank: &Bank, rows: usize, from: Rows, to: Rows) -> Result<()> {
-        match &bank.weights {
-            Part::Plain(weights) => self.multiply_plain(core, bank, weights, rows, [from, to]),
-            Part::Packed(weights) => self.multiply_packed(core, bank, weights, rows, [from, to]),
-        }
+    /// Queues one projection's products for the pairs of `rows` routed rows. Later banks take up the processors that the
+    /// first leaves idle, which hides bf16 shared experts behind int4 routed ones.
+    pub(super) fn multiply(&self, core: &Core, banks: &[Bank], rows: usize, ends: [Rows; 2]) -> Result<()> {
+        let rounds = |bank: &Bank| matches!(&bank.weights, Part::Packed(weights) if weights.suite.rounds_inputs());
+        // Banks that round their inputs share the room for them.
+        let together = banks.len() > 1 && !banks.iter().any(rounds);
+        banks.iter().enumerate().try_for_each(|(index, bank)| {
+            let company = match (together, index) {
+                (false, _) => Company::Alone,
+                (true, 0) => Company::Leads,
+                (true, _) => Company::Follows,
+            };
+            match &bank.weights {
+                Part::Plain(weights) => self.multiply_plain(core, bank, weights, rows, ends, company),
+                Part::Packed(weights) => self.multiply_packed(core, bank, weights, rows, ends, company),
+            }
+        })
     }
 
     fn lists_of(&self, core: &Core, Bank { experts, .. }: &Bank) -> Lists {
@@ -130,11 +150,12 @@ impl Mixer {
         weights: &Plain,
         rows: usize,
         [from, to]: [Rows; 2],
+        company: Company,
     ) -> Result<()> {
         let products = self.busy.as_ref().filter(|_| self.exceeds(rows, BUSY_EXPERT_ROWS)).unwrap_or(&self.quiet);
         let (kernel, lists) = (&products.kernels[bank.projection as usize], self.lists_of(core, bank));
         let launch = |weights: &dyn Argument| {
-            core.stream.launch(kernel, [products.blocks, 1, 1], &[weights, &from, &to, &lists])
+            core.stream.launch(kernel, [products.blocks, 1, 1], &[weights, &from, &to, &lists, &company])
         };
         match products.box_rows {
             Some(box_rows) => launch(&TensorMap::boxes(weights.view(), [weights.rows, weights.columns], box_rows)?),
@@ -149,6 +170,7 @@ impl Mixer {
         weights: &Packed,
         rows: usize,
         [from, to]: [Rows; 2],
+        company: Company,
     ) -> Result<()> {
         let (slots, lists) = (self.moe.active + self.moe.shared, self.lists_of(core, bank));
         let first = bank.experts.start as u32;
@@ -167,9 +189,8 @@ impl Mixer {
         let by_pair = usize::from(readers.copies > 1);
         let operands = weights.operands(weights.inputs(&core.stream, from, inputs, space, readers)?, to, outputs);
         let busy = self.exceeds(rows, BUSY_QUANTISED_ROWS);
-        let guess = usize::from(!busy && self.exceeds(rows, ALL_CHOSEN_ROWS));
         let products = &weights.suite.products[usize::from(busy)];
         let kernel = &products.grouped[bank.projection as usize];
-        core.stream.launch(kernel, [products.blocks, 1, 1], &[&operands, &lists, &by_pair, &guess])
+        core.stream.launch(kernel, [products.blocks, 1, 1], &[&operands, &lists, &by_pair, &company])
     }
 }

@@ -163,8 +163,8 @@ impl Mixer {
             &[&row_table, &rows, &logits, &bias, &first, &held, &counts, &lists, &capacity, &choices, &shares],
         )?;
 
-        experts.gate_up.iter().try_for_each(|bank| self.multiply(core, bank, rows, x, inner))?;
-        experts.down.iter().try_for_each(|bank| self.multiply(core, bank, rows, inner, outputs))?;
+        self.multiply(core, &experts.gate_up, rows, [x, inner])?;
+        self.multiply(core, &experts.down, rows, [inner, outputs])?;
 
         let grid = [rows, hidden.div_ceil(VECTOR * COMBINE_THREADS), 1];
         core.stream.launch(&self.combine, grid, &[&row_table, &outputs, &shares, &x, &counts])

@@ -80,11 +80,11 @@ template <bool GATE_UP> INLINE void multiply(Rows weights, Rows from, Rows to, L
 }
 
 SHARED_BYTES(experts_gate_up, sizeof(Shared))
-KERNEL(THREADS) experts_gate_up(Rows weights, Rows from, Rows to, Lists lists) {
+KERNEL(THREADS) experts_gate_up(Rows weights, Rows from, Rows to, Lists lists, Company) {
     multiply<true>(weights, from, to, lists);
 }
 
 SHARED_BYTES(experts_down, sizeof(Shared))
-KERNEL(THREADS) experts_down(Rows weights, Rows from, Rows to, Lists lists) {
+KERNEL(THREADS) experts_down(Rows weights, Rows from, Rows to, Lists lists, Company) {
     multiply<false>(weights, from, to, lists);
 }

@@ -17,7 +17,7 @@ template <int WORKERS, int HALF, int STAGES> struct Pipeline {
         const int first_row = threadIdx.x % WARPGROUP / 8, vector = threadIdx.x % 8;
         const bf16* inputs[PAIRS / 16];
         UNROLL for (int i = 0; i < PAIRS / 16; i++)
-            inputs[i] = from[P::input_row(tile.pairs[min(first_row + 16 * i, tile.pair_count - 1)])];
+            inputs[i] = from[P::input_row(__ldcg(tile.pairs + min(first_row + 16 * i, tile.pair_count - 1)))];
         for (int first = 0; first < P::INPUTS; first += PANEL, turn++) {
             Stage& stage = stages[turn % STAGES];
             Barrier& landed = full[turn % STAGES];
@@ -74,7 +74,7 @@ template <int WORKERS, int HALF, int STAGES> struct Pipeline {
         int pairs[2];
         UNROLL for (int half = 0; half < 2; half++) {
             const int row = 16 * warp + 8 * half + lane_id() / 4;
-            pairs[half] = row < tile.pair_count ? tile.pairs[row] : -1;
+            pairs[half] = row < tile.pair_count ? __ldcg(tile.pairs + row) : -1;
         }
         float sums[HALF];
         multiply<P>(sums, warp / 4, turn);
@@ -91,7 +91,8 @@ template <int WORKERS, int HALF, int STAGES> struct Pipeline {
         }
     }
 
-    template <bool GATE_UP> INLINE void run(const TensorMap& weights, Rows from, Rows to, Lists lists) {
+    template <bool GATE_UP>
+    INLINE void run(const TensorMap& weights, Rows from, Rows to, Lists lists, Company company) {
         using P = Projection<GATE_UP, HALF>;
         const int warp = warp_id();
         if (threadIdx.x < STAGES) {
@@ -99,7 +100,7 @@ template <int WORKERS, int HALF, int STAGES> struct Pipeline {
             empty[threadIdx.x].init(4 * WORKERS);
             fence_async();
         }
-        await_inputs();
+        company.await_inputs();
         if (warp == 0) schedule.fill(lists);
         __syncthreads();
         const auto each_tile = [&](auto work) {
@@ -115,6 +116,7 @@ template <int WORKERS, int HALF, int STAGES> struct Pipeline {
         } else {
             each_tile([&](const Tile& tile, u32 turn) { compute<GATE_UP>(tile, to, warp, turn); });
         }
+        company.leave();
     }
 };
 
@@ -123,8 +125,9 @@ using Busy = Pipeline<2, 128, 4>;
 
 #define PRODUCT(name, Pipe, BLOCKS, GATE_UP)                                                                           \
     SHARED_BYTES(name, sizeof(Pipe) + PANEL_ALIGNMENT)                                                                 \
-    KERNEL(Pipe::THREADS, BLOCKS) name(const __grid_constant__ TensorMap weights, Rows from, Rows to, Lists lists) {   \
-        aligned_shared<Pipe>().run<GATE_UP>(weights, from, to, lists);                                                 \
+    KERNEL(Pipe::THREADS, BLOCKS) name(const __grid_constant__ TensorMap weights, Rows from, Rows to, Lists lists,     \
+                                       Company company) {                                                              \
+        aligned_shared<Pipe>().run<GATE_UP>(weights, from, to, lists, company);                                        \
     }
 
 PRODUCT(experts_gate_up, Quiet, 2, true)

@@ -2,9 +2,6 @@
 #include "pipeline.cuh"
 #include "tiles.cuh"
 
-// With all blocks asking for this much, L2 holds it until it is used.
-constexpr int EARLY_SLABS = 70000 / sizeof(Slab);
-
 template <int TOKENS, bool GATE_UP> struct Grouped {
     using P = Projection<GATE_UP, TILE_ROWS / 2>;
     static constexpr bool GATED = GATE_UP;
@@ -21,7 +18,7 @@ template <int TOKENS, bool GATE_UP> struct Grouped {
         return {weights, tile.first_output, 0, div_ceil(P::INPUTS, STEP_COLUMNS), first, tile.pair_count};
     }
 
-    INLINE int output_row(const Task& task, int token) const { return lists.pairs[task.first_token + token]; }
+    INLINE int output_row(const Task& task, int token) const { return __ldcg(lists.pairs + task.first_token + token); }
     INLINE int input_row(int pair) const { return by_pair ? pair : P::input_row(pair); }
     INLINE bool merge(float (&)[TOKENS / 2], int, int) const { return true; }
 };
@@ -30,20 +27,19 @@ template <int TOKENS, int BLOCKS> struct Shared {
     Pipeline<TOKENS, BLOCKS, sizeof(Schedule<TOKENS>)> pipeline;
     Schedule<TOKENS> schedule;
 
-    // If every expert is likely to have one run of tokens, a block can guess its first tile before routing has ended.
-    template <bool GATE_UP> INLINE void run(const Operands& operands, const Lists& lists, bool by_pair, bool guess) {
-        if (guess && blockIdx.x < lists.experts * Grouped<TOKENS, GATE_UP>::P::COLUMN_TILES)
-            operands.prefetch_slabs(blockIdx.x, 0, min(EARLY_SLABS, operands.steps()));
-        await_inputs();
+    template <bool GATE_UP>
+    INLINE void run(const Operands& operands, const Lists& lists, bool by_pair, Company company) {
+        company.await_inputs();
         if (warp_id() == 0) schedule.fill(lists);
         pipeline.run(Grouped<TOKENS, GATE_UP>{schedule, lists, by_pair}, operands);
+        company.leave();
     }
 };
 
 #define PRODUCT(name, TOKENS, BLOCKS, GATE_UP)                                                                         \
     SHARED_BYTES(name, sizeof(Shared<TOKENS, BLOCKS>) + PANEL_ALIGNMENT)                                               \
-    KERNEL(PIPELINE_THREADS, BLOCKS) name(Operands operands, Lists lists, int by_pair, int guess) {                    \
-        aligned_shared<Shared<TOKENS, BLOCKS>>().run<GATE_UP>(operands, lists, by_pair, guess);                        \
+    KERNEL(PIPELINE_THREADS, BLOCKS) name(Operands operands, Lists lists, int by_pair, Company company) {              \
+        aligned_shared<Shared<TOKENS, BLOCKS>>().run<GATE_UP>(operands, lists, by_pair, company);                      \
     }
 
 PRODUCT(quiet_gate_up, FEW_TOKENS, FEW_BLOCKS, true)

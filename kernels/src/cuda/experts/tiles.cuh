@@ -34,8 +34,10 @@ template <int PAIRS> struct Schedule {
     // One warp calls it.
     INLINE void fill(const Lists& lists) {
         int own[div_ceil(EXPERTS, 32)], before = 0;
-        UNROLL for (int i = 0; i < div_ceil(EXPERTS, 32); i++)
-            own[i] = 32 * i + lane_id() < lists.experts ? lists.counters[(32 * i + lane_id()) * COUNTER_STRIDE] : 0;
+        UNROLL for (int i = 0; i < div_ceil(EXPERTS, 32); i++) {
+            const int expert = 32 * i + lane_id();
+            own[i] = expert < lists.experts ? __ldcg(lists.counters + expert * COUNTER_STRIDE) : 0;
+        }
         UNROLL for (int i = 0; i < div_ceil(EXPERTS, 32); i++) {
             int end = div_ceil(own[i], PAIRS);
             UNROLL for (int step = 1; step < 32; step *= 2) {

@@ -55,9 +55,13 @@ template <int TOKENS> struct Linear {
 
 template <int TOKENS, int BLOCKS> INLINE void linear(const Operands& operands, int rows, const Split& split) {
     const Linear<TOKENS> job = {rows, div_ceil(operands.outputs, TILE_ROWS), operands.steps(), int(split.ways), split};
+#if HOPPER
+    // The first weights come into L2 while the small kernels before this one leave the memory idle.
     const Task first = job.task(blockIdx.x);
-    if (first.first_token == 0)
-        operands.prefetch_slabs(first.tile, first.first_step, min(first.first_step + EARLY_SLABS, first.end_step));
+    const int step = first.first_step + threadIdx.x;
+    if (first.first_token == 0 && threadIdx.x < EARLY_SLABS && step < first.end_step)
+        prefetch(operands.weights + i64(first.tile) * job.steps + step, sizeof(Slab));
+#endif
     await_inputs();
     aligned_shared<Pipeline<TOKENS, BLOCKS>>().run(job, operands);
 }

@@ -113,6 +113,10 @@ impl Suite {
         [pairs.fold(dense, usize::max), 4 * tasks * TILE_ROWS * MANY_TOKENS, 4 * tasks * STRIPS]
     }
 
+    pub(super) fn rounds_inputs(&self) -> bool {
+        self.round.is_some()
+    }
+
     fn new(Core { setup, target, stream, .. }: &Core, scheme: Scheme) -> Result<Self> {
         let kernels =
             Kernels::load(&stream.context, compile::compile(&Self::sources(setup, *target, scheme), *target)?)?;

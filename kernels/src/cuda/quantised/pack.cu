@@ -40,13 +40,11 @@ INLINE u32 own_codes(const Window& from, int row, int column) {
     return __byte_perm(from.word(row, column + 2 * t), from.word(row, column + 2 * t + 8), t % 2 ? 0x7632 : 0x5410);
 }
 
-// A lane's part of 16 columns of int4 codes, as the nibbles of registers 0 and 2.
-INLINE u32 own_nibbles(const Window& from, int row, int column) {
-    const auto pair = [&](int first) {
-        const u32 byte = from.word(row, first) >> lane_id() % 4 * 8;
-        return (byte & 0x0f) | (byte & 0xf0) << 12;
-    };
-    return pair(column) | pair(column + 8) << 8;
+// A lane's part of 8 columns of int4 codes, as register `i` of an operand. A checkpoint stores a code plus 8.
+INLINE u32 own_fields(const Window& from, int row, int column, int i) {
+    const auto field = [](u32 nibble) { return nibble & 8 ? (nibble & 7) << 4 : 0x8000 | (~nibble & 7) << 4; };
+    const u32 byte = from.word(row, column) >> lane_id() % 4 * 8, pair = field(byte) | field(byte >> 4) << 16;
+    return __funnelshift_r(pair, pair, 4 * i);
 }
 
 // Adds a step of int8 codes to their row's sum.
@@ -70,11 +68,14 @@ KERNEL(32) pack_strips(Window even, Window odd, int first_strip, Slab* slabs, Ro
     Strip& strip = slabs[i64(index / STRIPS) * gridDim.y + blockIdx.y].strips[index % STRIPS];
 #if INT4
     for (int i = 0; i < 8; i++) {
-        const int column = first + 16 * i;
-        ((u32*)&strip.codes[i / 4][lane])[i % 4] = own_nibbles(even, row, column) | own_nibbles(odd, row, column) << 4;
+        u32 word = 0;
+        UNROLL for (int at = 0; at < 4; at++)
+            word |= own_fields(at % 2 ? odd : even, row, first + 16 * i + at / 2 * 8, at);
+        ((u32*)&strip.codes[i / 4][lane])[i % 4] = word;
     }
     const int group = first + lane % 4 * 32;
-    ((u32*)strip.scales)[lane] = pack(even.scale(row, group), odd.scale(row, group));
+    ((u32*)strip.scales)[lane] =
+        pack(even.scale(row, group) * INT4_SCALE_FACTOR, odd.scale(row, group) * INT4_SCALE_FACTOR);
 #else
     UNROLL for (int i = 0; i < 4; i++) {
         const int column = first + 32 * i;

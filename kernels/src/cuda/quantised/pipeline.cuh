@@ -18,14 +18,6 @@ struct Operands {
     int columns, outputs;
 
     INLINE int steps() const { return div_ceil(columns, STEP_COLUMNS); }
-
-    // A block asks for these to be brought into L2 while the small kernels before it leave the memory idle.
-    INLINE void prefetch_slabs(int tile, int first_step, int end_step) const {
-#if HOPPER
-        const int step = first_step + threadIdx.x;
-        if (step < end_step) prefetch(weights + i64(tile) * steps() + step, sizeof(Slab));
-#endif
-    }
 };
 
 struct Task {
@@ -59,28 +51,32 @@ template <int TOKENS, int BLOCKS, int JOB_BYTES = 0> struct Pipeline {
 #endif
     }
 
-    // `turn` counts the stages that have gone through the ring.
-    template <class Job> INLINE void load(const Job& job, const Task& task, const Operands& operands, u32& turn) {
+    template <class Job>
+    INLINE void load(const Job& job, const Task& task, const Operands& operands, Turn<STAGES>& turn) {
         const int thread = threadIdx.x % WARPGROUP, first = thread / 8, vector = thread % 8;
         const auto row = [&](int token) { return job.input_row(job.output_row(task, min(token, task.tokens - 1))); };
         const u8* rows[TOKENS / 16];
-        UNROLL for (int i = 0; i < TOKENS / 16; i++)
-            rows[i] = operands.inputs.data + row(first + 16 * i) * operands.inputs.stride;
+        UNROLL for (int i = 0; i < TOKENS / 16; i++) {
+            rows[i] = operands.inputs.data + row(first + 16 * i) * operands.inputs.stride + 16 * vector;
+            // Or the compiler would work them out again at every step.
+            asm volatile("" : "+l"(rows[i]));
+        }
+        int own = 8 * first + (vector ^ first % 8);
+        asm volatile("" : "+r"(own));
         const float* scales = (const float*)operands.inputs.scales + row(thread) * operands.steps();
         const Slab* slabs = operands.weights + i64(task.tile) * operands.steps();
 
-        for (int step = task.first_step; step < task.end_step; step++, turn++) {
-            const int stage = turn % STAGES;
-            empty[stage].await(turn / STAGES - 1);
+        for (int step = task.first_step; step < task.end_step; step++, turn.next()) {
+            const int stage = turn.stage;
+            empty[stage].await(turn.lap - 1);
             load_slab(stage, slabs + step, thread);
             // Rows past the last token keep whatever they held: it reaches only sums that are not stored.
             UNROLL for (int panel = 0; panel < PANELS; panel++) {
-                const int byte = 128 * (PANELS * step + panel) + 16 * vector;
-                const bool inside = ROUNDED || byte < 2 * operands.columns;
-                UNROLL for (int i = 0; i < TOKENS / 16; i++) {
-                    uint4* to = &inputs[stage][panel][first + 16 * i][vector ^ first % 8];
-                    if (first + 16 * i < task.tokens) copy_async(to, rows[i] + (inside ? byte : 0), inside);
-                }
+                const u32 byte = 128 * (PANELS * step + panel);
+                const bool inside = ROUNDED || byte + 16 * vector < 2 * operands.columns;
+                UNROLL for (int i = 0; i < TOKENS / 16; i++)
+                    if (first + 16 * i < task.tokens)
+                        copy_async(inputs[stage][panel][16 * i] + own, rows[i] + byte, inside);
             }
             if (FP8 && ROUNDED && thread < task.tokens) copy_float_async(&input_scales[stage][thread], scales + step);
             full[stage].arrive_after_copies();
@@ -92,21 +88,31 @@ template <int TOKENS, int BLOCKS, int JOB_BYTES = 0> struct Pipeline {
         return __shfl_sync(WARP, own[j / 4], j % 4 * 8 + lane_id() % 4 * 2 + i);
     }
 
-    template <class Job> INLINE void compute(const Job& job, int index, const Operands& operands, int warp, u32& turn) {
+    template <bool GATED, int USED>
+    INLINE void add_steps(Total (&totals)[TOKENS / 2], const Task& task, int warp, Turn<STAGES>& turn) {
+        Total sums[USED / 2] = {};
+        for (int step = task.first_step; step < task.end_step; step++, turn.next()) {
+            const int stage = turn.stage;
+            full[stage].await(turn.lap);
+            __syncwarp();
+            add_step<GATED, USED, TOKENS>(sums, weights[stage].strips[warp], inputs[stage], input_scales[stage]);
+            __syncwarp();
+            if (lane_id() == 0) empty[stage].arrive();
+        }
+        UNROLL for (int i = 0; i < USED / 2; i++) totals[i] = sums[i];
+    }
+
+    template <class Job>
+    INLINE void compute(const Job& job, int index, const Operands& operands, int warp, Turn<STAGES>& turn) {
         const Task task = job.task(index);
         int targets[TOKENS / 32];
         UNROLL for (int i = 0; i < TOKENS / 32; i++)
             targets[i] = job.output_row(task, min(32 * i + lane_id(), task.tokens - 1));
 
+        // Idle columns are not free: the tensor cores and the widening of weights compete for the registers' ports.
         Total totals[TOKENS / 2] = {};
-        for (int step = task.first_step; step < task.end_step; step++, turn++) {
-            const int stage = turn % STAGES;
-            full[stage].await(turn / STAGES);
-            __syncwarp();
-            add_step<Job::GATED, TOKENS>(totals, weights[stage].strips[warp], inputs[stage], input_scales[stage]);
-            __syncwarp();
-            if (lane_id() == 0) empty[stage].arrive();
-        }
+        if (task.tokens <= TOKENS / 2) add_steps<Job::GATED, TOKENS / 2>(totals, task, warp, turn);
+        else add_steps<Job::GATED, TOKENS>(totals, task, warp, turn);
 
         const int row = STRIP_ROWS * warp + lane_id() / 4 * 2;
 #if INT8
@@ -125,11 +131,13 @@ template <int TOKENS, int BLOCKS, int JOB_BYTES = 0> struct Pipeline {
         }
 #else
         auto& sums = totals;
+        if (INT4) UNROLL for (float& sum : sums) sum *= INT4_SUM_FACTOR;
 #endif
         if (!job.merge(sums, index, warp)) return;
 
         const int output = task.first_output + (Job::GATED ? row / 2 : row);
         UNROLL for (int j = 0; j < TOKENS / 8; j++) {
+            if (8 * j >= task.tokens) break;
             UNROLL for (int i = 0; i < 2; i++) {
                 bf16* to = operands.to[of_token(targets, j, i)] + output;
                 const float even = sums[4 * j + i], odd = sums[4 * j + 2 + i];
@@ -152,7 +160,7 @@ template <int TOKENS, int BLOCKS, int JOB_BYTES = 0> struct Pipeline {
         }
         __syncthreads();
         const int tasks = job.tasks();
-        u32 turn = 0;
+        Turn<STAGES> turn;
         if (warp >= STRIPS) {
             if constexpr (UNEQUAL) shrink_registers<72>();
             for (int index = blockIdx.x; index < tasks; index += gridDim.x) load(job, job.task(index), operands, turn);

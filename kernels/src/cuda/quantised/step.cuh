@@ -1,4 +1,4 @@
-// One step of a product: a warp's strip times 128 columns of TOKENS inputs.
+// One step of a product: a warp's strip times 128 columns of the first USED of TOKENS inputs.
 //
 // Weights are the rows of the product and tokens its columns, so a few tokens waste little of the tensor cores. With
 // t = lane % 4, sums[4j + i] is the lane's even row for token 8j + 2t + i, and sums[4j + 2 + i] its odd row.
@@ -18,14 +18,14 @@ template <int TOKENS> using Panels = uint4[PANELS][TOKENS][8];
 
 INLINE void load_operands(Fragment (&left)[OPERANDS], const Strip& strip) {
 #if INT4
-    // A nibble, put at the end of the bf16 128, adds its value. Less 136, that is the code.
-    constexpr u32 BASE = 0x43004300, ONE = 0x3f803f80, LESS = 0xc308c308, ZERO = 0x80008000;
+    constexpr u32 SIGNS = 0x80008000;
     const uint4 a = strip.codes[0][lane_id()], b = strip.codes[1][lane_id()], s = strip.scales[lane_id() / 4];
     const u32 words[] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}, scales[] = {s.x, s.y, s.z, s.w};
     UNROLL for (int i = 0; i < OPERANDS; i++) {
+        const u32 less_one = fma_pairs(scales[i / 2], SIGNS | INT4_UNITS, SIGNS);
         const auto pair = [&](int at) {
-            const u32 codes = fma_pairs(mask_and_set(words[i] >> 4 * at, 0x000f000f, BASE), ONE, LESS);
-            return fma_pairs(codes, __byte_perm(scales[i / 2], 0, at % 2 ? 0x3232 : 0x1010), ZERO);
+            const u32 odd = mask_and_set(__funnelshift_l(words[i], words[i], 4 * at), INT4_FIELDS, INT4_UNITS);
+            return fma_pairs(odd, doubled(scales[i / 2], at % 2), doubled(less_one, at % 2));
         };
         left[i] = {pair(0), pair(1), pair(2), pair(3)};
     }
@@ -45,8 +45,8 @@ INLINE void load_operands(Fragment (&left)[OPERANDS], const Strip& strip) {
 
 #if HOPPER
 // FP8 replaces the sums, and the others add to them.
-template <int TOKENS>
-INLINE void multiply(Total (&sums)[TOKENS / 2], Fragment (&left)[OPERANDS], const Panels<TOKENS>& inputs) {
+template <int USED, int TOKENS>
+INLINE void multiply(Total (&sums)[USED / 2], Fragment (&left)[OPERANDS], const Panels<TOKENS>& inputs) {
     const u64 first = describe((const bf16*)inputs);
     pin(left), pin(sums);
     begin_products();
@@ -65,34 +65,34 @@ INLINE void multiply(Total (&sums)[TOKENS / 2], Fragment (&left)[OPERANDS], cons
     pin(sums);
 }
 #else
-template <int TOKENS>
-INLINE void multiply(Total (&sums)[TOKENS / 2], Fragment (&left)[OPERANDS], const Panels<TOKENS>& inputs) {
+template <int USED, int TOKENS>
+INLINE void multiply(Total (&sums)[USED / 2], Fragment (&left)[OPERANDS], const Panels<TOKENS>& inputs) {
     const int token = lane_id() % 8 + lane_id() / 16 * 8;
     UNROLL for (int i = 0; i < OPERANDS; i++) {
         const int vector = (i % 4 * 2 + lane_id() / 8 % 2) ^ token % 8;
-        UNROLL for (int first = 0; first < TOKENS; first += 16)
+        UNROLL for (int first = 0; first < USED; first += 16)
             mma(sums + first / 2, left[i], load_matrices((const bf16*)&inputs[i / 4][first + token][vector]));
     }
 }
 #endif
 
 // Only FP8 has `input_scales`, one for each token. Unless GATED, a strip's rows are of one block and share a scale.
-template <bool GATED, int TOKENS>
-INLINE void add_step(Total (&sums)[TOKENS / 2], const Strip& strip, const Panels<TOKENS>& inputs,
+template <bool GATED, int USED, int TOKENS>
+INLINE void add_step(Total (&sums)[USED / 2], const Strip& strip, const Panels<TOKENS>& inputs,
                      const float* input_scales) {
     Fragment left[OPERANDS];
     load_operands(left, strip);
 #if FP8 && HOPPER
     // Summing outside the tensor cores also restores precision, since they keep only 14 bits of an FP8 sum.
     const float even = strip.even_scale, odd = GATED ? strip.odd_scale : even;
-    float unscaled[TOKENS / 2];
-    multiply<TOKENS>(unscaled, left, inputs);
-    UNROLL for (int j = 0; j < TOKENS / 8; j++) {
+    float unscaled[USED / 2];
+    multiply<USED, TOKENS>(unscaled, left, inputs);
+    UNROLL for (int j = 0; j < USED / 8; j++) {
         const float2 token = ((const float2*)input_scales)[4 * j + lane_id() % 4];
         UNROLL for (int i = 0; i < 4; i++)
             sums[4 * j + i] += unscaled[4 * j + i] * ((i < 2 ? even : odd) * (i % 2 ? token.y : token.x));
     }
 #else
-    multiply<TOKENS>(sums, left, inputs);
+    multiply<USED, TOKENS>(sums, left, inputs);
 #endif
 }

@@ -12,11 +12,17 @@ constexpr int STRIP_ROWS = 16, STEP_COLUMNS = 128, STRIPS = 8, TILE_ROWS = STRIP
 // Whether inputs are rounded to 8 bits too. Otherwise weights are widened to bf16, in registers.
 constexpr bool ROUNDED = INT8 || (FP8 && HOPPER);
 
+// An int4 code c is kept as the odd number 2c + 1: its sign and three bits, in the places that they have in a subnormal
+// bf16. One mask then makes a pair of these, and one fused instruction makes (2c + 1) s - s of them, rounded once. No
+// bf16 scale is large enough to undo the subnormals' unit, so weights come out 2^18 times too small.
+constexpr u32 INT4_FIELDS = 0x80708070, INT4_UNITS = 0x00080008;  // a unit is 2^-130
+constexpr float INT4_SCALE_FACTOR = 0x1p111f, INT4_SUM_FACTOR = 0x1p18f;
+
 struct alignas(16) Strip {
 #if INT4
-    // A word is a whole operand: nibbles i and i + 4 are the pair of its register i.
+    // A word is a whole operand: rotated left by 4i, its INT4_FIELDS are the pair of register i.
     uint4 codes[2][32];
-    // For each g and each group of 32 columns, the two rows' scales in bf16.
+    // For each g and each group of 32 columns, the two rows' scales in bf16, times INT4_SCALE_FACTOR.
     uint4 scales[8];
 #else
     // Unless ROUNDED, a word holds the columns of two registers: 2t, 2t + 1, 2t + 8 and 2t + 9.
