@@ -41,7 +41,17 @@ pub(crate) fn all() -> Vec<Step> {
         step(6, &[3, 500], &[(0, 300), (61, 131), (200, 7), (127, 257)]),
         // One chunk straddles two passes, and one needs three.
         step(7, &[90], &[(4080, 40), (0, 65), (8300, 3)]),
+        rereading(),
     ]
+}
+
+/// Decodes that read what their step caches in earlier pages: drafts across a page's end, and a prompt's last token.
+fn rereading() -> Step {
+    let mut step = step(8, &[191, 192, 193, 300], &[(100, 200)]);
+    let drafted = step.decodes[2].pages.clone();
+    step.decodes[..2].iter_mut().for_each(|decode| decode.pages.clone_from(&drafted));
+    step.decodes[3].pages = step.chunks[0].pages.clone();
+    step
 }
 
 /// Each sequence's first new position, the position after its last, and its pages.

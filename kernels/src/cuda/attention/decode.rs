@@ -63,7 +63,7 @@ impl Tile {
     const NARROW: Self = Self { heads: 16, keys: 64 };
     pub(in crate::cuda) const WIDE: Self = Self { heads: 64, keys: 64 };
 
-    /// For kernels that gather their keys, which no bulk copy can do.
+    /// For sparse attention, which has no narrow kernel.
     pub(in crate::cuda) fn gathered(setup: &Setup, target: Target) -> Self {
         Some(Self::paged(setup, target)).filter(|&tile| tile != Self::NARROW).unwrap_or(Self::PORTABLE)
     }
@@ -72,8 +72,8 @@ impl Tile {
         let usual_latent = setup.mla().is_ok_and(|mla| (mla.latent, mla.rope) == (512, 64));
         match target.hopper && usual_latent {
             true if setup.geometry.heads > Self::NARROW.heads => Self::WIDE,
-            true if setup.dtype == CacheDtype::Bf16 => Self::NARROW,
-            _ => Self::PORTABLE,
+            true => Self::NARROW,
+            false => Self::PORTABLE,
         }
     }
 
@@ -97,7 +97,8 @@ impl DecodeAttention {
         let tile = Tile::paged(setup, target);
         let source = match tile {
             Tile::WIDE => Source::new("decode_wide.cu", include_str!("decode_wide.cu")),
-            Tile::NARROW => Source::new("decode_narrow.cu", include_str!("decode_narrow.cu")),
+            Tile::NARROW => Source::new("decode_narrow.cu", include_str!("decode_narrow.cu"))
+                .header("page_ring.cuh", include_str!("page_ring.cuh")),
             _ => Source::new("decode.cu", include_str!("decode.cu")),
         };
         source.header("pieces.cuh", include_str!("pieces.cuh")).define("KEY_TILE", tile.keys)
@@ -154,7 +155,7 @@ impl DecodeAttention {
                 &[&batch.page_table, &block_starts, &pieces, cache, &queries, &results, &batch.rows],
             )
         };
-        if self.tile == Tile::NARROW {
+        if self.tile == Tile::NARROW && core.setup.dtype == CacheDtype::Bf16 {
             let (rows, columns) = (cache.len / cache.row_bytes, cache.row_bytes / 2);
             launch(&TensorMap::whole_rows(Rows::new(cache.base, columns), [rows, columns])?)?;
         } else {

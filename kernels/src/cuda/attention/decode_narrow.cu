@@ -1,23 +1,18 @@
 // Paged MLA for one query a sequence and few heads, on Hopper, where all that matters is that pages keep arriving.
 //
 // Heads would fill only a quarter of a product's 64 rows, so both products are transposed. Heads are their columns, and
-// the rows are first keys and then latent values. One warp loads pages, running on into the next piece, and one
-// warpgroup does the rest.
-#include "hopper.cuh"
+// the rows are first keys and then latent values. One warpgroup computes, and the other warps keep a ring of pages
+// full, running on into the next piece.
+#include "page_ring.cuh"
 #include "pieces.cuh"
 
-constexpr int HEAD_TILE = 16, STAGES = 2, PANELS = KEY_SIZE / PANEL, LATENT_PANELS = LATENT / PANEL, WARPS = 4;
-static_assert(KEY_TILE == PAGE_TOKENS && HEADS <= HEAD_TILE && !FP8_CACHE);
-
-// Eight cached rows. They are one stretch of the pool, and one copy.
-using Octet = bf16[PANELS][8][PANEL];
-using Page = Octet[KEY_TILE / 8];
+constexpr int HEAD_TILE = 16, WARPS = 4;
+static_assert(KEY_TILE == PAGE_TOKENS && HEADS <= HEAD_TILE);
 
 struct Shared {
-    Page pages[STAGES];
     bf16 queries[PANELS][HEAD_TILE][PANEL], weights[HEAD_TILE][KEY_TILE];
+    Ring ring;
     float4 tops[WARPS][4], sums[WARPS][4];
-    Barrier full[STAGES], empty[STAGES];
 };
 
 INLINE void sync_warpgroup() { asm volatile("bar.sync 1, 128;" ::: "memory"); }
@@ -132,36 +127,26 @@ struct Attended {
 };
 
 // The step writes only a sequence's last `step_rows` rows at most, so earlier pages need not wait for its kernels.
-INLINE void load_pages(Shared& shared, Piece piece, const int* page_table, const TensorMap& cache, int step_rows,
-                       Turn<STAGES>& turn) {
-    for (int key = piece.first_key; key < piece.end_key; key += KEY_TILE, turn.next()) {
-        const int stage = turn.stage, octets = div_ceil(min(piece.end_key - key, KEY_TILE), 8);
-        const int slot = page_table[piece.pages + key / PAGE_TOKENS] * PAGE_TOKENS + 8 * lane_id();
-        if (key + KEY_TILE > piece.end_key - step_rows) await_inputs();
-        shared.empty[stage].await(turn.lap - 1);
-        if (lane_id() == 0) shared.full[stage].arrive_expecting(octets * sizeof(Octet));
-        __syncwarp();
-        if (lane_id() < octets) copy_whole_rows(shared.pages[stage][lane_id()], cache, slot, shared.full[stage]);
+INLINE void load_piece(Ring& ring, Turn<STAGES>& turn, Piece piece, const int* page_table, const Cache& cache,
+                       int step_rows) {
+    const int* page = page_table + piece.pages + piece.first_key / PAGE_TOKENS;
+    for (int left = piece.end_key - piece.first_key; left > 0; left -= PAGE_TOKENS, page++, turn.next()) {
+        if (left < PAGE_TOKENS + step_rows) await_inputs();
+        ring.load(turn, cache, page, left, threadIdx.x / 32 - WARPS);
     }
 }
 
 SHARED_BYTES(attend_decodes, sizeof(Shared) + PANEL_ALIGNMENT)
-KERNEL(WARPGROUP + 32, 1) attend_decodes(const int* page_table, const int* block_starts, const Piece* pieces,
-                                         const __grid_constant__ TensorMap cache, Rows queries, Results results,
-                                         int step_rows) {
-    if (threadIdx.x == 0) prefetch(cache);
+KERNEL(32 * (WARPS + LOADERS), 1) attend_decodes(const int* page_table, const int* block_starts, const Piece* pieces,
+                                                 const __grid_constant__ Cache cache, Rows queries, Results results,
+                                                 int step_rows) {
     Shared& shared = aligned_shared<Shared>();
     const int first_piece = block_starts[blockIdx.y], end_piece = block_starts[blockIdx.y + 1];
-    if (threadIdx.x < STAGES) {
-        shared.full[threadIdx.x].init(1);
-        shared.empty[threadIdx.x].init(WARPS);
-        fence_async();
-    }
-    __syncthreads();
+    shared.ring.open(cache, WARPS);
     Turn<STAGES> turn;
-    if (warp_id() == WARPS) {
+    if (warp_id() >= WARPS) {
         for (int index = first_piece; index < end_piece; index++)
-            load_pages(shared, pieces[index], page_table, cache, step_rows, turn);
+            load_piece(shared.ring, turn, pieces[index], page_table, cache, step_rows);
         return;
     }
     await_inputs();
@@ -171,11 +156,8 @@ KERNEL(WARPGROUP + 32, 1) attend_decodes(const int* page_table, const int* block
         load_queries(shared, queries[piece.row]);
         Attended attended;
         for (int key = piece.first_key; key < piece.end_key; key += KEY_TILE, turn.next()) {
-            const int stage = turn.stage;
-            shared.full[stage].await(turn.lap);
-            __syncwarp();
-            attended.add(shared, shared.pages[stage], piece.end_key - key);
-            if (lane_id() == 0) shared.empty[stage].arrive();
+            attended.add(shared, shared.ring.take(turn), piece.end_key - key);
+            shared.ring.release(turn);
         }
         attended.store(shared, heads, results.log_sums + index * HEADS);
     }

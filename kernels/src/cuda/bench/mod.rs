@@ -82,7 +82,9 @@ pub fn run(ordinal: usize) -> Result<Report> {
     let indexer_scratch_bytes = rig.indexer_bytes();
     let mut timings = time_all(rig, ceilings, &SPARSE_WORK, &DENSE_WORK)?;
     timings.extend(time_all(Rig::new(ordinal, HEADS, CacheDtype::Fp8)?, ceilings, &SPARSE_WORK, &DENSE_WORK)?);
-    timings.extend(time_all(Rig::new(ordinal, FEW_HEADS, CacheDtype::Bf16)?, ceilings, &[], &FEW_HEADS_WORK)?);
+    for dtype in [CacheDtype::Bf16, CacheDtype::Fp8] {
+        timings.extend(time_all(Rig::new(ordinal, FEW_HEADS, dtype)?, ceilings, &[], &FEW_HEADS_WORK)?);
+    }
     let (gpu, max_rows, max_context) = (card.describe()?.name, rig::LIMITS.rows, rig::LIMITS.context);
     Ok(Report { gpu, ceilings, indexer_scratch_bytes, max_rows, max_context, timings })
 }
