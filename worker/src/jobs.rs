@@ -108,9 +108,12 @@ impl Job {
             let _turn = turn;
             let matcher =
                 state.grammars.start(&grammar, &request.params.stop_tokens, &request.tokens[request.prompt_len..]);
-            matcher.map(|matcher| Event::Constrained(id, request, matcher.into())).map_err(|error| error.to_string())
+            matcher.map(|matcher| Event::Constrained(id, request, matcher.into())).map_err(|error| match error {
+                baton_grammar::Error::Busy => Refusal::Busy,
+                error => Refusal::Invalid(error.to_string()),
+            })
         };
-        spawn_blocking(compile).await.unwrap_or_else(|panic| Err(panic.to_string())).map_err(Refusal::Invalid)
+        spawn_blocking(compile).await.unwrap_or_else(|panic| Err(Refusal::Invalid(panic.to_string())))
     }
 
     /// Passes the router's commands to the step loop, and carries out the loop's orders.
