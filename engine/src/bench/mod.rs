@@ -88,6 +88,8 @@ pub fn bench_model(checkpoint: &Checkpoint, settings: &Settings, workload: Workl
     let [plain, speculating] = [plain, speculating].map(|settings| Settings { device: placement.device, ..settings });
 
     let meter = Meter::open(placement)?;
+    // First, since a card copies more slowly for a while after a model has been freed.
+    let ceilings = meter.ceilings(checkpoint.geometry())?;
     let free_before = meter.free_gpu_bytes()?;
     let mut engine = Engine::load(checkpoint, &plain)?;
     let free_after = meter.free_gpu_bytes()?;
@@ -101,7 +103,6 @@ pub fn bench_model(checkpoint: &Checkpoint, settings: &Settings, workload: Workl
     };
     let speculation = Some(settings.num_speculative_tokens).filter(|&drafts| drafts > 0).map(speculate).transpose()?;
 
-    let ceilings = meter.ceilings(checkpoint.geometry())?;
     let floors = Floors::new(checkpoint, settings.kv_cache_dtype)?;
     let prefill_floor_ms = ceilings.ms(floors.prefill(prompts, prompt_tokens));
     let decode_floor_ms = ceilings.ms(floors.decode(batch, context + steps.div_ceil(2)));
