@@ -24,8 +24,8 @@ template <int WORKERS, int HALF, int STAGES> struct Pipeline {
             empty[turn % STAGES].await(turn / STAGES - 1);
             if (threadIdx.x % WARPGROUP == 0) {
                 landed.arrive_expecting(sizeof stage.weights);
-                copy_box(stage.weights[0], weights, tile.first_weight, first, landed);
-                copy_box(stage.weights[1], weights, tile.first_weight + P::SECOND_HALF, first, landed);
+                copy_box<WORKERS == 1>(stage.weights[0], weights, tile.first_weight, first, landed);
+                copy_box<WORKERS == 1>(stage.weights[1], weights, tile.first_weight + P::SECOND_HALF, first, landed);
             }
             // Rows past the last pair keep whatever they held: it reaches only sums that are not stored.
             const bool inside = P::INPUTS % PANEL == 0 || first + 8 * vector < P::INPUTS;

@@ -63,12 +63,26 @@ template <int STAGES> struct Turn {
 // Shows this thread's writes to shared memory, new barriers included, to bulk copies and warpgroup products.
 INLINE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// Starts copying one box of a matrix into a panel.
+// Has L2 drop a copy's bytes first, and so keep the activations and the code that the next kernels want.
+INLINE u64 drop_first() {
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    return policy;
+}
+
+// Starts copying one box of a matrix into a panel. Unless its bytes are read only ONCE it carries no policy at all,
+// since even the normal one slows it by a fifth.
+template <bool ONCE = false>
 INLINE void copy_box(void* panel, const TensorMap& map, int row, int column, Barrier& landed) {
-    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
-                 "[%0], [%1, {%2, %3}], [%4];"
-                 :: "r"(shared_address(panel)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&landed))
-                 : "memory");
+    const u32 to = shared_address(panel), barrier = shared_address(&landed);
+    if constexpr (ONCE)
+        asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+                     "[%0], [%1, {%2, %3}], [%4], %5;"
+                     :: "r"(to), "l"(&map), "r"(column), "r"(row), "r"(barrier), "l"(drop_first()) : "memory");
+    else
+        asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
+                     "[%0], [%1, {%2, %3}], [%4];"
+                     :: "r"(to), "l"(&map), "r"(column), "r"(row), "r"(barrier) : "memory");
 }
 
 // Starts copying eight whole rows of a matrix into panels of eight rows.
@@ -79,9 +93,15 @@ INLINE void copy_whole_rows(void* panels, const TensorMap& map, int row, Barrier
 }
 
 // Starts copying a multiple of 16 bytes to shared memory.
-INLINE void copy_bulk(void* to, const void* from, int bytes, Barrier& landed) {
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-                 :: "r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&landed)) : "memory");
+template <bool ONCE> INLINE void copy_bulk(void* start, const void* from, int bytes, Barrier& landed) {
+    const u32 to = shared_address(start), barrier = shared_address(&landed);
+    if constexpr (ONCE)
+        asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+                     "[%0], [%1], %2, [%3], %4;"
+                     :: "r"(to), "l"(from), "r"(bytes), "r"(barrier), "l"(drop_first()) : "memory");
+    else
+        asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                     :: "r"(to), "l"(from), "r"(bytes), "r"(barrier) : "memory");
 }
 
 // Stores four matrices of 8 by 8, transposed. Lane l names row l % 8 of matrix l / 8.

@@ -44,7 +44,7 @@ template <int TOKENS, int BLOCKS, int JOB_BYTES = 0> struct Pipeline {
 #if HOPPER
         if (thread > 0) return;
         full[stage].arrive_expecting(sizeof(Slab));
-        copy_bulk(&weights[stage], from, sizeof(Slab), full[stage]);
+        copy_bulk<TOKENS == FEW_TOKENS>(&weights[stage], from, sizeof(Slab), full[stage]);
 #else
         for (int i = thread; i < sizeof(Slab) / 16; i += WARPGROUP)
             copy_async((uint4*)&weights[stage] + i, (const uint4*)from + i);
