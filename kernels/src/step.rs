@@ -9,7 +9,8 @@ pub const MAX_TOP_LOGPROBS: usize = 20;
 
 /// One forward pass. Its rows are the decodes, one each, and then the chunks' tokens.
 ///
-/// Only decodes sample: a prompt's last token is always a decode, so a first token is no special case.
+/// Only decodes sample: a prompt's last token is always a decode, so a first token is no special case. Of
+/// the rows that a decode attends to, the step caches only an unbroken run of the last.
 #[derive(Clone, Debug, Default)]
 pub struct Step {
     pub decodes: Vec<Decode>,

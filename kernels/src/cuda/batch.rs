@@ -42,9 +42,9 @@ pub struct Batch {
     pub(super) passes: Passes,
 }
 
-/// Where a chunk lies in the step and in its sequence.
+/// Where a decode or a chunk lies in the step and in its sequence.
 #[derive(Clone, Copy)]
-pub(super) struct ChunkRows {
+pub(super) struct SequenceRows {
     pub(super) first_row: usize,
     pub(super) rows: usize,
     /// The position of the first row.
@@ -115,16 +115,14 @@ impl Uploader {
         attention: &Attention,
         sampler: &mut Sampler,
     ) -> Result<Batch> {
-        let (mut rows, mut chunks, mut first_page) = (Vec::with_capacity(decodes + step.rows()), Vec::new(), 0);
+        let (mut rows, mut sequences, mut first_page) = (Vec::with_capacity(decodes + step.rows()), Vec::new(), 0);
         let mut tokens = step.inputs().map(|input| match input {
             Input::Known(token) => token,
             Input::Carried(row) => !(row as u32),
         });
-        for (index, (positions, pages)) in step.sequences().enumerate() {
+        for (positions, pages) in step.sequences() {
             let (start, end) = (positions.start, positions.end);
-            if index >= step.decodes.len() {
-                chunks.push(ChunkRows { first_row: rows.len(), rows: positions.len(), start, pages: first_page });
-            }
+            sequences.push(SequenceRows { first_row: rows.len(), rows: positions.len(), start, pages: first_page });
             rows.extend(positions.zip(&mut tokens).map(|(position, token)| {
                 let slot = pages[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS;
                 [token, position as u32, slot as u32, first_page as u32]
@@ -138,7 +136,8 @@ impl Uploader {
         let row_table = tables.push(rows.iter().flatten().copied());
         let sources = tables.push(pass.sources(rows.len()).map(|row| row as u32));
         let draws = sampler.plan(stream, lane, &step.decodes, decodes, &mut tables)?;
-        let (splits, passes) = attention.plan(&step.decodes, decodes, &chunks, &mut tables);
+        let (live, chunks) = sequences.split_at(step.decodes.len());
+        let (splits, passes) = attention.plan(live, decodes, chunks, &mut tables);
         let pages = step.sequences().flat_map(|(positions, pages)| &pages[..pages_for(positions.end)]);
         let page_table = tables.push(pages.copied());
         let bytes = 4 * tables.used;

@@ -222,6 +222,10 @@ fn pasts(step: &Step, row_bytes: usize, dtype: CacheDtype) -> Vec<u8> {
     for slot in steps::sequences(step).flat_map(|(start, _, pages)| slots(pages, 0..start)) {
         layer[slot * row_bytes..][..row_bytes].copy_from_slice(&rows[mix(0, slot as u64) as usize % TOKENS]);
     }
+    // One row's past may be another's work.
+    for slot in steps::sequences(step).flat_map(|(start, end, pages)| slots(pages, start..end)) {
+        layer[slot * row_bytes..][..row_bytes].fill(0xff);
+    }
     layer
 }
 

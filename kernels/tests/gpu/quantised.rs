@@ -69,13 +69,16 @@ fn compare_linear(scheme: Scheme, is_static: bool) {
     }
 }
 
-/// As in Kimi, int4 is only for routed experts.
+/// As in Kimi, int4 is only for routed experts. One of those stays in bf16, so that banks follow one another.
 fn compare_experts(scheme: Scheme, is_static: bool) {
     for geometry in shapes::quantised() {
         let mut case = case(&geometry, scheme, Operation::Experts);
         let mixture = case.mixture.as_mut().unwrap();
         let shared = mixture.shared.iter_mut().filter(|_| scheme != Scheme::Int4);
         for (expert, Mlp { gate, up, down }) in (0..).zip(mixture.routed.iter_mut().chain(shared)) {
+            if expert == 2 {
+                continue;
+            }
             for (seed, weight) in [(10 * expert, gate), (10 * expert + 1, up), (10 * expert + 12, down)] {
                 *weight = quantised(scheme, is_static, seed, weight.rows, weight.columns);
             }

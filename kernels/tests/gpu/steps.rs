@@ -41,16 +41,30 @@ pub(crate) fn all() -> Vec<Step> {
         step(6, &[3, 500], &[(0, 300), (61, 131), (200, 7), (127, 257)]),
         // One chunk straddles two passes, and one needs three.
         step(7, &[90], &[(4080, 40), (0, 65), (8300, 3)]),
-        rereading(),
+        // So many keys that a block takes many pages, and several rows.
+        drafting(8, 8, &[8963, 7, 70, 200, 8]),
+        // Decodes read pages before their last that their own step writes.
+        drafting(9, 3, &[65, 64, 129, 2999, 65, 128, 64, 65, 129, 64, 65, 128, 64, 65, 193, 64]),
+        prompt_end(),
     ]
 }
 
-/// Decodes that read what their step caches in earlier pages: drafts across a page's end, and a prompt's last token.
-fn rereading() -> Step {
-    let mut step = step(8, &[191, 192, 193, 300], &[(100, 200)]);
-    let drafted = step.decodes[2].pages.clone();
-    step.decodes[..2].iter_mut().for_each(|decode| decode.pages.clone_from(&drafted));
-    step.decodes[3].pages = step.chunks[0].pages.clone();
+/// Sequences that end at `ends`, each with `rows` decodes at adjacent positions.
+fn drafting(seed: u64, rows: usize, ends: &[usize]) -> Step {
+    let earlier = |last: Decode| {
+        (0..rows).rev().map(move |back| Decode {
+            token: ((mix(seed, back as u64) % TOKENS as u64) as u32).into(),
+            position: last.position - back,
+            ..last.clone()
+        })
+    };
+    Step { decodes: step(seed, ends, &[]).decodes.into_iter().flat_map(earlier).collect(), chunks: Vec::new() }
+}
+
+/// The last token of a prompt, in the step that caches the 200 before it.
+fn prompt_end() -> Step {
+    let mut step = step(10, &[8999, 300], &[(100, 200)]);
+    step.decodes[1].pages = step.chunks[0].pages.clone();
     step
 }
 

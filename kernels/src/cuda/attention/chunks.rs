@@ -10,7 +10,7 @@ use crate::{
     Error, Result,
     cuda::{
         Batch, Core,
-        batch::{ChunkRows, Tables},
+        batch::{SequenceRows, Tables},
         compile::{Source, Target},
         dense::Product,
         driver::{Address, Buffer, Kernel, Kernels, TensorMap},
@@ -116,7 +116,7 @@ impl ChunkAttention {
         })
     }
 
-    pub(super) fn plan(&self, chunks: &[ChunkRows], tables: &mut Tables) -> Passes {
+    pub(super) fn plan(&self, chunks: &[SequenceRows], tables: &mut Tables) -> Passes {
         let (passes, segments) = plan::passes(chunks, self.pass_keys, self.tile.queries);
         Passes { passes, segments: tables.push(segments.iter().flat_map(plan::Segment::words)) }
     }

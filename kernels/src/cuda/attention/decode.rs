@@ -7,10 +7,10 @@ use baton_pages::CacheDtype;
 
 use super::plan;
 use crate::{
-    Decode, Result,
+    Result,
     cuda::{
         Batch, Core,
-        batch::Tables,
+        batch::{SequenceRows, Tables},
         compile::{Source, Target},
         driver::{Address, Argument, Buffer, Kernel, Kernels, TensorMap},
         setup::Setup,
@@ -65,7 +65,10 @@ impl Tile {
 
     /// For sparse attention, which has no narrow kernel.
     pub(in crate::cuda) fn gathered(setup: &Setup, target: Target) -> Self {
-        Some(Self::paged(setup, target)).filter(|&tile| tile != Self::NARROW).unwrap_or(Self::PORTABLE)
+        match Self::paged(setup, target) {
+            Self::NARROW => Self::PORTABLE,
+            tile => tile,
+        }
     }
 
     fn paged(setup: &Setup, target: Target) -> Self {
@@ -129,9 +132,8 @@ impl DecodeAttention {
     }
 
     /// Adds tables whose lengths depend only on `rows`, which counts the padding.
-    pub(super) fn plan(&self, decodes: &[Decode], rows: usize, tables: &mut Tables) -> Splits {
-        let lengths: Vec<_> = decodes.iter().map(|decode| decode.position + 1).collect();
-        let plan::Split { block_starts, row_starts, pieces } = plan::split(&lengths, self.tile.keys, self.blocks);
+    pub(super) fn plan(&self, decodes: &[SequenceRows], rows: usize, tables: &mut Tables) -> Splits {
+        let plan::Split { block_starts, row_starts, pieces } = plan::split(decodes, self.tile.keys, self.blocks);
         let mut starts = |starts: Vec<u32>, count: usize| {
             tables.push(starts.into_iter().chain(iter::repeat(pieces.len() as u32)).take(count + 1))
         };
@@ -155,6 +157,7 @@ impl DecodeAttention {
                 &[&batch.page_table, &block_starts, &pieces, cache, &queries, &results, &batch.rows],
             )
         };
+        // This is what `page_ring.cuh` calls a `Cache`.
         if self.tile == Tile::NARROW && core.setup.dtype == CacheDtype::Bf16 {
             let (rows, columns) = (cache.len / cache.row_bytes, cache.row_bytes / 2);
             launch(&TensorMap::whole_rows(Rows::new(cache.base, columns), [rows, columns])?)?;

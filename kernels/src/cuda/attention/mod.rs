@@ -14,14 +14,14 @@ pub(super) use decode::{Splits, Tile};
 use self::{chunks::ChunkAttention, decode::DecodeAttention};
 use super::{
     Batch, Core,
-    batch::{ChunkRows, Tables},
+    batch::{SequenceRows, Tables},
     compile::{Source, Target},
     driver::{Buffer, Kernels},
     matrix::Matrix,
     setup::Setup,
     tensor::{Rows, Tensor},
 };
-use crate::{Decode, Error, Result};
+use crate::{Error, Result};
 
 pub(super) struct Attention {
     decode: DecodeAttention,
@@ -62,9 +62,9 @@ impl Attention {
 
     pub(super) fn plan(
         &self,
-        decodes: &[Decode],
+        decodes: &[SequenceRows],
         rows: usize,
-        chunks: &[ChunkRows],
+        chunks: &[SequenceRows],
         tables: &mut Tables,
     ) -> (Splits, Passes) {
         (self.decode.plan(decodes, rows, tables), self.chunks.plan(chunks, tables))

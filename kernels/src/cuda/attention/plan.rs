@@ -2,9 +2,7 @@
 
 use std::ops::Range;
 
-use baton_pages::pages_for;
-
-use crate::cuda::batch::ChunkRows;
+use crate::cuda::batch::SequenceRows;
 
 /// Starting on a row costs a block about as much as this many tiles.
 const ROW_COST: usize = 2;
@@ -28,11 +26,11 @@ pub(super) struct Split {
 }
 
 /// Lays the rows' tiles of `tile` keys end to end, and gives each block about an equal stretch.
-pub(super) fn split(lengths: &[usize], tile: usize, blocks: usize) -> Split {
-    let total: usize = lengths.iter().map(|length| ROW_COST + length.div_ceil(tile)).sum();
+pub(super) fn split(decodes: &[SequenceRows], tile: usize, blocks: usize) -> Split {
+    let total: usize = decodes.iter().map(|decode| ROW_COST + (decode.start + 1).div_ceil(tile)).sum();
     let (stretch, mut split, mut at) = (total.div_ceil(blocks), Split::default(), 0);
-    let mut pages = 0;
-    for (row, &length) in lengths.iter().enumerate() {
+    for &SequenceRows { first_row: row, start, pages, .. } in decodes {
+        let length = start + 1;
         split.row_starts.push(split.pieces.len() as u32);
         at += ROW_COST;
         let mut first = 0;
@@ -43,7 +41,6 @@ pub(super) fn split(lengths: &[usize], tile: usize, blocks: usize) -> Split {
             split.pieces.push([row, first, end, pages].map(|number| number as u32));
             (first, at) = (end, at + room.min(left));
         }
-        pages += pages_for(length);
     }
     split
 }
@@ -77,7 +74,7 @@ pub(super) struct Pass {
     pub(super) query_tiles: usize,
 }
 
-pub(super) fn passes(chunks: &[ChunkRows], room: usize, query_tile: usize) -> (Vec<Pass>, Vec<Segment>) {
+pub(super) fn passes(chunks: &[SequenceRows], room: usize, query_tile: usize) -> (Vec<Pass>, Vec<Segment>) {
     let (mut passes, mut segments) = (Vec::<Pass>::new(), Vec::new());
     for chunk in chunks {
         let end = chunk.start + chunk.rows;
@@ -109,17 +106,22 @@ pub(super) fn passes(chunks: &[ChunkRows], room: usize, query_tile: usize) -> (V
 mod tests {
     use super::*;
 
+    fn decodes(lengths: &[usize]) -> Vec<SequenceRows> {
+        let decode = |(row, length)| SequenceRows { first_row: row, rows: 1, start: length - 1, pages: 7 * row };
+        lengths.iter().enumerate().map(decode).collect()
+    }
+
     #[test]
     fn pieces_cover_every_key_once_and_load_the_blocks_evenly() {
         let lengths = [1, 32, 33, 100_000, 5, 4096, 1];
         for blocks in [1, 3, 264, 10_000] {
-            let Split { mut block_starts, row_starts, pieces } = split(&lengths, 32, blocks);
+            let Split { mut block_starts, row_starts, pieces } = split(&decodes(&lengths), 32, blocks);
             assert!(block_starts.len() <= blocks && pieces.len() <= blocks + lengths.len());
             for (row, &length) in lengths.iter().enumerate() {
                 let own = pieces[row_starts[row] as usize..].iter().take_while(|piece| piece[0] == row as u32);
                 let covered = own.fold(0, |next, &[_, first, end, pages]| {
                     assert!(first == next && first < end && (first as usize).is_multiple_of(32));
-                    assert_eq!(pages as usize, lengths[..row].iter().map(|length| length.div_ceil(64)).sum::<usize>());
+                    assert_eq!(pages as usize, 7 * row);
                     end
                 });
                 assert_eq!(covered as usize, length);
@@ -136,14 +138,14 @@ mod tests {
 
     #[test]
     fn rows_that_about_fill_a_block_each_are_not_cut() {
-        let Split { block_starts, pieces, .. } = split(&[4096; 128], 64, 132);
+        let Split { block_starts, pieces, .. } = split(&decodes(&[4096; 128]), 64, 132);
         assert_eq!(block_starts, Vec::from_iter(0..128));
         assert!(pieces.iter().all(|piece| piece[1..3] == [0, 4096]));
     }
 
     #[test]
     fn passes_show_each_row_exactly_its_past_in_order() {
-        let chunk = |first_row, rows, start| ChunkRows { first_row, rows, start, pages: first_row };
+        let chunk = |first_row, rows, start| SequenceRows { first_row, rows, start, pages: first_row };
         let chunks = [chunk(0, 10, 0), chunk(10, 300, 900), chunk(310, 1, 512), chunk(311, 100, 3)];
         let (passes, segments) = passes(&chunks, 512, 64);
         let mut seen = [0; 411];

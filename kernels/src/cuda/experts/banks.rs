@@ -109,11 +109,11 @@ impl Mixer {
         blocks.chunk_by(|a, b| a.0 + 1 == b.0 && kind(&a.1) == kind(&b.1)).map(load).collect()
     }
 
-    /// Queues one projection's products for the pairs of `rows` routed rows. Later banks take up the processors that the
-    /// first leaves idle, which hides bf16 shared experts behind int4 routed ones.
+    /// Queues one projection's products for the pairs of `rows` routed rows. Later banks take up the processors that
+    /// the first leaves idle, which hides bf16 shared experts behind int4 routed ones.
     pub(super) fn multiply(&self, core: &Core, banks: &[Bank], rows: usize, ends: [Rows; 2]) -> Result<()> {
         let rounds = |bank: &Bank| matches!(&bank.weights, Part::Packed(weights) if weights.suite.rounds_inputs());
-        // Banks that round their inputs share the room for them.
+        // A bank that rounds its inputs must wait for the kernel that does it, whose room all banks share.
         let together = banks.len() > 1 && !banks.iter().any(rounds);
         banks.iter().enumerate().try_for_each(|(index, bank)| {
             let company = match (together, index) {

@@ -23,8 +23,8 @@ INLINE int lane_id() { return threadIdx.x % 32; }
 // The shuffle tells the compiler that the whole warp agrees.
 INLINE int warp_id() { return __shfl_sync(WARP, threadIdx.x / 32, 0); }
 
-// Lets the next kernel start, and waits for the last to end. Every kernel of a step must call it, before it returns
-// and before it touches anything but weights and the step's tables.
+// Lets the next kernel start, and waits for the last to end. Some thread of every kernel must call it. Until it has, a
+// thread writes no global memory, and reads only what no kernel of the step writes, such as weights and tables.
 INLINE void await_inputs() {
 #if HOPPER
     asm volatile("griddepcontrol.launch_dependents;\n griddepcontrol.wait;" ::: "memory");

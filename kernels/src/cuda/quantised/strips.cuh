@@ -14,9 +14,10 @@ constexpr bool ROUNDED = INT8 || (FP8 && HOPPER);
 
 // An int4 code c is kept as the odd number 2c + 1: its sign and three bits, in the places that they have in a subnormal
 // bf16. One mask then makes a pair of these, and one fused instruction makes (2c + 1) s - s of them, rounded once. No
-// bf16 scale is large enough to undo the subnormals' unit, so weights come out 2^18 times too small.
+// bf16 is large enough to undo the subnormals' unit, so the scale undoes half of it and the sums the rest. That is
+// exact for scales from 2^-60 to 2^63.
 constexpr u32 INT4_FIELDS = 0x80708070, INT4_UNITS = 0x00080008;  // a unit is 2^-130
-constexpr float INT4_SCALE_FACTOR = 0x1p111f, INT4_SUM_FACTOR = 0x1p18f;
+constexpr float INT4_SCALE_FACTOR = 0x1p64f, INT4_SUM_FACTOR = 0x1p65f;
 
 struct alignas(16) Strip {
 #if INT4
