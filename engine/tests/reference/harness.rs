@@ -9,7 +9,6 @@ use baton_kernels::{Adjustment, Chunk, Decode, MAX_TOP_LOGPROBS, Sample, Samplin
 use baton_pages::{CacheDtype, PAGE_TOKENS, PageId, Token, pages_for};
 use serde::Deserialize;
 
-pub(crate) const MODELS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/reference/models");
 /// Pages for each case, enough for the longest wide prompt.
 const CASE_PAGES: usize = 18;
 /// Chunks that hold any prompt whole, and chunks that end inside pages.
@@ -63,6 +62,12 @@ pub(crate) fn device() -> DeviceChoice {
     env::var("REFERENCE_DEVICE").map_or(DeviceChoice::Cpu, |name| name.parse().unwrap())
 }
 
+/// A test binary that was built elsewhere finds them from the working folder.
+fn small_models() -> PathBuf {
+    let here = PathBuf::from("tests/reference/models");
+    if here.is_dir() { here } else { Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(here) }
+}
+
 impl Fixture {
     fn open(folder: &Path) -> Self {
         let Expected { cases } = serde_json::from_slice(&fs::read(folder.join("expected.json")).unwrap()).unwrap();
@@ -72,10 +77,14 @@ impl Fixture {
     }
 
     pub(crate) fn small(name: &str) -> Self {
-        Self::open(&Path::new(MODELS).join(name))
+        Self::open(&small_models().join(name))
     }
 
-    pub(crate) fn all(folder: &str) -> Vec<Self> {
+    pub(crate) fn all() -> Vec<Self> {
+        Self::all_in(&small_models())
+    }
+
+    fn all_in(folder: &Path) -> Vec<Self> {
         let mut found: Vec<PathBuf> = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect();
         found.sort();
         assert!(!found.is_empty());
@@ -84,7 +93,7 @@ impl Fixture {
 
     /// Those of the comparisons that allow for rounding.
     pub(crate) fn rounded(wanted: impl Fn(&Self) -> bool) -> Vec<Self> {
-        let mut fixtures = Self::all(&env::var("REFERENCE_MODELS").unwrap_or(MODELS.into()));
+        let mut fixtures = Self::all_in(&env::var_os("REFERENCE_MODELS").map_or_else(small_models, Into::into));
         // Any rounding changes what that checkpoint's random indexer selects.
         fixtures.retain(|fixture| fixture.name != "deepseek_v32" && wanted(fixture));
         assert!(!fixtures.is_empty());

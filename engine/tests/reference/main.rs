@@ -13,7 +13,7 @@ mod speculation;
 use baton_engine::Settings;
 use baton_pages::CacheDtype;
 
-use harness::{CHUNKS, Drafts, Fixture, MODELS, device, run};
+use harness::{CHUNKS, Drafts, Fixture, device, run};
 
 fn assert_medians_match(mut fixtures: Vec<Fixture>, kv_cache_dtype: CacheDtype, depth: usize) {
     fixtures.retain(|fixture| {
@@ -28,7 +28,7 @@ fn assert_medians_match(mut fixtures: Vec<Fixture>, kv_cache_dtype: CacheDtype, 
 
 #[test]
 fn float32_matches_at_every_step_however_the_prompt_is_chunked() {
-    for (fixture, chunk) in Fixture::all(MODELS).iter().flat_map(|fixture| CHUNKS.map(|chunk| (fixture, chunk))) {
+    for (fixture, chunk) in Fixture::all().iter().flat_map(|fixture| CHUNKS.map(|chunk| (fixture, chunk))) {
         let mut engine = fixture.load(&fixture.settings(chunk, 0));
         fixture.assert_exact(&run(&mut engine, &fixture.cases, chunk, Drafts::Dropped));
     }

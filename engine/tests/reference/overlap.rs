@@ -7,7 +7,7 @@ use baton_engine::{Engine, Lookahead, Progress, Settings};
 use baton_kernels::{Adjustment, Chunk, Decode, Input, MAX_TOP_LOGPROBS, Sampling, Step};
 use baton_pages::{CacheDtype, PageId, pages_for};
 
-use crate::harness::{Case, Fixture, MODELS, Record, device};
+use crate::harness::{Case, Fixture, Record, device};
 
 const CHUNK: usize = 50;
 
@@ -66,7 +66,7 @@ fn run(engine: &mut Engine, cases: &[Case]) -> Vec<Record> {
 
 #[test]
 fn float32_matches_at_every_step_with_carried_tokens() {
-    for fixture in Fixture::all(MODELS) {
+    for fixture in Fixture::all() {
         fixture.assert_exact(&run(&mut fixture.load(&overlapping(&fixture)), &fixture.cases));
     }
 }

@@ -9,12 +9,12 @@ use baton_kernels::{Chunk, Decode, MAX_TOP_LOGPROBS, Sampling, Step};
 use baton_pages::{CacheDtype, Span, Token, pages_for};
 
 use crate::assert_medians_match;
-use crate::harness::{CHUNKS, Drafts, Fixture, MODELS, device, greedy_run, run};
+use crate::harness::{CHUNKS, Drafts, Fixture, device, greedy_run, run};
 use crate::naive::Naive;
 
 #[test]
 fn float32_drafts_match_after_every_token_however_the_prompt_is_chunked() {
-    let fixtures = Vec::from_iter(Fixture::all(MODELS).into_iter().filter(Fixture::has_draft_layer));
+    let fixtures = Vec::from_iter(Fixture::all().into_iter().filter(Fixture::has_draft_layer));
     assert!(["deepseek_v32", "deepseek_v3_fp8"].iter().all(|name| fixtures.iter().any(|one| one.name == *name)));
     for fixture in fixtures {
         // Deeper drafts leave slots behind, and rejected ones rows, which later steps must not see.
