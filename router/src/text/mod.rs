@@ -35,7 +35,7 @@ use crate::{Config, StartError};
 const TEXT_BYTES_PER_TOKEN: usize = 8;
 /// What is allowed however short the context is.
 const TEXT_BYTES_ALWAYS: usize = 512 << 10;
-/// Real schemas compile within a second.
+/// Meant to stop only contrived grammars, even on a busy host.
 const COMPILE_TIME_MAX: Duration = Duration::from_secs(10);
 
 /// All that the router knows of the checkpoint.
