@@ -23,6 +23,7 @@ pub(crate) enum Program {
 /// A model on some device.
 pub(crate) trait Forward: Send {
     fn start(&mut self, program: Program, step: &Step, pass: Pass, progress: Option<&Progress>) -> Result<()>;
+    fn is_running(&mut self) -> Result<bool>;
     fn finish(&mut self) -> Result<Vec<Sample>>;
 }
 
@@ -98,6 +99,10 @@ impl<D: Device> Forward for Runner<D> {
             }
             flow.conclude(model, samples)
         })
+    }
+
+    fn is_running(&mut self) -> Result<bool> {
+        self.device.is_running()
     }
 
     fn finish(&mut self) -> Result<Vec<Sample>> {

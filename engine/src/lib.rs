@@ -85,6 +85,13 @@ pub struct Capacity {
     pub max_in_flight: usize,
 }
 
+/// Memory must outlast the steps that use it, even if an error has left some in flight.
+impl Drop for Engine {
+    fn drop(&mut self) {
+        (0..self.in_flight).for_each(|_| drop(self.finish()));
+    }
+}
+
 impl Engine {
     pub fn capacity(&self) -> Capacity {
         self.capacity
@@ -137,6 +144,11 @@ impl Engine {
         }
         self.in_flight += 1;
         Ok(())
+    }
+
+    /// Whether [`Engine::finish`] would have to wait.
+    pub fn is_running(&mut self) -> Result<bool, Error> {
+        Ok(self.runner.is_running()?)
     }
 
     /// Waits for the oldest step that was started.

@@ -127,6 +127,11 @@ pub trait Device: Sized + Send + 'static {
     /// Waits for the oldest pass that was started. If that called [`Device::sample`], there is a sample for each decode.
     fn finish(&mut self) -> Result<Vec<Sample>>;
 
+    /// Whether [`Device::finish`] would have to wait.
+    fn is_running(&mut self) -> Result<bool> {
+        Ok(false)
+    }
+
     /// Runs a pass to its end, on a device that is idle, alone, and has one program.
     fn step(
         &mut self,

@@ -20,7 +20,7 @@ const SUM_BYTES_MAX: usize = 64 << 20;
 pub enum Supply {
     /// The fill's next pages, whose rows are final.
     Pages(Vec<Filled>),
-    /// The fill's next pages, which the running step is computing. The watch counts the layers whose rows are final.
+    /// The fill's next pages, which a step in flight computes. The watch counts the layers whose rows are final.
     /// If its sender is dropped before the last, the step has failed.
     Computing(Vec<Filled>, watch::Receiver<usize>),
     Done {

@@ -111,13 +111,14 @@ impl State {
         self.steps().start(Instant::now());
     }
 
-    /// Counts the oldest step in flight.
-    pub(crate) fn step_finished(&self, step: &Step) {
+    /// Counts the oldest step in flight, which took `launch` to queue.
+    pub(crate) fn step_finished(&self, step: &Step, launch: Duration) {
         let (mut steps, prefilled) = (self.steps(), step.rows() - step.decodes.len());
         let time = steps.finish(Instant::now());
         steps.tokens_prefilled += prefilled as u64;
         if prefilled > 0 {
-            self.fetcher.prefill_pace.record(step.rows(), time);
+            // A step that ran as fast as it was queued had all but ended before its turn came.
+            self.fetcher.prefill_pace.record(step.rows(), time.max(launch));
         }
     }
 

@@ -120,6 +120,11 @@ impl Device for Cuda {
         Ok(self.sampler.samples(self.timeline.finish()?))
     }
 
+    fn is_running(&mut self) -> Result<bool> {
+        self.core.stream.context.bind()?;
+        self.timeline.catch_up()
+    }
+
     fn when_done(&mut self, batch: &Batch, then: Box<dyn FnOnce() + Send>) -> Result<()> {
         // A step without chunks may be recorded, and a recording has no fence that the host could wait for.
         if batch.rows > batch.decodes { self.timeline.after(&self.core.stream, then) } else { Ok(()) }

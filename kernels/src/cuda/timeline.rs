@@ -15,6 +15,8 @@ pub(super) struct Timeline {
     pub(super) flights: Flights,
     /// In the stream's order. One without a call is the end of a pass.
     marks: VecDeque<(Fence, Option<Call>)>,
+    /// Passes whose ends have gone by, and which nobody has finished yet.
+    ended: usize,
     /// Fences that the card has passed, so that only the first steps make any.
     spare: Vec<Fence>,
 }
@@ -25,14 +27,10 @@ impl Timeline {
         fence.place(stream).map(|()| self.marks.push_back((fence, call)))
     }
 
-    /// Has `call` follow what was queued so far. Launching can take as long as running, so it also makes those that
-    /// are due.
+    /// Has `call` follow what was queued so far. Launching can take as long as running, so it also catches up.
     pub(super) fn after(&mut self, stream: &Stream, call: Call) -> Result<()> {
         self.mark(stream, Some(call))?;
-        while self.marks.front().is_some_and(|(fence, call)| call.is_some() && fence.is_passed()) {
-            self.pass_mark()?;
-        }
-        Ok(())
+        self.catch_up().map(drop)
     }
 
     /// Ends the pass that was being queued.
@@ -46,18 +44,33 @@ impl Timeline {
         self.marks.truncate(kept);
     }
 
+    /// Makes the calls that are due, and says whether the oldest pass still runs.
+    pub(super) fn catch_up(&mut self) -> Result<bool> {
+        while self.marks.front().is_some_and(|(fence, _)| !fence.is_pending()) {
+            self.pass_mark()?;
+        }
+        Ok(self.ended == 0 && !self.marks.is_empty())
+    }
+
     /// Waits for the oldest pass, and returns its lane.
     pub(super) fn finish(&mut self) -> Result<usize> {
         let lane = self.flights.finish()?;
-        while self.pass_mark()? {}
+        while self.ended == 0 && !self.marks.is_empty() {
+            self.pass_mark()?;
+        }
+        self.ended = self.ended.saturating_sub(1);
         Ok(lane)
     }
 
-    /// Waits for the next mark, and says whether its pass goes on.
-    fn pass_mark(&mut self) -> Result<bool> {
-        let Some((fence, call)) = self.marks.pop_front() else { return Ok(false) };
+    /// Waits for the next mark.
+    fn pass_mark(&mut self) -> Result<()> {
+        let Some((fence, call)) = self.marks.pop_front() else { return Ok(()) };
         fence.wait()?;
         self.spare.push(fence);
-        Ok(call.map(|call| call()).is_some())
+        match call {
+            Some(call) => call(),
+            None => self.ended += 1,
+        }
+        Ok(())
     }
 }

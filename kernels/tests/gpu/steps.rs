@@ -118,7 +118,7 @@ fn queued_steps_with_carried_tokens_sample_just_what_steps_in_turn_do() {
 }
 
 #[test]
-fn a_queued_step_has_made_its_calls_when_it_is_finished_and_one_that_failed_makes_no_more() {
+fn a_queued_step_has_made_its_calls_when_it_has_ended_and_one_that_failed_makes_no_more() {
     let mut device = gpu(&shapes::gqa(6, 3, 16), CacheDtype::Bf16);
     let (_pool, (sender, calls)) = (device.allocate_pool(PAGES).unwrap(), mpsc::channel());
     let mut start = |name: char, outcome: Result<(), Error>| {
@@ -131,11 +131,15 @@ fn a_queued_step_has_made_its_calls_when_it_is_finished_and_one_that_failed_make
     };
     start('a', Ok(())).unwrap();
     start('x', Err(Error::BadSpan)).unwrap_err();
+    // It may have made calls before it failed.
+    let mut made = String::from_iter(calls.try_iter().filter(|&name| name != 'x'));
     start('b', Ok(())).unwrap();
     assert!(start('c', Ok(())).unwrap_err().to_string().contains("must finish first"));
-    for expected in ["aa", "bb"] {
-        device.finish().unwrap();
-        assert_eq!(String::from_iter(calls.try_iter()), expected);
-    }
-    assert!(device.finish().is_err());
+    while device.is_running().unwrap() {}
+    made.extend(calls.try_iter());
+    assert!(made.starts_with("aa"), "{made}");
+    assert!(device.finish().is_ok() && device.finish().is_ok());
+    made.extend(calls.try_iter());
+    assert_eq!(made, "aabb");
+    assert!(device.finish().is_err() && !device.is_running().unwrap());
 }

@@ -10,6 +10,8 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use baton_engine::{Engine, Error, Outcome};
 use baton_group::Group;
@@ -69,6 +71,7 @@ pub(crate) struct Supplies {
 struct Flight {
     batch: Batch,
     layers_done: watch::Sender<usize>,
+    launch: Duration,
 }
 
 pub(crate) struct StepLoop {
@@ -137,7 +140,10 @@ impl StepLoop {
                 self.start(batch)?;
                 self.finish_down_to(self.engine.capacity().max_in_flight - 1)?;
             } else if !self.in_flight.is_empty() {
-                self.finish_down_to(0)?;
+                // There is room to queue a step, so a newcomer should not wait for this one.
+                if ends_first(&inbox, || self.engine.is_running())? {
+                    self.finish_down_to(0)?;
+                }
             } else if self.engine.group().is_some_and(Group::is_called) {
                 // The other ranks need this one's experts.
                 self.start(Batch::default())?;
@@ -154,18 +160,19 @@ impl StepLoop {
             let layers_done = layers_done.clone();
             Arc::new(move |layers| layers_done.send_modify(|done| *done = layers))
         });
+        let launching = Instant::now();
         self.state.step_starts();
         self.engine.start(&batch.step, &batch.lookahead, progress.as_ref())?;
-        self.in_flight.push_back(Flight { batch, layers_done });
+        self.in_flight.push_back(Flight { batch, layers_done, launch: launching.elapsed() });
         Ok(())
     }
 
     /// Waits for the oldest step, and only then lets go of its pages.
     fn finish(&mut self) -> Result<Outcome, Error> {
         let outcome = self.engine.finish()?;
-        if let Some(Flight { batch, layers_done }) = self.in_flight.pop_front() {
+        if let Some(Flight { batch, layers_done, launch }) = self.in_flight.pop_front() {
             layers_done.send_replace(usize::MAX);
-            self.state.step_finished(&batch.step);
+            self.state.step_finished(&batch.step, launch);
         }
         Ok(outcome)
     }
@@ -232,6 +239,17 @@ impl StepLoop {
             self.abandoned.push(job);
         }
     }
+}
+
+/// Waits for the end of a step or for a message, and says whether the step has ended. It spins, as the driver does.
+fn ends_first(inbox: &mpsc::Receiver<Message>, mut runs: impl FnMut() -> Result<bool, Error>) -> Result<bool, Error> {
+    while runs()? {
+        if !inbox.is_empty() {
+            return Ok(false);
+        }
+        thread::yield_now();
+    }
+    Ok(true)
 }
 
 #[cfg(test)]

@@ -1,7 +1,5 @@
 //! The real loop and a real engine, under a policy that follows a script.
 
-use std::time::Duration;
-
 use baton_cache::{PagePool, PageTable, Tiers};
 use baton_checkpoint::{Checkpoint, Spec};
 use baton_engine::{DeviceChoice, Settings};
@@ -164,4 +162,26 @@ async fn a_step_in_flight_is_completed_by_its_own_policy_before_another_takes_ov
     }
     let heard = [old_heard.recv().await, new_heard.recv().await, stopped_heard.recv().await];
     assert_eq!(heard, [Some("complete".into()), None, Some("complete".into())]);
+}
+
+#[test]
+fn a_message_ends_the_wait_for_a_step_but_cannot_hide_that_it_has_ended() {
+    let (inbox, messages) = mpsc::channel(1);
+    let mut looks = 0;
+    let arrives_at_the_third_look = || {
+        looks += 1;
+        assert!(looks < 3 || inbox.try_send(Message::Wake).is_ok());
+        Ok(true)
+    };
+    assert!(!ends_first(&messages, arrives_at_the_third_look).unwrap());
+    assert_eq!(looks, 3);
+    assert!(ends_first(&messages, || Ok(false)).unwrap());
+}
+
+#[tokio::test]
+async fn a_chunk_that_ended_while_it_was_being_queued_does_not_look_fast() {
+    let state = step_loop(Script::new([]).0, true).state;
+    state.step_starts();
+    state.step_finished(&chunk().step, Duration::from_secs(100));
+    assert_eq!(state.fetcher.prefill_pace.tokens_per_s(), Some(0.01));
 }

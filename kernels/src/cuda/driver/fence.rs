@@ -30,10 +30,10 @@ impl Fence {
         check(unsafe { sys::cuEventRecord(self.raw, stream.raw) }, "queueing an event")
     }
 
-    /// A card that has failed has passed nothing. [`Fence::wait`] says why.
-    pub(in crate::cuda) fn is_passed(&self) -> bool {
+    /// Nothing is pending on a card that has failed. [`Fence::wait`] then says why.
+    pub(in crate::cuda) fn is_pending(&self) -> bool {
         // SAFETY: `self` keeps the event alive.
-        unsafe { sys::cuEventQuery(self.raw) == CUresult::CUDA_SUCCESS }
+        unsafe { sys::cuEventQuery(self.raw) == CUresult::CUDA_ERROR_NOT_READY }
     }
 
     pub(in crate::cuda) fn wait(&self) -> Result<()> {

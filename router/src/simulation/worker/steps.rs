@@ -27,7 +27,10 @@ impl Worker {
         if is_idle || (self.waits && env.dice.one_in(4)) {
             return Some(());
         }
-        if let Some(oldest) = self.in_flight.pop_front_if(|_| self.waits) {
+        // While there is room for another step, an event may end the wait too.
+        let has_room = self.in_flight.len() < self.context.capacity.max_in_flight;
+        let interrupted = self.waits && has_room && !self.inbox.is_empty() && env.dice.one_in(2);
+        if let Some(oldest) = self.in_flight.pop_front_if(|_| self.waits && !interrupted) {
             self.finish(env, oldest)?;
         }
         for event in self.inbox.drain(..) {
