@@ -108,7 +108,10 @@ async fn with_endpoint(
         () = signals.stop() => Ok(()),
         result = role(&endpoint, &signals) => result,
     };
-    endpoint.close().await;
+    match result {
+        Ok(()) => endpoint.close().await,
+        Err(_) => endpoint.close_as_failed().await,
+    }
     result
 }
 

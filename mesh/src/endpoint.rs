@@ -9,6 +9,7 @@ use std::{fmt, io};
 use quinn::{Connection, VarInt};
 use tokio::time::timeout;
 
+use crate::error::{CLOSED_ON_ERROR, CLOSED_ON_PURPOSE};
 use crate::inbound::Inbound;
 use crate::liveness::Pulse;
 use crate::outbound::{Dialler, Links};
@@ -150,8 +151,17 @@ impl Endpoint {
 
     /// Lets finished streams arrive, then ends every link and tells the peers. Takes at most a second.
     pub async fn close(&self) {
+        self.close_with(CLOSED_ON_PURPOSE).await;
+    }
+
+    /// As [`Self::close`], for a process that is ending on an error. Its peers warn of that.
+    pub async fn close_as_failed(&self) {
+        self.close_with(CLOSED_ON_ERROR).await;
+    }
+
+    async fn close_with(&self, code: VarInt) {
         timeout(CLOSE_WAIT, self.0.deliveries.done()).await.ok();
-        self.0.close();
+        self.0.close(code);
         timeout(CLOSE_WAIT, self.0.quic.wait_idle()).await.ok();
     }
 
@@ -183,14 +193,14 @@ impl fmt::Debug for Endpoint {
 }
 
 impl Shared {
-    fn close(&self) {
+    fn close(&self, code: VarInt) {
         self.inbound.stop();
-        self.quic.close(VarInt::default(), b"");
+        self.quic.close(code, b"");
     }
 }
 
 impl Drop for Shared {
     fn drop(&mut self) {
-        self.close();
+        self.close(CLOSED_ON_PURPOSE);
     }
 }

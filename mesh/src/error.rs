@@ -4,13 +4,17 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use quinn::{ConnectionError, ReadError, TransportErrorCode, WriteError};
+use quinn::{ConnectionError, ReadError, TransportErrorCode, VarInt, WriteError};
 use rustls::AlertDescription;
 
 use crate::MESSAGE_BYTES_MAX;
 use crate::endpoint::PEER_TIMEOUTS;
 use crate::quic::STREAMS_MAX;
 use crate::tls::ALPN;
+
+/// Zero, because quinn closes with that when a link is dropped.
+pub(crate) const CLOSED_ON_PURPOSE: VarInt = VarInt::from_u32(0);
+pub(crate) const CLOSED_ON_ERROR: VarInt = VarInt::from_u32(1);
 
 #[derive(Debug, thiserror::Error)]
 pub enum BindError {
@@ -57,6 +61,8 @@ pub enum LinkError {
     Restarted(SocketAddr),
     #[error("{0} has shut down")]
     ShutDown(SocketAddr),
+    #[error("{0} has stopped on an error; see its log")]
+    Failed(SocketAddr),
     #[error("the link to {0} is at its limit of {STREAMS_MAX} streams")]
     Crowded(SocketAddr),
     #[error("the link to {address} failed: {cause}")]
@@ -75,7 +81,10 @@ impl LinkError {
         let code = match &error {
             ConnectionError::TimedOut => return Self::Silent(address),
             ConnectionError::Reset => return Self::Restarted(address),
-            ConnectionError::ApplicationClosed(_) => return Self::ShutDown(address),
+            ConnectionError::ApplicationClosed(close) if close.error_code == CLOSED_ON_PURPOSE => {
+                return Self::ShutDown(address);
+            }
+            ConnectionError::ApplicationClosed(_) => return Self::Failed(address),
             ConnectionError::LocallyClosed => return Self::Closed,
             ConnectionError::TransportError(ours) => Some(ours.code),
             ConnectionError::ConnectionClosed(theirs) => Some(theirs.error_code),

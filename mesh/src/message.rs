@@ -271,4 +271,7 @@ pub enum Refusal {
     /// No worker will serve it.
     #[error("{0}")]
     Invalid(String),
+    /// Worth trying again after a while. The worker still takes other sequences.
+    #[error("other grammars are taking too long to compile")]
+    GrammarsBusy,
 }

@@ -143,6 +143,17 @@ async fn closing_tells_peers_and_ends_accepting() {
 }
 
 #[tokio::test]
+async fn a_peer_that_ends_on_an_error_is_not_taken_for_one_that_was_stopped() {
+    let (client, server) = (endpoint(), endpoint());
+    let (mut near, _far) = exchange(&client, &server).await;
+    server.close_as_failed().await;
+
+    let error = soon(near.receiver.recv::<u8>()).await.unwrap_err();
+    assert_eq!(error, LinkError::Failed(server.peer().address));
+    assert!(!error.is_shutdown());
+}
+
+#[tokio::test]
 async fn closing_does_not_cut_off_a_finished_stream() {
     let (client, server) = (endpoint(), endpoint());
     let (mut near, mut far) = exchange(&client, &server).await;

@@ -61,14 +61,14 @@ fn a_clean_shutdown_warns_of_nothing() {
 /// Under `baton up` the processes race each other, so here each is stopped while the other looks on.
 #[test]
 fn a_peer_that_is_stopped_causes_no_warning() {
-    let mesh = Mesh::router(&Model::small("llama"), "");
+    let mut mesh = Mesh::router(&Model::small("llama"), "");
     let (stopped, survivor) = (mesh.worker("prefill", ""), mesh.worker("decode", ""));
     wait_until("the router to reach both", || mesh.status().iter().all(|worker| worker.state == "ready"));
     stopped.process.signal(Signal::INT);
     wait_until("the router to forget the worker", || mesh.status().len() == 1);
     mesh.process.signal(Signal::INT);
     wait_until("the worker to miss the router", || survivor.process.log().contains("has shut down"));
-    for log in [mesh.process.log(), survivor.process.log()] {
+    for log in [mesh.process.wait().stderr, survivor.process.log()] {
         assert!(!log.contains(" WARN "), "{log}");
     }
 }

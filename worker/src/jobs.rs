@@ -109,7 +109,7 @@ impl Job {
             let matcher =
                 state.grammars.start(&grammar, &request.params.stop_tokens, &request.tokens[request.prompt_len..]);
             matcher.map(|matcher| Event::Constrained(id, request, matcher.into())).map_err(|error| match error {
-                baton_grammar::Error::Busy => Refusal::Busy,
+                baton_grammar::Error::Busy => Refusal::GrammarsBusy,
                 error => Refusal::Invalid(error.to_string()),
             })
         };

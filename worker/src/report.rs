@@ -67,5 +67,6 @@ fn kind(refusal: &Refusal) -> &'static str {
         Refusal::FillFailed(_) => "fill_failed",
         Refusal::Mismatch(_) => "mismatch",
         Refusal::Invalid(_) => "invalid",
+        Refusal::GrammarsBusy => "grammars_busy",
     }
 }

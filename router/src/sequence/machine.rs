@@ -5,7 +5,7 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use baton_mesh::{Peer, Progress, Refusal, Request};
+use baton_mesh::{LinkError, Peer, Progress, Refusal, Request};
 
 use super::moving::Move;
 use super::transcript::Transcript;
@@ -18,6 +18,8 @@ pub(crate) const FAILURES_MAX: usize = 4;
 pub(super) const FAILURE_PAUSE: Duration = Duration::from_millis(200);
 /// How long a reader may be behind before its sequence gives up its worker.
 pub(super) const READER_PATIENCE: Duration = Duration::from_secs(1);
+/// The pause after a worker was too busy to compile the sequence's grammar.
+pub(super) const GRAMMAR_PAUSE: Duration = Duration::from_secs(1);
 /// Why an attempt fails whose assignment was withdrawn.
 const LINK_LOST: &str = "the link to it, or to its prefill worker, was lost";
 
@@ -55,7 +57,7 @@ impl Attempt {
 
 impl Sequence {
     /// `ticket` has been queued already, with the job's first need.
-    pub(crate) fn new(job: Job, ticket: Ticket) -> Self {
+    pub(crate) fn new(job: Job, ticket: Ticket, loss_spread: Duration) -> Self {
         Self {
             transcript: Transcript::new(job, ticket.arrival_us),
             actions: VecDeque::new(),
@@ -65,14 +67,10 @@ impl Sequence {
             last_ticket: ticket,
             blamed: Vec::new(),
             resting_until: None,
-            loss_spread: Duration::ZERO,
+            loss_spread,
             reader_behind_since: None,
             ended: false,
         }
-    }
-
-    pub(crate) fn with_loss_spread(self, loss_spread: Duration) -> Self {
-        Self { loss_spread, ..self }
     }
 
     pub(crate) fn handle(&mut self, now: Instant, event: Event) {
@@ -80,11 +78,13 @@ impl Sequence {
         match event {
             Event::Verdict(of, verdict) if Some(of) == ticket => self.verdict(now, verdict),
             Event::Progress(on, progress) if Some(on) == stream => self.progress(now, progress),
-            Event::Broken(on, cause) if Some(on) == stream => self.fail(now, None, &cause),
-            Event::Silent(on, cause) if Some(on) == stream => self.lose(now, None, &cause),
+            Event::Broken(on, error) if Some(on) == stream => match error {
+                LinkError::Silent(_) => self.lose(now, None, &error.to_string()),
+                _ => self.fail(now, None, &error.to_string()),
+            },
             Event::Verdict(ticket, verdict) => self.target_verdict(now, ticket, verdict),
             Event::Progress(stream, progress) => self.target_replied(now, stream, Ok(progress)),
-            Event::Broken(stream, cause) | Event::Silent(stream, cause) => self.target_replied(now, stream, Err(cause)),
+            Event::Broken(stream, error) => self.target_replied(now, stream, Err(error.to_string())),
             Event::ReaderBehind => self.reader_behind_since = Some(now),
             Event::ReaderCaughtUp => self.reader_behind_since = None,
             Event::Timeout => {}
@@ -176,7 +176,11 @@ impl Sequence {
             }
             Progress::Refused(refusal @ Refusal::FillFailed(_)) => {
                 let source = *source;
-                self.fail(now, source, &refusal.to_string());
+                self.lose(now, source, &refusal.to_string());
+            }
+            Progress::Refused(Refusal::GrammarsBusy) => {
+                self.resting_until = Some(now + GRAMMAR_PAUSE);
+                self.give_up_workers();
             }
             Progress::Refused(Refusal::Mismatch(cause)) => self.fail(now, None, &cause),
             Progress::Refused(Refusal::Invalid(cause)) => self.end(Err(Failure::Invalid(cause))),
@@ -201,8 +205,8 @@ impl Sequence {
         self.give_up_workers();
     }
 
-    /// As [`Self::fail`], when a link is lost. A whole host may have gone, so the last attempt waits until all that died
-    /// together are known to be dead.
+    /// As [`Self::fail`], when a link may have been lost. A whole host may have gone, so the last attempt waits until
+    /// all that died together are known to be dead.
     fn lose(&mut self, now: Instant, culprit: Option<Peer>, cause: &str) {
         self.fail(now, culprit, cause);
         if self.blamed.len() == FAILURES_MAX - 1 {

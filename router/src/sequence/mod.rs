@@ -12,7 +12,7 @@ mod transcript;
 
 use std::sync::Arc;
 
-use baton_mesh::{Command, Finish, Output, Params, Peer, Progress, Request};
+use baton_mesh::{Command, Finish, LinkError, Output, Params, Peer, Progress, Request};
 use baton_pages::Token;
 
 pub(crate) use self::machine::{FAILURES_MAX, Sequence};
@@ -82,9 +82,7 @@ pub(crate) enum StreamId {
 pub(crate) enum Event {
     Verdict(Ticket, Verdict),
     Progress(StreamId, Progress),
-    Broken(StreamId, String),
-    /// As `Broken`, because the worker has stopped answering.
-    Silent(StreamId, String),
+    Broken(StreamId, LinkError),
     /// There is no room for another step. No `Progress` may follow until `ReaderCaughtUp`.
     ReaderBehind,
     ReaderCaughtUp,

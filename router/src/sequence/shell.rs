@@ -24,7 +24,7 @@ pub(crate) type Steps = mpsc::Receiver<Box<Result<Step, Failure>>>;
 
 pub(crate) fn spawn(job: Job, seat: Seat, endpoint: Endpoint, journey: Arc<Journey>) -> Steps {
     let (reader, steps) = mpsc::channel(BACKLOG_MAX);
-    let sequence = Sequence::new(job, seat.first_ticket()).with_loss_spread(endpoint.loss_spread());
+    let sequence = Sequence::new(job, seat.first_ticket(), endpoint.loss_spread());
     let shell = Shell {
         sequence,
         seat,
@@ -160,8 +160,7 @@ async fn next_reply(exchanges: &mut [Exchange]) -> Event {
     poll_fn(|context| {
         let reply = |Exchange { id, replies, .. }: &mut Exchange| match replies.poll_next_unpin(context) {
             Poll::Ready(Some(Ok(progress))) => Some(Event::Progress(*id, progress)),
-            Poll::Ready(Some(Err(error @ LinkError::Silent(_)))) => Some(Event::Silent(*id, error.to_string())),
-            Poll::Ready(Some(Err(error))) => Some(Event::Broken(*id, error.to_string())),
+            Poll::Ready(Some(Err(error))) => Some(Event::Broken(*id, error)),
             Poll::Ready(None) | Poll::Pending => None,
         };
         exchanges.iter_mut().rev().find_map(reply).map_or(Poll::Pending, Poll::Ready)

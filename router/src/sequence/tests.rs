@@ -6,7 +6,7 @@ use baton_mesh::{BootId, Limits, Member, Refusal, Role};
 use baton_pages::{CacheDtype, Digest, Fingerprint, ModelId};
 
 use super::StreamId::{Generate, Prefetch};
-use super::machine::{FAILURE_PAUSE, READER_PATIENCE};
+use super::machine::{FAILURE_PAUSE, FAILURES_MAX, GRAMMAR_PAUSE, READER_PATIENCE};
 use super::moving::{HANDOVER_PATIENCE, PREFETCH_PATIENCE, RETRY_PAUSE_MIN};
 use super::*;
 use crate::placement::Assignment;
@@ -44,9 +44,13 @@ struct Conversation {
 impl Conversation {
     /// Attempt 0 has started on worker 1.
     fn started(prompt_logprobs: Option<usize>) -> Self {
+        Self::started_with(prompt_logprobs, Duration::ZERO)
+    }
+
+    fn started_with(prompt_logprobs: Option<usize>, loss_spread: Duration) -> Self {
         let params = Params { max_tokens: 100, prompt_logprobs, ..Params::default() };
         let job = Job { prompt: Prompt::new([1; PROMPT_LEN], ""), params, open_ended: false };
-        let mut this = Self { sequence: Sequence::new(job, ticket(0)), now: Instant::now() };
+        let mut this = Self { sequence: Sequence::new(job, ticket(0), loss_spread), now: Instant::now() };
         this.assign(0, 1, None);
         this.reply(Generate(0), STARTED);
         this
@@ -79,7 +83,7 @@ impl Conversation {
     }
 
     fn cut(&mut self, stream: StreamId) -> String {
-        self.tell(Event::Broken(stream, "cut".into()))
+        self.tell(Event::Broken(stream, LinkError::Ended))
     }
 
     fn wait(&mut self, time: Duration) -> String {
@@ -190,13 +194,13 @@ fn a_withdrawal_counts_only_until_the_attempt_has_started() {
 }
 
 /// Workers 1 to 8 have died together. Their links time out in turn, and each attempt gets the one that is next.
-fn outlives_a_host(mut conversation: Conversation, spread: Duration) -> bool {
+fn outlives_a_host(mut conversation: Conversation, spread: Duration, loss: fn(StreamId) -> Event) -> bool {
     let first_loss = conversation.now;
     let lost_at = |worker: u64| first_loss + spread * (worker as u32 - 1) / 7;
     let mut doomed = 1;
     for attempt in 0.. {
         conversation.now = lost_at(doomed);
-        if conversation.tell(Event::Silent(Generate(attempt), "silent".into())).contains("end") {
+        if conversation.tell(loss(Generate(attempt))).contains("end") {
             break;
         }
         if let Some(deadline) = conversation.sequence.deadline() {
@@ -211,10 +215,28 @@ fn outlives_a_host(mut conversation: Conversation, spread: Duration) -> bool {
 
 #[test]
 fn the_last_attempt_is_not_spent_on_a_worker_that_died_with_the_others() {
-    assert!(!outlives_a_host(Conversation::started(None), Duration::from_secs(2)));
-    for spread in [100, 400, 2000, 60_000].map(Duration::from_millis) {
-        let Conversation { sequence, now } = Conversation::started(None);
-        assert!(outlives_a_host(Conversation { sequence: sequence.with_loss_spread(spread), now }, spread));
+    let losses: [fn(StreamId) -> Event; 2] = [
+        |stream| Event::Broken(stream, LinkError::Silent(worker(1).peer.address)),
+        |stream| Event::Progress(stream, Progress::Refused(Refusal::FillFailed("its source is silent".into()))),
+    ];
+    for loss in losses {
+        assert!(!outlives_a_host(Conversation::started(None), Duration::from_secs(2), loss));
+        for spread in [100, 400, 2000, 60_000].map(Duration::from_millis) {
+            assert!(outlives_a_host(Conversation::started_with(None, spread), spread, loss));
+        }
+    }
+}
+
+#[test]
+fn a_grammar_that_must_wait_rests_its_sequence_and_leaves_the_worker_open() {
+    let mut conversation = Conversation::started(None);
+    for attempt in 0..=FAILURES_MAX as u32 {
+        let Conversation { sequence, now } = &mut conversation;
+        sequence.handle(*now, Event::Progress(Generate(attempt), Progress::Refused(Refusal::GrammarsBusy)));
+        let is_release = |action| matches!(action, Action::Close(_) | Action::Place(Order::Release(_)));
+        assert!(std::iter::from_fn(|| sequence.poll_action()).all(is_release));
+        assert_eq!(conversation.wait(GRAMMAR_PAUSE), format!("queue {}", attempt + 1));
+        conversation.assign(attempt + 1, 1, None);
     }
 }
 

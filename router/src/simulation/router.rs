@@ -1,6 +1,7 @@
 //! A router's process: real placement and real sequences, under stand-ins for `dispatch` and `sequence::shell`.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use baton_mesh::{Command, Member, Peer, Progress, Refusal, Request};
 
@@ -56,7 +57,8 @@ impl Router {
         let (job, ticket) = (client.job(), Ticket { arrival_us: env.tick as u64, serial: self.serial, attempt: 0 });
         self.placement.enqueue(ticket, job.need(&[]));
         self.changed = true;
-        let (sequence, verdicts, sockets) = (Sequence::new(job, ticket), Vec::new(), Vec::new());
+        // Simulated links that die together time out together.
+        let (sequence, verdicts, sockets) = (Sequence::new(job, ticket, Duration::ZERO), Vec::new(), Vec::new());
         let task = Task { client, ticket, sequence, verdicts, sockets, reader_behind: false, end: None };
         self.tasks.insert(self.serial, task);
     }
@@ -258,7 +260,7 @@ impl Task {
                 Ok(None) => {}
                 Ok(Some(Message::Progress(progress))) => return Some(Event::Progress(*id, progress)),
                 Ok(Some(other)) => panic!("a decode worker sent {other:?}"),
-                Err(error) => return Some(Event::Broken(*id, error.to_string())),
+                Err(error) => return Some(Event::Broken(*id, error)),
             }
         }
         self.sequence.deadline().filter(|&deadline| deadline <= env.now()).map(|_| Event::Timeout)
