@@ -141,8 +141,9 @@ impl Vector<8> for Avx2 {
     }
 }
 
+/// Into L2, since with fetches into L1 a Zen 4 core reads memory a fifth more slowly.
 #[inline(always)]
 pub(super) fn prefetch(address: *const u8) {
     // SAFETY: every x86-64 processor has the instruction, and it never faults.
-    unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+    unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
 }

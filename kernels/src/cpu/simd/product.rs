@@ -23,7 +23,7 @@ pub(super) const SEGMENT: usize = 768;
 /// Up to this many rows, widening the weights for each tile costs less than widening them beforehand.
 pub(super) const STREAMED_ROWS: usize = 5 * TILE_ROWS;
 
-/// How far each band is fetched ahead of its reading. Twice as far measured slower.
+/// How far each band is fetched ahead of its reading. Twice as far gains little on Zen 4, and loses on older cores.
 const BAND_AHEAD_BYTES: usize = 1024;
 
 #[inline(always)]
