@@ -2,7 +2,7 @@
 
 use std::hint::black_box;
 use std::thread;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use baton_geometry::{Geometry, Values, Weight};
 use baton_kernels::cpu::Cpu;
@@ -21,8 +21,8 @@ const READ_BYTES: usize = 256 << 20;
 /// would crowd them into few cache sets.
 const ROWS: usize = 256;
 const SIDE: usize = 576;
-/// Each takes milliseconds, so some will run undisturbed.
-const TRIES: usize = 16;
+/// A try takes milliseconds, and a shared core can be slow for many in a row.
+const TRYING: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Ceilings {
@@ -75,10 +75,13 @@ impl Meter {
 }
 
 fn least_seconds(mut work: impl FnMut() -> Result<(), Error>) -> Result<f64, Error> {
-    (0..TRIES).try_fold(f64::INFINITY, |least, _| {
+    let (first, mut least) = (Instant::now(), Duration::MAX);
+    while least == Duration::MAX || first.elapsed() < TRYING {
         let start = Instant::now();
-        work().map(|()| least.min(start.elapsed().as_secs_f64()))
-    })
+        work()?;
+        least = least.min(start.elapsed());
+    }
+    Ok(least.as_secs_f64())
 }
 
 /// Comparing equal bytes reads them all, and is as fast in any build.
