@@ -154,13 +154,17 @@ impl Mixer {
     ) -> Result<()> {
         let products = self.busy.as_ref().filter(|_| self.exceeds(rows, BUSY_EXPERT_ROWS)).unwrap_or(&self.quiet);
         let (kernel, lists) = (&products.kernels[bank.projection as usize], self.lists_of(core, bank));
-        let launch = |weights: &dyn Argument| {
-            core.stream.launch(kernel, [products.blocks, 1, 1], &[weights, &from, &to, &lists, &company])
+        let launch = |arguments: &[&dyn Argument]| core.stream.launch(kernel, [products.blocks, 1, 1], arguments);
+        let Some(box_rows) = products.box_rows else {
+            return launch(&[&weights.view(), &from, &to, &lists, &company]);
         };
-        match products.box_rows {
-            Some(box_rows) => launch(&TensorMap::boxes(weights.view(), [weights.rows, weights.columns], box_rows)?),
-            None => launch(&weights.view()),
-        }
+        let boxes = TensorMap::boxes(weights.view(), [weights.rows, weights.columns], box_rows)?;
+        // Shared experts are fetched while the kernel waits for its inputs, and one that follows does not wait.
+        let shared = match company {
+            Company::Follows => 0,
+            Company::Alone | Company::Leads => (self.moe.experts.max(bank.experts.start)..bank.experts.end).len(),
+        };
+        launch(&[&boxes, &from, &to, &lists, &shared, &company])
     }
 
     fn multiply_packed(

@@ -3,8 +3,13 @@
 #include "hopper.cuh"
 #include "tiles.cuh"
 
+// About half of L2, which keeps a copy of a line on each side of the chip.
+constexpr int EARLY_BYTES_MAX = 24 << 20;
+
 template <int WORKERS, int HALF, int STAGES> struct Pipeline {
     static constexpr int PAIRS = 64 * WORKERS, THREADS = WARPGROUP * (WORKERS + 1);
+    // Whether reading weights is the limit, rather than arithmetic.
+    static constexpr bool QUIET = WORKERS == 1;
 
     struct Stage {
         bf16 inputs[PAIRS][PANEL], weights[2][HALF][PANEL];
@@ -24,8 +29,8 @@ template <int WORKERS, int HALF, int STAGES> struct Pipeline {
             empty[turn % STAGES].await(turn / STAGES - 1);
             if (threadIdx.x % WARPGROUP == 0) {
                 landed.arrive_expecting(sizeof stage.weights);
-                copy_box<WORKERS == 1>(stage.weights[0], weights, tile.first_weight, first, landed);
-                copy_box<WORKERS == 1>(stage.weights[1], weights, tile.first_weight + P::SECOND_HALF, first, landed);
+                copy_box<QUIET>(stage.weights[0], weights, tile.first_weight, first, landed);
+                copy_box<QUIET>(stage.weights[1], weights, tile.first_weight + P::SECOND_HALF, first, landed);
             }
             // Rows past the last pair keep whatever they held: it reaches only sums that are not stored.
             const bool inside = P::INPUTS % PANEL == 0 || first + 8 * vector < P::INPUTS;
@@ -44,7 +49,7 @@ template <int WORKERS, int HALF, int STAGES> struct Pipeline {
 
     template <class P> INLINE void multiply(float (&sums)[HALF], int group, u32 turn) {
         // When arithmetic is the limit the next products are queued behind these. Otherwise the stage is needed back.
-        constexpr int LAG = WORKERS > 1;
+        constexpr int LAG = !QUIET;
         for (int first = 0; first < P::INPUTS; first += PANEL, turn++) {
             const Stage& stage = stages[turn % STAGES];
             const u64 left = describe(stage.inputs[64 * group]), right = describe(stage.weights[0][0]);
@@ -91,8 +96,18 @@ template <int WORKERS, int HALF, int STAGES> struct Pipeline {
         }
     }
 
+    // Memory is idle while the kernels before this one end, and shared experts are read whatever the rows choose. So
+    // one warp of each block has L2 fetch a part of them.
+    template <class P> INLINE void fetch_shared(const TensorMap& weights, int experts, int shared) {
+        constexpr int PANELS = div_ceil(P::INPUTS, PANEL);
+        const int boxes = min(shared * P::EXPERT_ROWS / HALF * PANELS, EARLY_BYTES_MAX / (2 * HALF * PANEL));
+        for (int box = blockIdx.x + gridDim.x * lane_id(); box < boxes; box += 32 * gridDim.x)
+            prefetch_box(weights, experts * P::EXPERT_ROWS - (box / PANELS + 1) * HALF, box % PANELS * PANEL);
+    }
+
+    // The last `shared` of the lists' experts are shared ones.
     template <bool GATE_UP>
-    INLINE void run(const TensorMap& weights, Rows from, Rows to, Lists lists, Company company) {
+    INLINE void run(const TensorMap& weights, Rows from, Rows to, Lists lists, int shared, Company company) {
         using P = Projection<GATE_UP, HALF>;
         const int warp = warp_id();
         if (threadIdx.x < STAGES) {
@@ -100,13 +115,16 @@ template <int WORKERS, int HALF, int STAGES> struct Pipeline {
             empty[threadIdx.x].init(4 * WORKERS);
             fence_async();
         }
+        if (QUIET && warp == 4 * WORKERS) fetch_shared<P>(weights, lists.experts, shared);
         company.await_inputs();
         if (warp == 0) schedule.fill(lists);
         __syncthreads();
         const auto each_tile = [&](auto work) {
+            const int tiles = schedule.template tiles<P>();
             u32 turn = 0;
-            for (int index = blockIdx.x; index < schedule.template tiles<P>(); index += gridDim.x) {
-                work(schedule.template tile<P>(index, lists), turn);
+            for (int index = blockIdx.x; index < tiles; index += gridDim.x) {
+                // Backwards, so that shared experts are used while L2 has them.
+                work(schedule.template tile<P>(QUIET ? tiles - 1 - index : index, lists), turn);
                 turn += div_ceil(P::INPUTS, PANEL);
             }
         };
@@ -126,8 +144,8 @@ using Busy = Pipeline<2, 128, 4>;
 #define PRODUCT(name, Pipe, BLOCKS, GATE_UP)                                                                           \
     SHARED_BYTES(name, sizeof(Pipe) + PANEL_ALIGNMENT)                                                                 \
     KERNEL(Pipe::THREADS, BLOCKS) name(const __grid_constant__ TensorMap weights, Rows from, Rows to, Lists lists,     \
-                                       Company company) {                                                              \
-        aligned_shared<Pipe>().run<GATE_UP>(weights, from, to, lists, company);                                        \
+                                       int shared, Company company) {                                                  \
+        aligned_shared<Pipe>().run<GATE_UP>(weights, from, to, lists, shared, company);                                \
     }
 
 PRODUCT(experts_gate_up, Quiet, 2, true)

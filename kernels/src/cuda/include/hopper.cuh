@@ -85,6 +85,11 @@ INLINE void copy_box(void* panel, const TensorMap& map, int row, int column, Bar
                      :: "r"(to), "l"(&map), "r"(column), "r"(row), "r"(barrier) : "memory");
 }
 
+// Has L2 fetch the box that `copy_box` would copy.
+INLINE void prefetch_box(const TensorMap& map, int row, int column) {
+    asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" :: "l"(&map), "r"(column), "r"(row));
+}
+
 // Starts copying eight whole rows of a matrix into panels of eight rows.
 INLINE void copy_whole_rows(void* panels, const TensorMap& map, int row, Barrier& landed) {
     asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
