@@ -167,7 +167,8 @@ impl Dispatcher {
             };
             let Err(error) = reports.await else { return };
             // A worker that was stopped can stay listed until its lease runs out.
-            has_left = error.is_shutdown() || last.map_or(has_left, |load| load.draining);
+            let was_leaving = last.map_or(has_left, |load| load.draining);
+            has_left = error.is_shutdown() || was_leaving && !matches!(error, LinkError::Failed(_));
             if last.is_some() && !has_left {
                 tracing::warn!("lost the link to {id}: {error}");
             }

@@ -160,6 +160,7 @@ fn both_nodes_exit_with_the_cause_when_a_rank_freezes() {
         assert!(error.contains("rank 3 is lost"), "{error}");
     }
     assert!(group.iter().all(|rank| !is_alive(rank.pid)));
+    wait_until("the router to warn of it", || mesh.process.log().contains("has stopped on an error"));
 }
 
 #[test]

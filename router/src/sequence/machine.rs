@@ -34,6 +34,8 @@ pub(crate) struct Sequence {
     last_ticket: Ticket,
     /// The worker at fault in each failure since the last output.
     blamed: Vec<Peer>,
+    /// A worker that is not at fault, but that the next attempt should avoid too.
+    unready: Option<Peer>,
     /// No attempt is made before this.
     resting_until: Option<Instant>,
     /// How long after one worker is found dead the others that died with it may still seem alive.
@@ -66,6 +68,7 @@ impl Sequence {
             detours: Detours::default(),
             last_ticket: ticket,
             blamed: Vec::new(),
+            unready: None,
             resting_until: None,
             loss_spread,
             reader_behind_since: None,
@@ -119,7 +122,8 @@ impl Sequence {
             self.give_up_workers();
         }
         if self.current.is_none() && self.resting_until.is_none() && self.reader_behind_since.is_none() {
-            self.current = Some(self.queue(Need { avoid: self.blamed.clone(), ..self.transcript.need() }));
+            let avoid = self.blamed.iter().copied().chain(self.unready.take()).collect();
+            self.current = Some(self.queue(Need { avoid, ..self.transcript.need() }));
         }
         self.advance_move(now);
     }
@@ -179,7 +183,7 @@ impl Sequence {
                 self.lose(now, source, &refusal.to_string());
             }
             Progress::Refused(Refusal::GrammarsBusy) => {
-                self.resting_until = Some(now + GRAMMAR_PAUSE);
+                (self.unready, self.resting_until) = (Some(decode.peer), Some(now + GRAMMAR_PAUSE));
                 self.give_up_workers();
             }
             Progress::Refused(Refusal::Mismatch(cause)) => self.fail(now, None, &cause),

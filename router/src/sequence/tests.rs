@@ -228,14 +228,18 @@ fn the_last_attempt_is_not_spent_on_a_worker_that_died_with_the_others() {
 }
 
 #[test]
-fn a_grammar_that_must_wait_rests_its_sequence_and_leaves_the_worker_open() {
+fn a_grammar_that_must_wait_prefers_another_worker_and_leaves_this_one_open() {
     let mut conversation = Conversation::started(None);
     for attempt in 0..=FAILURES_MAX as u32 {
         let Conversation { sequence, now } = &mut conversation;
         sequence.handle(*now, Event::Progress(Generate(attempt), Progress::Refused(Refusal::GrammarsBusy)));
         let is_release = |action| matches!(action, Action::Close(_) | Action::Place(Order::Release(_)));
         assert!(std::iter::from_fn(|| sequence.poll_action()).all(is_release));
-        assert_eq!(conversation.wait(GRAMMAR_PAUSE), format!("queue {}", attempt + 1));
+        *now += GRAMMAR_PAUSE;
+        assert_eq!(sequence.deadline(), Some(*now));
+        sequence.handle(*now, Event::Timeout);
+        let Some(Action::Place(Order::Queue(_, need))) = sequence.poll_action() else { panic!("it was not queued") };
+        assert_eq!(need.avoid, [worker(1).peer]);
         conversation.assign(attempt + 1, 1, None);
     }
 }
