@@ -106,7 +106,8 @@ fn a_hash_is_remembered_until_the_file_changes_even_if_its_mtime_is_put_back() {
     assert_eq!(hash("records"), zeros);
 
     // An altered record comes back, which shows that the file is not read again. A broken one is ignored.
-    let record = fs::read_dir(home.path("records")).unwrap().next().unwrap().unwrap().path();
+    let mut files = fs::read_dir(home.path("records")).unwrap().map(|entry| entry.unwrap().path());
+    let record = files.find(|path| path.extension() != Some("lock".as_ref())).unwrap();
     let line = fs::read_to_string(&record).unwrap();
     fs::write(&record, line.replace(zeros, &"a".repeat(64))).unwrap();
     assert_eq!(hash("records"), "a".repeat(64));
