@@ -11,7 +11,7 @@ use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::{DigitallySignedStruct, Error, SignatureScheme};
 use serde_json::json;
 
-use crate::harness::{Mesh, Model, PATIENCE, Signal, signal, wait_until};
+use crate::harness::{Mesh, Model, PATIENCE, Signal, signal, wait_for, wait_until};
 
 /// The UDP ports of one of the test's own processes, which binds only to 127.0.0.1.
 fn udp_ports(pid: u32) -> Vec<SocketAddr> {
@@ -23,7 +23,9 @@ fn udp_ports(pid: u32) -> Vec<SocketAddr> {
         let port = fields[1].strip_prefix("0100007F:").expect("a port is open beyond loopback");
         Some(SocketAddr::from((Ipv4Addr::LOCALHOST, u16::from_str_radix(port, 16).unwrap())))
     };
-    fs::read_to_string("/proc/net/udp").unwrap().lines().skip(1).filter_map(port).collect()
+    let read = || fs::read_to_string("/proc/net/udp").unwrap().lines().skip(1).filter_map(port).collect::<Vec<_>>();
+    // Linux skips a row if another socket closes while the table is being read.
+    wait_for("two readings of the ports to agree", || Some(read()).filter(|ports| *ports == read()))
 }
 
 /// How a dial with this secret ends. No process has the boot id that it asks for, but only members learn that.

@@ -39,7 +39,7 @@ fn address(end: usize) -> SocketAddr {
 }
 
 impl Pair {
-    /// The handshake and the search for a packet size are over, and a beat has just been answered.
+    /// The handshake, the search for a packet size and the first change of keys are over, and a beat has just been answered.
     fn settled() -> Self {
         let (client, server) = link_configs(&secret(), TIMEOUT, 1452, Traffic::Control).unwrap();
         let end =
@@ -48,6 +48,9 @@ impl Pair {
         let mut pair = Self { ends: [end(None), end(Some(server.into()))], pulse, start: now, now, alarms: 0 };
         let dialler = &mut pair.ends[DIALLER];
         dialler.link = Some(dialler.endpoint.connect(pair.now, client, address(ACCEPTOR), "baton").unwrap().1);
+        pair.run(TIMEOUT);
+        // Left alone, quinn first changes keys after a random number of packets, and that sets a timer.
+        pair.link(DIALLER).force_key_update();
         pair.run(TIMEOUT);
         pair.run(pair.until_beat());
         pair.alarms = 0;

@@ -98,15 +98,16 @@ fn what_a_worker_calls_invalid_is_not_tried_again() {
 
 #[test]
 fn a_required_fill_that_fails_is_tried_from_another_source() {
-    let mesh = Mesh::with(&llama(), |config| config.without_prefill = WithoutPrefill::Wait);
+    let mesh = Mesh::with(&llama(), |config| {
+        (config.without_prefill, config.expected_prefill, config.expected_decode) = (WithoutPrefill::Wait, 2, 1);
+    });
     let worker = mesh.decode(|generate, attempt| match attempt {
         0 => Script::End(vec![Progress::Refused(Refusal::FillFailed("cut".into()))]),
         _ => Script::End(replies(generate, &[EOS])),
     });
     assert_eq!(mesh.get("/ready").0, 503);
     let sources = [mesh.prefill(), mesh.prefill()];
-    // The answer to a later request on the same link shows that the load report has arrived.
-    mesh.get("/status");
+    eventually("both sources are in use", || mesh.get("/ready").0 == 200);
     mesh.ok(COMPLETIONS, json!({"prompt": "x"}));
     let sent = worker.attempts();
     for source in sources {

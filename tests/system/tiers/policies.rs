@@ -29,7 +29,8 @@ fn write_back_stores_a_page_only_when_it_is_about_to_be_lost() {
 
 #[test]
 fn what_is_due_is_stored_when_baton_up_stops() {
-    let (model, folder) = (Model::small("llama"), Folder::new());
+    // In memory, since a worker that stops does not wait long for a slow disk.
+    let (model, folder) = (Model::small("llama"), Folder(TempDir::new_in("/dev/shm").unwrap()));
     let mut mesh = folder.serve(&model, "--cache-write-policy write-back");
     ask(&mesh, model.case(65), "");
     mesh.wait_until_clean();

@@ -91,10 +91,11 @@ fn a_peer() {
 #[test]
 fn a_prefill_worker_fetches_what_only_its_decode_worker_has() {
     for model in CHECKPOINTS.map(Model::small) {
-        let mesh = Mesh::router(&model, "");
+        let mesh = Mesh::router(&model, "--expect-prefill 1 --expect-decode 1");
         let _decode = mesh.worker("decode", "");
         warm(&mesh, model.case(600), 257, "");
         let _prefill = mesh.worker("prefill", "");
+        wait_until("the router to use the prefill worker", || mesh.passes("/ready"));
         assert_eq!(ask(&mesh, model.case(600), ""), 256);
         assert_eq!((count(&mesh, "peer", "hits"), mesh.the("prefill").tokens_prefilled), (4, 599 - 256));
     }
