@@ -249,3 +249,48 @@ impl Job {
         sender.send(&self.state.status()).await.map(|()| sender.finish())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use baton_grammar::Grammars;
+    use baton_mesh::{Grammar, Params};
+
+    use super::*;
+    use crate::fixture;
+
+    fn constrained(job: &Job, pattern: String) -> Box<Generate> {
+        Box::new(Generate {
+            model: job.state.context.fingerprint.model,
+            tokens: vec![7],
+            prompt_len: 1,
+            params: Params { grammar: Some(Grammar::Regex(pattern)), ..Params::default() },
+            salt: String::new(),
+            arrival_us: 0,
+            source: None,
+            source_required: false,
+            moved: false,
+            drafts: Vec::new(),
+            holder: None,
+            origin: None,
+        })
+    }
+
+    #[tokio::test(flavor = "multi_thread")]
+    async fn a_slow_grammar_is_invalid_and_one_that_waits_behind_slow_ones_is_worth_trying_again() {
+        let checkpoint = fixture::checkpoint();
+        let (_engine, mut state) = fixture::worker(&checkpoint, false);
+        state.grammars = Grammars::new(&checkpoint).compiling_within(Duration::ZERO);
+        let job = Job { id: 0, state: Arc::new(state), inbox: mpsc::channel(1).0 };
+
+        // Folding the case of each class visits a million characters, so these pile up.
+        for number in 0..1000 {
+            let slow = format!("(?i){number}{}", r"\p{Any}".repeat(5));
+            match job.prepare(constrained(&job, slow)).await {
+                Err(Refusal::GrammarsBusy) if number > 0 => return,
+                Err(Refusal::Invalid(cause)) => assert!(cause.contains("to compile; make it smaller"), "{cause}"),
+                other => panic!("{other:?}"),
+            }
+        }
+        panic!("no grammar was turned away");
+    }
+}

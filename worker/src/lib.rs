@@ -5,6 +5,8 @@
 
 mod cache;
 mod check;
+#[cfg(test)]
+mod fixture;
 mod jobs;
 mod lifecycle;
 mod metrics;

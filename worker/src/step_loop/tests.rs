@@ -1,18 +1,12 @@
 //! The real loop and a real engine, under a policy that follows a script.
 
-use baton_cache::{PagePool, PageTable, Tiers};
-use baton_checkpoint::{Checkpoint, Spec};
-use baton_engine::{DeviceChoice, Settings};
-use baton_grammar::Grammars;
+use baton_cache::{PagePool, PageTable};
 use baton_kernels::{Chunk, Decode, Input, Sampling, Step};
-use baton_mesh::{Endpoint, EndpointConfig, Role, Secret, Status};
 use baton_pages::Chain;
-use baton_transfer::Transfer;
 use tokio::task::spawn_blocking;
 
 use super::*;
-use crate::cache::Fetcher;
-use crate::{Context, Patience, Prefetching, Tally};
+use crate::{Tally, fixture};
 
 /// Plans its steps, each with an action beside it, and writes down what is asked of it.
 struct Script {
@@ -68,20 +62,7 @@ async fn assert_heard(heard: &mut mpsc::Receiver<String>, expected: &[&str]) {
 }
 
 fn step_loop(policy: Script, overlap: bool) -> StepLoop {
-    let model = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/reference/models/llama").into();
-    let checkpoint = Checkpoint::open(&Spec { model, revision: None, max_model_len: None }).unwrap();
-    let settings = Settings { device: DeviceChoice::Cpu, kv_cache_tokens: Some(64), ..Settings::default() };
-    let engine = Engine::load(&checkpoint, &Settings { overlap_steps: Some(overlap), ..settings }).unwrap();
-    let secret = Secret::from_bytes(b"a secret for the step loop").unwrap();
-    let (bind, peer_timeout) = (([127, 0, 0, 1], 0).into(), Duration::from_secs(30));
-    let endpoint = Endpoint::bind(EndpointConfig { bind, advertise: None, secret, peer_timeout }).unwrap();
-    let (pages, capacity, fingerprint) = (PagePool::new(1, None), engine.capacity(), engine.fingerprint());
-    let tiers = Arc::new(Tiers::new(pages.clone(), engine.pool(), None));
-    let context = Context { pages, tiers, capacity, fingerprint, here: endpoint.peer() };
-    let fetcher = Fetcher::new(Prefetching { patience: Patience::BestEffort, min_tokens: 0 });
-    let transfer = Transfer::new(baton_transfer::Config::default(), endpoint, engine.pool()).unwrap();
-    let (grammars, changes) = (Grammars::new(&checkpoint), mpsc::channel(1).0);
-    let state = State::new(Role::Decode, context, transfer, fetcher, grammars, changes, Status::default());
+    let (engine, state) = fixture::worker(&fixture::checkpoint(), overlap);
     StepLoop::new(engine, Box::new(policy), Arc::new(state))
 }
 
