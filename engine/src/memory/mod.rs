@@ -8,6 +8,7 @@ use baton_checkpoint::Checkpoint;
 use baton_pages::{Layout, PAGE_TOKENS, pages_for};
 
 use crate::{Error, Settings, gpu_working_bytes};
+use weights::expert_padding_bytes;
 pub(crate) use weights::{attention_matrices, rank_weight_bytes};
 
 /// The default pool on a CPU, unless memory is short.
@@ -42,8 +43,10 @@ pub struct Budget {
 impl Budget {
     pub fn new(checkpoint: &Checkpoint, settings: &Settings, share: usize) -> Result<Self, Error> {
         let layout = settings.device_geometry(checkpoint.geometry()).layout(settings.kv_cache_dtype)?;
-        let weights = rank_weight_bytes(checkpoint, settings.expert_parallel_size, settings.draft_layer());
-        let working = gpu_working_bytes(checkpoint.geometry(), settings, checkpoint.max_model_len());
+        let (ranks, draft_layer) = (settings.expert_parallel_size, settings.draft_layer());
+        let weights = rank_weight_bytes(checkpoint, ranks, draft_layer);
+        let working = gpu_working_bytes(checkpoint.geometry(), settings, checkpoint.max_model_len())
+            + expert_padding_bytes(checkpoint.geometry(), ranks, draft_layer);
         let pages = pool_pages(settings, &layout, share.saturating_sub(weights + working));
         let (bytes_per_token, pool) = (layout.bytes_per_token(), layout.pool_bytes(pages));
         Ok(Self { share, weights, working, pages, bytes_per_token, pool })

@@ -6,6 +6,9 @@ use baton_geometry::{Attention, Geometry, INT4_GROUP, Scheme};
 /// A GPU repacks a quantised matrix into whole square tiles of this side.
 const TILE: usize = 128;
 
+/// It pads a bf16 expert's sides to multiples of this, and the rows of its down projection to a tile.
+const PANEL: usize = 64;
+
 const UP_PROJECTION: &str = "self_attn.kv_b_proj";
 
 /// What the matrices take on a GPU of the rank with the most experts. Vectors are too small to count.
@@ -37,6 +40,15 @@ pub(crate) fn rank_weight_bytes(checkpoint: &Checkpoint, ranks: usize, draft_lay
     };
     let tables = if geometry.tied_head { 1 } else { 2 } * 2 * vocab * hidden;
     tables + (0..layers + usize::from(draft_layer)).map(layer).sum::<usize>()
+}
+
+/// The most that padding bf16 experts adds to [`rank_weight_bytes`].
+pub(crate) fn expert_padding_bytes(geometry: &Geometry, ranks: usize, draft_layer: bool) -> usize {
+    let (Some(moe), hidden) = (&geometry.moe, geometry.hidden) else { return 0 };
+    let padded =
+        moe.width.next_multiple_of(PANEL) * (2 * hidden.next_multiple_of(PANEL) + hidden.next_multiple_of(TILE));
+    let experts = (moe.layers.len() + usize::from(draft_layer)) * (moe.experts.div_ceil(ranks) + moe.shared);
+    2 * experts * (padded - 3 * moe.width * hidden)
 }
 
 fn quantised_bytes(scheme: Scheme, rows: usize, columns: usize) -> usize {
@@ -129,6 +141,16 @@ mod tests {
     fn v2_lite_takes_52_percent_in_fp8_and_34_in_w4a16() {
         let percent = |folder| (100.0 * whole(folder) as f64 / whole("v2-lite") as f64).round();
         assert_eq!([percent("v2-lite-fp8"), percent("v2-lite-w4a16")], [52.0, 34.0]);
+    }
+
+    #[test]
+    fn only_experts_of_odd_sizes_are_padded() {
+        for name in ["v2-lite", "v32", "kimi-k2-thinking"] {
+            assert_eq!(expert_padding_bytes(open(name).geometry(), 1, true), 0, "{name}");
+        }
+        let mut geometry = open("v2-lite").geometry().clone();
+        geometry.moe.as_mut().unwrap().width = 1400;
+        assert_eq!(expert_padding_bytes(&geometry, 2, false), 26 * (32 + 2) * 3 * 8 * 2048 * 2);
     }
 
     #[test]

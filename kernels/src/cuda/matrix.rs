@@ -7,7 +7,7 @@ use super::{
     dense::Product,
     driver::Buffer,
     quantised::{Packed, STRIP_ROWS},
-    tensor::{Plain, Tensor, VECTOR},
+    tensor::{Plain, Rows, Tensor, VECTOR},
     weights::{self, Window},
 };
 use crate::{Error, Result};
@@ -20,7 +20,7 @@ pub struct Matrix {
     parts: Vec<Part>,
 }
 
-pub(super) enum Part {
+enum Part {
     Plain(Plain),
     Packed(Packed),
 }
@@ -81,7 +81,7 @@ impl Core {
                      {VECTOR} rows, and this starts at {above}"
                 )));
             }
-            parts.push(self.load_part(&Vec::from_iter(run), 1)?);
+            parts.push(self.load_part(&Vec::from_iter(run))?);
             above += run.iter().map(Block::rows).sum::<usize>();
         }
         Ok(Matrix { rows, columns, parts })
@@ -93,19 +93,28 @@ impl Core {
         Ok(Matrix { rows, columns, parts: vec![Part::Plain(self.load_plain(&[&Block::whole(weight)])?)] })
     }
 
-    /// Stacks blocks of one width and scheme. If they are quantised, each is padded to a multiple of `alignment` rows.
-    pub(super) fn load_part(&mut self, blocks: &[&Block], alignment: usize) -> Result<Part> {
-        blocks.iter().flat_map(|block| block.weights()).try_for_each(weights::check_length)?;
+    /// Stacks blocks of one width and scheme.
+    fn load_part(&mut self, blocks: &[&Block]) -> Result<Part> {
         let Some((scheme, _)) = blocks[0].format() else { return self.load_plain(blocks).map(Part::Plain) };
         let suite = self.suite(scheme)?;
-        Packed::load(self, suite, blocks, alignment).map(Part::Packed)
+        Packed::load(self, suite, blocks, 1).map(Part::Packed)
     }
 
     fn load_plain(&mut self, blocks: &[&Block]) -> Result<Plain> {
         let (rows, columns) = (blocks.iter().map(|block| block.rows()).sum(), blocks[0].window.columns.len());
         let plain = Plain { buffer: Buffer::new(&self.stream.context, "weights", 2 * rows * columns)?, rows, columns };
         let mut to = plain.view();
-        for (weight, window) in blocks.iter().flat_map(|block| block.weights().map(|weight| (weight, &block.window))) {
+        for block in blocks {
+            self.place_plain(block, to)?;
+            to = to.at(block.rows(), 0);
+        }
+        self.stream.finish().map(|()| plain)
+    }
+
+    /// Queues a block to be written in bf16, with its up under its gate. `to` is as wide as the block.
+    pub(super) fn place_plain(&mut self, block: &Block, mut to: Rows) -> Result<()> {
+        let window = &block.window;
+        for weight in block.weights() {
             match weight.quantised() {
                 Some(quantised) => {
                     self.suite(quantised.scheme)?.dequantise(&self.stream, weight, window, to.address)?
@@ -114,7 +123,7 @@ impl Core {
             }
             to = to.at(window.rows.len(), 0);
         }
-        self.stream.finish().map(|()| plain)
+        Ok(())
     }
 
     pub(super) fn linear(&mut self, batch: &Batch, x: &Tensor, matrix: &Matrix, out: &mut Tensor) -> Result<()> {

@@ -241,7 +241,8 @@ fn values(row: &[u8], dtype: CacheDtype) -> Vec<f32> {
 
 fn relative_error(got: &[f32], expected: &[f32]) -> f32 {
     let error: f32 = got.iter().zip(expected).map(|(got, expected)| (got - expected).powi(2)).sum();
-    (error / expected.iter().map(|value| value * value).sum::<f32>()).sqrt()
+    // A row that should be zero must be so exactly.
+    if error == 0.0 { 0.0 } else { (error / expected.iter().map(|value| value * value).sum::<f32>()).sqrt() }
 }
 
 fn compare_shape(shape: &str, operation: Operation) {
@@ -297,15 +298,18 @@ macro_rules! twins {
 
 twins!(cached_rows_match_the_cpu, Store: v2_lite, v3, tiny_mla, converted, tiny_gqa, llama);
 twins!(norms_and_dense_products_match_the_cpu, Mlp: v2_lite, tiny_mla, tiny_gqa);
-twins!(experts_match_the_cpu, Experts: v2_lite, v3, glm, tiny_mla);
+twins!(experts_match_the_cpu, Experts: v2_lite, v3, glm, tiny_mla, thin_experts);
 twins!(attention_matches_the_cpu, Attention:
     v2_lite, v3, glm, few_heads, few_heads_fp8, tiny_mla, converted, tiny_gqa, smollm, llama);
 
+/// The first's shared experts are a second bank. The others have one, and in some steps no row chooses from it.
 #[test]
 fn experts_that_another_device_holds_add_nothing() {
-    let (geometry, dtype) = shapes::named("tiny_mla");
-    let mut case = Case::new(&geometry, Operation::Experts);
-    let mixture = case.mixture.as_mut().unwrap();
-    (mixture.first_routed, mixture.routed) = (6, mixture.routed[6..12].to_vec());
-    compare(&geometry, dtype, &case);
+    for (shape, held) in [("tiny_mla", 6..12), ("glm", 16..32), ("glm", 63..64)] {
+        let (geometry, dtype) = shapes::named(shape);
+        let mut case = Case::new(&geometry, Operation::Experts);
+        let mixture = case.mixture.as_mut().unwrap();
+        (mixture.first_routed, mixture.routed) = (held.start, mixture.routed[held].to_vec());
+        compare(&geometry, dtype, &case);
+    }
 }

@@ -51,6 +51,8 @@ pub(crate) fn all() -> Vec<(&'static str, Geometry, CacheDtype)> {
         ("v3", with_experts(deepseek(128), 192, BiasedSigmoid, [256, 8, 1, 16], [8, 4]), Fp8),
         ("glm", with_experts(mla(20, [512, 192, 64, 256]), 64, BiasedSigmoid, [64, 4, 0, 32], [1, 1]), Bf16),
         ("tiny_mla", with_experts(mla(5, [96, 48, 16, 48]), 96, Softmax, [24, 5, 2, 48], [4, 2]), Bf16),
+        // Each block takes many short tiles, and both sizes end in the middle of a panel.
+        ("thin_experts", with_experts(gqa(6, 3, 16), 2056, Softmax, [256, 8, 1, 24], [1, 1]), Bf16),
         ("v32", with_indexer(deepseek(128), 64, 2048, false), Bf16),
         ("v32_fp8", with_indexer(deepseek(128), 64, 2048, false), Fp8),
         ("tiny_v32", with_indexer(mla(4, [512, 32, 64, 16]), 20, 40, true), Fp8),

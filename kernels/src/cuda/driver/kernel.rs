@@ -102,7 +102,7 @@ impl Kernel {
 }
 
 /// The columns of a panel in shared memory.
-const PANEL: usize = 64;
+pub(in crate::cuda) const PANEL: usize = 64;
 
 /// Describes a bf16 matrix to Hopper's copy engine, which then loads it into panels, swizzled as `wgmma` reads them.
 /// What lies outside the matrix reads as zero.

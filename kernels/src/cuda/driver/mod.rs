@@ -16,7 +16,7 @@ use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 
 pub use discover::{Gpu, gpu_count, gpus};
 pub(super) use fence::Fence;
-pub(super) use kernel::{Argument, Kernel, Kernels, TensorMap};
+pub(super) use kernel::{Argument, Kernel, Kernels, PANEL, TensorMap};
 pub(super) use memory::{Buffer, Pinned, footprint};
 pub(super) use shared::Shared;
 pub(super) use stream::{Graph, Stream};

@@ -1,17 +1,17 @@
-//! The grouped products. Each is one launch for a *bank*: neighbouring experts whose weights have one format.
+//! Launching the grouped products. A launch takes a *bank*: neighbouring experts whose weights have one format.
 
 use std::ops::Range;
 
-use super::{COUNTER_BYTES, Mixer};
+use super::{COUNTER_BYTES, Experts, Mixer, bands::BAND_ROWS};
 use crate::{
     Mixture, Mlp, Result,
     cuda::{
         Core,
-        driver::{Address, Argument, Kernel, Kernels, TensorMap},
-        matrix::{Block, Part},
-        quantised::{Packed, Readers, TILE_ROWS},
-        tensor::{Plain, Rows},
-        weights::Window,
+        driver::{Address, Argument, Buffer, Kernel, Kernels},
+        matrix::Block,
+        quantised::{Packed, Readers},
+        tensor::Rows,
+        weights::{Window, check_length},
     },
 };
 
@@ -29,8 +29,24 @@ pub(super) enum Projection {
 pub(super) struct Bank {
     projection: Projection,
     experts: Range<usize>,
-    weights: Part,
+    weights: Weights,
 }
+
+enum Weights {
+    /// bf16, in bands.
+    Plain(Buffer),
+    Packed(Packed),
+}
+
+/// What a bf16 product reads and writes.
+#[repr(C)]
+struct Operands {
+    weights: Address,
+    from: Rows,
+    to: Rows,
+}
+
+impl Argument for Operands {}
 
 /// A bank's share of what routing wrote.
 #[repr(C)]
@@ -60,22 +76,20 @@ pub(super) struct Products {
     kernels: [Kernel; 2],
     /// Blocks stay resident and take tiles in turn.
     blocks: usize,
-    /// Rows of weights in one bulk copy, if the kernels make those.
-    box_rows: Option<usize>,
 }
 
 impl Products {
     pub(super) fn quiet(core: &Core, kernels: &Kernels) -> Result<Self> {
-        Self::new(core, [kernels.get("experts_gate_up")?, kernels.get("experts_down")?], 64)
+        Self::new(core, [kernels.get("experts_gate_up")?, kernels.get("experts_down")?])
     }
 
     pub(super) fn busy(core: &Core, kernels: &Kernels) -> Result<Self> {
-        Self::new(core, [kernels.get("busy_experts_gate_up")?, kernels.get("busy_experts_down")?], 128)
+        Self::new(core, [kernels.get("busy_experts_gate_up")?, kernels.get("busy_experts_down")?])
     }
 
-    fn new(core: &Core, kernels: [Kernel; 2], box_rows: usize) -> Result<Self> {
+    fn new(core: &Core, kernels: [Kernel; 2]) -> Result<Self> {
         let blocks = kernels[0].resident_blocks(&core.stream.context)?;
-        Ok(Self { kernels, blocks, box_rows: core.target.hopper.then_some(box_rows) })
+        Ok(Self { kernels, blocks })
     }
 }
 
@@ -100,19 +114,48 @@ impl Mixer {
         let blocks: Vec<_> = (routed.chain(mixture.shared.iter().flat_map(parts)))
             .map(|(expert, mlp, start)| (expert, projection.block(mlp, start..start + moe.width)))
             .collect();
+        blocks.iter().flat_map(|(_, block)| block.weights()).try_for_each(check_length)?;
         // The experts of a bank may have different static scales.
         let kind = |block: &Block| block.format().map(|(scheme, input)| (scheme, input.is_some()));
         let load = |run: &[(usize, Block)]| {
-            let weights = core.load_part(&Vec::from_iter(run.iter().map(|(_, block)| block)), TILE_ROWS)?;
+            let blocks = Vec::from_iter(run.iter().map(|(_, block)| block));
+            let weights = match blocks[0].format() {
+                None => Weights::Plain(self.arranger.load(core, projection, &blocks)?),
+                Some((scheme, _)) => {
+                    let suite = core.suite(scheme)?;
+                    Weights::Packed(Packed::load(core, suite, &blocks, BAND_ROWS)?)
+                }
+            };
             Ok(Bank { projection, experts: run[0].0..run[0].0 + run.len(), weights })
         };
         blocks.chunk_by(|a, b| a.0 + 1 == b.0 && kind(&a.1) == kind(&b.1)).map(load).collect()
     }
 
-    /// Queues one projection's products for the pairs of `rows` routed rows. Later banks take up the processors that
-    /// the first leaves idle, which hides bf16 shared experts behind int4 routed ones.
-    pub(super) fn multiply(&self, core: &Core, banks: &[Bank], rows: usize, ends: [Rows; 2]) -> Result<()> {
-        let rounds = |bank: &Bank| matches!(&bank.weights, Part::Packed(weights) if weights.suite.rounds_inputs());
+    /// Queues both projections for the pairs of `rows` routed rows.
+    pub(super) fn multiply(
+        &self,
+        core: &Core,
+        experts: &Experts,
+        rows: usize,
+        [x, inner, outputs]: [Rows; 3],
+    ) -> Result<()> {
+        if let (Some(both), [first], [second]) = (&self.both, &experts.gate_up[..], &experts.down[..])
+            && let (Weights::Plain(gate_up), Weights::Plain(down)) = (&first.weights, &second.weights)
+            && !self.exceeds(rows, BUSY_EXPERT_ROWS)
+        {
+            let gate_up = Operands { weights: gate_up.address, from: x, to: inner };
+            let down = Operands { weights: down.address, from: inner, to: outputs };
+            let (lists, shared) = (self.lists_of(core, first), self.shared_in(first));
+            return core.stream.launch(both, [self.quiet.blocks, 1, 1], &[&gate_up, &down, &lists, &shared]);
+        }
+        self.project(core, &experts.gate_up, rows, [x, inner])?;
+        self.project(core, &experts.down, rows, [inner, outputs])
+    }
+
+    /// Queues one projection. Later banks take up the processors that the first leaves idle, which hides bf16 shared
+    /// experts behind int4 routed ones.
+    fn project(&self, core: &Core, banks: &[Bank], rows: usize, ends: [Rows; 2]) -> Result<()> {
+        let rounds = |bank: &Bank| matches!(&bank.weights, Weights::Packed(weights) if weights.suite.rounds_inputs());
         // A bank that rounds its inputs must wait for the kernel that does it, whose room all banks share.
         let together = banks.len() > 1 && !banks.iter().any(rounds);
         banks.iter().enumerate().try_for_each(|(index, bank)| {
@@ -122,8 +165,8 @@ impl Mixer {
                 (true, _) => Company::Follows,
             };
             match &bank.weights {
-                Part::Plain(weights) => self.multiply_plain(core, bank, weights, rows, ends, company),
-                Part::Packed(weights) => self.multiply_packed(core, bank, weights, rows, ends, company),
+                Weights::Plain(weights) => self.multiply_plain(core, bank, weights, rows, ends, company),
+                Weights::Packed(weights) => self.multiply_packed(core, bank, weights, rows, ends, company),
             }
         })
     }
@@ -138,6 +181,10 @@ impl Mixer {
         }
     }
 
+    fn shared_in(&self, Bank { experts, .. }: &Bank) -> usize {
+        (self.moe.experts.max(experts.start)..experts.end).len()
+    }
+
     /// Whether the average expert has more than `limit` of these rows.
     fn exceeds(&self, rows: usize, limit: usize) -> bool {
         rows * self.moe.active > limit * self.moe.experts
@@ -147,24 +194,20 @@ impl Mixer {
         &self,
         core: &Core,
         bank: &Bank,
-        weights: &Plain,
+        weights: &Buffer,
         rows: usize,
         [from, to]: [Rows; 2],
         company: Company,
     ) -> Result<()> {
         let products = self.busy.as_ref().filter(|_| self.exceeds(rows, BUSY_EXPERT_ROWS)).unwrap_or(&self.quiet);
         let (kernel, lists) = (&products.kernels[bank.projection as usize], self.lists_of(core, bank));
-        let launch = |arguments: &[&dyn Argument]| core.stream.launch(kernel, [products.blocks, 1, 1], arguments);
-        let Some(box_rows) = products.box_rows else {
-            return launch(&[&weights.view(), &from, &to, &lists, &company]);
-        };
-        let boxes = TensorMap::boxes(weights.view(), [weights.rows, weights.columns], box_rows)?;
         // Shared experts are fetched while the kernel waits for its inputs, and one that follows does not wait.
         let shared = match company {
             Company::Follows => 0,
-            Company::Alone | Company::Leads => (self.moe.experts.max(bank.experts.start)..bank.experts.end).len(),
+            Company::Alone | Company::Leads => self.shared_in(bank),
         };
-        launch(&[&boxes, &from, &to, &lists, &shared, &company])
+        let operands = Operands { weights: weights.address, from, to };
+        core.stream.launch(kernel, [products.blocks, 1, 1], &[&operands, &lists, &shared, &company])
     }
 
     fn multiply_packed(

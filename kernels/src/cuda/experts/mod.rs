@@ -1,17 +1,21 @@
-//! Mixtures of experts, in five launches: logits, routing, two grouped products and the weighted sum.
+//! Mixtures of experts: logits, routing, two grouped products and the weighted sum.
 //!
 //! The shared MLP is cut into experts of the usual width, which every row chooses with weight 1. A row then has one
 //! *slot* for each of its experts, and a *pair* is `row * slots + slot`. Routing puts each pair on its expert's list.
 //! The products gather and scatter rows by those lists, so nothing is sorted or copied, and since a row's result does
 //! not depend on its place in a list, neither does it on the order in which rows are routed.
 
+mod bands;
 mod banks;
 
 use std::ops::Range;
 
 use baton_geometry::{Gate, Moe};
 
-use self::banks::{Bank, Products, Projection};
+use self::{
+    bands::{Arranger, BAND_ROWS, PANEL_BYTES},
+    banks::{Bank, Products, Projection},
+};
 use super::{
     Core,
     compile::{Source, Target},
@@ -25,7 +29,7 @@ use super::{
 };
 use crate::{Error, Mixture, Result};
 
-/// Each expert's counter has a cache line to itself, so that appends to different lists do not queue.
+/// Each expert's counters have a cache line to themselves, so that appends to different lists do not queue.
 const COUNTER_BYTES: usize = 128;
 /// Rows in a block of `route`, and threads in one of `combine`.
 const ROUTED_ROWS: usize = 4;
@@ -44,8 +48,12 @@ pub(super) struct Mixer {
     moe: Moe,
     route: Kernel,
     combine: Kernel,
+    arranger: Arranger,
     quiet: Products,
+    /// Only on Hopper.
     busy: Option<Products>,
+    /// The quiet products in one launch, also only on Hopper.
+    both: Option<Kernel>,
     logits: Buffer,
     counts: Buffer,
     lists: Buffer,
@@ -66,10 +74,11 @@ impl Mixer {
             .define("ROUTED", moe.experts)
             .define("ACTIVE", moe.active)
             .define("SHARED", moe.shared)
-            .define("COUNTER_STRIDE", COUNTER_BYTES / 4)
+            .define("BAND_ROWS", BAND_ROWS)
+            .define("COUNTER_BYTES", COUNTER_BYTES)
     }
 
-    pub(super) fn sources(setup: &Setup, moe: &Moe, target: Target) -> [Source; 2] {
+    pub(super) fn sources(setup: &Setup, moe: &Moe, target: Target) -> [Source; 3] {
         let route = Source::new("route.cu", include_str!("route.cu"))
             .define("SIGMOID", moe.gate == Gate::BiasedSigmoid)
             .define("GROUPS", moe.groups.max(1))
@@ -77,10 +86,13 @@ impl Mixer {
             .define("NORMALISE", moe.normalise)
             .define_float("ROUTED_SCALE", moe.scale);
         let products = match target.hopper {
-            true => Source::new("products_hopper.cu", include_str!("products_hopper.cu")),
+            true => Source::new("products_hopper.cu", include_str!("products_hopper.cu"))
+                .header("ring.cuh", include_str!("ring.cuh")),
             false => Source::new("products.cu", include_str!("products.cu")),
         };
-        [route, products].map(|source| Self::shaped(setup, moe, source))
+        let [bands, products] = [Source::new("bands.cu", include_str!("bands.cu")), products]
+            .map(|source| source.header("bands.cuh", include_str!("bands.cuh")).define("PANEL_BYTES", PANEL_BYTES));
+        [route, bands, products].map(|source| Self::shaped(setup, moe, source))
     }
 
     /// What each scheme's suite compiles for the experts.
@@ -103,8 +115,10 @@ impl Mixer {
             moe: moe.clone(),
             route: kernels.get("route")?,
             combine: kernels.get("combine")?,
+            arranger: Arranger::new(kernels)?,
             quiet: Products::quiet(core, kernels)?,
             busy: core.target.hopper.then(|| Products::busy(core, kernels)).transpose()?,
+            both: core.target.hopper.then(|| kernels.get("experts_both")).transpose()?,
             logits: logits?,
             counts: counts?,
             lists: lists?,
@@ -163,8 +177,7 @@ impl Mixer {
             &[&row_table, &rows, &logits, &bias, &first, &held, &counts, &lists, &capacity, &choices, &shares],
         )?;
 
-        self.multiply(core, &experts.gate_up, rows, [x, inner])?;
-        self.multiply(core, &experts.down, rows, [inner, outputs])?;
+        self.multiply(core, experts, rows, [x, inner, outputs])?;
 
         let grid = [rows, hidden.div_ceil(VECTOR * COMBINE_THREADS), 1];
         core.stream.launch(&self.combine, grid, &[&row_table, &outputs, &shares, &x, &counts])

@@ -1,9 +1,11 @@
-// The grouped products with quantised weights. Each expert has whole tiles, whose gate and up rows alternate.
+// The grouped products with quantised weights. A band is one of their tiles, whose gate and up rows alternate.
 #include "pipeline.cuh"
 #include "tiles.cuh"
 
+static_assert(TILE_ROWS == BAND_ROWS);
+
 template <int TOKENS, bool GATE_UP> struct Grouped {
-    using P = Projection<GATE_UP, TILE_ROWS / 2>;
+    using P = Projection<GATE_UP>;
     static constexpr bool GATED = GATE_UP;
     const Schedule<TOKENS>& schedule;
     Lists lists;
@@ -14,8 +16,8 @@ template <int TOKENS, bool GATE_UP> struct Grouped {
 
     INLINE Task task(int index) const {
         const Tile tile = schedule.template tile<P>(index, lists);
-        const int weights = tile.expert * P::COLUMN_TILES + index % P::COLUMN_TILES, first = tile.pairs - lists.pairs;
-        return {weights, tile.first_output, 0, div_ceil(P::INPUTS, STEP_COLUMNS), first, tile.pair_count};
+        const int first = tile.pairs - lists.pairs;
+        return {tile.band, tile.first_output, 0, div_ceil(P::INPUTS, STEP_COLUMNS), first, tile.pair_count};
     }
 
     INLINE int output_row(const Task& task, int token) const { return __ldcg(lists.pairs + task.first_token + token); }

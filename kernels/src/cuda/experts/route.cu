@@ -42,7 +42,7 @@ INLINE void drop_weak_groups(u32 (&keys)[OWN]) {
 // A warp routes each row, and its lane s then speaks for slot s. A routed expert that is not among the `held` from
 // `first` on is another device's work: its pair goes on no list, and has a share of 0.
 KERNEL(128) route(const Row* table, int rows, const float* logits, const float* bias, int first, int held,
-                  int* counters, int* lists, int capacity, int* choices, float* shares) {
+                  Counters* counters, int* lists, int capacity, int* choices, float* shares) {
     const int row = 4 * blockIdx.x + warp_id(), slot = lane_id();
     const bool live = row < rows && table[row].slot >= 0, last = row + 1 >= rows || table[row + 1].slot < 0;
     float scores[OWN], biases[OWN];
@@ -86,18 +86,18 @@ KERNEL(128) route(const Row* table, int rows, const float* logits, const float* 
     if (!here) return;
 
     // Where there are shared experts padding only follows the live rows, so their lists are simply those in order.
-    int* counter = counters + expert * COUNTER_STRIDE;
+    int* counter = &counters[expert].pairs;
     if (slot >= ACTIVE && last) *counter = row + 1;
     lists[expert * capacity + (slot < ACTIVE ? atomicAdd(counter, 1) : row)] = pair;
 }
 
 // It also empties the lists for the next layer.
-KERNEL(128) combine(const Row* table, Rows outputs, const float* shares, Rows x, int* counters) {
+KERNEL(128) combine(const Row* table, Rows outputs, const float* shares, Rows x, Counters* counters) {
     const int row = blockIdx.x, column = 8 * (128 * blockIdx.y + threadIdx.x);
     const bool live = table[row].slot >= 0;
     await_inputs();
     if (blockIdx.y == 0 && row == 0)
-        for (int expert = threadIdx.x; expert < EXPERTS; expert += 128) counters[expert * COUNTER_STRIDE] = 0;
+        for (int expert = threadIdx.x; expert < EXPERTS; expert += 128) counters[expert].clear();
     if (!live || column >= HIDDEN) return;
     Eight sum = {};
     UNROLL for (int slot = 0; slot < SLOTS; slot++) {

@@ -5,26 +5,38 @@
 constexpr int EXPERTS = ROUTED + SHARED;
 constexpr int SLOTS = ACTIVE + SHARED;
 
-// A tile's weights come in two halves. With gate rows in one and up rows in the other, a thread holds both factors.
-template <bool GATE_UP, int HALF> struct Projection {
+// An expert's weights are cut into *bands* of BAND_ROWS rows, and a tile takes BANDS of them. A gate-up band has both
+// the gates and the ups of its outputs, so that a thread holds both factors.
+template <bool GATE_UP, int BANDS = 1> struct Projection {
+    static constexpr bool GATED = GATE_UP;
     static constexpr int INPUTS = GATE_UP ? HIDDEN : WIDTH;
     static constexpr int OUTPUTS = GATE_UP ? WIDTH : HIDDEN;
-    static constexpr int EXPERT_ROWS = GATE_UP ? 2 * WIDTH : HIDDEN;
-    static constexpr int SECOND_HALF = GATE_UP ? WIDTH : HALF;
-    static constexpr int TILE_OUTPUTS = GATE_UP ? HALF : 2 * HALF;
-    static constexpr int COLUMN_TILES = div_ceil(OUTPUTS, TILE_OUTPUTS);
+    static constexpr int BAND_OUTPUTS = GATE_UP ? BAND_ROWS / 2 : BAND_ROWS;
+    static constexpr int EXPERT_BANDS = div_ceil(OUTPUTS, BAND_OUTPUTS);
+    static constexpr int TILE_OUTPUTS = BANDS * BAND_OUTPUTS;
+    static constexpr int COLUMN_TILES = div_ceil(EXPERT_BANDS, BANDS);
     static INLINE int input_row(int pair) { return GATE_UP ? pair / SLOTS : pair; }
 };
 
-// The lists of a run of experts whose weights lie together. Tiles count experts from the first of these.
+// Each expert has its own. All are zero when routing starts.
+struct alignas(COUNTER_BYTES) Counters {
+    int pairs;
+    // For a launch that makes both projections. It draws its tickets from its first expert's.
+    int parts_stored, tickets;
+
+    INLINE void clear() { pairs = parts_stored = tickets = 0; }
+};
+
+// The lists of a run of experts whose weights lie together. Tiles count experts and bands from the first of these.
 struct Lists {
-    const int *counters, *pairs;
+    Counters* counters;
+    const int* pairs;
     int experts, capacity;
 };
 
 struct Tile {
     const int* pairs;
-    int pair_count, expert, first_output, first_weight;
+    int pair_count, expert, first_output, band;
 };
 
 // Numbers the tiles, expert by expert, so that blocks that run together share weights and inputs in L2.
@@ -36,7 +48,7 @@ template <int PAIRS> struct Schedule {
         int own[div_ceil(EXPERTS, 32)], before = 0;
         UNROLL for (int i = 0; i < div_ceil(EXPERTS, 32); i++) {
             const int expert = 32 * i + lane_id();
-            own[i] = expert < lists.experts ? __ldcg(lists.counters + expert * COUNTER_STRIDE) : 0;
+            own[i] = expert < lists.experts ? __ldcg(&lists.counters[expert].pairs) : 0;
         }
         UNROLL for (int i = 0; i < div_ceil(EXPERTS, 32); i++) {
             int end = div_ceil(own[i], PAIRS);
@@ -50,6 +62,7 @@ template <int PAIRS> struct Schedule {
         }
     }
 
+    INLINE int runs(int expert) const { return div_ceil(counts[expert], PAIRS); }
     template <class P> INLINE int tiles() const { return ends[EXPERTS - 1] * P::COLUMN_TILES; }
 
     // A whole warp calls it.
@@ -61,6 +74,6 @@ template <int PAIRS> struct Schedule {
         const int first = (run - (expert > 0 ? ends[expert - 1] : 0)) * PAIRS;
         const int count = min(counts[expert] - first, PAIRS);
         const int* pairs = lists.pairs + expert * lists.capacity + first;
-        return {pairs, count, expert, first_output, expert * P::EXPERT_ROWS + first_output};
+        return {pairs, count, expert, first_output, expert * P::EXPERT_BANDS + first_output / P::BAND_OUTPUTS};
     }
 };

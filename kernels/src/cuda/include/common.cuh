@@ -50,6 +50,16 @@ struct Company {
     }
 };
 
+// Adds one to a counter. A thread of any block that reads the sum with `load_acquire` sees what this one saw before.
+INLINE void count_release(int* counter) {
+    asm volatile("red.release.gpu.global.add.s32 [%0], 1;" :: "l"(counter) : "memory");
+}
+INLINE int load_acquire(const int* counter) {
+    int count;
+    asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
+    return count;
+}
+
 struct Rows {
     bf16* data;
     i64 stride;

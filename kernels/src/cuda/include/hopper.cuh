@@ -70,24 +70,12 @@ INLINE u64 drop_first() {
     return policy;
 }
 
-// Starts copying one box of a matrix into a panel. Unless its bytes are read only ONCE it carries no policy at all,
-// since even the normal one slows it by a fifth.
-template <bool ONCE = false>
+// Starts copying one box of a matrix into a panel.
 INLINE void copy_box(void* panel, const TensorMap& map, int row, int column, Barrier& landed) {
     const u32 to = shared_address(panel), barrier = shared_address(&landed);
-    if constexpr (ONCE)
-        asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-                     "[%0], [%1, {%2, %3}], [%4], %5;"
-                     :: "r"(to), "l"(&map), "r"(column), "r"(row), "r"(barrier), "l"(drop_first()) : "memory");
-    else
-        asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
-                     "[%0], [%1, {%2, %3}], [%4];"
-                     :: "r"(to), "l"(&map), "r"(column), "r"(row), "r"(barrier) : "memory");
-}
-
-// Has L2 fetch the box that `copy_box` would copy.
-INLINE void prefetch_box(const TensorMap& map, int row, int column) {
-    asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" :: "l"(&map), "r"(column), "r"(row));
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
+                 "[%0], [%1, {%2, %3}], [%4];"
+                 :: "r"(to), "l"(&map), "r"(column), "r"(row), "r"(barrier) : "memory");
 }
 
 // Starts copying eight whole rows of a matrix into panels of eight rows.
@@ -97,7 +85,8 @@ INLINE void copy_whole_rows(void* panels, const TensorMap& map, int row, Barrier
                  :: "r"(shared_address(panels)), "l"(&map), "r"(0), "r"(row), "r"(shared_address(&landed)) : "memory");
 }
 
-// Starts copying a multiple of 16 bytes to shared memory.
+// Starts copying a multiple of 16 bytes to shared memory. Unless they are read only ONCE the copy carries no policy at
+// all, since even the normal one can slow a copy by a fifth.
 template <bool ONCE> INLINE void copy_bulk(void* start, const void* from, int bytes, Barrier& landed) {
     const u32 to = shared_address(start), barrier = shared_address(&landed);
     if constexpr (ONCE)

@@ -24,7 +24,7 @@ use crate::Result;
 
 pub(super) const STRIP_ROWS: usize = 16;
 const STRIPS: usize = 8;
-pub(super) const TILE_ROWS: usize = STRIPS * STRIP_ROWS;
+const TILE_ROWS: usize = STRIPS * STRIP_ROWS;
 const STEP_COLUMNS: usize = 128;
 /// The tokens in a task of the quiet kernels, and the most in one of the busy kernels.
 const FEW_TOKENS: usize = 32;
