@@ -19,8 +19,8 @@ use std::ops::{Bound, Range};
 
 use baton_cache::{PageTable, Restore};
 use baton_grammar::Matcher;
-use baton_mesh::{Generate, Load, Progress, Refusal};
 use baton_pages::Reserved;
+use baton_protocol::{Generate, Load, Progress, Refusal};
 use baton_worker::{
     Action, Batch, Context, Event, Failed, JobId, Outcome, Policy, Queue, Received, Tally, TransferError,
 };

@@ -1,10 +1,10 @@
 //! Both ends of a drain, in which running sequences move between decode workers with their pages.
 //!
-//! [`baton_mesh::Prefetch`] lists the steps. Each end finds its pages by their tokens, so no id has to cross.
+//! [`baton_protocol::Prefetch`] lists the steps. Each end finds its pages by their tokens, so no id has to cross.
 
 use baton_cache::PageTable;
-use baton_mesh::{Command, Fill, Prefetch, Progress, Refusal};
 use baton_pages::{Chain, PAGE_TOKENS};
+use baton_protocol::{Command, Fill, Prefetch, Progress, Refusal};
 use baton_worker::{Action, Failed, JobId, Pull, Received, Supply};
 
 use crate::sequence::Sequence;

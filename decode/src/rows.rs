@@ -7,9 +7,8 @@
 //! Each draft is one more row, sampled just as it would be had the draft been the real token. It is accepted only if
 //! the row before it sampled that very token. So drafts change how many tokens a step yields, and never which.
 
-use baton_kernels::{Decode, Input, Sample, Sampling};
-use baton_mesh::{Output, Params, Progress};
 use baton_pages::PAGE_TOKENS;
+use baton_protocol::{Decode, Input, Output, Params, Progress, Sample, Sampling};
 use baton_worker::{Batch, Capacity, Outcome, Run, Tally};
 
 use crate::sampler;

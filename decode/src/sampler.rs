@@ -5,9 +5,8 @@
 use std::collections::BTreeMap;
 
 use baton_grammar::Matcher;
-use baton_kernels::{Adjustment, Sampling};
-use baton_mesh::{Finish, Generate, Params, Progress, Refusal};
 use baton_pages::Token;
+use baton_protocol::{Adjustment, Finish, Generate, Params, Progress, Refusal, Sampling};
 
 /// A bias that no logit outweighs. It is finite, so that a token still wins if a grammar allows no other.
 const OVERWHELMING: f32 = 1e30;

@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 
 use baton_cache::{PageTable, Restore};
 use baton_grammar::Matcher;
-use baton_mesh::{Fill, Finish, Generate, Holder, Peer, Progress};
 use baton_pages::{Chain, Filled, PAGE_TOKENS, Reserved, pages_for};
+use baton_protocol::{Fill, Finish, Generate, Holder, Peer, Progress};
 use baton_worker::{Context, Pull, Recall, Received, Wanted};
 
 use crate::rows::Part;

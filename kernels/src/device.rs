@@ -4,8 +4,10 @@ use std::iter;
 use std::sync::Arc;
 
 use baton_geometry::Weight;
+use baton_pages::{Pool, PoolError};
+use baton_protocol::{Sample, Step};
 
-use crate::{Peers, Pool, RankStep, Sample, Step};
+use crate::{Peers, RankStep};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -24,6 +26,28 @@ pub enum Error {
     /// Another rank has died, frozen or failed. The device must not be used again.
     #[error("{0}")]
     Group(String),
+}
+
+impl From<PoolError> for Error {
+    fn from(error: PoolError) -> Self {
+        match error {
+            PoolError::Unsupported(why) => Self::Unsupported(why),
+            PoolError::OutOfMemory { what, bytes } => Self::OutOfMemory { what, bytes },
+            PoolError::BadSpan => Self::BadSpan,
+            PoolError::Device(cause) => Self::Driver(cause),
+        }
+    }
+}
+
+impl From<Error> for PoolError {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Unsupported(why) => Self::Unsupported(why),
+            Error::OutOfMemory { what, bytes } => Self::OutOfMemory { what, bytes },
+            Error::BadSpan => Self::BadSpan,
+            Error::Driver(cause) | Error::Group(cause) => Self::Device(cause),
+        }
+    }
 }
 
 /// The largest step that a device is asked to run. Scratch memory is sized from it, once.

@@ -1,6 +1,8 @@
 //! Counting the passes that a device has started and not finished.
 
-use crate::{Error, Input, Pass, Result, Step};
+use baton_protocol::{Input, Step};
+
+use crate::{Error, Pass, Result};
 
 /// One that runs, and one behind it. More would only make a newcomer wait longer.
 pub const MAX_IN_FLIGHT: usize = 2;

@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 
 use baton_cache::{PageTable, Restore};
-use baton_mesh::{Fill, Holder};
 use baton_pages::{Chain, Filled, PAGE_TOKENS, Reserved, Token};
+use baton_protocol::{Fill, Holder};
 use baton_worker::{Batch, Context, Recall, Supply, Wanted};
 
 pub(crate) struct Job {

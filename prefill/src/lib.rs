@@ -12,7 +12,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use baton_cache::Restore;
-use baton_mesh::{Load, Progress, Refusal};
+use baton_protocol::{Load, Progress, Refusal};
 use baton_worker::{Action, Batch, Context, Event, JobId, Outcome, Policy, Queue, Supply, Tally};
 
 use job::Job;

@@ -2,9 +2,8 @@ use std::iter;
 use std::sync::Arc;
 
 use baton_cache::{Eviction, PagePool, Tiers};
-use baton_kernels::{Chunk, HostPool};
-use baton_mesh::{BootId, Fill, Holder, Peer};
-use baton_pages::{CacheDtype, Digest, Fingerprint, Layout, ModelId, Region, Reserved, Token};
+use baton_pages::{CacheDtype, Digest, Fingerprint, HostPool, Layout, ModelId, Region, Reserved, Token};
+use baton_protocol::{BootId, Chunk, Fill, Holder, Peer};
 use baton_worker::{Capacity, Received};
 
 use super::*;

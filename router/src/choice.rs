@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use baton_mesh::{Finish, Output};
 use baton_pages::Token;
+use baton_protocol::{Finish, Output};
 
 use crate::markup::{Expected, Parser, Parts};
 use crate::sequence::Step;

@@ -6,7 +6,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use baton_mesh::{BootId, Role, Status};
+use baton_protocol::{BootId, Role, Status};
 use serde::{Deserialize, Serialize};
 
 /// A prefill worker should be busy this share of the time at most: beyond it, queues grow steeply.
@@ -159,7 +159,7 @@ impl Damper {
 
 #[cfg(test)]
 mod tests {
-    use baton_mesh::{Load, Seat};
+    use baton_protocol::{Load, Seat};
 
     use super::*;
 

@@ -5,7 +5,8 @@ use std::convert::Infallible;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use baton_mesh::{Endpoint, LinkError, Load, Member, Members, Peer, Request};
+use baton_mesh::{Endpoint, LinkError, Members};
+use baton_protocol::{Load, Member, Peer, Request};
 use tokio::sync::{Notify, mpsc};
 use tokio::task::JoinSet;
 use tokio::time::{MissedTickBehavior, interval, sleep, timeout};

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use baton_mesh::{Finish, Member, Origin, Peer};
+use baton_protocol::{Finish, Member, Origin, Peer};
 use baton_telemetry::{Kind, Span, Value};
 use serde_json::json;
 

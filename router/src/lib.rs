@@ -12,10 +12,8 @@ mod journey;
 mod markup;
 mod metrics;
 mod page;
-mod placement;
-mod sequence;
-#[cfg(test)]
-mod simulation;
+pub mod placement;
+pub mod sequence;
 mod status;
 mod text;
 
@@ -23,7 +21,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use baton_checkpoint::Checkpoint;
-use baton_mesh::{Endpoint, Members, now_us};
+use baton_mesh::{Endpoint, Members};
+use baton_protocol::now_us;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use baton_mesh::Role;
+use baton_protocol::Role;
 use baton_telemetry::{Latency, Scrape};
 
 use crate::placement::IndexStatus;

@@ -4,8 +4,9 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use baton_mesh::{Endpoint, Member, Peer, Request, Role, Status};
+use baton_mesh::Endpoint;
 use baton_pages::Fingerprint;
+use baton_protocol::{Member, Peer, Request, Role, Status};
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
@@ -47,7 +48,7 @@ pub struct WorkerStatus {
     #[serde(flatten)]
     pub status: Status,
     pub address: SocketAddr,
-    pub boot: baton_mesh::BootId,
+    pub boot: baton_protocol::BootId,
     pub max_model_len: usize,
     pub fingerprint: Fingerprint,
     pub mismatch: Vec<Mismatch>,

@@ -11,11 +11,12 @@ use std::{env, fs};
 use anyhow::{Context, Result, bail, ensure};
 use baton_cache::PagePool;
 use baton_engine::DeviceChoice;
-use baton_kernels::{HostPool, Pool};
-use baton_mesh::{Endpoint, EndpointConfig, Fill, Peer, Request, Secret, random_u64};
+use baton_mesh::{Endpoint, EndpointConfig, Secret};
 use baton_pages::{
-    CacheDtype, Digest, Filled, Fingerprint, Layout, ModelId, PAGE_TOKENS, PageId, Region, Reserved, Span,
+    CacheDtype, Digest, Filled, Fingerprint, HostPool, Layout, ModelId, PAGE_TOKENS, PageId, Pool, Region, Reserved,
+    Span,
 };
+use baton_protocol::{Fill, Peer, Request, random_u64};
 use baton_transfer::{Supply, Transfer, Tuning};
 use clap::Args;
 use serde::de::DeserializeOwned;

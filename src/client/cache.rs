@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use anyhow::{Result, ensure};
-use baton_mesh::{Peer, Request};
+use baton_protocol::{Peer, Request};
 use baton_router::{MeshStatus, WorkerStatus};
 use baton_store::{Cleared, Location};
 use clap::parser::ValueSource;

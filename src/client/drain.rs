@@ -4,7 +4,7 @@
 use std::io::{self, Write};
 
 use anyhow::{Context, Result, ensure};
-use baton_mesh::{Request, Role, Status};
+use baton_protocol::{Request, Role, Status};
 use baton_router::{MeshStatus, WorkerState, WorkerStatus};
 use clap::Args;
 

@@ -13,7 +13,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use baton_mesh::{Endpoint, EndpointConfig, Peer, Request, Secret};
+use baton_mesh::{Endpoint, EndpointConfig, Secret};
+use baton_protocol::{Peer, Request};
 use baton_router::{MeshStatus, WorkerStatus};
 use clap::Args;
 use serde::de::DeserializeOwned;

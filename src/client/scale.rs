@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use baton_mesh::{Request, Role};
+use baton_protocol::{Request, Role};
 use baton_router::{MeshStatus, WorkerState};
 use clap::Args;
 

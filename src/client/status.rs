@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use anyhow::Result;
 use baton_engine::Bytes;
-use baton_mesh::{BytesReceived, LinkStatus, Status};
+use baton_protocol::{BytesReceived, LinkStatus, Status};
 use baton_router::{MeshStatus, Mismatch, WorkerStatus};
 use clap::Args;
 use serde_json::Value;

@@ -8,8 +8,9 @@ use anyhow::{Result, bail};
 use baton_checkpoint::{ActivationScales, Checkpoint, LoadFormat, Spec};
 use baton_engine::{DeviceChoice, MAX_SPECULATIVE_TOKENS, Settings};
 use baton_mesh::directory::Etcd;
-use baton_mesh::{Endpoint, EndpointConfig, Role, Secret};
+use baton_mesh::{Endpoint, EndpointConfig, Secret};
 use baton_pages::CacheDtype;
+use baton_protocol::Role;
 use baton_transfer::Transport;
 use clap::Args;
 

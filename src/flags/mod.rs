@@ -128,7 +128,7 @@ pub(crate) struct Worker {
     pub join: Option<std::net::SocketAddr>,
     /// Set by `baton up`: where it takes orders
     #[arg(long, hide = true, value_parser = values::peer)]
-    pub supervisor: Option<baton_mesh::Peer>,
+    pub supervisor: Option<baton_protocol::Peer>,
     /// The address for /health, /ready and /metrics
     #[arg(long, default_value = "127.0.0.1")]
     pub host: String,

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use baton_group::{Group, RANKS_MAX};
-use baton_mesh::{EndpointConfig, Role};
+use baton_mesh::EndpointConfig;
+use baton_protocol::Role;
 use clap::Args;
 
 use super::MeshFlags;

@@ -5,8 +5,8 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use baton_checkpoint::LoadFormat;
-use baton_mesh::{BootId, Peer, Role};
 use baton_pages::CacheDtype;
+use baton_protocol::{BootId, Peer, Role};
 use baton_router::WithoutPrefill;
 use clap::builder::{PossibleValue, PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use baton_engine::{DeviceChoice, Placement};
-use baton_mesh::Role;
+use baton_protocol::Role;
 use futures_util::future::{join_all, select_all};
 use tokio::time::timeout;
 

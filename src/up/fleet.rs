@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use baton_checkpoint::Checkpoint;
 use baton_engine::{Placement, Settings, place_workers};
-use baton_mesh::Role;
+use baton_protocol::Role;
 use futures_util::future::try_join_all;
 use tokio::sync::{oneshot, watch};
 use tokio::task::{JoinSet, block_in_place};

@@ -15,7 +15,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use baton_engine::Settings;
-use baton_mesh::Role;
+use baton_protocol::Role;
 use clap::ArgMatches;
 use futures_util::future::join_all;
 use tokio::task::spawn_blocking;

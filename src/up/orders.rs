@@ -3,7 +3,8 @@
 use std::future::pending;
 use std::time::Duration;
 
-use baton_mesh::{Endpoint, Request, Role, Stream};
+use baton_mesh::{Endpoint, Stream};
+use baton_protocol::{Request, Role};
 use baton_router::{Demand, MeshStatus, Needed};
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;

@@ -4,7 +4,8 @@ use std::fs;
 use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
 use std::sync::Arc;
 
-use baton_mesh::{BootId, Endpoint, EndpointConfig, LinkError, Peer, Request, Secret};
+use baton_mesh::{Endpoint, EndpointConfig, LinkError, Secret};
+use baton_protocol::{BootId, Peer, Request};
 use quinn::crypto::rustls::QuicClientConfig;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};

@@ -7,11 +7,9 @@ use std::time::Duration;
 
 use baton_checkpoint::{Checkpoint, Spec};
 use baton_mesh::directory::{Location, register};
-use baton_mesh::{
-    Endpoint, EndpointConfig, Finish, Generate, Limits, LinkError, Load, Member, Output, Progress, Request, Role,
-    Secret, Status, Stream,
-};
+use baton_mesh::{Endpoint, EndpointConfig, LinkError, Secret, Stream};
 use baton_pages::{CacheDtype, Digest, Fingerprint, ModelId};
+use baton_protocol::{Finish, Generate, Limits, Load, Member, Output, Progress, Request, Role, Status};
 use tokio::sync::Barrier;
 use tokio::time::interval;
 

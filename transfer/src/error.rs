@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use baton_mesh::{LinkError, Refusal};
+use baton_mesh::LinkError;
+use baton_pages::PoolError;
+use baton_protocol::Refusal;
 
 use crate::Transport;
 
@@ -28,11 +30,11 @@ pub enum Error {
     #[error("the {transport} transport failed: {reason}")]
     Transport { transport: Transport, reason: String },
     #[error("{0}")]
-    Device(Arc<baton_kernels::Error>),
+    Device(Arc<PoolError>),
 }
 
-impl From<baton_kernels::Error> for Error {
-    fn from(error: baton_kernels::Error) -> Self {
+impl From<PoolError> for Error {
+    fn from(error: PoolError) -> Self {
         Self::Device(Arc::new(error))
     }
 }

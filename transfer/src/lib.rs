@@ -32,9 +32,9 @@ mod wire;
 
 use std::sync::Arc;
 
-use baton_kernels::Pool;
-use baton_mesh::{BytesReceived, Endpoint, Fill, LinkStatus, Peer, Stream};
-use baton_pages::Reserved;
+use baton_mesh::{Endpoint, Stream};
+use baton_pages::{Pool, Reserved};
+use baton_protocol::{BytesReceived, Fill, LinkStatus, Peer};
 use tokio::sync::mpsc;
 
 pub use config::{Config, Transport, Tuning};

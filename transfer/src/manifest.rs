@@ -2,8 +2,8 @@
 
 use std::ops;
 
-use baton_mesh::Fill;
 use baton_pages::{BufferDescriptor, Digest, PAGE_TOKENS, PageId, PageKey, Span};
+use baton_protocol::Fill;
 use serde::{Deserialize, Serialize};
 
 use crate::Error;

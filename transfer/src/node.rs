@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
-use baton_kernels::{Pool, SPARE_BYTES, checksum};
-use baton_mesh::{BytesReceived, Endpoint, random_u64};
-use baton_pages::{Memory, Span};
+use baton_mesh::Endpoint;
+use baton_pages::{Memory, Pool, SPARE_BYTES, Span, checksum};
+use baton_protocol::{BytesReceived, random_u64};
 
 use crate::source::Offered;
 use crate::staging::Slots;

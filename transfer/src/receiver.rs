@@ -4,8 +4,9 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
 
-use baton_mesh::{Fill, Peer, Request, Stream, now_us};
+use baton_mesh::Stream;
 use baton_pages::{BufferDescriptor, Filled, PageId, Reserved, Span};
+use baton_protocol::{Fill, Peer, Request, now_us};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 

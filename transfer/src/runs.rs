@@ -1,7 +1,6 @@
 //! Merging neighbouring spans, so that a copy engine or a network card gets few long runs.
 
-use baton_kernels::Run;
-use baton_pages::Span;
+use baton_pages::{Run, Span};
 
 pub(crate) fn total_len(spans: &[Span]) -> usize {
     spans.iter().map(|span| span.len).sum()

@@ -2,8 +2,9 @@
 
 use std::sync::{Arc, Mutex};
 
-use baton_mesh::{Fill, LinkError, Receiver, Refusal, Sender, Stream, now_us, random_u64};
+use baton_mesh::{LinkError, Receiver, Sender, Stream};
 use baton_pages::{BufferDescriptor, Filled, PageId, Span};
+use baton_protocol::{Fill, Refusal, now_us, random_u64};
 use tokio::sync::{mpsc, watch};
 use tokio::time::timeout;
 

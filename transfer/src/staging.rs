@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use baton_kernels::{Pool, Staging};
-use baton_pages::PAGE_TOKENS;
+use baton_pages::{PAGE_TOKENS, Pool, Staging};
 
 use crate::manifest::RANGE_BYTES_MAX;
 use crate::node::Node;

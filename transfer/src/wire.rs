@@ -1,8 +1,8 @@
 //! What transfer engines say to each other. No number in these is trusted: none sizes an allocation, and each place
 //! that one names is checked against the fill and the pool.
 
-use baton_mesh::{Peer, Refusal};
 use baton_pages::{BufferDescriptor, PageId, Span};
+use baton_protocol::{Peer, Refusal};
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, Range, Transport};
@@ -95,7 +95,7 @@ impl Extent {
     pub(crate) fn descriptors(&self, ours: &[BufferDescriptor]) -> Option<Vec<BufferDescriptor>> {
         let inside = |&(offset, len): &(usize, usize)| offset.checked_add(len).is_some_and(|end| end <= self.bytes);
         let sound =
-            (baton_kernels::SPARE_BYTES..=POOL_BYTES_MAX).contains(&self.bytes) && self.buffers.iter().all(inside);
+            (baton_pages::SPARE_BYTES..=POOL_BYTES_MAX).contains(&self.bytes) && self.buffers.iter().all(inside);
         let describe =
             |(&(offset, len), ours): (_, &BufferDescriptor)| BufferDescriptor { base: offset as u64, len, ..*ours };
         sound.then(|| self.buffers.iter().zip(ours).map(describe).collect())

@@ -1,5 +1,4 @@
-use baton_kernels::Adjustment;
-use baton_mesh::{Command, Fill, Finish, Prefetch};
+use baton_protocol::{Adjustment, Command, Fill, Finish, Prefetch};
 use proptest::prelude::*;
 
 use super::*;

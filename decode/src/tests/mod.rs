@@ -8,9 +8,8 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
 use baton_cache::{Eviction, PagePool, Tiers};
-use baton_kernels::{HostPool, Input, Sample, Sampling};
-use baton_mesh::{BootId, Generate, Params, Peer};
-use baton_pages::{CacheDtype, Digest, Fingerprint, Layout, ModelId, PageId, Region, Token};
+use baton_pages::{CacheDtype, Digest, Fingerprint, HostPool, Layout, ModelId, PageId, Region, Token};
+use baton_protocol::{BootId, Generate, Input, Params, Peer, Sample, Sampling};
 use baton_worker::{Capacity, Pull, Supply};
 
 use super::*;

@@ -1,6 +1,6 @@
 //! What may go wrong when a step is planned before the one before it has finished.
 
-use baton_mesh::{Command, Finish};
+use baton_protocol::{Command, Finish};
 
 use super::*;
 

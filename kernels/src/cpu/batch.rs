@@ -2,9 +2,10 @@
 
 use baton_geometry::Geometry;
 use baton_pages::{PAGE_TOKENS, PageId, Token, pages_for};
+use baton_protocol::{Input, Sampling, Step};
 
 use super::cache::Slot;
-use crate::{Error, Input, Limits, Pass, RankStep, Result, Sampling, Step};
+use crate::{Error, Limits, Pass, RankStep, Result};
 
 /// A [`Step`] as the CPU's operations need it.
 #[derive(Default)]

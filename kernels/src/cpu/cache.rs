@@ -1,13 +1,13 @@
 //! One layer's rows in the pool, in the layout that `baton_geometry` describes.
 
 use baton_geometry::{Dtype, FP8_LATENT_TILE, Mla};
-use baton_pages::{CacheDtype, PageId};
+use baton_pages::{CacheDtype, HostPool, PageId, Pool};
 
 use super::fp8;
 use super::grid::GridMut;
-use super::pool::HostPool;
+use super::pool::Rows;
 use super::simd::{Isa, Stored, to_bf16};
-use crate::{Error, Pool, Result};
+use crate::{Error, Result};
 
 /// A page, and a row in it.
 pub(super) type Slot = (PageId, usize);

@@ -32,10 +32,11 @@ use std::mem;
 use std::sync::Arc;
 
 use baton_geometry::{Geometry, Weight};
-use baton_pages::{CacheDtype, Layout, Token};
+use baton_pages::{CacheDtype, HostPool, Layout, Pool, Token};
+use baton_protocol::{Sample, Step};
 
 use crate::flight::Flights;
-use crate::{Device, Error, Limits, MAX_IN_FLIGHT, Mixture, Pass, Peers, Pool, Result, Sample, SparseQueries, Step};
+use crate::{Device, Error, Limits, MAX_IN_FLIGHT, Mixture, Pass, Peers, Result, SparseQueries};
 use batch::Batch;
 use cache::Cache;
 use context::{Context, ROW_WORK};
@@ -45,7 +46,6 @@ use matrix::Matrix;
 use memory::Tensor;
 use mla::{ABSORBED_ROWS, Absorbed, Inputs};
 use norm::{add_scaled, rms_norm};
-use pool::HostPool;
 use simd::{Isa, TILE_ROWS};
 
 /// Decodes whose logits exist at once: enough to pay for reading the head, and 29 MB at a vocabulary of 150,000.

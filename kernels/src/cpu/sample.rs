@@ -1,11 +1,11 @@
 //! Picking a token from logits, in time linear in the vocabulary.
 
 use baton_pages::Token;
+use baton_protocol::{Adjustment, MAX_TOP_LOGPROBS, Sample, Sampling};
 
 use super::best::Best;
 use super::memory::Scratch;
 use super::simd::Isa;
-use crate::{Adjustment, MAX_TOP_LOGPROBS, Sample, Sampling};
 
 /// Logits are clamped to this, with NaN at the low end, so that every logprob is a number.
 const LARGEST_LOGIT: f32 = 1e30;

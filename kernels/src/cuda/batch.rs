@@ -6,6 +6,7 @@
 //! The copy waits in the stream for the pass before. So the device has one set of tables, and the host one for each lane.
 
 use baton_pages::{PAGE_TOKENS, pages_for};
+use baton_protocol::{Input, Step};
 
 use super::{
     attention::{Attention, Passes, Splits},
@@ -13,7 +14,7 @@ use super::{
     sample::{DRAW_WORDS, Sampler},
     setup::Setup,
 };
-use crate::{Error, Input, Limits, MAX_IN_FLIGHT, Pass, Result, Step};
+use crate::{Error, Limits, MAX_IN_FLIGHT, Pass, Result};
 
 /// Tables start on 16-byte boundaries.
 const ALIGNMENT_WORDS: usize = 4;

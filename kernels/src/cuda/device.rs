@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use baton_geometry::Weight;
-use baton_pages::PAGE_TOKENS;
+use baton_pages::{PAGE_TOKENS, Pool};
+use baton_protocol::{Sample, Step};
 
 use super::{
     Batch, Cuda, Experts, Group, Matrix, Tensor, Vector,
@@ -11,7 +12,7 @@ use super::{
     pool::DevicePool,
     tensor, weights,
 };
-use crate::{Device, Error, Mixture, Pass, Peers, Pool, Result, Sample, SparseQueries, Step};
+use crate::{Device, Error, Mixture, Pass, Peers, Result, SparseQueries};
 
 /// Kernels name a cached row with a signed 32-bit number.
 const MAX_PAGES: usize = i32::MAX as usize / PAGE_TOKENS;

@@ -56,7 +56,8 @@ pub use self::{
     pool::bare_pool,
     tensor::{Tensor, Vector},
 };
-use crate::{Error, Limits, Pool, Result};
+use crate::{Error, Limits, Result};
+use baton_pages::Pool;
 
 /// Device memory that the driver takes as it goes, for our code, cuBLASLt's and the graphs.
 const DRIVER_BYTES: usize = 256 << 20;

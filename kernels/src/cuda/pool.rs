@@ -12,13 +12,13 @@ use std::{
     },
 };
 
-use baton_pages::{BufferDescriptor, Layout, Memory, Span};
+use baton_pages::{BufferDescriptor, Layout, Mapping, Memory, Pool, PoolError, Run, SPARE_BYTES, Span, Staging};
 
 use super::{
     compile::{Source, Target, compile},
     driver::{Buffer, Context, Kernel, Kernels, Pinned, Shared, Stream},
 };
-use crate::{Error, Mapping, Pool, Result, Run, SPARE_BYTES, Staging};
+use crate::{Error, Result};
 
 /// Calls that can run at once. Others wait their turn.
 const LANES: usize = 4;
@@ -185,13 +185,13 @@ impl Pool for DevicePool {
         &self.buffers
     }
 
-    fn read(&self, spans: &[Span], bytes: &mut [u8]) -> Result<()> {
+    fn read(&self, spans: &[Span], bytes: &mut [u8]) -> Result<(), PoolError> {
         if self.measure(spans)? != bytes.len() {
-            return Err(Error::BadSpan);
+            return Err(PoolError::BadSpan);
         }
         let (lane, mut pieces, mut done) = (&mut *self.copier.lane()?, pieces(spans), 0);
         if spans.len() <= MAX_DIRECT_SPANS && lane.stream.is_pinned(bytes) {
-            return lane.stream.download_each(spans.iter().map(|span| (span.address, span.len)), bytes);
+            return Ok(lane.stream.download_each(spans.iter().map(|span| (span.address, span.len)), bytes)?);
         }
         while done < bytes.len() {
             let (count, len) = lane.list(&mut pieces);
@@ -204,9 +204,9 @@ impl Pool for DevicePool {
         Ok(())
     }
 
-    fn write(&self, spans: &[Span], bytes: &[u8]) -> Result<()> {
+    fn write(&self, spans: &[Span], bytes: &[u8]) -> Result<(), PoolError> {
         if self.measure(spans)? != bytes.len() {
-            return Err(Error::BadSpan);
+            return Err(PoolError::BadSpan);
         }
         let (lane, mut pieces, mut done) = (&mut *self.copier.lane()?, pieces(spans), 0);
         if spans.len() <= MAX_DIRECT_SPANS && lane.stream.is_pinned(bytes) {
@@ -214,7 +214,7 @@ impl Pool for DevicePool {
                 done += span.len;
                 lane.stream.upload(span.address, &bytes[done - span.len..done])
             });
-            return lane.stream.finish().and(queued);
+            return Ok(lane.stream.finish().and(queued)?);
         }
         while done < bytes.len() {
             let (count, len) = lane.list(&mut pieces);
@@ -228,7 +228,7 @@ impl Pool for DevicePool {
         Ok(())
     }
 
-    fn checksums(&self, spans: &[Span]) -> Result<Vec<u64>> {
+    fn checksums(&self, spans: &[Span]) -> Result<Vec<u64>, PoolError> {
         self.measure(spans)?;
         let (lane, mut sums) = (&mut *self.copier.lane()?, Vec::with_capacity(spans.len()));
         for spans in spans.chunks(MAX_PIECES) {
@@ -243,7 +243,7 @@ impl Pool for DevicePool {
         Ok(sums)
     }
 
-    fn staging(&self, bytes: usize) -> Result<Box<dyn Staging>> {
+    fn staging(&self, bytes: usize) -> Result<Box<dyn Staging>, PoolError> {
         Ok(Box::new(Pinned::new(&self.copier.context, "staging", bytes.div_ceil(4))?))
     }
 
@@ -251,17 +251,17 @@ impl Pool for DevicePool {
         Some(self.extent)
     }
 
-    fn export(&self) -> Result<OwnedFd> {
-        self.shared()?.export()
+    fn export(&self) -> Result<OwnedFd, PoolError> {
+        Ok(self.shared()?.export()?)
     }
 
-    fn import(&self, handle: OwnedFd, bytes: usize) -> Result<Box<dyn Mapping>> {
+    fn import(&self, handle: OwnedFd, bytes: usize) -> Result<Box<dyn Mapping>, PoolError> {
         let theirs = Shared::import(&self.copier.context, &handle, bytes)?;
         Ok(Box::new(Neighbour { copier: self.copier.clone(), theirs, ours: self.extent }))
     }
 
-    fn dma_buf(&self) -> Result<OwnedFd> {
-        self.shared()?.dma_buf()
+    fn dma_buf(&self) -> Result<OwnedFd, PoolError> {
+        Ok(self.shared()?.dma_buf()?)
     }
 
     fn pci_address(&self) -> Option<String> {
@@ -277,7 +277,7 @@ struct Neighbour {
 }
 
 impl Mapping for Neighbour {
-    fn copy(&self, runs: &[Run]) -> Result<()> {
+    fn copy(&self, runs: &[Run]) -> Result<(), PoolError> {
         let from = |run: &Run| Span { address: run.offset, ..run.into };
         measure(Span { address: 0, len: self.theirs.bytes }, runs.iter().map(from))?;
         measure(self.ours, runs.iter().map(|run| run.into))?;

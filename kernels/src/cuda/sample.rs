@@ -3,6 +3,8 @@
 
 use std::iter::repeat;
 
+use baton_protocol::{Decode, MAX_TOP_LOGPROBS, Sample};
+
 use super::{
     Batch, Core,
     batch::Tables,
@@ -13,7 +15,7 @@ use super::{
     setup::Setup,
     tensor::{Tensor, padded},
 };
-use crate::{Decode, Error, MAX_IN_FLIGHT, MAX_TOP_LOGPROBS, Result, Sample};
+use crate::{Error, MAX_IN_FLIGHT, Result};
 
 /// The sizes of the kernel's `Draw`, `Adjustment` and `Outcome`.
 pub(super) const DRAW_WORDS: usize = 14;

@@ -3,9 +3,10 @@
 
 use std::sync::Arc;
 
-use baton_geometry::{Attention, Dtype, Geometry, Values, Weight, mix};
-use baton_kernels::{Device, Mixture, Mlp, Pool, Result, Step};
-use baton_pages::{CacheDtype, PAGE_TOKENS, Span};
+use baton_geometry::{Attention, Dtype, Geometry, Values, Weight};
+use baton_kernels::{Device, Mixture, Mlp, Result};
+use baton_pages::{CacheDtype, PAGE_TOKENS, Pool, Span, mix};
+use baton_protocol::Step;
 use half::{bf16, f16};
 
 use crate::{

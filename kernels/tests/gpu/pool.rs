@@ -2,9 +2,8 @@
 
 use std::{sync::mpsc, thread};
 
-use baton_geometry::mix;
-use baton_kernels::{Device, Error, Pool, Run, checksum, cuda};
-use baton_pages::{CacheDtype, Layout, Region, Span};
+use baton_kernels::{Device, Error, cuda};
+use baton_pages::{CacheDtype, Layout, Pool, Region, Run, Span, checksum, mix};
 
 use crate::{
     LIMITS, gpu, projection, shapes,
@@ -85,8 +84,8 @@ fn spans_and_pages_outside_the_pool_are_refused() {
     for (address, len) in
         [(first.base - 4, 8), (whole.address + whole.len as u64 - 4, 8), (u64::MAX - 3, 8), (first.base, 4)]
     {
-        assert!(matches!(pool.read(&[Span { address, len }], &mut [0; 8]), Err(Error::BadSpan)));
-        assert!(matches!(pool.write(&[Span { address, len }], &[0; 8]), Err(Error::BadSpan)));
+        assert!(matches!(pool.read(&[Span { address, len }], &mut [0; 8]), Err(baton_pages::PoolError::BadSpan)));
+        assert!(matches!(pool.write(&[Span { address, len }], &[0; 8]), Err(baton_pages::PoolError::BadSpan)));
     }
     let refusal = device.step(&steps::step(1, &[64], &[]), |_, _| Ok(())).unwrap_err();
     assert!(refusal.to_string().contains("outside the pool"));
@@ -116,7 +115,10 @@ fn runs_are_gathered_from_an_exported_pool_that_outlives_its_owner() {
     let copied = &mut pinned[..expected.len()];
     ours.read(&[Span { address: base, len: 8 }, Span { address: base + 8, len: copied.len() - 8 }], copied).unwrap();
     assert!(*copied == *expected);
-    assert!(matches!(mapping.copy(&[Run { offset: extent.len as u64 - 4, ..runs[1] }]), Err(Error::BadSpan)));
+    assert!(matches!(
+        mapping.copy(&[Run { offset: extent.len as u64 - 4, ..runs[1] }]),
+        Err(baton_pages::PoolError::BadSpan)
+    ));
 }
 
 #[test]

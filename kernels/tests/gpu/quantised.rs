@@ -1,8 +1,8 @@
 //! Products with quantised weights, against the CPU's.
 
-use baton_geometry::{Codes, Dtype, FP8_BLOCK, Geometry, Quantised, Scheme, StaticScale, Values, Weight, mix};
+use baton_geometry::{Codes, Dtype, FP8_BLOCK, Geometry, Quantised, Scheme, StaticScale, Values, Weight};
 use baton_kernels::{Device, Mlp};
-use baton_pages::CacheDtype;
+use baton_pages::{CacheDtype, mix};
 use half::bf16;
 
 use crate::{

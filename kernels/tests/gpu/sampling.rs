@@ -1,8 +1,9 @@
 //! The sampler draws the very tokens that the CPU draws.
 
-use baton_geometry::{Geometry, mix};
-use baton_kernels::{Adjustment, Device, MAX_TOP_LOGPROBS, Sample, Sampling, Step};
-use baton_pages::CacheDtype;
+use baton_geometry::Geometry;
+use baton_kernels::Device;
+use baton_pages::{CacheDtype, mix};
+use baton_protocol::{Adjustment, MAX_TOP_LOGPROBS, Sample, Sampling, Step};
 
 use crate::{
     LIMITS, cpu, gpu, random, shapes,

@@ -2,9 +2,10 @@
 
 use std::sync::mpsc;
 
-use baton_geometry::{Geometry, mix};
-use baton_kernels::{Chunk, Decode, Device, Error, Input, Pass, Sample, Sampling, Step};
-use baton_pages::{CacheDtype, PageId, pages_for};
+use baton_geometry::Geometry;
+use baton_kernels::{Device, Error, Pass};
+use baton_pages::{CacheDtype, PageId, mix, pages_for};
+use baton_protocol::{Chunk, Decode, Input, Sample, Sampling, Step};
 
 use crate::{gpu, portable_gpu, projection, random, sampling::varied_step, shapes};
 

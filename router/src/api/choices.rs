@@ -6,8 +6,8 @@
 use std::sync::Arc;
 
 use axum::http::StatusCode;
-use baton_mesh::Output;
 use baton_pages::PAGE_TOKENS;
+use baton_protocol::Output;
 use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use tracing::Instrument;
 

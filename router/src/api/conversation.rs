@@ -2,7 +2,7 @@
 //!
 //! Many templates know nothing of tools, calls or results. Those parts are then written into the messages' text.
 
-use baton_mesh::random_u64;
+use baton_protocol::random_u64;
 use serde_json::{Map, Value, json};
 
 use super::error::ApiError;

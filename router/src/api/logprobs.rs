@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use baton_mesh::Output;
 use baton_pages::Token;
+use baton_protocol::Output;
 use serde_json::{Map, Value, json};
 
 use super::request::Prompt;

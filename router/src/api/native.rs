@@ -1,7 +1,7 @@
 //! SGLang's `/generate`.
 
-use baton_mesh::{Finish, Output};
 use baton_pages::Token;
+use baton_protocol::{Finish, Output};
 use serde_json::{Map, Value, json};
 
 use super::error::ApiError;

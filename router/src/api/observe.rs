@@ -6,7 +6,7 @@ use axum::extract::Request;
 use axum::http::{HeaderName, HeaderValue};
 use axum::middleware::Next;
 use axum::response::Response;
-use baton_mesh::random_u64;
+use baton_protocol::random_u64;
 use baton_telemetry::Span;
 use tracing::Instrument;
 

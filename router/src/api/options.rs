@@ -2,16 +2,15 @@
 
 use std::sync::Arc;
 
-use baton_mesh::{Grammar, Params, random_u64};
 use baton_pages::Token;
+use baton_protocol::{Grammar, Params, random_u64};
 use serde_json::Value;
 
 use super::error::ApiError;
 use super::fields::{Fields, at_most, expected, token_ids};
 use super::unsupported;
 use crate::choice::TextOptions;
-use crate::placement::Prompt;
-use crate::placement::QUEUE_MAX;
+use crate::placement::{Prompt, QUEUE_MAX};
 use crate::sequence::Job;
 use crate::text::Model;
 

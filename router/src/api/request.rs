@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use baton_mesh::Grammar;
 use baton_pages::Token;
+use baton_protocol::Grammar;
 use serde_json::Value;
 
 use super::conversation::{self, Rendered};

@@ -1,6 +1,6 @@
 //! The JSON of a response, whole or in chunks.
 
-use baton_mesh::{Finish, random_u64};
+use baton_protocol::{Finish, random_u64};
 use serde_json::{Value, json};
 
 use super::logprobs::{Logprobs, outputs};

@@ -3,8 +3,8 @@
 use std::collections::hash_map::{Entry, HashMap};
 
 use baton_grammar::{check_size, regex_in_lark};
-use baton_mesh::Grammar;
 use baton_pages::Token;
+use baton_protocol::Grammar;
 use serde_json::{Value, json};
 
 use super::syntax::{Arguments, Tags};

@@ -6,7 +6,7 @@
 use std::mem::take;
 use std::sync::Arc;
 
-use baton_mesh::random_u64;
+use baton_protocol::random_u64;
 
 use super::call::{self, Call};
 use super::{Expected, Reasoning, THINK};

@@ -2,7 +2,7 @@ use std::path::Path;
 use std::sync::{Arc, LazyLock};
 
 use baton_checkpoint::{Checkpoint, Spec};
-use baton_mesh::{Finish, Output};
+use baton_protocol::{Finish, Output};
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use serde_json::{Value, json};
@@ -281,7 +281,7 @@ fn a_grammar_allows_what_the_family_writes_and_no_wrong_argument() {
 /// The grammar of a forced call of `get`, for each model that writes arguments one by one.
 fn tagged_grammars(
     parameters: &Value,
-) -> impl Iterator<Item = (&'static Model, Result<baton_mesh::Grammar, Unenforceable>)> {
+) -> impl Iterator<Item = (&'static Model, Result<baton_protocol::Grammar, Unenforceable>)> {
     let tagged =
         MODELS.iter().filter(|(model, _)| matches!(model.markup.syntax.arguments, syntax::Arguments::Tagged(_)));
     tagged.map(move |(model, _)| {

@@ -2,8 +2,8 @@
 
 use std::time::Instant;
 
-use baton_mesh::{Holder, Peer, Role};
 use baton_pages::{Fingerprint, pages_for};
+use baton_protocol::{Holder, Peer, Role};
 
 use super::cost::{Prices, leaves_short_tail, pages_for_short_tail};
 use super::index::{Found, Matches};

@@ -6,8 +6,8 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use baton_mesh::{CacheEvents, Tier};
 use baton_pages::pages_for;
+use baton_protocol::{CacheEvents, Tier};
 
 use super::Ticket;
 use super::holdings::{Holdings, Slot, leading};
@@ -72,15 +72,15 @@ impl Matches {
 }
 
 #[derive(Debug, Default, PartialEq)]
-pub(crate) struct IndexStatus {
+pub struct IndexStatus {
     /// Those whose reports it follows.
-    pub(crate) workers: usize,
-    pub(crate) device_pages: usize,
-    pub(crate) guessed_pages: usize,
-    pub(crate) host_pages: usize,
-    pub(crate) gaps: u64,
+    pub workers: usize,
+    pub device_pages: usize,
+    pub guessed_pages: usize,
+    pub host_pages: usize,
+    pub gaps: u64,
     /// Reported pages for which there was no room.
-    pub(crate) left_out: u64,
+    pub left_out: u64,
 }
 
 impl Index {

@@ -19,20 +19,20 @@ mod worker;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use baton_mesh::{BootId, CacheEvents, Load, Member, Peer, Role};
 use baton_pages::{Digest, Fingerprint, ModelId, pages_for};
+use baton_protocol::{BootId, CacheEvents, Load, Member, Peer, Role};
 
 use self::index::Index;
-pub(crate) use self::index::IndexStatus;
-pub(crate) use self::prompt::Prompt;
+pub use self::index::IndexStatus;
+pub use self::prompt::Prompt;
 pub use self::rehearsal::Rehearsal;
 use self::share::Share;
-pub(crate) use self::terms::{Assignment, Need, Order, Ticket, Unplaced, Verdict};
+pub use self::terms::{Assignment, Need, Order, Ticket, Unplaced, Verdict};
 use self::worker::Worker;
 use crate::WithoutPrefill;
 
 /// Sequences that may wait for room. Those that come back for another worker are let in regardless.
-pub(crate) const QUEUE_MAX: usize = 8192;
+pub const QUEUE_MAX: usize = 8192;
 /// How long a new sequence waits when there is no decode worker for it: enough for a link to come up.
 const ARRIVAL_PATIENCE: Duration = Duration::from_secs(1);
 /// How long a sequence waits for a worker that it has lost, or for a prefill worker: enough for a restart.
@@ -44,14 +44,14 @@ const BUSY_PAUSE: Duration = Duration::from_millis(50);
 
 /// The part of a model's id that a router can work out without the weights.
 #[derive(Clone, Copy)]
-pub(crate) struct Identity {
-    pub(crate) tokenizer: Digest,
-    pub(crate) config: Digest,
+pub struct Identity {
+    pub tokenizer: Digest,
+    pub config: Digest,
 }
 
 impl Identity {
     /// The names of the fields in which a worker differs.
-    pub(crate) fn differences(&self, worker: &Fingerprint) -> Vec<&'static str> {
+    pub fn differences(&self, worker: &Fingerprint) -> Vec<&'static str> {
         let model = ModelId { tokenizer: self.tokenizer, config: self.config, ..worker.model };
         worker.differences(&Fingerprint { model, ..*worker })
     }
@@ -63,7 +63,7 @@ struct Waiting {
     stranded_since: Option<Instant>,
 }
 
-pub(crate) struct Placement {
+pub struct Placement {
     identity: Identity,
     without_prefill: WithoutPrefill,
     /// The numbers of prefill and decode workers that readiness still waits for.
@@ -79,7 +79,7 @@ pub(crate) struct Placement {
 }
 
 impl Placement {
-    pub(crate) fn new(identity: Identity, without_prefill: WithoutPrefill) -> Self {
+    pub fn new(identity: Identity, without_prefill: WithoutPrefill) -> Self {
         Self {
             identity,
             without_prefill,
@@ -93,13 +93,13 @@ impl Placement {
         }
     }
 
-    pub(crate) fn expecting(self, prefill: usize, decode: usize) -> Self {
+    pub fn expecting(self, prefill: usize, decode: usize) -> Self {
         Self { expected: Some((prefill, decode)).filter(|_| prefill + decode > 0), ..self }
     }
 
     /// Takes the directory's list. It can be empty or stale while etcd recovers, so it only introduces workers: one
     /// that it leaves out stays for as long as its link is up.
-    pub(crate) fn set_members(&mut self, members: &[Member]) {
+    pub fn set_members(&mut self, members: &[Member]) {
         self.workers.values_mut().for_each(|worker| worker.listed = false);
         self.mismatched.clear();
         for member in members {
@@ -114,16 +114,16 @@ impl Placement {
         self.forget_departed();
     }
 
-    pub(crate) fn members(&self) -> impl Iterator<Item = &Member> {
+    pub fn members(&self) -> impl Iterator<Item = &Member> {
         self.workers.values().map(|worker| &worker.member).chain(&self.mismatched)
     }
 
-    pub(crate) fn knows(&self, peer: Peer) -> bool {
+    pub fn knows(&self, peer: Peer) -> bool {
         self.workers.contains_key(&peer.boot) || self.mismatched.iter().any(|member| member.peer == peer)
     }
 
     /// Takes a worker's report, or `None` when its link has failed. Returns the tickets that this withdraws.
-    pub(crate) fn set_load(&mut self, peer: Peer, load: Option<Load>) -> Vec<Ticket> {
+    pub fn set_load(&mut self, peer: Peer, load: Option<Load>) -> Vec<Ticket> {
         if load.is_some_and(|load| !load.draining) {
             self.welcome(peer);
         }
@@ -155,7 +155,7 @@ impl Placement {
 
     /// Takes a worker's cache events, or `None` when their stream has ended. Says whether to read on: if not, the
     /// worker counts as having no cache until a new stream brings a snapshot.
-    pub(crate) fn set_cache(&mut self, peer: Peer, events: Option<&CacheEvents>) -> bool {
+    pub fn set_cache(&mut self, peer: Peer, events: Option<&CacheEvents>) -> bool {
         let Some(worker) = self.workers.get(&peer.boot) else { return false };
         let Some(events) = events else {
             self.index.forget(worker.slot);
@@ -165,12 +165,12 @@ impl Placement {
     }
 
     /// Those under which a prompt may have to be hashed.
-    pub(crate) fn fingerprints(&self) -> Vec<Fingerprint> {
+    pub fn fingerprints(&self) -> Vec<Fingerprint> {
         choose::fingerprints(self.usable(Role::Decode))
     }
 
     /// The state of the index, and the prompt tokens that it has found so far.
-    pub(crate) fn cache_status(&self) -> (IndexStatus, u64) {
+    pub fn cache_status(&self) -> (IndexStatus, u64) {
         (self.index.status(), self.predicted_hits)
     }
 
@@ -188,7 +188,7 @@ impl Placement {
         });
     }
 
-    pub(crate) fn obey(&mut self, now: Instant, order: Order) {
+    pub fn obey(&mut self, now: Instant, order: Order) {
         match order {
             Order::Queue(ticket, need) => self.enqueue(ticket, *need),
             Order::Start(ticket) => self.start(ticket),
@@ -203,18 +203,18 @@ impl Placement {
         }
     }
 
-    pub(crate) fn can_queue(&self, sequences: usize) -> bool {
+    pub fn can_queue(&self, sequences: usize) -> bool {
         self.queue.len() + sequences <= QUEUE_MAX
     }
 
     /// How many sequences wait for workers, and their tokens. One that waits to move is running meanwhile.
-    pub(crate) fn queued(&self) -> (usize, usize) {
+    pub fn queued(&self) -> (usize, usize) {
         let waiting = self.queue.values().filter(|waiting| waiting.need.leaving.is_none());
         waiting.fold((0, 0), |(sequences, tokens), waiting| (sequences + 1, tokens + waiting.need.tokens))
     }
 
     /// Queues a sequence by its age, and gives up whatever it held.
-    pub(crate) fn enqueue(&mut self, ticket: Ticket, mut need: Need) {
+    pub fn enqueue(&mut self, ticket: Ticket, mut need: Need) {
         self.release(ticket);
         need.under_way |= self.decoders_for(&need).is_ok();
         self.queue.insert(ticket, Waiting { need, stranded_since: None });
@@ -236,7 +236,7 @@ impl Placement {
     }
 
     /// Releases every ticket of the sequence that began with `first`.
-    pub(crate) fn cancel(&mut self, first: Ticket) {
+    pub fn cancel(&mut self, first: Ticket) {
         let all = first..=Ticket { attempt: u32::MAX, ..first };
         let queued = self.queue.range(all.clone()).map(|(&ticket, _)| ticket);
         let held: Vec<Ticket> = queued.chain(self.shares.range(all).map(|(&ticket, _)| ticket)).collect();
@@ -244,13 +244,12 @@ impl Placement {
     }
 
     /// Whether no ticket is left, and no worker is charged for one.
-    #[cfg(test)]
-    pub(crate) fn is_idle(&self) -> bool {
+    pub fn is_idle(&self) -> bool {
         self.queue.is_empty() && self.shares.is_empty() && self.workers.values().all(Worker::is_idle)
     }
 
     /// Assigns every sequence that has room, oldest first.
-    pub(crate) fn assign(&mut self, now: Instant) -> Vec<(Ticket, Assignment)> {
+    pub fn assign(&mut self, now: Instant) -> Vec<(Ticket, Assignment)> {
         self.index.review_guesses(now, |ticket| self.shares.get(&ticket).is_some_and(|share| !share.has_started()));
         let mut assigned = Vec::new();
         if self.queue.is_empty() {
@@ -296,7 +295,7 @@ impl Placement {
     }
 
     /// Removes the sequences that have gone too long without a worker to wait for.
-    pub(crate) fn expire(&mut self, now: Instant) -> Vec<(Ticket, Unplaced)> {
+    pub fn expire(&mut self, now: Instant) -> Vec<(Ticket, Unplaced)> {
         let mut expired = Vec::new();
         let mut queue = std::mem::take(&mut self.queue);
         queue.retain(|&ticket, Waiting { need, stranded_since }| {
@@ -317,7 +316,7 @@ impl Placement {
     }
 
     /// Whether a request could be served, or else why not.
-    pub(crate) fn readiness(&self) -> Result<(), String> {
+    pub fn readiness(&self) -> Result<(), String> {
         self.decoders_for(&Need::default()).map_err(|reason| reason.to_string())?;
         self.expected.map_or(Ok(()), |(prefill, decode)| {
             Err(format!("still waiting for all of {prefill} prefill and {decode} decode workers"))
@@ -325,7 +324,7 @@ impl Placement {
     }
 
     /// A worker whose link is down still counts: a request that only it can hold is not the client's mistake.
-    pub(crate) fn longest_sequence(&self) -> Option<usize> {
+    pub fn longest_sequence(&self) -> Option<usize> {
         self.of_role(Role::Decode).map(|worker| worker.member.limits.max_model_len).max()
     }
 }

@@ -10,19 +10,19 @@ pub(super) type Keys = Arc<[u64]>;
 
 /// Dereferences to its tokens. A request's choices share one, so it is hashed once for each fingerprint.
 #[derive(Debug)]
-pub(crate) struct Prompt {
+pub struct Prompt {
     tokens: Arc<[Token]>,
-    pub(crate) salt: String,
+    pub salt: String,
     hashed: Mutex<Vec<(Fingerprint, Keys)>>,
 }
 
 impl Prompt {
-    pub(crate) fn new(tokens: impl Into<Arc<[Token]>>, salt: &str) -> Arc<Self> {
+    pub fn new(tokens: impl Into<Arc<[Token]>>, salt: &str) -> Arc<Self> {
         Arc::new(Self { tokens: tokens.into(), salt: salt.into(), hashed: Mutex::default() })
     }
 
     /// Does the hashing now, so that placement will not have to while others wait for it.
-    pub(crate) fn prepare(&self, fingerprints: &[Fingerprint]) {
+    pub fn prepare(&self, fingerprints: &[Fingerprint]) {
         fingerprints.iter().for_each(|fingerprint| drop(self.keys(fingerprint)));
     }
 

@@ -2,8 +2,8 @@
 
 use std::time::Instant;
 
-use baton_mesh::{CacheEvents, Load, Member, Peer};
 use baton_pages::{ModelId, Token};
+use baton_protocol::{CacheEvents, Load, Member, Peer};
 
 use super::{Identity, Need, Placement, Prompt, Ticket};
 use crate::WithoutPrefill;

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use baton_mesh::BootId;
 use baton_pages::{PAGE_TOKENS, pages_for};
+use baton_protocol::BootId;
 
 use super::choose::Plan;
 use super::index::Found;

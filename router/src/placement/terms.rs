@@ -2,41 +2,41 @@
 
 use std::sync::Arc;
 
-use baton_mesh::{Holder, Member, Peer};
 use baton_pages::{Fingerprint, ModelId};
+use baton_protocol::{Holder, Member, Peer};
 
 use super::Prompt;
 
 /// Names one attempt of one sequence. Tickets sort by the age of their sequences, oldest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Ticket {
-    pub(crate) arrival_us: u64,
+pub struct Ticket {
+    pub arrival_us: u64,
     /// Tells this router's sequences apart.
-    pub(crate) serial: u64,
-    pub(crate) attempt: u32,
+    pub serial: u64,
+    pub attempt: u32,
 }
 
 /// What a sequence asks of its next workers.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Need {
+pub struct Need {
     /// The prompt and the output so far.
-    pub(crate) tokens: usize,
+    pub tokens: usize,
     /// Those tokens, unless cached pages are of no use to it.
-    pub(crate) prompt: Option<Arc<Prompt>>,
+    pub prompt: Option<Arc<Prompt>>,
     /// The length that the decode worker must allow.
-    pub(crate) length: usize,
+    pub length: usize,
     /// Set once there is output.
-    pub(crate) model: Option<ModelId>,
+    pub model: Option<ModelId>,
     /// Workers that have just failed it. They get it again only if there is no other.
-    pub(crate) avoid: Vec<Peer>,
+    pub avoid: Vec<Peer>,
     /// Whether the mesh has had a decode worker for it, so that a missing one is likely to be restarting.
-    pub(crate) under_way: bool,
+    pub under_way: bool,
     /// The draining worker that still runs it, and is the source for any other of the same fingerprint.
-    pub(crate) leaving: Option<(Peer, Fingerprint)>,
+    pub leaving: Option<(Peer, Fingerprint)>,
 }
 
 #[derive(Debug)]
-pub(crate) enum Order {
+pub enum Order {
     Queue(Ticket, Box<Need>),
     Start(Ticket),
     Release(Ticket),
@@ -45,7 +45,7 @@ pub(crate) enum Order {
 }
 
 #[derive(Debug)]
-pub(crate) enum Verdict {
+pub enum Verdict {
     Assigned(Box<Assignment>),
     /// The ticket has left the queue.
     Unplaced(Unplaced),
@@ -54,16 +54,16 @@ pub(crate) enum Verdict {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Assignment {
-    pub(crate) decode: Member,
-    pub(crate) source: Option<Peer>,
-    pub(crate) source_required: bool,
-    pub(crate) holder: Option<Holder>,
+pub struct Assignment {
+    pub decode: Member,
+    pub source: Option<Peer>,
+    pub source_required: bool,
+    pub holder: Option<Holder>,
 }
 
 /// Why no worker could take a sequence, however much room it had.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
-pub(crate) enum Unplaced {
+pub enum Unplaced {
     #[error("no decode worker has joined the mesh")]
     NoDecode,
     #[error("no decode worker serves the router's model: {worker} differs in {}", fields.join(" and "))]

@@ -5,7 +5,7 @@
 
 use std::time::Instant;
 
-use baton_mesh::{Load, Member, Role};
+use baton_protocol::{Load, Member, Role};
 
 use super::holdings::Slot;
 
@@ -99,7 +99,6 @@ impl Worker {
             && (self.all_sequences() + sequences == 1 || self.pages() + pages <= limits.pages)
     }
 
-    #[cfg(test)]
     pub(super) fn is_idle(&self) -> bool {
         self.all_sequences() + self.queued_tokens() + self.pages() == 0
     }

@@ -5,7 +5,8 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use baton_mesh::{LinkError, Peer, Progress, Refusal, Request};
+use baton_mesh::LinkError;
+use baton_protocol::{Peer, Progress, Refusal, Request};
 
 use super::moving::Move;
 use super::transcript::Transcript;
@@ -13,7 +14,7 @@ use super::{Action, Detours, Event, Failure, Job, Step, StreamId};
 use crate::placement::{Assignment, Need, Order, Ticket, Verdict};
 
 /// Failures in a row, with no new output between them, that end a sequence. It may be what kills the workers.
-pub(crate) const FAILURES_MAX: usize = 4;
+pub const FAILURES_MAX: usize = 4;
 /// The pause after the second failure in a row, which grows with each further one. The first has none.
 pub(super) const FAILURE_PAUSE: Duration = Duration::from_millis(200);
 /// How long a reader may be behind before its sequence gives up its worker.
@@ -23,7 +24,7 @@ pub(super) const GRAMMAR_PAUSE: Duration = Duration::from_secs(1);
 /// Why an attempt fails whose assignment was withdrawn.
 const LINK_LOST: &str = "the link to it, or to its prefill worker, was lost";
 
-pub(crate) struct Sequence {
+pub struct Sequence {
     pub(super) transcript: Transcript,
     pub(super) actions: VecDeque<Action>,
     /// The attempt whose output counts.
@@ -59,7 +60,7 @@ impl Attempt {
 
 impl Sequence {
     /// `ticket` has been queued already, with the job's first need.
-    pub(crate) fn new(job: Job, ticket: Ticket, loss_spread: Duration) -> Self {
+    pub fn new(job: Job, ticket: Ticket, loss_spread: Duration) -> Self {
         Self {
             transcript: Transcript::new(job, ticket.arrival_us),
             actions: VecDeque::new(),
@@ -76,7 +77,7 @@ impl Sequence {
         }
     }
 
-    pub(crate) fn handle(&mut self, now: Instant, event: Event) {
+    pub fn handle(&mut self, now: Instant, event: Event) {
         let (ticket, stream) = self.current.as_ref().map(|current| (current.ticket, current.stream())).unzip();
         match event {
             Event::Verdict(of, verdict) if Some(of) == ticket => self.verdict(now, verdict),
@@ -97,7 +98,7 @@ impl Sequence {
         }
     }
 
-    pub(crate) fn poll_action(&mut self) -> Option<Action> {
+    pub fn poll_action(&mut self) -> Option<Action> {
         self.actions.pop_front()
     }
 
@@ -107,7 +108,7 @@ impl Sequence {
     }
 
     /// When the sequence wants [`Event::Timeout`].
-    pub(crate) fn deadline(&self) -> Option<Instant> {
+    pub fn deadline(&self) -> Option<Instant> {
         let moving = self.moving.as_ref().and_then(Move::deadline);
         [self.resting_until, self.reader_deadline(), moving].into_iter().flatten().min()
     }

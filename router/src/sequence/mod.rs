@@ -12,24 +12,25 @@ mod transcript;
 
 use std::sync::Arc;
 
-use baton_mesh::{Command, Finish, LinkError, Output, Params, Peer, Progress, Request};
+use baton_mesh::LinkError;
 use baton_pages::Token;
+use baton_protocol::{Command, Finish, Output, Params, Peer, Progress, Request};
 
-pub(crate) use self::machine::{FAILURES_MAX, Sequence};
+pub use self::machine::{FAILURES_MAX, Sequence};
 pub(crate) use self::shell::{Steps, spawn};
 use crate::placement::{Need, Order, Prompt, Ticket, Unplaced, Verdict};
 
 /// What to generate.
-pub(crate) struct Job {
-    pub(crate) prompt: Arc<Prompt>,
-    pub(crate) params: Params,
+pub struct Job {
+    pub prompt: Arc<Prompt>,
+    pub params: Params,
     /// The client named no `max_tokens`, so a worker with a shorter limit may serve it and stop sooner.
-    pub(crate) open_ended: bool,
+    pub open_ended: bool,
 }
 
 impl Job {
     /// What it needs of its workers once it has `generated` these.
-    pub(crate) fn need(&self, generated: &[Token]) -> Need {
+    pub fn need(&self, generated: &[Token]) -> Need {
         let Self { prompt, params, open_ended } = self;
         let output = if *open_ended { params.min_tokens.max(generated.len() + 1) } else { params.max_tokens };
         let reusable = match generated {
@@ -44,24 +45,24 @@ impl Job {
 
 /// A token, the end, or both.
 #[derive(Debug)]
-pub(crate) struct Step {
+pub struct Step {
     /// In the first step, if `prompt_logprobs` was asked for: the prompt's tokens from position 1. Otherwise empty.
-    pub(crate) prompt: Vec<Output>,
-    pub(crate) output: Option<Output>,
-    pub(crate) finish: Option<Finish>,
+    pub prompt: Vec<Output>,
+    pub output: Option<Output>,
+    pub finish: Option<Finish>,
     /// Prompt tokens that no worker had to compute.
-    pub(crate) cached_tokens: usize,
+    pub cached_tokens: usize,
 }
 
 /// How often a sequence has changed workers.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Detours {
-    pub(crate) failovers: usize,
-    pub(crate) moves: usize,
+pub struct Detours {
+    pub failovers: usize,
+    pub moves: usize,
 }
 
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum Failure {
+pub enum Failure {
     #[error("{0}")]
     Unplaced(#[from] Unplaced),
     #[error("{0}")]
@@ -72,14 +73,14 @@ pub(crate) enum Failure {
 
 /// Names a stream by what it asks for, and by the number of the attempt that opened it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum StreamId {
+pub enum StreamId {
     Generate(u32),
     Prefetch(u32),
 }
 
 /// What a sequence is told. News of an attempt that it has given up is ignored.
 #[derive(Debug)]
-pub(crate) enum Event {
+pub enum Event {
     Verdict(Ticket, Verdict),
     Progress(StreamId, Progress),
     Broken(StreamId, LinkError),
@@ -92,7 +93,7 @@ pub(crate) enum Event {
 
 /// What a sequence asks for.
 #[derive(Debug)]
-pub(crate) enum Action {
+pub enum Action {
     /// The orders that follow from one event must reach placement together, or a younger sequence gets in between.
     Place(Order),
     Open(StreamId, Peer, Box<Request>),

@@ -1,4 +1,4 @@
-//! Moves a sequence off a worker that is leaving, by the steps that [`baton_mesh::Prefetch`] lists.
+//! Moves a sequence off a worker that is leaving, by the steps that [`baton_protocol::Prefetch`] lists.
 //!
 //! The target is a second attempt, made while the first streams on. Its source is the leaving worker if their
 //! fingerprints are equal, and else its own prefill partner. If anything goes wrong the first attempt carries on and
@@ -6,8 +6,8 @@
 
 use std::time::{Duration, Instant};
 
-use baton_mesh::{Command, Generate, Peer, Progress, Refusal, Request};
 use baton_pages::Token;
+use baton_protocol::{Command, Generate, Peer, Progress, Refusal, Request};
 
 use super::machine::{Attempt, Sequence};
 use super::{Action, StreamId};

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Instant;
 
-use baton_mesh::{Command, Endpoint, LinkError, Peer, Progress, Request, Stream};
+use baton_mesh::{Endpoint, LinkError, Stream};
+use baton_protocol::{Command, Peer, Progress, Request};
 use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use tokio::sync::mpsc;
 use tokio::time::sleep_until;

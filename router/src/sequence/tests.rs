@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use baton_mesh::{BootId, Limits, Member, Refusal, Role};
 use baton_pages::{CacheDtype, Digest, Fingerprint, ModelId};
+use baton_protocol::{BootId, Limits, Member, Refusal, Role};
 
 use super::StreamId::{Generate, Prefetch};
 use super::machine::{FAILURE_PAUSE, FAILURES_MAX, GRAMMAR_PAUSE, READER_PATIENCE};

@@ -2,8 +2,8 @@
 
 use std::cmp::Ordering;
 
-use baton_mesh::{Finish, Generate, Member, Output, Params, Prefetch};
 use baton_pages::{ModelId, Token};
+use baton_protocol::{Finish, Generate, Member, Output, Params, Prefetch};
 
 use super::{Job, Step};
 use crate::placement::{Assignment, Need};

@@ -17,7 +17,8 @@ pub(super) fn install(environment: &mut Environment) {
     });
     environment.add_function("raise_exception", |message: String| Err::<Value, _>(invalid(message)));
     environment.add_function("strftime_now", |format: &str| {
-        let now = OffsetDateTime::from_unix_timestamp((baton_mesh::now_us() / 1_000_000) as i64).map_err(invalid)?;
+        let now =
+            OffsetDateTime::from_unix_timestamp((baton_protocol::now_us() / 1_000_000) as i64).map_err(invalid)?;
         strftime(format, now)
     });
 }

@@ -1,6 +1,6 @@
 //! What a request asks of a worker, and the shape of what comes back.
 
-use baton_mesh::{Params, Progress};
+use baton_protocol::{Params, Progress};
 use serde_json::{Value, json};
 
 use crate::harness::*;

@@ -8,11 +8,9 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use baton_checkpoint::{Checkpoint, Spec};
-use baton_mesh::{
-    Endpoint, EndpointConfig, Finish, Generate, Limits, Load, Member, Output, Progress, Request, Role, Secret, Status,
-    Stream,
-};
+use baton_mesh::{Endpoint, EndpointConfig, Secret, Stream};
 use baton_pages::{CacheDtype, Digest, Fingerprint, ModelId, Token};
+use baton_protocol::{Finish, Generate, Limits, Load, Member, Output, Progress, Request, Role, Status};
 use baton_router::{Config, Router};
 use serde_json::Value;
 use tokio::runtime::Runtime;

@@ -1,7 +1,7 @@
 //! What an operator sees: readiness, status, overload and the key.
 
-use baton_mesh::Role;
 use baton_pages::{CacheDtype, Digest};
+use baton_protocol::Role;
 use baton_router::{MeshStatus, WorkerState};
 use serde_json::{Value, json};
 

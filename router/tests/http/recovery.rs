@@ -1,7 +1,7 @@
 //! A sequence outlives its workers, and never outlives its client.
 
-use baton_mesh::{Generate, Member, Progress, Refusal, Role};
 use baton_pages::Digest;
+use baton_protocol::{Generate, Member, Progress, Refusal, Role};
 use baton_router::WithoutPrefill;
 use serde_json::json;
 

@@ -1,7 +1,7 @@
 //! Tools, reasoning and structured output, from the request to the worker and back.
 
-use baton_mesh::Grammar;
 use baton_pages::Token;
+use baton_protocol::Grammar;
 use serde_json::{Value, json};
 
 use crate::harness::*;
@@ -23,7 +23,7 @@ fn with(mut request: Value, fields: Value) -> Value {
 fn saying(template: &str, text: &str) -> (Mesh, std::sync::Arc<Worker>) {
     let mesh = Mesh::with(&llama(), |config| config.chat_template = Some(template.into()));
     let script = says([ids(text), vec![EOS]].concat());
-    let worker = mesh.worker(baton_mesh::Role::Decode, |member| member.limits.max_model_len = 4000, script);
+    let worker = mesh.worker(baton_protocol::Role::Decode, |member| member.limits.max_model_len = 4000, script);
     (mesh, worker)
 }
 

@@ -61,7 +61,7 @@ fn a_bad_or_unsupported_field_is_named_and_never_reaches_a_worker() {
 #[test]
 fn no_route_gives_the_tokenizer_more_than_its_limit() {
     let (mesh, text) = (Mesh::new(), "x".repeat((512 << 10) + 1));
-    mesh.worker(baton_mesh::Role::Decode, |member| member.limits.max_model_len = 60_000, says(vec![EOS]));
+    mesh.worker(baton_protocol::Role::Decode, |member| member.limits.max_model_len = 60_000, says(vec![EOS]));
     let cases = [
         ("/tokenize", "prompt", json!(text)),
         ("/tokenize", "messages", json!([{"role": "user", "content": text}])),

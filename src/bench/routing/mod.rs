@@ -7,8 +7,8 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 
 use anyhow::Result;
-use baton_mesh::{BootId, Limits, Member, Peer, Role};
 use baton_pages::{CacheDtype, Digest, Fingerprint, ModelId, PAGE_TOKENS};
+use baton_protocol::{BootId, Limits, Member, Peer, Role};
 use clap::Args;
 use serde::Serialize;
 

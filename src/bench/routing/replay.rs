@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use baton_cache::{Eviction, Feed, PagePool, PageTable};
-use baton_mesh::{Load, Member, Role, Tier};
 use baton_pages::{Chain, PAGE_TOKENS, Token, pages_for};
+use baton_protocol::{Load, Member, Role, Tier};
 use baton_router::Rehearsal;
 use serde::Serialize;
 

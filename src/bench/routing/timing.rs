@@ -3,8 +3,8 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use baton_mesh::{CacheEvents, Role, Tier};
 use baton_pages::{Chain, PageKey, Token};
+use baton_protocol::{CacheEvents, Role, Tier};
 use baton_router::Rehearsal;
 use serde::Serialize;
 

@@ -5,8 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use baton_geometry::mix;
-use baton_pages::Token;
+use baton_pages::{Token, mix};
 use clap::Args;
 
 use crate::bench::trace::{self, Record};

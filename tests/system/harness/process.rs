@@ -1,8 +1,7 @@
 //! A child process that cannot outlive its test.
 
-use std::fs;
 use std::process::{Child, Command, ExitStatus};
-use std::thread;
+use std::{fs, thread};
 
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::NamedTempFile;

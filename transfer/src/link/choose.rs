@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use baton_mesh::{Endpoint, LinkError, LinkStatus, Peer, Request, Stream};
+use baton_mesh::{Endpoint, LinkError, Stream};
 use baton_pages::{BufferDescriptor, Span};
+use baton_protocol::{LinkStatus, Peer, Request};
 use tokio::sync::watch;
 use tokio::time::timeout;
 

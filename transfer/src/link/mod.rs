@@ -7,8 +7,9 @@ mod probe;
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Weak};
 
-use baton_mesh::{LinkError, LinkStatus, Peer};
+use baton_mesh::LinkError;
 use baton_pages::BufferDescriptor;
+use baton_protocol::{LinkStatus, Peer};
 use tokio::sync::watch;
 use tokio::time::sleep;
 

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_kernels::HostPool;
-use baton_mesh::{Endpoint, Path, Peer};
-use baton_pages::{Layout, Region};
+use baton_mesh::{Endpoint, Path};
+use baton_pages::{HostPool, Layout, Region};
+use baton_protocol::Peer;
 
 use super::choose::{offer, prove};
 use crate::node::Node;

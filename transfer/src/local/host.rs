@@ -5,7 +5,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use baton_kernels::{Error, Mapping, Pool, Run};
+use baton_pages::{Mapping, Pool, PoolError, Run};
 use memmap2::{Mmap, MmapOptions};
 use rustix::fs::{SealFlags, fcntl_get_seals, fstat};
 
@@ -26,9 +26,9 @@ pub(crate) fn map(handle: OwnedFd, bytes: usize, ours: Arc<dyn Pool>) -> io::Res
 }
 
 impl Mapping for HostMapping {
-    fn copy(&self, runs: &[Run]) -> baton_kernels::Result<()> {
+    fn copy(&self, runs: &[Run]) -> Result<(), PoolError> {
         runs.iter().try_for_each(|&Run { offset, into }| {
-            let bytes = self.theirs.get(offset as usize..offset as usize + into.len).ok_or(Error::BadSpan)?;
+            let bytes = self.theirs.get(offset as usize..offset as usize + into.len).ok_or(PoolError::BadSpan)?;
             self.ours.write(&[into], bytes)
         })
     }

@@ -11,8 +11,9 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::SocketAddr;
 use std::sync::Arc;
 
-use baton_kernels::Mapping;
-use baton_mesh::{Peer, Stream, random_u64};
+use baton_mesh::Stream;
+use baton_pages::Mapping;
+use baton_protocol::{Peer, random_u64};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::time::timeout;

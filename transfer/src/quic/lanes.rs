@@ -6,7 +6,8 @@
 use std::sync::mpsc;
 use std::thread;
 
-use baton_mesh::{Endpoint, Peer, Request, Stream};
+use baton_mesh::{Endpoint, Stream};
+use baton_protocol::{Peer, Request};
 use tokio::runtime::{Builder, Handle};
 use tokio::sync::watch;
 

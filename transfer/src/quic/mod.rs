@@ -5,8 +5,9 @@ mod lanes;
 use std::fmt;
 use std::sync::Arc;
 
-use baton_kernels::checksum;
-use baton_mesh::{LinkError, Peer, Receiver, Stream};
+use baton_mesh::{LinkError, Receiver, Stream};
+use baton_pages::checksum;
+use baton_protocol::Peer;
 use bytes::Bytes;
 use futures_util::future::join_all;
 use tokio::runtime::Handle;

@@ -3,7 +3,8 @@
 use std::fmt;
 use std::sync::Arc;
 
-use baton_mesh::{Peer, Stream};
+use baton_mesh::Stream;
+use baton_protocol::Peer;
 
 use crate::node::Node;
 use crate::piece::{Appetite, Piece, Sums};

@@ -5,12 +5,12 @@
 
 mod cards;
 
-use std::fmt;
-use std::slice;
 use std::sync::{Arc, Mutex};
+use std::{fmt, slice};
 
-use baton_mesh::{Peer, Stream};
+use baton_mesh::Stream;
 use baton_pages::Span;
+use baton_protocol::Peer;
 use baton_verbs::{Answer, Offer};
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
@@ -143,7 +143,7 @@ impl Reader {
                 (base, runs(&[Span { address: 0, len }], into), Some(staged))
             }
         };
-        let place = |run: baton_kernels::Run| baton_verbs::Run {
+        let place = |run: baton_pages::Run| baton_verbs::Run {
             remote: run.offset.saturating_add(base),
             local: run.into.address,
             bytes: run.into.len as u64,

@@ -6,9 +6,8 @@ use std::sync::{Arc, Mutex, mpsc as blocking};
 use std::task::Poll;
 use std::time::Duration;
 
-use baton_geometry::mix;
-use baton_mesh::BytesReceived;
-use baton_pages::{Layout, PAGE_TOKENS, PageId, Region, pages_for};
+use baton_pages::{Layout, PAGE_TOKENS, PageId, Region, mix, pages_for};
+use baton_protocol::BytesReceived;
 use tokio::sync::{Notify, mpsc, watch};
 
 use super::pool::Call;

@@ -3,9 +3,9 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use baton_kernels::Pool;
-use baton_mesh::{LinkError, Refusal, Request, Stream};
-use baton_pages::Span;
+use baton_mesh::{LinkError, Stream};
+use baton_pages::{Pool, Span};
+use baton_protocol::{Refusal, Request};
 use tokio::sync::{mpsc, watch};
 
 use super::pool::Call;

@@ -7,9 +7,10 @@ use std::os::unix::fs::MetadataExt;
 use std::sync::{Mutex, mpsc as blocking};
 use std::time::Duration;
 
-use baton_kernels::Pool;
-use baton_mesh::{LinkError, Request};
+use baton_mesh::LinkError;
 use baton_pages::Memory::{self, Device, Host};
+use baton_pages::Pool;
+use baton_protocol::Request;
 use futures_util::future::join_all;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
@@ -242,7 +243,7 @@ async fn five_hundred_fills_at_once_in_both_directions_all_finish() {
     for (transport, memory) in [(Transport::Quic, Device), (Transport::Quic, Host), (Transport::Local, Host)] {
         let (a, b) = Setup { transport, source: memory, receiver: memory }.workers(&nsa(), 2 * EACH_WAY as usize);
         let case = |page: u32| {
-            let fill = baton_mesh::Fill { arrival_us: page.into(), ..fill(64, 0) };
+            let fill = baton_protocol::Fill { arrival_us: page.into(), ..fill(64, 0) };
             Case { fill, from: vec![page], into: vec![EACH_WAY + page] }
         };
         let one_way = async |source: &Worker, receiver: &Worker| {

@@ -4,8 +4,10 @@ use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
-use baton_kernels::{Error, HostPool, Mapping, Pool, Result};
-use baton_pages::{BufferDescriptor, Layout, Memory, PAGE_TOKENS, PageId, PageOwner, Reserved, Span};
+use baton_pages::{
+    BufferDescriptor, HostPool, Layout, Mapping, Memory, PAGE_TOKENS, PageId, PageOwner, Pool, PoolError, Reserved,
+    Span,
+};
 
 use crate::local::host;
 
@@ -82,12 +84,16 @@ impl TestPool {
     #[track_caller]
     pub(super) fn assert_clean(&self) {
         assert_eq!((self.in_use(), self.trespasses.load(Ordering::SeqCst)), (0, 0));
-        let pages =
-            Span { len: self.extent().unwrap().len - baton_kernels::SPARE_BYTES, ..self.host.extent().unwrap() };
+        let pages = Span { len: self.extent().unwrap().len - baton_pages::SPARE_BYTES, ..self.host.extent().unwrap() };
         assert!(self.bytes(&[pages]) == vec![RELEASED; pages.len], "a page was written after its release");
     }
 
-    fn call<T>(&self, call: Call, spans: &[Span], work: impl FnOnce(&[Span]) -> Result<T>) -> Result<T> {
+    fn call<T>(
+        &self,
+        call: Call,
+        spans: &[Span],
+        work: impl FnOnce(&[Span]) -> Result<T, PoolError>,
+    ) -> Result<T, PoolError> {
         let spans: Vec<_> = spans.iter().map(|span| Span { address: span.address - self.shift, ..*span }).collect();
         let page_at = |address: u64| {
             let buffer = self
@@ -126,15 +132,15 @@ impl Pool for TestPool {
         &self.buffers
     }
 
-    fn read(&self, spans: &[Span], bytes: &mut [u8]) -> Result<()> {
+    fn read(&self, spans: &[Span], bytes: &mut [u8]) -> Result<(), PoolError> {
         self.call(Call::Read, spans, |spans| self.host.read(spans, bytes))
     }
 
-    fn write(&self, spans: &[Span], bytes: &[u8]) -> Result<()> {
+    fn write(&self, spans: &[Span], bytes: &[u8]) -> Result<(), PoolError> {
         self.call(Call::Write, spans, |spans| self.host.write(spans, bytes))
     }
 
-    fn checksums(&self, spans: &[Span]) -> Result<Vec<u64>> {
+    fn checksums(&self, spans: &[Span]) -> Result<Vec<u64>, PoolError> {
         let sums = self.call(Call::Checksums, spans, |spans| self.host.checksums(spans));
         self.bytes_summed.fetch_add(crate::runs::total_len(spans), Ordering::SeqCst);
         sums
@@ -144,13 +150,13 @@ impl Pool for TestPool {
         self.host.extent().map(|extent| Span { address: extent.address + self.shift, ..extent })
     }
 
-    fn export(&self) -> Result<OwnedFd> {
+    fn export(&self) -> Result<OwnedFd, PoolError> {
         self.host.export()
     }
 
-    fn import(&self, handle: OwnedFd, bytes: usize) -> Result<Box<dyn Mapping>> {
+    fn import(&self, handle: OwnedFd, bytes: usize) -> Result<Box<dyn Mapping>, PoolError> {
         match self.this.upgrade().filter(|_| self.shift != 0) {
-            Some(this) => host::map(handle, bytes, this).map_err(|error| Error::Driver(error.to_string())),
+            Some(this) => host::map(handle, bytes, this).map_err(|error| PoolError::Device(error.to_string())),
             None => self.host.import(handle, bytes),
         }
     }

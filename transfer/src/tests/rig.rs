@@ -4,12 +4,12 @@ use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_geometry::mix;
-use baton_kernels::Pool;
-use baton_mesh::{Endpoint, EndpointConfig, Fill, Request, Secret, Stream};
+use baton_mesh::{Endpoint, EndpointConfig, Secret, Stream};
 use baton_pages::{
-    CacheDtype, Digest, Filled, Fingerprint, Layout, Memory, ModelId, PAGE_TOKENS, PageId, Region, Reserved, pages_for,
+    CacheDtype, Digest, Filled, Fingerprint, Layout, Memory, ModelId, PAGE_TOKENS, PageId, Pool, Region, Reserved, mix,
+    pages_for,
 };
+use baton_protocol::{Fill, Request};
 use tokio::sync::{Mutex, mpsc};
 use tokio::task::JoinSet;
 

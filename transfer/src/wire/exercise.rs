@@ -1,8 +1,9 @@
 //! Puts arbitrary bytes through the parsers, and whatever they accept through the checks behind them. The property
 //! tests and the fuzz target share it.
 
-use baton_mesh::{Fill, decode};
+use baton_mesh::decode;
 use baton_pages::{BufferDescriptor, CacheDtype, Digest, Fingerprint, Layout, Memory, ModelId, PageId, Region, Span};
+use baton_protocol::Fill;
 
 use super::{Ask, Declined, Door, Frame, Offer, Receipt, Target};
 use crate::manifest::RANGE_BYTES_MAX;

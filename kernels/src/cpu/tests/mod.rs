@@ -11,13 +11,14 @@ mod sampling;
 
 use baton_geometry::{Attention, Dtype, Geometry, Gqa, Rope, Values, Weight};
 use baton_pages::CacheDtype;
+use baton_protocol::{Chunk, Step};
 use half::{bf16, f16};
 
 use super::Cpu;
 use super::batch::Batch;
 use super::memory::Tensor;
 use super::simd::Isa;
-use crate::{Chunk, Device, Limits, Step};
+use crate::{Device, Limits};
 
 const LIMITS: Limits = Limits { rows: 256, sequences: 64, context: 1024 };
 
@@ -29,7 +30,7 @@ fn isas() -> Vec<Isa> {
 
 /// Values of mean 0 and the given deviation.
 fn random(seed: u64, deviation: f32, len: usize) -> Vec<f32> {
-    (0..len as u64).map(|index| Values::random(baton_geometry::mix(seed, 0), 0.0, deviation, index)).collect()
+    (0..len as u64).map(|index| Values::random(baton_pages::mix(seed, 0), 0.0, deviation, index)).collect()
 }
 
 fn random_rows(seed: u64, rows: usize, columns: usize) -> Rows {

@@ -10,7 +10,7 @@ const STATIC: StaticScale = StaticScale { scale: 0.01, zero_point: -20 };
 
 /// A weight at an odd address, with every code but FP8's NaN, and uneven scales.
 fn quantised(seed: u64, scheme: Scheme, rows: usize, columns: usize, input: Option<StaticScale>) -> Weight {
-    let byte = |index| Some(baton_geometry::mix(seed, index) as u8).filter(|byte| scheme != FP8 || byte & 0x7f != 0x7f);
+    let byte = |index| Some(baton_pages::mix(seed, index) as u8).filter(|byte| scheme != FP8 || byte & 0x7f != 0x7f);
     let bytes: bytes::Bytes = (0..).filter_map(byte).take(1 + scheme.code_bytes(rows * columns)).collect();
     let (down, across) = scheme.blocks(rows, columns);
     let size = if scheme == Scheme::Int4 { 0.2 } else { 0.01 } / (columns as f32).sqrt();

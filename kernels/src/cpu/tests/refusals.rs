@@ -1,8 +1,7 @@
 use baton_geometry::{Indexer, Mla};
-use baton_pages::Span;
+use baton_pages::{PoolError, Span, checksum};
 
 use super::*;
-use crate::{Error, checksum};
 
 #[track_caller]
 fn assert_refused<T>(outcome: crate::Result<T>, cause: &str) {
@@ -61,12 +60,12 @@ fn the_pool_copies_spans_and_a_bad_copy_changes_nothing() {
     let outside = [(first.base - 1, 8), (end - 7, 8), (u64::MAX, 8), (first.base, usize::MAX)];
     for span in outside.map(|(address, len)| Span { address, len }) {
         let mut zeros = vec![0; spans[1].len + 8];
-        assert!(matches!(pool.write(&[spans[1], span], &zeros), Err(Error::BadSpan)));
-        assert!(matches!(pool.read(&[spans[1], span], &mut zeros), Err(Error::BadSpan)));
-        assert!(matches!(pool.checksums(&[span]), Err(Error::BadSpan)));
+        assert!(matches!(pool.write(&[spans[1], span], &zeros), Err(PoolError::BadSpan)));
+        assert!(matches!(pool.read(&[spans[1], span], &mut zeros), Err(PoolError::BadSpan)));
+        assert!(matches!(pool.checksums(&[span]), Err(PoolError::BadSpan)));
     }
     for len in [bytes.len() - 1, bytes.len() + 1] {
-        assert!(matches!(pool.write(&spans, &vec![0; len]), Err(Error::BadSpan)));
+        assert!(matches!(pool.write(&spans, &vec![0; len]), Err(PoolError::BadSpan)));
     }
 
     let mut copy = vec![0; bytes.len()];

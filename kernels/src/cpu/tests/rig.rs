@@ -3,11 +3,12 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use baton_pages::{PAGE_TOKENS, PageId, Span, pages_for};
+use baton_pages::{PAGE_TOKENS, PageId, Pool, Span, pages_for};
+use baton_protocol::{Decode, Sampling};
 
 use super::*;
+use crate::SparseQueries;
 use crate::cpu::matrix::Matrix;
-use crate::{Decode, Pool, Sampling, SparseQueries};
 
 const LAYER: usize = 1;
 const SEQUENCES: usize = 32;

@@ -1,10 +1,11 @@
 use std::collections::BTreeSet;
 
+use baton_protocol::{Adjustment, Decode, Sample, Sampling};
+
 use super::reference::{ranking, softmax};
 use super::*;
 use crate::cpu::memory::Scratch;
 use crate::cpu::sample::{NOISE_BOUND, sample};
-use crate::{Adjustment, Decode, Sample, Sampling};
 
 const PLAIN: Sampling = Sampling {
     temperature: 1.0,
@@ -22,7 +23,7 @@ fn draw(logits: &[f32], sampling: &Sampling) -> Sample {
 }
 
 fn draws(logits: &[f32], sampling: Sampling, count: u64) -> impl Iterator<Item = u32> {
-    (0..count).map(move |key| draw(logits, &Sampling { key: baton_geometry::mix(key, 0), ..sampling.clone() }).token)
+    (0..count).map(move |key| draw(logits, &Sampling { key: baton_pages::mix(key, 0), ..sampling.clone() }).token)
 }
 
 /// The tokens that can be drawn from these probabilities.
@@ -141,7 +142,7 @@ fn logits_that_are_not_numbers_still_give_a_token_and_finite_logprobs() {
 
 #[test]
 fn the_noise_stays_under_the_bound_that_skips_draws() {
-    let luckiest = (0..u32::MAX).find(|&token| baton_geometry::mix(0, token.into()) >> 41 == (1 << 23) - 1).unwrap();
+    let luckiest = (0..u32::MAX).find(|&token| baton_pages::mix(0, token.into()) >> 41 == (1 << 23) - 1).unwrap();
     assert!((16.0..NOISE_BOUND).contains(&PLAIN.noise(luckiest)));
 }
 

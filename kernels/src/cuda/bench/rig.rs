@@ -1,11 +1,12 @@
 //! One attention layer whose pool is full of random rows.
 
-use baton_geometry::{Attention, Geometry, Mla, Rope, Values, Weight, mix};
-use baton_pages::{CacheDtype, PAGE_TOKENS, PageId, Token, pages_for};
+use baton_geometry::{Attention, Geometry, Mla, Rope, Values, Weight};
+use baton_pages::{CacheDtype, PAGE_TOKENS, PageId, Token, mix, pages_for};
+use baton_protocol::{Chunk, Decode, Sampling, Step};
 
 use super::{INDEXER, LATENT, NOPE, ROPE, VALUE, Work, stopwatch::Stopwatch};
 use crate::{
-    Chunk, Decode, Device, Error, Limits, Result, Sampling, SparseQueries, Step,
+    Device, Error, Limits, Result, SparseQueries,
     cuda::{
         Batch, Cuda, Matrix, Tensor,
         sparse::{Sparse, Stage},

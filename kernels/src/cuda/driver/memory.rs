@@ -97,7 +97,7 @@ impl AsMut<[u8]> for Pinned {
     }
 }
 
-impl crate::Staging for Pinned {}
+impl baton_pages::Staging for Pinned {}
 
 impl Drop for Pinned {
     fn drop(&mut self) {

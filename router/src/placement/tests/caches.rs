@@ -1,7 +1,7 @@
 //! Placement by what workers have cached.
 
-use baton_mesh::{Holder, Tier};
 use baton_pages::PAGE_TOKENS;
+use baton_protocol::{Holder, Tier};
 
 use super::*;
 use crate::placement::index::GUESS_LIFE;

@@ -1,7 +1,7 @@
 mod caches;
 
-use baton_mesh::Limits;
 use baton_pages::CacheDtype;
+use baton_protocol::Limits;
 use proptest::prelude::*;
 
 use super::*;

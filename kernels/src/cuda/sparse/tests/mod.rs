@@ -8,11 +8,12 @@ use std::collections::{BTreeSet, HashMap};
 
 use baton_geometry::Indexer;
 use baton_pages::{CacheDtype, PageId};
+use baton_protocol::Step;
 use half::bf16;
 
 use self::rig::{INDEX_SIZE, LAYER, LIMITS, Layer, Pages, Shape, rows, slot, step};
 use crate::{
-    Device, SparseQueries, Step,
+    Device, SparseQueries,
     cpu::Cpu,
     cuda::{Cuda, Target, driver::Address},
 };

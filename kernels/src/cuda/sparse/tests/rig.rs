@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use baton_geometry::{Attention, Dtype, Geometry, Indexer, Mla, Rope, Values, Weight, mix};
-use baton_pages::{CacheDtype, PAGE_TOKENS, PageId, Span, pages_for};
+use baton_geometry::{Attention, Dtype, Geometry, Indexer, Mla, Rope, Values, Weight};
+use baton_pages::{CacheDtype, PAGE_TOKENS, PageId, Pool, Span, mix, pages_for};
+use baton_protocol::{Chunk, Decode, Sampling, Step};
 use half::bf16;
 
-use crate::{Chunk, Decode, Device, Limits, Pool, Result, Sampling, Step};
+use crate::{Device, Limits, Result};
 
 pub(super) const LIMITS: Limits = Limits { rows: 700, sequences: 48, context: 20_000 };
 /// Not the first, so that a layer's offset matters.

@@ -1,0 +1,170 @@
+//! Moves whole pages between a pool, its host tier and a store.
+//!
+//! The moves block, so none is for the engine's thread. None fails either: whatever goes wrong is a counted miss.
+
+use std::slice;
+use std::sync::{Arc, Mutex};
+
+use baton_pages::{Filled, PageKey, Pool, PoolError};
+use baton_protocol::{Tier, TierStatus};
+use baton_store::Store;
+
+use crate::host::Host;
+use crate::{Eviction, Feed, PagePool, PageTable, Restore, image, image_bytes, lock};
+
+/// What one call to the store carries, unless a single page is more.
+const BATCH_BYTES: usize = 32 << 20;
+
+/// A worker's cache beyond its pool.
+pub struct Tiers {
+    pages: PagePool,
+    memory: Arc<dyn Pool>,
+    host: Option<Host>,
+    store: Option<Store>,
+    counts: Mutex<[TierStatus; Tier::ALL.len()]>,
+}
+
+impl Tiers {
+    /// `memory` holds the bytes of `pages`.
+    pub fn new(pages: PagePool, memory: Arc<dyn Pool>, store: Option<Store>) -> Self {
+        let counts = Mutex::new(Tier::ALL.map(|tier| TierStatus { tier, hits: 0, misses: 0, written: 0, errors: 0 }));
+        Self { pages, memory, host: None, store, counts }
+    }
+
+    pub fn with_host(self, pages: usize, eviction: Eviction) -> Result<Self, PoolError> {
+        Ok(Self { host: Some(Host::new(&*self.memory, pages, eviction)?), ..self })
+    }
+
+    pub fn store(&self) -> Option<&Store> {
+        self.store.as_ref()
+    }
+
+    /// The host tier's slots.
+    pub fn host(&self) -> Option<&PagePool> {
+        self.host.as_ref().map(|host| &host.slots)
+    }
+
+    /// There is none if no page is ever cached.
+    pub fn feed(&self, wake: impl Fn() + Send + Sync + 'static) -> Option<Feed> {
+        let feed = self.pages.caches().then(|| Feed::new(&self.pages, Tier::Device, wake))?;
+        Some(self.host().into_iter().fold(feed, |feed, host| feed.and(host, Tier::Host)))
+    }
+
+    /// Pages in one call to the store.
+    pub fn batch(&self) -> usize {
+        (BATCH_BYTES / image_bytes(&*self.memory)).max(1)
+    }
+
+    pub fn count(&self, tier: Tier, count: impl FnOnce(&mut TierStatus)) {
+        count(&mut lock(&self.counts)[tier as usize]);
+    }
+
+    /// Counts a lookup of `asked` pages, of which the tier gave `hits`.
+    pub fn count_lookup(&self, tier: Tier, asked: usize, hits: usize) {
+        self.count(tier, |counts| {
+            counts.hits += hits as u64;
+            counts.misses += (asked - hits) as u64;
+        });
+    }
+
+    /// The counters of the tiers that there are.
+    pub fn statuses(&self) -> Vec<TierStatus> {
+        let mut all = *lock(&self.counts);
+        all[Tier::Storage as usize].errors += self.store().map_or(0, Store::errors);
+        let exists = [true, self.host.is_some(), true, self.store.is_some()];
+        all.into_iter().filter(|status| exists[status.tier as usize]).collect()
+    }
+
+    /// Counts an admission's lookup in the pool, and says whether the host tier or the store might give it more.
+    pub fn admit(&self, table: &PageTable) -> bool {
+        self.count_lookup(Tier::Device, table.keys().len(), table.held().len());
+        let may_have_more = self.may_have_more(table);
+        if !may_have_more && self.host.is_some() {
+            self.count_lookup(Tier::Host, table.lacking().len(), 0);
+        }
+        may_have_more
+    }
+
+    /// It does not block.
+    pub fn may_have_more(&self, table: &PageTable) -> bool {
+        table.lacking().first().is_some_and(|key| self.store.is_some() || self.host().is_some_and(|host| host.has(key)))
+    }
+
+    /// Restores as many leading pages as the host tier has.
+    pub fn load_from_host(&self, restore: &mut Restore) {
+        let Some(host) = &self.host else { return };
+        let asked = restore.lacking().len();
+        for slot in host.slots.pin(restore.lacking()) {
+            if !host.with_image(slot.id(), |image| self.load(Tier::Host, image, restore)) {
+                host.slots.ledger().forget(slot.id());
+                break;
+            }
+        }
+        self.count_lookup(Tier::Host, asked, asked - restore.lacking().len());
+    }
+
+    /// Restores the next page from an image that `tier` had, and says whether that was sound.
+    pub fn load(&self, tier: Tier, image: &[u8], restore: &mut Restore) -> bool {
+        let is_sound = restore.fill_next(|key, page| image::load(&*self.memory, key, image, page));
+        self.count(tier, |counts| counts.errors += u64::from(!is_sound));
+        is_sound
+    }
+
+    /// Copies what the host tier lacks of `chain`, for as far as the pool still has it and the tier can hold it.
+    pub fn save_to_host(&self, chain: &[PageKey]) {
+        let Some(host) = &self.host else { return };
+        // Held, so that the end of a long chain does not evict its start.
+        let mut slots: Vec<Filled> = Vec::new();
+        for (index, key) in chain.iter().enumerate() {
+            let saved = host.slots.pin(slice::from_ref(key)).pop().or_else(|| {
+                let page = self.pages.pin(slice::from_ref(key)).pop()?;
+                let slot = host.slots.reserve(1)?.pop()?;
+                let copied = host.with_image(slot.id(), |image| image::save(&*self.memory, key, &page, image));
+                self.count(Tier::Host, |counts| {
+                    *if copied.is_ok() { &mut counts.written } else { &mut counts.errors } += 1
+                });
+                let slot = copied.ok().map(|()| slot.commit())?;
+                host.slots.publish(&chain[..=index], &slot).or(Some(slot))
+            });
+            let Some(slot) = saved else { break };
+            slots.push(slot);
+        }
+        host.slots.retire(&chain[..slots.len()]);
+    }
+
+    /// Likewise for the store. `let_go` is called before each wait for it, when no page is claimed any more.
+    pub fn save_to_store(&self, chain: &[PageKey], let_go: impl Fn()) {
+        let Some(store) = &self.store else { return };
+        for batch in store.missing(chain).chunks(self.batch()) {
+            let images: Vec<_> = batch.iter().map_while(|&index| self.image(&chain[index])).collect();
+            let_go();
+            let pages: Vec<_> = batch.iter().zip(&images).map(|(&index, image)| (chain[index], &image[..])).collect();
+            let stored = store.put(&pages);
+            self.count(Tier::Storage, |counts| counts.written += stored as u64);
+            if stored < batch.len() {
+                return;
+            }
+        }
+    }
+
+    /// From the host tier if it can be, which leaves the device alone.
+    fn image(&self, key: &PageKey) -> Option<Vec<u8>> {
+        if let Some(host) = &self.host
+            && let Some(slot) = host.slots.pin(slice::from_ref(key)).pop()
+        {
+            return Some(host.with_image(slot.id(), |image| image.to_vec()));
+        }
+        let (page, mut image) = (self.pages.pin(slice::from_ref(key)).pop()?, vec![0; image_bytes(&*self.memory)]);
+        image::save(&*self.memory, key, &page, &mut image).ok().map(|()| image)
+    }
+
+    #[cfg(test)]
+    pub(crate) fn damage_host_slot(&self, slot: u32) {
+        self.host.as_ref().unwrap().with_image(slot, |image| image[9] ^= 1);
+    }
+
+    pub fn clear(&self) -> Result<(), baton_store::Error> {
+        self.host().into_iter().chain([&self.pages]).for_each(PagePool::clear);
+        self.store().map_or(Ok(()), |store| store.clear().map(drop))
+    }
+}

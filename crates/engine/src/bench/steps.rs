@@ -1,0 +1,104 @@
+//! The steps of made-up sequences. Tokens are random, decoded ones too, so that a batch spreads over the experts as
+//! real traffic does. As in a worker, a step is queued behind the one before if the engine allows that.
+
+use std::mem;
+use std::ops::Range;
+
+use baton_pages::{PageId, Token, mix, pages_for};
+use baton_protocol::{Adjustment, Chunk, Decode, Sampling, Step};
+
+use crate::{Engine, Error, Lookahead, Run};
+
+/// Outweighs any logit.
+const DECISIVE_BIAS: f32 = 1e4;
+
+/// What becomes of the drafts that a step verifies.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Drafts {
+    /// Unless the model happens to pick a random token.
+    Rejected,
+    Accepted,
+}
+
+pub(super) struct Steps<'a> {
+    engine: &'a mut Engine,
+    sequences: usize,
+    in_flight: usize,
+}
+
+impl<'a> Steps<'a> {
+    pub(super) fn new(engine: &'a mut Engine, sequences: usize) -> Self {
+        Self { engine, sequences, in_flight: 0 }
+    }
+
+    /// Caches `len` tokens of each sequence, in steps as full as the engine takes.
+    pub(super) fn prefill(&mut self, len: usize) -> Result<(), Error> {
+        let most = self.engine.capacity().max_num_batched_tokens;
+        let (mut step, mut lookahead) = (Step::default(), Lookahead::default());
+        for sequence in 0..self.sequences {
+            let mut start = 0;
+            while start < len {
+                let end = len.min(start + most - step.rows());
+                let tokens = (start..end).map(|position| self.token(sequence, position)).collect();
+                step.chunks.push(Chunk { tokens, start, pages: self.pages(sequence, end) });
+                lookahead.following.push(self.token(sequence, end));
+                start = end;
+                if step.rows() == most || (sequence + 1, end) == (self.sequences, len) {
+                    self.queue(&mem::take(&mut step), &mem::take(&mut lookahead))?;
+                }
+            }
+        }
+        self.finish_down_to(0)
+    }
+
+    /// Runs a step for each of `positions`. Sequences have pages for `len` tokens.
+    pub(super) fn decode(&mut self, mut positions: Range<usize>, len: usize, verdict: Drafts) -> Result<(), Error> {
+        positions.try_for_each(|position| self.decode_at(position, len, verdict))?;
+        self.finish_down_to(0)
+    }
+
+    /// Decodes at `first`, with as many drafts after it as the engine takes.
+    fn decode_at(&mut self, first: usize, len: usize, verdict: Drafts) -> Result<(), Error> {
+        let drafts = self.engine.capacity().num_speculative_tokens;
+        let (mut step, mut lookahead) = (Step::default(), Lookahead::default());
+        for sequence in 0..self.sequences {
+            step.decodes.extend((first..=first + drafts).map(|position| {
+                let next = Adjustment { token: self.token(sequence, position + 1), penalty: 1.0, bias: DECISIVE_BIAS };
+                let adjustments = Vec::from_iter((verdict == Drafts::Accepted).then_some(next));
+                let (token, pages) = (self.token(sequence, position).into(), self.pages(sequence, position + 1));
+                Decode { token, position, pages, sampling: Sampling { adjustments, ..Sampling::GREEDY } }
+            }));
+            if drafts > 0 {
+                let pages = self.pages(sequence, len);
+                lookahead.runs.push(Run { rows: drafts + 1, drafts, pages, temperature: 0.0, seed: 0, choice: 0 });
+            }
+        }
+        self.queue(&step, &lookahead)
+    }
+
+    /// Starts a step, and waits until there is room for the next.
+    fn queue(&mut self, step: &Step, lookahead: &Lookahead) -> Result<(), Error> {
+        self.engine.start(step, lookahead, None)?;
+        self.in_flight += 1;
+        self.finish_down_to(self.engine.capacity().max_in_flight - 1)
+    }
+
+    fn finish_down_to(&mut self, in_flight: usize) -> Result<(), Error> {
+        let drafts = self.engine.capacity().num_speculative_tokens;
+        while self.in_flight > in_flight {
+            let outcome = self.engine.finish()?;
+            debug_assert!(outcome.drafts.iter().all(|made| made.len() == drafts), "a step left out some drafting");
+            self.in_flight -= 1;
+        }
+        Ok(())
+    }
+
+    fn token(&self, sequence: usize, position: usize) -> Token {
+        (mix(mix(0, sequence as u64), position as u64) % self.engine.capacity().vocab as u64) as Token
+    }
+
+    /// Sequences take pages in turn, so that no sequence's pages are neighbours.
+    fn pages(&self, sequence: usize, len: usize) -> Vec<PageId> {
+        (0..pages_for(len)).map(|page| (page * self.sequences + sequence) as PageId).collect()
+    }
+}

@@ -1,0 +1,122 @@
+//! Finding cards, and sharing their memory between weights, scratch and pages.
+
+use std::cmp::Reverse;
+
+use baton_checkpoint::Checkpoint;
+use baton_geometry::Geometry;
+use baton_kernels::Limits;
+use baton_kernels::cuda::{self, Cuda, Gpu};
+
+use crate::load::Plan;
+use crate::{Budget, DeviceChoice, Engine, Error, Placement, Settings};
+
+/// The cards that `choice` allows. None means the CPU.
+pub(crate) fn ordinals(choice: DeviceChoice) -> Result<Vec<usize>, Error> {
+    if choice == DeviceChoice::Cpu {
+        return Ok(Vec::new());
+    }
+    match (choice, cuda::gpu_count()) {
+        (DeviceChoice::Auto, count) | (DeviceChoice::AnyCuda, count @ 1..) => Ok((0..count).collect()),
+        (DeviceChoice::Cuda(ordinal), count) if ordinal < count => Ok(vec![ordinal]),
+        (_, 0) => Err(Error::NoDevice(format!("--device {choice}: no NVIDIA driver or GPU was found"))),
+        (_, count) => Err(Error::NoDevice(format!("--device {choice}: the last GPU here is cuda:{}", count - 1))),
+    }
+}
+
+pub(crate) fn load(checkpoint: &Checkpoint, settings: &Settings, ordinal: usize) -> Result<Engine, Error> {
+    let gpu = &cuda::gpus()?[ordinal];
+    let budget = gpu.free_bytes.min((gpu.total_bytes as f64 * settings.gpu_memory_utilization) as usize);
+    let plan = plan(checkpoint, settings, ordinal, budget)?;
+    let limits = settings.limits(plan.device, plan.max_model_len);
+    let geometry = settings.device_geometry(checkpoint.geometry());
+    let device = Cuda::new(ordinal, &geometry, settings.kv_cache_dtype, limits, settings.cuda_graphs)?;
+    Engine::assemble(device, checkpoint, settings, plan)
+}
+
+pub(crate) fn scratch_bytes(model: &Geometry, settings: &Settings, limits: Limits) -> usize {
+    let (geometry, dtype) = (&settings.device_geometry(model), settings.kv_cache_dtype);
+    let group = match settings.expert_parallel_size {
+        1 => 0,
+        ranks => Cuda::group_bytes(geometry, dtype, limits, ranks),
+    };
+    Cuda::scratch_bytes(geometry, dtype, limits) + group
+}
+
+pub(crate) fn place(
+    checkpoint: &Checkpoint,
+    settings: &Settings,
+    ordinals: &[usize],
+    workers: usize,
+    threads: usize,
+) -> Result<Vec<Placement>, Error> {
+    share(checkpoint, settings, &cuda::gpus()?, ordinals, workers, threads)
+}
+
+/// Deals workers out over the cards, and divides each card's free memory among those that share it.
+fn share(
+    checkpoint: &Checkpoint,
+    settings: &Settings,
+    gpus: &[Gpu],
+    ordinals: &[usize],
+    workers: usize,
+    threads: usize,
+) -> Result<Vec<Placement>, Error> {
+    let mut ordinals = ordinals.to_vec();
+    // Workers that are added later then find the cards that the first left free.
+    ordinals.sort_by_key(|&ordinal| Reverse(gpus[ordinal].free_bytes >> 30));
+    let dealt = || ordinals.iter().copied().cycle().take(workers);
+    let place = |ordinal: usize| {
+        let sharing = dealt().filter(|&other| other == ordinal).count();
+        let usable = (gpus[ordinal].free_bytes as f64 * settings.gpu_memory_utilization) as usize;
+        match plan(checkpoint, settings, ordinal, usable / sharing) {
+            Ok(Plan { device, .. }) => {
+                let gpu_memory_utilization = (usable / sharing) as f64 / gpus[ordinal].total_bytes as f64;
+                Ok(Placement { device, threads, gpu_memory_utilization })
+            }
+            Err(error) if sharing > 1 && plan(checkpoint, settings, ordinal, usable).is_ok() => {
+                Err(Error::WillNotFit(format!(
+                    "{error}. {sharing} workers share that card and one alone would fit: --prefill 0 serves with one \
+                     copy of the weights"
+                )))
+            }
+            Err(error) => Err(error),
+        }
+    };
+    dealt().map(place).collect()
+}
+
+fn plan(checkpoint: &Checkpoint, settings: &Settings, ordinal: usize, budget: usize) -> Result<Plan, Error> {
+    let (budget, device) = (Budget::new(checkpoint, settings, budget)?, DeviceChoice::Cuda(ordinal));
+    let max_model_len = budget.max_model_len(checkpoint, settings, &device.to_string())?;
+    Ok(Plan { device, pages: budget.pages, max_model_len })
+}
+
+#[cfg(test)]
+mod tests {
+    use baton_checkpoint::Spec;
+
+    use super::*;
+
+    /// Places workers with V2-Lite's 29.3 GiB of weights on idle cards of the given sizes.
+    fn place_v2_lite(cards_gib: &[usize], workers: usize) -> Result<Vec<Placement>, Error> {
+        let model = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/reference/v2-lite").into();
+        let checkpoint = Checkpoint::open(&Spec { model, revision: None, max_model_len: None }).unwrap();
+        let gpu = |gib: &usize| Gpu { name: "test".into(), free_bytes: gib << 30, total_bytes: gib << 30 };
+        let gpus: Vec<Gpu> = cards_gib.iter().map(gpu).collect();
+        share(&checkpoint, &Settings::default(), &gpus, &Vec::from_iter(0..gpus.len()), workers, 1)
+    }
+
+    #[test]
+    fn workers_on_one_card_split_its_memory() {
+        let placed = place_v2_lite(&[80, 80], 3).unwrap();
+        let shares: Vec<_> = placed.iter().map(|p| format!("{} {:.2}", p.device, p.gpu_memory_utilization)).collect();
+        assert_eq!(shares, ["cuda:0 0.45", "cuda:1 0.90", "cuda:0 0.45"]);
+    }
+
+    #[test]
+    fn colocated_serving_is_suggested_only_where_one_copy_fits() {
+        let refusal = |gib| place_v2_lite(&[gib], 2).unwrap_err().to_string();
+        assert!(refusal(48).contains("29.3 GiB of weights") && refusal(48).contains("--prefill 0"), "{}", refusal(48));
+        assert!(refusal(24).contains("will not fit") && !refusal(24).contains("--prefill 0"), "{}", refusal(24));
+    }
+}

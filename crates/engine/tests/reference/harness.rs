@@ -1,0 +1,257 @@
+//! Runs a checkpoint's cases through an engine, with the expected tokens forced.
+
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+use baton_checkpoint::{Checkpoint, Spec};
+use baton_engine::{DeviceChoice, Engine, Lookahead, Run, Settings};
+use baton_pages::{CacheDtype, PAGE_TOKENS, PageId, Token, pages_for};
+use baton_protocol::{Adjustment, Chunk, Decode, MAX_TOP_LOGPROBS, Sample, Sampling, Step};
+use serde::Deserialize;
+
+/// Pages for each case, enough for the longest wide prompt.
+const CASE_PAGES: usize = 18;
+/// Chunks that hold any prompt whole, and chunks that end inside pages.
+pub(crate) const CHUNKS: [usize; 2] = [1100, 50];
+
+pub(crate) struct Fixture {
+    pub name: String,
+    pub checkpoint: Checkpoint,
+    pub cases: Vec<Case>,
+}
+
+#[derive(Deserialize)]
+struct Expected {
+    cases: Vec<Case>,
+}
+
+#[derive(Clone, Deserialize)]
+pub(crate) struct Case {
+    pub prompt: Vec<Token>,
+    pub tokens: Vec<Token>,
+    pub steps: Vec<Likeliest>,
+    #[serde(default)]
+    pub mtp_steps: Vec<Likeliest>,
+    pub mtp_counts: Option<Counts>,
+}
+
+#[derive(Clone, Deserialize)]
+pub(crate) struct Likeliest {
+    pub top_ids: Vec<Token>,
+    pub top_logprobs: Vec<f32>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+pub(crate) struct Counts {
+    pub drafted: usize,
+    pub accepted: usize,
+}
+
+impl Likeliest {
+    pub(crate) fn error(&self, sample: &Sample) -> f32 {
+        let gap = |(id, expected): (&Token, &f32)| {
+            let found = sample.top.iter().find(|(token, logprob)| token == id && !logprob.is_nan());
+            found.map_or(f32::INFINITY, |(_, logprob)| (logprob - expected).abs())
+        };
+        self.top_ids.iter().zip(&self.top_logprobs).map(gap).fold(0.0, f32::max)
+    }
+}
+
+/// The device of the comparisons that allow for rounding.
+pub(crate) fn device() -> DeviceChoice {
+    env::var("REFERENCE_DEVICE").map_or(DeviceChoice::Cpu, |name| name.parse().unwrap())
+}
+
+/// A test binary that was built elsewhere finds them from the working folder.
+fn small_models() -> PathBuf {
+    let here = PathBuf::from("tests/reference/models");
+    if here.is_dir() { here } else { Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(here) }
+}
+
+impl Fixture {
+    fn open(folder: &Path) -> Self {
+        let Expected { cases } = serde_json::from_slice(&fs::read(folder.join("expected.json")).unwrap()).unwrap();
+        let spec = Spec { model: folder.display().to_string(), revision: None, max_model_len: None };
+        let name = folder.file_name().unwrap().to_str().unwrap().into();
+        Self { name, checkpoint: Checkpoint::open(&spec).unwrap(), cases }
+    }
+
+    pub(crate) fn small(name: &str) -> Self {
+        Self::open(&small_models().join(name))
+    }
+
+    pub(crate) fn all() -> Vec<Self> {
+        Self::all_in(&small_models())
+    }
+
+    fn all_in(folder: &Path) -> Vec<Self> {
+        let mut found: Vec<PathBuf> = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect();
+        found.sort();
+        assert!(!found.is_empty());
+        found.iter().map(|folder| Self::open(folder)).collect()
+    }
+
+    /// Those of the comparisons that allow for rounding.
+    pub(crate) fn rounded(wanted: impl Fn(&Self) -> bool) -> Vec<Self> {
+        let mut fixtures = Self::all_in(&env::var_os("REFERENCE_MODELS").map_or_else(small_models, Into::into));
+        // Any rounding changes what that checkpoint's random indexer selects.
+        fixtures.retain(|fixture| fixture.name != "deepseek_v32" && wanted(fixture));
+        assert!(!fixtures.is_empty());
+        fixtures
+    }
+
+    pub(crate) fn has_draft_layer(&self) -> bool {
+        self.checkpoint.draft_layers() > 0
+    }
+
+    /// Float32 on the CPU, with room for every case to have a chunk in one step.
+    pub(crate) fn settings(&self, chunk: usize, num_speculative_tokens: usize) -> Settings {
+        Settings {
+            device: DeviceChoice::Cpu,
+            kv_cache_dtype: CacheDtype::Float32,
+            kv_cache_tokens: Some(self.cases.len() * CASE_PAGES * PAGE_TOKENS),
+            max_num_seqs: Some(self.cases.len()),
+            max_num_batched_tokens: Some(self.cases.len() * chunk),
+            num_speculative_tokens,
+            ..Settings::default()
+        }
+    }
+
+    pub(crate) fn load(&self, settings: &Settings) -> Engine {
+        Engine::load(&self.checkpoint, settings).unwrap()
+    }
+
+    /// Checks each prompt's median error, of its samples and of its drafts.
+    pub(crate) fn medians_match(&self, records: &[Record]) -> bool {
+        // These two have their activations rounded as well.
+        let limit = match &*self.name {
+            "deepseek_v2_w8a8" => 0.4,
+            "deepseek_v3_fp8" if device() != DeviceChoice::Cpu => 0.8,
+            _ => 0.15,
+        };
+        let lists = records.iter().flat_map(|record| [record.errors.clone(), record.draft_errors.clone()]);
+        let median = |mut errors: Vec<f32>| {
+            errors.sort_by(f32::total_cmp);
+            errors.get(errors.len() / 2).copied()
+        };
+        let worst = lists.filter_map(median).reduce(f32::max).unwrap();
+        println!("{}: median {worst:.4}, limit {limit}", self.name);
+        worst <= limit
+    }
+
+    #[track_caller]
+    pub(crate) fn assert_exact(&self, records: &[Record]) {
+        let errors = records.iter().flat_map(|record| record.errors.iter().chain(&record.draft_errors));
+        let worst = errors.copied().reduce(f32::max).unwrap();
+        assert!(worst <= 0.001, "{}: {worst}", self.name);
+    }
+}
+
+/// What one case came to.
+#[derive(Default)]
+pub(crate) struct Record {
+    /// One for each new token.
+    pub errors: Vec<f32>,
+    /// One for each step's first draft.
+    pub draft_errors: Vec<f32>,
+    /// Each step's drafts, with the number of new tokens that they follow.
+    pub drafts: Vec<(usize, Vec<Sample>)>,
+    pub counts: Counts,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Drafts {
+    /// They are fed to the next step.
+    Verified,
+    /// Every step has one row, so that there are drafts after every token.
+    Dropped,
+    /// Three expected tokens stand in for them, which takes no draft layer.
+    Foreseen,
+}
+
+struct Sequence<'a> {
+    case: &'a Case,
+    tokens: Vec<Token>,
+    pages: Vec<PageId>,
+    cached: usize,
+    pending: Vec<Token>,
+    record: Record,
+}
+
+impl Sequence<'_> {
+    /// Adds its rows, and says whether they are decodes.
+    fn plan(&mut self, chunk: usize, drafts: usize, step: &mut Step, lookahead: &mut Lookahead) -> bool {
+        let Self { case, tokens, pages, cached: start, pending, .. } = self;
+        if *start + 1 < case.prompt.len() {
+            let end = (*start + chunk).min(case.prompt.len() - 1);
+            let pages = pages[..pages_for(end)].to_vec();
+            step.chunks.push(Chunk { tokens: tokens[*start..end].to_vec(), start: *start, pages });
+            lookahead.following.push(tokens[end]);
+            *start = end;
+            return false;
+        }
+        pending.truncate((tokens.len() - *start).saturating_sub(2));
+        for (position, &token) in (*start..tokens.len() - 1).zip([&tokens[*start]].into_iter().chain(&*pending)) {
+            let adjustments = vec![Adjustment { token: tokens[position + 1], penalty: 1.0, bias: 1000.0 }];
+            let sampling = Sampling { top_logprobs: MAX_TOP_LOGPROBS, adjustments, ..Sampling::GREEDY };
+            let pages = pages[..pages_for(position + 1)].to_vec();
+            step.decodes.push(Decode { token: token.into(), position, pages, sampling });
+        }
+        let running = *start + 1 < tokens.len();
+        lookahead.runs.extend(running.then(|| greedy_run(1 + pending.len(), drafts, pages)));
+        running
+    }
+
+    fn complete(&mut self, samples: &[Sample], drafts: Vec<Sample>, mode: Drafts) {
+        let Self { case, record, .. } = self;
+        let accepted = self.pending.iter().zip(samples).take_while(|(draft, sample)| **draft == sample.token).count();
+        record.counts.drafted += self.pending.len();
+        record.counts.accepted += accepted;
+        for sample in &samples[..=accepted] {
+            record.errors.push(case.steps[record.errors.len()].error(sample));
+        }
+        self.cached += accepted + 1;
+        self.pending = match mode {
+            Drafts::Verified => drafts.iter().map(|draft| draft.token).collect(),
+            Drafts::Dropped => Vec::new(),
+            Drafts::Foreseen => self.tokens.iter().skip(self.cached + 1).take(3).copied().collect(),
+        };
+        record.draft_errors.extend(drafts.first().map(|draft| case.mtp_steps[record.errors.len() - 1].error(draft)));
+        record.drafts.push((record.errors.len(), drafts));
+    }
+}
+
+pub(crate) fn greedy_run(rows: usize, drafts: usize, pages: &[PageId]) -> Run {
+    Run { rows, drafts, pages: pages.to_vec(), temperature: 0.0, seed: 0, choice: 0 }
+}
+
+/// Runs the cases in shared steps, so short prompts decode beside the chunks of long ones. A rank goes on with empty
+/// steps until its whole group is done.
+pub(crate) fn run<'a>(engine: &mut Engine, cases: &'a [Case], chunk: usize, mode: Drafts) -> Vec<Record> {
+    let sequence = |(index, case): (usize, &'a Case)| {
+        let Case { prompt, tokens, .. } = case;
+        let pages = (0..CASE_PAGES).rev().map(|page| (page * cases.len() + index) as PageId).collect();
+        let tokens = [&prompt[..], tokens].concat();
+        Sequence { case, tokens, pages, cached: 0, pending: Vec::new(), record: Record::default() }
+    };
+    let mut sequences: Vec<Sequence> = cases.iter().enumerate().map(sequence).collect();
+    let depth = engine.capacity().num_speculative_tokens;
+    loop {
+        let (mut step, mut lookahead) = (Step::default(), Lookahead::default());
+        let mut running = Vec::from_iter(&mut sequences);
+        running.retain_mut(|sequence| sequence.plan(chunk, depth, &mut step, &mut lookahead));
+        let rows = engine.group().map_or(vec![step.rows()], |group| group.exchange(&step.rows()).unwrap());
+        if rows.iter().all(|&rows| rows == 0) {
+            assert!(sequences.iter().all(|sequence| sequence.record.errors.len() == sequence.case.tokens.len()));
+            return sequences.into_iter().map(|sequence| sequence.record).collect();
+        }
+        let outcome = engine.step_with(&step, &lookahead, None).unwrap();
+        let (mut samples, mut drafts) = (&outcome.samples[..], outcome.drafts.into_iter());
+        for (sequence, run) in running.into_iter().zip(&lookahead.runs) {
+            let drafts = drafts.next().unwrap_or_default();
+            assert_eq!(drafts.len(), depth);
+            sequence.complete(samples.split_off(..run.rows).unwrap(), drafts, mode);
+        }
+        assert!(samples.is_empty());
+    }
+}

@@ -1,0 +1,34 @@
+//! The types that every part of Baton shares: layouts, descriptors, keys, page handles and pools.
+//!
+//! Nothing here knows about models. A page is [`PAGE_TOKENS`] rows in every buffer of a [`Layout`].
+
+mod checksum;
+mod digest;
+mod handle;
+mod host;
+mod identity;
+mod key;
+mod layout;
+mod mix;
+mod pool;
+
+pub use checksum::checksum;
+pub use digest::Digest;
+pub use handle::{Filled, PageId, PageOwner, Reserved};
+pub use host::HostPool;
+pub use identity::{CacheDtype, Fingerprint, ModelId};
+pub use key::{Chain, PageKey};
+pub use layout::{BufferDescriptor, Layout, Memory, Region, Span};
+pub use mix::mix;
+pub use pool::{Mapping, Pool, PoolError, Run, SPARE_BYTES, Staging};
+
+/// Tokens in a page.
+pub const PAGE_TOKENS: usize = 64;
+
+/// An index into the model's vocabulary.
+pub type Token = u32;
+
+/// How many pages it takes to hold `tokens` positions.
+pub const fn pages_for(tokens: usize) -> usize {
+    tokens.div_ceil(PAGE_TOKENS)
+}

@@ -1,0 +1,17 @@
+//! The messages that routers, workers and devices exchange, as plain types. Sending them is the `mesh` crate's job.
+
+mod cache;
+mod member;
+mod message;
+mod status;
+mod step;
+mod system;
+
+pub use cache::{CacheEvents, Holder, Tier, TierStatus};
+pub use member::{BootId, Limits, Member, Peer, Role};
+pub use message::{
+    Command, Fill, Finish, Generate, Grammar, Origin, Output, Params, Prefetch, Progress, Refusal, Request,
+};
+pub use status::{BytesReceived, LinkStatus, Load, Seat, Status};
+pub use step::{Adjustment, Chunk, Decode, Input, MAX_TOP_LOGPROBS, Sample, Sampling, Step};
+pub use system::{now_us, random_bytes, random_u64};

@@ -1,0 +1,77 @@
+//! What a worker reports of itself. As with every message, a new field needs only a default.
+
+use std::net::SocketAddr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{BootId, Peer, TierStatus};
+
+/// What a worker is doing for all routers together.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Load {
+    /// Sequences or fills that hold pages.
+    pub running: usize,
+    /// Those that wait for pages.
+    pub waiting: usize,
+    /// Pages that requests and transfers hold. Cached pages are free for the taking.
+    pub pages_in_use: usize,
+    /// Prompt positions that this worker has accepted and not yet computed.
+    pub backlog_tokens: usize,
+    /// It takes no new work, and exits once it has none.
+    pub draining: bool,
+    /// How fast it has lately computed prompts, or 0 if it has not yet.
+    pub prefill_tokens_per_s: u32,
+}
+
+/// A worker's live state. Counters run from its start.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Status {
+    pub pid: u32,
+    /// The `baton up` that started it.
+    pub supervisor: Option<Peer>,
+    pub device: String,
+    #[serde(flatten)]
+    pub load: Load,
+    pub max_num_seqs: usize,
+    pub pages_total: usize,
+    pub pages_cached: usize,
+    pub bytes_per_token: usize,
+    pub steps: u64,
+    /// Time spent in steps, the running one included.
+    pub busy_us: u64,
+    pub tokens_prefilled: u64,
+    pub tokens_generated: u64,
+    pub tokens_drafted: u64,
+    pub drafts_accepted: u64,
+    pub preemptions: u64,
+    pub bytes_received: BytesReceived,
+    pub links: Vec<LinkStatus>,
+    pub tiers: Vec<TierStatus>,
+    pub group: Option<Seat>,
+}
+
+/// A rank's place among those that share one model's experts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Seat {
+    /// Names one run of the group.
+    pub group: BootId,
+    pub rank: usize,
+    pub size: usize,
+}
+
+/// How this worker gets pages from one source.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LinkStatus {
+    pub peer: SocketAddr,
+    pub transport: String,
+    /// Why it is this transport and not a faster one.
+    pub reason: String,
+}
+
+/// KV payload by transport.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BytesReceived {
+    pub quic: u64,
+    pub rdma: u64,
+    pub local: u64,
+}

@@ -1,0 +1,154 @@
+//! Carries out a [`Recall`].
+//!
+//! A read from the store lands in memory of its own, so giving up on it leaves nothing to wait for. A copy into the
+//! pool runs in place, where it cannot be cancelled, so the pages are free by the time that the job has closed.
+
+use std::future::pending;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use baton_cache::{Restore, Tiers};
+use baton_pages::{PAGE_TOKENS, PageKey};
+use baton_protocol::Tier;
+use baton_store::Store;
+use baton_telemetry::Latency;
+use tokio::sync::{Semaphore, watch};
+use tokio::task::{block_in_place, spawn_blocking};
+use tokio::time::sleep;
+
+use super::{Patience, Prefetching};
+use crate::pace::Pace;
+use crate::state::State;
+use crate::{Failed, Pull, Recall, TransferError};
+
+/// Calls to the store at once. One that hangs, as on a lost mount, keeps its place, so threads cannot pile up.
+const STORE_CALLS_MAX: usize = 8;
+/// No request waits longer for the store, whatever its patience.
+const STORE_WAIT_MAX: Duration = Duration::from_secs(60);
+
+pub(crate) struct Fetcher {
+    prefetch: Prefetching,
+    store_calls: Arc<Semaphore>,
+    /// Whether the engine is computing prompts.
+    prefilling: watch::Sender<bool>,
+    pub prefill_pace: Pace,
+    peer_pace: Pace,
+    pub host_time: Latency,
+    pub peer_time: Latency,
+    pub storage_time: Latency,
+}
+
+impl Fetcher {
+    pub(crate) fn new(prefetch: Prefetching) -> Self {
+        let store_calls = Arc::new(Semaphore::new(STORE_CALLS_MAX));
+        let (prefilling, prefill_pace, peer_pace, host_time, peer_time, storage_time) = Default::default();
+        Self { prefetch, store_calls, prefilling, prefill_pace, peer_pace, host_time, peer_time, storage_time }
+    }
+
+    pub(crate) fn set_prefilling(&self, prefilling: bool) {
+        self.prefilling.send_if_modified(|was| std::mem::replace(was, prefilling) != prefilling);
+    }
+
+    /// `store_wait` is how long the request has waited for the store, on this worker and the one before.
+    pub(crate) async fn recall(&self, state: &State, mut recall: Recall, store_wait: &mut Duration) -> Restore {
+        let tiers = &state.context.tiers;
+        let (started, had) = (Instant::now(), recall.restore.have());
+        if tiers.host().is_some() {
+            block_in_place(|| tiers.load_from_host(&mut recall.restore));
+        }
+        if recall.restore.have() > had {
+            self.host_time.observe(started.elapsed());
+        }
+        self.ask_holder(state, &mut recall).await;
+        let is_long = recall.restore.lacking().len() * PAGE_TOKENS >= self.prefetch.min_tokens.max(1);
+        if tiers.store().is_some() && is_long && recall.is_worth_asking_store() {
+            *store_wait = store_wait.saturating_add(self.ask_store(tiers, &mut recall, *store_wait).await);
+        }
+        recall.restore
+    }
+
+    async fn ask_holder(&self, state: &State, recall: &mut Recall) {
+        let Some(Pull { source, fill, pages }) = recall.ask_holder(|| self.fetching_is_quicker()) else { return };
+        let (started, asked) = (Instant::now(), pages.len());
+        let pulled = state.transfer.pull(source, fill, pages).await;
+        // A refusal only means that the pages have gone.
+        if let Some(Failed { error, .. }) =
+            pulled.as_ref().err().filter(|f| !matches!(f.error, TransferError::Refused(_)))
+        {
+            tracing::warn!("a prefix could not be fetched from {}: {error}", source.address);
+            state.context.tiers.count(Tier::Peer, |counts| counts.errors += 1);
+        }
+        let hits = recall.holder_answered(pulled);
+        state.context.tiers.count_lookup(Tier::Peer, asked, hits);
+        if hits > 0 {
+            self.peer_time.observe(started.elapsed());
+            self.peer_pace.record(hits * PAGE_TOKENS, started.elapsed());
+        }
+    }
+
+    /// Until both have been measured it is taken to be, as it is on any link that suits a mesh.
+    fn fetching_is_quicker(&self) -> bool {
+        let rates = self.peer_pace.tokens_per_s().zip(self.prefill_pace.tokens_per_s());
+        let is_quicker = rates.is_none_or(|(fetching, computing)| fetching > computing);
+        if !is_quicker {
+            self.peer_pace.doubt();
+        }
+        is_quicker
+    }
+
+    /// Returns how long that took.
+    async fn ask_store(&self, tiers: &Arc<Tiers>, recall: &mut Recall, waited: Duration) -> Duration {
+        let (started, asked) = (Instant::now(), recall.restore.lacking().len());
+        tokio::select! {
+            biased;
+            _ = self.load_stored(tiers, recall) => {}
+            () = self.until_engine_has_room() => {}
+            () = sleep(self.wait_max(asked).saturating_sub(waited)) => tiers.count(Tier::Storage, |counts| counts.errors += 1),
+        }
+        let hits = asked - recall.restore.lacking().len();
+        tiers.count_lookup(Tier::Storage, asked, hits);
+        if hits > 0 {
+            self.storage_time.observe(started.elapsed());
+        }
+        started.elapsed()
+    }
+
+    async fn load_stored(&self, tiers: &Arc<Tiers>, Recall { restore, least, .. }: &mut Recall) -> Option<()> {
+        let stored = self.call(tiers, restore.lacking(), Store::leading).await?;
+        let keys = restore.lacking()[..stored].to_vec();
+        (stored * PAGE_TOKENS >= self.prefetch.min_tokens && restore.have() + stored >= *least).then_some(())?;
+        for batch in keys.chunks(tiers.batch()) {
+            let images = self.call(tiers, batch, Store::get).await?;
+            let loaded = block_in_place(|| images.iter().all(|image| tiers.load(Tier::Storage, image, restore)));
+            (loaded && images.len() == batch.len()).then_some(())?;
+        }
+        Some(())
+    }
+
+    async fn call<T: Send + 'static>(
+        &self,
+        tiers: &Arc<Tiers>,
+        keys: &[PageKey],
+        call: fn(&Store, &[PageKey]) -> T,
+    ) -> Option<T> {
+        let (turn, tiers, keys) =
+            (Arc::clone(&self.store_calls).acquire_owned().await, Arc::clone(tiers), keys.to_vec());
+        let call = move || {
+            let _turn = turn;
+            tiers.store().map(|store| call(store, &keys))
+        };
+        spawn_blocking(call).await.ok()?
+    }
+
+    async fn until_engine_has_room(&self) {
+        match self.prefetch.patience {
+            Patience::BestEffort => drop(self.prefilling.subscribe().wait_for(|prefilling| !prefilling).await),
+            Patience::UntilComplete | Patience::Timeout { .. } => pending().await,
+        }
+    }
+
+    fn wait_max(&self, pages: usize) -> Duration {
+        let Patience::Timeout { base, per_1024_tokens } = self.prefetch.patience else { return STORE_WAIT_MAX };
+        (base + per_1024_tokens.mul_f64((pages * PAGE_TOKENS) as f64 / 1024.0)).min(STORE_WAIT_MAX)
+    }
+}

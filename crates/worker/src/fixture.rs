@@ -1,0 +1,38 @@
+//! A real engine and a worker's state around it, for tests.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use baton_cache::{PagePool, Tiers};
+use baton_checkpoint::{Checkpoint, Spec};
+use baton_engine::{DeviceChoice, Engine, Settings};
+use baton_grammar::Grammars;
+use baton_mesh::{Endpoint, EndpointConfig, Secret};
+use baton_protocol::{Role, Status};
+use baton_transfer::Transfer;
+use tokio::sync::mpsc;
+
+use crate::cache::Fetcher;
+use crate::state::State;
+use crate::{Context, Patience, Prefetching};
+
+pub(crate) fn checkpoint() -> Checkpoint {
+    let model = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/reference/models/llama").into();
+    Checkpoint::open(&Spec { model, revision: None, max_model_len: None }).unwrap()
+}
+
+pub(crate) fn worker(checkpoint: &Checkpoint, overlap: bool) -> (Engine, State) {
+    let settings = Settings { device: DeviceChoice::Cpu, kv_cache_tokens: Some(64), ..Settings::default() };
+    let engine = Engine::load(checkpoint, &Settings { overlap_steps: Some(overlap), ..settings }).unwrap();
+    let secret = Secret::from_bytes(b"a secret for the step loop").unwrap();
+    let (bind, peer_timeout) = (([127, 0, 0, 1], 0).into(), Duration::from_secs(30));
+    let endpoint = Endpoint::bind(EndpointConfig { bind, advertise: None, secret, peer_timeout }).unwrap();
+    let (pages, capacity, fingerprint) = (PagePool::new(1, None), engine.capacity(), engine.fingerprint());
+    let tiers = Arc::new(Tiers::new(pages.clone(), engine.pool(), None));
+    let context = Context { pages, tiers, capacity, fingerprint, here: endpoint.peer() };
+    let fetcher = Fetcher::new(Prefetching { patience: Patience::BestEffort, min_tokens: 0 });
+    let transfer = Transfer::new(baton_transfer::Config::default(), endpoint, engine.pool()).unwrap();
+    let (grammars, changes) = (Grammars::new(checkpoint), mpsc::channel(1).0);
+    let state = State::new(Role::Decode, context, transfer, fetcher, grammars, changes, Status::default());
+    (engine, state)
+}

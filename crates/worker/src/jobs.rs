@@ -1,0 +1,297 @@
+//! One task for each stream that a peer opens.
+
+use std::future::pending;
+use std::pin::pin;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use baton_mesh::{Endpoint, LinkError, Stream};
+use baton_pages::pages_for;
+use baton_protocol::{Fill, Generate, Progress, Refusal, Request, Role, now_us};
+use baton_telemetry::Span;
+use baton_transfer::Supply;
+use futures_util::future::{FusedFuture, FutureExt};
+use tokio::sync::{Notify, mpsc, oneshot};
+use tokio::task::spawn_blocking;
+use tokio::time::timeout;
+use tracing::Instrument;
+
+use crate::report::{Attempt, log_span};
+use crate::state::{Change, State};
+use crate::step_loop::{Message, Order, Supplies};
+use crate::{Event, JobId, Pull, Recall, check};
+
+/// Replies that may wait for a reader, beyond the stream's own window, before the sequence is given up.
+const UNREAD_REPLIES_MAX: usize = 256;
+/// How long a job that has ended waits to hear that its last message arrived, in case the worker is about to exit.
+pub(crate) const DELIVERY_PATIENCE: Duration = Duration::from_secs(1);
+/// Load and cache changes are reported at most this often.
+const REPORT_INTERVAL: Duration = Duration::from_millis(5);
+
+/// Serves streams until the endpoint closes.
+pub(crate) async fn accept(endpoint: Endpoint, state: Arc<State>, inbox: mpsc::Sender<Message>) {
+    for id in 0.. {
+        let Some((request, stream)) = endpoint.accept().await else { return };
+        let log = log_span(match &request {
+            Request::Generate(Generate { origin, .. }) | Request::Fill(Fill { origin, .. }) => origin.as_deref(),
+            _ => None,
+        });
+        let job = Job { id, state: Arc::clone(&state), inbox: inbox.clone() };
+        tokio::spawn(job.serve(request, stream).instrument(log));
+    }
+}
+
+struct Job {
+    id: JobId,
+    state: Arc<State>,
+    inbox: mpsc::Sender<Message>,
+}
+
+impl Job {
+    async fn serve(self, request: Request, stream: Stream) {
+        let (id, context, mut closed) = (self.id, &self.state.context, pin!(stream.sender.closed().fuse()));
+        let _delivering = (!matches!(request, Request::WatchLoad | Request::WatchCache | Request::Link))
+            .then(|| self.state.deliveries.subscribe());
+        let has_pages = matches!(request, Request::Generate(_) | Request::Prefetch(_) | Request::Fill(_));
+        let work = async {
+            match request {
+                Request::Generate(request) => {
+                    let attempt = Attempt::new(request.origin.clone());
+                    self.sequence(self.prepare(request.into()).await, attempt, stream).await
+                }
+                Request::Prefetch(request) => {
+                    let checked = check::prefetch(context, &request).map(|()| Event::Prefetch(id, request.into()));
+                    self.sequence(checked, Attempt::new(None), stream).await
+                }
+                Request::Fill(request) => self.fill(request, stream).await,
+                Request::Link => {
+                    self.state.transfer.serve_link(stream).await;
+                    Ok(())
+                }
+                Request::WatchLoad => self.report_load(stream).await,
+                Request::WatchCache => self.report_cache(stream).await,
+                Request::ClearCache => self.clear_cache(stream).await,
+                Request::Status => self.report_status(stream).await,
+                Request::Drain => self.change(None, stream).await,
+                Request::Become(role) => self.change(Some(role), stream).await,
+                Request::Scale { .. } | Request::Rank => Ok(()),
+                Request::Join(_) => {
+                    tracing::warn!("a worker tried to join through this worker: --join takes a router's address");
+                    Ok(())
+                }
+            }
+        };
+        // A link's error is the peer's to report. Either way the work is dropped here, with the pages that it held.
+        tokio::select! {
+            () = &mut closed => {}
+            _ = work => {}
+        }
+        if has_pages {
+            self.post(Message::Event(Event::Closed(id))).await;
+        }
+        if !closed.is_terminated() {
+            drop(timeout(DELIVERY_PATIENCE, closed).await);
+        }
+    }
+
+    /// If the loop has stopped, the message is dropped, and with it the channel that the job would wait on.
+    async fn post(&self, message: Message) {
+        drop(self.inbox.send(message).await);
+    }
+
+    /// A grammar is compiled here, off the step loop, so that it delays nobody else's tokens.
+    async fn prepare(&self, request: Box<Generate>) -> Result<Event, Refusal> {
+        check::generate(&self.state.context, &request)?;
+        let Some(grammar) = request.params.grammar.clone() else { return Ok(Event::Generate(self.id, request)) };
+        let (id, state) = (self.id, Arc::clone(&self.state));
+        let turn = Arc::clone(&state.compiling).acquire_owned().await;
+        let compile = move || {
+            let _turn = turn;
+            let matcher =
+                state.grammars.start(&grammar, &request.params.stop_tokens, &request.tokens[request.prompt_len..]);
+            matcher.map(|matcher| Event::Constrained(id, request, matcher.into())).map_err(|error| match error {
+                baton_grammar::Error::Busy => Refusal::GrammarsBusy,
+                error => Refusal::Invalid(error.to_string()),
+            })
+        };
+        spawn_blocking(compile).await.unwrap_or_else(|panic| Err(Refusal::Invalid(panic.to_string())))
+    }
+
+    /// Passes the router's commands to the step loop, and carries out the loop's orders.
+    async fn sequence(
+        &self,
+        request: Result<Event, Refusal>,
+        mut attempt: Attempt,
+        stream: Stream,
+    ) -> Result<(), LinkError> {
+        let Stream { mut sender, mut receiver } = stream;
+        let (to_task, mut orders) = mpsc::channel(UNREAD_REPLIES_MAX);
+        match request {
+            Ok(event) => self.post(Message::Sequence(self.id, event, to_task)).await,
+            Err(refusal) => drop(to_task.try_send(Order::Reply(Progress::Refused(refusal)))),
+        }
+        let mut store_wait = Duration::ZERO;
+        loop {
+            tokio::select! {
+                command = receiver.recv() => self.post(Message::Event(Event::Command(self.id, command?))).await,
+                order = orders.recv() => match order {
+                    None => return Ok(()),
+                    Some(Order::Pull(pull)) => self.pull(*pull, store_wait, &attempt).await,
+                    Some(Order::Recall(recall)) => self.recall(*recall, &mut store_wait).await,
+                    Some(Order::Reply(progress)) => {
+                        attempt.reply(&progress);
+                        sender.send(&progress).await?;
+                        if let Progress::Finished(_) | Progress::Refused(_) = progress {
+                            sender.finish();
+                            return Ok(());
+                        }
+                    }
+                },
+            }
+        }
+    }
+
+    async fn pull(&self, Pull { source, fill, pages }: Pull, store_wait: Duration, attempt: &Attempt) {
+        let fill = Fill { store_wait, ..fill };
+        let result = attempt.fill(fill, |fill| self.state.transfer.pull(source, fill, pages)).await;
+        if let Err(failed) = &result {
+            tracing::warn!("a fill from {} failed: {}", source.address, failed.error);
+        }
+        self.post(Message::Event(Event::Pulled(self.id, result))).await;
+    }
+
+    async fn recall(&self, recall: Recall, store_wait: &mut Duration) {
+        let restore = self.state.fetcher.recall(&self.state, recall, store_wait).await;
+        self.post(Message::Event(Event::Restored(self.id, restore))).await;
+    }
+
+    async fn fill(&self, request: Fill, stream: Stream) -> Result<(), LinkError> {
+        let mut span =
+            Span::continuing("prefill", request.origin.as_ref().and_then(|origin| origin.traceparent.as_deref()));
+        span.set("gen_ai.usage.input_tokens", request.tokens.len());
+        // Room for every page on its own and a last word, so that the step loop never has to wait.
+        let (sender, supplies) = mpsc::channel(pages_for(request.tokens.len()) + 1);
+        let (done_us, (recall, recalled)) = (Arc::new(OnceLock::new()), oneshot::channel());
+        let to_task = Supplies { sender, recall: Some(recall), done_us: Arc::clone(&done_us) };
+        match check::fill(&self.state.context, &request) {
+            Ok(()) if request.cached_only => {
+                self.state.context.lend(&request).into_iter().for_each(|supply| drop(to_task.sender.try_send(supply)));
+            }
+            Ok(()) => self.post(Message::Fill(self.id, Event::Fill(self.id, request.clone().into()), to_task)).await,
+            Err(refusal) => drop(to_task.sender.try_send(Supply::Refused(refusal))),
+        }
+        let recalling = async {
+            if let Ok(recall) = recalled.await {
+                self.recall(*recall, &mut { request.store_wait }).await;
+            }
+            pending().await
+        };
+        let served = tokio::select! {
+            served = self.state.transfer.serve(stream, &request, supplies) => served,
+            never = recalling => never,
+        };
+        if let (Ok(()), Some(&done_us)) = (&served, done_us.get()) {
+            // Most pages leave while others are computed. This is the rest, which the request has to wait for.
+            self.state.transfer_time.observe(Duration::from_micros(now_us().saturating_sub(done_us)));
+            drop(span.split(done_us, "transfer"));
+        } else if served.is_err() {
+            span.fail("fill_failed");
+        }
+        match served {
+            // A receiver hangs up whenever its client does.
+            Ok(()) | Err(baton_transfer::Error::Link(_)) => {}
+            Err(error) => tracing::warn!("a fill could not be served: {error}"),
+        }
+        Ok(())
+    }
+
+    /// If the worker exits before this order's turn, a drain has had its way but a change of role has not.
+    async fn change(&self, role: Option<Role>, stream: Stream) -> Result<(), LinkError> {
+        let (done, changed) = oneshot::channel();
+        drop(self.state.changes.send(Change { role, done }).await);
+        if changed.await.is_ok() || role.is_none() { self.report_status(stream).await } else { Ok(()) }
+    }
+
+    async fn report_load(&self, Stream { mut sender, receiver: _open }: Stream) -> Result<(), LinkError> {
+        let mut loads = self.state.load.subscribe();
+        loads.mark_changed();
+        while loads.changed().await.is_ok() {
+            let load = *loads.borrow_and_update();
+            sender.send(&load).await?;
+            tokio::time::sleep(REPORT_INTERVAL).await;
+        }
+        Ok(())
+    }
+
+    /// Without prefix caching the stream just ends.
+    async fn report_cache(&self, Stream { mut sender, receiver: _open }: Stream) -> Result<(), LinkError> {
+        let changed = Arc::new(Notify::new());
+        let wake = Arc::clone(&changed);
+        let Some(mut feed) = self.state.context.tiers.feed(move || wake.notify_one()) else {
+            sender.finish();
+            return Ok(());
+        };
+        loop {
+            while let Some(events) = feed.poll() {
+                sender.send(&events).await?;
+            }
+            tokio::time::sleep(REPORT_INTERVAL).await;
+            changed.notified().await;
+        }
+    }
+
+    async fn clear_cache(&self, Stream { mut sender, .. }: Stream) -> Result<(), LinkError> {
+        let tiers = Arc::clone(&self.state.context.tiers);
+        let cleared = spawn_blocking(move || tiers.clear().map_err(|error| error.to_string())).await;
+        sender.send(&cleared.unwrap_or_else(|panic| Err(panic.to_string()))).await.map(|()| sender.finish())
+    }
+
+    async fn report_status(&self, Stream { mut sender, .. }: Stream) -> Result<(), LinkError> {
+        sender.send(&self.state.status()).await.map(|()| sender.finish())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use baton_grammar::Grammars;
+    use baton_protocol::{Grammar, Params};
+
+    use super::*;
+    use crate::fixture;
+
+    fn constrained(job: &Job, pattern: String) -> Box<Generate> {
+        Box::new(Generate {
+            model: job.state.context.fingerprint.model,
+            tokens: vec![7],
+            prompt_len: 1,
+            params: Params { grammar: Some(Grammar::Regex(pattern)), ..Params::default() },
+            salt: String::new(),
+            arrival_us: 0,
+            source: None,
+            source_required: false,
+            moved: false,
+            drafts: Vec::new(),
+            holder: None,
+            origin: None,
+        })
+    }
+
+    #[tokio::test(flavor = "multi_thread")]
+    async fn a_slow_grammar_is_invalid_and_one_that_waits_behind_slow_ones_is_worth_trying_again() {
+        let checkpoint = fixture::checkpoint();
+        let (_engine, mut state) = fixture::worker(&checkpoint, false);
+        state.grammars = Grammars::new(&checkpoint).compiling_within(Duration::ZERO);
+        let job = Job { id: 0, state: Arc::new(state), inbox: mpsc::channel(1).0 };
+
+        // Folding the case of each class visits a million characters, so these pile up.
+        for number in 0..1000 {
+            let slow = format!("(?i){number}{}", r"\p{Any}".repeat(5));
+            match job.prepare(constrained(&job, slow)).await {
+                Err(Refusal::GrammarsBusy) if number > 0 => return,
+                Err(Refusal::Invalid(cause)) => assert!(cause.contains("to compile; make it smaller"), "{cause}"),
+                other => panic!("{other:?}"),
+            }
+        }
+        panic!("no grammar was turned away");
+    }
+}

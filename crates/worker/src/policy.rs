@@ -1,0 +1,113 @@
+//! What a role is told, and what it may ask for.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use baton_cache::{Lease, PagePool, PageTable, Restore, Tiers};
+use baton_engine::{Capacity, Lookahead, Outcome};
+use baton_grammar::Matcher;
+use baton_pages::{Filled, Fingerprint, Reserved, Token};
+use baton_protocol::{Chunk, Command, Fill, Generate, Load, Peer, Prefetch, Progress, Step};
+use baton_transfer::{Failed, Received, Supply};
+
+use crate::Recall;
+
+/// Names one stream's request inside one worker.
+pub type JobId = u64;
+
+/// Jobs by their arrival at the router, oldest first.
+pub type Queue<Job> = BTreeMap<(u64, JobId), Job>;
+
+/// What a policy schedules.
+#[derive(Clone)]
+pub struct Context {
+    pub pages: PagePool,
+    pub tiers: Arc<Tiers>,
+    pub capacity: Capacity,
+    pub fingerprint: Fingerprint,
+    /// This worker.
+    pub here: Peer,
+}
+
+/// Requests have been checked: they are for this model, and can fit the pool.
+#[derive(Debug)]
+pub enum Event {
+    Generate(JobId, Box<Generate>),
+    /// The same for a request with a grammar, which has already been given the output so far.
+    Constrained(JobId, Box<Generate>, Box<Matcher>),
+    Prefetch(JobId, Box<Prefetch>),
+    Fill(JobId, Box<Fill>),
+    Command(JobId, Command),
+    /// Take no new work, and be rid of the rest as soon as that loses nothing.
+    Drain,
+    /// The outcome of [`Action::Pull`].
+    Pulled(JobId, Result<Received, Failed>),
+    /// The outcome of [`Action::Recall`].
+    Restored(JobId, Restore),
+    /// The job's stream has ended, for whatever reason, and whatever pages its task held are back in the pool.
+    Closed(JobId),
+}
+
+#[derive(Debug)]
+pub enum Action {
+    Reply(JobId, Progress),
+    Pull(JobId, Box<Pull>),
+    Recall(JobId, Box<Recall>),
+    Supply(JobId, Supply),
+    /// Supplies pages that the step just planned will complete, so that each layer can leave as soon as it is done.
+    SupplyPlanned(JobId, Vec<Filled>),
+}
+
+/// Asks `source` to fill `pages`.
+#[derive(Debug)]
+pub struct Pull {
+    pub source: Peer,
+    pub fill: Fill,
+    pub pages: Vec<Reserved>,
+}
+
+/// A step, and what a draft layer needs beside it.
+#[derive(Debug, Default)]
+pub struct Batch {
+    pub step: Step,
+    pub lookahead: Lookahead,
+    /// Keeps the step's pages whatever becomes of their jobs, so the batch must live until the step has finished.
+    pub lease: Lease,
+}
+
+impl Batch {
+    /// Computes some `positions` of a sequence, short of its last token.
+    pub fn push_chunk(&mut self, tokens: &[Token], positions: Range<usize>, table: &mut PageTable) {
+        let Range { start, end } = positions;
+        self.step.chunks.push(Chunk { tokens: tokens[positions].to_vec(), start, pages: table.lend(end, &self.lease) });
+        self.lookahead.following.push(tokens[end]);
+    }
+}
+
+/// What a step yielded, in tokens.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tally {
+    pub generated: u64,
+    /// Drafts that it verified.
+    pub drafted: u64,
+    pub accepted: u64,
+}
+
+/// A role's scheduler.
+///
+/// A step is *in flight* from [`Policy::plan`] to [`Policy::complete`]. Events may come at any time, and so may one
+/// more call of `plan`, for a step that is queued behind it.
+pub trait Policy: Send {
+    fn handle(&mut self, event: Event);
+
+    /// The next step, or `None` if there is none until another event, or until the step in flight is complete.
+    fn plan(&mut self) -> Option<Batch>;
+
+    /// Takes the results of the oldest step in flight, whose batch has been dropped.
+    fn complete(&mut self, outcome: Outcome) -> Tally;
+
+    fn poll_action(&mut self) -> Option<Action>;
+
+    fn load(&self) -> Load;
+}

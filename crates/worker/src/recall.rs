@@ -1,0 +1,91 @@
+//! Finding a prefix outside the pool: in the host tier, then at a peer, then in the store. There is no I/O here.
+
+use baton_cache::{PageTable, Restore};
+use baton_pages::{Chain, PAGE_TOKENS, Reserved, Token};
+use baton_protocol::{Fill, Holder, Peer, Refusal};
+use baton_transfer::{Failed, Received, Supply};
+
+use crate::{Context, Pull};
+
+/// Asks for as many of a sequence's next pages as can be had without computing them.
+#[derive(Debug)]
+pub struct Recall {
+    pub restore: Restore,
+    /// A peer or the store is worth waiting for only if that brings the sequence to this many pages.
+    pub least: usize,
+    /// A peer, and all that it is believed to have.
+    holder: Option<(Peer, Fill)>,
+}
+
+/// What a sequence says of itself to a peer.
+pub struct Wanted<'a> {
+    pub tokens: &'a [Token],
+    pub salt: &'a str,
+    pub holder: Option<Holder>,
+}
+
+impl Recall {
+    /// Takes an admitted sequence's blank pages, or hands them back if there is nowhere to look.
+    pub fn new(
+        context: &Context,
+        table: &PageTable,
+        wanted: Wanted,
+        blank: Vec<Reserved>,
+    ) -> Result<Self, Vec<Reserved>> {
+        let holder = context.holder_of_more(table, wanted.holder).map(|Holder { peer, pages }| {
+            let (tokens, rest) = wanted.tokens.split_at(pages * PAGE_TOKENS);
+            let fill = Fill::new(context.fingerprint, tokens.to_vec());
+            (peer, Fill { next: rest[0], salt: wanted.salt.into(), cached_only: true, ..fill })
+        });
+        if context.tiers.admit(table) || holder.is_some() {
+            Ok(Self { restore: Restore::new(table, blank), least: 0, holder })
+        } else {
+            Err(blank)
+        }
+    }
+
+    /// The pull from the holder, if it has enough more, and pages are `quicker_fetched` than computed.
+    pub fn ask_holder(&mut self, quicker_fetched: impl FnOnce() -> bool) -> Option<Pull> {
+        let (source, fill) = self.holder.take()?;
+        let (skip_pages, theirs) = (self.restore.have(), fill.tokens.len() / PAGE_TOKENS);
+        (theirs > skip_pages && theirs >= self.least && quicker_fetched()).then(|| Pull {
+            source,
+            fill: Fill { skip_pages, ..fill },
+            pages: self.restore.take(theirs - skip_pages),
+        })
+    }
+
+    /// Whether the store could have enough.
+    pub fn is_worth_asking_store(&self) -> bool {
+        self.restore.have() + self.restore.lacking().len() >= self.least
+    }
+
+    /// Takes the outcome of that pull, and says how many pages it brought.
+    pub fn holder_answered(&mut self, result: Result<Received, Failed>) -> usize {
+        let before = self.restore.have();
+        match result {
+            Ok(Received { pages, .. }) => self.restore.commit(pages),
+            Err(Failed { pages, .. }) => self.restore.give_up(pages),
+        }
+        self.restore.have() - before
+    }
+}
+
+impl Context {
+    /// `holder`, with the part of its pages that `table` could use, if that is more than it has.
+    pub fn holder_of_more(&self, table: &PageTable, holder: Option<Holder>) -> Option<Holder> {
+        let holder = holder.map(|holder| Holder { pages: holder.pages.min(table.keys().len()), ..holder });
+        holder.filter(|holder| holder.peer != self.here && holder.pages > table.held().len())
+    }
+
+    /// Answers a fill that is `cached_only`. Cached pages never change, so this needs no turn in the step loop.
+    pub fn lend(&self, fill: &Fill) -> Vec<Supply> {
+        let chain = Chain::new(&self.fingerprint, &fill.salt, &fill.tokens_and_next());
+        let pages = self.pages.pin(chain.keys().get(fill.skip_pages..).unwrap_or_default());
+        if (fill.skip_pages + pages.len()) * PAGE_TOKENS == fill.tokens.len() {
+            vec![Supply::Pages(pages), Supply::Done { cached_tokens: fill.tokens.len() }]
+        } else {
+            vec![Supply::Refused(Refusal::Mismatch("those pages are no longer cached here".into()))]
+        }
+    }
+}

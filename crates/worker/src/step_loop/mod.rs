@@ -1,0 +1,256 @@
+//! The thread that drives a policy and an engine.
+//!
+//! Where steps overlap, all that the host does for one falls into the time of its neighbours:
+//!
+//! ```text
+//! host     plan 2, start 2, wait | complete 1, plan 3, start 3, wait | complete 2, plan 4, start 4, wait |
+//! device   step 1                | step 2                            | step 3                            |
+//! ```
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use baton_engine::{Engine, Error, Outcome};
+use baton_group::Group;
+use baton_protocol::{Load, Progress, Refusal, now_us};
+use baton_transfer::Supply;
+use tokio::sync::{mpsc, oneshot, watch};
+
+use crate::state::State;
+use crate::{Action, Batch, Event, JobId, Policy, Pull, Recall};
+
+/// What the streams' tasks send to the loop.
+pub(crate) enum Message {
+    /// A job's first event, and where its actions go.
+    Sequence(JobId, Event, mpsc::Sender<Order>),
+    Fill(JobId, Event, Supplies),
+    Event(Event),
+    /// Replaces the policy, and drops whatever work it still had.
+    Become(Box<dyn Policy>),
+    /// Something has changed that no event tells of: a page has come free, or another rank wants a step.
+    Wake,
+    Stop,
+}
+
+/// Has an idle loop look again, from any thread.
+#[derive(Clone)]
+pub(crate) struct Waker(mpsc::WeakSender<Message>);
+
+impl Waker {
+    pub(crate) fn new(inbox: &mpsc::Sender<Message>) -> Self {
+        Self(inbox.downgrade())
+    }
+
+    /// Any message that is waiting does the same.
+    pub(crate) fn wake(&self) {
+        if let Some(inbox) = self.0.upgrade().filter(|inbox| inbox.capacity() == inbox.max_capacity()) {
+            drop(inbox.try_send(Message::Wake));
+        }
+    }
+}
+
+/// What the loop sends to a sequence's task.
+pub(crate) enum Order {
+    Reply(Progress),
+    Pull(Box<Pull>),
+    Recall(Box<Recall>),
+}
+
+/// The loop's line to a fill's task.
+pub(crate) struct Supplies {
+    pub sender: mpsc::Sender<Supply>,
+    pub recall: Option<oneshot::Sender<Box<Recall>>>,
+    /// When the last page was ready.
+    pub done_us: Arc<OnceLock<u64>>,
+}
+
+/// A step that the engine has started.
+struct Flight {
+    batch: Batch,
+    layers_done: watch::Sender<usize>,
+    launch: Duration,
+}
+
+pub(crate) struct StepLoop {
+    /// First, so that after a failure the device has stopped before any page is given back.
+    engine: Engine,
+    in_flight: VecDeque<Flight>,
+    policy: Box<dyn Policy>,
+    state: Arc<State>,
+    sequences: HashMap<JobId, mpsc::Sender<Order>>,
+    fills: HashMap<JobId, Supplies>,
+    /// Sequences that nobody reads. The policy hears of them at the next turn, which plans with what that frees.
+    abandoned: Vec<JobId>,
+    /// How many layers of the planned step have their rows in the pool.
+    layers_done: watch::Sender<usize>,
+}
+
+impl StepLoop {
+    pub(crate) fn new(engine: Engine, policy: Box<dyn Policy>, state: Arc<State>) -> Self {
+        Self {
+            engine,
+            in_flight: VecDeque::new(),
+            policy,
+            state,
+            sequences: HashMap::new(),
+            fills: HashMap::new(),
+            abandoned: Vec::new(),
+            layers_done: watch::Sender::new(0),
+        }
+    }
+
+    /// Runs until it is stopped or the device fails.
+    pub(crate) fn run(mut self, mut inbox: mpsc::Receiver<Message>) -> Result<(), Error> {
+        let mut idle = false;
+        loop {
+            // Only what is there now, so that a flood of requests cannot keep the next step from starting.
+            for _ in 0..inbox.len().max(idle.into()) {
+                match inbox.blocking_recv() {
+                    Some(Message::Sequence(job, event, orders)) => {
+                        self.sequences.insert(job, orders);
+                        self.handle(event);
+                    }
+                    Some(Message::Fill(job, event, supplies)) => {
+                        self.fills.insert(job, supplies);
+                        self.handle(event);
+                    }
+                    Some(Message::Event(event)) => self.handle(event),
+                    Some(Message::Become(policy)) => {
+                        self.finish_down_to(0)?;
+                        self.sequences.clear();
+                        self.fills.clear();
+                        self.policy = policy;
+                    }
+                    Some(Message::Wake) => {}
+                    Some(Message::Stop) | None => return self.finish_down_to(0),
+                }
+            }
+            std::mem::take(&mut self.abandoned).into_iter().for_each(|job| self.handle(Event::Closed(job)));
+            // An action for a job that has closed holds its pages until here, and no event would say that they are free.
+            self.dispatch();
+            let batch = self.policy.plan();
+            let mut batches = batch.iter().chain(self.in_flight.iter().map(|flight| &flight.batch));
+            self.state.fetcher.set_prefilling(batches.any(|batch| !batch.step.chunks.is_empty()));
+            self.dispatch();
+            idle = false;
+            if let Some(batch) = batch {
+                self.start(batch)?;
+                self.finish_down_to(self.engine.capacity().max_in_flight - 1)?;
+            } else if !self.in_flight.is_empty() {
+                // There is room to queue a step, so a newcomer should not wait for this one.
+                if ends_first(&inbox, || self.engine.is_running())? {
+                    self.finish_down_to(0)?;
+                }
+            } else if self.engine.group().is_some_and(Group::is_called) {
+                // The other ranks need this one's experts.
+                self.start(Batch::default())?;
+                self.finish()?;
+            } else {
+                idle = self.abandoned.is_empty();
+            }
+        }
+    }
+
+    fn start(&mut self, batch: Batch) -> Result<(), Error> {
+        let layers_done = std::mem::take(&mut self.layers_done);
+        let progress = (layers_done.receiver_count() > 0).then(|| -> baton_engine::Progress {
+            let layers_done = layers_done.clone();
+            Arc::new(move |layers| layers_done.send_modify(|done| *done = layers))
+        });
+        let launching = Instant::now();
+        self.state.step_starts();
+        self.engine.start(&batch.step, &batch.lookahead, progress.as_ref())?;
+        self.in_flight.push_back(Flight { batch, layers_done, launch: launching.elapsed() });
+        Ok(())
+    }
+
+    /// Waits for the oldest step, and only then lets go of its pages.
+    fn finish(&mut self) -> Result<Outcome, Error> {
+        let outcome = self.engine.finish()?;
+        if let Some(Flight { batch, layers_done, launch }) = self.in_flight.pop_front() {
+            layers_done.send_replace(usize::MAX);
+            self.state.step_finished(&batch.step, launch);
+        }
+        Ok(outcome)
+    }
+
+    /// Hands the policy the outcomes of all but the last `in_flight` steps.
+    fn finish_down_to(&mut self, in_flight: usize) -> Result<(), Error> {
+        while self.in_flight.len() > in_flight {
+            let outcome = self.finish()?;
+            self.state.count(self.policy.complete(outcome));
+            self.dispatch();
+        }
+        Ok(())
+    }
+
+    fn handle(&mut self, event: Event) {
+        if let Event::Closed(job) = event {
+            self.sequences.remove(&job);
+            self.fills.remove(&job);
+        }
+        self.policy.handle(event);
+    }
+
+    /// Passes the policy's actions on without waiting. A send fails only if the task has gone, and then its
+    /// [`Event::Closed`] is on the way.
+    fn dispatch(&mut self) {
+        while let Some(action) = self.policy.poll_action() {
+            match action {
+                Action::Reply(job, progress) => self.order(job, Order::Reply(progress)),
+                Action::Pull(job, pull) => self.order(job, Order::Pull(pull)),
+                Action::Recall(job, recall) => match self.fills.get_mut(&job).and_then(|task| task.recall.take()) {
+                    Some(task) => drop(task.send(recall)),
+                    None => self.order(job, Order::Recall(recall)),
+                },
+                Action::Supply(job, supply) => self.supply(job, supply),
+                Action::SupplyPlanned(job, pages) => {
+                    self.supply(job, Supply::Computing(pages, self.layers_done.subscribe()));
+                }
+            }
+        }
+        let prefill_tokens_per_s = self.state.fetcher.prefill_pace.tokens_per_s().unwrap_or(0.0) as u32;
+        let load = Load { prefill_tokens_per_s, ..self.policy.load() };
+        self.state.load.send_if_modified(|published| std::mem::replace(published, load) != load);
+    }
+
+    fn supply(&self, job: JobId, supply: Supply) {
+        let Some(task) = self.fills.get(&job) else { return };
+        if let Supply::Done { .. } = supply {
+            task.done_us.get_or_init(now_us);
+        }
+        drop(task.sender.try_send(supply));
+    }
+
+    fn order(&mut self, job: JobId, order: Order) {
+        let Some(task) = self.sequences.get(&job) else { return };
+        if matches!(order, Order::Reply(Progress::Refused(Refusal::Preempted))) {
+            self.state.preemptions.fetch_add(1, Relaxed);
+        }
+        if task.capacity() > 1 {
+            drop(task.try_send(order));
+        } else {
+            // The last slot is kept for this. The router can start the sequence again once its client has caught up.
+            drop(task.try_send(Order::Reply(Progress::Refused(Refusal::Unread))));
+            self.sequences.remove(&job);
+            self.abandoned.push(job);
+        }
+    }
+}
+
+/// Waits for the end of a step or for a message, and says whether the step has ended. It spins, as the driver does.
+fn ends_first(inbox: &mpsc::Receiver<Message>, mut runs: impl FnMut() -> Result<bool, Error>) -> Result<bool, Error> {
+    while runs()? {
+        if !inbox.is_empty() {
+            return Ok(false);
+        }
+        thread::yield_now();
+    }
+    Ok(true)
+}
+
+#[cfg(test)]
+mod tests;

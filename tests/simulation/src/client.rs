@@ -1,0 +1,145 @@
+//! One request, and the check of every step of its answer against the model.
+
+use std::ops::Range;
+
+use baton_pages::{ModelId, PAGE_TOKENS, Token};
+use baton_protocol::{Finish, Output, Params, Sampling};
+use baton_router::placement::Prompt;
+use baton_router::sequence::{Job, Step};
+
+use super::device::{Context, POISON};
+use super::env::{Dice, Tick};
+
+/// The longest prompt and its longest answer fit in this many pages.
+pub(super) const SEQUENCE_PAGES_MAX: usize = 4;
+const PROMPT_MAX: usize = 3 * PAGE_TOKENS - 1;
+/// Steps that a client can leave unread before it is behind.
+const BACKLOG_MAX: usize = 4;
+
+pub(super) struct Client {
+    pub(super) arrives: Tick,
+    pub(super) hangs_up: Option<Tick>,
+    /// When it arrived, or got its latest step.
+    pub(super) waits_since: Tick,
+    /// It reads nothing in this time.
+    stalls: Range<Tick>,
+    unread: usize,
+    prompt: Vec<Token>,
+    params: Params,
+    salt: &'static str,
+    open_ended: bool,
+    answered: usize,
+    /// The tokens so far, under each model that could have given them.
+    contexts: Vec<Context>,
+    models: Vec<ModelId>,
+}
+
+impl Client {
+    pub(super) fn new(dice: &mut Dice, models: &[ModelId], arrives: Tick) -> Self {
+        // Most end near a page's edge, so that they soon need another, and share a prefix with others.
+        let near_edge = dice.within(1..=2) * PAGE_TOKENS + 1 - dice.pick(&[0, 1, 2, 5, 12]);
+        let anywhere = dice.within(1..=PROMPT_MAX);
+        let len = dice.pick(&[1, PAGE_TOKENS - 2, anywhere, anywhere, near_edge, near_edge, near_edge]);
+        let shared = if dice.one_in(2) { len } else { dice.within(0..=len) };
+        let (theme, own) = (dice.below(2), dice.within(1..=POISON as usize - 1));
+        let token = |position| (if position < shared { position + theme } else { position * own }) as Token % POISON;
+        // Admission leaves room for two pages of growth, so only the longest answers cause preemption.
+        let longest = SEQUENCE_PAGES_MAX * PAGE_TOKENS - len;
+        let brief = dice.within(1..=PAGE_TOKENS);
+        let params = Params {
+            max_tokens: dice.pick(&[1, brief, brief, brief, longest]),
+            stop_tokens: if dice.one_in(3) { vec![0] } else { Vec::new() },
+            seed: dice.below(usize::MAX) as u64,
+            prompt_logprobs: (len <= PAGE_TOKENS + 1 && dice.one_in(8)).then_some(0),
+            frequency_penalty: dice.one_in(8).into(),
+            ..Params::default()
+        };
+        let stall = arrives + dice.below(20);
+        Self {
+            arrives,
+            waits_since: arrives,
+            hangs_up: dice.one_in(6).then(|| arrives + dice.below(40)),
+            stalls: stall..stall + if dice.one_in(6) { dice.below(60) } else { 0 },
+            unread: 0,
+            prompt: (0..len).map(token).collect(),
+            params,
+            salt: dice.pick(&["", "", "tenant"]),
+            open_ended: dice.one_in(4),
+            answered: 0,
+            contexts: Vec::new(),
+            models: models.to_vec(),
+        }
+    }
+
+    /// Makes the request kill every worker that computes its prompt.
+    pub(super) fn poison(&mut self) {
+        self.prompt[0] = POISON;
+    }
+
+    pub(super) fn job(&self) -> Job {
+        let prompt = Prompt::new(self.prompt.as_slice(), self.salt);
+        Job { prompt, params: self.params.clone(), open_ended: self.open_ended }
+    }
+
+    pub(super) fn has_output(&self) -> bool {
+        self.answered > 0
+    }
+
+    pub(super) fn read(&mut self, tick: Tick) {
+        if !self.stalls.contains(&tick) {
+            self.unread = 0;
+        }
+    }
+
+    pub(super) fn is_behind(&self) -> bool {
+        self.unread >= BACKLOG_MAX
+    }
+
+    pub(super) fn check(&mut self, Step { prompt, output, finish, cached_tokens }: Step) {
+        assert!(!self.is_behind(), "a step came that the reader had no room for");
+        assert!(cached_tokens <= self.prompt.len());
+        let scored = self.params.prompt_logprobs.is_some() && self.answered == 0;
+        assert_eq!(prompt.len(), if scored { self.prompt.len() - 1 } else { 0 }, "the prompt's outputs are miscounted");
+        if self.answered == 0 {
+            self.check_prompt(&prompt);
+        }
+
+        let (output, position) =
+            (output.expect("only a grammar ends without a token"), self.prompt.len() + self.answered);
+        let penalty = self.params.frequency_penalty * self.answered as f32;
+        let key = Sampling::key(self.params.seed, self.params.choice, position) ^ penalty as u64;
+        self.expect(&output, position, |context| context.next_token(key));
+        self.advance(output.token);
+        (self.answered, self.unread) = (self.answered + 1, self.unread + 1);
+
+        let at_a_limit = self.open_ended && finish.is_some() && (position + 1).is_multiple_of(PAGE_TOKENS);
+        let expected = match self.params.stop_tokens.contains(&output.token) {
+            true => Some(Finish::Stop),
+            false => (self.answered == self.params.max_tokens || at_a_limit).then_some(Finish::Length),
+        };
+        assert_eq!(finish, expected, "the answer ends in the wrong place");
+    }
+
+    fn check_prompt(&mut self, outputs: &[Output]) {
+        self.contexts = self.models.iter().map(Context::new).collect();
+        for (position, token) in self.prompt.clone().into_iter().enumerate() {
+            if position > 0 && !outputs.is_empty() {
+                self.expect(&outputs[position - 1], position, |_| token);
+            }
+            self.advance(token);
+        }
+    }
+
+    /// Keeps the models that give `output`. One of them must give the whole answer.
+    fn expect(&mut self, output: &Output, position: usize, token: impl Fn(Context) -> Token) {
+        assert_eq!(output.position, position, "a position was lost or repeated");
+        self.contexts.retain(|&context| output.token == token(context) && output.logprob == context.logprob());
+        assert!(!self.contexts.is_empty(), "an answer came from rows that are not its own, at {position}");
+    }
+
+    fn advance(&mut self, token: Token) {
+        for context in &mut self.contexts {
+            *context = context.then(token);
+        }
+    }
+}

@@ -1,0 +1,144 @@
+//! Both ends of a fill. A real [`Manifest`] at each says where the bytes go, and whether they may be committed.
+
+use std::collections::VecDeque;
+
+use baton_pages::{Filled, PageId, Pool, Reserved};
+use baton_protocol::{Fill, Peer, Request};
+use baton_transfer::{Error, Failed, Manifest, Received, Supply};
+use baton_worker::Pull;
+
+use super::device::{BUFFERS, Device};
+use super::env::{Bug, Env, Tick};
+use super::network::{Message, Socket};
+
+pub(super) struct Receiver {
+    socket: Socket,
+    manifest: Manifest,
+    pages: Vec<Reserved>,
+}
+
+impl Receiver {
+    pub(super) fn new(env: &mut Env, here: Peer, Pull { source, fill, pages }: Pull) -> Self {
+        let manifest = Manifest::new(&fill, &BUFFERS);
+        Self { socket: Socket::open(env, here, source, Request::Fill(fill)), manifest, pages }
+    }
+
+    /// The outcome, once there is one.
+    pub(super) fn tick(&mut self, env: &mut Env, device: &Device) -> Option<Result<Received, Failed>> {
+        let outcome = self.receive(env, device).transpose()?;
+        let what = match &outcome {
+            Ok(_) => "fill committed",
+            Err(Error::Corrupt(_)) => "corrupt fill refused",
+            Err(Error::Incomplete) => "short fill refused",
+            Err(_) => "fill failed",
+        };
+        env.note(what, format_args!("{outcome:?}"));
+        let pages = std::mem::take(&mut self.pages);
+        Some(match outcome {
+            Ok(cached_tokens) => {
+                Ok(Received { pages: pages.into_iter().map(Reserved::commit).collect(), cached_tokens })
+            }
+            Err(error) => Err(Failed { pages, error }),
+        })
+    }
+
+    fn receive(&mut self, env: &mut Env, device: &Device) -> Result<Option<usize>, Error> {
+        loop {
+            match self.socket.recv(env) {
+                Ok(None) => return Ok(None),
+                Ok(Some(Message::Range(range, bytes))) => {
+                    let ids: Vec<PageId> = self.pages.iter().map(Reserved::id).collect();
+                    let spans = self.manifest.spans(&range, &ids)?;
+                    device.write(&spans, &bytes).unwrap();
+                    self.manifest.record(&range, &device.checksums(&spans).unwrap());
+                }
+                Ok(Some(Message::Seal { checksums, cached_tokens })) => {
+                    return self.manifest.verify(&checksums).map(|()| Some(cached_tokens));
+                }
+                Ok(Some(Message::Refused(refusal))) => return Err(Error::Refused(refusal)),
+                Ok(Some(other)) => panic!("a source sent {other:?}"),
+                Err(_) if env.planted == Some(Bug::ShortCommit) => return Ok(Some(0)),
+                Err(error) => return Err(error.into()),
+            }
+        }
+    }
+}
+
+/// What happens to one page of a fill on its way.
+#[derive(Clone, Copy, PartialEq)]
+enum Damage {
+    Flipped,
+    Dropped,
+    /// The stream ends cleanly before it.
+    Truncated,
+}
+
+pub(super) struct Source {
+    manifest: Manifest,
+    /// Every page supplied so far.
+    ids: Vec<PageId>,
+    /// The claims on those from `sent` on.
+    claims: VecDeque<Filled>,
+    sent: usize,
+    last: Option<Supply>,
+    /// A page takes this long, on average.
+    pace: Tick,
+    damage: Option<(usize, Damage)>,
+}
+
+impl Source {
+    pub(super) fn new(env: &mut Env, fill: &Fill) -> Self {
+        let damage = (env.tick < env.fills_damaged_until && env.dice.one_in(2))
+            .then(|| (env.dice.below(2), env.dice.pick(&[Damage::Flipped, Damage::Dropped, Damage::Truncated])));
+        let (manifest, pace) = (Manifest::new(fill, &BUFFERS), env.dice.pick(&[1, 1, 6]));
+        Self { manifest, ids: Vec::new(), claims: VecDeque::new(), sent: 0, last: None, pace, damage }
+    }
+
+    pub(super) fn supply(&mut self, env: &Env, supply: Supply) {
+        let Supply::Pages(pages) = supply else { return self.last = Some(supply) };
+        self.ids.extend(pages.iter().map(Filled::id));
+        if env.planted != Some(Bug::EarlyFree) {
+            self.claims.extend(pages);
+        }
+    }
+
+    /// Sends what it can, and says whether there is more to come.
+    pub(super) fn tick(&mut self, env: &mut Env, socket: &Socket, device: &Device) -> bool {
+        while self.sent < self.ids.len() {
+            let damage = self.damage.filter(|&(page, _)| page == self.sent).map(|(_, damage)| damage);
+            if damage == Some(Damage::Truncated) {
+                return false;
+            } else if !env.dice.one_in(self.pace) {
+                return true;
+            }
+            self.send_page(env, socket, device, damage);
+        }
+        let last = match self.last.take() {
+            Some(Supply::Done { cached_tokens }) => {
+                Message::Seal { checksums: self.manifest.checksums().expect("a source left pages out"), cached_tokens }
+            }
+            Some(Supply::Refused(refusal)) => Message::Refused(refusal),
+            _ => return true,
+        };
+        socket.send(env, last);
+        false
+    }
+
+    fn send_page(&mut self, env: &mut Env, socket: &Socket, device: &Device, damage: Option<Damage>) {
+        for range in self.manifest.plan(self.sent..self.sent + 1) {
+            let spans = self.manifest.spans(&range, &self.ids).expect("a source has its own ranges wrong");
+            self.manifest.record(&range, &device.checksums(&spans).unwrap());
+            let mut bytes = vec![0; spans.iter().map(|span| span.len).sum()];
+            device.read(&spans, &mut bytes).unwrap();
+            if damage == Some(Damage::Flipped) {
+                let byte = env.dice.below(bytes.len());
+                bytes[byte] ^= 1;
+            }
+            if damage != Some(Damage::Dropped) {
+                socket.send(env, Message::Range(range, bytes));
+            }
+        }
+        self.claims.pop_front();
+        self.sent += 1;
+    }
+}

@@ -1,0 +1,124 @@
+//! A whole mesh in one thread, with faults drawn from a seed.
+//!
+//! The code under test is the real [`Placement`](baton_router::placement::Placement), [`Sequence`](baton_router::sequence::Sequence),
+//! `Decode` and `Prefill` policies, pools, tiers and manifests. The modules here stand in for their async shells,
+//! the network and the device. Some workers overlap their steps and some do not. A run panics unless:
+//!
+//! - every request ends exactly once, with its reference tokens, or with an error that a recent fault explains;
+//! - every step reads only the rows of its own sequence's tokens, and its pages stay claimed until it ends;
+//! - once the faults are over, a new request succeeds and every page comes back.
+//!
+//! `SEEDS=100000` runs more seeds. `SEED=17` runs that one and prints its story, or with `SEEDS` starts there.
+#![cfg(test)]
+
+mod client;
+mod device;
+mod env;
+mod faults;
+mod fill;
+mod network;
+mod router;
+mod tiers;
+mod worker;
+mod world;
+
+use std::collections::BTreeMap;
+use std::panic::catch_unwind;
+
+use self::env::{Bug, Env};
+use self::world::World;
+
+const DEFAULT_SEEDS: u64 = 1000;
+
+/// What must happen somewhere in the default seeds, or they would pass by testing nothing.
+const EXPECTED: [&str; 34] = [
+    "kill",
+    "freeze",
+    "partition",
+    "drain",
+    "drained worker exits",
+    "router crash",
+    "directory outage",
+    "hang-up",
+    "reader falls behind",
+    "request kills its worker",
+    "preemption",
+    "withdrawal",
+    "fill committed",
+    "corrupt fill refused",
+    "short fill refused",
+    "move with pages",
+    "move across fingerprints",
+    "resume",
+    "hit in the host tier",
+    "cache events lost",
+    "holder named",
+    "hit at a peer",
+    "miss at a peer",
+    "hit in the store",
+    "store fault taken for a miss",
+    "step on an idle device",
+    "step queued",
+    "token carried",
+    "sample dropped",
+    "pause with a step in flight",
+    "draft accepted",
+    "draft rejected",
+    "request finished",
+    "request failed",
+];
+
+/// The run's surroundings as they ended, or the claim that it broke.
+fn run(seed: u64, planted: Option<Bug>, narrate: bool) -> Result<Env, String> {
+    catch_unwind(|| World::new(Env::new(seed, planted, narrate)).run()).map_err(|panic| match panic.downcast() {
+        Ok(message) => *message,
+        Err(panic) => panic.downcast_ref::<&str>().copied().unwrap_or("a panic").into(),
+    })
+}
+
+#[test]
+fn whatever_fails_every_request_ends_once_with_its_own_tokens_and_every_page_comes_back() {
+    let number = |name| std::env::var(name).ok().map(|text| text.parse().unwrap_or_else(|_| panic!("bad {name}")));
+    let first: Option<u64> = number("SEED");
+    let count = number("SEEDS").unwrap_or(if first.is_some() { 1 } else { DEFAULT_SEEDS });
+    let mut seen = BTreeMap::<&str, u64>::new();
+    for seed in (first.unwrap_or(0)..).take(count as usize) {
+        let env = run(seed, None, count == 1).unwrap_or_else(|claim| panic!("SEED={seed} fails: {claim}"));
+        env.seen.into_iter().for_each(|(what, times)| *seen.entry(what).or_default() += times);
+    }
+    println!("{count} seeds: {seen:#?}");
+    for what in EXPECTED.into_iter().filter(|_| count >= DEFAULT_SEEDS) {
+        assert!(seen.contains_key(what), "no seed had this: {what}");
+    }
+}
+
+#[test]
+fn a_seed_gives_the_same_run_every_time() {
+    for seed in 0..20 {
+        let [first, second] = [(); 2].map(|()| run(seed, None, false).map(|env| (env.tick, env.dice, env.seen)));
+        assert_eq!(first, second, "SEED={seed}");
+    }
+}
+
+#[test]
+fn an_early_free_is_caught() {
+    assert_caught(Bug::EarlyFree, "rows that are not its own");
+}
+
+#[test]
+fn a_short_commit_is_caught() {
+    assert_caught(Bug::ShortCommit, "rows that are not its own");
+}
+
+#[test]
+fn a_step_that_does_not_keep_its_pages_is_caught() {
+    assert_caught(Bug::NoLease, "while a step had it");
+}
+
+fn assert_caught(bug: Bug, symptom: &str) {
+    let failure = (0..DEFAULT_SEEDS).find_map(|seed| Some((seed, run(seed, Some(bug), false).err()?)));
+    let (seed, claim) = failure.expect("no seed noticed");
+    println!("SEED={seed} catches it: {claim}");
+    assert!(claim.contains(symptom), "SEED={seed} fails for another reason: {claim}");
+    assert!(run(seed, None, false).is_ok(), "SEED={seed} fails without the bug too");
+}

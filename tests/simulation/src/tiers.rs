@@ -1,0 +1,118 @@
+//! A store that fails now and then, and a stand-in for the task that carries out a recall.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::{Arc, Mutex};
+use std::time::UNIX_EPOCH;
+
+use baton_cache::Restore;
+use baton_protocol::Tier;
+use baton_store::{Backend, Entry};
+use baton_worker::{Context, Recall};
+
+use super::device::Device;
+use super::env::{Dice, Env};
+use super::fill::Receiver;
+
+/// Shared by every worker, whatever its fingerprint, and kept across restarts.
+#[derive(Clone, Default)]
+pub(super) struct Disk(Arc<Mutex<Files>>);
+
+#[derive(Default)]
+struct Files {
+    by_name: BTreeMap<String, Vec<u8>>,
+    is_away: bool,
+}
+
+impl Disk {
+    /// Flips a bit of a file, cuts it short, deletes it, gives it another's content, or takes the disk away or back.
+    pub(super) fn harm(&self, dice: &mut Dice) {
+        let Files { by_name, is_away } = &mut *self.0.lock().unwrap();
+        let names = Vec::from_iter(by_name.keys().cloned());
+        *is_away = !*is_away && dice.one_in(4);
+        for name in &names {
+            let Some(other) = by_name.get(&names[dice.below(names.len())]).cloned() else { continue };
+            let file = by_name.get_mut(name).unwrap();
+            let at = dice.below(file.len() + 1);
+            match dice.below(12) {
+                0 => drop(file.get_mut(at).map(|byte| *byte ^= 1)),
+                1 => file.truncate(at),
+                2 => *file = other,
+                3 => drop(by_name.remove(name)),
+                _ => {}
+            }
+        }
+    }
+
+    fn with<T>(&self, work: impl FnOnce(&mut BTreeMap<String, Vec<u8>>) -> T) -> io::Result<T> {
+        let files = &mut *self.0.lock().unwrap();
+        if files.is_away { Err(io::ErrorKind::TimedOut.into()) } else { Ok(work(&mut files.by_name)) }
+    }
+}
+
+impl Backend for Disk {
+    fn has(&self, name: &str) -> io::Result<bool> {
+        self.with(|files| files.contains_key(name))
+    }
+
+    fn read(&self, name: &str, limit: usize) -> io::Result<Option<Vec<u8>>> {
+        self.with(|files| files.get(name).map(|file| file[..limit.min(file.len())].to_vec()))
+    }
+
+    fn write(&self, name: &str, bytes: &[u8]) -> io::Result<()> {
+        self.with(|files| drop(files.insert(name.into(), bytes.into())))
+    }
+
+    fn remove(&self, name: &str) -> io::Result<()> {
+        self.with(|files| drop(files.remove(name)))
+    }
+
+    fn list(&self) -> io::Result<Vec<Entry>> {
+        let entry = |(name, file): (&String, &Vec<u8>)| Entry {
+            name: name.clone(),
+            bytes: file.len() as u64,
+            used: UNIX_EPOCH,
+        };
+        self.with(|files| files.iter().map(entry).collect())
+    }
+}
+
+pub(super) struct Fetch {
+    recall: Recall,
+    pull: Option<Receiver>,
+}
+
+impl Fetch {
+    pub(super) fn new(env: &mut Env, context: &Context, mut recall: Recall) -> Self {
+        let had = recall.restore.have();
+        context.tiers.load_from_host(&mut recall.restore);
+        if recall.restore.have() > had {
+            env.note("hit in the host tier", recall.restore.have() - had);
+        }
+        let pull = recall.ask_holder(|| !env.dice.one_in(8)).map(|pull| Receiver::new(env, context.here, pull));
+        Self { recall, pull }
+    }
+
+    /// Says whether it is over. The store gives a page a tick, until it has no more or the time is up.
+    pub(super) fn tick(&mut self, env: &mut Env, Context { tiers, .. }: &Context, device: &Device) -> bool {
+        if let Some(pull) = &mut self.pull {
+            let Some(outcome) = pull.tick(env, device) else { return false };
+            let pages = self.recall.holder_answered(outcome);
+            env.note(if pages > 0 { "hit at a peer" } else { "miss at a peer" }, pages);
+            self.pull = None;
+        }
+        let (is_worth_it, restore) = (self.recall.is_worth_asking_store(), &mut self.recall.restore);
+        let next = restore.lacking().get(..1).filter(|_| is_worth_it && !env.dice.one_in(8));
+        let Some((store, next)) = tiers.store().zip(next) else { return true };
+        let errors = store.errors();
+        let loaded = store.get(next).pop().is_some_and(|image| tiers.load(Tier::Storage, &image, restore));
+        if loaded || store.errors() > errors {
+            env.note(if loaded { "hit in the store" } else { "store fault taken for a miss" }, "");
+        }
+        !loaded
+    }
+
+    pub(super) fn finish(self) -> Restore {
+        self.recall.restore
+    }
+}

@@ -1,0 +1,250 @@
+//! A worker's process: a real policy and page pool, under stand-ins for its step loop and its streams' tasks.
+
+mod steps;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use baton_cache::{Eviction, Feed, PagePool, Tiers, WritePolicy, image_bytes};
+use baton_decode::Decode;
+use baton_pages::{Fingerprint, PAGE_TOKENS};
+use baton_prefill::Prefill;
+use baton_protocol::{Fill, Limits, Load, Member, Peer, Refusal, Request, Role, Sample};
+use baton_store::Store;
+use baton_worker::{Capacity, Context, Event, JobId, Policy, Supply};
+
+use self::steps::Running;
+use super::device::{Device, POISON};
+use super::env::{Dice, Env, Tick};
+use super::fill::{Receiver, Source};
+use super::network::{Health, Message, Socket, host_of};
+use super::tiers::{Disk, Fetch};
+
+/// As `--drain-timeout`.
+const DRAIN_TIMEOUT: Tick = 200;
+
+/// What stays the same when a worker restarts.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Settings {
+    pub(super) role: Role,
+    pub(super) fingerprint: Fingerprint,
+    capacity: Capacity,
+    eviction: Option<Eviction>,
+    host_pages: usize,
+    has_store: bool,
+    write: WritePolicy,
+    local_prefill_tokens: usize,
+}
+
+impl Settings {
+    pub(super) fn new(dice: &mut Dice, role: Role, fingerprint: Fingerprint, pages: usize) -> Self {
+        let capacity = Capacity {
+            pages,
+            vocab: POISON as usize + 1,
+            max_model_len: pages * PAGE_TOKENS,
+            max_num_seqs: dice.pick(&[1, 3, 8]),
+            max_num_batched_tokens: dice.pick(&[48, 64, 256]),
+            num_speculative_tokens: if fingerprint.draft_layer { dice.within(1..=3) } else { 0 },
+            max_in_flight: if fingerprint.draft_layer { 1 } else { dice.pick(&[1, 2, 2]) },
+        };
+        Self {
+            role,
+            fingerprint,
+            capacity,
+            eviction: dice.pick(&[None, Some(Eviction::Lru), Some(Eviction::Lru), Some(Eviction::Lfu)]),
+            host_pages: dice.pick(&[0, 0, 2, 16]),
+            has_store: dice.one_in(2),
+            write: dice.pick(&[WritePolicy::Through, WritePolicy::Through, WritePolicy::Back, WritePolicy::SecondHit]),
+            local_prefill_tokens: dice.pick(&[0, 128]),
+        }
+    }
+}
+
+struct Job {
+    socket: Socket,
+    task: Task,
+    fetch: Option<Fetch>,
+}
+
+enum Task {
+    AwaitingRequest,
+    Sequence(Option<Receiver>),
+    Fill(Source),
+    WatchLoad(Option<Load>),
+    WatchCache(Option<Feed>),
+}
+
+pub(super) struct Worker {
+    pub(super) member: Member,
+    policy: Box<dyn Policy>,
+    context: Context,
+    device: Arc<Device>,
+    jobs: BTreeMap<JobId, Job>,
+    last_job: JobId,
+    inbox: Vec<Event>,
+    in_flight: VecDeque<Running>,
+    /// Whether the loop can do nothing more until the oldest of those ends.
+    waits: bool,
+    /// What the last step sampled.
+    drawn: Vec<Sample>,
+    load: Load,
+    drain_deadline: Option<Tick>,
+}
+
+impl Worker {
+    pub(super) fn new(peer: Peer, settings: Settings, disk: &Disk) -> Self {
+        let Settings { role, fingerprint, capacity, eviction, host_pages, has_store, write, local_prefill_tokens } =
+            settings;
+        let Capacity { pages, max_model_len, max_num_seqs, .. } = capacity;
+        let (pool, device) = (PagePool::new(pages, eviction), Device::new(&fingerprint));
+        let store = eviction
+            .filter(|_| has_store)
+            .map(|_| Store::over(Box::new(disk.clone()), &fingerprint, image_bytes(&*device)));
+        let mut tiers = Tiers::new(pool.clone(), device.clone(), store);
+        if let Some(eviction) = eviction.filter(|_| host_pages > 0) {
+            tiers = tiers.with_host(host_pages, eviction).unwrap();
+        }
+        pool.save_by(write, || {});
+        let context = Context { pages: pool, tiers: Arc::new(tiers), capacity, fingerprint, here: peer };
+        let limits = Limits { max_model_len, max_num_seqs, pages };
+        Self {
+            member: Member { id: format!("{role}-{}", host_of(peer)), role, peer, fingerprint, limits },
+            policy: match role {
+                Role::Decode => Box::new(Decode::new(context.clone(), local_prefill_tokens)),
+                Role::Prefill => Box::new(Prefill::new(context.clone())),
+            },
+            context,
+            device,
+            jobs: BTreeMap::new(),
+            last_job: 0,
+            inbox: Vec::new(),
+            in_flight: VecDeque::new(),
+            waits: false,
+            drawn: Vec::new(),
+            load: Load::default(),
+            drain_deadline: None,
+        }
+    }
+
+    pub(super) fn drain(&mut self, env: &Env) {
+        self.drain_deadline.get_or_insert(env.tick + DRAIN_TIMEOUT);
+        self.inbox.push(Event::Drain);
+    }
+
+    pub(super) fn is_draining(&self) -> bool {
+        self.drain_deadline.is_some()
+    }
+
+    pub(super) fn is_busy(&self) -> bool {
+        self.load.running > 0
+    }
+
+    pub(super) fn is_clean(&self) -> bool {
+        let pools = self.context.tiers.host().into_iter().chain([&self.context.pages]);
+        pools.map(|pool| pool.usage().in_use).sum::<usize>() == 0 && self.load == Load::default()
+    }
+
+    /// Takes its turn, and says how that has left it.
+    pub(super) fn tick(&mut self, env: &mut Env) -> Health {
+        self.serve_streams(env);
+        if let Some(chain) = env.dice.one_in(2).then(|| self.context.pages.next_due(false)).flatten() {
+            self.context.tiers.save_to_host(&chain);
+            self.context.tiers.save_to_store(&chain, || {});
+        }
+        // Here, so that its last report has gone out.
+        if self.load == (Load { draining: true, ..Load::default() }) && self.inbox.is_empty() {
+            env.note("drained worker exits", &self.member.id);
+            return Health::Exited;
+        }
+        if self.step(env).is_none() {
+            env.note("request kills its worker", &self.member.id);
+            return Health::Dead;
+        }
+        if self.drain_deadline.is_some_and(|deadline| deadline <= env.tick) { Health::Dead } else { Health::Up }
+    }
+
+    fn serve_streams(&mut self, env: &mut Env) {
+        for socket in std::mem::take(&mut env.network.hosts[host_of(self.member.peer)].arrivals) {
+            self.last_job += 1;
+            self.jobs.insert(self.last_job, Job { socket, task: Task::AwaitingRequest, fetch: None });
+        }
+        let mut jobs = std::mem::take(&mut self.jobs);
+        jobs.retain(|&id, job| {
+            self.serve(env, id, job) || {
+                self.inbox.push(Event::Closed(id));
+                false
+            }
+        });
+        self.jobs = jobs;
+    }
+
+    /// Says whether the stream is still open.
+    fn serve(&mut self, env: &mut Env, id: JobId, Job { socket, task, fetch }: &mut Job) -> bool {
+        loop {
+            match socket.recv(env) {
+                Ok(None) => break,
+                Ok(Some(Message::Request(request))) => *task = self.begin(env, id, *request),
+                Ok(Some(Message::Command(command))) => self.inbox.push(Event::Command(id, command)),
+                Ok(Some(other)) => panic!("a worker was sent {other:?}"),
+                Err(_) => return false,
+            }
+        }
+        if let Some(fetch) = fetch.take_if(|fetch| fetch.tick(env, &self.context, &self.device)) {
+            self.inbox.push(Event::Restored(id, fetch.finish()));
+        }
+        match task {
+            Task::AwaitingRequest => {}
+            Task::Sequence(pull) => {
+                if let Some(outcome) = pull.as_mut().and_then(|receiver| receiver.tick(env, &self.device)) {
+                    self.inbox.push(Event::Pulled(id, outcome));
+                    *pull = None;
+                }
+            }
+            Task::Fill(source) => return source.tick(env, socket, &self.device),
+            Task::WatchCache(None) => return false,
+            Task::WatchCache(Some(feed)) => {
+                feed.poll().into_iter().for_each(|events| socket.send(env, Message::Cache(events)))
+            }
+            Task::WatchLoad(Some(reported)) if *reported == self.load => {}
+            Task::WatchLoad(reported) => socket.send(env, Message::Load(*reported.insert(self.load))),
+        }
+        true
+    }
+
+    /// A real worker refuses what does not suit it. Here that fails the run, since placement should have known.
+    fn begin(&mut self, env: &mut Env, id: JobId, request: Request) -> Task {
+        let Member { fingerprint, limits: Limits { max_model_len, .. }, .. } = self.member;
+        let event = match request {
+            Request::WatchLoad => return Task::WatchLoad(None),
+            Request::WatchCache => return Task::WatchCache(self.context.tiers.feed(|| {})),
+            Request::Fill(fill) => return Task::Fill(self.begin_fill(env, id, fill)),
+            Request::Generate(generate) => {
+                let end = generate.prompt_len + generate.params.max_tokens;
+                let suits = generate.model == fingerprint.model && generate.tokens.len() < end && end <= max_model_len;
+                assert!(suits, "{} was sent a sequence that it cannot serve", self.member.id);
+                Event::Generate(id, generate.into())
+            }
+            Request::Prefetch(prefetch) => {
+                assert!(prefetch.fingerprint == fingerprint && prefetch.tokens.len() <= max_model_len);
+                Event::Prefetch(id, prefetch.into())
+            }
+            other => panic!("a worker was asked for {other:?}"),
+        };
+        self.inbox.push(event);
+        Task::Sequence(None)
+    }
+
+    fn begin_fill(&mut self, env: &mut Env, id: JobId, fill: Fill) -> Source {
+        assert!(fill.fingerprint == self.member.fingerprint, "a fill crossed fingerprints");
+        let mut source = Source::new(env, &fill);
+        // A moving sequence can outgrow its source after they were paired.
+        if fill.tokens.len() > self.member.limits.max_model_len {
+            source.supply(env, Supply::Refused(Refusal::Mismatch("too long".into())));
+        } else if fill.cached_only {
+            self.context.lend(&fill).into_iter().for_each(|supply| source.supply(env, supply));
+        } else {
+            self.inbox.push(Event::Fill(id, fill.into()));
+        }
+        source
+    }
+}

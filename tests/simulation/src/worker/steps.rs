@@ -1,0 +1,125 @@
+//! The stand-in for a worker's step loop.
+
+use std::collections::BTreeSet;
+
+use baton_cache::Lease;
+use baton_pages::{Filled, PageId};
+use baton_protocol::{Command, Input, Progress};
+use baton_worker::{Action, Batch, Event, JobId, Supply};
+
+use super::{Job, Task, Worker};
+use crate::env::{Bug, Env};
+use crate::fill::Receiver;
+use crate::network::Message;
+use crate::tiers::Fetch;
+
+/// A step on the device. It is computed only as it ends, so it meets whatever has become of its pages by then.
+pub(super) struct Running {
+    batch: Batch,
+    supplies: Vec<(JobId, Vec<Filled>)>,
+}
+
+impl Worker {
+    /// One turn of the step loop, from its wait for the device on. `None` if that kills the worker.
+    pub(super) fn step(&mut self, env: &mut Env) -> Option<()> {
+        let is_idle = self.in_flight.is_empty() && self.inbox.is_empty();
+        if is_idle || (self.waits && env.dice.one_in(4)) {
+            return Some(());
+        }
+        // While there is room for another step, an event may end the wait too.
+        let has_room = self.in_flight.len() < self.context.capacity.max_in_flight;
+        let interrupted = self.waits && has_room && !self.inbox.is_empty() && env.dice.one_in(2);
+        if let Some(oldest) = self.in_flight.pop_front_if(|_| self.waits && !interrupted) {
+            self.finish(env, oldest)?;
+        }
+        for event in self.inbox.drain(..) {
+            if matches!(event, Event::Command(_, Command::Pause)) && !self.in_flight.is_empty() {
+                env.note("pause with a step in flight", &self.member.id);
+            }
+            self.policy.handle(event);
+        }
+        self.dispatch(env);
+        self.assert_steps_hold_their_pages();
+        let batch = self.policy.plan();
+        let may_run_on = if batch.is_some() { self.context.capacity.max_in_flight - 1 } else { 0 };
+        batch.into_iter().for_each(|batch| self.start(env, batch));
+        self.waits = self.in_flight.len() > may_run_on;
+        self.dispatch(env);
+        self.load = self.policy.load();
+        Some(())
+    }
+
+    /// The device would notice only if a page were given out and written in that very moment.
+    fn assert_steps_hold_their_pages(&self) {
+        let mut pages = BTreeSet::<&PageId>::new();
+        for Running { batch: Batch { step, .. }, .. } in &self.in_flight {
+            pages.extend(step.decodes.iter().flat_map(|decode| &decode.pages));
+            pages.extend(step.chunks.iter().flat_map(|chunk| &chunk.pages));
+        }
+        assert!(pages.len() <= self.context.pages.usage().in_use, "a page came back while a step had it");
+    }
+
+    fn start(&mut self, env: &mut Env, mut batch: Batch) {
+        env.note(if self.in_flight.is_empty() { "step on an idle device" } else { "step queued" }, &self.member.id);
+        if batch.step.decodes.iter().any(|decode| matches!(decode.token, Input::Carried(_))) {
+            env.note("token carried", &self.member.id);
+        }
+        if env.planted == Some(Bug::NoLease) {
+            batch.lease = Lease::default();
+        }
+        self.in_flight.push_back(Running { batch, supplies: Vec::new() });
+    }
+
+    fn finish(&mut self, env: &mut Env, Running { batch, supplies }: Running) -> Option<()> {
+        let outcome = self.device.run(&batch, &self.drawn)?;
+        let carried = batch.step.decodes.iter().filter(|decode| matches!(decode.token, Input::Carried(_))).count();
+        drop(batch);
+        self.drawn = outcome.samples.clone();
+        supplies.into_iter().for_each(|(id, pages)| self.supply(env, id, Supply::Pages(pages)));
+        let tally = self.policy.complete(outcome);
+        if tally.drafted > 0 {
+            env.note(if tally.accepted > 0 { "draft accepted" } else { "draft rejected" }, tally.drafted);
+        }
+        if tally.generated < carried as u64 {
+            env.note("sample dropped", &self.member.id);
+        }
+        self.dispatch(env);
+        Some(())
+    }
+
+    fn dispatch(&mut self, env: &mut Env) {
+        while let Some(action) = self.policy.poll_action() {
+            match action {
+                Action::Reply(id, progress) => self.reply(env, id, progress),
+                Action::Pull(id, pull) => {
+                    if let Some(job) = self.jobs.get_mut(&id) {
+                        job.task = Task::Sequence(Some(Receiver::new(env, self.member.peer, *pull)));
+                    }
+                }
+                Action::Recall(id, recall) => {
+                    if let Some(job) = self.jobs.get_mut(&id) {
+                        job.fetch = Some(Fetch::new(env, &self.context, *recall));
+                    }
+                }
+                Action::Supply(id, supply) => self.supply(env, id, supply),
+                Action::SupplyPlanned(id, pages) => self.in_flight.back_mut().unwrap().supplies.push((id, pages)),
+            }
+        }
+    }
+
+    fn reply(&mut self, env: &mut Env, id: JobId, progress: Progress) {
+        let Some(job) = self.jobs.get(&id) else { return };
+        let is_last = matches!(progress, Progress::Finished(_) | Progress::Refused(_));
+        job.socket.send(env, Message::Progress(progress));
+        if is_last {
+            self.jobs.remove(&id);
+            self.inbox.push(Event::Closed(id));
+        }
+    }
+
+    fn supply(&mut self, env: &Env, id: JobId, supply: Supply) {
+        if let Some(Job { task: Task::Fill(source), .. }) = self.jobs.get_mut(&id) {
+            source.supply(env, supply);
+        }
+    }
+}
