@@ -1,6 +1,6 @@
 //! The decode role: admission, preemption, tokens and drain.
 //!
-//! A sequence waits until there are pages for all of its tokens. It pins the prefix that is cached here, recalls what
+//! A sequence waits until there are pages for all of its tokens. It pins the prefix that is cached here, loads what
 //! the tiers have of it, and has the rest filled, all but the last position: by a source, or by this worker in small
 //! chunks. From then on it is one row of every step, and one more for each draft.
 //!
@@ -17,7 +17,7 @@ mod sequence;
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::{Bound, Range};
 
-use baton_cache::{PageTable, Restore};
+use baton_cache::{PageTable, PendingPages};
 use baton_grammar::Matcher;
 use baton_pages::Reserved;
 use baton_protocol::{Generate, Load, Progress, Refusal};
@@ -88,9 +88,9 @@ impl Decode {
                 self.waiting.insert(key, sequence);
                 if follows { continue } else { return }
             };
-            match sequence.recall(&self.context, self.local_prefill_tokens, pages) {
-                Ok(recall) => {
-                    self.actions.push_back(Action::Recall(job, recall.into()));
+            match sequence.load_prefix(&self.context, self.local_prefill_tokens, pages) {
+                Ok(prefix) => {
+                    self.actions.push_back(Action::LoadPrefix(job, prefix.into()));
                     self.running.insert(key, sequence);
                 }
                 Err(pages) => self.start(job, sequence, pages),
@@ -115,9 +115,9 @@ impl Decode {
         self.running.insert((sequence.request.arrival_us, job), sequence);
     }
 
-    fn restored(&mut self, job: JobId, restore: Restore) {
+    fn prefix_loaded(&mut self, job: JobId, pending: PendingPages) {
         let Some((_, mut sequence)) = self.running.extract_if(.., |&(_, id), _| id == job).next() else { return };
-        let pages = sequence.restored(restore);
+        let pages = sequence.prefix_loaded(pending);
         self.start(job, sequence, pages);
     }
 
@@ -176,7 +176,7 @@ impl Policy for Decode {
             Event::Generate(job, request) => self.enqueue(job, *request, None),
             Event::Constrained(job, request, matcher) => self.enqueue(job, *request, Some(matcher)),
             Event::Pulled(job, result) => self.pulled(job, result),
-            Event::Restored(job, restore) => self.restored(job, restore),
+            Event::PrefixLoaded(job, pending) => self.prefix_loaded(job, pending),
             Event::Drain => self.drain(),
             Event::Prefetch(job, request) => self.prefetch(job, *request),
             Event::Fill(job, fill) => self.supply(job, &fill),

@@ -2,11 +2,11 @@
 
 use std::collections::VecDeque;
 
-use baton_cache::{PageTable, Restore};
+use baton_cache::{PageTable, PendingPages};
 use baton_grammar::Matcher;
 use baton_pages::{Chain, Filled, PAGE_TOKENS, Reserved, pages_for};
 use baton_protocol::{Fill, Finish, Generate, Holder, Peer, Progress};
-use baton_worker::{Context, Pull, Recall, Received, Wanted};
+use baton_worker::{Context, PrefixLoad, Pull, Received, Wanted};
 
 use crate::rows::Part;
 use crate::sampler::Sampler;
@@ -30,7 +30,7 @@ pub(crate) struct Sequence {
 
 enum Phase {
     /// The tiers have its blank pages, to fill what they can.
-    Recalling,
+    LoadingPrefix,
     /// A source is filling its pages. `spare` is for the last token, if that starts a page.
     Pulling { spare: Vec<Reserved> },
     /// Its pages are its own, and steps compute what they lack.
@@ -71,7 +71,7 @@ impl Sequence {
 
     /// Whether its blank pages are in its task's hands.
     pub(crate) fn is_fetching(&self) -> bool {
-        matches!(self.phase, Phase::Recalling | Phase::Pulling { .. })
+        matches!(self.phase, Phase::LoadingPrefix | Phase::Pulling { .. })
     }
 
     pub(crate) fn last(&self) -> usize {
@@ -90,31 +90,31 @@ impl Sequence {
     }
 
     /// Sends `pages` round the tiers, or hands them back if that is of no use.
-    pub(crate) fn recall(
+    pub(crate) fn load_prefix(
         &mut self,
         context: &Context,
         tail: usize,
         pages: Vec<Reserved>,
-    ) -> Result<Recall, Vec<Reserved>> {
+    ) -> Result<PrefixLoad, Vec<Reserved>> {
         let Generate { tokens, salt, holder, source, .. } = &self.request;
         if self.scoring().is_some() {
             return Err(pages);
         }
-        let mut recall = Recall::new(context, &self.table, Wanted { tokens, salt, holder: *holder }, pages)?;
+        let mut prefix = PrefixLoad::new(context, &self.table, Wanted { tokens, salt, holder: *holder }, pages)?;
         // A source would need the prefix too, and can look for it itself. One that has more of it is nearer than a store.
-        recall.least = match *source {
+        prefix.least = match *source {
             None => 0,
             Some(source) if holder.is_some_and(|holder| holder.peer == source) => usize::MAX,
             Some(_) => self.last().saturating_sub(tail).div_ceil(PAGE_TOKENS),
         };
-        self.phase = Phase::Recalling;
-        Ok(recall)
+        self.phase = Phase::LoadingPrefix;
+        Ok(prefix)
     }
 
     /// Returns the pages that are still blank.
-    pub(crate) fn restored(&mut self, restore: Restore) -> Vec<Reserved> {
+    pub(crate) fn prefix_loaded(&mut self, pending: PendingPages) -> Vec<Reserved> {
         self.phase = Phase::Stepping;
-        restore.finish(&mut self.table)
+        pending.finish(&mut self.table)
     }
 
     /// After a cached prefix, `tail` tokens are sooner computed here.

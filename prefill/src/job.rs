@@ -2,10 +2,10 @@
 
 use std::collections::VecDeque;
 
-use baton_cache::{PageTable, Restore};
+use baton_cache::{PageTable, PendingPages};
 use baton_pages::{Chain, Filled, PAGE_TOKENS, Reserved, Token};
 use baton_protocol::{Fill, Holder};
-use baton_worker::{Batch, Context, Recall, Supply, Wanted};
+use baton_worker::{Batch, Context, PrefixLoad, Supply, Wanted};
 
 pub(crate) struct Job {
     /// The fill's tokens, and the one after them.
@@ -58,13 +58,13 @@ impl Job {
     }
 
     /// Takes the rest of its pages. It starts to compute at once, unless there is a prefix to look for first.
-    pub(crate) fn recall(&mut self, context: &Context, pages: Vec<Reserved>) -> Option<Recall> {
+    pub(crate) fn load_prefix(&mut self, context: &Context, pages: Vec<Reserved>) -> Option<PrefixLoad> {
         let wanted = Wanted { tokens: &self.tokens, salt: &self.salt, holder: self.holder };
-        Recall::new(context, &self.table, wanted, pages).map_err(|pages| self.start_computing(pages)).ok()
+        PrefixLoad::new(context, &self.table, wanted, pages).map_err(|pages| self.start_computing(pages)).ok()
     }
 
-    pub(crate) fn restored(&mut self, restore: Restore) {
-        let blank = restore.finish(&mut self.table);
+    pub(crate) fn prefix_loaded(&mut self, pending: PendingPages) {
+        let blank = pending.finish(&mut self.table);
         self.start_computing(blank);
     }
 

@@ -11,7 +11,7 @@ mod job;
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use baton_cache::Restore;
+use baton_cache::PendingPages;
 use baton_protocol::{Load, Progress, Refusal};
 use baton_worker::{Action, Batch, Context, Event, JobId, Outcome, Policy, Queue, Supply, Tally};
 
@@ -49,9 +49,9 @@ impl Prefill {
                 self.waiting.insert(key, job);
                 if follows { continue } else { return }
             };
-            match job.recall(&self.context, pages) {
-                Some(recall) => {
-                    self.actions.push_back(Action::Recall(id, recall.into()));
+            match job.load_prefix(&self.context, pages) {
+                Some(prefix) => {
+                    self.actions.push_back(Action::LoadPrefix(id, prefix.into()));
                     self.running.insert(key, job);
                 }
                 None => self.start(key, job),
@@ -59,9 +59,9 @@ impl Prefill {
         }
     }
 
-    fn restored(&mut self, id: JobId, restore: Restore) {
+    fn prefix_loaded(&mut self, id: JobId, pending: PendingPages) {
         let Some((key, mut job)) = self.running.extract_if(.., |&(_, other), _| other == id).next() else { return };
-        job.restored(restore);
+        job.prefix_loaded(pending);
         self.start(key, job);
     }
 
@@ -87,7 +87,7 @@ impl Policy for Prefill {
                 self.actions.push_back(Action::Supply(id, Supply::Refused(Refusal::Busy)));
             }
             Event::Fill(id, fill) => drop(self.waiting.insert((fill.arrival_us, id), Job::new(&self.context, *fill))),
-            Event::Restored(id, restore) => self.restored(id, restore),
+            Event::PrefixLoaded(id, pending) => self.prefix_loaded(id, pending),
             Event::Closed(closed) => {
                 self.waiting.retain(|&(_, id), _| id != closed);
                 self.running.retain(|&(_, id), _| id != closed);

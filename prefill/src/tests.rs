@@ -115,17 +115,17 @@ fn a_prefix_is_fetched_while_others_compute_and_only_the_rest_is_computed() {
     let fill = Fill { holder, arrival_us: 2, ..Fill::new(prefill.context.fingerprint, vec![7; 150]) };
     prefill.handle(Event::Fill(2, fill.into()));
     assert_eq!(prefill.plan().unwrap().step.chunks.len(), 1);
-    let Some(Action::Recall(2, mut recall)) = prefill.poll_action() else { panic!("nothing was recalled") };
+    let Some(Action::LoadPrefix(2, mut prefix)) = prefill.poll_action() else { panic!("no prefix was loaded") };
     prefill.complete(Outcome::default());
     run(&mut prefill);
 
-    let pull = recall.ask_holder(|| true).unwrap();
+    let pull = prefix.ask_holder(|| true).unwrap();
     assert_eq!((pull.fill.tokens.len(), pull.fill.cached_only), (128, true));
-    recall.holder_answered(Ok(Received {
+    prefix.holder_answered(Ok(Received {
         pages: pull.pages.into_iter().map(Reserved::commit).collect(),
         cached_tokens: 0,
     }));
-    prefill.handle(Event::Restored(2, recall.restore));
+    prefill.handle(Event::PrefixLoaded(2, prefix.pending));
     assert_eq!(run(&mut prefill).0, ["128..150", "2: 2 cached pages", "2: 1 pages", "2: Done { cached_tokens: 128 }"]);
 }
 

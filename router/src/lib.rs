@@ -32,7 +32,7 @@ pub use crate::demand::{Demand, Needed, Targets};
 use crate::dispatch::Dispatcher;
 pub use crate::markup::{ReasoningParser, ToolCallParser};
 use crate::metrics::Metrics;
-pub use crate::placement::Rehearsal;
+pub use crate::placement::ReplayRouter;
 use crate::placement::{Identity, Placement};
 use crate::status::Survey;
 pub use crate::status::{MeshStatus, Mismatch, WorkerState, WorkerStatus};

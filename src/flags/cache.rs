@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use baton_cache::{Eviction, WritePolicy};
 use baton_store::Location;
-use baton_worker::{CacheConfig, Patience, Prefetching};
+use baton_worker::{CacheConfig, Prefetching, StoreWait};
 use clap::{Args, ValueEnum};
 
 use super::values::{self, count};
@@ -89,10 +89,10 @@ impl CacheFlags {
             Write::SecondHit => WritePolicy::SecondHit,
         };
         let (base, per_1024_tokens) = (self.kv_store_prefetch_timeout, self.kv_store_prefetch_timeout_per_1k);
-        let patience = match self.kv_store_prefetch {
-            Wait::Timeout => Patience::Timeout { base, per_1024_tokens },
-            Wait::BestEffort => Patience::BestEffort,
-            Wait::Complete => Patience::UntilComplete,
+        let wait = match self.kv_store_prefetch {
+            Wait::Timeout => StoreWait::Timeout { base, per_1024_tokens },
+            Wait::BestEffort => StoreWait::BestEffort,
+            Wait::Complete => StoreWait::UntilComplete,
         };
         let store = |location| baton_store::Config { location, max_bytes: self.kv_store_max_size };
         Ok(CacheConfig {
@@ -100,7 +100,7 @@ impl CacheFlags {
             host_tokens: self.host_cache_tokens,
             store: self.kv_store.clone().map(store),
             write,
-            prefetch: Prefetching { patience, min_tokens: self.kv_store_prefetch_min_tokens },
+            prefetch: Prefetching { wait, min_tokens: self.kv_store_prefetch_min_tokens },
         })
     }
 }

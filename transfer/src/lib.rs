@@ -15,6 +15,7 @@
 mod config;
 mod error;
 mod gate;
+mod item_pool;
 mod link;
 mod local;
 mod manifest;
@@ -25,7 +26,6 @@ mod quic;
 mod rdma;
 mod receiver;
 mod runs;
-mod shelf;
 mod source;
 mod staging;
 mod wire;

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use baton_pages::{PAGE_TOKENS, Pool, Staging};
 
+use crate::item_pool::{ItemPool, PoolGuard};
 use crate::manifest::RANGE_BYTES_MAX;
 use crate::node::Node;
 use crate::runs::{merged, total_len};
-use crate::shelf::{Loan, Shelf};
 use crate::wire::Target;
 use crate::{Error, lock};
 
@@ -32,13 +32,13 @@ impl Slot {
 
 /// Each direction has its own, or two workers that pull from each other could wait for ever.
 pub(crate) struct Slots {
-    pub(crate) outgoing: Shelf<Slot>,
-    pub(crate) incoming: Shelf<Slot>,
+    pub(crate) outgoing: ItemPool<Slot>,
+    pub(crate) incoming: ItemPool<Slot>,
 }
 
 /// The bytes of a [`Target`], copied out of the pool.
 pub(crate) struct Staged {
-    slot: Loan<Slot>,
+    slot: PoolGuard<Slot>,
     len: usize,
 }
 
@@ -50,13 +50,13 @@ impl AsRef<[u8]> for Staged {
 
 impl Slots {
     pub(crate) fn new(pool: &dyn Pool, lanes: usize) -> Result<Self, Error> {
-        let shelf = |per_lane: usize| (0..per_lane * lanes).map(|_| Slot::new(pool)).collect::<Result<_, _>>();
-        Ok(Self { outgoing: shelf(OUTGOING_PER_LANE)?, incoming: shelf(INCOMING_PER_LANE)? })
+        let buffers = |per_lane: usize| (0..per_lane * lanes).map(|_| Slot::new(pool)).collect::<Result<_, _>>();
+        Ok(Self { outgoing: buffers(OUTGOING_PER_LANE)?, incoming: buffers(INCOMING_PER_LANE)? })
     }
 
     /// Copies out what a receiver asks for, if it has been announced and its fill is still held.
     pub(crate) async fn stage(&self, node: &Node, target: &Target) -> Result<Staged, Error> {
-        let mut slot = self.outgoing.lend().await;
+        let mut slot = self.outgoing.acquire().await;
         let Target::Range(ticket, range) = target else {
             slot.bytes()[..node.proof.len()].copy_from_slice(&node.proof);
             return Ok(Staged { slot, len: node.proof.len() });

@@ -65,8 +65,8 @@ impl PagePool {
         if backlog.policy != WritePolicy::Back {
             return lock(&backlog.chains).pop_front();
         }
-        let mut ledger = self.ledger();
-        let total = ledger.usage().total;
-        ledger.about_to_go(if leaving { total } else { total.div_ceil(2) })
+        let mut allocator = self.allocator();
+        let total = allocator.usage().total;
+        allocator.about_to_go(if leaving { total } else { total.div_ceil(2) })
     }
 }

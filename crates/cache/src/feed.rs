@@ -62,11 +62,11 @@ impl Feed {
     }
 
     pub fn and(mut self, pool: &PagePool, tier: Tier) -> Self {
-        let mut ledger = pool.ledger();
-        let changes = Mutex::new(ledger.keys().map(|key| (key.short(), true)).collect());
+        let mut allocator = pool.allocator();
+        let changes = Mutex::new(allocator.keys().map(|key| (key.short(), true)).collect());
         let unheard = Arc::new(Unheard { changes, wake: Arc::clone(&self.wake) });
-        ledger.watchers.0.retain(|watcher| watcher.strong_count() > 0);
-        ledger.watchers.0.push(Arc::downgrade(&unheard));
+        allocator.watchers.0.retain(|watcher| watcher.strong_count() > 0);
+        allocator.watchers.0.push(Arc::downgrade(&unheard));
         self.tiers.push((tier, unheard, true));
         self
     }

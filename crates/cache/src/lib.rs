@@ -4,26 +4,26 @@
 //! published under a key, and *free* if not. Reserving takes free pages first and then evicts the tree's coldest leaf.
 //! A [`PagePool`] is bookkeeping only: the bytes belong to the device, or to the host tier, which has one of its own.
 
+mod allocator;
 mod backlog;
 mod feed;
 mod host;
 mod image;
 mod lease;
-mod ledger;
+mod pending;
 mod pool;
-mod restore;
 mod table;
 mod tiers;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+pub use allocator::{Eviction, Usage};
 pub use backlog::WritePolicy;
 pub use feed::Feed;
 pub use image::image_bytes;
 pub use lease::Lease;
-pub use ledger::{Eviction, Usage};
+pub use pending::PendingPages;
 pub use pool::PagePool;
-pub use restore::Restore;
 pub use table::PageTable;
 pub use tiers::Tiers;
 

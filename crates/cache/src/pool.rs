@@ -1,11 +1,11 @@
-//! A ledger that any thread can use, and the claims that it hands out.
+//! An allocator that any thread can use, and the claims that it hands out.
 
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use baton_pages::{Filled, PageId, PageKey, PageOwner, Reserved};
 
+use crate::allocator::PageAllocator;
 use crate::backlog::Backlog;
-use crate::ledger::Ledger;
 use crate::{Eviction, Usage, lock};
 
 /// Hands out claims on pages. Any thread may drop a claim.
@@ -13,7 +13,7 @@ use crate::{Eviction, Usage, lock};
 pub struct PagePool(Arc<Shared>);
 
 struct Shared {
-    ledger: Mutex<Ledger>,
+    allocator: Mutex<PageAllocator>,
     caches: bool,
     /// Set if there is a tier to save pages to.
     backlog: OnceLock<Backlog>,
@@ -22,30 +22,30 @@ struct Shared {
 impl PagePool {
     /// Without an `eviction` order, no page is kept for later.
     pub fn new(pages: usize, eviction: Option<Eviction>) -> Self {
-        let ledger = Mutex::new(Ledger::new(pages, eviction.unwrap_or(Eviction::Lru)));
-        Self(Arc::new(Shared { ledger, caches: eviction.is_some(), backlog: OnceLock::new() }))
+        let allocator = Mutex::new(PageAllocator::new(pages, eviction.unwrap_or(Eviction::Lru)));
+        Self(Arc::new(Shared { allocator, caches: eviction.is_some(), backlog: OnceLock::new() }))
     }
 
     pub fn usage(&self) -> Usage {
-        self.ledger().usage()
+        self.allocator().usage()
     }
 
     /// Takes all of `count` pages, or none.
     pub fn reserve(&self, count: usize) -> Option<Vec<Reserved>> {
-        let pages = self.ledger().reserve(count)?;
+        let pages = self.allocator().reserve(count)?;
         self.backlog().get().filter(|_| count > 0).inspect(|backlog| backlog.pages_taken());
         Some(pages.into_iter().map(|page| Reserved::new(page, self.0.clone())).collect())
     }
 
     /// Claims the pages of as many leading keys as the pool has. That does not count as a use.
     pub fn pin(&self, keys: &[PageKey]) -> Vec<Filled> {
-        let mut ledger = self.ledger();
-        keys.iter().map_while(|key| ledger.find(key).map(|page| self.claim(&mut ledger, page))).collect()
+        let mut allocator = self.allocator();
+        keys.iter().map_while(|key| allocator.find(key).map(|page| self.claim(&mut allocator, page))).collect()
     }
 
     /// Forgets every key. Pages that are in use stay with their holders.
     pub fn clear(&self) {
-        self.ledger().clear();
+        self.allocator().clear();
     }
 
     pub(crate) fn caches(&self) -> bool {
@@ -53,28 +53,28 @@ impl PagePool {
     }
 
     pub(crate) fn has(&self, key: &PageKey) -> bool {
-        self.ledger().find(key).is_some()
+        self.allocator().find(key).is_some()
     }
 
     /// Offers the last page of `chain` to later requests. If the pool has that content already, it returns a
     /// claim on that to take the place of `page`, so that no prefix is held twice.
     pub(crate) fn publish(&self, chain: &[PageKey], page: &Filled) -> Option<Filled> {
         let (&key, before) = chain.split_last().filter(|_| self.caches())?;
-        let mut ledger = self.ledger();
-        ledger.publish(page.id(), key, before.last().copied()).map(|first| self.claim(&mut ledger, first))
+        let mut allocator = self.allocator();
+        allocator.publish(page.id(), key, before.last().copied()).map(|first| self.claim(&mut allocator, first))
     }
 
     /// Notes that a request is done with `chain`.
     pub(crate) fn retire(&self, chain: &[PageKey]) {
-        let mut ledger = self.ledger();
-        ledger.stamp(chain);
-        let reused = chain.iter().take_while(|key| ledger.uses(key) > 1).count();
-        drop(ledger);
+        let mut allocator = self.allocator();
+        allocator.stamp(chain);
+        let reused = chain.iter().take_while(|key| allocator.uses(key) > 1).count();
+        drop(allocator);
         self.backlog().get().inspect(|backlog| backlog.retired(chain, reused));
     }
 
-    fn claim(&self, ledger: &mut Ledger, page: PageId) -> Filled {
-        ledger.retain(page);
+    fn claim(&self, allocator: &mut PageAllocator, page: PageId) -> Filled {
+        allocator.retain(page);
         Filled::new(page, self.0.clone())
     }
 
@@ -83,17 +83,17 @@ impl PagePool {
     }
 
     /// No claim may be dropped while this is held.
-    pub(crate) fn ledger(&self) -> MutexGuard<'_, Ledger> {
-        lock(&self.0.ledger)
+    pub(crate) fn allocator(&self) -> MutexGuard<'_, PageAllocator> {
+        lock(&self.0.allocator)
     }
 }
 
 impl PageOwner for Shared {
     fn retain(&self, page: PageId) {
-        lock(&self.ledger).retain(page);
+        lock(&self.allocator).retain(page);
     }
 
     fn release(&self, page: PageId) {
-        lock(&self.ledger).release(page);
+        lock(&self.allocator).release(page);
     }
 }

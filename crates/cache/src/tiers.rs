@@ -10,7 +10,7 @@ use baton_protocol::{Tier, TierStatus};
 use baton_store::Store;
 
 use crate::host::Host;
-use crate::{Eviction, Feed, PagePool, PageTable, Restore, image, image_bytes, lock};
+use crate::{Eviction, Feed, PagePool, PageTable, PendingPages, image, image_bytes, lock};
 
 /// What one call to the store carries, unless a single page is more.
 const BATCH_BYTES: usize = 32 << 20;
@@ -91,21 +91,21 @@ impl Tiers {
     }
 
     /// Restores as many leading pages as the host tier has.
-    pub fn load_from_host(&self, restore: &mut Restore) {
+    pub fn load_from_host(&self, pending: &mut PendingPages) {
         let Some(host) = &self.host else { return };
-        let asked = restore.lacking().len();
-        for slot in host.slots.pin(restore.lacking()) {
-            if !host.with_image(slot.id(), |image| self.load(Tier::Host, image, restore)) {
-                host.slots.ledger().forget(slot.id());
+        let asked = pending.lacking().len();
+        for slot in host.slots.pin(pending.lacking()) {
+            if !host.with_image(slot.id(), |image| self.load(Tier::Host, image, pending)) {
+                host.slots.allocator().forget(slot.id());
                 break;
             }
         }
-        self.count_lookup(Tier::Host, asked, asked - restore.lacking().len());
+        self.count_lookup(Tier::Host, asked, asked - pending.lacking().len());
     }
 
     /// Restores the next page from an image that `tier` had, and says whether that was sound.
-    pub fn load(&self, tier: Tier, image: &[u8], restore: &mut Restore) -> bool {
-        let is_sound = restore.fill_next(|key, page| image::load(&*self.memory, key, image, page));
+    pub fn load(&self, tier: Tier, image: &[u8], pending: &mut PendingPages) -> bool {
+        let is_sound = pending.fill_next(|key, page| image::load(&*self.memory, key, image, page));
         self.count(tier, |counts| counts.errors += u64::from(!is_sound));
         is_sound
     }

@@ -50,7 +50,7 @@ impl Compiler {
     ) -> Result<Matcher, Error> {
         let mut state = self.lock();
         let outcome = loop {
-            if let Some(outcome) = state.recall(grammar) {
+            if let Some(outcome) = state.take_kept(grammar) {
                 break outcome;
             }
             let now = Instant::now();
@@ -94,7 +94,7 @@ impl Compiler {
 }
 
 impl State {
-    fn recall(&mut self, grammar: &Grammar) -> Option<Outcome> {
+    fn take_kept(&mut self, grammar: &Grammar) -> Option<Outcome> {
         let index = self.kept.iter().position(|(other, _)| other == grammar)?;
         self.kept.make_contiguous()[..=index].rotate_right(1);
         Some(self.kept[0].1.clone())

@@ -95,7 +95,7 @@ fn compile(factory: &ParserFactory, grammar: &Grammar) -> Result<llguidance::Mat
             TopLevelGrammar::from_json_schema(serde_json::from_str(schema).map_err(invalid)?)
         }
         Grammar::Regex(pattern) => TopLevelGrammar::from_regex(pattern),
-        Grammar::Lark(rules) => TopLevelGrammar::from_lark(rules.clone()),
+        Grammar::Lark(rules) => TopLevelGrammar::from_lark(rules.to_string()),
     };
     Ok(llguidance::Matcher::new(Ok(factory.create_parser(grammar).map_err(invalid)?)))
 }

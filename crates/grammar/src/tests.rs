@@ -34,7 +34,7 @@ fn allowed(matcher: &mut Matcher) -> Vec<Token> {
 }
 
 fn start_schema(schema: &Value) -> Result<Matcher, Error> {
-    grammars(reference()).start(&Grammar::JsonSchema(schema.to_string()), &[END], &[])
+    grammars(reference()).start(&Grammar::JsonSchema(schema.to_string().into()), &[END], &[])
 }
 
 #[test]
@@ -55,7 +55,7 @@ fn stop_tokens_are_allowed_exactly_where_the_grammar_may_end() {
 fn a_replayed_matcher_is_where_the_first_one_was() {
     let grammars = grammars(reference());
     let schema = json!({"type": "object", "properties": {"a": {"type": "array"}}, "required": ["a"]});
-    let grammar = Grammar::JsonSchema(schema.to_string());
+    let grammar = Grammar::JsonSchema(schema.to_string().into());
     let output = spell(r#"{"a":[1.5,"b",{}]}"#);
     let mut matcher = grammars.start(&grammar, &[END], &[]).unwrap();
     for (done, &token) in output.iter().enumerate() {
@@ -124,7 +124,7 @@ fn a_schema_that_would_exhaust_memory_or_the_stack_is_refused() {
         let error = start_schema(&schema).unwrap_err().to_string();
         assert!(error.contains(cause), "{error}");
     }
-    let embedded = grammars(reference()).start(&Grammar::Lark(format!("start: %json {doubling}")), &[], &[]);
+    let embedded = grammars(reference()).start(&Grammar::Lark(format!("start: %json {doubling}").into()), &[], &[]);
     assert!(embedded.unwrap_err().to_string().contains("multiply out"));
 }
 
@@ -146,7 +146,10 @@ fn a_grammar_is_compiled_once_until_others_push_it_out() {
             count.fetch_add(1, Ordering::SeqCst);
             compile(&factory, grammar)
         };
-        grammars.compiler.matcher(&Grammar::Regex(number.to_string()), grammars.compile_time_max, counted).unwrap();
+        grammars
+            .compiler
+            .matcher(&Grammar::Regex(number.to_string().into()), grammars.compile_time_max, counted)
+            .unwrap();
         compilations.load(Ordering::SeqCst)
     };
     thread::scope(|scope| {
@@ -173,7 +176,7 @@ fn slow_compilations_are_given_up_and_turn_only_new_grammars_away_until_they_end
             drop(gate.read());
             compile(&factory, grammar)
         };
-        let outcome = grammars.compiler.matcher(&Grammar::Regex(format!("slow{number}")), time_max, held);
+        let outcome = grammars.compiler.matcher(&Grammar::Regex(format!("slow{number}").into()), time_max, held);
         assert_eq!(outcome.err(), Some(Error::TooSlow(time_max)));
     }
     assert!(matches!(start("slow0"), Err(Error::TooSlow(_))));
@@ -191,7 +194,7 @@ fn slow_compilations_are_given_up_and_turn_only_new_grammars_away_until_they_end
 #[test]
 fn a_pattern_within_every_size_limit_is_refused_for_its_time() {
     // Folding the case of each class visits a million characters.
-    let grammar = Grammar::Regex(format!("(?i){}", r"\p{Any}".repeat(20)));
+    let grammar = Grammar::Regex(format!("(?i){}", r"\p{Any}".repeat(20)).into());
     let impatient = grammars(reference()).compiling_within(Duration::from_millis(1));
     let error = impatient.start(&grammar, &[END], &[]).unwrap_err();
     assert_eq!(error.to_string(), "the grammar takes more than 1ms to compile; make it smaller or simpler");

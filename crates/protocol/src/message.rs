@@ -109,12 +109,12 @@ pub enum Command {
     Resume,
 }
 
-/// What the output must conform to.
+/// What the output must conform to. All of a request's sequences share one copy of the text.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Grammar {
-    JsonSchema(String),
-    Regex(String),
-    Lark(String),
+    JsonSchema(Arc<str>),
+    Regex(Arc<str>),
+    Lark(Arc<str>),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

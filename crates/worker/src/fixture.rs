@@ -14,7 +14,7 @@ use tokio::sync::mpsc;
 
 use crate::cache::Fetcher;
 use crate::state::State;
-use crate::{Context, Patience, Prefetching};
+use crate::{Context, Prefetching, StoreWait};
 
 pub(crate) fn checkpoint() -> Checkpoint {
     let model = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/reference/models/llama").into();
@@ -30,7 +30,7 @@ pub(crate) fn worker(checkpoint: &Checkpoint, overlap: bool) -> (Engine, State) 
     let (pages, capacity, fingerprint) = (PagePool::new(1, None), engine.capacity(), engine.fingerprint());
     let tiers = Arc::new(Tiers::new(pages.clone(), engine.pool(), None));
     let context = Context { pages, tiers, capacity, fingerprint, here: endpoint.peer() };
-    let fetcher = Fetcher::new(Prefetching { patience: Patience::BestEffort, min_tokens: 0 });
+    let fetcher = Fetcher::new(Prefetching { wait: StoreWait::BestEffort, min_tokens: 0 });
     let transfer = Transfer::new(baton_transfer::Config::default(), endpoint, engine.pool()).unwrap();
     let (grammars, changes) = (Grammars::new(checkpoint), mpsc::channel(1).0);
     let state = State::new(Role::Decode, context, transfer, fetcher, grammars, changes, Status::default());

@@ -19,7 +19,7 @@ use tracing::Instrument;
 use crate::report::{Attempt, log_span};
 use crate::state::{Change, State};
 use crate::step_loop::{Message, Order, Supplies};
-use crate::{Event, JobId, Pull, Recall, check};
+use crate::{Event, JobId, PrefixLoad, Pull, check};
 
 /// Replies that may wait for a reader, beyond the stream's own window, before the sequence is given up.
 const UNREAD_REPLIES_MAX: usize = 256;
@@ -137,7 +137,7 @@ impl Job {
                 order = orders.recv() => match order {
                     None => return Ok(()),
                     Some(Order::Pull(pull)) => self.pull(*pull, store_wait, &attempt).await,
-                    Some(Order::Recall(recall)) => self.recall(*recall, &mut store_wait).await,
+                    Some(Order::LoadPrefix(prefix)) => self.load_prefix(*prefix, &mut store_wait).await,
                     Some(Order::Reply(progress)) => {
                         attempt.reply(&progress);
                         sender.send(&progress).await?;
@@ -160,9 +160,9 @@ impl Job {
         self.post(Message::Event(Event::Pulled(self.id, result))).await;
     }
 
-    async fn recall(&self, recall: Recall, store_wait: &mut Duration) {
-        let restore = self.state.fetcher.recall(&self.state, recall, store_wait).await;
-        self.post(Message::Event(Event::Restored(self.id, restore))).await;
+    async fn load_prefix(&self, prefix: PrefixLoad, store_wait: &mut Duration) {
+        let pending = self.state.fetcher.load_prefix(&self.state, prefix, store_wait).await;
+        self.post(Message::Event(Event::PrefixLoaded(self.id, pending))).await;
     }
 
     async fn fill(&self, request: Fill, stream: Stream) -> Result<(), LinkError> {
@@ -171,8 +171,8 @@ impl Job {
         span.set("gen_ai.usage.input_tokens", request.tokens.len());
         // Room for every page on its own and a last word, so that the step loop never has to wait.
         let (sender, supplies) = mpsc::channel(pages_for(request.tokens.len()) + 1);
-        let (done_us, (recall, recalled)) = (Arc::new(OnceLock::new()), oneshot::channel());
-        let to_task = Supplies { sender, recall: Some(recall), done_us: Arc::clone(&done_us) };
+        let (done_us, (prefix, ordered)) = (Arc::new(OnceLock::new()), oneshot::channel());
+        let to_task = Supplies { sender, prefix: Some(prefix), done_us: Arc::clone(&done_us) };
         match check::fill(&self.state.context, &request) {
             Ok(()) if request.cached_only => {
                 self.state.context.lend(&request).into_iter().for_each(|supply| drop(to_task.sender.try_send(supply)));
@@ -180,15 +180,15 @@ impl Job {
             Ok(()) => self.post(Message::Fill(self.id, Event::Fill(self.id, request.clone().into()), to_task)).await,
             Err(refusal) => drop(to_task.sender.try_send(Supply::Refused(refusal))),
         }
-        let recalling = async {
-            if let Ok(recall) = recalled.await {
-                self.recall(*recall, &mut { request.store_wait }).await;
+        let loading = async {
+            if let Ok(prefix) = ordered.await {
+                self.load_prefix(*prefix, &mut { request.store_wait }).await;
             }
             pending().await
         };
         let served = tokio::select! {
             served = self.state.transfer.serve(stream, &request, supplies) => served,
-            never = recalling => never,
+            never = loading => never,
         };
         if let (Ok(()), Some(&done_us)) = (&served, done_us.get()) {
             // Most pages leave while others are computed. This is the rest, which the request has to wait for.
@@ -264,7 +264,7 @@ mod tests {
             model: job.state.context.fingerprint.model,
             tokens: vec![7],
             prompt_len: 1,
-            params: Params { grammar: Some(Grammar::Regex(pattern)), ..Params::default() },
+            params: Params { grammar: Some(Grammar::Regex(pattern.into())), ..Params::default() },
             salt: String::new(),
             arrival_us: 0,
             source: None,

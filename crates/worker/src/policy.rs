@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use baton_cache::{Lease, PagePool, PageTable, Restore, Tiers};
+use baton_cache::{Lease, PagePool, PageTable, PendingPages, Tiers};
 use baton_engine::{Capacity, Lookahead, Outcome};
 use baton_grammar::Matcher;
 use baton_pages::{Filled, Fingerprint, Reserved, Token};
 use baton_protocol::{Chunk, Command, Fill, Generate, Load, Peer, Prefetch, Progress, Step};
 use baton_transfer::{Failed, Received, Supply};
 
-use crate::Recall;
+use crate::PrefixLoad;
 
 /// Names one stream's request inside one worker.
 pub type JobId = u64;
@@ -43,8 +43,8 @@ pub enum Event {
     Drain,
     /// The outcome of [`Action::Pull`].
     Pulled(JobId, Result<Received, Failed>),
-    /// The outcome of [`Action::Recall`].
-    Restored(JobId, Restore),
+    /// The outcome of [`Action::LoadPrefix`].
+    PrefixLoaded(JobId, PendingPages),
     /// The job's stream has ended, for whatever reason, and whatever pages its task held are back in the pool.
     Closed(JobId),
 }
@@ -53,7 +53,7 @@ pub enum Event {
 pub enum Action {
     Reply(JobId, Progress),
     Pull(JobId, Box<Pull>),
-    Recall(JobId, Box<Recall>),
+    LoadPrefix(JobId, Box<PrefixLoad>),
     Supply(JobId, Supply),
     /// Supplies pages that the step just planned will complete, so that each layer can leave as soon as it is done.
     SupplyPlanned(JobId, Vec<Filled>),

@@ -192,7 +192,7 @@ impl World {
                 Action::Pull(job, pull) => self.pulls.push_back((job, *pull)),
                 Action::Reply(job, progress) => self.route(job, progress),
                 Action::Supply(_, supply) => self.supplies.push(supply),
-                other @ (Action::SupplyPlanned(..) | Action::Recall(..)) => panic!("{other:?}"),
+                other @ (Action::SupplyPlanned(..) | Action::LoadPrefix(..)) => panic!("{other:?}"),
             }
         }
         acted

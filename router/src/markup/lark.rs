@@ -44,8 +44,8 @@ impl Answer {
     /// The grammar of an output that is nothing else.
     pub(crate) fn alone(self) -> Grammar {
         match self {
-            Self::Json(schema) => Grammar::JsonSchema(prepared(schema).to_string()),
-            Self::Regex(pattern) => Grammar::Regex(pattern),
+            Self::Json(schema) => Grammar::JsonSchema(prepared(schema).to_string().into()),
+            Self::Regex(pattern) => Grammar::Regex(pattern.into()),
         }
     }
 }
@@ -84,7 +84,7 @@ pub(crate) fn grammar(
         Some(Answer::Regex(pattern)) => endings.push(regex_in_lark(&pattern)),
         None => {}
     }
-    Ok(Grammar::Lark(format!("start: {thought} ({})\n{}", endings.join(" | "), lark.rules.join("\n"))))
+    Ok(Grammar::Lark(format!("start: {thought} ({})\n{}", endings.join(" | "), lark.rules.join("\n")).into()))
 }
 
 fn prepared(mut schema: Value) -> Value {

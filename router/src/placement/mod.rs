@@ -9,7 +9,7 @@ mod cost;
 mod holdings;
 mod index;
 mod prompt;
-mod rehearsal;
+mod replay;
 mod share;
 mod terms;
 #[cfg(test)]
@@ -25,7 +25,7 @@ use baton_protocol::{BootId, CacheEvents, Load, Member, Peer, Role};
 use self::index::Index;
 pub use self::index::IndexStatus;
 pub use self::prompt::Prompt;
-pub use self::rehearsal::Rehearsal;
+pub use self::replay::ReplayRouter;
 use self::share::Share;
 pub use self::terms::{Assignment, Need, Order, Ticket, Unplaced, Verdict};
 use self::worker::Worker;

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use baton_cache::{Eviction, Feed, PagePool, PageTable};
 use baton_pages::{Chain, PAGE_TOKENS, Token, pages_for};
 use baton_protocol::{Load, Member, Role, Tier};
-use baton_router::Rehearsal;
+use baton_router::ReplayRouter;
 use serde::Serialize;
 
 use super::{fingerprint, member};
@@ -77,7 +77,7 @@ fn outcome(records: &[Record], workers: &[Worker]) -> Outcome {
 
 /// Workers under a router, which knows their pools only from their events.
 struct Placed {
-    router: Rehearsal,
+    router: ReplayRouter,
     members: Vec<Member>,
     workers: Vec<Worker>,
     feeds: Vec<Feed>,
@@ -90,7 +90,7 @@ impl Placed {
         let prefill = (0..workers.len()).map(|index| member(Role::Prefill, index, pages, FILLS_MAX));
         let members: Vec<Member> = prefill.chain([member(Role::Decode, workers.len(), PLENTY, PLENTY)]).collect();
         let feeds = workers.iter().map(|worker| Feed::new(&worker.pool, Tier::Device, || {})).collect();
-        let router = Rehearsal::new(fingerprint().model, &members);
+        let router = ReplayRouter::new(fingerprint().model, &members);
         Self { router, members, workers, feeds, epoch: Instant::now(), now: Duration::ZERO }
     }
 

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use baton_pages::{Chain, PageKey, Token};
 use baton_protocol::{CacheEvents, Role, Tier};
-use baton_router::Rehearsal;
+use baton_router::ReplayRouter;
 use serde::Serialize;
 
 use super::{fingerprint, member};
@@ -46,10 +46,10 @@ pub(super) fn run() -> Result<Timing> {
 }
 
 /// Half of the workers have each role, and a third have their part of `shared` in the host tier.
-fn mesh(shared: &[Token]) -> Result<Rehearsal> {
+fn mesh(shared: &[Token]) -> Result<ReplayRouter> {
     let roles = [Role::Prefill, Role::Decode].into_iter().cycle();
     let members: Vec<_> = (0..WORKERS).zip(roles).map(|(index, role)| member(role, index, 1 << 15, 256)).collect();
-    let mut router = Rehearsal::new(fingerprint().model, &members);
+    let mut router = ReplayRouter::new(fingerprint().model, &members);
     let shared: Vec<u64> = Chain::new(&fingerprint(), "", shared).keys().iter().map(PageKey::short).collect();
     for (index, member) in members.iter().enumerate() {
         let own = (index * OWN_PAGES..).take(OWN_PAGES).map(|key| key as u64);

@@ -154,16 +154,16 @@ impl Target {
         epoch: Instant,
         mut on_tokens: impl FnMut(usize),
     ) -> Result<(), Failure> {
-        let patience = self.flags.timeout;
-        let mut deadline = Instant::now() + patience;
+        let limit = self.flags.timeout;
+        let mut deadline = Instant::now() + limit;
         let response = timeout_at(deadline, self.call(Method::POST, &self.uri, body));
-        let mut response = response.await.map_err(|_| silence(patience))??;
-        while let Some(frame) = timeout_at(deadline, response.frame()).await.map_err(|_| silence(patience))? {
+        let mut response = response.await.map_err(|_| silence(limit))??;
+        while let Some(frame) = timeout_at(deadline, response.frame()).await.map_err(|_| silence(limit))? {
             let now = Instant::now();
             let bytes = frame.map_err(|error| failure("cut off", &error))?.into_data().unwrap_or_default();
             if let chunks @ 1.. = reader.read((now - epoch).as_secs_f64(), &bytes)? {
                 on_tokens(chunks);
-                deadline = now + patience;
+                deadline = now + limit;
             }
         }
         Ok(())
@@ -229,6 +229,6 @@ fn failure(cause: &str, error: &dyn Error) -> Failure {
     error.source().map_or_else(|| Failure::new(cause, &error.to_string()), |source| failure(cause, source))
 }
 
-fn silence(patience: Duration) -> Failure {
-    Failure::new("timeout", &format!("nothing came for {patience:?}"))
+fn silence(limit: Duration) -> Failure {
+    Failure::new("timeout", &format!("nothing came for {limit:?}"))
 }

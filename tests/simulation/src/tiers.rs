@@ -1,14 +1,14 @@
-//! A store that fails now and then, and a stand-in for the task that carries out a recall.
+//! A store that fails now and then, and a stand-in for the task that loads a prefix.
 
 use std::collections::BTreeMap;
 use std::io;
 use std::sync::{Arc, Mutex};
 use std::time::UNIX_EPOCH;
 
-use baton_cache::Restore;
+use baton_cache::PendingPages;
 use baton_protocol::Tier;
 use baton_store::{Backend, Entry};
-use baton_worker::{Context, Recall};
+use baton_worker::{Context, PrefixLoad};
 
 use super::device::Device;
 use super::env::{Dice, Env};
@@ -78,41 +78,41 @@ impl Backend for Disk {
 }
 
 pub(super) struct Fetch {
-    recall: Recall,
+    prefix: PrefixLoad,
     pull: Option<Receiver>,
 }
 
 impl Fetch {
-    pub(super) fn new(env: &mut Env, context: &Context, mut recall: Recall) -> Self {
-        let had = recall.restore.have();
-        context.tiers.load_from_host(&mut recall.restore);
-        if recall.restore.have() > had {
-            env.note("hit in the host tier", recall.restore.have() - had);
+    pub(super) fn new(env: &mut Env, context: &Context, mut prefix: PrefixLoad) -> Self {
+        let had = prefix.pending.have();
+        context.tiers.load_from_host(&mut prefix.pending);
+        if prefix.pending.have() > had {
+            env.note("hit in the host tier", prefix.pending.have() - had);
         }
-        let pull = recall.ask_holder(|| !env.dice.one_in(8)).map(|pull| Receiver::new(env, context.here, pull));
-        Self { recall, pull }
+        let pull = prefix.ask_holder(|| !env.dice.one_in(8)).map(|pull| Receiver::new(env, context.here, pull));
+        Self { prefix, pull }
     }
 
     /// Says whether it is over. The store gives a page a tick, until it has no more or the time is up.
     pub(super) fn tick(&mut self, env: &mut Env, Context { tiers, .. }: &Context, device: &Device) -> bool {
         if let Some(pull) = &mut self.pull {
             let Some(outcome) = pull.tick(env, device) else { return false };
-            let pages = self.recall.holder_answered(outcome);
+            let pages = self.prefix.holder_answered(outcome);
             env.note(if pages > 0 { "hit at a peer" } else { "miss at a peer" }, pages);
             self.pull = None;
         }
-        let (is_worth_it, restore) = (self.recall.is_worth_asking_store(), &mut self.recall.restore);
-        let next = restore.lacking().get(..1).filter(|_| is_worth_it && !env.dice.one_in(8));
+        let (is_worth_it, pending) = (self.prefix.is_worth_asking_store(), &mut self.prefix.pending);
+        let next = pending.lacking().get(..1).filter(|_| is_worth_it && !env.dice.one_in(8));
         let Some((store, next)) = tiers.store().zip(next) else { return true };
         let errors = store.errors();
-        let loaded = store.get(next).pop().is_some_and(|image| tiers.load(Tier::Storage, &image, restore));
+        let loaded = store.get(next).pop().is_some_and(|image| tiers.load(Tier::Storage, &image, pending));
         if loaded || store.errors() > errors {
             env.note(if loaded { "hit in the store" } else { "store fault taken for a miss" }, "");
         }
         !loaded
     }
 
-    pub(super) fn finish(self) -> Restore {
-        self.recall.restore
+    pub(super) fn finish(self) -> PendingPages {
+        self.prefix.pending
     }
 }

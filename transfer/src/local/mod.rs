@@ -19,11 +19,11 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::time::timeout;
 
 use crate::gate::blocking;
+use crate::item_pool::ItemPool;
 use crate::link::ask;
 use crate::node::Node;
 use crate::piece::{Appetite, Piece, Sums};
 use crate::runs::runs;
-use crate::shelf::Shelf;
 use crate::wire::{Ask, Declined, Door, Extent};
 use crate::{Error, Transport::Local};
 
@@ -76,7 +76,7 @@ pub(crate) struct Reader {
     mapping: Arc<dyn Mapping>,
     on_gpu: bool,
     /// One for each copy that may run at once, whatever the number of fills.
-    turns: Shelf<()>,
+    turns: ItemPool<()>,
 }
 
 impl Reader {
@@ -113,7 +113,7 @@ impl Reader {
     }
 
     pub(crate) async fn read(&self, piece: Piece) -> Result<Sums, Error> {
-        let (turn, mapping, gate) = (self.turns.lend().await, Arc::clone(&self.mapping), piece.gate.clone());
+        let (turn, mapping, gate) = (self.turns.acquire().await, Arc::clone(&self.mapping), piece.gate.clone());
         let copy = move || {
             let _turn = turn;
             mapping.copy(&runs(&piece.from, &piece.into)).map_err(|error| Local.failed(error))?;

@@ -17,11 +17,11 @@ use tokio::time::timeout;
 pub(crate) use lanes::{Lane, Running, start};
 
 use crate::gate::joined;
+use crate::item_pool::ItemPool;
 use crate::link::ask;
 use crate::node::{Node, PROOF_BYTES};
 use crate::piece::{Piece, Sums};
 use crate::runs::{Cursor, total_len};
-use crate::shelf::Shelf;
 use crate::wire::{Ask, Offer, Target};
 use crate::{Error, Transport};
 
@@ -36,7 +36,7 @@ struct Route {
 }
 
 pub(crate) struct Reader {
-    turns: Shelf<Route>,
+    turns: ItemPool<Route>,
     lanes: usize,
     /// The source's lanes that did not answer.
     unreachable: Vec<Peer>,
@@ -72,7 +72,7 @@ impl Reader {
     }
 
     pub(crate) async fn read(&self, piece: Piece) -> Result<Sums, Error> {
-        let turn = self.turns.lend().await;
+        let turn = self.turns.acquire().await;
         turn.run(Route::clone(&turn).read(piece)).await.map_err(|error| match error {
             // The source has let go of the fill. Anything else is the lane's trouble.
             Error::Link(LinkError::Abandoned) => error,
@@ -142,7 +142,7 @@ impl Route {
 
     /// Gathers the piece in pinned memory. The lane goes on to the next while the GPU takes this one.
     async fn read_staged(&self, piece: Piece) -> Result<Sums, Error> {
-        let (mut slot, len) = (piece.node.slots.incoming.lend().await, total_len(&piece.into));
+        let (mut slot, len) = (piece.node.slots.incoming.acquire().await, total_len(&piece.into));
         self.request(piece.target.clone()).await?.recv_bytes(&mut slot.bytes()[..len]).await?;
         let gate = piece.gate.clone();
         gate.pass_blocking(move || piece.unstage(&slot.bytes()[..len])).await

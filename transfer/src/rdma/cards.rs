@@ -8,8 +8,8 @@ use baton_pages::Span;
 use baton_verbs::{Access, Memory, Nics, Options};
 
 use super::failure;
+use crate::item_pool::ItemPool;
 use crate::node::Node;
-use crate::shelf::Shelf;
 use crate::staging::{Slot, Slots};
 use crate::{Error, Transport::Rdma, lock};
 
@@ -77,12 +77,12 @@ fn register(node: &Node) -> Result<Registered, Error> {
     }
 }
 
-fn slots(node: &Node, nics: &Nics, access: Access) -> Result<(Shelf<Slot>, Memory), Error> {
+fn slots(node: &Node, nics: &Nics, access: Access) -> Result<(ItemPool<Slot>, Memory), Error> {
     let mut slots = (0..SLOTS).map(|_| Slot::new(&*node.pool)).collect::<Result<Vec<_>, _>>()?;
     let ranges = slots.iter_mut().map(|slot| slot.bytes().as_mut_ptr_range());
     let ranges: Vec<_> = ranges.map(|range| range.start as u64..range.end as u64).collect();
-    let shelf = Shelf::from_iter(slots);
-    // SAFETY: a slot's bytes never move, and every slot returns to its shelf. A read lands only in one that it holds.
-    let memory = unsafe { nics.register(&ranges, access, Arc::new(shelf.clone())) }.map_err(failure)?;
-    Ok((shelf, memory))
+    let buffers = ItemPool::from_iter(slots);
+    // SAFETY: a slot's bytes never move, and every slot returns to its pool. A read lands only in one that it holds.
+    let memory = unsafe { nics.register(&ranges, access, Arc::new(buffers.clone())) }.map_err(failure)?;
+    Ok((buffers, memory))
 }

@@ -19,12 +19,12 @@ pub(crate) use cards::Cards;
 use cards::{Reach, Registered};
 
 use crate::gate::blocking;
+use crate::item_pool::ItemPool;
 use crate::link::ask;
 use crate::manifest::RANGE_BYTES_MAX;
 use crate::node::Node;
 use crate::piece::{Appetite, Piece, Sums};
 use crate::runs::{runs, total_len};
-use crate::shelf::Shelf;
 use crate::wire::{Ask, Declined, Target};
 use crate::{Error, Transport::Rdma};
 
@@ -83,7 +83,7 @@ pub(crate) async fn stage(node: &Arc<Node>, target: &Target, mut stream: Stream)
 
 pub(crate) struct Reader {
     cards: Arc<Registered>,
-    queues: Shelf<baton_verbs::Reader>,
+    queues: ItemPool<baton_verbs::Reader>,
     source: Peer,
     source_pool: Option<u64>,
     description: String,
@@ -118,7 +118,7 @@ impl Reader {
         if let Reach::Slots(_, why) = &cards.reach {
             description += &format!(", staged here ({why})");
         }
-        let queues = Shelf::from_iter(queues);
+        let queues = ItemPool::from_iter(queues);
         Ok(Self { cards, queues, source, source_pool, description, _session: Mutex::new(session) })
     }
 
@@ -131,7 +131,7 @@ impl Reader {
         let (len, patience) = (total_len(&piece.into), piece.node.tuning.stall_timeout);
         let mut slot = match &self.cards.reach {
             Reach::Pool(_) => None,
-            Reach::Slots(slots, _) => Some(slots.incoming.lend().await),
+            Reach::Slots(slots, _) => Some(slots.incoming.acquire().await),
         };
         let into = slot.as_mut().map(|slot| [Span { address: slot.bytes().as_mut_ptr() as u64, len }]);
         let into = into.as_ref().map_or(&piece.into[..], |slot| slot);
@@ -150,7 +150,7 @@ impl Reader {
         };
         let runs: Vec<_> = runs.into_iter().map(place).collect();
 
-        let (mut queue, gate) = (self.queues.lend().await, piece.gate.clone());
+        let (mut queue, gate) = (self.queues.acquire().await, piece.gate.clone());
         let read = move || {
             queue.read(&runs, patience).map_err(|error| Rdma.failed(error))?;
             drop(queue);

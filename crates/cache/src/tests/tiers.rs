@@ -6,7 +6,7 @@ use baton_store::{Config, Store};
 use proptest::prelude::*;
 
 use super::*;
-use crate::{Eviction, Restore, Tiers, image, image_bytes};
+use crate::{Eviction, PendingPages, Tiers, image, image_bytes};
 
 /// A worker whose pages have a latent, and index keys with their scales. Each byte is made from the page's key.
 struct Rig {
@@ -33,9 +33,9 @@ impl Rig {
     fn serve(&self, pages: &[Token]) -> (usize, usize) {
         let mut table = PageTable::new(&self.pool, chain(pages));
         let had = table.held().len();
-        let mut restore = Restore::new(&table, self.pool.reserve(pages.len() - had).unwrap());
-        self.tiers.load_from_host(&mut restore);
-        let (blank, restored) = (restore.finish(&mut table), table.held().len());
+        let mut pending = PendingPages::new(&table, self.pool.reserve(pages.len() - had).unwrap());
+        self.tiers.load_from_host(&mut pending);
+        let (blank, restored) = (pending.finish(&mut table), table.held().len());
         table.push_blank(blank);
         for (index, (key, page)) in table.keys().iter().zip(table.pages()).enumerate() {
             let (content, mut found) = (key.as_bytes().repeat(48), vec![0; 48 * 32]);
@@ -90,9 +90,9 @@ fn a_stored_image_loads_only_under_its_own_key() {
     let rig = Rig::new(2, 1, Some(&config));
     let table = PageTable::new(&rig.pool, chain(&[1, 2]));
     let images = rig.tiers.store().unwrap().get(table.keys());
-    let mut restore = Restore::new(&table, rig.pool.reserve(2).unwrap());
-    assert_eq!([1, 0, 1].map(|page| rig.tiers.load(Tier::Storage, &images[page], &mut restore)), [false, true, true]);
-    assert_eq!((restore.have(), rig.errors(Tier::Storage)), (2, 1));
+    let mut pending = PendingPages::new(&table, rig.pool.reserve(2).unwrap());
+    assert_eq!([1, 0, 1].map(|page| rig.tiers.load(Tier::Storage, &images[page], &mut pending)), [false, true, true]);
+    assert_eq!((pending.have(), rig.errors(Tier::Storage)), (2, 1));
 }
 
 /// Stored pages outlive releases, so neither this key nor this seal may ever change.
@@ -121,7 +121,7 @@ proptest! {
         for pages in requests {
             rig.serve(&pages);
             for pool in [&rig.pool, rig.tiers.host().unwrap()] {
-                pool.ledger().audit();
+                pool.allocator().audit();
                 prop_assert_eq!(pool.usage().in_use, 0);
             }
             prop_assert_eq!(cached(rig.tiers.host().unwrap(), &pages), pages.len().min(host_pages));

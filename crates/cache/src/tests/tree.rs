@@ -88,7 +88,7 @@ fn clearing_leaves_a_running_sequence_its_pages() {
     pool.clear();
     assert_eq!((pool.usage(), cached(&pool, &[1])), (Usage { total: 4, in_use: 1, cached: 0 }, 0));
     drop(running);
-    pool.ledger().audit();
+    pool.allocator().audit();
 }
 
 #[test]
@@ -145,9 +145,9 @@ proptest! {
                     prop_assert!(events.added.into_iter().all(|page| mirror.insert(page)));
                     prop_assert!(events.removed.iter().all(|page| mirror.remove(page)));
                 }
-                prop_assert_eq!(&mirror, &pool.ledger().keys().map(PageKey::short).collect());
+                prop_assert_eq!(&mirror, &pool.allocator().keys().map(PageKey::short).collect());
             }
-            pool.ledger().audit();
+            pool.allocator().audit();
         }
         drop(live);
         prop_assert_eq!(pool.reserve(8).map(|pages| pages.len()), Some(8));

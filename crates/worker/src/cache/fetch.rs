@@ -1,4 +1,4 @@
-//! Carries out a [`Recall`].
+//! Carries out a [`PrefixLoad`].
 //!
 //! A read from the store lands in memory of its own, so giving up on it leaves nothing to wait for. A copy into the
 //! pool runs in place, where it cannot be cancelled, so the pages are free by the time that the job has closed.
@@ -7,7 +7,7 @@ use std::future::pending;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use baton_cache::{Restore, Tiers};
+use baton_cache::{PendingPages, Tiers};
 use baton_pages::{PAGE_TOKENS, PageKey};
 use baton_protocol::Tier;
 use baton_store::Store;
@@ -16,14 +16,14 @@ use tokio::sync::{Semaphore, watch};
 use tokio::task::{block_in_place, spawn_blocking};
 use tokio::time::sleep;
 
-use super::{Patience, Prefetching};
+use super::{Prefetching, StoreWait};
 use crate::pace::Pace;
 use crate::state::State;
-use crate::{Failed, Pull, Recall, TransferError};
+use crate::{Failed, PrefixLoad, Pull, TransferError};
 
 /// Calls to the store at once. One that hangs, as on a lost mount, keeps its place, so threads cannot pile up.
 const STORE_CALLS_MAX: usize = 8;
-/// No request waits longer for the store, whatever its patience.
+/// No request waits longer for the store, whatever its `StoreWait`.
 const STORE_WAIT_MAX: Duration = Duration::from_secs(60);
 
 pub(crate) struct Fetcher {
@@ -50,25 +50,30 @@ impl Fetcher {
     }
 
     /// `store_wait` is how long the request has waited for the store, on this worker and the one before.
-    pub(crate) async fn recall(&self, state: &State, mut recall: Recall, store_wait: &mut Duration) -> Restore {
+    pub(crate) async fn load_prefix(
+        &self,
+        state: &State,
+        mut prefix: PrefixLoad,
+        store_wait: &mut Duration,
+    ) -> PendingPages {
         let tiers = &state.context.tiers;
-        let (started, had) = (Instant::now(), recall.restore.have());
+        let (started, had) = (Instant::now(), prefix.pending.have());
         if tiers.host().is_some() {
-            block_in_place(|| tiers.load_from_host(&mut recall.restore));
+            block_in_place(|| tiers.load_from_host(&mut prefix.pending));
         }
-        if recall.restore.have() > had {
+        if prefix.pending.have() > had {
             self.host_time.observe(started.elapsed());
         }
-        self.ask_holder(state, &mut recall).await;
-        let is_long = recall.restore.lacking().len() * PAGE_TOKENS >= self.prefetch.min_tokens.max(1);
-        if tiers.store().is_some() && is_long && recall.is_worth_asking_store() {
-            *store_wait = store_wait.saturating_add(self.ask_store(tiers, &mut recall, *store_wait).await);
+        self.ask_holder(state, &mut prefix).await;
+        let is_long = prefix.pending.lacking().len() * PAGE_TOKENS >= self.prefetch.min_tokens.max(1);
+        if tiers.store().is_some() && is_long && prefix.is_worth_asking_store() {
+            *store_wait = store_wait.saturating_add(self.ask_store(tiers, &mut prefix, *store_wait).await);
         }
-        recall.restore
+        prefix.pending
     }
 
-    async fn ask_holder(&self, state: &State, recall: &mut Recall) {
-        let Some(Pull { source, fill, pages }) = recall.ask_holder(|| self.fetching_is_quicker()) else { return };
+    async fn ask_holder(&self, state: &State, prefix: &mut PrefixLoad) {
+        let Some(Pull { source, fill, pages }) = prefix.ask_holder(|| self.fetching_is_quicker()) else { return };
         let (started, asked) = (Instant::now(), pages.len());
         let pulled = state.transfer.pull(source, fill, pages).await;
         // A refusal only means that the pages have gone.
@@ -78,7 +83,7 @@ impl Fetcher {
             tracing::warn!("a prefix could not be fetched from {}: {error}", source.address);
             state.context.tiers.count(Tier::Peer, |counts| counts.errors += 1);
         }
-        let hits = recall.holder_answered(pulled);
+        let hits = prefix.holder_answered(pulled);
         state.context.tiers.count_lookup(Tier::Peer, asked, hits);
         if hits > 0 {
             self.peer_time.observe(started.elapsed());
@@ -97,15 +102,15 @@ impl Fetcher {
     }
 
     /// Returns how long that took.
-    async fn ask_store(&self, tiers: &Arc<Tiers>, recall: &mut Recall, waited: Duration) -> Duration {
-        let (started, asked) = (Instant::now(), recall.restore.lacking().len());
+    async fn ask_store(&self, tiers: &Arc<Tiers>, prefix: &mut PrefixLoad, waited: Duration) -> Duration {
+        let (started, asked) = (Instant::now(), prefix.pending.lacking().len());
         tokio::select! {
             biased;
-            _ = self.load_stored(tiers, recall) => {}
+            _ = self.load_stored(tiers, prefix) => {}
             () = self.until_engine_has_room() => {}
             () = sleep(self.wait_max(asked).saturating_sub(waited)) => tiers.count(Tier::Storage, |counts| counts.errors += 1),
         }
-        let hits = asked - recall.restore.lacking().len();
+        let hits = asked - prefix.pending.lacking().len();
         tiers.count_lookup(Tier::Storage, asked, hits);
         if hits > 0 {
             self.storage_time.observe(started.elapsed());
@@ -113,13 +118,13 @@ impl Fetcher {
         started.elapsed()
     }
 
-    async fn load_stored(&self, tiers: &Arc<Tiers>, Recall { restore, least, .. }: &mut Recall) -> Option<()> {
-        let stored = self.call(tiers, restore.lacking(), Store::leading).await?;
-        let keys = restore.lacking()[..stored].to_vec();
-        (stored * PAGE_TOKENS >= self.prefetch.min_tokens && restore.have() + stored >= *least).then_some(())?;
+    async fn load_stored(&self, tiers: &Arc<Tiers>, PrefixLoad { pending, least, .. }: &mut PrefixLoad) -> Option<()> {
+        let stored = self.call(tiers, pending.lacking(), Store::leading).await?;
+        let keys = pending.lacking()[..stored].to_vec();
+        (stored * PAGE_TOKENS >= self.prefetch.min_tokens && pending.have() + stored >= *least).then_some(())?;
         for batch in keys.chunks(tiers.batch()) {
             let images = self.call(tiers, batch, Store::get).await?;
-            let loaded = block_in_place(|| images.iter().all(|image| tiers.load(Tier::Storage, image, restore)));
+            let loaded = block_in_place(|| images.iter().all(|image| tiers.load(Tier::Storage, image, pending)));
             (loaded && images.len() == batch.len()).then_some(())?;
         }
         Some(())
@@ -141,14 +146,14 @@ impl Fetcher {
     }
 
     async fn until_engine_has_room(&self) {
-        match self.prefetch.patience {
-            Patience::BestEffort => drop(self.prefilling.subscribe().wait_for(|prefilling| !prefilling).await),
-            Patience::UntilComplete | Patience::Timeout { .. } => pending().await,
+        match self.prefetch.wait {
+            StoreWait::BestEffort => drop(self.prefilling.subscribe().wait_for(|prefilling| !prefilling).await),
+            StoreWait::UntilComplete | StoreWait::Timeout { .. } => pending().await,
         }
     }
 
     fn wait_max(&self, pages: usize) -> Duration {
-        let Patience::Timeout { base, per_1024_tokens } = self.prefetch.patience else { return STORE_WAIT_MAX };
+        let StoreWait::Timeout { base, per_1024_tokens } = self.prefetch.wait else { return STORE_WAIT_MAX };
         (base + per_1024_tokens.mul_f64((pages * PAGE_TOKENS) as f64 / 1024.0)).min(STORE_WAIT_MAX)
     }
 }

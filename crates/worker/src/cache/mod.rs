@@ -28,13 +28,13 @@ pub struct CacheConfig {
 /// How long a request waits for the store. What has arrived by then is kept, and the rest is computed.
 #[derive(Clone, Copy, Debug)]
 pub struct Prefetching {
-    pub patience: Patience,
+    pub wait: StoreWait,
     /// Fewer tokens than this are computed without asking.
     pub min_tokens: usize,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub enum Patience {
+pub enum StoreWait {
     /// Only while the engine has other prompts to compute.
     BestEffort,
     UntilComplete,

@@ -40,8 +40,8 @@ impl Saver {
     }
 
     /// Stores what is still due, and nothing after that.
-    pub async fn finish(&self, patience: Duration) {
-        if !self.leaving.send_replace(true) && timeout(patience, self.storing.closed()).await.is_err() {
+    pub async fn finish(&self, time_max: Duration) {
+        if !self.leaving.send_replace(true) && timeout(time_max, self.storing.closed()).await.is_err() {
             tracing::warn!("some pages were not stored before the exit");
         }
     }

@@ -20,7 +20,7 @@ use baton_transfer::Supply;
 use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::state::State;
-use crate::{Action, Batch, Event, JobId, Policy, Pull, Recall};
+use crate::{Action, Batch, Event, JobId, Policy, PrefixLoad, Pull};
 
 /// What the streams' tasks send to the loop.
 pub(crate) enum Message {
@@ -56,13 +56,13 @@ impl Waker {
 pub(crate) enum Order {
     Reply(Progress),
     Pull(Box<Pull>),
-    Recall(Box<Recall>),
+    LoadPrefix(Box<PrefixLoad>),
 }
 
 /// The loop's line to a fill's task.
 pub(crate) struct Supplies {
     pub sender: mpsc::Sender<Supply>,
-    pub recall: Option<oneshot::Sender<Box<Recall>>>,
+    pub prefix: Option<oneshot::Sender<Box<PrefixLoad>>>,
     /// When the last page was ready.
     pub done_us: Arc<OnceLock<u64>>,
 }
@@ -202,9 +202,9 @@ impl StepLoop {
             match action {
                 Action::Reply(job, progress) => self.order(job, Order::Reply(progress)),
                 Action::Pull(job, pull) => self.order(job, Order::Pull(pull)),
-                Action::Recall(job, recall) => match self.fills.get_mut(&job).and_then(|task| task.recall.take()) {
-                    Some(task) => drop(task.send(recall)),
-                    None => self.order(job, Order::Recall(recall)),
+                Action::LoadPrefix(job, prefix) => match self.fills.get_mut(&job).and_then(|task| task.prefix.take()) {
+                    Some(task) => drop(task.send(prefix)),
+                    None => self.order(job, Order::LoadPrefix(prefix)),
                 },
                 Action::Supply(job, supply) => self.supply(job, supply),
                 Action::SupplyPlanned(job, pages) => {

@@ -124,7 +124,7 @@ async fn a_queued_step_keeps_its_pages_and_its_last_layer_until_it_is_finished_i
         format!(": {whole:?}, {} in use", pool.usage().in_use)
     });
     let mut step_loop = step_loop(script, true);
-    step_loop.fills.insert(0, Supplies { sender, recall: None, done_us: Arc::default() });
+    step_loop.fills.insert(0, Supplies { sender, prefix: None, done_us: Arc::default() });
     run_to_the_end(step_loop).await;
     let expected = ["plan", "plan", "complete: [true, false], 1 in use", "complete: [true, true], 0 in use"];
     assert_heard(&mut heard, &expected).await;

@@ -190,7 +190,7 @@ impl Worker {
             }
         }
         if let Some(fetch) = fetch.take_if(|fetch| fetch.tick(env, &self.context, &self.device)) {
-            self.inbox.push(Event::Restored(id, fetch.finish()));
+            self.inbox.push(Event::PrefixLoaded(id, fetch.finish()));
         }
         match task {
             Task::AwaitingRequest => {}

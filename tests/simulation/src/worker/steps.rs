@@ -96,9 +96,9 @@ impl Worker {
                         job.task = Task::Sequence(Some(Receiver::new(env, self.member.peer, *pull)));
                     }
                 }
-                Action::Recall(id, recall) => {
+                Action::LoadPrefix(id, prefix) => {
                     if let Some(job) = self.jobs.get_mut(&id) {
-                        job.fetch = Some(Fetch::new(env, &self.context, *recall));
+                        job.fetch = Some(Fetch::new(env, &self.context, *prefix));
                     }
                 }
                 Action::Supply(id, supply) => self.supply(env, id, supply),

@@ -9,9 +9,9 @@ use super::{Identity, Need, Placement, Prompt, Ticket};
 use crate::WithoutPrefill;
 
 /// A router's placement, among workers that the caller plays. Requests are numbered in their order of arrival.
-pub struct Rehearsal(Placement);
+pub struct ReplayRouter(Placement);
 
-impl Rehearsal {
+impl ReplayRouter {
     /// The workers are up and idle.
     pub fn new(ModelId { tokenizer, config, .. }: ModelId, members: &[Member]) -> Self {
         let mut this = Self(Placement::new(Identity { tokenizer, config }, WithoutPrefill::Local));

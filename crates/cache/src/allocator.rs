@@ -35,7 +35,7 @@ impl Usage {
     }
 }
 
-pub(crate) struct Ledger {
+pub(crate) struct PageAllocator {
     eviction: Eviction,
     total: usize,
     /// Only of the pages that have ever been given out.
@@ -63,7 +63,7 @@ struct Node {
     parent: Option<PageKey>,
     uses: u32,
     used_at: u64,
-    /// Whether [`Ledger::about_to_go`] has named it.
+    /// Whether [`PageAllocator::about_to_go`] has named it.
     announced: bool,
 }
 
@@ -73,7 +73,7 @@ impl Node {
     }
 }
 
-impl Ledger {
+impl PageAllocator {
     pub(crate) fn new(pages: usize, eviction: Eviction) -> Self {
         let (slots, free, idle, by_key, tick, watchers) = Default::default();
         Self { eviction, total: pages, slots, free, idle, by_key, tick, watchers }

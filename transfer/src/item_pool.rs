@@ -7,7 +7,7 @@ use tokio::sync::Semaphore;
 
 use crate::lock;
 
-pub(crate) struct Shelf<T> {
+pub(crate) struct ItemPool<T> {
     stock: Arc<Stock<T>>,
     len: usize,
 }
@@ -19,13 +19,13 @@ struct Stock<T> {
 }
 
 /// Another way to the same things.
-impl<T> Clone for Shelf<T> {
+impl<T> Clone for ItemPool<T> {
     fn clone(&self) -> Self {
         Self { stock: Arc::clone(&self.stock), len: self.len }
     }
 }
 
-impl<T> FromIterator<T> for Shelf<T> {
+impl<T> FromIterator<T> for ItemPool<T> {
     fn from_iter<Items: IntoIterator<Item = T>>(items: Items) -> Self {
         let items = Vec::from_iter(items);
         let len = items.len();
@@ -33,26 +33,26 @@ impl<T> FromIterator<T> for Shelf<T> {
     }
 }
 
-impl<T> Shelf<T> {
+impl<T> ItemPool<T> {
     /// Counts what is lent out too.
     pub(crate) fn len(&self) -> usize {
         self.len
     }
 
     /// First come, first served. Cancel-safe.
-    pub(crate) async fn lend(&self) -> Loan<T> {
+    pub(crate) async fn acquire(&self) -> PoolGuard<T> {
         self.stock.available.acquire().await.expect("the semaphore is never closed").forget();
-        Loan { item: lock(&self.stock.items).pop(), stock: Arc::clone(&self.stock) }
+        PoolGuard { item: lock(&self.stock.items).pop(), stock: Arc::clone(&self.stock) }
     }
 }
 
 /// Goes back when dropped.
-pub(crate) struct Loan<T> {
+pub(crate) struct PoolGuard<T> {
     item: Option<T>,
     stock: Arc<Stock<T>>,
 }
 
-impl<T> Deref for Loan<T> {
+impl<T> Deref for PoolGuard<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
@@ -60,13 +60,13 @@ impl<T> Deref for Loan<T> {
     }
 }
 
-impl<T> DerefMut for Loan<T> {
+impl<T> DerefMut for PoolGuard<T> {
     fn deref_mut(&mut self) -> &mut T {
         self.item.as_mut().expect("there is an item for every permit")
     }
 }
 
-impl<T> Drop for Loan<T> {
+impl<T> Drop for PoolGuard<T> {
     fn drop(&mut self) {
         lock(&self.stock.items).extend(self.item.take());
         self.stock.available.add_permits(1);

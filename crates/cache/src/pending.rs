@@ -6,7 +6,7 @@ use crate::PageTable;
 
 /// The rest of a sequence's pages, while one tier after another fills as many leading ones as it can.
 #[derive(Debug)]
-pub struct Restore {
+pub struct PendingPages {
     /// Of the whole sequence.
     keys: Vec<PageKey>,
     /// Pages that the sequence had at the start.
@@ -16,7 +16,7 @@ pub struct Restore {
     blank: Vec<Reserved>,
 }
 
-impl Restore {
+impl PendingPages {
     /// `blank` are the pages that follow the table's, which are all full.
     pub fn new(table: &PageTable, blank: Vec<Reserved>) -> Self {
         Self { keys: table.keys().to_vec(), had: table.held().len(), filled: Vec::new(), blank }
@@ -31,7 +31,7 @@ impl Restore {
         &self.keys[self.have()..]
     }
 
-    /// Hands out the next `count` pages to be filled. They come back by [`Restore::commit`] or [`Restore::give_up`].
+    /// Hands out the next `count` pages to be filled. They come back by [`PendingPages::commit`] or [`PendingPages::give_up`].
     pub fn take(&mut self, count: usize) -> Vec<Reserved> {
         self.blank.drain(..count).collect()
     }

@@ -1,6 +1,6 @@
 //! Finding a prefix outside the pool: in the host tier, then at a peer, then in the store. There is no I/O here.
 
-use baton_cache::{PageTable, Restore};
+use baton_cache::{PageTable, PendingPages};
 use baton_pages::{Chain, PAGE_TOKENS, Reserved, Token};
 use baton_protocol::{Fill, Holder, Peer, Refusal};
 use baton_transfer::{Failed, Received, Supply};
@@ -9,8 +9,8 @@ use crate::{Context, Pull};
 
 /// Asks for as many of a sequence's next pages as can be had without computing them.
 #[derive(Debug)]
-pub struct Recall {
-    pub restore: Restore,
+pub struct PrefixLoad {
+    pub pending: PendingPages,
     /// A peer or the store is worth waiting for only if that brings the sequence to this many pages.
     pub least: usize,
     /// A peer, and all that it is believed to have.
@@ -24,7 +24,7 @@ pub struct Wanted<'a> {
     pub holder: Option<Holder>,
 }
 
-impl Recall {
+impl PrefixLoad {
     /// Takes an admitted sequence's blank pages, or hands them back if there is nowhere to look.
     pub fn new(
         context: &Context,
@@ -38,7 +38,7 @@ impl Recall {
             (peer, Fill { next: rest[0], salt: wanted.salt.into(), cached_only: true, ..fill })
         });
         if context.tiers.admit(table) || holder.is_some() {
-            Ok(Self { restore: Restore::new(table, blank), least: 0, holder })
+            Ok(Self { pending: PendingPages::new(table, blank), least: 0, holder })
         } else {
             Err(blank)
         }
@@ -47,27 +47,27 @@ impl Recall {
     /// The pull from the holder, if it has enough more, and pages are `quicker_fetched` than computed.
     pub fn ask_holder(&mut self, quicker_fetched: impl FnOnce() -> bool) -> Option<Pull> {
         let (source, fill) = self.holder.take()?;
-        let (skip_pages, theirs) = (self.restore.have(), fill.tokens.len() / PAGE_TOKENS);
+        let (skip_pages, theirs) = (self.pending.have(), fill.tokens.len() / PAGE_TOKENS);
         (theirs > skip_pages && theirs >= self.least && quicker_fetched()).then(|| Pull {
             source,
             fill: Fill { skip_pages, ..fill },
-            pages: self.restore.take(theirs - skip_pages),
+            pages: self.pending.take(theirs - skip_pages),
         })
     }
 
     /// Whether the store could have enough.
     pub fn is_worth_asking_store(&self) -> bool {
-        self.restore.have() + self.restore.lacking().len() >= self.least
+        self.pending.have() + self.pending.lacking().len() >= self.least
     }
 
     /// Takes the outcome of that pull, and says how many pages it brought.
     pub fn holder_answered(&mut self, result: Result<Received, Failed>) -> usize {
-        let before = self.restore.have();
+        let before = self.pending.have();
         match result {
-            Ok(Received { pages, .. }) => self.restore.commit(pages),
-            Err(Failed { pages, .. }) => self.restore.give_up(pages),
+            Ok(Received { pages, .. }) => self.pending.commit(pages),
+            Err(Failed { pages, .. }) => self.pending.give_up(pages),
         }
-        self.restore.have() - before
+        self.pending.have() - before
     }
 }
 
