@@ -6,6 +6,7 @@
 
 mod api;
 mod choice;
+mod conversation;
 mod demand;
 mod dispatch;
 mod journey;

@@ -6,7 +6,7 @@ use baton_pages::Token;
 use baton_protocol::Grammar;
 use serde_json::Value;
 
-use super::conversation::{self, Rendered};
+use super::conversation;
 use super::error::ApiError;
 use super::fields::{Fields, expected, token_ids};
 use super::options::{Options, Reports, TOP_LOGPROBS_MAX};
@@ -16,7 +16,7 @@ use super::{structure, unsupported};
 use crate::Service;
 use crate::markup::{self, Expected, Reasoning, Unenforceable};
 use crate::sequence::Job;
-use crate::text::{Detokenizer, Model, TextError};
+use crate::text::{Detokenizer, Model, Rendered, TextError};
 
 /// OpenAI's default for a completion. A chat's answer may fill the context.
 const COMPLETION_TOKENS: usize = 16;
@@ -83,10 +83,10 @@ pub(super) fn chat(service: &Service, fields: &Fields) -> Result<Generation, Api
     let prompt_logprobs = fields.integer("prompt_logprobs", 0..=TOP_LOGPROBS_MAX)?;
     let mut options = Options::read(fields, fields, model, Reports { logprobs, prompt_logprobs, echo: false })?;
     let tools = Tools::read(fields)?;
-    let rendered = conversation::render(fields, model, &tools.offered)?;
+    let conversation = conversation::read(fields, tools.offered.clone())?;
+    let rendered = model.render(&conversation).map_err(|error| unusable("messages", error))?;
     expect(&mut options, fields, model, tools, &rendered)?;
-    // The template writes the special tokens itself.
-    let add_special_tokens = fields.flag("add_special_tokens")?.unwrap_or(false);
+    let add_special_tokens = conversation.add_special_tokens;
     let prompts = prompts(service, &options, "messages", &rendered.text.into(), add_special_tokens, usize::MAX)?;
     Ok(Generation::new(Route::Chat, options, prompts))
 }
@@ -182,6 +182,7 @@ pub(super) fn prompts(
 
 /// The error for a `field` that could not be rendered, tokenized or detokenized.
 pub(super) fn unusable(field: &str, cause: TextError) -> ApiError {
+    let field = if matches!(cause, TextError::CannotContinue) { "continue_final_message" } else { field };
     let error = ApiError::field(field, format_args!("cannot be used: {cause}"));
     if matches!(cause, TextError::TooLong { .. }) { error.code("context_length_exceeded") } else { error }
 }

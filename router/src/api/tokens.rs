@@ -16,7 +16,8 @@ pub(super) fn tokenize(service: &Service, fields: &Fields) -> Result<Response, A
     let (field, text) = match fields.text("prompt")? {
         Some(prompt) => ("prompt", prompt.to_owned()),
         None if fields.get("messages").is_some() => {
-            ("messages", conversation::render(fields, &service.model, &Tools::read(fields)?.offered)?.text)
+            let conversation = conversation::read(fields, Tools::read(fields)?.offered)?;
+            ("messages", service.model.render(&conversation).map_err(|error| unusable("messages", error))?.text)
         }
         None => return Err(ApiError::field("prompt", "or `messages` is required")),
     };

@@ -1,5 +1,6 @@
 //! From text to tokens and back.
 
+mod chat;
 mod detokenize;
 mod python;
 mod stop;
@@ -21,6 +22,7 @@ use baton_pages::Token;
 use serde_json::{Map, Value};
 use tokenizers::Tokenizer;
 
+pub(crate) use self::chat::Rendered;
 pub(crate) use self::detokenize::Detokenizer;
 pub(crate) use self::python::spaced_json;
 pub(crate) use self::stop::StopFilter;
@@ -64,6 +66,8 @@ pub(crate) enum TextError {
     Tokenizer(String),
     #[error("the chat template refused the messages: {0}")]
     Template(String),
+    #[error("the chat template leaves out the end of the last message, so the answer cannot continue it")]
+    CannotContinue,
 }
 
 impl Model {
