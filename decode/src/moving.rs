@@ -3,7 +3,7 @@
 //! [`baton_protocol::Prefetch`] lists the steps. Each end finds its pages by their tokens, so no id has to cross.
 
 use baton_cache::PageTable;
-use baton_pages::{Chain, PAGE_TOKENS};
+use baton_pages::PAGE_TOKENS;
 use baton_protocol::{Command, Fill, Prefetch, Progress, Refusal};
 use baton_worker::{Action, Failed, JobId, Pull, Received, Supply};
 
@@ -50,8 +50,8 @@ impl Decode {
 
 /// The worker that takes over.
 impl Decode {
-    pub(crate) fn prefetch(&mut self, job: JobId, Prefetch { fingerprint, tokens, salt, source }: Prefetch) {
-        let table = PageTable::new(&self.context.pages, Chain::new(&fingerprint, &salt, &tokens));
+    pub(crate) fn prefetch(&mut self, job: JobId, Prefetch { fingerprint, tokens, namespace, source }: Prefetch) {
+        let table = PageTable::new(&self.context.pages, namespace.chain(&fingerprint, &tokens));
         let len = table.keys().len() * PAGE_TOKENS;
         let has_room = !self.draining && self.prefetched.len() < self.context.capacity.max_num_seqs;
         let Some(pages) = has_room.then(|| self.reserve(&table, len)).flatten() else {
@@ -61,7 +61,7 @@ impl Decode {
             self.reply(job, Progress::Started { cached_tokens: len, pulled: false });
         } else {
             let (skip_pages, next) = (table.pages().len(), tokens[len]);
-            let fill = Fill { skip_pages, next, salt, ..Fill::new(fingerprint, tokens[..len].to_vec()) };
+            let fill = Fill { skip_pages, next, namespace, ..Fill::new(fingerprint, tokens[..len].to_vec()) };
             self.actions.push_back(Action::Pull(job, Pull { source, fill, pages }.into()));
         }
         self.prefetched.insert(job, table);

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use baton_cache::{PageTable, PendingPages};
 use baton_grammar::Matcher;
-use baton_pages::{Chain, Filled, PAGE_TOKENS, Reserved, pages_for};
+use baton_pages::{Filled, PAGE_TOKENS, Reserved, pages_for};
 use baton_protocol::{Fill, Finish, Generate, Holder, Peer, Progress};
 use baton_worker::{Context, PrefixLoad, Pull, Received, Wanted};
 
@@ -40,7 +40,7 @@ enum Phase {
 impl Sequence {
     /// It has no pages yet.
     pub(crate) fn new(context: &Context, request: Generate, matcher: Option<Box<Matcher>>) -> Self {
-        let table = PageTable::empty(&context.pages, Chain::new(&context.fingerprint, &request.salt, &request.tokens));
+        let table = PageTable::empty(&context.pages, request.namespace.chain(&context.fingerprint, &request.tokens));
         let sampler = Sampler::new(&request, matcher);
         Self { request, table, sampler, phase: Phase::Stepping, parts: VecDeque::new(), offered: false, paused: false }
     }
@@ -96,11 +96,11 @@ impl Sequence {
         tail: usize,
         pages: Vec<Reserved>,
     ) -> Result<PrefixLoad, Vec<Reserved>> {
-        let Generate { tokens, salt, holder, source, .. } = &self.request;
+        let Generate { tokens, namespace, holder, source, .. } = &self.request;
         if self.scoring().is_some() {
             return Err(pages);
         }
-        let mut prefix = PrefixLoad::new(context, &self.table, Wanted { tokens, salt, holder: *holder }, pages)?;
+        let mut prefix = PrefixLoad::new(context, &self.table, Wanted { tokens, namespace, holder: *holder }, pages)?;
         // A source would need the prefix too, and can look for it itself. One that has more of it is nearer than a store.
         prefix.least = match *source {
             None => 0,
@@ -125,12 +125,16 @@ impl Sequence {
 
     pub(crate) fn start_pull(&mut self, context: &Context, source: Peer, mut pages: Vec<Reserved>) -> Pull {
         self.phase = Phase::Pulling { spare: pages.split_off(self.table.missing(self.last())) };
-        let &Generate { ref tokens, ref salt, arrival_us, holder, .. } = &self.request;
+        let &Generate { ref tokens, ref namespace, priority, arrival_us, holder, .. } = &self.request;
         let (skip_pages, next) = (self.table.pages().len(), tokens[self.last()]);
         let holder =
             context.holder_of_more(&self.table, holder).or(Some(Holder { peer: context.here, pages: skip_pages }));
         let fill = Fill::new(context.fingerprint, tokens[..self.last()].to_vec());
-        Pull { source, pages, fill: Fill { skip_pages, next, holder, arrival_us, salt: salt.clone(), ..fill } }
+        Pull {
+            source,
+            pages,
+            fill: Fill { skip_pages, next, holder, priority, arrival_us, namespace: namespace.clone(), ..fill },
+        }
     }
 
     pub(crate) fn commit(&mut self, Received { pages, cached_tokens }: Received) -> Progress {
@@ -157,9 +161,10 @@ impl Sequence {
 
     /// Claims the pages that `fill` asks for, if this sequence has them.
     pub(crate) fn pages_for(&self, fill: &Fill) -> Option<Vec<Filled>> {
-        let (Generate { tokens, salt, .. }, len) = (&self.request, fill.tokens.len());
-        let has =
-            fill.salt == *salt && tokens[..self.table.valid()].starts_with(&fill.tokens) && tokens[len] == fill.next;
+        let (Generate { tokens, namespace, .. }, len) = (&self.request, fill.tokens.len());
+        let has = fill.namespace.private_salt() == namespace.private_salt()
+            && tokens[..self.table.valid()].starts_with(&fill.tokens)
+            && tokens[len] == fill.next;
         has.then(|| self.table.pages()[fill.skip_pages..pages_for(len)].iter().map(Filled::pin).collect())
     }
 

@@ -3,14 +3,14 @@
 use std::collections::VecDeque;
 
 use baton_cache::{PageTable, PendingPages};
-use baton_pages::{Chain, Filled, PAGE_TOKENS, Reserved, Token};
-use baton_protocol::{Fill, Holder};
+use baton_pages::{Filled, PAGE_TOKENS, Reserved, Token};
+use baton_protocol::{Fill, Holder, Namespace};
 use baton_worker::{Batch, Context, PrefixLoad, Supply, Wanted};
 
 pub(crate) struct Job {
     /// The fill's tokens, and the one after them.
     tokens: Vec<Token>,
-    salt: String,
+    namespace: Namespace,
     holder: Option<Holder>,
     pub table: PageTable,
     /// Positions that needed no computing, once every tier has had its turn.
@@ -23,9 +23,9 @@ pub(crate) struct Job {
 
 impl Job {
     pub(crate) fn new(context: &Context, fill: Fill) -> Self {
-        let (tokens, Fill { salt, holder, skip_pages, .. }) = (fill.tokens_and_next(), fill);
-        let table = PageTable::empty(&context.pages, Chain::new(&context.fingerprint, &salt, &tokens));
-        Self { tokens, salt, holder, table, cached_tokens: None, supplied: skip_pages, chunks: VecDeque::new() }
+        let (tokens, Fill { namespace, holder, skip_pages, .. }) = (fill.tokens_and_next(), fill);
+        let table = PageTable::empty(&context.pages, namespace.chain(&context.fingerprint, &tokens));
+        Self { tokens, namespace, holder, table, cached_tokens: None, supplied: skip_pages, chunks: VecDeque::new() }
     }
 
     fn len(&self) -> usize {
@@ -59,7 +59,7 @@ impl Job {
 
     /// Takes the rest of its pages. It starts to compute at once, unless there is a prefix to look for first.
     pub(crate) fn load_prefix(&mut self, context: &Context, pages: Vec<Reserved>) -> Option<PrefixLoad> {
-        let wanted = Wanted { tokens: &self.tokens, salt: &self.salt, holder: self.holder };
+        let wanted = Wanted { tokens: &self.tokens, namespace: &self.namespace, holder: self.holder };
         PrefixLoad::new(context, &self.table, wanted, pages).map_err(|pages| self.start_computing(pages)).ok()
     }
 

@@ -37,7 +37,7 @@ struct Page {
 
 impl Manifest {
     pub fn new(fill: &Fill, buffers: &[BufferDescriptor]) -> Self {
-        let keys = PageKey::root(&fill.fingerprint, &fill.salt).chain(&fill.tokens);
+        let keys = PageKey::root(&fill.fingerprint, &fill.namespace.private_salt()).chain(&fill.tokens);
         let pages = keys.into_iter().zip(fill.tokens.chunks(PAGE_TOKENS)).skip(fill.skip_pages);
         let pages = pages.map(|(key, tokens)| Page { key, rows: tokens.len(), announced: 0, sums: Vec::new() });
         Self { buffers: buffers.to_vec(), regions: regions(buffers), pages: pages.collect() }

@@ -2,7 +2,8 @@ use std::fmt;
 
 use crate::{Digest, Fingerprint, PAGE_TOKENS, Token};
 
-/// Names a page by all that decides its content: the fingerprint, the tenant's salt and every token up to its end.
+/// Names a page by all that decides its content: the fingerprint and every token up to its end. The salt and the user
+/// enter it too, and decide who may share it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PageKey(Digest);
 
@@ -49,6 +50,8 @@ pub struct Chain {
     root: PageKey,
     /// Tokens beyond a page's own that decide its content.
     lookahead: usize,
+    /// The first page that is private to a user, and that user.
+    private: Option<(usize, Digest)>,
     keys: Vec<PageKey>,
 }
 
@@ -56,7 +59,15 @@ impl Chain {
     /// The keys of the pages that a request for `tokens` can share: the full ones before its last token.
     pub fn new(fingerprint: &Fingerprint, salt: &str, tokens: &[Token]) -> Self {
         let root = PageKey::root(fingerprint, salt);
-        let mut chain = Self { root, lookahead: fingerprint.draft_layer.into(), keys: Vec::new() };
+        let mut chain = Self { root, lookahead: fingerprint.draft_layer.into(), private: None, keys: Vec::new() };
+        chain.extend(tokens);
+        chain
+    }
+
+    /// The same, but a page that depends on any token beyond the first `shared_tokens` is private to `user`.
+    pub fn for_user(fingerprint: &Fingerprint, salt: &str, user: &str, shared_tokens: usize, tokens: &[Token]) -> Self {
+        let mut chain = Self::new(fingerprint, salt, &[]);
+        chain.private = Some((shared_tokens.saturating_sub(chain.lookahead) / PAGE_TOKENS, Digest::of([user])));
         chain.extend(tokens);
         chain
     }
@@ -64,7 +75,13 @@ impl Chain {
     /// Takes the same tokens as before, and more.
     pub fn extend(&mut self, tokens: &[Token]) {
         for page in self.keys.len()..tokens.len().saturating_sub(1) / PAGE_TOKENS {
-            let parent = self.keys.last().unwrap_or(&self.root);
+            let mut parent = *self.keys.last().unwrap_or(&self.root);
+            if let Some((first, user)) = self.private
+                && page == first
+            {
+                // A root and a page each hash two parts, so no salt and no tokens can give this key.
+                parent = PageKey(Digest::of([parent.as_bytes().as_slice(), b"user", user.as_bytes()]));
+            }
             self.keys.push(parent.next(&tokens[page * PAGE_TOKENS..][..PAGE_TOKENS + self.lookahead]));
         }
     }
@@ -109,7 +126,7 @@ mod tests {
     }
 
     #[test]
-    fn tenants_share_no_key() {
+    fn salts_share_no_key() {
         assert_ne!(root("a").next(&[1, 2]), root("b").next(&[1, 2]));
     }
 }

@@ -3,6 +3,7 @@
 mod cache;
 mod member;
 mod message;
+mod namespace;
 mod status;
 mod step;
 mod system;
@@ -12,6 +13,7 @@ pub use member::{BootId, Limits, Member, Peer, Role};
 pub use message::{
     Command, Fill, Finish, Generate, Grammar, Origin, Output, Params, Prefetch, Progress, Refusal, Request,
 };
+pub use namespace::Namespace;
 pub use status::{BytesReceived, LinkStatus, Load, Seat, Status};
 pub use step::{Adjustment, Chunk, Decode, Input, MAX_TOP_LOGPROBS, Sample, Sampling, Step};
 pub use system::{now_us, random_bytes, random_u64};

@@ -8,7 +8,7 @@ use std::time::Duration;
 use baton_pages::{Fingerprint, ModelId, Token};
 use serde::{Deserialize, Serialize};
 
-use crate::{Holder, Member, Peer, Role};
+use crate::{Holder, Member, Namespace, Peer, Role};
 
 /// The first message on a stream.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -49,8 +49,11 @@ pub struct Generate {
     pub tokens: Vec<Token>,
     pub prompt_len: usize,
     pub params: Params,
-    /// Keeps one tenant's cached pages from another's.
-    pub salt: String,
+    #[serde(flatten)]
+    pub namespace: Namespace,
+    /// Orders one tenant's requests. Lower goes first.
+    #[serde(default)]
+    pub priority: i64,
     /// When the router received the request, in microseconds since the Unix epoch. Older sequences come first.
     pub arrival_us: u64,
     /// Where to get the prompt's pages. With none, or if the fill fails, the decode worker computes them itself.
@@ -98,7 +101,8 @@ pub struct Prefetch {
     pub fingerprint: Fingerprint,
     /// The prompt and the output so far.
     pub tokens: Vec<Token>,
-    pub salt: String,
+    #[serde(flatten)]
+    pub namespace: Namespace,
     pub source: Peer,
 }
 
@@ -175,7 +179,10 @@ pub struct Fill {
     pub fingerprint: Fingerprint,
     pub tokens: Vec<Token>,
     pub skip_pages: usize,
-    pub salt: String,
+    #[serde(flatten)]
+    pub namespace: Namespace,
+    #[serde(default)]
+    pub priority: i64,
     pub arrival_us: u64,
     /// The token after `tokens`, which a draft layer's last row depends on.
     pub next: Token,
@@ -189,10 +196,21 @@ pub struct Fill {
 }
 
 impl Fill {
-    /// All of `tokens`, with no salt.
+    /// All of `tokens`, in the default namespace.
     pub fn new(fingerprint: Fingerprint, tokens: Vec<Token>) -> Self {
-        let (skip_pages, salt, arrival_us, next, cached_only, holder, store_wait, origin) = Default::default();
-        Self { fingerprint, tokens, skip_pages, salt, arrival_us, next, cached_only, holder, store_wait, origin }
+        Self {
+            fingerprint,
+            tokens,
+            skip_pages: 0,
+            namespace: Namespace::default(),
+            priority: 0,
+            arrival_us: 0,
+            next: 0,
+            cached_only: false,
+            holder: None,
+            store_wait: Duration::ZERO,
+            origin: None,
+        }
     }
 
     pub fn tokens_and_next(&self) -> Vec<Token> {

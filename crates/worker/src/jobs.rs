@@ -254,7 +254,7 @@ impl Job {
 #[cfg(test)]
 mod tests {
     use baton_grammar::Grammars;
-    use baton_protocol::{Grammar, Params};
+    use baton_protocol::{Grammar, Namespace, Params};
 
     use super::*;
     use crate::fixture;
@@ -265,7 +265,8 @@ mod tests {
             tokens: vec![7],
             prompt_len: 1,
             params: Params { grammar: Some(Grammar::Regex(pattern.into())), ..Params::default() },
-            salt: String::new(),
+            namespace: Namespace::default(),
+            priority: 0,
             arrival_us: 0,
             source: None,
             source_required: false,

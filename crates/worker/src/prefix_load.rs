@@ -1,8 +1,8 @@
 //! Finding a prefix outside the pool: in the host tier, then at a peer, then in the store. There is no I/O here.
 
 use baton_cache::{PageTable, PendingPages};
-use baton_pages::{Chain, PAGE_TOKENS, Reserved, Token};
-use baton_protocol::{Fill, Holder, Peer, Refusal};
+use baton_pages::{PAGE_TOKENS, Reserved, Token};
+use baton_protocol::{Fill, Holder, Namespace, Peer, Refusal};
 use baton_transfer::{Failed, Received, Supply};
 
 use crate::{Context, Pull};
@@ -20,7 +20,7 @@ pub struct PrefixLoad {
 /// What a sequence says of itself to a peer.
 pub struct Wanted<'a> {
     pub tokens: &'a [Token],
-    pub salt: &'a str,
+    pub namespace: &'a Namespace,
     pub holder: Option<Holder>,
 }
 
@@ -35,7 +35,7 @@ impl PrefixLoad {
         let holder = context.holder_of_more(table, wanted.holder).map(|Holder { peer, pages }| {
             let (tokens, rest) = wanted.tokens.split_at(pages * PAGE_TOKENS);
             let fill = Fill::new(context.fingerprint, tokens.to_vec());
-            (peer, Fill { next: rest[0], salt: wanted.salt.into(), cached_only: true, ..fill })
+            (peer, Fill { next: rest[0], namespace: wanted.namespace.clone(), cached_only: true, ..fill })
         });
         if context.tiers.admit(table) || holder.is_some() {
             Ok(Self { pending: PendingPages::new(table, blank), least: 0, holder })
@@ -80,7 +80,7 @@ impl Context {
 
     /// Answers a fill that is `cached_only`. Cached pages never change, so this needs no turn in the step loop.
     pub fn lend(&self, fill: &Fill) -> Vec<Supply> {
-        let chain = Chain::new(&self.fingerprint, &fill.salt, &fill.tokens_and_next());
+        let chain = fill.namespace.chain(&self.fingerprint, &fill.tokens_and_next());
         let pages = self.pages.pin(chain.keys().get(fill.skip_pages..).unwrap_or_default());
         if (fill.skip_pages + pages.len()) * PAGE_TOKENS == fill.tokens.len() {
             vec![Supply::Pages(pages), Supply::Done { cached_tokens: fill.tokens.len() }]

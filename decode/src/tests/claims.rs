@@ -161,9 +161,9 @@ fn a_leaving_worker_offers_pauses_and_supplies_only_its_own_tenants_pages() {
     assert_eq!(world.requests[0].tokens.len(), 103);
 
     for (len, salt) in [(102, ""), (103, ""), (102, "other")] {
-        let (tokens, salt) = (world.requests[0].tokens[..len].to_vec(), salt.into());
+        let (tokens, namespace) = (world.requests[0].tokens[..len].to_vec(), Namespace::salted(salt));
         let fill =
-            Fill { skip_pages: 1, salt, next: world.requests[0].tokens[102], ..Fill::new(fingerprint(), tokens) };
+            Fill { skip_pages: 1, namespace, next: world.requests[0].tokens[102], ..Fill::new(fingerprint(), tokens) };
         world.decode.handle(Event::Fill(9, fill.into()));
     }
     world.decode.handle(Event::Command(0, Command::Resume));
@@ -183,7 +183,7 @@ fn a_moved_sequence_copies_what_was_not_prefetched_and_computes_nothing() {
     let so_far = reference(vec![7; 130], 5);
     let moved = Generate { prompt_len: 130, moved: true, ..request(so_far.clone(), 20) };
     let (tokens, source) = (so_far[..131].to_vec(), moved.source.unwrap());
-    let prefetch = Prefetch { fingerprint: fingerprint(), tokens, salt: String::new(), source };
+    let prefetch = Prefetch { fingerprint: fingerprint(), tokens, namespace: Namespace::default(), source };
     world.requests.push(moved.clone());
     world.decode.handle(Event::Prefetch(0, prefetch.into()));
     world.settle();

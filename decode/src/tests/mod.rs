@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use baton_cache::{Eviction, PagePool, Tiers};
 use baton_pages::{CacheDtype, Digest, Fingerprint, HostPool, Layout, ModelId, PageId, Region, Token};
-use baton_protocol::{BootId, Generate, Input, Params, Peer, Sample, Sampling};
+use baton_protocol::{BootId, Generate, Input, Namespace, Params, Peer, Sample, Sampling};
 use baton_worker::{Capacity, Pull, Supply};
 
 use super::*;
@@ -61,13 +61,14 @@ fn peer(boot: u64) -> Peer {
 fn request(tokens: Vec<Token>, max_tokens: usize) -> Generate {
     let params = Params { max_tokens, ..Params::default() };
     let source = Some(peer(1));
-    let (model, prompt_len, salt) = (fingerprint().model, tokens.len(), String::new());
+    let (model, prompt_len) = (fingerprint().model, tokens.len());
     Generate {
         model,
         tokens,
         prompt_len,
         params,
-        salt,
+        namespace: Namespace::default(),
+        priority: 0,
         arrival_us: 0,
         source,
         source_required: false,

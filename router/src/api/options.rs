@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use baton_pages::Token;
-use baton_protocol::{Grammar, Params, random_u64};
+use baton_protocol::{Grammar, Namespace, Params, random_u64};
 use serde_json::Value;
 
 use super::error::ApiError;
@@ -25,8 +25,6 @@ const STOPS_MAX: usize = 64;
 const STOP_BYTES_MAX: usize = 1024;
 const STOP_TOKENS_MAX: usize = 256;
 const BIASES_MAX: usize = 1024;
-/// The salt travels with every attempt and every fill.
-const SALT_BYTES_MAX: usize = 1024;
 /// Beyond any model's context, and small enough to add to.
 pub(super) const LENGTH_MAX: usize = i32::MAX as usize;
 /// Prompt tokens and their alternatives in one answer, counting each choice. Each takes some 200 bytes to write.
@@ -89,7 +87,7 @@ impl Options {
             .integer(sampling.spelling(&["seed", "sampling_seed"]), i128::from(i64::MIN)..=i128::from(u64::MAX))?;
         let include_usage = request.object("stream_options")?.map(|options| options.flag("include_usage"));
         let salt = request.text("cache_salt")?.unwrap_or_default();
-        at_most("cache_salt", salt.len(), SALT_BYTES_MAX, "bytes")?;
+        at_most("cache_salt", salt.len(), Namespace::SALT_BYTES_MAX, "bytes")?;
         Ok(Self {
             n: sampling.integer("n", 1..=CHOICES_MAX)?.unwrap_or(1),
             text,
@@ -147,10 +145,11 @@ impl Options {
             return Err(ApiError::field("min_tokens", problem));
         }
         let seed = self.seed.unwrap_or_else(random_u64);
-        let prompt = Prompt::new(prompt.clone(), &self.salt);
+        let prompt = Prompt::new(prompt.clone(), Namespace::salted(&self.salt));
         let job = |choice| Job {
             prompt: prompt.clone(),
             params: Params { max_tokens, seed, choice, ..self.params.clone() },
+            priority: 0,
             open_ended: self.max_tokens.is_none(),
         };
         Ok((0..self.n as u32).map(job).collect())

@@ -3,7 +3,8 @@
 use std::ops::Deref;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use baton_pages::{Chain, Fingerprint, PageKey, Token};
+use baton_pages::{Fingerprint, PageKey, Token};
+use baton_protocol::Namespace;
 
 /// The short keys of a prompt's pages, in order.
 pub(super) type Keys = Arc<[u64]>;
@@ -12,13 +13,13 @@ pub(super) type Keys = Arc<[u64]>;
 #[derive(Debug)]
 pub struct Prompt {
     tokens: Arc<[Token]>,
-    pub salt: String,
+    pub namespace: Namespace,
     hashed: Mutex<Vec<(Fingerprint, Keys)>>,
 }
 
 impl Prompt {
-    pub fn new(tokens: impl Into<Arc<[Token]>>, salt: &str) -> Arc<Self> {
-        Arc::new(Self { tokens: tokens.into(), salt: salt.into(), hashed: Mutex::default() })
+    pub fn new(tokens: impl Into<Arc<[Token]>>, namespace: Namespace) -> Arc<Self> {
+        Arc::new(Self { tokens: tokens.into(), namespace, hashed: Mutex::default() })
     }
 
     /// Does the hashing now, so that placement will not have to while others wait for it.
@@ -31,7 +32,7 @@ impl Prompt {
         if let Some((_, keys)) = hashed.iter().find(|(under, _)| under == fingerprint) {
             return keys.clone();
         }
-        let keys: Keys = Chain::new(fingerprint, &self.salt, self).keys().iter().map(PageKey::short).collect();
+        let keys: Keys = self.namespace.chain(fingerprint, self).keys().iter().map(PageKey::short).collect();
         hashed.push((*fingerprint, keys.clone()));
         keys
     }

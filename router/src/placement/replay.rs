@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use baton_pages::{ModelId, Token};
-use baton_protocol::{CacheEvents, Load, Member, Peer};
+use baton_protocol::{CacheEvents, Load, Member, Namespace, Peer};
 
 use super::{Identity, Need, Placement, Prompt, Ticket};
 use crate::WithoutPrefill;
@@ -31,7 +31,7 @@ impl ReplayRouter {
     }
 
     pub fn submit(&mut self, request: u64, tokens: &[Token]) {
-        let (prompt, tokens) = (Some(Prompt::new(tokens, "")), tokens.len());
+        let (prompt, tokens) = (Some(Prompt::new(tokens, Namespace::default())), tokens.len());
         self.0.enqueue(ticket(request), Need { prompt, tokens, length: tokens + 1, ..Need::default() });
     }
 

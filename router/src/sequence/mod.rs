@@ -24,6 +24,8 @@ use crate::placement::{Need, Order, Prompt, Ticket, Unplaced, Verdict};
 pub struct Job {
     pub prompt: Arc<Prompt>,
     pub params: Params,
+    /// Orders one tenant's requests. Lower goes first.
+    pub priority: i64,
     /// The client named no `max_tokens`, so a worker with a shorter limit may serve it and stop sooner.
     pub open_ended: bool,
 }
@@ -31,12 +33,12 @@ pub struct Job {
 impl Job {
     /// What it needs of its workers once it has `generated` these.
     pub fn need(&self, generated: &[Token]) -> Need {
-        let Self { prompt, params, open_ended } = self;
+        let Self { prompt, params, open_ended, .. } = self;
         let output = if *open_ended { params.min_tokens.max(generated.len() + 1) } else { params.max_tokens };
         let reusable = match generated {
             // A prompt that is to be scored is computed whole.
             [] => params.prompt_logprobs.is_none().then(|| prompt.clone()),
-            _ => Some(Prompt::new([prompt, generated].concat(), &prompt.salt)),
+            _ => Some(Prompt::new([prompt, generated].concat(), prompt.namespace.clone())),
         };
         let (tokens, length) = (prompt.len() + generated.len(), prompt.len() + output);
         Need { tokens, prompt: reusable, length, ..Need::default() }

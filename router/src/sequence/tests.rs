@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use baton_pages::{CacheDtype, Digest, Fingerprint, ModelId};
-use baton_protocol::{BootId, Limits, Member, Refusal, Role};
+use baton_protocol::{BootId, Limits, Member, Namespace, Refusal, Role};
 
 use super::StreamId::{Generate, Prefetch};
 use super::machine::{FAILURE_PAUSE, FAILURES_MAX, GRAMMAR_PAUSE, READER_PATIENCE};
@@ -49,7 +49,8 @@ impl Conversation {
 
     fn started_with(prompt_logprobs: Option<usize>, loss_spread: Duration) -> Self {
         let params = Params { max_tokens: 100, prompt_logprobs, ..Params::default() };
-        let job = Job { prompt: Prompt::new([1; PROMPT_LEN], ""), params, open_ended: false };
+        let job =
+            Job { prompt: Prompt::new([1; PROMPT_LEN], Namespace::default()), params, priority: 0, open_ended: false };
         let mut this = Self { sequence: Sequence::new(job, ticket(0), loss_spread), now: Instant::now() };
         this.assign(0, 1, None);
         this.reply(Generate(0), STARTED);

@@ -50,7 +50,8 @@ impl Transcript {
             tokens: self.tokens(),
             prompt_len: prompt.len(),
             params: Params { max_tokens: self.length_on(decode) - prompt.len(), prompt_logprobs, ..params.clone() },
-            salt: prompt.salt.clone(),
+            namespace: prompt.namespace.clone(),
+            priority: self.job.priority,
             arrival_us: self.arrival_us,
             source: *source,
             source_required: *source_required,
@@ -64,7 +65,7 @@ impl Transcript {
     /// There is nothing to prefetch without a source.
     pub(super) fn prefetch(&self, Assignment { decode, source, .. }: &Assignment) -> Option<Prefetch> {
         let (fingerprint, source) = (decode.fingerprint, (*source)?);
-        Some(Prefetch { fingerprint, tokens: self.tokens(), salt: self.job.prompt.salt.clone(), source })
+        Some(Prefetch { fingerprint, tokens: self.tokens(), namespace: self.job.prompt.namespace.clone(), source })
     }
 
     fn tokens(&self) -> Vec<Token> {

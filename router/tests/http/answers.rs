@@ -93,7 +93,7 @@ fn every_option_reaches_the_worker() {
         ..Params::default()
     };
     let sent = worker.attempts().remove(0);
-    assert_eq!((sent.tokens, sent.params, sent.salt.as_str()), (vec![7, 8], expected, "tenant"));
+    assert_eq!((sent.tokens, sent.params, sent.namespace.salt.as_str()), (vec![7, 8], expected, "tenant"));
 }
 
 #[test]

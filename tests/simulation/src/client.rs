@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use baton_pages::{ModelId, PAGE_TOKENS, Token};
-use baton_protocol::{Finish, Output, Params, Sampling};
+use baton_protocol::{Finish, Namespace, Output, Params, Sampling};
 use baton_router::placement::Prompt;
 use baton_router::sequence::{Job, Step};
 
@@ -77,8 +77,8 @@ impl Client {
     }
 
     pub(super) fn job(&self) -> Job {
-        let prompt = Prompt::new(self.prompt.as_slice(), self.salt);
-        Job { prompt, params: self.params.clone(), open_ended: self.open_ended }
+        let prompt = Prompt::new(self.prompt.as_slice(), Namespace::salted(self.salt));
+        Job { prompt, params: self.params.clone(), priority: 0, open_ended: self.open_ended }
     }
 
     pub(super) fn has_output(&self) -> bool {

@@ -1,7 +1,7 @@
 //! Placement by what workers have cached.
 
 use baton_pages::PAGE_TOKENS;
-use baton_protocol::{Holder, Tier};
+use baton_protocol::{Holder, Namespace, Tier};
 
 use super::*;
 use crate::placement::index::GUESS_LIFE;
@@ -35,7 +35,7 @@ impl Cached {
     }
 
     fn keys(&self, boot: u64, tokens: &[u32]) -> Vec<u64> {
-        Prompt::new(tokens, "").keys(&self.member(boot).fingerprint).to_vec()
+        Prompt::new(tokens, Namespace::default()).keys(&self.member(boot).fingerprint).to_vec()
     }
 
     fn send(&mut self, boot: u64, tier: Tier, reset: bool, added: Vec<u64>, removed: Vec<u64>) -> bool {
@@ -54,7 +54,7 @@ impl Cached {
 
     fn assignment(&mut self, tokens: &[u32], salt: &str) -> Assignment {
         self.requests += 1;
-        let need = Need { prompt: Some(Prompt::new(tokens, salt)), ..need(tokens.len()) };
+        let need = Need { prompt: Some(Prompt::new(tokens, Namespace::salted(salt))), ..need(tokens.len()) };
         self.placement.enqueue(ticket(self.requests), need);
         self.placement.assign(self.now).pop().unwrap().1
     }
@@ -104,7 +104,7 @@ fn a_fill_waits_for_the_full_worker_that_has_its_prefix_only_while_the_other_has
         mesh.holds(3, Tier::Device, &prompt(7, 10));
         mesh.reports(3, Load { running: 64, ..Load::default() });
         assert_eq!(mesh.place(&prompt(8, 20)), (1, Some(2)));
-        let prompt = Some(Prompt::new(prompt(7, 14), ""));
+        let prompt = Some(Prompt::new(prompt(7, 14), Namespace::default()));
         mesh.placement.enqueue(ticket(2), Need { prompt, ..need(14 * PAGE_TOKENS + 1) });
         assert_eq!(assign(&mut mesh.placement), []);
         if frees_up {
@@ -244,7 +244,7 @@ fn a_cached_turn_passes_a_prompt_that_waits_for_prefill_but_leaves_it_a_seat() {
         mesh.reports(1, Load { running, ..Load::default() });
         mesh.reports(2, Load { running: 64, ..Load::default() });
         for (age, tokens) in [(1, prompt(8, 10)), (2, prompt(7, 20)), (3, prompt(7, 11))] {
-            let need = Need { prompt: Some(Prompt::new(tokens.clone(), "")), ..need(tokens.len()) };
+            let need = Need { prompt: Some(Prompt::new(tokens.clone(), Namespace::default())), ..need(tokens.len()) };
             mesh.placement.enqueue(ticket(age), need);
         }
         assert_eq!(assign(&mut mesh.placement), Vec::from_iter(passes.then_some((3, 1, Some(2)))));
@@ -273,7 +273,8 @@ fn pages_count_only_under_their_own_fingerprint_and_salt() {
 fn a_cache_is_no_reason_to_return_to_a_worker_that_failed() {
     let mut mesh = Cached::new(&[decode(1), decode(2), prefill(3), prefill(4)]);
     [1, 3].into_iter().for_each(|boot| mesh.holds(boot, Tier::Device, &prompt(7, 9)));
-    let (prompt, avoid) = (Some(Prompt::new(prompt(7, 9), "")), vec![decode(1).peer, prefill(3).peer]);
+    let (prompt, avoid) =
+        (Some(Prompt::new(prompt(7, 9), Namespace::default())), vec![decode(1).peer, prefill(3).peer]);
     mesh.placement.enqueue(ticket(0), Need { prompt, avoid, ..need(9 * PAGE_TOKENS + 1) });
     let (_, Assignment { decode, source, holder, .. }) = mesh.placement.assign(mesh.now).remove(0);
     assert_eq!((decode.peer.boot.0, source, holder), (2, Some(prefill(4).peer), None));
