@@ -4,15 +4,16 @@ use std::path::Path;
 
 use serde_json::{Map, Value};
 
-use crate::{Error, files};
+use crate::{Error, files, json};
 
 /// How much of a wrong value an error repeats.
 const QUOTED_CHARS_MAX: usize = 60;
 
-/// The object in a JSON file, or `None` if there is no such file.
-pub(crate) fn read_object(path: &Path) -> Result<Option<Map<String, Value>>, Error> {
+/// The object in a JSON file that Python may have written, or `None` if there is no such file.
+pub fn read_object(path: &Path) -> Result<Option<Map<String, Value>>, Error> {
     let Some(content) = files::read(path)? else { return Ok(None) };
-    match serde_json::from_slice(content.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&content)) {
+    let text = str::from_utf8(&content).map_err(|cause| Error::invalid(path, format!("not valid JSON: {cause}")))?;
+    match json::parse(text.trim_start_matches('\u{feff}')) {
         Ok(Value::Object(object)) => Ok(Some(object)),
         Ok(_) => Err(Error::invalid(path, "not a JSON object")),
         Err(cause) => Err(Error::invalid(path, format!("not valid JSON: {cause}"))),

@@ -10,6 +10,7 @@ mod fields;
 mod files;
 mod generation;
 mod hub;
+mod json;
 mod parallel;
 mod sha256;
 #[cfg(test)]
@@ -26,11 +27,12 @@ use config::Config;
 use environment::Environment;
 pub use error::Error;
 use fields::Fields;
+pub use fields::read_object;
 pub use generation::SamplingDefaults;
 pub use hub::HubError;
 use hub::Snapshot;
 pub use vocabulary::{Vocabulary, VocabularyFile};
-pub use weights::{ActivationScales, Weights};
+pub use weights::{ActivationScales, MatrixSize, Weights};
 
 /// A model as the user names it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -126,6 +128,12 @@ impl Checkpoint {
     /// How config.json says that the matrix of a module such as `model.layers.0.mlp.up_proj` is quantised.
     pub fn scheme(&self, module: &str) -> Option<Scheme> {
         self.config.quantisation.form(module).map(|form| form.scheme)
+    }
+
+    /// The form and the bytes on a GPU of the matrix of a module such as `model.layers.0.mlp.up_proj`. It needs no
+    /// weights.
+    pub fn matrix_size(&self, module: &str, rows: usize, columns: usize) -> MatrixSize {
+        MatrixSize::new(self.scheme(module), rows, columns)
     }
 
     /// Refuses a choice that this checkpoint cannot honour. It needs no weights.

@@ -70,6 +70,18 @@ impl Scheme {
         if matches!(self, Self::Int4) { count / 2 } else { count }
     }
 
+    /// What a matrix takes on a GPU, which repacks it into whole tiles of 128 by 128.
+    pub const fn packed_bytes(self, rows: usize, columns: usize) -> usize {
+        const TILE: usize = 128;
+        let (tile_scales, row_scales) = match self {
+            Self::Fp8 { .. } => (TILE, 0),
+            Self::Int4 => (2 * TILE * TILE / INT4_GROUP, 0),
+            Self::Int8 => (0, 8),
+        };
+        rows.div_ceil(TILE)
+            * (columns.div_ceil(TILE) * (self.code_bytes(TILE * TILE) + tile_scales) + TILE * row_scales)
+    }
+
     /// The bits that a dummy word may have. Without its top exponent bit, an FP8 code is under 2 and never NaN.
     pub const fn random_mask(self) -> u64 {
         if matches!(self, Self::Fp8 { .. }) { 0xbfbf_bfbf_bfbf_bfbf } else { u64::MAX }

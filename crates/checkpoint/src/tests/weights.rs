@@ -142,3 +142,25 @@ fn dummy_weights_need_only_a_config_and_depend_on_the_name() {
     assert_eq!(parts(weights.matrix("a", 1, 1)), parts(other.matrix("a", 1, 1)));
     assert_ne!(parts(weights.matrix("a", 1, 1)), parts(weights.matrix("b", 1, 1)));
 }
+
+#[test]
+fn a_run_of_rows_of_a_stacked_tensor_is_a_matrix() {
+    let (home, content) = (Home::new(), Vec::from_iter(0..24));
+    home.write(SINGLE, safetensors(&[("a", "BF16", &[2, 3, 2], &content)]));
+    let weights = home.weights().unwrap();
+    assert!(weights.has("a") && !weights.has("b"));
+    assert_eq!(stored(weights.stacked_matrix("a", [2, 3, 2], 1, 1..3).unwrap()), content[16..]);
+    assert_refused(weights.stacked_matrix("a", [3, 2, 2], 0, 0..2), "has shape [2, 3, 2]");
+}
+
+#[test]
+fn a_config_may_hold_numbers_that_are_not_finite_where_baton_does_not_read_them() {
+    let home = Home::new();
+    let open_with = |entry: &str| {
+        home.write("model/config.json", format!(r#"{{"model_type": "llama", {entry}}}"#));
+        home.open(home.path("model"), None)
+    };
+    open_with(r#""limit": [0.0, Infinity, -Infinity, NaN, 1000000000000000019884624838656]"#).unwrap();
+    assert_refused(open_with(r#""rms_norm_eps": NaN"#), r#"rms_norm_eps is "NaN", but must be a positive number"#);
+    assert_refused(open_with(&format!(r#""deep": {}"#, "[".repeat(1 << 20))), "nested more than 128 deep");
+}

@@ -5,6 +5,7 @@ pub(crate) mod shard;
 
 use std::collections::HashMap;
 use std::fmt;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use baton_geometry::{INT4_GROUP, Scheme, Values, Weight};
@@ -13,7 +14,7 @@ use baton_pages::Digest;
 use crate::config::quantisation::{Form, Input, Quantisation};
 use crate::sha256::Sha256;
 use crate::{Error, parallel};
-pub use quantised::ActivationScales;
+pub use quantised::{ActivationScales, MatrixSize};
 use shard::{Shard, Tensor};
 
 /// Enough to keep up with a fast disk.
@@ -74,6 +75,35 @@ impl Weights {
     /// The same for the same files, whether they come from the hub or from a folder.
     pub fn digest(&self) -> Digest {
         self.digest
+    }
+
+    /// Whether the files hold the tensor with this full name, in floats or quantised. Dummy weights hold none.
+    pub fn has(&self, name: &str) -> bool {
+        let Some(stored) = &self.stored else { return false };
+        let packed = |module| stored.shard_of.contains_key(&format!("{module}.weight_packed"));
+        stored.shard_of.contains_key(name) || name.strip_suffix(".weight").is_some_and(packed)
+    }
+
+    /// Some rows of matrix `index` in a tensor of floats, which must have the shape `[matrices, rows, columns]`.
+    pub fn stacked_matrix(
+        &self,
+        name: &str,
+        shape: [usize; 3],
+        index: usize,
+        rows: Range<usize>,
+    ) -> Result<Weight, Error> {
+        let [matrices, height, columns] = shape;
+        assert!(index < matrices && rows.end <= height, "{name} has no rows {rows:?} of a matrix {index}");
+        let first = index * height + rows.start;
+        let values = match &self.stored {
+            Some(stored) => {
+                let (dtype, bytes) = stored.tensor(name)?.floats(&shape)?;
+                let row_bytes = columns * dtype.bytes();
+                Values::Stored { dtype, bytes: bytes.slice(first * row_bytes..(first + rows.len()) * row_bytes) }
+            }
+            None => random(&format!("{name}.{first}"), 0.0, (columns as f32).sqrt().recip()),
+        };
+        Ok(Weight { rows: rows.len(), columns, values })
     }
 
     /// The matrix with this full name, which must have the shape `[rows, columns]`. A quantised one brings its scales.

@@ -13,6 +13,21 @@ use crate::config::quantisation::{Form, Input};
 /// Dummy activations are about 1 in size, so this scale clips next to none of them.
 const DUMMY_INPUT_SCALE: f32 = 1.0 / 16.0;
 
+/// How a matrix is held.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MatrixSize {
+    /// `None` for floats, which a GPU holds in bf16.
+    pub scheme: Option<Scheme>,
+    /// On a GPU, with its scales and padding.
+    pub bytes: usize,
+}
+
+impl MatrixSize {
+    pub(crate) fn new(scheme: Option<Scheme>, rows: usize, columns: usize) -> Self {
+        Self { scheme, bytes: scheme.map_or(2 * rows * columns, |scheme| scheme.packed_bytes(rows, columns)) }
+    }
+}
+
 /// Where the scale of an int8 matrix's input comes from.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum ActivationScales {

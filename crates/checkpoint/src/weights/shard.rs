@@ -111,10 +111,14 @@ impl Tensor<'_> {
         }
     }
 
-    /// Its content as floats.
-    pub(super) fn values(&self, shape: &[usize]) -> Result<Values, Error> {
+    pub(super) fn floats(&self, shape: &[usize]) -> Result<(Dtype, Bytes), Error> {
         let dtype = self.float_type().ok_or_else(|| self.wrong_type("BF16, F16 or F32"))?;
-        Ok(Values::Stored { dtype, bytes: self.bytes(self.info.dtype, shape)? })
+        Ok((dtype, self.bytes(self.info.dtype, shape)?))
+    }
+
+    pub(super) fn values(&self, shape: &[usize]) -> Result<Values, Error> {
+        let (dtype, bytes) = self.floats(shape)?;
+        Ok(Values::Stored { dtype, bytes })
     }
 
     pub(super) fn bytes(&self, dtype: safetensors::Dtype, shape: &[usize]) -> Result<Bytes, Error> {

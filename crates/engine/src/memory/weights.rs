@@ -1,9 +1,9 @@
 //! The size of a model's weights, from its config.
 
 use baton_checkpoint::Checkpoint;
-use baton_geometry::{Attention, Geometry, INT4_GROUP, Scheme};
+use baton_geometry::{Attention, Geometry};
 
-/// A GPU repacks a quantised matrix into whole square tiles of this side.
+/// The side of a tile of weights on a GPU.
 const TILE: usize = 128;
 
 /// It pads a bf16 expert's sides to multiples of this, and the rows of its down projection to a tile.
@@ -18,8 +18,10 @@ pub(crate) fn rank_weight_bytes(checkpoint: &Checkpoint, ranks: usize, draft_lay
     let layer = |index: usize| {
         let matrix = |name: &str, rows: usize, columns: usize| {
             // Attention reads this one by rows and by columns, so a GPU keeps it dequantised.
-            let scheme = checkpoint.scheme(&format!("model.layers.{index}.{name}")).filter(|_| name != UP_PROJECTION);
-            scheme.map_or(2 * rows * columns, |scheme| quantised_bytes(scheme, rows, columns))
+            if name == UP_PROJECTION {
+                return 2 * rows * columns;
+            }
+            checkpoint.matrix_size(&format!("model.layers.{index}.{name}"), rows, columns).bytes
         };
         let mlp = |name: &str, width: usize| {
             let part = |part: &str, rows, columns| matrix(&format!("{name}.{part}_proj"), rows, columns);
@@ -49,15 +51,6 @@ pub(crate) fn expert_padding_bytes(geometry: &Geometry, ranks: usize, draft_laye
         moe.width.next_multiple_of(PANEL) * (2 * hidden.next_multiple_of(PANEL) + hidden.next_multiple_of(TILE));
     let experts = (moe.layers.len() + usize::from(draft_layer)) * (moe.experts.div_ceil(ranks) + moe.shared);
     2 * experts * (padded - 3 * moe.width * hidden)
-}
-
-fn quantised_bytes(scheme: Scheme, rows: usize, columns: usize) -> usize {
-    let (tile_scales, row_scales) = match scheme {
-        Scheme::Fp8 { .. } => (TILE, 0),
-        Scheme::Int4 => (2 * TILE * TILE / INT4_GROUP, 0),
-        Scheme::Int8 => (0, 8),
-    };
-    rows.div_ceil(TILE) * columns.div_ceil(TILE) * (scheme.code_bytes(TILE * TILE) + tile_scales) + rows * row_scales
 }
 
 /// The name, rows and columns of each.
