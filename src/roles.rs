@@ -28,7 +28,8 @@ pub(crate) async fn router(flags: flags::Router, supervised: bool) -> Result<()>
     let flags::Router { model, api, mesh, expect_prefill, expect_decode } = flags;
     with_endpoint(&mesh, supervised, async |endpoint, signals| {
         let listener = http::listen(&api.host, api.port).await?;
-        let config = api.config(&model, expect_prefill, expect_decode);
+        let edge = api.edge(listener.local_addr()?.ip().is_loopback())?;
+        let config = api.config(edge, &model, expect_prefill, expect_decode);
         let (members, embedded) = match (mesh.cluster(), Embedded::default()) {
             (Some(etcd), _) => (etcd.watch().await?, None),
             (None, embedded) => (embedded.members(), Some(embedded)),

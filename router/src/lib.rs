@@ -5,6 +5,7 @@
 //! `choice`, and its text becomes reasoning and tool calls in `markup`.
 
 mod api;
+pub mod budget;
 mod choice;
 mod conversation;
 mod demand;
@@ -16,6 +17,7 @@ mod page;
 pub mod placement;
 pub mod sequence;
 mod status;
+mod tenant;
 mod text;
 
 use std::path::PathBuf;
@@ -28,6 +30,7 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 use crate::api::Lanes;
+pub use crate::api::edge::EdgeConfig;
 use crate::demand::Estimator;
 pub use crate::demand::{Demand, Needed, Targets};
 use crate::dispatch::Dispatcher;
@@ -37,15 +40,13 @@ pub use crate::placement::ReplayRouter;
 use crate::placement::{Identity, Placement};
 use crate::status::Survey;
 pub use crate::status::{MeshStatus, Mismatch, WorkerState, WorkerStatus};
+pub use crate::tenant::{KeyError, Keys, Tenant, parse_key_file};
 use crate::text::Model;
 
 #[derive(Default)]
 pub struct Config {
     pub served_model_name: String,
-    /// Guards every route but `/health`, `/ready` and the status page's files.
-    pub api_key: Option<String>,
-    /// Origins whose pages may call the API, or `*`.
-    pub allowed_origins: Vec<String>,
+    pub edge: EdgeConfig,
     /// A file, or a template itself. This and the parsers replace what the checkpoint implies.
     pub chat_template: Option<String>,
     pub tool_call_parser: Option<ToolCallParser>,
@@ -108,6 +109,7 @@ impl Router {
         let dispatcher = Arc::new(Dispatcher::new(placement));
         let mut background = JoinSet::new();
         background.spawn(dispatcher.clone().follow(endpoint.clone(), members));
+        background.spawn(config.edge.keys.clone().follow_file());
         let (estimator, (latest, survey)) = (Estimator::new(config.targets), watch::channel(Survey::default()));
         background.spawn(status::keep_surveying(endpoint.clone(), identity, dispatcher.clone(), estimator, latest));
         Ok(Self(Arc::new(Service {
@@ -126,7 +128,7 @@ impl Router {
 
     /// The HTTP routes. They keep the router alive.
     pub fn app(&self) -> axum::Router {
-        api::routes(self.0.clone())
+        api::edge::app(self.0.clone())
     }
 }
 

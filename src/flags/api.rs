@@ -1,8 +1,9 @@
 //! The flags of the router's HTTP API.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
-use baton_router::{Config, ReasoningParser, Targets, ToolCallParser, WithoutPrefill};
+use baton_router::{Config, EdgeConfig, KeyError, Keys, ReasoningParser, Targets, ToolCallParser, WithoutPrefill};
 use clap::Args;
 
 use super::{ModelFlags, values};
@@ -19,9 +20,15 @@ pub(crate) struct ApiFlags {
     /// The model's name in the API [default: --model as typed]
     #[arg(long, value_name = "NAME")]
     pub served_model_name: Option<String>,
-    /// Require this bearer token on every route but /health, /ready and the status page
-    #[arg(long, value_name = "KEY")]
-    pub api_key: Option<String>,
+    /// Require this key on every route but /health, /ready and the status page. Repeat it for more tenants
+    #[arg(long, value_name = "KEY", num_args = 1..)]
+    pub api_key: Vec<String>,
+    /// A file of lines `TENANT KEY`, which is read again when it changes. Unlike --api-key, it does not show in `ps`
+    #[arg(long, value_name = "PATH")]
+    pub api_key_file: Option<PathBuf>,
+    /// The memory that all requests together may hold in the router: bodies, parsed values, grammars and answers
+    #[arg(long, default_value = "512MiB", value_name = "SIZE", value_parser = request_memory)]
+    pub max_request_memory: usize,
     /// Let pages from these origins call the API, or from any with '*'
     #[arg(long, value_name = "ORIGIN[,ORIGIN]", value_delimiter = ',', value_parser = origin)]
     pub allowed_origins: Vec<String>,
@@ -55,11 +62,25 @@ pub(crate) struct ApiFlags {
 }
 
 impl ApiFlags {
-    pub(crate) fn config(self, model: &ModelFlags, expected_prefill: usize, expected_decode: usize) -> Config {
+    pub(crate) fn edge(&self, is_on_loopback: bool) -> Result<EdgeConfig, KeyError> {
+        Ok(EdgeConfig {
+            keys: Keys::new(&self.api_key, self.api_key_file.as_deref())?,
+            allowed_origins: self.allowed_origins.clone(),
+            is_on_loopback,
+            max_request_memory: self.max_request_memory,
+        })
+    }
+
+    pub(crate) fn config(
+        self,
+        edge: EdgeConfig,
+        model: &ModelFlags,
+        expected_prefill: usize,
+        expected_decode: usize,
+    ) -> Config {
         Config {
             served_model_name: self.served_model_name.unwrap_or_else(|| model.model.clone()),
-            api_key: self.api_key,
-            allowed_origins: self.allowed_origins,
+            edge,
             chat_template: self.chat_template,
             tool_call_parser: self.tool_call_parser,
             reasoning_parser: self.reasoning_parser,
@@ -70,6 +91,15 @@ impl ApiFlags {
             expected_decode,
         }
     }
+}
+
+/// Bodies have a quarter of it, and the largest must fit.
+fn request_memory(text: &str) -> Result<usize, String> {
+    let bytes = values::size(text)?;
+    if bytes < 64 << 20 {
+        return Err("it must be at least 64MiB".into());
+    }
+    Ok(bytes as usize)
 }
 
 /// vLLM takes its origins as a JSON list, so brackets and quotes around them are dropped.

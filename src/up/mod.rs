@@ -99,8 +99,8 @@ async fn serve(flags: flags::Up, launch: Launch, router: &mut Option<Child>, fle
     let supervise = async {
         fleet.start(&recipe, workers).await?;
         until_ready(&url).await?;
-        drop(io::stdout().write_all(welcome(&url, api.api_key.is_some()).as_bytes()));
-        let router = Client::new(&url, api.api_key.clone());
+        drop(io::stdout().write_all(welcome(&url, !api.api_key.is_empty()).as_bytes()));
+        let router = Client::new(&url, api.api_key.first().cloned());
         let autoscale =
             autoscale.then_some(Autoscale { router, least_prefill: prefill, least_decode: decode, most: max_workers });
         orders::follow(&endpoint, autoscale, fleet, &recipe).await;

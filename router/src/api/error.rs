@@ -41,6 +41,11 @@ impl ApiError {
         Self { code: Some(code), ..self }
     }
 
+    /// The response in the error shape of the API that `path` belongs to.
+    pub(super) fn response_for(self, _path: &str) -> Response {
+        self.into_response()
+    }
+
     pub(super) fn body(&self) -> Value {
         let kind = match self.status {
             StatusCode::UNAUTHORIZED => "authentication_error",

@@ -1,8 +1,8 @@
-//! The HTTP routes, and what they all share: the key and the body's limits.
+//! The HTTP routes.
 
 mod choices;
 mod conversation;
-mod cors;
+pub(crate) mod edge;
 mod error;
 mod fields;
 mod lanes;
@@ -25,33 +25,24 @@ use axum::body::Body;
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, Request, State};
 use axum::http::{Method, StatusCode, Uri, header};
-use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
-use baton_pages::Digest;
 use baton_protocol::now_us;
-use futures_util::StreamExt;
 use serde::Serialize;
 use serde_json::{Value, json};
-use subtle::ConstantTimeEq;
-use tokio::time::timeout;
 
 use self::error::ApiError;
 use self::fields::Fields;
 pub(crate) use self::lanes::Lanes;
 use crate::{Service, page, status};
 
-/// Room for a million token ids.
-const BODY_BYTES_MAX: usize = 8 << 20;
-/// How long a client has to send its body.
-const BODY_PATIENCE: Duration = Duration::from_secs(60);
 /// How long a grammar waits for its turn to be compiled.
 const GRAMMAR_PATIENCE: Duration = Duration::from_secs(30);
 
 type Shared = State<Arc<Service>>;
 type Answer = Result<Response, ApiError>;
 
-pub(crate) fn routes(service: Arc<Service>) -> axum::Router {
+fn routes(service: Arc<Service>) -> axum::Router {
     let page = if service.config.disable_status_page { axum::Router::new() } else { page::routes() };
     page.route("/v1/chat/completions", post(async |State(s), asked| generate(s, asked, request::chat).await))
         .route("/v1/completions", post(async |State(s), asked| generate(s, asked, request::completion).await))
@@ -69,27 +60,7 @@ pub(crate) fn routes(service: Arc<Service>) -> axum::Router {
         .method_not_allowed_fallback(async |method: Method, uri: Uri| {
             ApiError::new(StatusCode::METHOD_NOT_ALLOWED, format!("{} does not take {method}", uri.path()))
         })
-        .layer(middleware::from_fn_with_state(service.clone(), authorize))
-        .layer(middleware::from_fn_with_state(service.clone(), cors::allow))
-        .layer(middleware::from_fn(observe::identify))
         .with_state(service)
-}
-
-async fn authorize(State(service): Shared, request: Request, next: Next) -> Answer {
-    if let Some(key) = &service.config.api_key
-        && !matches!(request.uri().path(), "/health" | "/ready")
-        && (service.config.disable_status_page || !page::has(request.uri().path()))
-    {
-        let header = request.headers().get(header::AUTHORIZATION).map_or(&[][..], |value| value.as_bytes());
-        let (scheme, offered) = header.split_at_checked("bearer ".len()).unwrap_or_default();
-        // Digests have one length, so the time taken does not tell the key's.
-        let [offered, key] = [offered.trim_ascii(), key.as_bytes()].map(|text| Digest::of([text]));
-        if !(scheme.eq_ignore_ascii_case(b"bearer ") && bool::from(offered.as_bytes().ct_eq(key.as_bytes()))) {
-            let message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`";
-            return Err(ApiError::new(StatusCode::UNAUTHORIZED, message).code("invalid_api_key"));
-        }
-    }
-    Ok(next.run(request).await)
 }
 
 /// Makes jobs of a request's fields. It may take seconds, so only [`prepare`] calls one, in a lane.
@@ -123,9 +94,9 @@ async fn prepare<T: Send + 'static>(
     body: Body,
     read: impl FnOnce(&Service, &Fields) -> Result<T, ApiError> + Send + 'static,
 ) -> Result<T, ApiError> {
-    let late = || format!("the body did not arrive within {} s", BODY_PATIENCE.as_secs());
-    let body = timeout(BODY_PATIENCE, read_body(body)).await;
-    let body = body.map_err(|_| ApiError::new(StatusCode::REQUEST_TIMEOUT, late()))??;
+    // The edge has read it, so this neither waits nor copies.
+    let body = axum::body::to_bytes(body, usize::MAX).await;
+    let body = body.map_err(|error| ApiError::new(StatusCode::BAD_REQUEST, error))?;
     let (shared, lane) = (service.clone(), service.lanes.for_body(body.len()));
     let work = move || {
         let object = fields::parse(&body)?;
@@ -136,24 +107,6 @@ async fn prepare<T: Send + 'static>(
         read(&shared, &fields)
     };
     lane.run(work).await?
-}
-
-async fn read_body(body: Body) -> Result<Vec<u8>, ApiError> {
-    let (mut bytes, mut length) = (Vec::new(), 0);
-    let mut chunks = body.into_data_stream();
-    // What is over the limit is read and thrown away: a client that is cut off while sending never sees the error.
-    while let Some(chunk) = chunks.next().await {
-        let chunk = chunk.map_err(|error| ApiError::new(StatusCode::BAD_REQUEST, format!("broken body: {error}")))?;
-        length += chunk.len();
-        if length <= BODY_BYTES_MAX {
-            bytes.extend_from_slice(&chunk);
-        }
-    }
-    if length > BODY_BYTES_MAX {
-        let message = format!("the body may have at most {BODY_BYTES_MAX} bytes, not {length}");
-        return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message));
-    }
-    Ok(bytes)
 }
 
 fn check_model(service: &Service, name: &str) -> Result<(), ApiError> {

@@ -2,6 +2,7 @@
 
 use baton_pages::{CacheDtype, Digest};
 use baton_protocol::Role;
+use baton_router::Keys;
 use baton_router::{MeshStatus, WorkerState};
 use serde_json::{Value, json};
 
@@ -103,7 +104,7 @@ fn a_full_queue_is_a_429_until_clients_leave() {
 
 #[test]
 fn the_key_guards_everything_but_the_probes() {
-    let mesh = Mesh::with(&llama(), |config| config.api_key = Some("sesame".into()));
+    let mesh = Mesh::with(&llama(), |config| config.edge.keys = Keys::new(&["sesame".into()], None).unwrap());
     assert_eq!((mesh.get("/health").0, mesh.get("/ready").0), (200, 503));
     for path in ["/v1/models", "/status", "/tokenize", CHAT, "/elsewhere"] {
         assert_eq!(mesh.get(path).1["error"]["code"], "invalid_api_key", "{path}");
@@ -127,13 +128,14 @@ fn only_the_allowed_origins_may_call_from_a_page() {
         json!([head.status.as_u16(), header("access-control-allow-origin"), header("access-control-allow-headers")])
     };
     let (page, other) = ("http://localhost:3000", "http://localhost:4000");
-    let mesh =
-        Mesh::with(&llama(), |config| (config.allowed_origins, config.api_key) = (vec![page.into()], Some("k".into())));
+    let mesh = Mesh::with(&llama(), |config| {
+        (config.edge.allowed_origins, config.edge.keys) = (vec![page.into()], Keys::new(&["k".into()], None).unwrap())
+    });
     assert_eq!(ask(&mesh, "OPTIONS", page), json!([204, page, "authorization"]));
     assert_eq!(ask(&mesh, "GET", page), json!([401, page, null]));
     assert_eq!(ask(&mesh, "OPTIONS", other), json!([401, null, null]));
-    assert_eq!(ask(&Mesh::new(), "GET", page), json!([200, null, null]));
-    let open = Mesh::with(&llama(), |config| config.allowed_origins = vec!["*".into()]);
+    assert_eq!(ask(&Mesh::new(), "GET", page), json!([403, null, null]));
+    let open = Mesh::with(&llama(), |config| config.edge.allowed_origins = vec!["*".into()]);
     assert_eq!(ask(&open, "GET", other), json!([200, other, null]));
 }
 
@@ -141,7 +143,7 @@ fn only_the_allowed_origins_may_call_from_a_page() {
 fn a_post_from_a_foreign_page_is_refused_before_it_generates() {
     let page = "http://localhost:3000";
     for allowed in [vec![], vec![page.to_owned()]] {
-        let mesh = Mesh::with(&llama(), |config| config.allowed_origins.clone_from(&allowed));
+        let mesh = Mesh::with(&llama(), |config| config.edge.allowed_origins.clone_from(&allowed));
         let worker = mesh.decode(says(vec![EOS]));
         let post = |origin: &str| {
             let request = mesh.agent.post(format!("{}{COMPLETIONS}", mesh.url)).header("origin", origin);

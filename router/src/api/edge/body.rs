@@ -1,0 +1,145 @@
+//! Reads a request's body into memory that the budget has granted.
+
+use std::io::Read;
+use std::time::Duration;
+
+use axum::body::{Body, BodyDataStream, HttpBody};
+use axum::http::{HeaderMap, StatusCode, header};
+use bytes::Bytes;
+use flate2::bufread::MultiGzDecoder;
+use futures_util::StreamExt;
+use tokio::time::{Instant, timeout, timeout_at};
+
+use crate::api::error::ApiError;
+use crate::budget::{Account, Budget, Charge};
+
+/// Room for a million token ids. It holds for a compressed body, and again for what that expands to.
+const BODY_BYTES_MAX: usize = 8 << 20;
+/// How long a client has to send its body.
+const BODY_TIMEOUT: Duration = Duration::from_secs(60);
+/// While other requests wait for memory, an upload loses its own if it pauses for this long...
+const CONTENDED_PAUSE_MAX: Duration = Duration::from_secs(1);
+/// ...or falls that far behind this many bytes a second.
+const CONTENDED_RATE_MIN: f64 = (256 << 10) as f64;
+/// How much is expanded before other requests get a turn.
+const GZIP_BLOCK_BYTES: usize = 32 << 10;
+/// The decoder's window and tables, and one block.
+const GZIP_STATE_BYTES: usize = 96 << 10;
+
+/// The result keeps its charge for as long as any of it is held.
+pub(super) async fn read(
+    headers: &HeaderMap,
+    body: Body,
+    budget: &Budget,
+    account: &Account,
+) -> Result<Bytes, ApiError> {
+    let (declared, deadline) = (body.size_hint().lower(), Instant::now() + BODY_TIMEOUT);
+    let mut chunks = body.into_data_stream();
+    let received = timeout_at(deadline, receive(&mut chunks, declared, budget, account)).await;
+    let buffer = match received {
+        Ok(Ok(buffer)) => buffer,
+        Ok(Err(error)) => {
+            if error.status != StatusCode::REQUEST_TIMEOUT {
+                discard(chunks).await;
+            }
+            return Err(error);
+        }
+        Err(_) => {
+            let message = format!("the body did not arrive within {} s", BODY_TIMEOUT.as_secs());
+            return Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, message));
+        }
+    };
+    let encoding = headers.get(header::CONTENT_ENCODING).map(|value| value.as_bytes().to_ascii_lowercase());
+    let buffer = match encoding.as_deref() {
+        None | Some(b"" | b"identity") => buffer,
+        Some(b"gzip" | b"x-gzip") => expand(&buffer.bytes, account).await?,
+        Some(_) => {
+            let message = "the body's Content-Encoding must be gzip, or left out";
+            return Err(ApiError::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, message));
+        }
+    };
+    Ok(buffer.charge.attach(buffer.bytes))
+}
+
+/// Reads the rest of a refused body, and keeps none of it: a client that is cut off while sending never sees the error.
+pub(super) async fn discard(mut chunks: BodyDataStream) {
+    let to_its_end = async { while let Ok(Some(Ok(_))) = timeout(CONTENDED_PAUSE_MAX, chunks.next()).await {} };
+    timeout(BODY_TIMEOUT, to_its_end).await.ok();
+}
+
+async fn receive(
+    chunks: &mut BodyDataStream,
+    declared: u64,
+    budget: &Budget,
+    account: &Account,
+) -> Result<Buffer, ApiError> {
+    let mut buffer = Buffer::new(account);
+    // All at once, so that uploads do not each hold half of what they need and wait for the rest.
+    buffer.reserve(declared.try_into().unwrap_or(usize::MAX)).await?;
+    let started = Instant::now();
+    loop {
+        let paused = match timeout(CONTENDED_PAUSE_MAX, chunks.next()).await {
+            Ok(None) => return Ok(buffer),
+            Ok(Some(Ok(chunk))) => {
+                buffer.push(&chunk).await?;
+                false
+            }
+            Ok(Some(Err(error))) => {
+                return Err(ApiError::new(StatusCode::BAD_REQUEST, format!("broken body: {error}")));
+            }
+            Err(_) => true,
+        };
+        let earned = CONTENDED_PAUSE_MAX + Duration::from_secs_f64(buffer.bytes.len() as f64 / CONTENDED_RATE_MIN);
+        let is_whole = buffer.bytes.len() as u64 == declared && declared > 0;
+        if (paused || started.elapsed() > earned) && !is_whole && budget.waiting() > 0 {
+            let message = "the body came too slowly while other requests waited for memory; send it again";
+            return Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, message));
+        }
+    }
+}
+
+async fn expand(compressed: &[u8], account: &Account) -> Result<Buffer, ApiError> {
+    let _state = account.charge(GZIP_STATE_BYTES).await?;
+    let (mut decoder, mut block) = (MultiGzDecoder::new(compressed), vec![0; GZIP_BLOCK_BYTES]);
+    let mut buffer = Buffer::new(account);
+    loop {
+        match decoder.read(&mut block) {
+            Ok(0) => return Ok(buffer),
+            Ok(length) => buffer.push(&block[..length]).await?,
+            Err(error) => return Err(ApiError::new(StatusCode::BAD_REQUEST, format!("broken gzip body: {error}"))),
+        }
+        tokio::task::yield_now().await;
+    }
+}
+
+/// Bytes whose capacity is charged before it is allocated.
+struct Buffer {
+    bytes: Vec<u8>,
+    charge: Charge,
+}
+
+impl Buffer {
+    fn new(account: &Account) -> Self {
+        Self { bytes: Vec::new(), charge: account.empty_body() }
+    }
+
+    async fn reserve(&mut self, length: usize) -> Result<(), ApiError> {
+        if length > BODY_BYTES_MAX {
+            let message = format!("the body may have at most {BODY_BYTES_MAX} bytes, not {length} or more");
+            return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message));
+        }
+        let capacity = self.charge.bytes();
+        if length > capacity {
+            let larger = (2 * capacity).clamp(length, BODY_BYTES_MAX);
+            self.charge.grow(larger - capacity).await?;
+            self.bytes.reserve_exact(larger - self.bytes.len());
+        }
+        Ok(())
+    }
+
+    async fn push(&mut self, chunk: &[u8]) -> Result<(), ApiError> {
+        self.reserve(self.bytes.len() + chunk.len()).await?;
+        self.bytes.extend_from_slice(chunk);
+        Ok(())
+    }
+}
