@@ -6,6 +6,8 @@
 mod compiler;
 mod limits;
 mod matcher;
+mod pattern;
+mod schema;
 #[cfg(test)]
 mod tests;
 mod trie;
@@ -23,6 +25,7 @@ use llguidance::api::TopLevelGrammar;
 use crate::compiler::Compiler;
 pub use crate::limits::check_size;
 pub use crate::matcher::Matcher;
+pub use crate::schema::{SchemaError, prepare_schema, with_json_options};
 
 /// Far longer than a router allows, so that a busy worker does not refuse a grammar that has been accepted.
 const DEFAULT_COMPILE_TIME_MAX: Duration = Duration::from_secs(60);

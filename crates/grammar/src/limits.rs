@@ -14,13 +14,14 @@ const GRAMMAR_BYTES_MAX: usize = 256 << 10;
 /// Schemas within schemas, also by way of `$ref`.
 const LEVELS_MAX: usize = 100;
 /// In one object or tuple. Compiling optional ones takes stack for each.
-const MEMBERS_MAX: usize = 1024;
+pub(crate) const MEMBERS_MAX: usize = 1024;
 /// In all of a grammar, once references and combinations are multiplied out. A node takes about a kilobyte.
 const NODES_MAX: u64 = 100_000;
 /// Each of an object's `patternProperties` is checked against all the others.
-const PATTERN_PROPERTIES_MAX: usize = 16;
-/// For all the regular expressions in a schema. Two bytes can stand for thousands of ranges of characters.
-const PATTERN_BYTES_MAX: usize = 8 << 10;
+pub(crate) const PATTERN_PROPERTIES_MAX: usize = 16;
+/// For one regular expression, where five bytes can stand for thousands of ranges of characters. Also for all those
+/// together that ignore case, since folding a range visits each of its characters.
+pub(crate) const PATTERN_BYTES_MAX: usize = 8 << 10;
 /// Text counts as a node for each this many bytes.
 const NODE_BYTES: usize = 64;
 
@@ -48,10 +49,19 @@ pub(crate) fn check(grammar: &Grammar) -> Result<(), String> {
         pattern_bytes = estimate.pattern_bytes;
         // The compiler's own options are regular expressions too.
         if pattern_bytes + root["x-guidance"].to_string().len() > PATTERN_BYTES_MAX {
-            return Err(format!("its patterns have more than {} KiB together", PATTERN_BYTES_MAX >> 10));
+            return Err(format!(
+                "its patterns that ignore case have more than {} KiB together",
+                PATTERN_BYTES_MAX >> 10
+            ));
         }
     }
     Ok(())
+}
+
+/// Whether a regular expression may set the flag `i`.
+pub(crate) fn ignores_case(pattern: &str) -> bool {
+    let has_flag = |group: &str| group.chars().take_while(|c| !matches!(c, ':' | ')' | '<')).any(|c| c == 'i');
+    pattern.split("(?").skip(1).any(has_flag)
 }
 
 /// What follows each `%json`. If that is not JSON, the mark is inside a string, or the compiler will refuse it.
@@ -167,11 +177,13 @@ impl<'a> Estimate<'a> {
                 }
                 _ => continue,
             };
-            self.pattern_bytes += match (keyword.as_str(), value) {
-                ("pattern", Value::String(pattern)) => pattern.len(),
-                ("patternProperties", Value::Object(members)) => members.keys().map(String::len).sum(),
-                _ => 0,
-            };
+            match (keyword.as_str(), value) {
+                ("pattern", Value::String(pattern)) => self.pattern(pattern)?,
+                ("patternProperties", Value::Object(members)) => {
+                    members.keys().try_for_each(|key| self.pattern(key))?
+                }
+                _ => {}
+            }
             let limit = if keyword == "patternProperties" { PATTERN_PROPERTIES_MAX } else { MEMBERS_MAX };
             if members.len() > limit {
                 return Err(format!("`{keyword}` has {} members, and the limit is {limit}", members.len()));
@@ -183,6 +195,16 @@ impl<'a> Estimate<'a> {
             size = size.beside(part).checked()?;
         }
         Ok(size)
+    }
+
+    fn pattern(&mut self, pattern: &str) -> Result<(), String> {
+        if pattern.len() > PATTERN_BYTES_MAX {
+            return Err(format!("one of its patterns has more than {} KiB", PATTERN_BYTES_MAX >> 10));
+        }
+        if ignores_case(pattern) {
+            self.pattern_bytes += pattern.len();
+        }
+        Ok(())
     }
 
     fn each(&mut self, schemas: impl IntoIterator<Item = &'a Value>, level: usize) -> Result<Vec<Size>, String> {
