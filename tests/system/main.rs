@@ -40,6 +40,7 @@ mod plan;
 mod pools;
 mod quantised;
 mod reference;
+mod released;
 mod scaling;
 mod secrets;
 mod speculation;
