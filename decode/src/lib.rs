@@ -7,7 +7,7 @@
 //! Pages for its output are taken as it grows. When they run out, younger sequences are handed back to the router,
 //! which starts them again from their tokens. So the oldest can always finish.
 //!
-//! A step may be planned while the one before runs, unless some sequence needs its token first.
+//! A step may be planned while the one before runs, unless it has to verify that one's drafts.
 
 mod moving;
 mod rows;
@@ -20,12 +20,10 @@ use std::ops::{Bound, Range};
 use baton_cache::{PageTable, PendingPages};
 use baton_grammar::Matcher;
 use baton_pages::Reserved;
-use baton_protocol::{Generate, Load, Progress, Refusal};
-use baton_worker::{
-    Action, Batch, Context, Event, Failed, JobId, Outcome, Policy, Queue, Received, Tally, TransferError,
-};
+use baton_protocol::{Generate, Load, Outcome, Progress, Refusal, Sampling};
+use baton_worker::{Action, Batch, Context, Event, Failed, JobId, Policy, Queue, Received, Tally, TransferError};
 
-use rows::Plan;
+use rows::StepPlan;
 use sequence::Sequence;
 
 /// While others decode, a step computes this fraction of `max_num_batched_tokens` for prompts, to keep their pace.
@@ -165,7 +163,7 @@ impl Decode {
 /// A source that is merely full has not failed, and must not count against the sequence.
 fn refusal(error: &TransferError) -> Refusal {
     match error {
-        TransferError::Refused(Refusal::Busy) => Refusal::Busy,
+        TransferError::Refused(refusal @ (Refusal::Busy | Refusal::NonFinite)) => refusal.clone(),
         error => Refusal::FillFailed(error.to_string()),
     }
 }
@@ -197,17 +195,16 @@ impl Policy for Decode {
         self.offer_moves();
 
         let capacity = self.context.capacity;
-        // All wait for it. Were it left out instead, it would get only every other step.
-        if self.running.values().any(|sequence| sequence.awaits_sample(&capacity)) {
+        // All wait for them. Were it left out instead, it would get only every other step.
+        if self.running.values().any(|sequence| sequence.awaits_drafts(&capacity)) {
             return None;
         }
-        let mut plan = Plan { step: self.in_flight.end, batch: Batch::default() };
-        let mut spare_slots = capacity.max_num_seqs - self.running.len();
+        let mut plan = StepPlan { step: self.in_flight.end, batch: Batch::default(), decode_rows: 0 };
         for sequence in self.running.values_mut() {
-            sequence.plan_decodes(&capacity, &mut spare_slots, &mut plan);
+            sequence.plan_decode(&capacity, &mut plan);
         }
         let rows = capacity.max_num_batched_tokens;
-        let mut budget = match plan.batch.step.decodes.len() {
+        let mut budget = match plan.decode_rows {
             0 => rows,
             // Never 0, or a prompt would wait for as long as others decode. Its own slot is room for one row.
             decoding => (rows / CHUNK_DIVISOR).min(rows.saturating_sub(decoding)).max(1),
@@ -221,6 +218,12 @@ impl Policy for Decode {
                 self.in_flight.end += 1;
                 Some(plan.batch)
             }
+        }
+    }
+
+    fn fill_samplings(&mut self, samplings: &mut [Sampling]) {
+        for sequence in self.running.values_mut() {
+            sequence.fill_samplings(self.context.capacity.vocab, samplings);
         }
     }
 

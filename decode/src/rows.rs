@@ -4,42 +4,33 @@
 //! the device carries the token that nobody has seen yet. If that token turns out to end the sequence, the row after it
 //! is wasted: it lies beyond the valid rows, and no part is left to take its sample.
 //!
+//! How to sample is settled only after that, while the forward pass runs, so masks and penalties hold nothing up.
+//!
 //! Each draft is one more row, sampled just as it would be had the draft been the real token. It is accepted only if
 //! the row before it sampled that very token. So drafts change how many tokens a step yields, and never which.
 
 use baton_pages::PAGE_TOKENS;
-use baton_protocol::{Decode, Input, Output, Params, Progress, Sample, Sampling};
-use baton_worker::{Batch, Capacity, Outcome, Run, Tally};
+use baton_protocol::{Capacity, Drafting, Input, Outcome, Output, Params, Progress, Sample, Sampling, Scheduled, Work};
+use baton_worker::{Batch, Tally};
 
-use crate::sampler;
 use crate::sequence::Sequence;
 
-/// What one step does for a sequence, and where in its outcome the results are.
+/// What one step does for a sequence.
 pub(crate) struct Part {
     step: u64,
+    /// Its place in the step's outcome.
+    index: usize,
     /// The position after its last row.
     end: usize,
-    work: Work,
-}
-
-#[derive(Clone, Copy)]
-enum Work {
-    Chunk,
-    /// A piece of the prompt as decodes, which give the logprob of each next token.
-    Score {
-        first_row: usize,
-    },
-    /// Samples after the last token, and after each of its drafts.
-    Generate {
-        first_row: usize,
-        run: usize,
-    },
+    /// If it generates, its first row in the step. That samples after the last token, and the others after its drafts.
+    first_row: Option<usize>,
 }
 
 /// A step that is being put together.
-pub(crate) struct Plan {
+pub(crate) struct StepPlan {
     pub step: u64,
     pub batch: Batch,
+    pub decode_rows: usize,
 }
 
 impl Sequence {
@@ -58,82 +49,68 @@ impl Sequence {
         !self.paused && !self.is_fetching() && has_pages && self.next_position() < self.positions_max()
     }
 
-    /// Whether its next row cannot be planned until a step in flight has given the host its token.
-    pub(crate) fn awaits_sample(&self, capacity: &Capacity) -> bool {
-        let needs_token = self.sampler.needs_tokens() || capacity.num_speculative_tokens > 0;
-        needs_token && self.next_position() > self.last() && self.can_run()
+    /// Whether its next rows are drafts that a step in flight has yet to make.
+    pub(crate) fn awaits_drafts(&self, capacity: &Capacity) -> bool {
+        capacity.num_speculative_tokens > 0 && self.next_position() > self.last() && self.can_run()
     }
 
-    /// Adds its rows: to generate, or to score a prompt one and as many as there are `spare_slots`.
-    pub(crate) fn plan_decodes(&mut self, capacity: &Capacity, spare_slots: &mut usize, plan: &mut Plan) {
-        if !self.can_run() {
+    /// Adds a row for its last token, and one for each draft that is worth verifying.
+    pub(crate) fn plan_decode(&mut self, capacity: &Capacity, plan: &mut StepPlan) {
+        let (start, count) = (self.next_position(), capacity.num_speculative_tokens);
+        if start < self.last() || !self.can_run() || self.sampler.ending().is_some() {
             return;
         }
-        let (start, first_row) = (self.next_position(), plan.batch.step.decodes.len());
-        if start >= self.last() {
-            let (rows, run) = (self.generating_rows(capacity), plan.batch.lookahead.runs.len());
-            self.push_run(rows, capacity.num_speculative_tokens, Work::Generate { first_row, run }, plan);
-        } else if let Some(top_logprobs) = self.scoring() {
-            let end = self.last().min(start + 1 + *spare_slots);
-            *spare_slots -= end - start - 1;
-            let pairs = self.request.tokens[start..=end].windows(2);
-            let rows = pairs.map(|pair| (pair[0].into(), sampler::forced(pair[1], top_logprobs))).collect();
-            self.push_run(rows, 0, Work::Score { first_row }, plan);
-        }
-    }
-
-    /// The last token and the drafts that are worth verifying, each with how to sample after it.
-    fn generating_rows(
-        &mut self,
-        &Capacity { vocab, num_speculative_tokens, .. }: &Capacity,
-    ) -> Vec<(Input, Sampling)> {
-        let len = self.next_position() + 1;
-        let Some(first) = self.sampler.next(&self.request, len, vocab) else { return Vec::new() };
-        let token = match self.parts.back() {
-            Some(&Part { work: Work::Generate { first_row, .. }, .. }) => Input::Carried(first_row),
-            _ => Input::Known(self.request.tokens[len - 1]),
-        };
-        let mut rows = vec![(token, first)];
+        let mut tokens = vec![match self.parts.back() {
+            Some(&Part { first_row: Some(row), .. }) => Input::Carried(row),
+            _ => Input::Known(self.request.tokens[start]),
+        }];
 
         // Drafts take only pages that are to spare, so they can never keep a sequence from finishing.
-        let ahead = self.request.drafts.len() + num_speculative_tokens.saturating_sub(1);
-        let _spared = self.table.grow(self.positions_max().min(len + ahead));
-        let room = self.positions_max().min(self.table.pages().len() * PAGE_TOKENS) - len;
-        let drafts = &self.request.drafts[..self.request.drafts.len().min(room).min(num_speculative_tokens)];
-        if !drafts.is_empty() {
-            let mut sampler = self.sampler.clone();
-            rows.extend(drafts.iter().zip(len + 1..).map_while(|(&draft, position)| {
-                sampler.accept(draft);
-                Some((draft.into(), sampler.next(&self.request, position, vocab)?))
-            }));
-        }
-        self.request.drafts.truncate(rows.len() - 1);
-        rows
-    }
+        let ahead = self.request.drafts.len() + count.saturating_sub(1);
+        let _spared = self.table.grow(self.positions_max().min(start + 1 + ahead));
+        let held = self.table.pages().len() * PAGE_TOKENS;
+        let room = self.positions_max().min(held) - (start + 1);
+        self.request.drafts.truncate(room.min(count));
+        tokens.extend(self.request.drafts.iter().copied().map(Input::Known));
 
-    fn push_run(&mut self, rows: Vec<(Input, Sampling)>, drafts: usize, work: Work, Plan { step, batch }: &mut Plan) {
-        if rows.is_empty() {
-            return;
-        }
         let Params { temperature, seed, choice, .. } = self.request.params;
-        let start = self.next_position();
-        self.parts.push_back(Part { step: *step, end: start + rows.len(), work });
-        let pages = self.table.lend(self.table.pages().len() * PAGE_TOKENS, &batch.lease);
-        batch.lookahead.runs.push(Run { rows: rows.len(), drafts, pages, temperature, seed, choice });
-        for ((token, sampling), position) in rows.into_iter().zip(start..) {
-            let pages = self.table.lend(position + 1, &batch.lease);
-            batch.step.decodes.push(Decode { token, position, pages, sampling });
-        }
+        let (index, first_row) = (plan.batch.step.sequences.len(), Some(plan.decode_rows));
+        self.parts.push_back(Part { step: plan.step, index, end: start + tokens.len(), first_row });
+        plan.decode_rows += tokens.len();
+        let (pages, work) =
+            (self.table.lend(held, &plan.batch.lease), Work::Decode(Drafting { count, temperature, seed, choice }));
+        plan.batch.step.sequences.push(Scheduled { tokens, start, pages, work });
     }
 
-    pub(crate) fn plan_chunk(&mut self, budget: &mut usize, Plan { step, batch }: &mut Plan) {
+    pub(crate) fn plan_chunk(&mut self, budget: &mut usize, plan: &mut StepPlan) {
         let start = self.next_position();
         let end = self.last().min(start + *budget);
-        if start < end && self.can_run() && self.scoring().is_none() {
+        if start < end && self.can_run() {
             *budget -= end - start;
-            self.parts.push_back(Part { step: *step, end, work: Work::Chunk });
-            batch.push_chunk(&self.request.tokens, start..end, &mut self.table);
+            let scoring = self.scoring();
+            let index = plan.batch.push_chunk(&self.request.tokens, start..end, &mut self.table, scoring);
+            self.parts.push_back(Part { step: plan.step, index, end, first_row: None });
         }
+    }
+
+    /// Fills in its rows of the one step in flight. Those that its grammar rules out are left to go to waste.
+    pub(crate) fn fill_samplings(&mut self, vocab: usize, samplings: &mut [Sampling]) {
+        let Some(Part { end, first_row: Some(first_row), .. }) = self.parts.back_mut() else { return };
+        let (len, rows) = (self.request.tokens.len(), &mut samplings[*first_row..]);
+        let Some(first) = self.sampler.next(&self.request, len, vocab) else { return self.parts.clear() };
+        rows[0] = first;
+        if self.request.drafts.is_empty() {
+            return;
+        }
+        let (mut sampler, mut verified) = (self.sampler.clone(), 0);
+        for &draft in &self.request.drafts {
+            sampler.accept(draft);
+            let Some(sampling) = sampler.next(&self.request, len + verified + 1, vocab) else { break };
+            verified += 1;
+            rows[verified] = sampling;
+        }
+        self.request.drafts.truncate(verified);
+        *end = len + verified;
     }
 
     /// Takes its share of a finished step's outcome, if it has one, and reports what that yields.
@@ -144,19 +121,18 @@ impl Sequence {
         tally: &mut Tally,
         mut report: impl FnMut(Progress),
     ) {
-        let Some(Part { end, work, .. }) = self.parts.pop_front_if(|part| part.step == step) else { return };
-        let start = self.table.valid();
-        let samples = |first_row: usize| &outcome.samples[first_row..][..end - start];
-        match work {
-            Work::Chunk => self.table.advance(end),
-            Work::Score { first_row } => {
-                report(Progress::Prompt((start + 1..).zip(samples(first_row)).map(output).collect()));
-                self.table.advance(end);
+        let Some(part) = self.parts.pop_front_if(|part| part.step == step) else { return };
+        let (computed, start) = (&outcome.sequences[part.index], self.table.valid());
+        if computed.non_finite {
+            self.non_finite = true;
+        } else if part.first_row.is_some() {
+            self.accept(&computed.samples[..part.end - start], tally, report);
+            self.request.drafts = computed.drafts.iter().map(|draft| draft.token).collect();
+        } else {
+            if self.scoring().is_some() {
+                report(Progress::Prompt((start + 1..).zip(&computed.samples).map(output).collect()));
             }
-            Work::Generate { first_row, run } => {
-                self.accept(samples(first_row), tally, report);
-                self.request.drafts = outcome.drafts.get(run).into_iter().flatten().map(|draft| draft.token).collect();
-            }
+            self.table.advance(part.end);
         }
     }
 

@@ -35,11 +35,6 @@ impl Sampler {
         self.grammar = self.grammar.take().map(|matcher| matcher.and_then(|mut m| m.accept(token).map(|()| m)));
     }
 
-    /// Whether [`Sampler::next`] depends on the tokens that were accepted, and not only on how many.
-    pub(crate) fn needs_tokens(&self) -> bool {
-        self.counts.is_some() || self.grammar.is_some()
-    }
-
     /// How the grammar ends the sequence, if it does.
     pub(crate) fn ending(&self) -> Option<Progress> {
         match self.grammar.as_ref()? {
@@ -85,14 +80,5 @@ impl Sampler {
             adjustments.entry(token).or_insert(Adjustment { token, penalty: 1.0, bias: 0.0 }).bias += bias;
         }
         adjustments.into_values().collect()
-    }
-}
-
-/// Picks `token` whatever the model says. Logprobs are reported before adjustments, so this reads off the token's own.
-pub(crate) fn forced(token: Token, top_logprobs: usize) -> Sampling {
-    Sampling {
-        adjustments: vec![Adjustment { token, penalty: 1.0, bias: OVERWHELMING }],
-        top_logprobs,
-        ..Sampling::GREEDY
     }
 }

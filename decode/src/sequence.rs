@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use baton_cache::{PageTable, PendingPages};
 use baton_grammar::Matcher;
 use baton_pages::{Filled, PAGE_TOKENS, Reserved, pages_for};
-use baton_protocol::{Fill, Finish, Generate, Holder, Peer, Progress};
+use baton_protocol::{Fill, Finish, Generate, Holder, Peer, Progress, Refusal};
 use baton_worker::{Context, PrefixLoad, Pull, Received, Wanted};
 
 use crate::rows::Part;
@@ -26,6 +26,8 @@ pub(crate) struct Sequence {
     /// Whether its router has been told that it can move.
     offered: bool,
     pub paused: bool,
+    /// A step has computed NaN or infinity for it. Those rows never become valid, so they are never shared.
+    pub non_finite: bool,
 }
 
 enum Phase {
@@ -42,7 +44,16 @@ impl Sequence {
     pub(crate) fn new(context: &Context, request: Generate, matcher: Option<Box<Matcher>>) -> Self {
         let table = PageTable::empty(&context.pages, request.namespace.chain(&context.fingerprint, &request.tokens));
         let sampler = Sampler::new(&request, matcher);
-        Self { request, table, sampler, phase: Phase::Stepping, parts: VecDeque::new(), offered: false, paused: false }
+        Self {
+            request,
+            table,
+            sampler,
+            phase: Phase::Stepping,
+            parts: VecDeque::new(),
+            offered: false,
+            paused: false,
+            non_finite: false,
+        }
     }
 
     /// How many alternatives to report for the prompt's own tokens, if that is wanted and still to be done. A cached
@@ -181,6 +192,9 @@ impl Sequence {
     /// Its last reply, once it has one. A stop token wins over the length.
     pub(crate) fn ending(&self) -> Option<Progress> {
         let Generate { tokens, prompt_len, params, .. } = &self.request;
+        if self.non_finite {
+            return Some(Progress::Refused(Refusal::NonFinite));
+        }
         let output = &tokens[*prompt_len..];
         if output.last().is_some_and(|token| params.stop_tokens.contains(token)) {
             return Some(Progress::Finished(Finish::Stop));

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use baton_geometry::Weight;
 use baton_pages::{Pool, PoolError};
-use baton_protocol::{Sample, Step};
+use baton_protocol::{Sample, Sampling, Step};
 
 use crate::{Peers, RankStep};
 
@@ -20,6 +20,8 @@ pub enum Error {
     OutOfMemory { what: &'static str, bytes: usize },
     #[error("a copy reaches outside the page pool, or its buffer has the wrong length")]
     BadSpan,
+    #[error("a step cannot run: {0}")]
+    BadStep(String),
     /// The driver or a library failed. The device must not be used again.
     #[error("{0}")]
     Driver(String),
@@ -45,7 +47,7 @@ impl From<Error> for PoolError {
             Error::Unsupported(why) => Self::Unsupported(why),
             Error::OutOfMemory { what, bytes } => Self::OutOfMemory { what, bytes },
             Error::BadSpan => Self::BadSpan,
-            Error::Driver(cause) | Error::Group(cause) => Self::Device(cause),
+            Error::BadStep(cause) | Error::Driver(cause) | Error::Group(cause) => Self::Device(cause),
         }
     }
 }
@@ -54,7 +56,7 @@ impl From<Error> for PoolError {
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
     pub rows: usize,
-    /// Decodes and chunks together. Never more than `rows`.
+    /// Decode rows and chunks of prompts together. Never more than `rows`.
     pub sequences: usize,
     /// Positions in one sequence.
     pub context: usize,
@@ -72,15 +74,21 @@ pub struct Pass<'a> {
 }
 
 impl Pass<'_> {
-    /// Whether every row that it names exists.
-    pub(crate) fn fits(&self, limits: Limits) -> bool {
-        self.sources.iter().all(|&row| row < limits.rows) && self.ranks.iter().all(|rank| rank.rows <= limits.rows)
-    }
-
     /// A source for each of `rows`.
     pub(crate) fn sources(&self, rows: usize) -> impl Iterator<Item = usize> {
         self.sources.iter().copied().chain(iter::repeat(0)).take(rows)
     }
+}
+
+/// What a finished pass gives the host.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct PassOutput {
+    /// One for each [`Sampling`] that was given.
+    pub samples: Vec<Sample>,
+    /// One for each row of a scored prompt.
+    pub scores: Vec<Sample>,
+    /// The rows that cached a value which is NaN or infinite, in order.
+    pub non_finite_rows: Vec<usize>,
 }
 
 /// `down(silu(gate x) * up x)`.
@@ -139,30 +147,35 @@ pub trait Device: Sized + Send + 'static {
     /// Queues one pass over a step, behind at most one other, or in a group behind none. The step's pages are in use
     /// until it has been finished, or has failed to start.
     ///
-    /// For one program, `forward` must issue the same operations on the same tensors whenever the step has no chunks,
+    /// For one program, `operations` must issue the same operations on the same tensors whenever the step only decodes,
     /// because a device may record them once and replay them without calling it.
-    fn start(
+    fn forward(
         &mut self,
         step: &Step,
         pass: Pass,
-        forward: impl FnOnce(&mut Self, &Self::Batch) -> Result<()>,
+        operations: impl FnOnce(&mut Self, &Self::Batch) -> Result<()>,
     ) -> Result<()>;
 
-    /// Waits for the oldest pass that was started. If that called [`Device::sample`], there is a sample for each decode.
-    fn finish(&mut self) -> Result<Vec<Sample>>;
+    /// Ends the pass that was queued last, by sampling from the [`Device::logits`] of its leading rows. It is called
+    /// once for every pass, with no `samplings` if that made no logits.
+    fn sample(&mut self, samplings: &[Sampling]) -> Result<()>;
+
+    /// Waits for the oldest pass.
+    fn finish(&mut self) -> Result<PassOutput>;
 
     /// Whether [`Device::finish`] would have to wait.
     fn is_running(&mut self) -> Result<bool> {
         Ok(false)
     }
 
-    /// Runs a pass to its end, on a device that is idle, alone, and has one program.
+    /// Runs a pass that samples nothing to its end, on a device that is idle, alone, and has one program.
     fn step(
         &mut self,
         step: &Step,
-        forward: impl FnOnce(&mut Self, &Self::Batch) -> Result<()>,
-    ) -> Result<Vec<Sample>> {
-        self.start(step, Pass::default(), forward)?;
+        operations: impl FnOnce(&mut Self, &Self::Batch) -> Result<()>,
+    ) -> Result<PassOutput> {
+        self.forward(step, Pass::default(), operations)?;
+        self.sample(&[])?;
         self.finish()
     }
 
@@ -263,8 +276,9 @@ pub trait Device: Sized + Send + 'static {
         out: &mut Self::Tensor,
     ) -> Result<()>;
 
-    /// Applies `head` to the decodes' rows of `x`, in float32, and samples each. [`Device::finish`] returns the results.
-    fn sample(&mut self, batch: &Self::Batch, x: &Self::Tensor, head: &Self::Matrix) -> Result<()>;
+    /// Applies `head`, in float32, to the rows of `x` that want logits. Those of a scored prompt are read off at once,
+    /// a block at a time. The decodes' wait for [`Device::sample`].
+    fn logits(&mut self, batch: &Self::Batch, x: &Self::Tensor, head: &Self::Matrix) -> Result<()>;
 }
 
 /// The inputs of sparse attention. Neither kind of query is rotated yet, and both may be overwritten.

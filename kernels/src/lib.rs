@@ -2,6 +2,7 @@
 //!
 //! The engine writes the forward pass once, against [`Device`]. Transfers reach a device's pages through [`Pool`].
 
+mod check;
 pub mod cpu;
 #[cfg(feature = "cuda")]
 pub mod cuda;
@@ -9,6 +10,6 @@ mod device;
 mod flight;
 mod peers;
 
-pub use device::{Device, Error, Limits, Mixture, Mlp, Pass, Result, SparseQueries};
+pub use device::{Device, Error, Limits, Mixture, Mlp, Pass, PassOutput, Result, SparseQueries};
 pub use flight::MAX_IN_FLIGHT;
 pub use peers::{Peers, RankStep};

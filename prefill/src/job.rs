@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use baton_cache::{PageTable, PendingPages};
 use baton_pages::{Filled, PAGE_TOKENS, Reserved, Token};
-use baton_protocol::{Fill, Holder, Namespace};
+use baton_protocol::{Fill, Holder, Namespace, Outcome, Refusal};
 use baton_worker::{Batch, Context, PrefixLoad, Supply, Wanted};
 
 pub(crate) struct Job {
@@ -17,8 +17,15 @@ pub(crate) struct Job {
     cached_tokens: Option<usize>,
     /// Pages that the receiver had already, or has been supplied with.
     supplied: usize,
-    /// The steps in flight that have a chunk of it, each with where that ends.
-    chunks: VecDeque<(u64, usize)>,
+    /// The steps in flight that have a chunk of it, oldest first.
+    chunks: VecDeque<Chunk>,
+}
+
+struct Chunk {
+    step: u64,
+    /// Its place in the step's outcome.
+    index: usize,
+    end: usize,
 }
 
 impl Job {
@@ -38,7 +45,7 @@ impl Job {
 
     /// Positions that are in place or in flight.
     fn planned(&self) -> usize {
-        self.chunks.back().map_or(self.table.valid(), |&(_, end)| end)
+        self.chunks.back().map_or(self.table.valid(), |chunk| chunk.end)
     }
 
     pub(crate) fn unplanned(&self) -> usize {
@@ -77,15 +84,20 @@ impl Job {
         let (start, len) = (self.planned(), self.unplanned().min(*budget));
         if len > 0 {
             *budget -= len;
-            self.chunks.push_back((step, start + len));
-            batch.push_chunk(&self.tokens, start..start + len, &mut self.table);
+            let index = batch.push_chunk(&self.tokens, start..start + len, &mut self.table, None);
+            self.chunks.push_back(Chunk { step, index, end: start + len });
         }
     }
 
-    pub(crate) fn complete(&mut self, step: u64) {
-        if let Some((_, end)) = self.chunks.pop_front_if(|&mut (own, _)| own == step) {
-            self.table.advance(end);
+    /// Takes its share of a finished step, and returns its last supply if it is over.
+    pub(crate) fn complete(&mut self, step: u64, outcome: &Outcome) -> Option<Supply> {
+        let chunk = self.chunks.pop_front_if(|chunk| chunk.step == step)?;
+        if outcome.sequences[chunk.index].non_finite {
+            // Pages that have left already are never committed without a `Done`.
+            return Some(Supply::Refused(Refusal::NonFinite));
         }
+        self.table.advance(chunk.end);
+        self.done()
     }
 
     /// Claims the pages, not supplied yet, that have no row left to compute after the steps in flight.

@@ -12,8 +12,8 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use baton_cache::PendingPages;
-use baton_protocol::{Load, Progress, Refusal};
-use baton_worker::{Action, Batch, Context, Event, JobId, Outcome, Policy, Queue, Supply, Tally};
+use baton_protocol::{Load, Outcome, Progress, Refusal};
+use baton_worker::{Action, Batch, Context, Event, JobId, Policy, Queue, Supply, Tally};
 
 use job::Job;
 
@@ -108,14 +108,19 @@ impl Policy for Prefill {
             job.plan_chunk(self.in_flight.end, &mut budget, &mut batch);
             self.actions.extend(job.newly_final().map(|pages| Action::SupplyPlanned(id, pages)));
         }
-        (batch.step.rows() > 0).then_some(batch).inspect(|_| self.in_flight.end += 1)
+        if batch.step.sequences.is_empty() {
+            return None;
+        }
+        self.in_flight.end += 1;
+        Some(batch)
     }
 
-    fn complete(&mut self, _: Outcome) -> Tally {
+    fn complete(&mut self, outcome: Outcome) -> Tally {
         let Some(step) = self.in_flight.next() else { return Tally::default() };
         self.running.retain(|&(_, id), job| {
-            job.complete(step);
-            job.done().map(|done| self.actions.push_back(Action::Supply(id, done))).is_none()
+            let Some(last) = job.complete(step, &outcome) else { return true };
+            self.actions.push_back(Action::Supply(id, last));
+            false
         });
         Tally::default()
     }

@@ -3,8 +3,8 @@ use std::sync::Arc;
 
 use baton_cache::{Eviction, PagePool, Tiers};
 use baton_pages::{CacheDtype, Digest, Fingerprint, HostPool, Layout, ModelId, Region, Reserved, Token};
-use baton_protocol::{BootId, Chunk, Fill, Holder, Peer};
-use baton_worker::{Capacity, Received};
+use baton_protocol::{BootId, Capacity, Computed, Fill, Holder, Peer, Scheduled};
+use baton_worker::Received;
 
 use super::*;
 
@@ -41,7 +41,12 @@ fn ask(prefill: &mut Prefill, job: JobId, token: Token, len: usize, skip_pages: 
     prefill.handle(Event::Fill(job, fill.into()));
 }
 
-fn span(chunk: &Chunk) -> String {
+/// The outcome of any step of these tests.
+fn finite() -> Outcome {
+    Outcome { sequences: vec![Computed::default(); 3] }
+}
+
+fn span(chunk: &Scheduled) -> String {
     format!("{}..{}", chunk.start, chunk.start + chunk.tokens.len())
 }
 
@@ -60,8 +65,8 @@ fn run(prefill: &mut Prefill) -> (Vec<String>, Vec<Action>) {
     loop {
         let step = prefill.plan();
         if let Some(Batch { step, .. }) = &step {
-            log.push(step.chunks.iter().map(span).collect::<Vec<_>>().join(" + "));
-            prefill.complete(Outcome::default());
+            log.push(step.sequences.iter().map(span).collect::<Vec<_>>().join(" + "));
+            prefill.complete(finite());
         }
         held.extend(iter::from_fn(|| prefill.poll_action()).inspect(|action| log.push(describe(action))));
         if step.is_none() {
@@ -114,9 +119,9 @@ fn a_prefix_is_fetched_while_others_compute_and_only_the_rest_is_computed() {
     let holder = Some(Holder { peer: peer(1), pages: 2 });
     let fill = Fill { holder, arrival_us: 2, ..Fill::new(prefill.context.fingerprint, vec![7; 150]) };
     prefill.handle(Event::Fill(2, fill.into()));
-    assert_eq!(prefill.plan().unwrap().step.chunks.len(), 1);
+    assert_eq!(prefill.plan().unwrap().step.sequences.len(), 1);
     let Some(Action::LoadPrefix(2, mut prefix)) = prefill.poll_action() else { panic!("no prefix was loaded") };
-    prefill.complete(Outcome::default());
+    prefill.complete(finite());
     run(&mut prefill);
 
     let pull = prefix.ask_holder(|| true).unwrap();
@@ -160,7 +165,7 @@ fn a_full_queue_refuses_and_closing_frees_everything() {
     (1..=4).for_each(|job| ask(&mut prefill, job, 7, 200, 0));
     assert_eq!(describe(&prefill.poll_action().unwrap()), "4: Refused(Busy)");
     prefill.plan().unwrap();
-    prefill.complete(Outcome::default());
+    prefill.complete(finite());
     drop(prefill.poll_action());
     (1..=3).for_each(|job| prefill.handle(Event::Closed(job)));
     assert_eq!(prefill.load(), Load::default());
@@ -169,13 +174,13 @@ fn a_full_queue_refuses_and_closing_frees_everything() {
 /// Plans a step, and lists its chunks and what is supplied with it. The batch stands for the step in flight.
 fn queue(prefill: &mut Prefill) -> (Batch, Vec<String>) {
     let batch = prefill.plan().unwrap();
-    let log = batch.step.chunks.iter().map(span).chain(actions(prefill)).collect();
+    let log = batch.step.sequences.iter().map(span).chain(actions(prefill)).collect();
     (batch, log)
 }
 
 fn finish(prefill: &mut Prefill, batch: Batch) -> Vec<String> {
     drop(batch);
-    prefill.complete(Outcome::default());
+    prefill.complete(finite());
     actions(prefill).collect()
 }
 
@@ -219,4 +224,14 @@ fn the_pages_of_a_closed_fill_go_to_no_other_until_its_last_step_has_finished() 
     assert!(prefill.plan().is_none());
     finish(&mut prefill, queued);
     assert_eq!(queue(&mut prefill).1, ["0..100", "2: 1 pages"]);
+}
+
+#[test]
+fn a_chunk_that_is_not_finite_refuses_its_fill_and_caches_nothing() {
+    let mut prefill = prefill(8, 100);
+    ask(&mut prefill, 1, 7, 210, 0);
+    prefill.plan().unwrap();
+    prefill.complete(Outcome { sequences: vec![Computed { non_finite: true, ..Computed::default() }] });
+    assert_eq!(run(&mut prefill).0, ["1: 1 pages", "1: Refused(NonFinite)"]);
+    assert_eq!((prefill.load(), prefill.context.pages.usage().cached), (Load::default(), 0));
 }

@@ -23,12 +23,13 @@ fn every_checkpoint_keeps_its_fingerprint_and_hits_its_stored_page() {
     // A worker writes to its store.
     assert!(Command::new("cp").arg("-r").arg(released.join("store")).arg(copy.path()).status().unwrap().success());
     let store = format!("--kv-store {}/store --kv-store-prefetch wait-complete", copy.path().display());
-    let records: Vec<Released> = serde_json::from_slice(&fs::read(released.join("fingerprints.json")).unwrap()).unwrap();
+    let records: Vec<Released> =
+        serde_json::from_slice(&fs::read(released.join("fingerprints.json")).unwrap()).unwrap();
     assert_eq!(records.len(), 16);
 
     for Released { model: name, flags, fingerprint } in records {
         let model = Model::small(&name);
-        let mesh = Mesh::up(&model, &format!("--prefill 0 --kv-store-min-tokens 0 {store} {flags}"));
+        let mesh = Mesh::up(&model, &format!("--prefill 0 --kv-store-prefetch-min-tokens 0 {store} {flags}"));
         assert_eq!(mesh.the("decode").rest["fingerprint"], fingerprint, "{name} {flags}");
         let case = model.case(65);
         let reply = mesh.post("/v1/completions", &case.request(""));

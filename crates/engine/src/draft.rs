@@ -13,91 +13,119 @@
 //!
 //! No slot before a step's first row is written. Those after its last accepted row are not valid, and are written again.
 
-use baton_pages::{PAGE_TOKENS, Token, pages_for};
-use baton_protocol::{Chunk, Decode, Sample, Sampling, Step};
+use baton_kernels::PassOutput;
+use baton_pages::{PAGE_TOKENS, Token};
+use baton_protocol::{Drafting, Input, Outcome, Sampling, Scheduled, Step, Work};
 
 use crate::forward::Program;
-use crate::{Engine, Error, Lookahead, Run};
+use crate::{Engine, Error};
 
-/// One row of a draft pass.
+/// The most tokens that are drafted ahead. Each is less likely to be accepted than the last.
+pub const MAX_SPECULATIVE_TOKENS: usize = 3;
+
+/// The row from which a sequence makes its next draft.
 #[derive(Clone, Copy)]
-struct Slot {
-    run: usize,
+struct Proposal {
+    sequence: usize,
     position: usize,
     /// The token at `position + 1`.
     token: Token,
     /// The row of an earlier pass whose state it takes.
     source: usize,
+    drafting: Drafting,
     top_logprobs: usize,
 }
 
-impl Slot {
+impl Proposal {
     /// The draw has the key that the verifying row will have, so the two agree whenever their logits nearly do.
-    fn decode(&self, runs: &[Run]) -> Decode {
-        let (&Self { position, token, top_logprobs, .. }, run) = (self, &runs[self.run]);
-        let key = Sampling::key(run.seed, run.choice, position + 2);
-        let sampling = Sampling { temperature: run.temperature, key, top_logprobs, ..Sampling::GREEDY };
-        Decode { token: token.into(), position, pages: run.pages[..pages_for(position + 1)].to_vec(), sampling }
+    fn sampling(&self) -> Sampling {
+        let Drafting { temperature, seed, choice, .. } = self.drafting;
+        let key = Sampling::key(seed, choice, self.position + 2);
+        Sampling { temperature, key, top_logprobs: self.top_logprobs, ..Sampling::GREEDY }
     }
 }
 
 impl Engine {
-    /// Follows the main pass of `step`, which drew `samples`. Returns each run's drafts.
-    pub(crate) fn draft(
-        &mut self,
-        step: &Step,
-        Lookahead { following, runs }: &Lookahead,
-        samples: &[Sample],
-    ) -> Result<Vec<Vec<Sample>>, Error> {
-        let context = self.limits.context;
-        let proposes = |slot: &Slot, drafted: usize| {
-            let Run { drafts, pages, .. } = &runs[slot.run];
-            drafted < *drafts && slot.position < pages.len() * PAGE_TOKENS && slot.position + 2 < context
+    /// Follows the main pass of `step`, and adds each sequence's drafts to its `outcome`.
+    pub(crate) fn draft(&mut self, step: &Step, samplings: &[Sampling], outcome: &mut Outcome) -> Result<(), Error> {
+        let context = self.capacity.max_model_len;
+        let has_room = |&Proposal { sequence, position, drafting, .. }: &Proposal, drafted: usize| {
+            let has_page = position < step.sequences[sequence].pages.len() * PAGE_TOKENS;
+            drafted < drafting.count && has_page && position + 2 < context
         };
-        let decodes = |slots: &[Slot]| slots.iter().map(|slot| slot.decode(runs)).collect();
-        let sources = |slots: &[Slot]| slots.iter().map(|slot| slot.source).collect::<Vec<_>>();
 
-        let (mut stored, mut heads) = (Vec::new(), Vec::new());
-        for mut slots in accepted(&step.decodes, runs, samples) {
-            heads.extend(slots.pop_if(|last| proposes(last, 0)));
-            stored.append(&mut slots);
-        }
-        let store = Step { decodes: decodes(&stored), chunks: step.chunks.iter().zip(following).map(shift).collect() };
-        let rows = Vec::from_iter(sources(&stored).into_iter().chain(step.decodes.len()..step.rows()));
-        self.pass(Program::Store, &store, &rows, None)?;
-
-        let mut drafts = vec![Vec::new(); runs.len()];
-        for depth in 1..=self.capacity.num_speculative_tokens {
-            let propose = Step { decodes: decodes(&heads), chunks: Vec::new() };
-            let Some(samples) = self.pass(Program::Propose, &propose, &sources(&heads), None)? else { break };
-            for (source, (head, sample)) in heads.iter_mut().zip(samples).enumerate() {
-                *head = Slot { position: head.position + 1, token: sample.token, source, ..*head };
-                drafts[head.run].push(sample);
+        // Each row of the pass that only stores has its source and its sequence.
+        let (mut store, mut sources, mut owners, mut proposals) = (Step::default(), Vec::new(), Vec::new(), Vec::new());
+        for (sequence, (first_row, scheduled)) in step.by_first_row().enumerate() {
+            let mut following = scheduled.following();
+            if let Work::Decode(drafting) = scheduled.work {
+                following = accepted(scheduled, outcome.sequences[sequence].samples.iter().map(|sample| sample.token));
+                let last = following.len() - 1;
+                let (position, token, source) = (scheduled.start + last, following[last], first_row + last);
+                let top_logprobs = samplings[source].top_logprobs;
+                let proposal = Proposal { sequence, position, token, source, drafting, top_logprobs };
+                if has_room(&proposal, 0) {
+                    proposals.push(proposal);
+                    following.pop();
+                }
             }
-            heads.retain(|head| proposes(head, depth));
+            if !following.is_empty() {
+                sources.extend(first_row..first_row + following.len());
+                owners.extend(following.iter().map(|_| sequence));
+                let tokens = following.into_iter().map(Input::Known).collect();
+                let work = if scheduled.is_decode() { scheduled.work } else { Work::Prefill { next: 0 } };
+                store.sequences.push(Scheduled {
+                    tokens,
+                    start: scheduled.start,
+                    pages: scheduled.pages.clone(),
+                    work,
+                });
+            }
         }
-        Ok(drafts)
+        if let Some(output) = self.draft_pass(Program::Store, &store, &sources, &[])? {
+            output.non_finite_rows.iter().for_each(|&row| outcome.sequences[owners[row]].non_finite = true);
+        }
+
+        for depth in 1..=self.capacity.num_speculative_tokens {
+            let row =
+                |it: &Proposal| Scheduled::decode(it.token, it.position, step.sequences[it.sequence].pages.clone());
+            let propose = Step { sequences: proposals.iter().map(row).collect() };
+            let sources = Vec::from_iter(proposals.iter().map(|proposal| proposal.source));
+            let samplings = Vec::from_iter(proposals.iter().map(Proposal::sampling));
+            let Some(output) = self.draft_pass(Program::Propose, &propose, &sources, &samplings)? else { break };
+            for (row, (proposal, sample)) in proposals.iter_mut().zip(output.samples).enumerate() {
+                *proposal = Proposal { position: proposal.position + 1, token: sample.token, source: row, ..*proposal };
+                let computed = &mut outcome.sequences[proposal.sequence];
+                computed.non_finite |= output.non_finite_rows.contains(&row);
+                computed.drafts.push(sample);
+            }
+            proposals.retain(|proposal| has_room(proposal, depth));
+        }
+        Ok(())
+    }
+
+    /// Runs a pass to its end. There is none if no rank has a row for it.
+    fn draft_pass(
+        &mut self,
+        program: Program,
+        step: &Step,
+        sources: &[usize],
+        samplings: &[Sampling],
+    ) -> Result<Option<PassOutput>, Error> {
+        let (true, _watch) = self.start_pass(program, step, sources, None)? else { return Ok(None) };
+        let output = self.runner.sample(samplings).and_then(|()| self.runner.finish());
+        self.in_group(output).map(Some)
     }
 }
 
-/// The slots of each run's accepted rows.
-fn accepted(decodes: &[Decode], runs: &[Run], samples: &[Sample]) -> impl Iterator<Item = Vec<Slot>> {
-    let mut end = 0;
-    runs.iter().enumerate().map(move |(run, &Run { rows, .. })| {
-        let first = end;
-        end += rows;
-        let slot = |row: usize| {
-            let Decode { position, ref sampling, .. } = decodes[row];
-            Slot { run, position, token: samples[row].token, source: row, top_logprobs: sampling.top_logprobs }
-        };
-        (first..end)
-            .take_while(|&row| row == first || decodes[row].token == samples[row - 1].token.into())
-            .map(slot)
-            .collect()
-    })
-}
-
-/// The chunk's positions, each with the token after it.
-fn shift((chunk, &following): (&Chunk, &Token)) -> Chunk {
-    Chunk { tokens: [&chunk.tokens[1..], &[following]].concat(), start: chunk.start, pages: chunk.pages.clone() }
+/// What each accepted row sampled: the first, and each one whose token the row before it sampled.
+fn accepted(scheduled: &Scheduled, sampled: impl Iterator<Item = Token>) -> Vec<Token> {
+    let mut tokens = Vec::new();
+    for (row, token) in sampled.enumerate() {
+        tokens.push(token);
+        if scheduled.tokens.get(row + 1) != Some(&Input::Known(token)) {
+            break;
+        }
+    }
+    tokens
 }

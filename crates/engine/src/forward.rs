@@ -1,8 +1,8 @@
 //! The forward pass.
 
 use baton_geometry::{Attention, Geometry};
-use baton_kernels::{Device, Pass, Result, SparseQueries};
-use baton_protocol::{Sample, Step};
+use baton_kernels::{Device, Pass, PassOutput, Result, SparseQueries};
+use baton_protocol::{Sampling, Scheduled, Step, Work};
 
 use crate::Progress;
 use crate::model::{Dense, Draft, FeedForward, Layer, Model, QueryLatent};
@@ -23,9 +23,10 @@ pub(crate) enum Program {
 
 /// A model on some device.
 pub(crate) trait Forward: Send {
-    fn start(&mut self, program: Program, step: &Step, pass: Pass, progress: Option<&Progress>) -> Result<()>;
+    fn forward(&mut self, program: Program, step: &Step, pass: Pass, progress: Option<&Progress>) -> Result<()>;
+    fn sample(&mut self, samplings: &[Sampling]) -> Result<()>;
     fn is_running(&mut self) -> Result<bool>;
-    fn finish(&mut self) -> Result<Vec<Sample>>;
+    fn finish(&mut self) -> Result<PassOutput>;
 }
 
 pub(crate) struct Runner<D: Device> {
@@ -85,12 +86,13 @@ impl<T> Activations<T> {
 }
 
 impl<D: Device> Forward for Runner<D> {
-    fn start(&mut self, program: Program, step: &Step, pass: Pass, progress: Option<&Progress>) -> Result<()> {
+    fn forward(&mut self, program: Program, step: &Step, pass: Pass, progress: Option<&Progress>) -> Result<()> {
         let Self { model, activations, device } = self;
         // A step without chunks may be recorded, so an idle rank's must not differ from a busy one's.
-        let samples = !step.decodes.is_empty() || step.chunks.is_empty();
+        let wants_logits = |sequence: &Scheduled| !matches!(sequence.work, Work::Prefill { .. });
+        let samples = step.sequences.is_empty() || step.sequences.iter().any(wants_logits);
         let only_pages = !samples && model.draft.is_none() && pass.ranks.is_empty();
-        device.start(step, pass, |device, batch| {
+        device.forward(step, pass, |device, batch| {
             let mut flow = Flow { device, batch, t: activations };
             match (program, &model.draft) {
                 (Program::Store, Some(draft)) => return flow.store_draft(model, draft),
@@ -102,11 +104,15 @@ impl<D: Device> Forward for Runner<D> {
         })
     }
 
+    fn sample(&mut self, samplings: &[Sampling]) -> Result<()> {
+        self.device.sample(samplings)
+    }
+
     fn is_running(&mut self) -> Result<bool> {
         self.device.is_running()
     }
 
-    fn finish(&mut self) -> Result<Vec<Sample>> {
+    fn finish(&mut self) -> Result<PassOutput> {
         self.device.finish()
     }
 }
@@ -166,7 +172,7 @@ impl<D: Device> Flow<'_, D> {
         if let Some(draft) = &model.draft {
             device.norm(batch, &t.x, &draft.state_norm, &mut t.states)?;
         }
-        if samples { device.sample(batch, &t.x, model.head.as_ref().unwrap_or(&model.embedding)) } else { Ok(()) }
+        if samples { device.logits(batch, &t.x, model.head.as_ref().unwrap_or(&model.embedding)) } else { Ok(()) }
     }
 
     /// All of a layer that follows [`Flow::store`]. It leaves the result in `x`, through the `next` norm.

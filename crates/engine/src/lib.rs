@@ -1,34 +1,33 @@
 //! A model's forward pass, written once for every device.
 //!
 //! [`Engine::load`] picks a device, sizes the page pool and loads a checkpoint. [`Engine::step`] runs one batch.
-//! [`Engine::start`] and [`Engine::finish`] are its two halves, so that the next can be queued while it runs.
+//! [`Engine::forward`], [`Engine::sample`] and [`Engine::finish`] are its three parts, so that the next step can be
+//! queued, and masks and penalties worked out, while the device is busy.
 
 mod bench;
-mod check;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod draft;
 mod forward;
 mod group;
 mod load;
-mod lookahead;
 mod memory;
 mod model;
 mod settings;
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
-use baton_group::Group;
-use baton_kernels::{Limits, Pass};
+use baton_group::{Group, Watch};
+use baton_kernels::{Pass, PassOutput};
 use baton_pages::{Fingerprint, Pool};
-use baton_protocol::{Sample, Step};
+use baton_protocol::{Capacity, Computed, Input, Outcome, Sample, Sampling, Scheduled, Step, Work};
 
 pub use bench::{Rates, Workload, bench_model};
-use check::require;
+pub use draft::MAX_SPECULATIVE_TOKENS;
 use forward::Program;
 use load::gpu_working_bytes;
 pub use load::{Placement, place_workers};
-pub use lookahead::{Lookahead, MAX_SPECULATIVE_TOKENS, Outcome, Run};
 pub use memory::{Budget, Bytes, host_bytes_available};
 pub use settings::{DeviceChoice, Settings};
 
@@ -59,37 +58,29 @@ pub type Progress = Arc<dyn Fn(usize) + Send + Sync>;
 pub struct Engine {
     runner: Box<dyn forward::Forward>,
     pool: Arc<dyn Pool>,
-    limits: Limits,
     capacity: Capacity,
     fingerprint: Fingerprint,
     device: DeviceChoice,
     group: Option<Group>,
-    /// Steps that were started and not finished.
-    in_flight: usize,
-    /// Where steps do not overlap, one has run to its end once it is started.
-    outcome: Option<Outcome>,
+    in_flight: VecDeque<Started>,
 }
 
-/// What an engine can hold and do at once.
-#[derive(Clone, Copy, Debug)]
-pub struct Capacity {
-    pub pages: usize,
-    pub vocab: usize,
-    /// The longest sequence. The pool holds at least one of this length.
-    pub max_model_len: usize,
-    pub max_num_seqs: usize,
-    /// Rows in a step. A step of decodes alone may always have `max_num_seqs * (num_speculative_tokens + 1)`.
-    pub max_num_batched_tokens: usize,
-    /// The most drafts of one sequence. With 0 there is no draft layer.
-    pub num_speculative_tokens: usize,
-    /// How many steps may be started and not finished: 2 if they overlap, or else 1.
-    pub max_in_flight: usize,
+/// What the engine remembers of a step until it is finished.
+struct Started {
+    /// Each sequence's rows, and what was wanted of them.
+    shape: Vec<(usize, Work)>,
+    /// No rank had a row, so the device has no pass.
+    is_empty: bool,
+    /// The step and how it was sampled, which the draft layer goes on from.
+    for_drafts: Option<(Step, Vec<Sampling>)>,
+    _watch: Option<Watch>,
 }
 
 /// Memory must outlast the steps that use it, even if an error has left some in flight.
 impl Drop for Engine {
     fn drop(&mut self) {
-        (0..self.in_flight).for_each(|_| drop(self.finish()));
+        drop(self.runner.sample(&[]));
+        self.in_flight.iter().for_each(|_| drop(self.runner.finish()));
     }
 }
 
@@ -116,35 +107,48 @@ impl Engine {
         self.group.as_ref()
     }
 
-    /// Runs one step of an engine without a draft layer, and returns a sample for each decode.
-    pub fn step(&mut self, step: &Step) -> Result<Vec<Sample>, Error> {
-        Ok(self.step_with(step, &Lookahead::default(), None)?.samples)
-    }
-
-    /// Starts a step on an idle engine, and finishes it.
-    pub fn step_with(
-        &mut self,
-        step: &Step,
-        lookahead: &Lookahead,
-        progress: Option<&Progress>,
-    ) -> Result<Outcome, Error> {
-        require(self.in_flight == 0, "an earlier one must finish first")?;
-        self.start(step, lookahead, progress)?;
+    /// Runs a step to its end on an idle engine.
+    pub fn step(&mut self, step: &Step, samplings: &[Sampling]) -> Result<Outcome, Error> {
+        require(self.in_flight.is_empty(), "an earlier one must finish first")?;
+        self.forward(step, None)?;
+        self.sample(samplings)?;
         self.finish()
     }
 
-    /// Queues a step, whose pages are in use until it has been finished. If it has chunks, `progress` hears of some of
-    /// the main model's layers on the way, but never of all: only success vouches for the pages.
-    pub fn start(&mut self, step: &Step, lookahead: &Lookahead, progress: Option<&Progress>) -> Result<(), Error> {
-        require(self.in_flight < self.capacity.max_in_flight, "an earlier one must finish first")?;
-        self.check_step(step)?;
-        if self.overlaps() {
-            self.runner.start(Program::Main, step, Pass::default(), progress)?;
-        } else {
-            self.outcome = Some(self.run(step, lookahead, progress)?);
-        }
-        self.in_flight += 1;
+    /// Queues a step's forward pass. Its pages are in use until it has been finished. If it has prompts, `progress`
+    /// hears of some of the main model's layers on the way, but never of all: only its outcome vouches for the pages.
+    pub fn forward(&mut self, step: &Step, progress: Option<&Progress>) -> Result<(), Error> {
+        require(self.in_flight.len() < self.capacity.max_in_flight, "an earlier one must finish first")?;
+        require(step.rows() > 0 || self.group.is_some(), "it has no rows")?;
+        let carries = step.inputs().any(|input| matches!(input, Input::Carried(_)));
+        require(!carries || self.capacity.max_in_flight > 1, "it carries a token, and steps do not overlap here")?;
+        let most = self.capacity.num_speculative_tokens;
+        let overdraws = |sequence: &Scheduled| matches!(sequence.work, Work::Decode(drafting) if drafting.count > most);
+        require(!step.sequences.iter().any(overdraws), "a sequence asks for too many drafts")?;
+
+        let (started, _watch) = self.start_pass(Program::Main, step, &[], progress)?;
+        self.in_flight.push_back(Started {
+            shape: step.sequences.iter().map(|sequence| (sequence.tokens.len(), sequence.work)).collect(),
+            is_empty: !started,
+            for_drafts: self.fingerprint.draft_layer.then(|| (step.clone(), Vec::new())),
+            _watch,
+        });
         Ok(())
+    }
+
+    /// Says how to sample each decode row of the step that was queued last. Every step needs this before the next.
+    pub fn sample(&mut self, samplings: &[Sampling]) -> Result<(), Error> {
+        let Some(started) = self.in_flight.back_mut() else { return Err(Error::BadStep("it was never started")) };
+        let decodes = started.shape.iter().filter(|(_, work)| matches!(work, Work::Decode(_))).map(|(rows, _)| rows);
+        require(decodes.sum::<usize>() == samplings.len(), "it needs one sampling for each decode row")?;
+        if let Some((_, kept)) = &mut started.for_drafts {
+            *kept = samplings.to_vec();
+        }
+        if started.is_empty {
+            return Ok(());
+        }
+        let sampled = self.runner.sample(samplings);
+        self.in_group(sampled)
     }
 
     /// Whether [`Engine::finish`] would have to wait.
@@ -152,51 +156,78 @@ impl Engine {
         Ok(self.runner.is_running()?)
     }
 
-    /// Waits for the oldest step that was started.
+    /// Waits for the oldest step, and then runs the draft layer if there is one.
     pub fn finish(&mut self) -> Result<Outcome, Error> {
-        self.in_flight = self.in_flight.checked_sub(1).ok_or(Error::BadStep("it was never started"))?;
-        match self.outcome.take() {
-            Some(outcome) => Ok(outcome),
-            None => Ok(Outcome { samples: self.runner.finish()?, drafts: Vec::new() }),
+        let Some(started) = self.in_flight.pop_front() else { return Err(Error::BadStep("it was never started")) };
+        if started.is_empty {
+            return Ok(Outcome::default());
         }
-    }
-
-    fn overlaps(&self) -> bool {
-        self.capacity.max_in_flight > 1
-    }
-
-    /// Runs a step to its end, and then the draft layer if there is one.
-    fn run(&mut self, step: &Step, lookahead: &Lookahead, progress: Option<&Progress>) -> Result<Outcome, Error> {
-        let speculates = self.fingerprint.draft_layer;
-        if speculates {
-            self.check_lookahead(step, lookahead)?;
+        let output = self.runner.finish();
+        let mut outcome = outcome(&started.shape, self.in_group(output)?);
+        drop(started._watch);
+        if let Some((step, samplings)) = &started.for_drafts {
+            self.draft(step, samplings, &mut outcome)?;
         }
-        let Some(samples) = self.pass(Program::Main, step, &[], progress)? else { return Ok(Outcome::default()) };
-        let drafts = if speculates { self.draft(step, lookahead, &samples)? } else { Vec::new() };
         // A rank that aborts a collective may feed the others garbage before they hear of it. It never comes here.
-        self.group.iter().try_for_each(|group| group.exchange(&()).map(drop))?;
-        Ok(Outcome { samples, drafts })
+        if let Some(group) = &self.group {
+            group.exchange(&())?;
+        }
+        Ok(outcome)
     }
 
-    /// Runs one pass, with the other ranks if it has experts. There is none if nobody has a row for it.
-    fn pass(
+    /// Queues one pass, with the other ranks if it has experts, and says whether there is one: nobody may have a row.
+    fn start_pass(
         &mut self,
         program: Program,
         step: &Step,
         sources: &[usize],
         progress: Option<&Progress>,
-    ) -> Result<Option<Vec<Sample>>, Error> {
-        let group = self.group.as_ref();
-        let among = group.filter(|_| program != Program::Store);
-        let ranks = among.map_or(Ok(Vec::new()), |group| group::meet(group, step))?;
+    ) -> Result<(bool, Option<Watch>), Error> {
+        let ranks = match &self.group {
+            Some(group) if program != Program::Store => group::meet(group, step)?,
+            _ => Vec::new(),
+        };
         if step.rows() == 0 && ranks.iter().all(|rank| rank.rows == 0) {
-            return Ok(None);
+            return Ok((false, None));
         }
-        let _watch = group.map(Group::watch);
+        let watch = self.group.as_ref().map(Group::watch);
         let pass = Pass { program: program as u8, sources, ranks: &ranks };
-        let samples = self.runner.start(program, step, pass, progress).and_then(|()| self.runner.finish());
-        // An aborted collective leaves garbage or an error of its own, and the group knows the real cause.
-        group.map_or(Ok(()), Group::check)?;
-        Ok(Some(samples.inspect_err(|error| group.iter().for_each(|group| group.fail(error)))?))
+        let queued = self.runner.forward(program, step, pass, progress);
+        self.in_group(queued)?;
+        Ok((true, watch))
     }
+
+    /// One rank's failure is that of all. An aborted collective leaves garbage or an error of its own, and the group
+    /// knows the real cause.
+    fn in_group<T>(&self, result: baton_kernels::Result<T>) -> Result<T, Error> {
+        if let Some(group) = &self.group {
+            group.check()?;
+            if let Err(error) = &result {
+                group.fail(error);
+            }
+        }
+        Ok(result?)
+    }
+}
+
+fn require(holds: bool, otherwise: &'static str) -> Result<(), Error> {
+    if holds { Ok(()) } else { Err(Error::BadStep(otherwise)) }
+}
+
+/// Deals a pass's output out to its sequences.
+fn outcome(shape: &[(usize, Work)], output: PassOutput) -> Outcome {
+    let (mut samples, mut scores, mut first) = (output.samples.into_iter(), output.scores.into_iter(), 0);
+    let mut sequences = Vec::with_capacity(shape.len());
+    for &(rows, work) in shape {
+        let samples: Vec<Sample> = match work {
+            Work::Prefill { .. } => Vec::new(),
+            Work::Score { .. } => scores.by_ref().take(rows).collect(),
+            Work::Decode(_) => samples.by_ref().take(rows).collect(),
+        };
+        let non_finite = output.non_finite_rows.iter().any(|row| (first..first + rows).contains(row))
+            || samples.iter().any(|sample| !sample.logprob.is_finite());
+        sequences.push(Computed { samples, drafts: Vec::new(), non_finite });
+        first += rows;
+    }
+    Outcome { sequences }
 }

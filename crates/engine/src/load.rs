@@ -1,5 +1,6 @@
 //! Choosing a device and bringing an engine up on it. Whatever cannot fit is refused before weights are downloaded.
 
+use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::num::NonZero;
 use std::sync::Arc;
@@ -11,6 +12,7 @@ use baton_group::Group;
 use baton_kernels::Device;
 use baton_kernels::cpu::Cpu;
 use baton_pages::{Fingerprint, ModelId, PAGE_TOKENS};
+use baton_protocol::Capacity;
 
 #[cfg(feature = "cuda")]
 use crate::cuda;
@@ -18,7 +20,7 @@ use crate::forward::{Activations, Runner};
 use crate::group::{self, Links};
 use crate::memory::{self, Bytes};
 use crate::model::Model;
-use crate::{Capacity, DeviceChoice, Engine, Error, Settings};
+use crate::{DeviceChoice, Engine, Error, Settings};
 
 /// What a process takes on a card without asking: its context, modules, graphs and cuBLAS's own kernels.
 const CONTEXT_BYTES: usize = 5 << 28;
@@ -86,7 +88,6 @@ impl Engine {
         Ok(Self {
             runner: Box::new(Runner { model, activations, device }),
             pool,
-            limits,
             capacity: Capacity {
                 pages,
                 vocab: geometry.vocab,
@@ -99,8 +100,7 @@ impl Engine {
             fingerprint,
             device: choice,
             group,
-            in_flight: 0,
-            outcome: None,
+            in_flight: VecDeque::new(),
         })
     }
 }

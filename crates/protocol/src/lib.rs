@@ -15,5 +15,7 @@ pub use message::{
 };
 pub use namespace::Namespace;
 pub use status::{BytesReceived, LinkStatus, Load, Seat, Status};
-pub use step::{Adjustment, Chunk, Decode, Input, MAX_TOP_LOGPROBS, Sample, Sampling, Step};
+pub use step::{
+    Adjustment, Capacity, Computed, Drafting, Input, MAX_TOP_LOGPROBS, Outcome, Sample, Sampling, Scheduled, Step, Work,
+};
 pub use system::{now_us, random_bytes, random_u64};

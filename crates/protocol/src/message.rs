@@ -280,4 +280,7 @@ pub enum Refusal {
     /// Worth trying again after a while. The worker still takes other sequences.
     #[error("other grammars are taking too long to compile")]
     GrammarsBusy,
+    /// No worker with these weights will serve it.
+    #[error("the model computed NaN or infinite values; its weights may be damaged")]
+    NonFinite,
 }

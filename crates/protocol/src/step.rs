@@ -7,31 +7,68 @@ use baton_pages::{PageId, Token};
 /// The most alternatives that a sample can report.
 pub const MAX_TOP_LOGPROBS: usize = 20;
 
-/// One forward pass. Its rows are the decodes, one each, and then the chunks' tokens.
+/// What an engine can hold and do at once.
+#[derive(Clone, Copy, Debug)]
+pub struct Capacity {
+    pub pages: usize,
+    pub vocab: usize,
+    /// The longest sequence. The pool holds at least one of this length.
+    pub max_model_len: usize,
+    pub max_num_seqs: usize,
+    /// Rows in a step. A step of decodes alone may always have `max_num_seqs * (num_speculative_tokens + 1)`.
+    pub max_num_batched_tokens: usize,
+    /// The most drafts of one sequence. With 0 there is no draft layer.
+    pub num_speculative_tokens: usize,
+    /// How many steps may be started and not finished: 2 if they overlap, or else 1.
+    pub max_in_flight: usize,
+}
+
+/// One forward pass, with a row for each token. The sequences that decode come first.
 ///
-/// Only decodes sample: a prompt's last token is always a decode, so a first token is no special case. Of
-/// the rows that a decode attends to, the step caches only an unbroken run of the last.
+/// It says nothing of how to sample. That is given apart, as a [`Sampling`] for each decode row, while the pass runs.
 #[derive(Clone, Debug, Default)]
 pub struct Step {
-    pub decodes: Vec<Decode>,
-    pub chunks: Vec<Chunk>,
+    pub sequences: Vec<Scheduled>,
 }
 
-/// Caches one token of a sequence and samples the next. A step may have several of one sequence, at adjacent positions.
+/// One sequence's part in a step.
 #[derive(Clone, Debug)]
-pub struct Decode {
-    pub token: Input,
-    pub position: usize,
-    /// The sequence's pages, up to and including the one that holds `position`.
+pub struct Scheduled {
+    /// At least one.
+    pub tokens: Vec<Input>,
+    /// The position of `tokens[0]`. It can be anywhere in a page.
+    pub start: usize,
+    /// The sequence's pages, at least up to the one that holds the last token. Drafting stops where they end.
     pub pages: Vec<PageId>,
-    pub sampling: Sampling,
+    pub work: Work,
 }
 
-/// A decode's token.
+/// What is wanted of a sequence's rows, beside caching them. `next` is the token after the last.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Work {
+    /// No logits. A prompt's last token is always a decode, so a first token is no special case.
+    Prefill { next: Token },
+    /// The logprob of the token that follows each row, with this many alternatives.
+    Score { next: Token, top_logprobs: usize },
+    /// A sample after each row. The rows are the last token and then its drafts.
+    Decode(Drafting),
+}
+
+/// How to draft after the last row that is accepted. A row is accepted if it is the first, or if the row before was
+/// accepted and sampled its token.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Drafting {
+    pub count: usize,
+    pub temperature: f32,
+    pub seed: u64,
+    pub choice: u32,
+}
+
+/// A row's token.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Input {
     Known(Token),
-    /// Whatever this decode of the step before samples. The device passes it on, so that step may still be running.
+    /// Whatever this row of the step before samples. The device passes it on, so that step may still be running.
     Carried(usize),
 }
 
@@ -41,14 +78,20 @@ impl From<Token> for Input {
     }
 }
 
-/// Caches a run of a sequence's tokens, at least one. A step has at most one chunk of any sequence.
-#[derive(Clone, Debug)]
-pub struct Chunk {
-    pub tokens: Vec<Token>,
-    /// The position of `tokens[0]`. It can be anywhere in a page.
-    pub start: usize,
-    /// The sequence's pages, up to and including the one that holds the last token.
-    pub pages: Vec<PageId>,
+/// What came of each of a step's sequences, in its order.
+#[derive(Clone, Debug, Default)]
+pub struct Outcome {
+    pub sequences: Vec<Computed>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Computed {
+    /// One for each row, accepted or not. A prefill has none.
+    pub samples: Vec<Sample>,
+    /// Each has as many alternatives as the last accepted row asked for.
+    pub drafts: Vec<Sample>,
+    /// A cached value or a logit was NaN or infinite. The samples mean nothing, and the rows must never be shared.
+    pub non_finite: bool,
 }
 
 /// How to pick a token from logits.
@@ -89,27 +132,81 @@ pub struct Adjustment {
 pub struct Sample {
     /// Always inside the vocabulary, even if the logits are not numbers.
     pub token: Token,
+    /// Not finite if the logits were not.
     pub logprob: f32,
     /// The likeliest tokens, best first.
     pub top: Vec<(Token, f32)>,
 }
 
+impl Scheduled {
+    /// One token to sample after, with no drafting.
+    pub fn decode(token: impl Into<Input>, position: usize, pages: Vec<PageId>) -> Self {
+        Self { tokens: vec![token.into()], start: position, pages, work: Work::Decode(Drafting::default()) }
+    }
+
+    pub fn prefill(tokens: &[Token], next: Token, start: usize, pages: Vec<PageId>) -> Self {
+        let tokens = tokens.iter().copied().map(Input::Known).collect();
+        Self { tokens, start, pages, work: Work::Prefill { next } }
+    }
+
+    pub fn positions(&self) -> Range<usize> {
+        self.start..self.start.saturating_add(self.tokens.len())
+    }
+
+    pub fn is_decode(&self) -> bool {
+        matches!(self.work, Work::Decode(_))
+    }
+
+    /// The token after each row of a prompt.
+    pub fn following(&self) -> Vec<Token> {
+        let (Work::Prefill { next } | Work::Score { next, .. }) = self.work else { return Vec::new() };
+        let known = self.tokens.iter().skip(1).filter_map(|input| match *input {
+            Input::Known(token) => Some(token),
+            Input::Carried(_) => None,
+        });
+        known.chain([next]).collect()
+    }
+}
+
+impl From<Vec<Scheduled>> for Step {
+    fn from(sequences: Vec<Scheduled>) -> Self {
+        Self { sequences }
+    }
+}
+
 impl Step {
     pub fn rows(&self) -> usize {
-        self.decodes.len() + self.chunks.iter().map(|chunk| chunk.tokens.len()).sum::<usize>()
+        self.sequences.iter().map(|sequence| sequence.tokens.len()).sum()
+    }
+
+    pub fn decode_rows(&self) -> usize {
+        self.sequences.iter().filter(|sequence| sequence.is_decode()).map(|sequence| sequence.tokens.len()).sum()
+    }
+
+    pub fn prompt_rows(&self) -> usize {
+        self.rows() - self.decode_rows()
     }
 
     /// Each row's token.
     pub fn inputs(&self) -> impl Iterator<Item = Input> {
-        let in_chunks = self.chunks.iter().flat_map(|chunk| &chunk.tokens).map(|&token| Input::Known(token));
-        self.decodes.iter().map(|decode| decode.token).chain(in_chunks)
+        self.sequences.iter().flat_map(|sequence| sequence.tokens.iter().copied())
     }
 
-    /// The positions and the pages of each decode, and then of each chunk.
-    pub fn sequences(&self) -> impl Iterator<Item = (Range<usize>, &[PageId])> {
-        let decodes = self.decodes.iter().map(|decode| (decode.position, 1, &decode.pages));
-        let chunks = self.chunks.iter().map(|chunk| (chunk.start, chunk.tokens.len(), &chunk.pages));
-        decodes.chain(chunks).map(|(start, rows, pages)| (start..start.saturating_add(rows), &pages[..]))
+    /// Each sequence, with the number of its first row.
+    pub fn by_first_row(&self) -> impl Iterator<Item = (usize, &Scheduled)> {
+        let mut end = 0;
+        self.sequences.iter().map(move |sequence| {
+            end += sequence.tokens.len();
+            (end - sequence.tokens.len(), sequence)
+        })
+    }
+
+    /// The positions and pages of what attends together: each decode row alone, and then each chunk of a prompt.
+    pub fn attention_runs(&self) -> impl Iterator<Item = (Range<usize>, &[PageId])> {
+        self.sequences.iter().flat_map(|sequence| {
+            let rows = if sequence.is_decode() { 1 } else { sequence.tokens.len().max(1) };
+            sequence.positions().step_by(rows).map(move |start| (start..start + rows, &sequence.pages[..]))
+        })
     }
 }
 

@@ -19,7 +19,6 @@ mod report;
 mod state;
 mod step_loop;
 
-pub use baton_engine::{Capacity, Outcome, Run};
 pub use baton_transfer::{Error as TransferError, Failed, Received, Supply};
 pub use cache::{CacheConfig, Prefetching, Saver, StoreWait};
 pub use lifecycle::{Config, Error, run};

@@ -5,11 +5,11 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use baton_checkpoint::Checkpoint;
-use baton_engine::{Bytes, Capacity, Engine, Settings};
+use baton_engine::{Bytes, Engine, Settings};
 use baton_grammar::Grammars;
 use baton_mesh::Endpoint;
 use baton_mesh::directory::{self, DirectoryError, Location};
-use baton_protocol::{Limits, Load, Member, Peer, Role, Status};
+use baton_protocol::{Capacity, Limits, Load, Member, Peer, Role, Status};
 use baton_transfer::Transfer;
 use futures_util::FutureExt;
 use tokio::net::TcpListener;

@@ -5,10 +5,11 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use baton_cache::{Lease, PagePool, PageTable, PendingPages, Tiers};
-use baton_engine::{Capacity, Lookahead, Outcome};
 use baton_grammar::Matcher;
 use baton_pages::{Filled, Fingerprint, Reserved, Token};
-use baton_protocol::{Chunk, Command, Fill, Generate, Load, Peer, Prefetch, Progress, Step};
+use baton_protocol::{
+    Capacity, Command, Fill, Generate, Load, Outcome, Peer, Prefetch, Progress, Sampling, Scheduled, Step, Work,
+};
 use baton_transfer::{Failed, Received, Supply};
 
 use crate::PrefixLoad;
@@ -67,21 +68,31 @@ pub struct Pull {
     pub pages: Vec<Reserved>,
 }
 
-/// A step, and what a draft layer needs beside it.
+/// A step, and its hold on the pages.
 #[derive(Debug, Default)]
 pub struct Batch {
     pub step: Step,
-    pub lookahead: Lookahead,
     /// Keeps the step's pages whatever becomes of their jobs, so the batch must live until the step has finished.
     pub lease: Lease,
 }
 
 impl Batch {
-    /// Computes some `positions` of a sequence, short of its last token.
-    pub fn push_chunk(&mut self, tokens: &[Token], positions: Range<usize>, table: &mut PageTable) {
-        let Range { start, end } = positions;
-        self.step.chunks.push(Chunk { tokens: tokens[positions].to_vec(), start, pages: table.lend(end, &self.lease) });
-        self.lookahead.following.push(tokens[end]);
+    /// Computes some `positions` of a sequence, short of its last token, and returns its place in the step's outcome.
+    /// With `top_logprobs` they are scored.
+    pub fn push_chunk(
+        &mut self,
+        tokens: &[Token],
+        positions: Range<usize>,
+        table: &mut PageTable,
+        top_logprobs: Option<usize>,
+    ) -> usize {
+        let (next, pages) = (tokens[positions.end], table.lend(positions.end, &self.lease));
+        let mut chunk = Scheduled::prefill(&tokens[positions.clone()], next, positions.start, pages);
+        if let Some(top_logprobs) = top_logprobs {
+            chunk.work = Work::Score { next, top_logprobs };
+        }
+        self.step.sequences.push(chunk);
+        self.step.sequences.len() - 1
     }
 }
 
@@ -103,6 +114,10 @@ pub trait Policy: Send {
 
     /// The next step, or `None` if there is none until another event, or until the step in flight is complete.
     fn plan(&mut self) -> Option<Batch>;
+
+    /// Says how to sample each decode row of the step that was planned last. Every earlier step is complete by now, so
+    /// masks and penalties can depend on its tokens. A row that is left as it is is greedy.
+    fn fill_samplings(&mut self, _samplings: &mut [Sampling]) {}
 
     /// Takes the results of the oldest step in flight, whose batch has been dropped.
     fn complete(&mut self, outcome: Outcome) -> Tally;

@@ -68,5 +68,6 @@ fn kind(refusal: &Refusal) -> &'static str {
         Refusal::Mismatch(_) => "mismatch",
         Refusal::Invalid(_) => "invalid",
         Refusal::GrammarsBusy => "grammars_busy",
+        Refusal::NonFinite => "non_finite",
     }
 }

@@ -112,7 +112,7 @@ impl State {
 
     /// Counts the oldest step in flight, which took `launch` to queue.
     pub(crate) fn step_finished(&self, step: &Step, launch: Duration) {
-        let (mut steps, prefilled) = (self.steps(), step.rows() - step.decodes.len());
+        let (mut steps, prefilled) = (self.steps(), step.prompt_rows());
         let time = steps.finish(Instant::now());
         steps.tokens_prefilled += prefilled as u64;
         if prefilled > 0 {

@@ -5,16 +5,21 @@ mod overlap;
 
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::mem;
 use std::sync::Arc;
 
 use baton_cache::{Eviction, PagePool, Tiers};
 use baton_pages::{CacheDtype, Digest, Fingerprint, HostPool, Layout, ModelId, PageId, Region, Token};
-use baton_protocol::{BootId, Generate, Input, Namespace, Params, Peer, Sample, Sampling};
-use baton_worker::{Capacity, Pull, Supply};
+use baton_protocol::{
+    BootId, Capacity, Computed, Generate, Input, Namespace, Params, Peer, Sample, Sampling, Scheduled, Work,
+};
+use baton_worker::{Pull, Supply};
 
 use super::*;
 
 const VOCAB: usize = 50;
+/// The model never picks it, and whatever is computed with it is not finite.
+const NAN_TOKEN: Token = 9999;
 
 /// What a row holds: a hash of every token up to its own.
 fn rows(mut before: u64, tokens: &[Token]) -> Vec<u64> {
@@ -90,6 +95,8 @@ struct World {
     tallies: Vec<Tally>,
     /// A step is computed only when it is finished, so it meets whatever has become of its pages by then.
     in_flight: VecDeque<Batch>,
+    /// Those of the oldest step in flight.
+    samplings: Vec<Sampling>,
     /// What the last step sampled.
     drawn: Vec<Sample>,
     starts_on_an_idle_device: usize,
@@ -130,6 +137,7 @@ impl World {
             log: Vec::new(),
             tallies: Vec::new(),
             in_flight: VecDeque::new(),
+            samplings: Vec::new(),
             drawn: Vec::new(),
             starts_on_an_idle_device: 0,
         }
@@ -150,42 +158,63 @@ impl World {
         all
     }
 
-    fn run(&mut self, Batch { step, lookahead, lease: _held }: Batch) -> Outcome {
+    fn run(&mut self, Batch { step, lease: _held }: Batch) -> Outcome {
         assert!(step.rows() <= 100);
-        step.chunks.iter().for_each(|chunk| drop(self.compute(&chunk.pages, chunk.start, &chunk.tokens)));
-        let (mut outcome, mut decodes) = (Outcome::default(), &step.decodes[..]);
-        for run in &lookahead.runs {
-            let mut so_far = Vec::new();
-            for row in decodes.split_off(..run.rows).unwrap() {
-                let token = match row.token {
-                    Input::Known(token) => token,
-                    Input::Carried(row) => self.drawn[row].token,
-                };
-                so_far = self.compute(&row.pages, row.position, &[token]);
-                outcome.samples.push(sample(draw(&so_far, &row.sampling)));
-            }
-            // These drafts are always right. The simulator has wrong ones.
-            let mut draft = |_| {
-                so_far.extend(rows(so_far[so_far.len() - 1], &[predict(&so_far)]));
-                sample(predict(&so_far))
+        let (mut outcome, mut samplings) = (Outcome::default(), mem::take(&mut self.samplings).into_iter());
+        for Scheduled { tokens, start, pages, work } in &step.sequences {
+            let (mut computed, mut so_far) = (Computed::default(), Vec::new());
+            let token = |input: &Input| match *input {
+                Input::Known(token) => token,
+                Input::Carried(row) => self.drawn[row].token,
             };
-            outcome.drafts.push((0..run.drafts).map(&mut draft).collect());
+            let tokens = Vec::from_iter(tokens.iter().map(token));
+            computed.non_finite = tokens.contains(&NAN_TOKEN);
+            match *work {
+                Work::Prefill { .. } => drop(self.compute(pages, *start, &tokens)),
+                Work::Score { next, .. } => {
+                    self.compute(pages, *start, &tokens);
+                    computed.samples = tokens[1..].iter().copied().chain([next]).map(sample).collect();
+                }
+                Work::Decode(drafting) => {
+                    for (position, token) in (*start..).zip(tokens) {
+                        so_far = self.compute(pages, position, &[token]);
+                        computed.samples.push(sample(draw(&so_far, &samplings.next().unwrap())));
+                    }
+                    // These drafts are always right. The simulator has wrong ones.
+                    for _ in 0..drafting.count {
+                        so_far.extend(rows(so_far[so_far.len() - 1], &[predict(&so_far)]));
+                        computed.drafts.push(sample(predict(&so_far)));
+                    }
+                }
+            }
+            outcome.sequences.push(computed);
         }
-        self.drawn = outcome.samples.clone();
+        self.drawn = outcome.sequences.iter().flat_map(|computed| computed.samples.clone()).collect();
         outcome
+    }
+
+    fn finish_down_to(&mut self, in_flight: usize) {
+        while self.in_flight.len() > in_flight {
+            let oldest = self.in_flight.pop_front().unwrap();
+            let outcome = self.run(oldest);
+            self.tallies.push(self.decode.complete(outcome));
+        }
     }
 
     /// One turn of the step loop.
     fn step(&mut self) -> bool {
         let batch = self.decode.plan();
         let mut acted = batch.is_some() || !self.in_flight.is_empty();
-        let left_in_flight = if batch.is_some() { self.decode.context.capacity.max_in_flight - 1 } else { 0 };
-        self.starts_on_an_idle_device += usize::from(batch.is_some() && self.in_flight.is_empty());
-        self.in_flight.extend(batch);
-        if self.in_flight.len() > left_in_flight {
-            let oldest = self.in_flight.pop_front().unwrap();
-            let outcome = self.run(oldest);
-            self.tallies.push(self.decode.complete(outcome));
+        if let Some(batch) = batch {
+            let mut samplings = vec![Sampling::GREEDY; batch.step.decode_rows()];
+            self.starts_on_an_idle_device += usize::from(self.in_flight.is_empty());
+            self.in_flight.push_back(batch);
+            self.finish_down_to(1);
+            self.decode.fill_samplings(&mut samplings);
+            self.samplings = samplings;
+            self.finish_down_to(self.decode.context.capacity.max_in_flight - 1);
+        } else {
+            self.finish_down_to(0);
         }
         while let Some(action) = self.decode.poll_action() {
             acted = true;

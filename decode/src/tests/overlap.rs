@@ -12,8 +12,8 @@ fn local(tokens: Vec<Token>, max_tokens: usize) -> Generate {
 impl World {
     /// The tokens and positions of the decodes that are in flight.
     fn queued(&self) -> Vec<(Input, usize)> {
-        let decodes = self.in_flight.iter().flat_map(|batch| &batch.step.decodes);
-        decodes.map(|decode| (decode.token, decode.position)).collect()
+        let decodes = self.in_flight.iter().flat_map(|batch| &batch.step.sequences).filter(|it| it.is_decode());
+        decodes.map(|decode| (decode.tokens[0], decode.start)).collect()
     }
 
     fn step_until(&mut self, holds: impl Fn(&Self) -> bool) {
@@ -136,7 +136,7 @@ fn a_shortage_of_one_page_preempts_one_sequence_and_only_once_nothing_is_in_flig
 }
 
 #[test]
-fn a_sequence_with_penalties_has_a_row_in_every_step_and_the_others_overlap_again_once_it_has_gone() {
+fn a_sequence_with_penalties_overlaps_too_and_draws_the_same() {
     let run = |mut world: World| {
         let mut penalised = local(vec![1], 10);
         penalised.params.frequency_penalty = 0.5;
@@ -147,7 +147,7 @@ fn a_sequence_with_penalties_has_a_row_in_every_step_and_the_others_overlap_agai
     let (overlapping, in_turn) = (run(World::overlapping(8, 4)), run(World::new(8, 4)));
     assert_ne!(in_turn.requests[1].tokens, reference(vec![1], 10), "the penalty had no effect");
     assert_eq!((overlapping.log, overlapping.tallies), (in_turn.log, in_turn.tallies));
-    assert_eq!(overlapping.starts_on_an_idle_device, 10);
+    assert_eq!(overlapping.starts_on_an_idle_device, 1);
 }
 
 #[test]
@@ -170,4 +170,15 @@ fn a_scored_prompt_and_a_ban_that_ends_by_position_need_no_wait() {
     };
     let (overlapping, in_turn) = (run(World::overlapping(8, 4)), run(World::new(8, 4)));
     assert_eq!((overlapping.log, overlapping.starts_on_an_idle_device), (in_turn.log, 1));
+}
+
+#[test]
+fn a_sequence_that_is_not_finite_is_refused_alone_and_shares_no_page_from_there_on() {
+    let mut world = World::overlapping(8, 4);
+    world.submit(local([vec![7; 110], vec![NAN_TOKEN; 140]].concat(), 5));
+    world.submit(local(vec![1], 20));
+    world.settle();
+    assert_eq!(world.replies(&Progress::Refused(Refusal::NonFinite)), [0]);
+    assert_eq!((world.requests[0].tokens.len(), world.decode.context.pages.usage().cached), (250, 1));
+    assert_eq!(world.requests[1].tokens, reference(vec![1], 20));
 }

@@ -1,11 +1,14 @@
 //! A step, checked and laid out row by row.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
 use baton_geometry::Geometry;
 use baton_pages::{PAGE_TOKENS, PageId, Token, pages_for};
-use baton_protocol::{Input, Sampling, Step};
+use baton_protocol::{Input, Step, Work};
 
 use super::cache::Slot;
-use crate::{Error, Limits, Pass, RankStep, Result};
+use super::norm::all_finite;
+use crate::{Pass, RankStep};
 
 /// A [`Step`] as the CPU's operations need it.
 #[derive(Default)]
@@ -13,8 +16,8 @@ pub struct Batch {
     pub(super) rows: Vec<Row>,
     /// The decodes, one row each, and then the chunks.
     pub(super) sequences: Vec<Sequence>,
-    /// One for each decode.
-    pub(super) samplings: Vec<Sampling>,
+    decodes: usize,
+    pub(super) scored: Vec<Scored>,
     pub(super) sources: Vec<usize>,
     pub(super) ranks: Vec<RankStep>,
     /// The cosine and sine of each row's rope pairs, which every layer shares.
@@ -26,6 +29,14 @@ pub(super) struct Row {
     pub token: Token,
     pub position: usize,
     sequence: usize,
+    non_finite: AtomicBool,
+}
+
+/// A chunk of a prompt, and the token after each of its rows.
+pub(super) struct Scored {
+    pub first_row: usize,
+    pub following: Vec<Token>,
+    pub top_logprobs: usize,
 }
 
 pub(super) struct Sequence {
@@ -37,51 +48,32 @@ pub(super) struct Sequence {
 }
 
 impl Batch {
-    /// `drawn` has every token that the step carries.
-    pub(super) fn new(
-        step: &Step,
-        pass: Pass,
-        drawn: &[Token],
-        geometry: &Geometry,
-        limits: Limits,
-        pool_pages: usize,
-    ) -> Result<Self> {
-        let refuse = |what: String| Err(Error::Unsupported(format!("a step cannot run: {what}")));
-        let (rows, sequences) = (step.rows(), step.decodes.len() + step.chunks.len());
-        if rows > limits.rows || sequences > limits.sequences || !pass.fits(limits) {
-            return refuse(format!("{rows} rows of {sequences} sequences are more than {limits:?}"));
-        }
-        let mut batch = Self { pairs: geometry.rope.frequencies.len(), ..Self::default() };
+    /// The step has been checked, and `drawn` has every token that it carries.
+    pub(super) fn new(step: &Step, pass: Pass, drawn: &[Token], geometry: &Geometry) -> Self {
+        let mut batch = Self { pairs: geometry.rope.frequencies.len(), decodes: step.decode_rows(), ..Self::default() };
         let mut tokens = step.inputs().map(|input| match input {
             Input::Known(token) => token,
             Input::Carried(row) => drawn[row],
         });
-        for (sequence, (positions, pages)) in step.sequences().enumerate() {
-            let (start, end) = (positions.start, positions.end);
-            if end > limits.context {
-                return refuse(format!("{end} positions are more than the context of {}", limits.context));
+        for (sequence, (positions, pages)) in step.attention_runs().enumerate() {
+            let (first_row, pages) = (batch.rows.len(), pages[..pages_for(positions.end)].to_vec());
+            batch.sequences.push(Sequence { first_row, rows: positions.len(), start: positions.start, pages });
+            for (position, token) in positions.zip(&mut tokens) {
+                batch.rows.push(Row { token, position, sequence, non_finite: AtomicBool::new(false) });
             }
-            let Some(pages) = pages.get(..pages_for(end)) else {
-                return refuse(format!("{} pages do not hold {end} positions", pages.len()));
-            };
-            if let Some(page) = pages.iter().find(|&&page| page as usize >= pool_pages) {
-                return refuse(format!("page {page} is outside the pool of {pool_pages}"));
+        }
+        for (first_row, sequence) in step.by_first_row() {
+            if let Work::Score { top_logprobs, .. } = sequence.work {
+                batch.scored.push(Scored { first_row, following: sequence.following(), top_logprobs });
             }
-            let first_row = batch.rows.len();
-            batch.sequences.push(Sequence { first_row, rows: positions.len(), start, pages: pages.to_vec() });
-            batch.rows.extend(positions.zip(&mut tokens).map(|(position, token)| Row { token, position, sequence }));
         }
-        if let Some(Row { token, .. }) = batch.rows.iter().find(|row| row.token as usize >= geometry.vocab) {
-            return refuse(format!("token {token} is outside the vocabulary of {}", geometry.vocab));
-        }
-        batch.samplings = step.decodes.iter().map(|decode| decode.sampling.clone()).collect();
-        (batch.sources, batch.ranks) = (pass.sources(rows).collect(), pass.ranks.to_vec());
+        (batch.sources, batch.ranks) = (pass.sources(step.rows()).collect(), pass.ranks.to_vec());
         let rope = &geometry.rope;
         for row in &batch.rows {
             let angles = rope.frequencies.iter().map(|frequency| (row.position as f32 * frequency).sin_cos());
             batch.turns.extend(angles.map(|(sin, cos)| (cos * rope.amplitude, sin * rope.amplitude)));
         }
-        Ok(batch)
+        batch
     }
 
     pub(super) fn len(&self) -> usize {
@@ -89,7 +81,18 @@ impl Batch {
     }
 
     pub(super) fn decodes(&self) -> usize {
-        self.samplings.len()
+        self.decodes
+    }
+
+    /// Marks the row if any of its `values` is NaN or infinite.
+    pub(super) fn check_finite(&self, row: usize, values: &[f32]) {
+        if !all_finite(values) {
+            self.rows[row].non_finite.store(true, Relaxed);
+        }
+    }
+
+    pub(super) fn non_finite_rows(&self) -> Vec<usize> {
+        (0..self.len()).filter(|&row| self.rows[row].non_finite.load(Relaxed)).collect()
     }
 
     /// How many pairs of a query and a key causal attention has in one head.

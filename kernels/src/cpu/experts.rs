@@ -7,7 +7,7 @@ use super::context::Context;
 use super::grid::GridMut;
 use super::matrix::{Matrix, load_vector};
 use super::memory::Tensor;
-use super::norm::add_scaled;
+use super::norm::{add_scaled, all_finite};
 use crate::{Error, Mixture, Mlp, Result};
 
 /// One layer's experts.
@@ -130,6 +130,7 @@ fn route(context: &Context, moe: &Moe, bias: &[f32], scores: &mut [f32]) -> Vec<
         Gate::BiasedSigmoid => scores.iter_mut().for_each(|score| *score = (1.0 + (-*score).exp()).recip()),
     }
     let mut ranks: Vec<f32> = scores.iter().zip(bias).map(|(score, bias)| score + bias).collect();
+    let finite = all_finite(&ranks);
     if moe.groups_kept < moe.groups {
         let (size, counted) = (moe.experts / moe.groups, if moe.gate == Gate::Softmax { 1 } else { 2 });
         let merit = |group| Best::of(counted, group).iter().map(|best| best.1).sum();
@@ -140,7 +141,14 @@ fn route(context: &Context, moe: &Moe, bias: &[f32], scores: &mut [f32]) -> Vec<
     }
     let best = Best::of(moe.active, &ranks);
     let chosen = best.iter().map(|&(expert, _)| (expert as usize, scores[expert as usize]));
-    let total = if moe.normalise { chosen.clone().map(|(_, score)| score).sum::<f32>() } else { 1.0 };
+    // Ranking passes over a NaN, which must still show in the result.
+    let total = if !finite {
+        f32::NAN
+    } else if moe.normalise {
+        chosen.clone().map(|(_, score)| score).sum::<f32>()
+    } else {
+        1.0
+    };
     // Every sigmoid can underflow to zero.
     chosen.map(|(expert, score)| (expert, score / (total + 1e-20) * moe.scale)).collect()
 }

@@ -32,6 +32,7 @@ pub(super) fn store(context: &mut Context, gqa: Gqa, batch: &Batch, cache: Cache
         let values = copy.row(0);
         values.copy_from_slice(rows.row(row));
         values.chunks_mut(gqa.head_size).take(gqa.kv_heads).for_each(|key| batch.rotate(row, interleaved, key));
+        batch.check_finite(row, values);
         cache.write_row(batch.slot(row), values);
     });
 }

@@ -28,6 +28,7 @@ impl Index<'_> {
             let [mut key] = scratch.grids([(1, keys.columns())]);
             layer_norm(keys.row(row), norm, bias, KEY_NORM_EPS, key.row(0));
             self.rotate(row, key.row(0));
+            self.batch.check_finite(row, key.row(0));
             self.cache.write_index_key(self.batch.slot(row), key.row(0), self.indexer.power_of_two_scales);
         });
     }
@@ -45,6 +46,9 @@ impl Index<'_> {
                 return selected.extend(0..end as u32);
             }
             let mut queries = queries.fold(head_size);
+            // Ranking would pass over a NaN without a trace.
+            queries.reborrow().into_rows().for_each(|query| self.batch.check_finite(row, query));
+            self.batch.check_finite(row, weights.row(row));
             queries.reborrow().into_rows().for_each(|query| self.prepare_query(row, query));
             let [mut keys, mut dots] = scratch.grids([(PAGE_TOKENS, head_size), (heads, PAGE_TOKENS)]);
             let mut best = Best::new(top_k);

@@ -26,6 +26,7 @@ pub(super) fn store(context: &mut Context, mla: Mla, batch: &Batch, cache: Cache
         rms_norm(&rows.row(row)[..mla.latent], norm, eps, latent);
         rope.copy_from_slice(&rows.row(row)[mla.latent..]);
         batch.rotate(row, interleaved, rope);
+        batch.check_finite(row, values.row(0));
         cache.write_latent(&mla, batch.slot(row), values.row(0));
     });
 }

@@ -13,6 +13,7 @@ mod fp8;
 mod gqa;
 mod grid;
 mod group;
+mod head;
 mod indexer;
 mod matrix;
 mod memory;
@@ -33,23 +34,22 @@ use std::sync::Arc;
 
 use baton_geometry::{Geometry, Weight};
 use baton_pages::{CacheDtype, HostPool, Layout, Pool, Token};
-use baton_protocol::{Sample, Step};
+use baton_protocol::{Sampling, Step};
 
+use crate::check::Bounds;
 use crate::flight::Flights;
-use crate::{Device, Error, Limits, MAX_IN_FLIGHT, Mixture, Pass, Peers, Result, SparseQueries};
+use crate::{Device, Error, Limits, MAX_IN_FLIGHT, Mixture, Pass, PassOutput, Peers, Result, SparseQueries};
 use batch::Batch;
 use cache::Cache;
-use context::{Context, ROW_WORK};
+use context::Context;
 use experts::{Experts, Mixer};
+use head::Head;
 use indexer::Index;
 use matrix::Matrix;
 use memory::Tensor;
 use mla::{ABSORBED_ROWS, Absorbed, Inputs};
 use norm::{add_scaled, rms_norm};
-use simd::{Isa, TILE_ROWS};
-
-/// Decodes whose logits exist at once: enough to pay for reading the head, and 29 MB at a vocabulary of 150,000.
-const SAMPLED_ROWS: usize = 16 * TILE_ROWS;
+use simd::Isa;
 
 /// The host's processor.
 pub struct Cpu {
@@ -59,12 +59,10 @@ pub struct Cpu {
     absorbed: Absorbed,
     mixer: Mixer,
     peers: Option<Arc<dyn Peers>>,
-    logits: Tensor,
-    /// What the step in progress has sampled.
-    samples: Vec<Sample>,
+    head: Head,
     /// A pass is computed as it starts. Its samples then wait in its lane, and its tokens for the next pass to carry.
     flights: Flights,
-    lanes: [Vec<Sample>; MAX_IN_FLIGHT],
+    lanes: [PassOutput; MAX_IN_FLIGHT],
     drawn: Vec<Token>,
 }
 
@@ -96,13 +94,17 @@ impl Cpu {
             absorbed: Absorbed::new(geometry.heads, context.mla().ok())?,
             mixer: Mixer::new(geometry, limits.rows)?,
             peers: None,
-            logits: Tensor::new(SAMPLED_ROWS, geometry.vocab)?,
-            samples: Vec::new(),
+            head: Head::new(limits, geometry.vocab)?,
             flights: Flights::default(),
             lanes: Default::default(),
             drawn: Vec::new(),
             context,
         })
+    }
+
+    fn bounds(&self) -> Bounds {
+        let pool_pages = self.pages.pool.as_ref().map_or(0, |pool| pool.pages);
+        Bounds { limits: self.limits, vocab: self.context.geometry.vocab, pool_pages }
     }
 }
 
@@ -140,17 +142,32 @@ impl Device for Cpu {
         Ok(())
     }
 
-    fn start(&mut self, step: &Step, pass: Pass, forward: impl FnOnce(&mut Self, &Batch) -> Result<()>) -> Result<()> {
-        let (lane, pages) = (self.flights.admit(step, pass)?, self.pages.pool.as_ref().map_or(0, |pool| pool.pages));
-        let batch = Batch::new(step, pass, &self.drawn, &self.context.geometry, self.limits, pages)?;
-        let outcome = forward(self, &batch);
-        self.lanes[lane] = outcome.and(Ok(mem::take(&mut self.samples)))?;
-        self.drawn = self.lanes[lane].iter().map(|sample| sample.token).collect();
-        self.flights.start(self.drawn.len());
+    fn forward(
+        &mut self,
+        step: &Step,
+        pass: Pass,
+        operations: impl FnOnce(&mut Self, &Batch) -> Result<()>,
+    ) -> Result<()> {
+        let lane = self.flights.admit(step, pass)?;
+        self.bounds().check_step(step, pass)?;
+        let batch = Batch::new(step, pass, &self.drawn, &self.context.geometry);
+        self.head.scores.clear();
+        operations(self, &batch)?;
+        let (scores, non_finite_rows) = (mem::take(&mut self.head.scores), batch.non_finite_rows());
+        self.lanes[lane] = PassOutput { samples: Vec::new(), scores, non_finite_rows };
+        self.flights.start(step);
         Ok(())
     }
 
-    fn finish(&mut self) -> Result<Vec<Sample>> {
+    fn sample(&mut self, samplings: &[Sampling]) -> Result<()> {
+        self.bounds().check_samplings(samplings)?;
+        let lane = self.flights.sample(samplings.len())?;
+        self.lanes[lane].samples = self.head.sample(&mut self.context, samplings)?;
+        self.drawn = self.lanes[lane].samples.iter().map(|sample| sample.token).collect();
+        Ok(())
+    }
+
+    fn finish(&mut self) -> Result<PassOutput> {
         Ok(mem::take(&mut self.lanes[self.flights.finish()?]))
     }
 
@@ -283,19 +300,8 @@ impl Device for Cpu {
         Ok(())
     }
 
-    fn sample(&mut self, batch: &Batch, x: &Tensor, head: &Matrix) -> Result<()> {
-        let (isa, x) = (self.context.isa, x.read(batch.decodes(), head.columns)?);
-        self.samples = vec![Sample { token: 0, logprob: 0.0, top: Vec::new() }; batch.decodes()];
-        for (samples, first) in self.samples.chunks_mut(SAMPLED_ROWS).zip((0..).step_by(SAMPLED_ROWS)) {
-            let mut logits = self.logits.write(samples.len(), head.rows)?;
-            self.context.linear(x.slice_rows(first..first + samples.len()), head, logits.reborrow());
-            let work = samples.len() * head.rows * ROW_WORK;
-            let tasks = logits.into_rows().zip(&batch.samplings[first..]).zip(samples);
-            self.context.threads.for_each(work, tasks, |((logits, sampling), sample), scratch| {
-                *sample = sample::sample(isa, logits, sampling, scratch);
-            });
-        }
-        Ok(())
+    fn logits(&mut self, batch: &Batch, x: &Tensor, head: &Matrix) -> Result<()> {
+        self.head.logits(&mut self.context, batch, x.read(batch.len(), head.columns)?, head)
     }
 }
 

@@ -1,30 +1,55 @@
 //! Picking a token from logits, in time linear in the vocabulary.
 
 use baton_pages::Token;
-use baton_protocol::{Adjustment, MAX_TOP_LOGPROBS, Sample, Sampling};
+use baton_protocol::{Adjustment, Sample, Sampling};
 
 use super::best::Best;
 use super::memory::Scratch;
+use super::norm::all_finite;
 use super::simd::Isa;
 
-/// Logits are clamped to this, with NaN at the low end, so that every logprob is a number.
+type Top = Vec<(Token, f32)>;
+
+const NOT_FINITE: Sample = Sample { token: 0, logprob: f32::NAN, top: Vec::new() };
+
+/// No adjustment takes a logit past this, so differences between them stay finite.
 const LARGEST_LOGIT: f32 = 1e30;
 
 /// No [`Sampling::noise`] reaches this, so a token this far behind cannot win and needs no draw.
 pub(super) const NOISE_BOUND: f32 = 17.0;
 
+/// The logprob of `token`, and the likeliest tokens.
+pub(super) fn score(isa: Isa, logits: &[f32], token: Token, top_logprobs: usize, scratch: &mut Scratch) -> Sample {
+    let [mut spare] = scratch.grids([(1, logits.len())]);
+    match log_softmax(isa, logits, top_logprobs, spare.row(0)) {
+        Some((logprob, top)) => Sample { token, logprob: logprob(logits[token as usize]), top },
+        None => NOT_FINITE,
+    }
+}
+
+/// What turns a logit into its logprob, and the likeliest tokens, unless some logit is not finite.
+fn log_softmax(
+    isa: Isa,
+    logits: &[f32],
+    top_logprobs: usize,
+    spare: &mut [f32],
+) -> Option<(impl Fn(f32) -> f32 + use<>, Top)> {
+    if !all_finite(logits) {
+        return None;
+    }
+    let peak = isa.peak(logits);
+    let log_total = weigh(isa, logits, peak, 1.0, spare).ln() as f32;
+    let logprob = move |logit: f32| logit - peak - log_total;
+    let mut top = Best::of(top_logprobs, logits);
+    top.iter_mut().for_each(|(_, logit)| *logit = logprob(*logit));
+    Some((logprob, top))
+}
+
 /// Leaves `logits` changed.
 pub(super) fn sample(isa: Isa, logits: &mut [f32], sampling: &Sampling, scratch: &mut Scratch) -> Sample {
     let [mut spare] = scratch.grids([(1, logits.len())]);
     let spare = spare.row(0);
-    for logit in &mut *logits {
-        *logit = if logit.is_nan() { -LARGEST_LOGIT } else { logit.clamp(-LARGEST_LOGIT, LARGEST_LOGIT) };
-    }
-    let peak = isa.peak(logits);
-    let log_total = weigh(isa, logits, peak, 1.0, spare).ln() as f32;
-    let logprob = |logit: f32| logit - peak - log_total;
-    let mut top = Best::of(sampling.top_logprobs.min(MAX_TOP_LOGPROBS), logits);
-    top.iter_mut().for_each(|(_, logit)| *logit = logprob(*logit));
+    let Some((logprob, top)) = log_softmax(isa, logits, sampling.top_logprobs, spare) else { return NOT_FINITE };
 
     let mut originals = Vec::with_capacity(sampling.adjustments.len());
     for &Adjustment { token, penalty, bias } in &sampling.adjustments {

@@ -11,10 +11,9 @@ use baton_protocol::{Input, Step};
 use super::{
     attention::{Attention, Passes, Splits},
     driver::{Address, Buffer, Pinned, Stream},
-    sample::{DRAW_WORDS, Sampler},
     setup::Setup,
 };
-use crate::{Error, Limits, MAX_IN_FLIGHT, Pass, Result};
+use crate::{Limits, MAX_IN_FLIGHT, Pass, Result};
 
 /// Tables start on 16-byte boundaries.
 const ALIGNMENT_WORDS: usize = 4;
@@ -36,7 +35,8 @@ pub struct Batch {
     pub(super) page_table: Address,
     /// The cosine and sine of each rope pair of each row.
     pub(super) turns: Address,
-    pub(super) draws: Address,
+    /// Holds the address of a flag for each row, in host memory, which a kernel sets if the row is not finite.
+    pub(super) faults: Address,
     /// The token that each decode has sampled: those of the pass before, until this one samples.
     pub(super) drawn: Address,
     pub(super) splits: Splits,
@@ -80,6 +80,8 @@ pub(super) struct Place {
     pub(super) lane: usize,
     /// Its decodes are padded to this many rows.
     pub(super) decodes: usize,
+    pub(super) faults: Address,
+    pub(super) drawn: Address,
 }
 
 pub(super) struct Uploader {
@@ -91,7 +93,7 @@ pub(super) struct Uploader {
 impl Uploader {
     pub(super) fn scratch(setup: &Setup) -> [usize; 2] {
         let Limits { rows, sequences, context } = setup.limits;
-        let own = rows * (PADDING.len() + 1) + sequences * (DRAW_WORDS + pages_for(context));
+        let own = rows * (PADDING.len() + 1) + sequences * pages_for(context) + 2;
         let words = own + Attention::table_words(setup) + MAX_TABLES * ALIGNMENT_WORDS;
         [4 * words, 8 * rows * setup.geometry.rope.frequencies.len()]
     }
@@ -112,16 +114,15 @@ impl Uploader {
         stream: &Stream,
         step: &Step,
         pass: Pass,
-        Place { lane, decodes }: Place,
+        Place { lane, decodes, faults, drawn }: Place,
         attention: &Attention,
-        sampler: &mut Sampler,
     ) -> Result<Batch> {
         let (mut rows, mut sequences, mut first_page) = (Vec::with_capacity(decodes + step.rows()), Vec::new(), 0);
         let mut tokens = step.inputs().map(|input| match input {
             Input::Known(token) => token,
             Input::Carried(row) => !(row as u32),
         });
-        for (positions, pages) in step.sequences() {
+        for (positions, pages) in step.attention_runs() {
             let (start, end) = (positions.start, positions.end);
             sequences.push(SequenceRows { first_row: rows.len(), rows: positions.len(), start, pages: first_page });
             rows.extend(positions.zip(&mut tokens).map(|(position, token)| {
@@ -136,37 +137,16 @@ impl Uploader {
         let mut tables = Tables { words: host.words(), used: 0, base: self.device.address };
         let row_table = tables.push(rows.iter().flatten().copied());
         let sources = tables.push(pass.sources(rows.len()).map(|row| row as u32));
-        let draws = sampler.plan(stream, lane, &step.decodes, decodes, &mut tables)?;
-        let (live, chunks) = sequences.split_at(step.decodes.len());
+        let faults = tables.push([faults as u32, (faults >> 32) as u32]);
+        let (live, chunks) = sequences.split_at(step.decode_rows());
         let (splits, passes) = attention.plan(live, decodes, chunks, &mut tables);
-        let pages = step.sequences().flat_map(|(positions, pages)| &pages[..pages_for(positions.end)]);
+        let pages = step.attention_runs().flat_map(|(positions, pages)| &pages[..pages_for(positions.end)]);
         let page_table = tables.push(pages.copied());
         let bytes = 4 * tables.used;
         stream.upload(self.device.address, &host.bytes()[..bytes])?;
-        let (turns, drawn) = (self.turns.address, sampler.drawn.address);
-        Ok(Batch { rows: rows.len(), decodes, row_table, sources, page_table, turns, draws, drawn, splits, passes })
+        let turns = self.turns.address;
+        Ok(Batch { rows: rows.len(), decodes, row_table, sources, page_table, turns, faults, drawn, splits, passes })
     }
-}
-
-/// Refuses a step that would make a kernel reach outside its memory.
-pub(super) fn check(step: &Step, pass: Pass, setup: &Setup, pool_pages: usize) -> Result<()> {
-    let refuse = |why: &str| Err(Error::Unsupported(format!("a step cannot run: {why}")));
-    let (limits, vocab) = (setup.limits, setup.geometry.vocab);
-    if step.rows() > limits.rows || step.decodes.len() + step.chunks.len() > limits.sequences || !pass.fits(limits) {
-        return refuse("it has more rows or sequences than the device was set up for");
-    }
-    if step.inputs().any(|input| matches!(input, Input::Known(token) if token as usize >= vocab)) {
-        return refuse("a token is outside the vocabulary");
-    }
-    for (positions, pages) in step.sequences() {
-        if positions.is_empty() || positions.end > limits.context {
-            return refuse("a sequence is empty or longer than the context");
-        }
-        if pages.len() < pages_for(positions.end) || pages.iter().any(|&page| page as usize >= pool_pages) {
-            return refuse("a page is missing or outside the pool");
-        }
-    }
-    Ok(())
 }
 
 /// The rows of the graph that runs `decodes` decodes. Few sizes mean few graphs, and padding costs almost nothing.

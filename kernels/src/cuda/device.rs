@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use baton_geometry::Weight;
 use baton_pages::{PAGE_TOKENS, Pool};
-use baton_protocol::{Sample, Step};
+use baton_protocol::{Sampling, Step};
 
 use super::{
     Batch, Cuda, Experts, Group, Matrix, Tensor, Vector,
@@ -12,7 +12,7 @@ use super::{
     pool::DevicePool,
     tensor, weights,
 };
-use crate::{Device, Error, Mixture, Pass, Peers, Result, SparseQueries};
+use crate::{Device, Error, Mixture, Pass, PassOutput, Peers, Result, SparseQueries, check::Bounds};
 
 /// Kernels name a cached row with a signed 32-bit number.
 const MAX_PAGES: usize = i32::MAX as usize / PAGE_TOKENS;
@@ -22,6 +22,18 @@ fn lacks(what: &str) -> Error {
 }
 
 impl Cuda {
+    fn bounds(&self) -> Bounds {
+        let (setup, pool_pages) = (&self.core.setup, self.core.pool.as_ref().map_or(0, |pool| pool.pages));
+        Bounds { limits: setup.limits, vocab: setup.geometry.vocab, pool_pages }
+    }
+
+    /// Even a pass that failed half way must have stopped before its pages are reused.
+    fn abandon(&mut self, error: Error) -> Error {
+        drop(self.core.stream.finish());
+        self.timeline.abandon();
+        error
+    }
+
     /// Queues a pass, through its graph if it has or should have one.
     ///
     /// NCCL needs all ranks to record a collective together and to replay those very recordings. So the choice of a graph
@@ -33,16 +45,17 @@ impl Cuda {
         pass: Pass,
         forward: impl FnOnce(&mut Self, &Batch) -> Result<()>,
     ) -> Result<()> {
-        let has_chunks = !step.chunks.is_empty() || pass.ranks.iter().any(|rank| rank.has_chunks);
+        let has_chunks = step.prompt_rows() > 0 || pass.ranks.iter().any(|rank| rank.has_chunks);
         let longest = pass.ranks.iter().map(|rank| rank.rows).fold(step.rows(), usize::max);
+        let faults = self.sampler.begin(lane, step);
         if longest == 0 {
-            self.sampler.skip(lane);
             return Ok(());
         }
         let bucket = (self.graphs.is_some() && !has_chunks).then(|| batch::bucket(longest, self.core.setup.limits));
-        let decodes = bucket.unwrap_or(if step.rows() == 0 { 1 } else { step.decodes.len() });
+        let decodes = bucket.unwrap_or(if step.rows() == 0 { 1 } else { step.decode_rows() });
         let Self { core, uploader, attention, sampler, .. } = self;
-        let batch = uploader.upload(&core.stream, step, pass, Place { lane, decodes }, attention, sampler)?;
+        let place = Place { lane, decodes, faults, drawn: sampler.drawn.address };
+        let batch = uploader.upload(&core.stream, step, pass, place, attention)?;
         if let Some(group) = self.group.as_mut().filter(|_| !pass.ranks.is_empty()) {
             group.plan(&self.core.stream, pass.ranks, bucket.unwrap_or(longest))?;
         }
@@ -104,21 +117,33 @@ impl Device for Cuda {
         Ok(())
     }
 
-    fn start(&mut self, step: &Step, pass: Pass, forward: impl FnOnce(&mut Self, &Batch) -> Result<()>) -> Result<()> {
+    fn forward(
+        &mut self,
+        step: &Step,
+        pass: Pass,
+        operations: impl FnOnce(&mut Self, &Batch) -> Result<()>,
+    ) -> Result<()> {
         let lane = self.timeline.flights.admit(step, pass)?;
-        batch::check(step, pass, &self.core.setup, self.core.pool.as_ref().map_or(0, |pool| pool.pages))?;
+        self.bounds().check_step(step, pass)?;
         self.core.stream.context.bind()?;
-        let launched = self.launch(lane, step, pass, forward);
-        launched.and_then(|()| self.timeline.close(&self.core.stream, step.decodes.len())).inspect_err(|_| {
-            // Even a step that failed half way must have stopped before its pages are reused.
-            drop(self.core.stream.finish());
-            self.timeline.abandon();
-        })
+        if let Err(error) = self.launch(lane, step, pass, operations) {
+            return Err(self.abandon(error));
+        }
+        self.timeline.flights.start(step);
+        Ok(())
     }
 
-    fn finish(&mut self) -> Result<Vec<Sample>> {
+    fn sample(&mut self, samplings: &[Sampling]) -> Result<()> {
+        self.bounds().check_samplings(samplings)?;
         self.core.stream.context.bind()?;
-        Ok(self.sampler.samples(self.timeline.finish()?))
+        let lane = self.timeline.flights.sample(samplings.len())?;
+        let queued = self.sampler.sample(&self.core.stream, lane, samplings);
+        queued.and_then(|()| self.timeline.close(&self.core.stream)).map_err(|error| self.abandon(error))
+    }
+
+    fn finish(&mut self) -> Result<PassOutput> {
+        self.core.stream.context.bind()?;
+        Ok(self.sampler.output(self.timeline.finish()?))
     }
 
     fn is_running(&mut self) -> Result<bool> {
@@ -209,7 +234,7 @@ impl Device for Cuda {
         self.sparse.as_ref().ok_or_else(|| lacks("indexer"))?.attend(&mut self.core, batch, layer, queries, up, out)
     }
 
-    fn sample(&mut self, batch: &Batch, x: &Tensor, head: &Matrix) -> Result<()> {
-        self.sampler.sample(&mut self.core, batch, x, head)
+    fn logits(&mut self, batch: &Batch, x: &Tensor, head: &Matrix) -> Result<()> {
+        self.sampler.logits(&mut self.core, batch, x, head)
     }
 }

@@ -127,8 +127,11 @@ INLINE void store_row(const bf16* fresh, const float*, const float2* turns, int 
 #endif
 
 // A warp caches each row.
-KERNEL(128) store(const Row* table, int rows, Rows fresh, const float* norm, const float2* turns, u8* cache) {
+KERNEL(128) store(const Row* table, int rows, Rows fresh, const float* norm, const float2* turns, u8* cache,
+                  Faults faults) {
     const int row = 4 * blockIdx.x + warp_id(), slot = row < rows ? table[row].slot : -1;
     await_inputs();
-    if (slot >= 0) store_row(fresh[row], norm, turns, row, cache + i64(slot) * CACHED_BYTES);
+    if (slot < 0) return;
+    store_row(fresh[row], norm, turns, row, cache + i64(slot) * CACHED_BYTES);
+    for (int i = 8 * lane_id(); i < CACHED_VALUES; i += 8 * 32) faults.check(row, load8(fresh[row] + i));
 }

@@ -119,7 +119,7 @@ impl Core {
         self.stream.launch(
             &self.rows.store,
             [batch.rows.div_ceil(STORED_ROWS), 1, 1],
-            &[&batch.row_table, &batch.rows, &fresh, &norm, &batch.turns, &self.cache(layer, 0)?.base],
+            &[&batch.row_table, &batch.rows, &fresh, &norm, &batch.turns, &self.cache(layer, 0)?.base, &batch.faults],
         )
     }
 }

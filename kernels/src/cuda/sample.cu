@@ -21,7 +21,7 @@ struct Outcome {
     Choice drawn, top[MAX_TOP_LOGPROBS];
 };
 
-// What it points to is host memory of the step's own, so a graph serves any lane.
+// It lies in host memory of the step's own, as does all that it points to.
 struct Draw {
     u64 key;
     Adjustment* adjustments;
@@ -32,6 +32,7 @@ struct Draw {
     int top_k;
     float top_p, min_p;
     int top_logprobs;
+    int forced;  // the token of a scored prompt, or negative
 };
 static_assert(sizeof(Draw) == 4 * DRAW_WORDS);
 
@@ -166,10 +167,12 @@ INLINE void ban(float* logits, const u32* allowed) {
     }
 }
 
-KERNEL(THREADS) sample(const Row* table, const Draw* draws, float* all_logits, u32* tokens) {
+KERNEL(THREADS) sample(const Draw* draws, float* all_logits, u32* tokens) {
+    __shared__ Draw fetched;
+    if (threadIdx.x < DRAW_WORDS) ((u32*)&fetched)[threadIdx.x] = ((const u32*)(draws + blockIdx.x))[threadIdx.x];
     await_inputs();
-    if (table[blockIdx.x].slot < 0) return;
-    const Draw draw = draws[blockIdx.x];
+    __syncthreads();
+    const Draw draw = fetched;
     float* logits = all_logits + blockIdx.x * i64(div_ceil(VOCAB, 8) * 8);
     Outcome& outcome = *draw.outcome;
 
@@ -194,7 +197,7 @@ KERNEL(THREADS) sample(const Row* table, const Draw* draws, float* all_logits, u
         best = block_reduce<THREADS>(own_best(logits, as_it_is), Max());
     }
     const bool drawn = draw.temperature > 0 && fabsf(value_of(best)) < INFINITY;
-    const u32 token = drawn ? draw_token(logits, value_of(best), draw) : token_of(best);
+    const u32 token = draw.forced >= 0 ? draw.forced : drawn ? draw_token(logits, value_of(best), draw) : token_of(best);
 
     __shared__ float original;
     if (threadIdx.x == 0) original = logits[token];
@@ -204,5 +207,5 @@ KERNEL(THREADS) sample(const Row* table, const Draw* draws, float* all_logits, u
     __syncthreads();
     if (threadIdx.x != 0) return;
     outcome.drawn = {token, original - log_sum};
-    tokens[blockIdx.x] = token;
+    if (tokens) tokens[blockIdx.x] = token;
 }

@@ -34,8 +34,8 @@ impl Timeline {
     }
 
     /// Ends the pass that was being queued.
-    pub(super) fn close(&mut self, stream: &Stream, decodes: usize) -> Result<()> {
-        self.mark(stream, None).map(|()| self.flights.start(decodes))
+    pub(super) fn close(&mut self, stream: &Stream) -> Result<()> {
+        self.mark(stream, None)
     }
 
     /// Forgets the calls of a pass that could not be queued whole.

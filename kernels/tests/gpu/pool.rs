@@ -2,7 +2,7 @@
 
 use std::{sync::mpsc, thread};
 
-use baton_kernels::{Device, Error, cuda};
+use baton_kernels::{Device, Error, PassOutput, cuda};
 use baton_pages::{CacheDtype, Layout, Pool, Region, Run, Span, checksum, mix};
 
 use crate::{
@@ -54,7 +54,7 @@ fn spans_survive_a_round_trip_from_many_threads_while_another_records_graphs() {
                     device.embed(batch, &table, &mut x)?;
                     device.linear(batch, &x, &matrix, &mut out)
                 });
-                assert_eq!(stepped.unwrap().len(), decodes);
+                assert_eq!(stepped.unwrap(), PassOutput::default());
             }
         });
     });

@@ -1,38 +1,46 @@
 //! The sampler draws the very tokens that the CPU draws.
 
 use baton_geometry::Geometry;
-use baton_kernels::Device;
+use baton_kernels::{Device, Pass};
 use baton_pages::{CacheDtype, mix};
-use baton_protocol::{Adjustment, MAX_TOP_LOGPROBS, Sample, Sampling, Step};
+use baton_protocol::{Adjustment, MAX_TOP_LOGPROBS, Sample, Sampling, Step, Work};
 
 use crate::{
     LIMITS, cpu, gpu, random, shapes,
     steps::{self, PAGES, TOKENS},
 };
 
-fn samples<D: Device>(mut device: D, geometry: &Geometry, deviation: f32, steps: &[Step]) -> Vec<Sample> {
+fn samples<D: Device>(
+    mut device: D,
+    geometry: &Geometry,
+    deviation: f32,
+    steps: &[(Step, Vec<Sampling>)],
+) -> Vec<Sample> {
     let table = device.load_matrix(&[random(1, TOKENS, geometry.hidden, 1.0)]).unwrap();
     let head = device.load_matrix(&[random(2, geometry.vocab, geometry.hidden, deviation)]).unwrap();
     let (mut x, _pool) = (device.tensor(geometry.hidden).unwrap(), device.allocate_pool(PAGES).unwrap());
-    let run = |step| {
+    let run = |(step, samplings): &(Step, Vec<Sampling>)| {
         let forward = |device: &mut D, batch: &D::Batch| {
             device.embed(batch, &table, &mut x)?;
-            device.sample(batch, &x, &head)
+            device.logits(batch, &x, &head)
         };
-        device.step(step, forward).unwrap()
+        device.forward(step, Pass::default(), forward).unwrap();
+        device.sample(samplings).unwrap();
+        let output = device.finish().unwrap();
+        [output.samples, output.scores].concat()
     };
     steps.iter().flat_map(run).collect()
 }
 
 /// Decodes whose settings are drawn from `seed`. Up to `adjusted` of the tokens have adjustments.
-pub(crate) fn varied_step(vocab: usize, seed: u64, decodes: usize, adjusted: u32) -> Step {
-    let mut step = steps::step(seed, &vec![0; decodes], &[]);
-    for (row, decode) in step.decodes.iter_mut().enumerate() {
+pub(crate) fn varied_step(vocab: usize, seed: u64, decodes: usize, adjusted: u32) -> (Step, Vec<Sampling>) {
+    let mut samplings = Vec::new();
+    for row in 0..decodes {
         let key = mix(seed, row as u64);
         let pick = |what: u64, choices: u64| (mix(key, what) % choices) as usize;
         let adjust =
             |token| Adjustment { token, penalty: 1.3, bias: [0.0, 2.0, f32::NEG_INFINITY][token as usize % 3] };
-        decode.sampling = Sampling {
+        samplings.push(Sampling {
             temperature: [0.0, 0.6, 1.0, 2.5][pick(0, 4)],
             top_k: [0, 0, 1, 3, 40, 1 << 40][pick(1, 6)],
             top_p: [1.0, 0.9, 0.3, 1e-6][pick(2, 4)],
@@ -42,16 +50,20 @@ pub(crate) fn varied_step(vocab: usize, seed: u64, decodes: usize, adjusted: u32
             allowed: (pick(6, 3) == 0)
                 .then(|| (0..vocab.div_ceil(32)).map(|word| mix(key, word as u64) as u32).collect()),
             top_logprobs: [0, 1, MAX_TOP_LOGPROBS][pick(5, 3)],
-        };
+        });
     }
-    step
+    (steps::step(seed, &vec![0; decodes], &[]), samplings)
 }
 
 fn assert_same_samples(vocab: usize, deviation: f32) {
     let geometry = Geometry { vocab, ..shapes::gqa(6, 3, 16) };
     let sizes = [(1, 0), (3, 10), (13, 0), (13, 200), (LIMITS.sequences, 0), (LIMITS.sequences, vocab as u32), (40, 1)];
-    let steps: Vec<_> =
+    let mut steps: Vec<_> =
         (1..).zip(sizes).map(|(seed, (decodes, adjusted))| varied_step(vocab, seed, decodes, adjusted)).collect();
+    // Scored rows fill the room for logits several times over, between decodes and a chunk that wants none.
+    let chunks = &mut steps[2].0.sequences;
+    chunks.extend(steps::step(9, &[], &[(0, 5), (3, 150), (0, 1)]).sequences);
+    chunks.iter_mut().rev().take(2).for_each(|chunk| chunk.work = Work::Score { next: 7, top_logprobs: 3 });
     let expected = samples(cpu(&geometry, CacheDtype::Bf16), &geometry, deviation, &steps);
     let got = samples(gpu(&geometry, CacheDtype::Bf16), &geometry, deviation, &steps);
     assert_eq!(got.len(), expected.len());
@@ -76,11 +88,12 @@ fn ties_are_kept_and_broken_as_on_the_cpu() {
 }
 
 #[test]
-fn logits_that_are_not_numbers_still_give_tokens_of_the_vocabulary() {
+fn logits_that_are_not_numbers_give_tokens_of_the_vocabulary_and_logprobs_that_say_so() {
     let geometry = shapes::gqa(6, 3, 16);
     for sample in
         samples(gpu(&geometry, CacheDtype::Bf16), &geometry, f32::NAN, &[varied_step(geometry.vocab, 1, 40, 10)])
     {
+        assert!(sample.logprob.is_nan());
         assert!(
             sample.top.iter().map(|top| top.0).chain([sample.token]).all(|token| (token as usize) < geometry.vocab)
         );

@@ -5,7 +5,7 @@ use std::sync::mpsc;
 use baton_geometry::Geometry;
 use baton_kernels::{Device, Error, Pass};
 use baton_pages::{CacheDtype, PageId, mix, pages_for};
-use baton_protocol::{Chunk, Decode, Input, Sample, Sampling, Step};
+use baton_protocol::{Input, Sample, Scheduled, Step};
 
 use crate::{gpu, portable_gpu, projection, random, sampling::varied_step, shapes};
 
@@ -19,15 +19,15 @@ pub(crate) fn step(seed: u64, decodes: &[usize], chunks: &[(usize, usize)]) -> S
     let mut pool = (0..PAGES).map(|page| (page * (37 + seed as usize) % PAGES) as PageId);
     let mut pages = |end| (0..pages_for(end)).map(|_| pool.next().unwrap()).collect();
     let mut tokens = (0..).map(|index| (mix(seed, index) % TOKENS as u64) as u32);
-    let decode = |&position: &usize| Decode {
-        token: tokens.next().unwrap().into(),
-        position,
-        pages: pages(position + 1),
-        sampling: Sampling::GREEDY,
-    };
-    let decodes = decodes.iter().map(decode).collect();
-    let chunk = |&(start, len)| Chunk { tokens: tokens.by_ref().take(len).collect(), start, pages: pages(start + len) };
-    Step { decodes, chunks: chunks.iter().map(chunk).collect() }
+    let mut step = Step::default();
+    for &position in decodes {
+        step.sequences.push(Scheduled::decode(tokens.next().unwrap(), position, pages(position + 1)));
+    }
+    for &(start, len) in chunks {
+        let tokens = Vec::from_iter(tokens.by_ref().take(len));
+        step.sequences.push(Scheduled::prefill(&tokens, 0, start, pages(start + len)));
+    }
+    step
 }
 
 pub(crate) fn all() -> Vec<Step> {
@@ -52,27 +52,24 @@ pub(crate) fn all() -> Vec<Step> {
 
 /// Sequences that end at `ends`, each with `rows` decodes at adjacent positions.
 fn drafting(seed: u64, rows: usize, ends: &[usize]) -> Step {
-    let earlier = |last: Decode| {
-        (0..rows).rev().map(move |back| Decode {
-            token: ((mix(seed, back as u64) % TOKENS as u64) as u32).into(),
-            position: last.position - back,
-            ..last.clone()
-        })
-    };
-    Step { decodes: step(seed, ends, &[]).decodes.into_iter().flat_map(earlier).collect(), chunks: Vec::new() }
+    let mut step = step(seed, ends, &[]);
+    for sequence in &mut step.sequences {
+        sequence.tokens = (0..rows as u64).map(|row| Input::Known((mix(seed, row) % TOKENS as u64) as u32)).collect();
+        sequence.start -= rows - 1;
+    }
+    step
 }
 
 /// The last token of a prompt, in the step that caches the 200 before it.
 fn prompt_end() -> Step {
     let mut step = step(10, &[8999, 300], &[(100, 200)]);
-    step.decodes[1].pages = step.chunks[0].pages.clone();
+    step.sequences[1].pages = step.sequences[2].pages.clone();
     step
 }
 
 /// Each sequence's first new position, the position after its last, and its pages.
 pub(crate) fn sequences(step: &Step) -> impl Iterator<Item = (usize, usize, &[PageId])> {
-    let decodes = step.decodes.iter().map(|decode| (decode.position, decode.position + 1, &decode.pages[..]));
-    decodes.chain(step.chunks.iter().map(|chunk| (chunk.start, chunk.start + chunk.tokens.len(), &chunk.pages[..])))
+    step.attention_runs().map(|(positions, pages)| (positions.start, positions.end, pages))
 }
 
 /// Every sample of a chain of steps, each of which takes most of its tokens from other rows of the one before: on the
@@ -89,22 +86,23 @@ fn chain<D: Device>(mut device: D, overlap: bool) -> Vec<Vec<Sample>> {
     let sizes = [1, 1, 1, 13, 16, 14, 15, 40, 3, 33, 40, 34, 35, 1, 13, 13];
     let mut samples: Vec<Vec<Sample>> = Vec::new();
     for (index, decodes) in sizes.into_iter().enumerate() {
-        let mut step = varied_step(TOKENS, index as u64, decodes, 20);
-        step.chunks.extend((index % 5 == 4).then(|| Chunk { tokens: vec![7; 9], start: 0, pages: vec![0] }));
-        for (row, decode) in step.decodes.iter_mut().enumerate().filter(|(row, _)| index > 0 && row % 4 != 3) {
+        let (mut step, samplings) = varied_step(TOKENS, index as u64, decodes, 20);
+        for (row, decode) in step.sequences.iter_mut().enumerate().filter(|(row, _)| index > 0 && row % 4 != 3) {
             let source = (7 * row + index) % sizes[index - 1];
-            decode.token = if overlap { Input::Carried(source) } else { samples[index - 1][source].token.into() };
+            decode.tokens[0] = if overlap { Input::Carried(source) } else { samples[index - 1][source].token.into() };
         }
+        step.sequences.extend((index % 5 == 4).then(|| Scheduled::prefill(&[7; 9], 0, 0, vec![0])));
         let forward = |device: &mut D, batch: &D::Batch| {
             device.embed(batch, &table, &mut x)?;
             // So that the host has written the next step long before this one samples.
             (0..20).try_for_each(|_| device.linear(batch, &x, &ballast, &mut unused))?;
-            device.sample(batch, &x, &head)
+            device.logits(batch, &x, &head)
         };
-        device.start(&step, Pass::default(), forward).unwrap();
-        samples.extend((index > 0 || !overlap).then(|| device.finish().unwrap()));
+        device.forward(&step, Pass::default(), forward).unwrap();
+        device.sample(&samplings).unwrap();
+        samples.extend((index > 0 || !overlap).then(|| device.finish().unwrap().samples));
     }
-    samples.extend(overlap.then(|| device.finish().unwrap()));
+    samples.extend(overlap.then(|| device.finish().unwrap().samples));
     assert!(samples.iter().map(Vec::len).eq(sizes));
     samples
 }
@@ -123,12 +121,13 @@ fn a_queued_step_has_made_its_calls_when_it_has_ended_and_one_that_failed_makes_
     let mut device = gpu(&shapes::gqa(6, 3, 16), CacheDtype::Bf16);
     let (_pool, (sender, calls)) = (device.allocate_pool(PAGES).unwrap(), mpsc::channel());
     let mut start = |name: char, outcome: Result<(), Error>| {
-        device.start(&step(1, &[], &[(0, 9)]), Pass::default(), |device, batch| {
+        device.forward(&step(1, &[], &[(0, 9)]), Pass::default(), |device, batch| {
             for sender in [sender.clone(), sender.clone()] {
                 device.when_done(batch, Box::new(move || sender.send(name).unwrap()))?;
             }
             outcome
-        })
+        })?;
+        device.sample(&[])
     };
     start('a', Ok(())).unwrap();
     start('x', Err(Error::BadSpan)).unwrap_err();

@@ -82,6 +82,7 @@ impl From<Failure> for ApiError {
             Failure::Unplaced(Unplaced::TooLong { .. }) => (StatusCode::BAD_REQUEST, "context_length_exceeded"),
             Failure::Unplaced(_) => (StatusCode::SERVICE_UNAVAILABLE, "no_worker"),
             Failure::Invalid(_) => (StatusCode::BAD_REQUEST, "refused_by_worker"),
+            Failure::Model(_) => (StatusCode::INTERNAL_SERVER_ERROR, "non_finite"),
             Failure::Exhausted { .. } => (StatusCode::BAD_GATEWAY, "worker_failed"),
         };
         Self::new(status, failure).code(code)

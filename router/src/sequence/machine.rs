@@ -189,6 +189,7 @@ impl Sequence {
             }
             Progress::Refused(Refusal::Mismatch(cause)) => self.fail(now, None, &cause),
             Progress::Refused(Refusal::Invalid(cause)) => self.end(Err(Failure::Invalid(cause))),
+            Progress::Refused(refusal @ Refusal::NonFinite) => self.end(Err(Failure::Model(refusal.to_string()))),
         }
     }
 

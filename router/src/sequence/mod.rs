@@ -69,6 +69,8 @@ pub enum Failure {
     Unplaced(#[from] Unplaced),
     #[error("{0}")]
     Invalid(String),
+    #[error("{0}")]
+    Model(String),
     #[error("gave up after {FAILURES_MAX} failures in a row; the last was on {worker}: {cause}")]
     Exhausted { worker: String, cause: String },
 }

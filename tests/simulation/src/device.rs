@@ -10,8 +10,7 @@ use baton_pages::{
     BufferDescriptor, Fingerprint, Layout, Memory, ModelId, PAGE_TOKENS, PageId, Pool, PoolError, Region, Span, Token,
     mix,
 };
-use baton_protocol::{Decode, Input, Sample, Sampling};
-use baton_worker::{Batch, Outcome, Run};
+use baton_protocol::{Computed, Drafting, Input, Outcome, Sample, Sampling, Scheduled, Step, Work};
 
 pub(super) const PAGES_MAX: usize = 8;
 /// The model picks tokens below this one, and its worker dies if it is ever given it.
@@ -65,50 +64,67 @@ impl Device {
     }
 
     /// `before` is what the last step sampled. `None` if this one has killed the worker.
-    pub(super) fn run(&self, Batch { step, lookahead, .. }: &Batch, before: &[Sample]) -> Option<Outcome> {
-        for (chunk, &following) in step.chunks.iter().zip(&lookahead.following) {
-            self.compute(&chunk.pages, chunk.start, &chunk.tokens)?;
-            self.write_draft_layer(&chunk.pages, chunk.start, &[&chunk.tokens[1..], &[following]].concat());
-        }
-        let (mut outcome, mut decodes) = (Outcome::default(), &step.decodes[..]);
-        for run in &lookahead.runs {
-            self.decode(run, decodes.split_off(..run.rows).unwrap(), before, &mut outcome)?;
+    pub(super) fn run(&self, step: &Step, samplings: &[Sampling], before: &[Sample]) -> Option<Outcome> {
+        let mut outcome = Outcome::default();
+        for (first_row, sequence) in step.by_first_row() {
+            let token = |input: &Input| match *input {
+                Input::Known(token) => token,
+                Input::Carried(row) => before[row].token,
+            };
+            let tokens = Vec::from_iter(sequence.tokens.iter().map(token));
+            outcome.sequences.push(match sequence.work {
+                Work::Decode(drafting) => self.decode(sequence, &tokens, &samplings[first_row..], drafting)?,
+                Work::Prefill { .. } | Work::Score { .. } => self.prompt(sequence, &tokens)?,
+            });
         }
         Some(outcome)
     }
 
-    fn decode(&self, run: &Run, rows: &[Decode], before: &[Sample], outcome: &mut Outcome) -> Option<()> {
+    fn prompt(&self, sequence: &Scheduled, tokens: &[Token]) -> Option<Computed> {
+        let (Scheduled { pages, start, work, .. }, mut computed) = (sequence, Computed::default());
+        let (mut context, following) = (self.compute(pages, *start, &[])?, sequence.following());
+        self.compute(pages, *start, tokens)?;
+        self.write_draft_layer(pages, *start, &following);
+        if matches!(work, Work::Score { .. }) {
+            for (&fed, token) in tokens.iter().zip(following) {
+                context = context.then(fed);
+                computed.samples.push(Sample { token, logprob: context.logprob(), top: Vec::new() });
+            }
+        }
+        Some(computed)
+    }
+
+    fn decode(
+        &self,
+        sequence: &Scheduled,
+        tokens: &[Token],
+        samplings: &[Sampling],
+        drafting: Drafting,
+    ) -> Option<Computed> {
+        let (&Scheduled { ref pages, start, .. }, mut computed) = (sequence, Computed::default());
         let (mut nexts, mut context) = (Vec::new(), self.empty);
-        for (index, row) in rows.iter().enumerate() {
-            let fed = match row.token {
-                Input::Known(token) => token,
-                Input::Carried(row) => before[row].token,
-            };
-            let after = self.compute(&row.pages, row.position, &[fed])?;
-            let forced = row.sampling.adjustments.iter().find(|adjustment| adjustment.bias > 0.0);
+        for (index, (&fed, sampling)) in tokens.iter().zip(samplings).enumerate() {
+            let after = self.compute(pages, start + index, &[fed])?;
             // Penalties count too, so that a client notices one that lags behind its tokens.
-            let penalty = -row.sampling.adjustments.iter().map(|adjustment| adjustment.bias).sum::<f32>();
-            let key = row.sampling.key ^ penalty as u64;
-            let token = forced.map_or_else(|| after.next_token(key), |forced| forced.token);
-            outcome.samples.push(Sample { token, logprob: after.logprob(), top: Vec::new() });
+            let penalty = -sampling.adjustments.iter().map(|adjustment| adjustment.bias).sum::<f32>();
+            let token = after.next_token(sampling.key ^ penalty as u64);
+            computed.samples.push(Sample { token, logprob: after.logprob(), top: Vec::new() });
             if nexts.len() == index && nexts.last().is_none_or(|&next| next == fed) {
                 nexts.push(token);
                 context = after;
             }
         }
-        let (start, mut drafts) = (rows[0].position, Vec::new());
-        while drafts.len() < run.drafts && start + nexts.len() <= run.pages.len() * PAGE_TOKENS {
+        while computed.drafts.len() < drafting.count && start + nexts.len() <= pages.len() * PAGE_TOKENS {
             context = context.then(nexts[nexts.len() - 1]);
             let is_wrong = context.0.is_multiple_of(3);
-            let token =
-                context.next_token(Sampling::key(run.seed, run.choice, start + nexts.len() + 1) ^ u64::from(is_wrong));
-            drafts.push(Sample { token, logprob: 0.0, top: Vec::new() });
+            let key = Sampling::key(drafting.seed, drafting.choice, start + nexts.len() + 1);
+            let token = context.next_token(key ^ u64::from(is_wrong));
+            computed.drafts.push(Sample { token, logprob: 0.0, top: Vec::new() });
             nexts.push(token);
         }
         // The last draft is fed to no slot.
-        self.write_draft_layer(&run.pages, start, &nexts[..nexts.len() - drafts.len().min(1)]);
-        outcome.drafts.push(drafts);
-        Some(())
+        self.write_draft_layer(pages, start, &nexts[..nexts.len() - computed.drafts.len().min(1)]);
+        Some(computed)
     }
 
     /// Reads the rows before `start`, and writes those of `tokens`.

@@ -189,7 +189,7 @@ impl World {
             Failure::Exhausted { .. } if exits >= FAILURES_MAX => is_in_its_wait(self.disturbed),
             Failure::Exhausted { .. } => self.harmed.is_some_and(is_in_its_wait),
             Failure::Unplaced(_) => !client.has_output() && self.disturbed > 0 && is_recent(self.disturbed),
-            Failure::Invalid(_) => false,
+            Failure::Invalid(_) | Failure::Model(_) => false,
         }
     }
 }

@@ -10,7 +10,7 @@ use baton_kernels::cpu::Cpu;
 use baton_kernels::cuda::bench::Card;
 use baton_kernels::{Device, Limits};
 use baton_pages::{CacheDtype, PAGE_TOKENS, PageId};
-use baton_protocol::{Chunk, Step};
+use baton_protocol::{Scheduled, Step};
 use serde::Serialize;
 
 use super::floor::Work;
@@ -108,7 +108,7 @@ fn cpu_flops(geometry: &Geometry, threads: usize) -> Result<f64, Error> {
     let values = Values::Random { seed: 0, mean: 0.0, deviation: 1.0 };
     let matrix = cpu.load_matrix(&[Weight { rows: SIDE, columns: SIDE, values }])?;
     let (mut x, mut out) = (cpu.tensor(SIDE)?, cpu.tensor(SIDE)?);
-    let step = Step { decodes: Vec::new(), chunks: vec![Chunk { tokens: vec![0; ROWS], start: 0, pages }] };
+    let step = Step::from(vec![Scheduled::prefill(&[0; ROWS], 0, 0, pages)]);
     cpu.step(&step, |cpu, batch| cpu.embed(batch, &matrix, &mut x))?;
     let seconds = least_seconds(|| {
         cpu.step(&step, |cpu, batch| cpu.linear(batch, &x, &matrix, &mut out))?;

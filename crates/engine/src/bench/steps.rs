@@ -5,9 +5,9 @@ use std::mem;
 use std::ops::Range;
 
 use baton_pages::{PageId, Token, mix, pages_for};
-use baton_protocol::{Adjustment, Chunk, Decode, Sampling, Step};
+use baton_protocol::{Adjustment, Drafting, Sampling, Scheduled, Step, Work};
 
-use crate::{Engine, Error, Lookahead, Run};
+use crate::{Engine, Error};
 
 /// Outweighs any logit.
 const DECISIVE_BIAS: f32 = 1e4;
@@ -34,17 +34,17 @@ impl<'a> Steps<'a> {
     /// Caches `len` tokens of each sequence, in steps as full as the engine takes.
     pub(super) fn prefill(&mut self, len: usize) -> Result<(), Error> {
         let most = self.engine.capacity().max_num_batched_tokens;
-        let (mut step, mut lookahead) = (Step::default(), Lookahead::default());
+        let mut step = Step::default();
         for sequence in 0..self.sequences {
             let mut start = 0;
             while start < len {
                 let end = len.min(start + most - step.rows());
-                let tokens = (start..end).map(|position| self.token(sequence, position)).collect();
-                step.chunks.push(Chunk { tokens, start, pages: self.pages(sequence, end) });
-                lookahead.following.push(self.token(sequence, end));
+                let tokens = Vec::from_iter((start..end).map(|position| self.token(sequence, position)));
+                let (next, pages) = (self.token(sequence, end), self.pages(sequence, end));
+                step.sequences.push(Scheduled::prefill(&tokens, next, start, pages));
                 start = end;
                 if step.rows() == most || (sequence + 1, end) == (self.sequences, len) {
-                    self.queue(&mem::take(&mut step), &mem::take(&mut lookahead))?;
+                    self.queue(&mem::take(&mut step), &[])?;
                 }
             }
         }
@@ -59,35 +59,36 @@ impl<'a> Steps<'a> {
 
     /// Decodes at `first`, with as many drafts after it as the engine takes.
     fn decode_at(&mut self, first: usize, len: usize, verdict: Drafts) -> Result<(), Error> {
-        let drafts = self.engine.capacity().num_speculative_tokens;
-        let (mut step, mut lookahead) = (Step::default(), Lookahead::default());
+        let count = self.engine.capacity().num_speculative_tokens;
+        let (mut step, mut samplings) = (Step::default(), Vec::new());
         for sequence in 0..self.sequences {
-            step.decodes.extend((first..=first + drafts).map(|position| {
-                let next = Adjustment { token: self.token(sequence, position + 1), penalty: 1.0, bias: DECISIVE_BIAS };
-                let adjustments = Vec::from_iter((verdict == Drafts::Accepted).then_some(next));
-                let (token, pages) = (self.token(sequence, position).into(), self.pages(sequence, position + 1));
-                Decode { token, position, pages, sampling: Sampling { adjustments, ..Sampling::GREEDY } }
-            }));
-            if drafts > 0 {
-                let pages = self.pages(sequence, len);
-                lookahead.runs.push(Run { rows: drafts + 1, drafts, pages, temperature: 0.0, seed: 0, choice: 0 });
+            let tokens = (first..=first + count).map(|position| self.token(sequence, position).into()).collect();
+            let work = Work::Decode(Drafting { count, ..Drafting::default() });
+            step.sequences.push(Scheduled { tokens, start: first, pages: self.pages(sequence, len), work });
+            for position in first..=first + count {
+                let mut sampling = Sampling::GREEDY;
+                if verdict == Drafts::Accepted {
+                    let token = self.token(sequence, position + 1);
+                    sampling.adjustments.push(Adjustment { token, penalty: 1.0, bias: DECISIVE_BIAS });
+                }
+                samplings.push(sampling);
             }
         }
-        self.queue(&step, &lookahead)
+        self.queue(&step, &samplings)
     }
 
-    /// Starts a step, and waits until there is room for the next.
-    fn queue(&mut self, step: &Step, lookahead: &Lookahead) -> Result<(), Error> {
-        self.engine.start(step, lookahead, None)?;
+    /// Starts a step as a worker does, and waits until there is room for the next.
+    fn queue(&mut self, step: &Step, samplings: &[Sampling]) -> Result<(), Error> {
+        self.engine.forward(step, None)?;
         self.in_flight += 1;
+        self.finish_down_to(1)?;
+        self.engine.sample(samplings)?;
         self.finish_down_to(self.engine.capacity().max_in_flight - 1)
     }
 
     fn finish_down_to(&mut self, in_flight: usize) -> Result<(), Error> {
-        let drafts = self.engine.capacity().num_speculative_tokens;
         while self.in_flight > in_flight {
-            let outcome = self.engine.finish()?;
-            debug_assert!(outcome.drafts.iter().all(|made| made.len() == drafts), "a step left out some drafting");
+            self.engine.finish()?;
             self.in_flight -= 1;
         }
         Ok(())

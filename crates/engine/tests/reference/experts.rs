@@ -5,10 +5,10 @@
 use std::sync::{Arc, OnceLock, mpsc};
 use std::{env, thread};
 
-use baton_engine::{DeviceChoice, Engine, Error, Lookahead, Progress, Settings};
+use baton_engine::{DeviceChoice, Engine, Error, Progress, Settings};
 use baton_group::Group;
 use baton_pages::CacheDtype;
-use baton_protocol::{Chunk, Step};
+use baton_protocol::{Scheduled, Step};
 
 use crate::harness::{Case, Drafts, Fixture, Record, run};
 
@@ -86,7 +86,7 @@ fn sparse_drafts_match_in_the_median_beside_a_rank_that_never_has_a_row() {
 }
 
 fn fill() -> Step {
-    Step { decodes: Vec::new(), chunks: vec![Chunk { tokens: vec![5, 6, 7], start: 0, pages: vec![0] }] }
+    vec![Scheduled::prefill(&[5, 6, 7], 8, 0, vec![0])].into()
 }
 
 #[test]
@@ -95,14 +95,14 @@ fn an_idle_rank_is_called_for_one_step_and_may_then_sleep() {
     on_ranks(&fixture.settings(CHUNK, 2), 2, |rank, settings| {
         let mut engine = fixture.load(&settings);
         if rank == 0 {
-            return drop(engine.step_with(&fill(), &Lookahead { following: vec![8], runs: Vec::new() }, None).unwrap());
+            return drop(engine.step(&fill(), &[]).unwrap());
         }
         let (group, (wake, woken)) = (settings.group.unwrap(), mpsc::channel());
         group.on_call(move || wake.send(()).unwrap_or_default());
         while !group.is_called() {
             woken.recv().unwrap();
         }
-        assert!(engine.step(&Step::default()).unwrap().is_empty());
+        assert!(engine.step(&Step::default(), &[]).unwrap().sequences.is_empty());
         assert!(!group.is_called());
     });
 }
@@ -118,7 +118,8 @@ fn a_failure_frees_a_rank_that_waits_in_a_collective() {
             group.fail("a fault of the test's");
             held.wait();
         });
-        let outcome = engine.step_with(&fill(), &Lookahead::default(), (rank == 1).then_some(&stall));
+        let started = engine.forward(&fill(), (rank == 1).then_some(&stall));
+        let outcome = started.and_then(|()| engine.sample(&[])).and_then(|()| engine.finish());
         freed.get_or_init(|| ());
         outcome.unwrap_err()
     });

@@ -4,9 +4,9 @@ use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use baton_checkpoint::{Checkpoint, Spec};
-use baton_engine::{DeviceChoice, Engine, Lookahead, Run, Settings};
-use baton_pages::{CacheDtype, PAGE_TOKENS, PageId, Token, pages_for};
-use baton_protocol::{Adjustment, Chunk, Decode, MAX_TOP_LOGPROBS, Sample, Sampling, Step};
+use baton_engine::{DeviceChoice, Engine, Settings};
+use baton_pages::{CacheDtype, PAGE_TOKENS, PageId, Token};
+use baton_protocol::{Adjustment, Drafting, Input, MAX_TOP_LOGPROBS, Sample, Sampling, Scheduled, Step, Work};
 use serde::Deserialize;
 
 /// Pages for each case, enough for the longest wide prompt.
@@ -65,7 +65,7 @@ pub(crate) fn device() -> DeviceChoice {
 /// A test binary that was built elsewhere finds them from the working folder.
 fn small_models() -> PathBuf {
     let here = PathBuf::from("tests/reference/models");
-    if here.is_dir() { here } else { Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(here) }
+    if here.is_dir() { here } else { Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(here) }
 }
 
 impl Fixture {
@@ -179,27 +179,18 @@ struct Sequence<'a> {
 }
 
 impl Sequence<'_> {
-    /// Adds its rows, and says whether they are decodes.
-    fn plan(&mut self, chunk: usize, drafts: usize, step: &mut Step, lookahead: &mut Lookahead) -> bool {
-        let Self { case, tokens, pages, cached: start, pending, .. } = self;
-        if *start + 1 < case.prompt.len() {
-            let end = (*start + chunk).min(case.prompt.len() - 1);
-            let pages = pages[..pages_for(end)].to_vec();
-            step.chunks.push(Chunk { tokens: tokens[*start..end].to_vec(), start: *start, pages });
-            lookahead.following.push(tokens[end]);
-            *start = end;
-            return false;
+    /// Its part in the next step, unless it is done. The samplings of its decode rows are added to the step's.
+    fn plan(&mut self, chunk: usize, drafts: usize, samplings: &mut Vec<Sampling>) -> Option<Scheduled> {
+        let Self { case, tokens, pages, cached, pending, .. } = self;
+        let start = *cached;
+        if start + 1 < case.prompt.len() {
+            *cached = (start + chunk).min(case.prompt.len() - 1);
+            return Some(Scheduled::prefill(&tokens[start..*cached], tokens[*cached], start, pages.clone()));
         }
-        pending.truncate((tokens.len() - *start).saturating_sub(2));
-        for (position, &token) in (*start..tokens.len() - 1).zip([&tokens[*start]].into_iter().chain(&*pending)) {
-            let adjustments = vec![Adjustment { token: tokens[position + 1], penalty: 1.0, bias: 1000.0 }];
-            let sampling = Sampling { top_logprobs: MAX_TOP_LOGPROBS, adjustments, ..Sampling::GREEDY };
-            let pages = pages[..pages_for(position + 1)].to_vec();
-            step.decodes.push(Decode { token: token.into(), position, pages, sampling });
-        }
-        let running = *start + 1 < tokens.len();
-        lookahead.runs.extend(running.then(|| greedy_run(1 + pending.len(), drafts, pages)));
-        running
+        pending.truncate((tokens.len() - start).checked_sub(2)?);
+        samplings.extend(tokens[start + 1..][..=pending.len()].iter().map(|&token| forcing(token)));
+        let tokens = [tokens[start]].into_iter().chain(pending.iter().copied()).map(Input::Known).collect();
+        Some(Scheduled { tokens, start, pages: pages.clone(), work: greedy_drafts(drafts) })
     }
 
     fn complete(&mut self, samples: &[Sample], drafts: Vec<Sample>, mode: Drafts) {
@@ -221,8 +212,13 @@ impl Sequence<'_> {
     }
 }
 
-pub(crate) fn greedy_run(rows: usize, drafts: usize, pages: &[PageId]) -> Run {
-    Run { rows, drafts, pages: pages.to_vec(), temperature: 0.0, seed: 0, choice: 0 }
+pub(crate) fn forcing(token: Token) -> Sampling {
+    let adjustments = vec![Adjustment { token, penalty: 1.0, bias: 1000.0 }];
+    Sampling { top_logprobs: MAX_TOP_LOGPROBS, adjustments, ..Sampling::GREEDY }
+}
+
+pub(crate) fn greedy_drafts(count: usize) -> Work {
+    Work::Decode(Drafting { count, ..Drafting::default() })
 }
 
 /// Runs the cases in shared steps, so short prompts decode beside the chunks of long ones. A rank goes on with empty
@@ -237,21 +233,27 @@ pub(crate) fn run<'a>(engine: &mut Engine, cases: &'a [Case], chunk: usize, mode
     let mut sequences: Vec<Sequence> = cases.iter().enumerate().map(sequence).collect();
     let depth = engine.capacity().num_speculative_tokens;
     loop {
-        let (mut step, mut lookahead) = (Step::default(), Lookahead::default());
-        let mut running = Vec::from_iter(&mut sequences);
-        running.retain_mut(|sequence| sequence.plan(chunk, depth, &mut step, &mut lookahead));
+        let mut samplings = Vec::new();
+        let mut planned = Vec::from_iter(
+            sequences
+                .iter_mut()
+                .enumerate()
+                .filter_map(|(index, it)| Some((index, it.plan(chunk, depth, &mut samplings)?))),
+        );
+        planned.sort_by_key(|(_, scheduled)| !scheduled.is_decode());
+        let (owners, scheduled): (Vec<usize>, Vec<Scheduled>) = planned.into_iter().unzip();
+        let step = Step::from(scheduled);
         let rows = engine.group().map_or(vec![step.rows()], |group| group.exchange(&step.rows()).unwrap());
         if rows.iter().all(|&rows| rows == 0) {
             assert!(sequences.iter().all(|sequence| sequence.record.errors.len() == sequence.case.tokens.len()));
             return sequences.into_iter().map(|sequence| sequence.record).collect();
         }
-        let outcome = engine.step_with(&step, &lookahead, None).unwrap();
-        let (mut samples, mut drafts) = (&outcome.samples[..], outcome.drafts.into_iter());
-        for (sequence, run) in running.into_iter().zip(&lookahead.runs) {
-            let drafts = drafts.next().unwrap_or_default();
-            assert_eq!(drafts.len(), depth);
-            sequence.complete(samples.split_off(..run.rows).unwrap(), drafts, mode);
+        for (owner, computed) in owners.into_iter().zip(engine.step(&step, &samplings).unwrap().sequences) {
+            assert!(!computed.non_finite);
+            if !computed.samples.is_empty() {
+                assert_eq!(computed.drafts.len(), depth);
+                sequences[owner].complete(&computed.samples, computed.drafts, mode);
+            }
         }
-        assert!(samples.is_empty());
     }
 }

@@ -11,9 +11,10 @@ mod overlap;
 mod speculation;
 
 use baton_engine::Settings;
-use baton_pages::CacheDtype;
+use baton_pages::{CacheDtype, PageId, pages_for};
+use baton_protocol::{MAX_TOP_LOGPROBS, Scheduled, Work};
 
-use harness::{CHUNKS, Drafts, Fixture, device, run};
+use harness::{CHUNKS, Drafts, Fixture, Record, device, run};
 
 fn assert_medians_match(mut fixtures: Vec<Fixture>, kv_cache_dtype: CacheDtype, depth: usize) {
     fixtures.retain(|fixture| {
@@ -42,4 +43,36 @@ fn bf16_pages_match_in_the_median() {
 #[test]
 fn fp8_pages_match_in_the_median() {
     assert_medians_match(Fixture::rounded(|fixture| fixture.name == "deepseek_v32_aligned"), CacheDtype::Fp8, 0);
+}
+
+/// Each case's prompt and expected tokens, scored in chunks.
+fn score(fixture: &Fixture, settings: &Settings) -> Vec<Record> {
+    let mut engine = fixture.load(settings);
+    let record = |case: &harness::Case| {
+        let (tokens, mut scores) = ([&case.prompt[..], &case.tokens].concat(), Vec::new());
+        for start in (0..tokens.len() - 1).step_by(CHUNKS[1]) {
+            let end = (start + CHUNKS[1]).min(tokens.len() - 1);
+            let chunk = Scheduled::prefill(&tokens[start..end], 0, start, (0..pages_for(end) as PageId).collect());
+            let work = Work::Score { next: tokens[end], top_logprobs: MAX_TOP_LOGPROBS };
+            scores
+                .append(&mut engine.step(&vec![Scheduled { work, ..chunk }].into(), &[]).unwrap().sequences[0].samples);
+        }
+        assert!(scores.iter().map(|score| score.token).eq(tokens[1..].iter().copied()));
+        let errors = case.steps.iter().zip(&scores[case.prompt.len() - 1..]).map(|(step, score)| step.error(score));
+        Record { errors: errors.collect(), ..Record::default() }
+    };
+    fixture.cases.iter().map(record).collect()
+}
+
+#[test]
+fn scored_chunks_match_in_float32_and_in_the_median() {
+    for (name, drafts) in [("llama3", 0), ("deepseek_v3_mtp", 1)] {
+        let fixture = Fixture::small(name);
+        let exact = fixture.settings(CHUNKS[1], drafts);
+        fixture.assert_exact(&score(&fixture, &exact));
+        assert!(fixture.medians_match(&score(
+            &fixture,
+            &Settings { device: device(), kv_cache_dtype: CacheDtype::Bf16, ..exact }
+        )));
+    }
 }

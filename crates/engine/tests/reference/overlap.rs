@@ -1,13 +1,12 @@
 //! Steps that are queued behind one another, with the tokens carried on the device.
 
-use std::collections::VecDeque;
 use std::sync::{Arc, mpsc};
 
-use baton_engine::{Engine, Lookahead, Progress, Settings};
+use baton_engine::{Engine, Progress, Settings};
 use baton_pages::{CacheDtype, PageId, pages_for};
-use baton_protocol::{Adjustment, Chunk, Decode, Input, MAX_TOP_LOGPROBS, Sampling, Step};
+use baton_protocol::{Input, Sampling, Scheduled, Step};
 
-use crate::harness::{Case, Fixture, Record, device};
+use crate::harness::{Case, Fixture, Record, device, forcing};
 
 const CHUNK: usize = 50;
 
@@ -15,51 +14,56 @@ fn overlapping(fixture: &Fixture) -> Settings {
     Settings { overlap_steps: Some(true), ..fixture.settings(CHUNK, 0) }
 }
 
-/// Every step of the cases, each with the cases that its decodes are of. No new token is named in any: it is forced,
-/// and then carried. The order of the cases turns with each step, so that no row carries its own.
-fn steps(cases: &[Case]) -> Vec<(Step, Vec<usize>)> {
-    let (mut steps, mut cached) = (Vec::<(Step, Vec<usize>)>::new(), vec![0; cases.len()]);
+/// A step, how to sample it, and the cases that its decodes are of.
+type Planned = (Step, Vec<Sampling>, Vec<usize>);
+
+/// Every step of the cases. No new token is named in any: it is forced, and then carried. The order of the cases turns
+/// with each step, so that no row carries its own.
+fn steps(cases: &[Case]) -> Vec<Planned> {
+    let (mut steps, mut cached) = (Vec::<Planned>::new(), vec![0; cases.len()]);
     loop {
-        let (mut step, mut owners) = (Step::default(), Vec::new());
+        let (mut decodes, mut chunks, mut samplings, mut owners) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
         for index in (0..cases.len()).map(|place| (place + steps.len()) % cases.len()) {
             let (Case { prompt, tokens, .. }, start) = (&cases[index], cached[index]);
             let pages = |end| (0..pages_for(end)).map(|page| (page * cases.len() + index) as PageId).collect();
             if start + 1 < prompt.len() {
-                cached[index] = (start + CHUNK).min(prompt.len() - 1);
-                let (tokens, pages) = (prompt[start..cached[index]].to_vec(), pages(cached[index]));
-                step.chunks.push(Chunk { tokens, start, pages });
+                let end = (start + CHUNK).min(prompt.len() - 1);
+                chunks.push(Scheduled::prefill(&prompt[start..end], prompt[end], start, pages(end)));
+                cached[index] = end;
             } else if let Some(&next) = tokens.get(start + 1 - prompt.len()) {
-                let before = steps.last().and_then(|(_, owners)| owners.iter().position(|&owner| owner == index));
+                let before = steps.last().and_then(|(.., owners)| owners.iter().position(|&owner| owner == index));
                 let token = before.map_or_else(|| Input::Known(prompt[start]), Input::Carried);
-                let adjustments = vec![Adjustment { token: next, penalty: 1.0, bias: 1000.0 }];
-                let sampling = Sampling { top_logprobs: MAX_TOP_LOGPROBS, adjustments, ..Sampling::GREEDY };
-                step.decodes.push(Decode { token, position: start, pages: pages(start + 1), sampling });
+                decodes.push(Scheduled::decode(token, start, pages(start + 1)));
+                samplings.push(forcing(next));
                 owners.push(index);
                 cached[index] += 1;
             }
         }
-        if step.rows() == 0 {
+        if decodes.is_empty() && chunks.is_empty() {
             return steps;
         }
-        steps.push((step, owners));
+        steps.push(([decodes, chunks].concat().into(), samplings, owners));
     }
 }
 
-/// Starts each step before it finishes the one before.
+/// As a worker does, it queues each forward pass, finishes the step before, and only then samples.
 fn run(engine: &mut Engine, cases: &[Case]) -> Vec<Record> {
     let mut records = Vec::from_iter(cases.iter().map(|_| Record::default()));
-    let (mut steps, mut in_flight) = (steps(cases).into_iter(), VecDeque::new());
-    loop {
-        for (step, owners) in steps.by_ref().take(2 - in_flight.len()) {
-            engine.start(&step, &Lookahead::default(), None).unwrap();
-            in_flight.push_back(owners);
-        }
-        let Some(owners) = in_flight.pop_front() else { break };
-        for (index, sample) in owners.into_iter().zip(engine.finish().unwrap().samples) {
+    let mut finish = |engine: &mut Engine, owners: Vec<usize>| {
+        for (index, computed) in owners.into_iter().zip(engine.finish().unwrap().sequences) {
             let errors = &mut records[index].errors;
-            errors.push(cases[index].steps[errors.len()].error(&sample));
+            errors.push(cases[index].steps[errors.len()].error(&computed.samples[0]));
         }
+    };
+    let mut in_flight = None;
+    for (step, samplings, owners) in steps(cases) {
+        engine.forward(&step, None).unwrap();
+        if let Some(before) = in_flight.replace(owners) {
+            finish(engine, before);
+        }
+        engine.sample(&samplings).unwrap();
     }
+    finish(engine, in_flight.unwrap());
     assert!(records.iter().zip(cases).all(|(record, case)| record.errors.len() == case.tokens.len()));
     records
 }
@@ -80,7 +84,7 @@ fn carried_tokens_match_in_the_median() {
 }
 
 fn decode(token: Input) -> Step {
-    Step { decodes: vec![Decode { token, position: 0, pages: vec![0], sampling: Sampling::GREEDY }], chunks: vec![] }
+    vec![Scheduled::decode(token, 0, vec![0])].into()
 }
 
 #[test]
@@ -88,9 +92,10 @@ fn each_queued_step_reports_its_own_layers() {
     let fixture = Fixture::small("deepseek_v32");
     let (mut engine, (report, reports)) = (fixture.load(&overlapping(&fixture)), mpsc::channel());
     for page in 0..2 {
-        let (chunk, report) = (Chunk { tokens: vec![5, 6], start: 0, pages: vec![page] }, report.clone());
+        let (chunk, report) = (Scheduled::prefill(&[5, 6], 7, 0, vec![page]), report.clone());
         let progress: Progress = Arc::new(move |layers| report.send((page, layers)).unwrap());
-        engine.start(&Step { decodes: vec![], chunks: vec![chunk] }, &Lookahead::default(), Some(&progress)).unwrap();
+        engine.forward(&vec![chunk].into(), Some(&progress)).unwrap();
+        engine.sample(&[]).unwrap();
     }
     (0..2).for_each(|_| drop(engine.finish().unwrap()));
     assert_eq!(Vec::from_iter(reports.try_iter()), [(0, 1), (0, 2), (1, 1), (1, 2)]);
@@ -98,17 +103,28 @@ fn each_queued_step_reports_its_own_layers() {
 
 #[test]
 fn a_third_step_a_token_that_nobody_samples_and_a_finish_too_many_are_refused() {
-    let (fixture, none) = (Fixture::small("llama"), Lookahead::default());
+    let fixture = Fixture::small("llama");
     let mut engine = fixture.load(&overlapping(&fixture));
-    let mut start = |token| engine.start(&decode(token), &none, None).map_err(|error| error.to_string());
+    let mut start = |token| {
+        engine
+            .forward(&decode(token), None)
+            .and_then(|()| engine.sample(&[Sampling::GREEDY]))
+            .map_err(|error| error.to_string())
+    };
     assert!(start(Input::Carried(0)).unwrap_err().contains("does not sample"));
     start(Input::Known(5)).unwrap();
     assert!(start(Input::Carried(1)).unwrap_err().contains("does not sample"));
     start(Input::Carried(0)).unwrap();
     assert!(start(Input::Known(5)).unwrap_err().contains("must finish first"));
     engine.finish().unwrap();
-    assert!(engine.step(&decode(Input::Known(5))).unwrap_err().to_string().contains("must finish first"));
-    assert_eq!(engine.finish().unwrap().samples.len(), 1);
+    assert!(
+        engine
+            .step(&decode(Input::Known(5)), &[Sampling::GREEDY])
+            .unwrap_err()
+            .to_string()
+            .contains("must finish first")
+    );
+    assert_eq!(engine.finish().unwrap().sequences.len(), 1);
     assert!(engine.finish().unwrap_err().to_string().contains("never started"));
 }
 
@@ -116,8 +132,8 @@ fn a_third_step_a_token_that_nobody_samples_and_a_finish_too_many_are_refused() 
 fn steps_overlap_on_a_cpu_only_if_asked_to_and_never_with_a_draft_layer() {
     let fixture = Fixture::small("deepseek_v3");
     let mut engine = fixture.load(&fixture.settings(CHUNK, 0));
-    engine.step(&decode(Input::Known(5))).unwrap();
-    assert!(engine.step(&decode(Input::Carried(0))).unwrap_err().to_string().contains("do not overlap"));
+    engine.step(&decode(Input::Known(5)), &[Sampling::GREEDY]).unwrap();
+    assert!(engine.forward(&decode(Input::Carried(0)), None).unwrap_err().to_string().contains("do not overlap"));
 
     let drafting = Settings { num_speculative_tokens: 1, ..overlapping(&fixture) };
     let refusal = Engine::load(&fixture.checkpoint, &drafting).err().unwrap().to_string();

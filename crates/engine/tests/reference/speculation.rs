@@ -4,12 +4,12 @@ use std::fs;
 use std::sync::{Arc, mpsc};
 
 use baton_checkpoint::{Checkpoint, Spec};
-use baton_engine::{Engine, Error, Lookahead, Outcome, Progress, Run, Settings};
+use baton_engine::{Engine, Error, Progress, Settings};
 use baton_pages::{CacheDtype, Span, Token, pages_for};
-use baton_protocol::{Chunk, Decode, MAX_TOP_LOGPROBS, Sampling, Step};
+use baton_protocol::{Drafting, MAX_TOP_LOGPROBS, Sample, Sampling, Scheduled, Step, Work};
 
 use crate::assert_medians_match;
-use crate::harness::{CHUNKS, Drafts, Fixture, device, greedy_run, run};
+use crate::harness::{CHUNKS, Drafts, Fixture, device, greedy_drafts, run};
 use crate::naive::Naive;
 
 #[test]
@@ -78,33 +78,27 @@ impl Prefilled {
         let mut engine = fixture.load(&Settings { max_model_len, ..fixture.settings(50, 3) });
         let prompt = fixture.cases.last().unwrap().prompt.clone();
         let pages = (0..pages_for(cached) as u32).collect();
-        let step =
-            Step { decodes: Vec::new(), chunks: vec![Chunk { tokens: prompt[..cached].to_vec(), start: 0, pages }] };
-        engine.step_with(&step, &Lookahead { following: vec![prompt[cached]], runs: Vec::new() }, progress).unwrap();
+        engine
+            .forward(&vec![Scheduled::prefill(&prompt[..cached], prompt[cached], 0, pages)].into(), progress)
+            .unwrap();
+        engine.sample(&[]).unwrap();
+        engine.finish().unwrap();
         Self { engine, prompt, cached }
     }
 
-    fn rows(&self, count: usize) -> Step {
-        let decode = |position: usize| Decode {
-            token: self.prompt[position].into(),
-            position,
-            pages: (0..pages_for(position + 1) as u32).collect(),
-            sampling: Sampling { top_logprobs: MAX_TOP_LOGPROBS, ..Sampling::GREEDY },
-        };
-        Step { decodes: (self.cached..self.cached + count).map(decode).collect(), chunks: Vec::new() }
-    }
-
-    fn decode(&mut self, run: Run) -> Outcome {
-        self.engine
-            .step_with(&self.rows(run.rows), &Lookahead { following: Vec::new(), runs: vec![run] }, None)
-            .unwrap()
+    /// Decodes the next `rows` of the prompt, and returns the drafts.
+    fn decode(&mut self, rows: usize, work: Work, pages: &[u32]) -> Result<Vec<Sample>, Error> {
+        let tokens = self.prompt[self.cached..][..rows].iter().map(|&token| token.into()).collect();
+        let step = Step::from(vec![Scheduled { tokens, start: self.cached, pages: pages.to_vec(), work }]);
+        let samplings = vec![Sampling { top_logprobs: MAX_TOP_LOGPROBS, ..Sampling::GREEDY }; rows];
+        Ok(self.engine.step(&step, &samplings)?.sequences.remove(0).drafts)
     }
 }
 
 #[test]
 fn drafting_stops_where_the_pages_or_the_context_end() {
     let drafts = |cached, max_model_len, asked, pages: &[u32]| {
-        Prefilled::new("deepseek_v3", cached, max_model_len, None).decode(greedy_run(1, asked, pages)).drafts[0].len()
+        Prefilled::new("deepseek_v3", cached, max_model_len, None).decode(1, greedy_drafts(asked), pages).unwrap().len()
     };
     assert_eq!([61, 62, 63].map(|cached| drafts(cached, None, 3, &[0])), [3, 2, 1]);
     assert_eq!([0, 2, 3].map(|asked| drafts(63, None, asked, &[0, 1])), [0, 2, 3]);
@@ -115,8 +109,8 @@ fn drafting_stops_where_the_pages_or_the_context_end() {
 fn a_draft_is_drawn_with_the_noise_of_its_position() {
     let (mut prefilled, mut unlikeliest) = (Prefilled::new("deepseek_v3", 10, None, None), 0);
     for seed in 0..10 {
-        let outcome = prefilled.decode(Run { temperature: 0.5, seed, choice: 2, ..greedy_run(1, 3, &[0]) });
-        for (draft, position) in outcome.drafts[0].iter().zip(12..) {
+        let work = Work::Decode(Drafting { count: 3, temperature: 0.5, seed, choice: 2 });
+        for (draft, position) in prefilled.decode(1, work, &[0]).unwrap().iter().zip(12..) {
             let verifier = Sampling { key: Sampling::key(seed, 2, position), ..Sampling::GREEDY };
             let score = |token, logprob: f32| logprob / 0.5 + verifier.noise(token);
             assert!(draft.top.iter().all(|top| score(top.0, top.1) <= score(draft.token, draft.logprob)));
@@ -134,7 +128,7 @@ fn rows_that_were_valid_are_not_written_again_in_any_buffer() {
     // Not what the engine would write, so that even the same values written again would show.
     let marked = vec![0; spans.iter().map(|span| span.len).sum()];
     pool.write(&spans, &marked).unwrap();
-    prefilled.decode(greedy_run(4, 3, &[0, 1]));
+    prefilled.decode(4, greedy_drafts(3), &[0, 1]).unwrap();
     let mut found = vec![1; marked.len()];
     pool.read(&spans, &mut found).unwrap();
     assert!(found == marked);
@@ -155,20 +149,11 @@ fn the_draft_layer_is_one_more_layer_of_the_pages_and_is_not_reported_early() {
 }
 
 #[test]
-fn a_lookahead_that_does_not_fit_its_step_is_refused() {
+fn too_many_drafts_and_a_page_for_them_outside_the_pool_are_refused() {
     let mut prefilled = Prefilled::new("deepseek_v3", 10, None, None);
-    let (step, run) = (prefilled.rows(2), greedy_run);
-    for (following, runs, expected) in [
-        (vec![], vec![run(1, 1, &[0])], "in no run"),
-        (vec![], vec![run(3, 1, &[0])], "more than there are decodes"),
-        (vec![], vec![run(2, 4, &[0])], "too many drafts"),
-        (vec![], vec![run(2, 1, &[1])], "not its decodes'"),
-        (vec![], vec![run(2, 1, &[0, 9999])], "page is out of range"),
-        (vec![5], vec![run(2, 1, &[0])], "following token"),
-    ] {
-        let refusal = prefilled.engine.step_with(&step, &Lookahead { following, runs }, None).unwrap_err();
-        assert!(matches!(refusal, Error::BadStep(why) if why.contains(expected)), "{refusal}");
-    }
+    let mut refusal = |count, pages| prefilled.decode(2, greedy_drafts(count), pages).unwrap_err().to_string();
+    assert!(refusal(4, &[0]).contains("too many drafts"));
+    assert!(refusal(1, &[0, 9999]).contains("page 9999 is outside"));
 }
 
 #[test]

@@ -3,8 +3,8 @@
 //! Where steps overlap, all that the host does for one falls into the time of its neighbours:
 //!
 //! ```text
-//! host     plan 2, start 2, wait | complete 1, plan 3, start 3, wait | complete 2, plan 4, start 4, wait |
-//! device   step 1                | step 2                            | step 3                            |
+//! host     plan 2, forward 2, wait | complete 1, sample 2, plan 3, forward 3, wait | complete 2, sample 3, …
+//! device   forward 1, sample 1     | forward 2, sample 2                           | forward 3, …
 //! ```
 
 use std::collections::{HashMap, VecDeque};
@@ -13,9 +13,9 @@ use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use baton_engine::{Engine, Error, Outcome};
+use baton_engine::{Engine, Error};
 use baton_group::Group;
-use baton_protocol::{Load, Progress, Refusal, now_us};
+use baton_protocol::{Load, Outcome, Progress, Refusal, Sampling, now_us};
 use baton_transfer::Supply;
 use tokio::sync::{mpsc, oneshot, watch};
 
@@ -133,11 +133,15 @@ impl StepLoop {
             self.dispatch();
             let batch = self.policy.plan();
             let mut batches = batch.iter().chain(self.in_flight.iter().map(|flight| &flight.batch));
-            self.state.fetcher.set_prefilling(batches.any(|batch| !batch.step.chunks.is_empty()));
+            self.state.fetcher.set_prefilling(batches.any(|batch| batch.step.prompt_rows() > 0));
             self.dispatch();
             idle = false;
             if let Some(batch) = batch {
+                let mut samplings = vec![Sampling::GREEDY; batch.step.decode_rows()];
                 self.start(batch)?;
+                self.finish_down_to(1)?;
+                self.policy.fill_samplings(&mut samplings);
+                self.engine.sample(&samplings)?;
                 self.finish_down_to(self.engine.capacity().max_in_flight - 1)?;
             } else if !self.in_flight.is_empty() {
                 // There is room to queue a step, so a newcomer should not wait for this one.
@@ -147,6 +151,7 @@ impl StepLoop {
             } else if self.engine.group().is_some_and(Group::is_called) {
                 // The other ranks need this one's experts.
                 self.start(Batch::default())?;
+                self.engine.sample(&[])?;
                 self.finish()?;
             } else {
                 idle = self.abandoned.is_empty();
@@ -162,7 +167,7 @@ impl StepLoop {
         });
         let launching = Instant::now();
         self.state.step_starts();
-        self.engine.start(&batch.step, &batch.lookahead, progress.as_ref())?;
+        self.engine.forward(&batch.step, progress.as_ref())?;
         self.in_flight.push_back(Flight { batch, layers_done, launch: launching.elapsed() });
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use baton_cache::{PagePool, PageTable};
 use baton_pages::Chain;
-use baton_protocol::{Chunk, Decode, Input, Sampling, Step};
+use baton_protocol::{Input, Scheduled, Step};
 use tokio::task::spawn_blocking;
 
 use super::*;
@@ -12,6 +12,7 @@ use crate::{Tally, fixture};
 struct Script {
     steps: VecDeque<(Batch, Option<Action>)>,
     action: Option<Action>,
+    completed: usize,
     /// Is added to the line of each completion.
     observe: Box<dyn FnMut(Outcome) -> String + Send>,
     told: mpsc::Sender<String>,
@@ -20,7 +21,16 @@ struct Script {
 impl Script {
     fn new(steps: impl IntoIterator<Item = (Batch, Option<Action>)>) -> (Self, mpsc::Receiver<String>) {
         let (told, heard) = mpsc::channel(16);
-        (Self { steps: steps.into_iter().collect(), action: None, observe: Box::new(|_| String::new()), told }, heard)
+        (
+            Self {
+                steps: steps.into_iter().collect(),
+                action: None,
+                completed: 0,
+                observe: Box::new(|_| String::new()),
+                told,
+            },
+            heard,
+        )
     }
 }
 
@@ -36,8 +46,14 @@ impl Policy for Script {
         Some(batch)
     }
 
+    /// Each decode reports as many alternatives as steps are complete.
+    fn fill_samplings(&mut self, samplings: &mut [Sampling]) {
+        samplings.iter_mut().for_each(|sampling| sampling.top_logprobs = self.completed);
+    }
+
     fn complete(&mut self, outcome: Outcome) -> Tally {
         self.told.try_send(format!("complete{}", (self.observe)(outcome))).unwrap();
+        self.completed += 1;
         Tally::default()
     }
 
@@ -51,7 +67,7 @@ impl Policy for Script {
 }
 
 fn chunk() -> Batch {
-    let step = Step { decodes: Vec::new(), chunks: vec![Chunk { tokens: vec![7], start: 0, pages: vec![0] }] };
+    let step = Step::from(vec![Scheduled::prefill(&[7], 7, 0, vec![0])]);
     Batch { step, ..Batch::default() }
 }
 
@@ -88,15 +104,14 @@ async fn run_to_the_end(step_loop: StepLoop) {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn each_step_is_planned_before_the_last_is_complete_and_gets_its_own_outcome() {
+async fn each_step_is_planned_before_the_last_is_complete_and_sampled_after() {
     let decodes = |position: usize| {
         let token = if position == 0 { Input::Known(7) } else { Input::Carried(0) };
-        let sampling = Sampling { top_logprobs: position, ..Sampling::GREEDY };
-        let step = Step { decodes: vec![Decode { token, position, pages: vec![0], sampling }], chunks: Vec::new() };
+        let step = Step::from(vec![Scheduled::decode(token, position, vec![0])]);
         (Batch { step, ..Batch::default() }, None)
     };
     let (mut script, mut heard) = Script::new((0..3).map(decodes));
-    script.observe = Box::new(|outcome| format!(" {}", outcome.samples[0].top.len()));
+    script.observe = Box::new(|outcome| format!(" {}", outcome.sequences[0].samples[0].top.len()));
     let step_loop = step_loop(script, true);
     let state = Arc::clone(&step_loop.state);
     run_to_the_end(step_loop).await;
@@ -137,6 +152,7 @@ async fn a_step_in_flight_is_completed_by_its_own_policy_before_another_takes_ov
     for (script, message) in [(old, replace), (stopped, Message::Stop)] {
         let (mut step_loop, (inbox, messages)) = (step_loop(script, true), mpsc::channel(1));
         step_loop.start(chunk()).unwrap();
+        step_loop.engine.sample(&[]).unwrap();
         assert!(inbox.try_send(message).is_ok());
         drop(inbox);
         spawn_blocking(move || step_loop.run(messages)).await.unwrap().unwrap();

@@ -11,7 +11,7 @@ mod sampling;
 
 use baton_geometry::{Attention, Dtype, Geometry, Gqa, Rope, Values, Weight};
 use baton_pages::CacheDtype;
-use baton_protocol::{Chunk, Step};
+use baton_protocol::{Scheduled, Step};
 use half::{bf16, f16};
 
 use super::Cpu;
@@ -121,9 +121,9 @@ fn run(
     x: &[Vec<f32>],
     operation: impl FnOnce(&mut Cpu, &Batch, &mut Tensor) -> crate::Result<()>,
 ) -> Rows {
-    let chunk = Chunk { tokens: (0..x.len() as u32).map(|row| row % 101).collect(), start: 0, pages: vec![0, 1, 2, 3] };
+    let chunk = Scheduled::prefill(&Vec::from_iter((0..x.len() as u32).map(|row| row % 101)), 0, 0, vec![0, 1, 2, 3]);
     let mut values = tensor(cpu, x);
-    let step = Step { decodes: Vec::new(), chunks: vec![chunk] };
+    let step = Step::from(vec![chunk]);
     cpu.step(&step, |cpu, batch| operation(cpu, batch, &mut values)).unwrap();
     rows_of(&values, x.len())
 }

@@ -12,8 +12,8 @@ fn assert_refused<T>(outcome: crate::Result<T>, cause: &str) {
 #[test]
 fn a_step_outside_the_limits_the_pool_or_the_vocabulary_never_runs() {
     let mut cpu = cpu(Isa::best(), 1, &small_geometry());
-    let mut step = |tokens, start, pages| {
-        let step = Step { decodes: Vec::new(), chunks: vec![Chunk { tokens, start, pages }] };
+    let mut step = |tokens: Vec<u32>, start, pages| {
+        let step = Step::from(vec![Scheduled::prefill(&tokens, 0, start, pages)]);
         cpu.step(&step, |_, _| panic!("the step ran"))
     };
     assert_refused(step(vec![0; 257], 0, vec![0; 5]), "257 rows");

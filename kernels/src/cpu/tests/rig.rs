@@ -4,7 +4,6 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use baton_pages::{PAGE_TOKENS, PageId, Pool, Span, pages_for};
-use baton_protocol::{Decode, Sampling};
 
 use super::*;
 use crate::SparseQueries;
@@ -83,15 +82,10 @@ impl Rig {
         let pages = |sequence, end| (0..pages_for(end)).map(|index| page(sequence, index)).collect();
         let (mut step, mut tokens) = (Step::default(), decodes.to_vec());
         for &(sequence, position) in decodes {
-            step.decodes.push(Decode {
-                token: 0.into(),
-                position,
-                pages: pages(sequence, position + 1),
-                sampling: Sampling::GREEDY,
-            });
+            step.sequences.push(Scheduled::decode(0, position, pages(sequence, position + 1)));
         }
         for (sequence, run) in chunks {
-            step.chunks.push(Chunk { tokens: vec![0; run.len()], start: run.start, pages: pages(*sequence, run.end) });
+            step.sequences.push(Scheduled::prefill(&vec![0; run.len()], 0, run.start, pages(*sequence, run.end)));
             tokens.extend(run.clone().map(|position| (*sequence, position)));
         }
         let [mut projected, index, mut index_queries] =

@@ -1,9 +1,10 @@
 use std::collections::BTreeSet;
 
-use baton_protocol::{Adjustment, Decode, Sample, Sampling};
+use baton_protocol::{Adjustment, Sample, Sampling, Work};
 
 use super::reference::{ranking, softmax};
 use super::*;
+use crate::Pass;
 use crate::cpu::memory::Scratch;
 use crate::cpu::sample::{NOISE_BOUND, sample};
 
@@ -120,20 +121,12 @@ fn adjustments_change_the_choice_but_not_the_logprobs() {
 }
 
 #[test]
-fn logits_that_are_not_numbers_still_give_a_token_and_finite_logprobs() {
+fn one_logit_that_is_not_finite_shows_in_the_logprob() {
     let (nan, inf) = (f32::NAN, f32::INFINITY);
-    let cases = [
-        ([nan, 1.0, nan], Some(1)),
-        ([-inf, nan, inf], Some(2)),
-        ([nan; 3], None),
-        ([-inf; 3], None),
-        ([inf; 3], None),
-    ];
-    for (logits, winner) in cases {
+    for logits in [[nan, 1.0, 2.0], [0.0, 1.0, inf], [-inf; 3]] {
         for (temperature, top_k, top_p) in [(0.0, 0, 1.0), (1.0, 0, 1.0), (1e-42, 0, 0.5), (2.0, 2, 0.5)] {
             let found = draw(&logits, &Sampling { temperature, top_k, top_p, top_logprobs: 20, ..PLAIN });
-            assert!(winner.map_or(found.token < 3, |winner| found.token == winner), "{logits:?}: {found:?}");
-            assert!(found.top.len() == 3 && found.top.iter().all(|top| top.1.is_finite()) && found.logprob.is_finite());
+            assert!(found.token < 3 && found.logprob.is_nan(), "{logits:?}: {found:?}");
         }
     }
     let adjustments = (0..2).map(|token| Adjustment { token, penalty: 1.0, bias: -inf }).collect();
@@ -147,25 +140,39 @@ fn the_noise_stays_under_the_bound_that_skips_draws() {
 }
 
 #[test]
-fn each_decode_of_a_step_gets_its_own_sample_and_the_models_logprobs() {
-    let (x, (head, exact)) = (random_rows(1, 63, 37), weight(2, Dtype::Bf16, 101, 37));
-    let sampling = |row| Sampling { temperature: 0.5, key: row as u64, top_logprobs: row % 21, ..PLAIN };
-    let decodes = (0..60).map(|row| Decode { token: 0.into(), position: 0, pages: vec![0], sampling: sampling(row) });
-    let step =
-        Step { decodes: decodes.collect(), chunks: vec![Chunk { tokens: vec![0; 3], start: 0, pages: vec![1] }] };
+fn each_decode_gets_its_own_sample_and_each_scored_row_the_logprob_of_its_next_token() {
+    let (x, (head, exact)) = (random_rows(1, 163, 37), weight(2, Dtype::Bf16, 101, 37));
+    let samplings = Vec::from_iter((0..60).map(|row| Sampling {
+        temperature: 0.5,
+        key: row as u64,
+        top_logprobs: row % 21,
+        ..PLAIN
+    }));
+    let mut step = Step::from(vec![Scheduled::decode(0, 0, vec![0]); 60]);
+    let work = Work::Score { next: 100, top_logprobs: 2 };
+    let scored = Scheduled { work, ..Scheduled::prefill(&Vec::from_iter(0..100), 0, 0, vec![2, 3]) };
+    step.sequences.extend([Scheduled::prefill(&[0; 3], 0, 0, vec![1]), scored]);
+    let assert_read_off = |found: &Sample, row: usize, alternatives: usize| {
+        let logprobs: Vec<f64> = softmax(&times(&exact, &wide(&x[row]))).iter().map(|share| share.ln()).collect();
+        assert!(found.top.iter().map(|top| top.0 as usize).eq(ranking(&logprobs).into_iter().take(alternatives)));
+        for &(token, logprob) in found.top.iter().chain(&[(found.token, found.logprob)]) {
+            assert_close(&[logprob], &[logprobs[token as usize]], 1e-6);
+        }
+        Vec::from_iter(logprobs.iter().map(|&logprob| logprob as f32))
+    };
     for isa in isas() {
         let mut cpu = cpu(isa, 2, &small_geometry());
         let (head, rows) = (cpu.load_matrix(std::slice::from_ref(&head)).unwrap(), tensor(&mut cpu, &x));
-        let samples = cpu.step(&step, |cpu, batch| cpu.sample(batch, &rows, &head)).unwrap();
-        assert_eq!(samples.len(), 60);
-        for (row, found) in samples.iter().enumerate() {
-            let logprobs: Vec<f64> = softmax(&times(&exact, &wide(&x[row]))).iter().map(|share| share.ln()).collect();
-            let rounded: Vec<f32> = logprobs.iter().map(|&logprob| logprob as f32).collect();
-            assert_eq!(found.token, by_sorting(&rounded, &sampling(row)));
-            assert!(found.top.iter().map(|top| top.0 as usize).eq(ranking(&logprobs).into_iter().take(row % 21)));
-            for &(token, logprob) in found.top.iter().chain(&[(found.token, found.logprob)]) {
-                assert_close(&[logprob], &[logprobs[token as usize]], 1e-6);
-            }
+        cpu.forward(&step, Pass::default(), |cpu, batch| cpu.logits(batch, &rows, &head)).unwrap();
+        cpu.sample(&samplings).unwrap();
+        let output = cpu.finish().unwrap();
+        assert_eq!(output.samples.len(), 60);
+        for (row, found) in output.samples.iter().enumerate() {
+            assert_eq!(found.token, by_sorting(&assert_read_off(found, row, row % 21), &samplings[row]));
+        }
+        assert!(output.scores.iter().map(|score| score.token).eq(1..=100));
+        for (row, found) in (63..).zip(&output.scores) {
+            assert_read_off(found, row, 2);
         }
     }
 }

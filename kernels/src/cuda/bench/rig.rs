@@ -2,7 +2,7 @@
 
 use baton_geometry::{Attention, Geometry, Mla, Rope, Values, Weight};
 use baton_pages::{CacheDtype, PAGE_TOKENS, PageId, Token, mix, pages_for};
-use baton_protocol::{Chunk, Decode, Sampling, Step};
+use baton_protocol::{Scheduled, Step};
 
 use super::{INDEXER, LATENT, NOPE, ROPE, VALUE, Work, stopwatch::Stopwatch};
 use crate::{
@@ -63,12 +63,10 @@ fn step(Work { sequences, queries, context }: Work) -> Step {
     let mut step = Step::default();
     for (sequence, pages) in pool.chunks(pages_for(context)).take(sequences).enumerate() {
         let (tokens, start, pages) = (tokens(PAGES + sequence, queries), context - queries, pages.to_vec());
-        match tokens[..] {
-            [token] => {
-                step.decodes.push(Decode { token: token.into(), position: start, pages, sampling: Sampling::GREEDY })
-            }
-            _ => step.chunks.push(Chunk { tokens, start, pages }),
-        }
+        step.sequences.push(match tokens[..] {
+            [token] => Scheduled::decode(token, start, pages),
+            _ => Scheduled::prefill(&tokens, 0, start, pages),
+        });
     }
     step
 }
@@ -107,8 +105,8 @@ impl Rig {
         let (norm, index_norm) = (vector(LATENT, 1.0)?, vector(INDEXER.head_size, 1.0)?);
         let index_bias = vector(INDEXER.head_size, 0.0)?;
         for (seed, pages) in Vec::from_iter(0..PAGES as PageId).chunks(LIMITS.rows / PAGE_TOKENS).enumerate() {
-            let chunk = Chunk { tokens: tokens(seed, LIMITS.rows), start: 0, pages: pages.to_vec() };
-            device.step(&Step { decodes: Vec::new(), chunks: vec![chunk] }, |device, batch| {
+            let chunk = Scheduled::prefill(&tokens(seed, LIMITS.rows), 0, 0, pages.to_vec());
+            device.step(&vec![chunk].into(), |device, batch| {
                 device.embed(batch, &latent_table, latents)?;
                 device.store_latent(batch, 0, latents, &norm)?;
                 device.embed(batch, index_table, index)?;

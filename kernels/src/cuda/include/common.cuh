@@ -134,6 +134,21 @@ INLINE Eight load8(const float* from) {
 }
 INLINE void store8(bf16* to, const Eight& v) { *(uint4*)to = pack(v); }
 
+// A flag for each row of the step, in host memory. The step's tables hold its address, so a graph serves any lane.
+struct Faults {
+    u32* const* flags;
+
+    // Marks the row if the value is NaN or infinite. Rounding to FP8 and ranking would both hide that.
+    INLINE void check(int row, float value) const {
+        if (!(fabsf(value) < INFINITY)) (*flags)[row] = 1;
+    }
+    INLINE void check(int row, const Eight& values) const {
+        float zero = 0;
+        UNROLL for (int i = 0; i < 8; i++) zero = fmaf(values[i], 0.0f, zero);
+        check(row, zero);
+    }
+};
+
 // e4m3, rounding to nearest even and saturating. Cards before Ada have no instruction for it.
 constexpr float FP8_MAX = 448.0f;
 INLINE u32 to_fp8(float x) {

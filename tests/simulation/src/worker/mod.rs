@@ -9,9 +9,9 @@ use baton_cache::{Eviction, Feed, PagePool, Tiers, WritePolicy, image_bytes};
 use baton_decode::Decode;
 use baton_pages::{Fingerprint, PAGE_TOKENS};
 use baton_prefill::Prefill;
-use baton_protocol::{Fill, Limits, Load, Member, Peer, Refusal, Request, Role, Sample};
+use baton_protocol::{Capacity, Fill, Limits, Load, Member, Peer, Refusal, Request, Role, Sample};
 use baton_store::Store;
-use baton_worker::{Capacity, Context, Event, JobId, Policy, Supply};
+use baton_worker::{Context, Event, JobId, Policy, Supply};
 
 use self::steps::Running;
 use super::device::{Device, POISON};

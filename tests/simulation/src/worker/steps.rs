@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use baton_cache::Lease;
 use baton_pages::{Filled, PageId};
-use baton_protocol::{Command, Input, Progress};
+use baton_protocol::{Command, Input, Progress, Sampling};
 use baton_worker::{Action, Batch, Event, JobId, Supply};
 
 use super::{Job, Task, Worker};
@@ -16,6 +16,8 @@ use crate::tiers::Fetch;
 /// A step on the device. It is computed only as it ends, so it meets whatever has become of its pages by then.
 pub(super) struct Running {
     batch: Batch,
+    /// They are asked for once the step before is complete.
+    samplings: Option<Vec<Sampling>>,
     supplies: Vec<(JobId, Vec<Filled>)>,
 }
 
@@ -53,30 +55,38 @@ impl Worker {
     fn assert_steps_hold_their_pages(&self) {
         let mut pages = BTreeSet::<&PageId>::new();
         for Running { batch: Batch { step, .. }, .. } in &self.in_flight {
-            pages.extend(step.decodes.iter().flat_map(|decode| &decode.pages));
-            pages.extend(step.chunks.iter().flat_map(|chunk| &chunk.pages));
+            pages.extend(step.sequences.iter().flat_map(|sequence| &sequence.pages));
         }
         assert!(pages.len() <= self.context.pages.usage().in_use, "a page came back while a step had it");
     }
 
     fn start(&mut self, env: &mut Env, mut batch: Batch) {
         env.note(if self.in_flight.is_empty() { "step on an idle device" } else { "step queued" }, &self.member.id);
-        if batch.step.decodes.iter().any(|decode| matches!(decode.token, Input::Carried(_))) {
+        if batch.step.inputs().any(|input| matches!(input, Input::Carried(_))) {
             env.note("token carried", &self.member.id);
         }
         if env.planted == Some(Bug::NoLease) {
             batch.lease = Lease::default();
         }
-        self.in_flight.push_back(Running { batch, supplies: Vec::new() });
+        self.in_flight.push_back(Running { batch, samplings: None, supplies: Vec::new() });
+        self.sample();
     }
 
-    fn finish(&mut self, env: &mut Env, Running { batch, supplies }: Running) -> Option<()> {
-        let outcome = self.device.run(&batch, &self.drawn)?;
-        let carried = batch.step.decodes.iter().filter(|decode| matches!(decode.token, Input::Carried(_))).count();
+    /// As in a worker, no event comes between a step's plan, or the end of the step before it, and this.
+    fn sample(&mut self) {
+        if let Some(Running { batch, samplings: samplings @ None, .. }) = self.in_flight.front_mut() {
+            self.policy.fill_samplings(samplings.insert(vec![Sampling::GREEDY; batch.step.decode_rows()]));
+        }
+    }
+
+    fn finish(&mut self, env: &mut Env, Running { batch, samplings, supplies }: Running) -> Option<()> {
+        let outcome = self.device.run(&batch.step, &samplings.unwrap(), &self.drawn)?;
+        let carried = batch.step.inputs().filter(|input| matches!(input, Input::Carried(_))).count();
         drop(batch);
-        self.drawn = outcome.samples.clone();
+        self.drawn = outcome.sequences.iter().flat_map(|computed| computed.samples.clone()).collect();
         supplies.into_iter().for_each(|(id, pages)| self.supply(env, id, Supply::Pages(pages)));
         let tally = self.policy.complete(outcome);
+        self.sample();
         if tally.drafted > 0 {
             env.note(if tally.accepted > 0 { "draft accepted" } else { "draft rejected" }, tally.drafted);
         }

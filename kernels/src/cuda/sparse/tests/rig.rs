@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use baton_geometry::{Attention, Dtype, Geometry, Indexer, Mla, Rope, Values, Weight};
 use baton_pages::{CacheDtype, PAGE_TOKENS, PageId, Pool, Span, mix, pages_for};
-use baton_protocol::{Chunk, Decode, Sampling, Step};
+use baton_protocol::{Scheduled, Step};
 use half::bf16;
 
 use crate::{Device, Limits, Result};
@@ -56,21 +56,20 @@ pub(super) fn step(seed: u64, decodes: &[usize], chunks: &[(usize, usize)]) -> S
     let mut pool = (0..PAGES).map(|page| ((page + 1) * (37 + seed as usize) % PAGES) as PageId);
     let mut pages = |end| (0..pages_for(end)).map(|_| pool.next().unwrap()).collect();
     let mut tokens = (0..).map(|index| (mix(seed, index) % TOKENS as u64) as u32);
-    let decode = |&position: &usize| Decode {
-        token: tokens.next().unwrap().into(),
-        position,
-        pages: pages(position + 1),
-        sampling: Sampling::GREEDY,
-    };
-    let decodes = decodes.iter().map(decode).collect();
-    let chunk = |&(start, len)| Chunk { tokens: tokens.by_ref().take(len).collect(), start, pages: pages(start + len) };
-    Step { decodes, chunks: chunks.iter().map(chunk).collect() }
+    let mut step = Step::default();
+    for &position in decodes {
+        step.sequences.push(Scheduled::decode(tokens.next().unwrap(), position, pages(position + 1)));
+    }
+    for &(start, len) in chunks {
+        let tokens = Vec::from_iter(tokens.by_ref().take(len));
+        step.sequences.push(Scheduled::prefill(&tokens, 0, start, pages(start + len)));
+    }
+    step
 }
 
 /// Each row's position, and its sequence's pages.
 pub(super) fn rows(step: &Step) -> Vec<(usize, &[PageId])> {
-    let chunks = step.chunks.iter().flat_map(|chunk| (chunk.start..).zip(vec![&chunk.pages[..]; chunk.tokens.len()]));
-    step.decodes.iter().map(|decode| (decode.position, &decode.pages[..])).chain(chunks).collect()
+    step.attention_runs().flat_map(|(positions, pages)| positions.map(move |position| (position, pages))).collect()
 }
 
 pub(super) fn slot(pages: &[PageId], position: usize) -> usize {
@@ -102,8 +101,7 @@ impl Pages {
         };
         let (row_bytes, slots) = (latent(0).len(), PAGES * PAGE_TOKENS);
         let mut pages = Self { latents: vec![0xff; slots * row_bytes], index: vec![0xff; slots * (INDEX_SIZE + 4)] };
-        let decodes = step.decodes.iter().map(|decode| (decode.position, &decode.pages));
-        for (start, own) in decodes.chain(step.chunks.iter().map(|chunk| (chunk.start, &chunk.pages))) {
+        for &Scheduled { start, pages: ref own, .. } in &step.sequences {
             for slot in (0..start).map(|position| slot(own, position)) {
                 pages.latents[slot * row_bytes..][..row_bytes].copy_from_slice(&latent(slot as u64));
                 let key = mix(1, slot as u64) % shape.distinct_keys;
