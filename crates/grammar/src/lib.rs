@@ -3,9 +3,11 @@
 //! A [`Matcher`] depends only on its grammar and the output so far, so any worker can rebuild it. Added tokens, such
 //! as `</think>`, never count as text: a Lark grammar asks for one by its id, as in `<[128799]>`.
 
+mod compiled;
 mod compiler;
 mod limits;
 mod matcher;
+mod memory;
 mod pattern;
 mod schema;
 #[cfg(test)]
@@ -13,7 +15,7 @@ mod tests;
 mod trie;
 
 use std::fmt;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
 use baton_checkpoint::{Checkpoint, VocabularyFile};
@@ -22,9 +24,11 @@ use baton_protocol::Grammar;
 use llguidance::ParserFactory;
 use llguidance::api::TopLevelGrammar;
 
+use crate::compiled::Compiled;
 use crate::compiler::Compiler;
 pub use crate::limits::check_size;
 pub use crate::matcher::Matcher;
+use crate::memory::{MEMORY_MAX, Memory};
 pub use crate::schema::{SchemaError, prepare_schema, with_json_options};
 
 /// Far longer than a router allows, so that a busy worker does not refuse a grammar that has been accepted.
@@ -41,7 +45,7 @@ pub enum Error {
     #[error("the grammar takes more than {0:?} to compile; make it smaller or simpler")]
     TooSlow(Duration),
     /// No fault of this grammar's.
-    #[error("other grammars are taking too long to compile; try again shortly")]
+    #[error("other grammars are taking too much time or memory; try again shortly")]
     Busy,
     #[error("the grammar cannot go on: {0}")]
     Stuck(String),
@@ -53,6 +57,7 @@ pub struct Grammars {
     vocab_size: usize,
     factory: OnceLock<Result<Arc<ParserFactory>, Error>>,
     compiler: Compiler,
+    memory: Memory,
     compile_time_max: Duration,
 }
 
@@ -64,6 +69,7 @@ impl Grammars {
             vocab_size: checkpoint.geometry().vocab,
             factory: OnceLock::new(),
             compiler: Compiler::default(),
+            memory: Memory::new(MEMORY_MAX),
             compile_time_max: DEFAULT_COMPILE_TIME_MAX,
         }
     }
@@ -78,9 +84,9 @@ impl Grammars {
         let (Grammar::JsonSchema(text) | Grammar::Regex(text) | Grammar::Lark(text)) = grammar;
         check_size(text.len())?;
         // Reading the vocabulary is no grammar's fault, so it comes before the clock starts.
-        let factory = self.factory()?;
+        let (factory, memory) = (self.factory()?, self.memory.clone());
         let compiled =
-            self.compiler.matcher(grammar, self.compile_time_max, move |grammar| compile(&factory, grammar))?;
+            self.compiler.get(grammar, self.compile_time_max, move |grammar| compile(&factory, grammar, &memory))?;
         let mut matcher = Matcher::new(compiled, self.vocab_size, stop_tokens)?;
         output.iter().try_for_each(|&token| matcher.accept(token))?;
         Ok(matcher)
@@ -91,8 +97,8 @@ impl Grammars {
     }
 }
 
-fn compile(factory: &ParserFactory, grammar: &Grammar) -> Result<llguidance::Matcher, Error> {
-    limits::check(grammar).map_err(Error::Invalid)?;
+fn compile(factory: &ParserFactory, grammar: &Grammar, memory: &Memory) -> Result<Compiled, Error> {
+    let rule_bytes = limits::check(grammar).map_err(Error::Invalid)?;
     let grammar = match grammar {
         Grammar::JsonSchema(schema) => {
             TopLevelGrammar::from_json_schema(serde_json::from_str(schema).map_err(invalid)?)
@@ -100,7 +106,12 @@ fn compile(factory: &ParserFactory, grammar: &Grammar) -> Result<llguidance::Mat
         Grammar::Regex(pattern) => TopLevelGrammar::from_regex(pattern),
         Grammar::Lark(rules) => TopLevelGrammar::from_lark(rules.to_string()),
     };
-    Ok(llguidance::Matcher::new(Ok(factory.create_parser(grammar).map_err(invalid)?)))
+    Ok(Compiled::new(factory.create_parser(grammar).map_err(invalid)?, rule_bytes, memory))
+}
+
+/// No state behind a lock here is left half changed by a panic.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl fmt::Debug for Grammars {

@@ -24,6 +24,8 @@ pub(crate) const PATTERN_PROPERTIES_MAX: usize = 16;
 pub(crate) const PATTERN_BYTES_MAX: usize = 8 << 10;
 /// Text counts as a node for each this many bytes.
 const NODE_BYTES: usize = 64;
+const COMPILED_NODE_BYTES: usize = 128;
+const COMPILED_BYTES_PER_BYTE: usize = 16;
 
 /// Refuses a grammar of this many bytes or more, so that whoever writes one can stop early.
 pub fn check_size(bytes: usize) -> Result<(), Error> {
@@ -36,7 +38,8 @@ pub fn check_size(bytes: usize) -> Result<(), Error> {
     Ok(())
 }
 
-pub(crate) fn check(grammar: &Grammar) -> Result<(), String> {
+/// Returns an estimate of the bytes that its rules take once they are compiled.
+pub(crate) fn check(grammar: &Grammar) -> Result<usize, String> {
     let schemas = match grammar {
         Grammar::JsonSchema(text) => vec![serde_json::from_str(text).map_err(|error| error.to_string())?],
         Grammar::Regex(_) => Vec::new(),
@@ -55,7 +58,8 @@ pub(crate) fn check(grammar: &Grammar) -> Result<(), String> {
             ));
         }
     }
-    Ok(())
+    let (Grammar::JsonSchema(text) | Grammar::Regex(text) | Grammar::Lark(text)) = grammar;
+    Ok(total.nodes as usize * COMPILED_NODE_BYTES + text.len() * COMPILED_BYTES_PER_BYTE)
 }
 
 /// Whether a regular expression may set the flag `i`.

@@ -7,10 +7,10 @@ use baton_checkpoint::Spec;
 use serde_json::{Map, Value, json};
 
 use super::*;
-use crate::compiler::{KEPT_MAX, OVERDUE_MAX};
+use crate::compiler::{OVERDUE_MAX, SMALL_BYTES, UNUSED_MAX};
 
 const VOCAB: usize = 288;
-const END: Token = 1;
+pub(crate) const END: Token = 1;
 
 fn reference() -> &'static Path {
     Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/reference/models/llama"))
@@ -22,7 +22,7 @@ fn grammars(folder: &Path) -> Grammars {
 }
 
 /// A token for each letter of printable ASCII, in the reference vocabulary.
-fn spell(text: &str) -> Vec<Token> {
+pub(crate) fn spell(text: &str) -> Vec<Token> {
     let tokenizer: Value = serde_json::from_slice(&std::fs::read(reference().join("tokenizer.json")).unwrap()).unwrap();
     text.chars().map(|letter| tokenizer["model"]["vocab"][letter.to_string()].as_u64().unwrap() as Token).collect()
 }
@@ -33,7 +33,7 @@ fn allowed(matcher: &mut Matcher) -> Vec<Token> {
     (0..words.len() as Token * 32).filter(|token| words[*token as usize / 32] >> (token % 32) & 1 == 1).collect()
 }
 
-fn start_schema(schema: &Value) -> Result<Matcher, Error> {
+pub(crate) fn start_schema(schema: &Value) -> Result<Matcher, Error> {
     grammars(reference()).start(&Grammar::JsonSchema(schema.to_string().into()), &[END], &[])
 }
 
@@ -144,11 +144,11 @@ fn a_grammar_is_compiled_once_until_others_push_it_out() {
         let (factory, count) = (grammars.factory().unwrap(), compilations.clone());
         let counted = move |grammar: &Grammar| {
             count.fetch_add(1, Ordering::SeqCst);
-            compile(&factory, grammar)
+            compile(&factory, grammar, &Memory::new(MEMORY_MAX))
         };
         grammars
             .compiler
-            .matcher(&Grammar::Regex(number.to_string().into()), grammars.compile_time_max, counted)
+            .get(&Grammar::Regex(number.to_string().into()), grammars.compile_time_max, counted)
             .unwrap();
         compilations.load(Ordering::SeqCst)
     };
@@ -157,10 +157,10 @@ fn a_grammar_is_compiled_once_until_others_push_it_out() {
             scope.spawn(|| assert_eq!(start(0), 1));
         }
     });
-    for number in 1..=KEPT_MAX {
+    for number in 1..=UNUSED_MAX {
         assert_eq!(start(number), number + 1);
     }
-    assert_eq!([start(1), start(0), start(1)], [1, 2, 2].map(|more| KEPT_MAX + more));
+    assert_eq!([start(1), start(0), start(1)], [1, 2, 2].map(|more| UNUSED_MAX + more));
 }
 
 #[test]
@@ -174,9 +174,9 @@ fn slow_compilations_are_given_up_and_turn_only_new_grammars_away_until_they_end
         let (factory, gate) = (grammars.factory().unwrap(), gate.clone());
         let held = move |grammar: &Grammar| {
             drop(gate.read());
-            compile(&factory, grammar)
+            compile(&factory, grammar, &Memory::new(MEMORY_MAX))
         };
-        let outcome = grammars.compiler.matcher(&Grammar::Regex(format!("slow{number}").into()), time_max, held);
+        let outcome = grammars.compiler.get(&Grammar::Regex(format!("slow{number}").into()), time_max, held);
         assert_eq!(outcome.err(), Some(Error::TooSlow(time_max)));
     }
     assert!(matches!(start("slow0"), Err(Error::TooSlow(_))));
@@ -202,7 +202,7 @@ fn a_pattern_within_every_size_limit_is_refused_for_its_time() {
 
 #[test]
 fn a_panic_while_compiling_is_an_error() {
-    let outcome = Compiler::default().matcher(&Grammar::Regex("x".into()), DEFAULT_COMPILE_TIME_MAX, |_| panic!());
+    let outcome = Compiler::default().get(&Grammar::Regex("x".into()), DEFAULT_COMPILE_TIME_MAX, |_| panic!());
     assert_eq!(outcome.err(), Some(Error::Invalid("the compiler failed".into())));
 }
 
@@ -213,4 +213,71 @@ fn matchers_of_one_grammar_have_their_own_place_and_stop_tokens() {
     let mut first = grammars.start(&grammar, &[END], &[x]).unwrap();
     let mut second = grammars.start(&grammar, &[2], &[]).unwrap();
     assert_eq!([allowed(&mut first), allowed(&mut second)], [vec![END], vec![2, x]]);
+}
+
+/// Any one of the allowed tokens.
+fn pick(matcher: &mut Matcher, dice: &mut u64) -> Token {
+    *dice = dice.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+    let allowed = allowed(matcher);
+    allowed[(*dice >> 33) as usize % allowed.len()]
+}
+
+#[test]
+fn the_most_optional_properties_can_all_be_written() {
+    let mut schema = object_of(1024);
+    schema["additionalProperties"] = false.into();
+    let mut matcher = start_schema(&schema).unwrap();
+    for token in spell(r#"{"p0":"","p1":"","p1023":""}"#) {
+        assert!(allowed(&mut matcher).contains(&token));
+        matcher.accept(token).unwrap();
+    }
+    assert!(matcher.is_finished() && !matcher.compiled.spells_out.load(Ordering::Relaxed));
+}
+
+#[test]
+fn a_mask_that_is_too_costly_gives_way_to_short_tokens_for_all_who_share_the_grammar() {
+    let mut grammars = grammars(reference());
+    let mut factory = trie::factory(grammars.file.as_ref(), VOCAB).unwrap();
+    factory.limits_mut().step_lexer_fuel = 1;
+    grammars.factory = OnceLock::from(Ok(Arc::new(factory)));
+    let grammar = Grammar::Lark("start: /([a-c]+-?){1,30}/ <[4]>".into());
+    let mut pair = [(); 2].map(|()| grammars.start(&grammar, &[END], &spell("ab")).unwrap());
+    let mut expected = [vec![4], spell("-abc")].concat();
+    expected.sort();
+    for matcher in &mut pair {
+        assert_eq!(allowed(matcher), expected);
+        assert!(matcher.compiled.spells_out.load(Ordering::Relaxed));
+        matcher.accept(4).unwrap();
+        assert!(matcher.is_finished());
+    }
+}
+
+#[test]
+fn a_retired_lexer_changes_no_mask() {
+    let grammar = Grammar::JsonSchema(json!({"type": "array", "minItems": 30}).to_string().into());
+    let [mut steady, mut disturbed] = [(); 2].map(|()| grammars(reference()).start(&grammar, &[END], &[]).unwrap());
+    let mut dice = 1;
+    for _ in 0..60 {
+        disturbed.compiled.lexer().retire();
+        assert_eq!(allowed(&mut disturbed), allowed(&mut steady));
+        let token = pick(&mut steady, &mut dice);
+        steady.accept(token).and(disturbed.accept(token)).unwrap();
+    }
+}
+
+#[test]
+fn sequences_share_a_grammar_and_only_large_ones_wait_for_memory() {
+    let mut grammars = grammars(reference());
+    grammars.memory = Memory::new(2 * SMALL_BYTES + SMALL_BYTES / 2);
+    let start =
+        |members: usize| grammars.start(&Grammar::JsonSchema(object_of(members).to_string().into()), &[END], &[]);
+    let first = start(280).unwrap();
+    let for_one = grammars.memory.used();
+    let choices: Vec<_> = (0..100).map(|_| start(280).unwrap()).collect();
+    assert!(for_one > SMALL_BYTES && grammars.memory.used() == for_one, "{for_one}");
+
+    assert_eq!(start(300).err(), Some(Error::Busy));
+    assert!(start(3).is_ok());
+    drop((first, choices));
+    assert!(start(300).is_ok());
 }

@@ -3,11 +3,16 @@
 use std::sync::Arc;
 
 use baton_checkpoint::{Vocabulary, VocabularyFile};
+use llguidance::api::ParserLimits;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{ParserFactory, token_bytes_from_tokenizer_json};
 use serde_json::Value;
 
 use crate::{Error, reason};
+
+/// The most work for one mask over the whole vocabulary. By llguidance's own figures, each is about half a second.
+const MASK_LEXER_FUEL: u64 = 8_000_000;
+const MASK_ITEMS_MAX: usize = 10_000_000;
 
 /// The trie has one token more than the model. That last one is its end token, and stands for whichever stop tokens a
 /// request has.
@@ -25,8 +30,18 @@ pub(crate) fn factory(file: Option<&VocabularyFile>, vocab_size: usize) -> Resul
     let trie = TokTrie::from(&TokRxInfo::new(tokens.len() as u32, vocab_size as u32), &tokens);
     let environment: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
     let mut factory = ParserFactory::new_simple(&environment).map_err(unusable)?;
-    // Otherwise it puts the grammar and the output into its errors, and prints them.
-    factory.quiet().limits_mut().verbose_errors = false;
+    *factory.quiet().limits_mut() = ParserLimits {
+        step_lexer_fuel: MASK_LEXER_FUEL,
+        step_max_items: MASK_ITEMS_MAX,
+        // These two would fail a sequence part-way. `limits` bounds the first, and a lexer is retired by its size.
+        max_items_in_row: usize::MAX,
+        max_lexer_states: usize::MAX,
+        // It would leave the lexer with too little fuel to replay a long output.
+        precompute_large_lexemes: false,
+        // Otherwise it puts the grammar and the output into its errors.
+        verbose_errors: false,
+        ..ParserLimits::default()
+    };
     Ok(factory)
 }
 

@@ -6,6 +6,8 @@
 mod automaton;
 mod dialect;
 mod print;
+#[cfg(test)]
+mod tests;
 
 use regex_syntax::hir::{Hir, HirKind, Look};
 

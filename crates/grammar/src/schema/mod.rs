@@ -8,6 +8,8 @@ mod numbers;
 mod objects;
 mod strings;
 mod survey;
+#[cfg(test)]
+mod tests;
 mod unions;
 
 use std::collections::HashMap;

@@ -65,7 +65,7 @@ impl<'a> Preparer<'a> {
             patterns.into_iter().for_each(|pattern| also(&mut others, pattern));
         }
         // The compiler cannot join anything to a circular reference, and a `type` beside one seldom says more.
-        if self.path != "#" && schema["$ref"].is_string() {
+        if self.path != "#" && others.contains_key("$ref") {
             let implied = self.survey.types(self.survey.target(schema));
             if own.len() == 1 && own.contains_key("type") && implied & !stated_types(schema) == 0 {
                 own.clear();
