@@ -16,9 +16,10 @@ mod sequence;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::{Bound, Range};
+use std::time::Instant;
 
 use baton_cache::{PageTable, PendingPages};
-use baton_grammar::Matcher;
+use baton_grammar::Masks;
 use baton_pages::Reserved;
 use baton_protocol::{Generate, Load, Outcome, Progress, Refusal, Sampling};
 use baton_worker::{Action, Batch, Context, Event, Failed, JobId, Policy, Queue, Received, Tally, TransferError};
@@ -63,8 +64,8 @@ impl Decode {
         self.running.iter_mut().find_map(|(&(_, id), sequence)| (id == job).then_some(sequence))
     }
 
-    fn enqueue(&mut self, job: JobId, request: Generate, matcher: Option<Box<Matcher>>) {
-        let waiting = Sequence::new(&self.context, request, matcher);
+    fn enqueue(&mut self, job: JobId, request: Generate, masks: Option<Box<Masks>>) {
+        let waiting = Sequence::new(&self.context, request, masks);
         if self.draining || self.waiting.len() + self.running.len() >= 2 * self.context.capacity.max_num_seqs {
             self.refuse(job, Refusal::Busy);
         } else if waiting.request.moved {
@@ -172,7 +173,7 @@ impl Policy for Decode {
     fn handle(&mut self, event: Event) {
         match event {
             Event::Generate(job, request) => self.enqueue(job, *request, None),
-            Event::Constrained(job, request, matcher) => self.enqueue(job, *request, Some(matcher)),
+            Event::Constrained(job, request, masks) => self.enqueue(job, *request, Some(masks)),
             Event::Pulled(job, result) => self.pulled(job, result),
             Event::PrefixLoaded(job, pending) => self.prefix_loaded(job, pending),
             Event::Drain => self.drain(),
@@ -222,8 +223,9 @@ impl Policy for Decode {
     }
 
     fn fill_samplings(&mut self, samplings: &mut [Sampling]) {
+        let deadline = Instant::now() + sampler::MASK_WAIT;
         for sequence in self.running.values_mut() {
-            sequence.fill_samplings(self.context.capacity.vocab, samplings);
+            sequence.fill_samplings(self.context.capacity.vocab, deadline, samplings);
         }
     }
 

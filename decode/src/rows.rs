@@ -9,6 +9,8 @@
 //! Each draft is one more row, sampled just as it would be had the draft been the real token. It is accepted only if
 //! the row before it sampled that very token. So drafts change how many tokens a step yields, and never which.
 
+use std::time::Instant;
+
 use baton_pages::PAGE_TOKENS;
 use baton_protocol::{Capacity, Drafting, Input, Outcome, Output, Params, Progress, Sample, Sampling, Scheduled, Work};
 use baton_worker::{Batch, Tally};
@@ -57,7 +59,7 @@ impl Sequence {
     /// Adds a row for its last token, and one for each draft that is worth verifying.
     pub(crate) fn plan_decode(&mut self, capacity: &Capacity, plan: &mut StepPlan) {
         let (start, count) = (self.next_position(), capacity.num_speculative_tokens);
-        if start < self.last() || !self.can_run() || self.sampler.ending().is_some() {
+        if start < self.last() || !self.can_run() || !self.sampler.is_ready(start > self.last()) {
             return;
         }
         let mut tokens = vec![match self.parts.back() {
@@ -93,24 +95,17 @@ impl Sequence {
         }
     }
 
-    /// Fills in its rows of the one step in flight. Those that its grammar rules out are left to go to waste.
-    pub(crate) fn fill_samplings(&mut self, vocab: usize, samplings: &mut [Sampling]) {
+    /// Fills in its rows of the one step in flight. Those that its grammar rules out, or has no mask for by the
+    /// `deadline`, are left to go to waste.
+    pub(crate) fn fill_samplings(&mut self, vocab: usize, deadline: Instant, samplings: &mut [Sampling]) {
         let Some(Part { end, first_row: Some(first_row), .. }) = self.parts.back_mut() else { return };
-        let (len, rows) = (self.request.tokens.len(), &mut samplings[*first_row..]);
-        let Some(first) = self.sampler.next(&self.request, len, vocab) else { return self.parts.clear() };
-        rows[0] = first;
-        if self.request.drafts.is_empty() {
-            return;
+        let own = self.sampler.samplings(&self.request, vocab, deadline);
+        let Some(drafts) = own.len().checked_sub(1) else { return self.parts.clear() };
+        self.request.drafts.truncate(drafts);
+        *end = self.request.tokens.len() + drafts;
+        for (row, sampling) in samplings[*first_row..].iter_mut().zip(own) {
+            *row = sampling;
         }
-        let (mut sampler, mut verified) = (self.sampler.clone(), 0);
-        for &draft in &self.request.drafts {
-            sampler.accept(draft);
-            let Some(sampling) = sampler.next(&self.request, len + verified + 1, vocab) else { break };
-            verified += 1;
-            rows[verified] = sampling;
-        }
-        self.request.drafts.truncate(verified);
-        *end = len + verified;
     }
 
     /// Takes its share of a finished step's outcome, if it has one, and reports what that yields.
@@ -128,6 +123,7 @@ impl Sequence {
         } else if part.first_row.is_some() {
             self.accept(&computed.samples[..part.end - start], tally, report);
             self.request.drafts = computed.drafts.iter().map(|draft| draft.token).collect();
+            self.sampler.prepare(&self.request.drafts);
         } else {
             if self.scoring().is_some() {
                 report(Progress::Prompt((start + 1..).zip(&computed.samples).map(output).collect()));

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use baton_cache::{PageTable, PendingPages};
-use baton_grammar::Matcher;
+use baton_grammar::Masks;
 use baton_pages::{Filled, PAGE_TOKENS, Reserved, pages_for};
 use baton_protocol::{Fill, Finish, Generate, Holder, Peer, Progress, Refusal};
 use baton_worker::{Context, PrefixLoad, Pull, Received, Wanted};
@@ -41,9 +41,9 @@ enum Phase {
 
 impl Sequence {
     /// It has no pages yet.
-    pub(crate) fn new(context: &Context, request: Generate, matcher: Option<Box<Matcher>>) -> Self {
+    pub(crate) fn new(context: &Context, request: Generate, masks: Option<Box<Masks>>) -> Self {
         let table = PageTable::empty(&context.pages, request.namespace.chain(&context.fingerprint, &request.tokens));
-        let sampler = Sampler::new(&request, matcher);
+        let sampler = Sampler::new(&request, masks);
         Self {
             request,
             table,

@@ -5,11 +5,12 @@
 //! each sequence then replays its output on the next one.
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, mpsc};
 
 use llguidance::TokenParser;
 
 use crate::lock;
+use crate::masks::Job;
 use crate::memory::{Charge, Memory};
 
 /// What masks may add to one lexer. While grammars' memory is full, the second applies.
@@ -22,6 +23,8 @@ pub(crate) struct Compiled {
     lexer: Mutex<Arc<Lexer>>,
     /// Set once a mask over the whole vocabulary has proved too costly, even on a new lexer.
     pub(crate) spells_out: AtomicBool,
+    /// Started by the first sequence that needs it.
+    pub(crate) mask_thread: Mutex<Option<mpsc::Sender<Job>>>,
     pub(crate) memory: Memory,
     pub(crate) charge: Charge,
 }
@@ -39,7 +42,14 @@ impl Compiled {
     pub(crate) fn new(mut parser: TokenParser, rule_bytes: usize, memory: &Memory) -> Self {
         parser.start_without_prompt();
         let (lexer, charge) = (Lexer::new(&parser, memory), memory.charge(rule_bytes + lexer_bytes(&parser)));
-        Self { pristine: parser.into(), lexer: lexer.into(), spells_out: false.into(), memory: memory.clone(), charge }
+        Self {
+            pristine: parser.into(),
+            lexer: lexer.into(),
+            spells_out: false.into(),
+            mask_thread: None.into(),
+            memory: memory.clone(),
+            charge,
+        }
     }
 
     pub(crate) fn lexer(&self) -> Arc<Lexer> {

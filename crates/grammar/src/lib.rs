@@ -6,6 +6,7 @@
 mod compiled;
 mod compiler;
 mod limits;
+mod masks;
 mod matcher;
 mod memory;
 mod pattern;
@@ -27,6 +28,7 @@ use llguidance::api::TopLevelGrammar;
 use crate::compiled::Compiled;
 use crate::compiler::Compiler;
 pub use crate::limits::check_size;
+pub use crate::masks::{Masks, Next};
 pub use crate::matcher::Matcher;
 use crate::memory::{MEMORY_MAX, Memory};
 pub use crate::schema::{SchemaError, prepare_schema, with_json_options};

@@ -146,10 +146,7 @@ fn a_grammar_is_compiled_once_until_others_push_it_out() {
             count.fetch_add(1, Ordering::SeqCst);
             compile(&factory, grammar, &Memory::new(MEMORY_MAX))
         };
-        grammars
-            .compiler
-            .get(&Grammar::Regex(number.to_string().into()), grammars.compile_time_max, counted)
-            .unwrap();
+        grammars.compiler.get(&Grammar::Regex(number.to_string().into()), grammars.compile_time_max, counted).unwrap();
         compilations.load(Ordering::SeqCst)
     };
     thread::scope(|scope| {
@@ -280,4 +277,29 @@ fn sequences_share_a_grammar_and_only_large_ones_wait_for_memory() {
     assert!(start(3).is_ok());
     drop((first, choices));
     assert!(start(300).is_ok());
+}
+
+#[test]
+fn masks_follow_the_drafts_that_the_grammar_allows_and_a_held_grammar_holds_up_no_other() {
+    let grammars = grammars(reference());
+    let start = |pattern: &str| grammars.start(&Grammar::Regex(pattern.into()), &[END], &[]).unwrap();
+    let answer = |masks: &Masks| masks.read(DEFAULT_COMPILE_TIME_MAX, |next, _| next.clone()).unwrap();
+    let (release, released) = std::sync::mpsc::channel::<()>();
+    let released = Mutex::new(released);
+    let holder = Masks::new(start("x+"), &[], move || lock(&released).recv().unwrap_or_default()).unwrap();
+    answer(&holder);
+    let behind = Masks::new(start("x+"), &[], || {}).unwrap();
+
+    let (mut masks, mut matcher) = (Masks::new(start("abc"), &spell("ac"), || {}).unwrap(), start("abc"));
+    let first = matcher.allowed().unwrap();
+    matcher.accept(spell("a")[0]).unwrap();
+    assert_eq!(answer(&masks), Next::Masks(vec![first, matcher.allowed().unwrap()]));
+    spell("abc").into_iter().for_each(|token| masks.accept(token));
+    assert_eq!(masks.read(Duration::ZERO, |_, _| ()), None);
+    masks.request(&[]);
+    assert_eq!(answer(&masks), Next::Finished);
+
+    assert_eq!(behind.read(Duration::ZERO, |_, _| ()), None);
+    drop(release);
+    assert!(matches!(answer(&behind), Next::Masks(_)));
 }

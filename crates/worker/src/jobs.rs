@@ -5,6 +5,7 @@ use std::pin::pin;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use baton_grammar::Masks;
 use baton_mesh::{Endpoint, LinkError, Stream};
 use baton_pages::pages_for;
 use baton_protocol::{Fill, Generate, Progress, Refusal, Request, Role, now_us};
@@ -18,7 +19,7 @@ use tracing::Instrument;
 
 use crate::report::{Attempt, log_span};
 use crate::state::{Change, State};
-use crate::step_loop::{Message, Order, Supplies};
+use crate::step_loop::{Message, Order, Supplies, Waker};
 use crate::{Event, JobId, PrefixLoad, Pull, check};
 
 /// Replies that may wait for a reader, beyond the stream's own window, before the sequence is given up.
@@ -103,13 +104,14 @@ impl Job {
     async fn prepare(&self, request: Box<Generate>) -> Result<Event, Refusal> {
         check::generate(&self.state.context, &request)?;
         let Some(grammar) = request.params.grammar.clone() else { return Ok(Event::Generate(self.id, request)) };
-        let (id, state) = (self.id, Arc::clone(&self.state));
+        let (id, state, step_loop) = (self.id, Arc::clone(&self.state), Waker::new(&self.inbox));
         let turn = Arc::clone(&state.compiling).acquire_owned().await;
         let compile = move || {
             let _turn = turn;
             let matcher =
                 state.grammars.start(&grammar, &request.params.stop_tokens, &request.tokens[request.prompt_len..]);
-            matcher.map(|matcher| Event::Constrained(id, request, matcher.into())).map_err(|error| match error {
+            let masks = matcher.and_then(|matcher| Masks::new(matcher, &request.drafts, move || step_loop.wake()));
+            masks.map(|masks| Event::Constrained(id, request, masks.into())).map_err(|error| match error {
                 baton_grammar::Error::Busy => Refusal::GrammarsBusy,
                 error => Refusal::Invalid(error.to_string()),
             })

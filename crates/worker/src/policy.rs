@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use baton_cache::{Lease, PagePool, PageTable, PendingPages, Tiers};
-use baton_grammar::Matcher;
+use baton_grammar::Masks;
 use baton_pages::{Filled, Fingerprint, Reserved, Token};
 use baton_protocol::{
     Capacity, Command, Fill, Generate, Load, Outcome, Peer, Prefetch, Progress, Sampling, Scheduled, Step, Work,
@@ -36,7 +36,7 @@ pub struct Context {
 pub enum Event {
     Generate(JobId, Box<Generate>),
     /// The same for a request with a grammar, which has already been given the output so far.
-    Constrained(JobId, Box<Generate>, Box<Matcher>),
+    Constrained(JobId, Box<Generate>, Box<Masks>),
     Prefetch(JobId, Box<Prefetch>),
     Fill(JobId, Box<Fill>),
     Command(JobId, Command),

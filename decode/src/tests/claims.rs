@@ -122,7 +122,8 @@ fn penalties_bias_and_min_tokens_follow_from_the_tokens_alone() {
     };
     let resumed = Generate { prompt_len: 2, params, ..request(vec![1, 2, 2, 3, 3], 9) };
     let expected = [(1, 2.0, 0.0), (2, 2.0, -0.75), (3, 2.0, 9.0), (9, 1.0, -1e30)];
-    let adjustments = sampler::Sampler::new(&resumed, None).next(&resumed, 5, VOCAB).unwrap().adjustments;
+    let adjustments =
+        sampler::Sampler::new(&resumed, None).samplings(&resumed, VOCAB, Instant::now()).remove(0).adjustments;
     assert_eq!(adjustments, expected.map(|(token, penalty, bias)| Adjustment { token, penalty, bias }));
 }
 

@@ -1,6 +1,7 @@
 //! Drives the policy with a model whose pages record which prefix each row stands for.
 
 mod claims;
+mod masks;
 mod overlap;
 
 use std::collections::HashMap;
@@ -38,7 +39,11 @@ fn predict(rows: &[u64]) -> Token {
 }
 
 /// A bias that is positive forces its token. Any others change the answer.
-fn draw(rows: &[u64], Sampling { adjustments, .. }: &Sampling) -> Token {
+fn draw(rows: &[u64], Sampling { adjustments, allowed, .. }: &Sampling) -> Token {
+    if let Some(words) = allowed {
+        let tokens = Vec::from_iter((0..32 * words.len()).filter(|token| words[token / 32] >> (token % 32) & 1 == 1));
+        return tokens[predict(rows) as usize % tokens.len()] as Token;
+    }
     let forced = adjustments.iter().find(|adjustment| adjustment.bias > 0.0);
     let penalty = adjustments.iter().map(|adjustment| (-2.0 * adjustment.bias).min(99.0) as Token).sum::<Token>();
     forced.map_or((predict(rows) + penalty) % VOCAB as Token, |forced| forced.token)
