@@ -4,6 +4,7 @@ mod cache;
 mod member;
 mod message;
 mod namespace;
+mod responses;
 mod status;
 mod step;
 mod system;
@@ -14,6 +15,7 @@ pub use message::{
     Command, Fill, Finish, Generate, Grammar, Origin, Output, Params, Prefetch, Progress, Refusal, Request,
 };
 pub use namespace::Namespace;
+pub use responses::{ResponseCommand, ResponseKey, StoredResponse};
 pub use status::{BytesReceived, LinkStatus, Load, Seat, Status};
 pub use step::{
     Adjustment, Capacity, Computed, Drafting, Input, MAX_TOP_LOGPROBS, Outcome, Sample, Sampling, Scheduled, Step, Work,

@@ -35,6 +35,8 @@ pub enum Request {
     ClearCache,
     /// Router to worker. Answered with one [`Status`](crate::Status).
     Status,
+    /// Router to worker: store, fetch or delete one of OpenAI's Responses.
+    Response(crate::ResponseCommand),
     /// Worker to a router that holds the directory. The worker is a member while the stream is open.
     Join(Member),
     /// Rank to rank, on the endpoints of their group. Goes on in the group's own messages.

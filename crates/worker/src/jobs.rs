@@ -73,6 +73,7 @@ impl Job {
                 Request::WatchCache => self.report_cache(stream).await,
                 Request::ClearCache => self.clear_cache(stream).await,
                 Request::Status => self.report_status(stream).await,
+                Request::Response(command) => crate::responses::serve(&self.state, command, stream).await,
                 Request::Drain => self.change(None, stream).await,
                 Request::Become(role) => self.change(Some(role), stream).await,
                 Request::Scale { .. } | Request::Rank => Ok(()),

@@ -16,6 +16,7 @@ mod prefix_load;
 mod probes;
 mod ranks;
 mod report;
+mod responses;
 mod state;
 mod step_loop;
 

@@ -32,6 +32,7 @@ pub(crate) struct State {
     pub transfer_time: Latency,
     /// Each stream that has something to deliver holds a receiver, so an exit can wait for them all.
     pub deliveries: watch::Sender<()>,
+    pub responses: Mutex<crate::responses::HeldResponses>,
     /// The fields of a status that never change.
     fixed: Status,
     steps: Mutex<Steps>,
@@ -96,6 +97,7 @@ impl State {
             preemptions,
             transfer_time,
             deliveries,
+            responses: Mutex::default(),
             fixed,
             steps,
         }

@@ -5,7 +5,6 @@
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 
-use axum::http::StatusCode;
 use baton_pages::Token;
 use serde_json::{Map, Value};
 
@@ -16,15 +15,6 @@ pub(super) struct Fields<'a> {
     object: &'a Map<String, Value>,
     /// What comes before a field's name in messages, such as `messages[2].`.
     prefix: String,
-}
-
-pub(super) fn parse(body: &[u8]) -> Result<Map<String, Value>, ApiError> {
-    let refuse = |message: String| ApiError::new(StatusCode::BAD_REQUEST, message);
-    match serde_json::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body)) {
-        Ok(Value::Object(object)) => Ok(object),
-        Ok(other) => Err(refuse(format!("the body must be a JSON object, not {}", describe(&other)))),
-        Err(error) => Err(refuse(format!("the body is not valid JSON: {error}"))),
-    }
 }
 
 impl<'a> Fields<'a> {
@@ -132,7 +122,7 @@ fn as_integer<T: TryFrom<i128>>(value: &Value) -> Option<T> {
 }
 
 /// Never quotes text, which may be long.
-fn describe(value: &Value) -> String {
+pub(super) fn describe(value: &Value) -> String {
     match value {
         Value::String(_) => "a string".into(),
         Value::Array(_) => "a list".into(),

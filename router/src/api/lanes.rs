@@ -12,15 +12,14 @@ use super::error::ApiError;
 /// Jobs that one lane runs at once. A long prompt takes a core and much memory.
 const LANE_WIDTH: usize = 4;
 /// A body up to this size is read within milliseconds.
-const SHORT_BODY_BYTES: usize = 32 << 10;
+pub(super) const SHORT_BODY_BYTES: usize = 32 << 10;
 
-/// Each kind of work queues apart, so that neither long prompts nor hard grammars hold up short prompts or answers.
+/// Each kind of work queues apart, so that neither long prompts nor hard grammars hold up short prompts.
 #[derive(Default)]
 pub(crate) struct Lanes {
     short: Lane,
     long: Lane,
     grammars: Lane,
-    pub(super) answers: Lane,
 }
 
 impl Lanes {
@@ -28,14 +27,14 @@ impl Lanes {
         if bytes <= SHORT_BODY_BYTES { &self.short } else { &self.long }
     }
 
-    /// Waits no longer than `patience` for a turn.
+    /// Waits no longer than `limit` for a turn.
     pub(super) async fn compile<T: Send + 'static>(
         &self,
-        patience: Duration,
+        limit: Duration,
         work: impl FnOnce() -> T + Send + 'static,
     ) -> Result<T, ApiError> {
-        let turn = timeout(patience, self.grammars.turn()).await.map_err(|_| ApiError::grammars_busy())?;
-        run_in(turn, work).await
+        let turn = timeout(limit, self.grammars.turn()).await.map_err(|_| ApiError::grammars_busy())?;
+        Ok(run_in(turn, work).await?.1)
     }
 }
 
@@ -48,27 +47,18 @@ impl Default for Lane {
 }
 
 impl Lane {
-    pub(super) async fn run<T: Send + 'static>(
-        &self,
-        work: impl FnOnce() -> T + Send + 'static,
-    ) -> Result<T, ApiError> {
-        run_in(self.turn().await, work).await
-    }
-
-    async fn turn(&self) -> OwnedSemaphorePermit {
+    pub(super) async fn turn(&self) -> OwnedSemaphorePermit {
         self.0.clone().acquire_owned().await.expect("a lane is never closed")
     }
 }
 
-/// The thread holds the turn, since it goes on even if the client hangs up.
-async fn run_in<T: Send + 'static>(
+/// The thread holds the turn, since it goes on even if the client hangs up. It is handed back with the result.
+pub(super) async fn run_in<T: Send + 'static>(
     turn: OwnedSemaphorePermit,
     work: impl FnOnce() -> T + Send + 'static,
-) -> Result<T, ApiError> {
-    let task = tokio::task::spawn_blocking(move || {
-        let _turn = turn;
-        work()
-    });
+) -> Result<(OwnedSemaphorePermit, T), ApiError> {
+    let span = tracing::Span::current();
+    let task = tokio::task::spawn_blocking(move || (turn, span.in_scope(work)));
     task.await.map_err(|_| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "the router failed on this request"))
 }
 
@@ -84,12 +74,13 @@ mod tests {
     #[tokio::test]
     async fn long_prompts_hold_up_neither_the_runtime_nor_other_lanes() {
         let (lanes, gate) = (Lanes::default(), Arc::new(Barrier::new(LANE_WIDTH + 1)));
-        let long = (0..LANE_WIDTH).map(|_| gate.clone()).map(|gate| lanes.for_body(1 << 20).run(move || gate.wait()));
+        let run =
+            async |bytes, gate: Arc<Barrier>| run_in(lanes.for_body(bytes).turn().await, move || gate.wait()).await;
+        let long = (0..LANE_WIDTH).map(|_| run(1 << 20, gate.clone()));
         let others = async {
             assert_eq!(lanes.long.0.available_permits(), 0);
-            lanes.for_body(100).run(|| ()).await.unwrap();
+            assert!(run(100, Arc::new(Barrier::new(1))).await.is_ok());
             lanes.compile(Duration::ZERO, || ()).await.unwrap();
-            lanes.answers.run(|| ()).await.unwrap();
             gate.wait();
         };
         let (ended, ()) = tokio::join!(biased; join_all(long), others);

@@ -6,85 +6,86 @@ use baton_pages::Token;
 use baton_protocol::Output;
 use serde_json::{Map, Value, json};
 
-use super::request::Prompt;
-use crate::choice::Delta;
-use crate::text::{Detokenizer, Vocabulary};
+use super::json::{Json, each};
+use super::output::Tokens;
+use super::prompts::Prompt;
+use crate::text::Vocabulary;
 
 /// JSON has no infinity, and this is what OpenAI sends in its place.
 const LOGPROB_MIN: f32 = -9999.0;
 
+#[derive(Clone)]
 pub(super) struct Logprobs {
     pub(super) vocabulary: Arc<Vocabulary>,
     /// Whether tokens are named by their ids.
     pub(super) by_id: bool,
 }
 
+/// These are most of a large answer, so they are written without a `Value`.
+#[derive(serde::Serialize)]
+struct ChatEntry<'a> {
+    token: String,
+    logprob: f64,
+    bytes: Option<&'a [u8]>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    top_logprobs: Option<Vec<Self>>,
+}
+
 impl Logprobs {
-    pub(super) fn chat(&self, deltas: &[Delta]) -> Value {
-        let entry = |&(token, logprob): &(Token, f32)| {
-            let bytes = self.vocabulary.bytes(token);
-            json!({"token": self.name(token), "logprob": finite(logprob), "bytes": bytes})
-        };
-        let with_top = |output: &Output| {
-            let mut sampled = entry(&(output.token, output.logprob));
-            sampled["top_logprobs"] = output.top.iter().map(entry).collect();
-            sampled
-        };
-        json!({"content": outputs(deltas).map(with_top).collect::<Value>(), "refusal": null})
+    pub(super) fn chat(&self, tokens: &Tokens) -> Json {
+        let names = self.clone();
+        let entries = each(&tokens.outputs, move |output: &Output| {
+            let top = output.top.iter().map(|&(token, logprob)| names.chat_entry(token, logprob)).collect();
+            let sampled = ChatEntry { top_logprobs: Some(top), ..names.chat_entry(output.token, output.logprob) };
+            Json::raw(serde_json::to_string(&sampled).expect("it has no map"))
+        });
+        Json::from(json!({})).with("content", Json::list(entries)).with("refusal", Value::Null)
     }
 
-    /// `echoed` is the prompt, if the text starts with it, and `first` says whether these deltas start the text.
-    pub(super) fn completion(&self, deltas: &[Delta], top: usize, echoed: Option<&Prompt>, first: bool) -> Value {
-        let alternatives = |output: &Output| {
-            let entries = output.top.iter().copied().take(top).chain([(output.token, output.logprob)]);
-            entries.map(|(token, logprob)| (self.name(token), finite(logprob).into())).collect::<Map<_, _>>().into()
-        };
-        let entry =
-            |output: &Output| [self.name(output.token).into(), finite(output.logprob).into(), alternatives(output)];
-        let (mut entries, mut offsets): (Vec<[Value; 3]>, _) = (Vec::new(), Vec::new());
-        if let Some(prompt) = echoed.filter(|_| first) {
-            // Nothing predicts the first token.
-            entries.push([self.name(prompt.tokens[0]).into(), Value::Null, Value::Null]);
-            entries.extend(scored(deltas).iter().map(entry));
-            offsets = self.offsets(prompt);
-        }
+    fn chat_entry(&self, token: Token, logprob: f32) -> ChatEntry<'_> {
+        let (logprob, bytes) = (finite(logprob).into(), self.vocabulary.bytes(token));
+        ChatEntry { token: self.name(token), logprob, bytes, top_logprobs: None }
+    }
+
+    /// `echoed` is the prompt, if the text starts with it, and `first` says whether these tokens start the text.
+    pub(super) fn completion(&self, tokens: &Tokens, top: usize, echoed: Option<&Prompt>, first: bool) -> Json {
         let before = echoed.map_or(0, |prompt| prompt.characters);
-        entries.extend(outputs(deltas).map(entry));
-        offsets
-            .extend(deltas.iter().filter(|delta| delta.step.output.is_some()).map(|delta| before + delta.text_offset));
-        let mut column = |at: usize| entries.iter_mut().map(|entry| entry[at].take()).collect::<Value>();
-        json!({"tokens": column(0), "token_logprobs": column(1), "top_logprobs": column(2), "text_offset": offsets})
+        let echoed = echoed.filter(|_| first);
+        let scored = if echoed.is_some() { tokens.scored.clone() } else { Arc::default() };
+        // `unscored` is for the prompt's first token, which nothing predicts.
+        let column = |unscored: Option<Value>, cell: fn(&Self, &Output, usize) -> Value| {
+            let names = self.clone();
+            let cell = move |output: &Output| cell(&names, output, top);
+            Json::list(unscored.into_iter().chain(each(&scored, cell.clone())).chain(each(&tokens.outputs, cell)))
+        };
+        let (first_name, null) = echoed.map(|prompt| (self.name(prompt.tokens[0]).into(), Value::Null)).unzip();
+        let offsets = each(&echoed.map(|prompt| prompt.offsets.clone()).unwrap_or_default(), |&at: &usize| at);
+        let offsets = offsets.chain(each(&tokens.offsets, move |at: &usize| before + at));
+        Json::from(json!({}))
+            .with("tokens", column(first_name, |names, output, _| names.name(output.token).into()))
+            .with("token_logprobs", column(null.clone(), |_, output, _| finite(output.logprob).into()))
+            .with("top_logprobs", column(null, Self::alternatives))
+            .with("text_offset", Json::list(offsets.map(Value::from)))
     }
 
-    /// Counted back from the text's end, because a tokenizer may add to its start.
-    fn offsets(&self, prompt: &Prompt) -> Vec<usize> {
-        let (mut detokenizer, mut characters) = (Detokenizer::new(self.vocabulary.clone(), false, &[]), 0);
-        let advance = |&token: &Token| {
-            let mut text = String::new();
-            detokenizer.push(token, &mut text);
-            let start = characters;
-            characters += text.chars().count();
-            start
-        };
-        let starts: Vec<_> = prompt.tokens.iter().map(advance).collect();
-        let added = characters.saturating_sub(prompt.characters);
-        starts.into_iter().map(|start| start.saturating_sub(added)).collect()
+    fn alternatives(&self, output: &Output, top: usize) -> Value {
+        let entries = output.top.iter().copied().take(top).chain([(output.token, output.logprob)]);
+        entries.map(|(token, logprob)| (self.name(token), finite(logprob).into())).collect::<Map<_, _>>().into()
     }
 
     /// For each position but the first, the prompt's token and then the likeliest ones, by id.
-    pub(super) fn prompt(&self, deltas: &[Delta], top: usize) -> Value {
-        let position = |output: &Output| {
+    pub(super) fn prompt(&self, tokens: &Tokens, top: usize) -> Json {
+        let names = self.clone();
+        let position = move |output: &Output| {
             let entry = |(token, logprob): (Token, f32)| {
                 let rank = output.top.iter().position(|&(other, _)| other == token).map(|index| index + 1);
-                (
-                    token.to_string(),
-                    json!({"logprob": finite(logprob), "rank": rank, "decoded_token": self.name(token)}),
-                )
+                let entry = json!({"logprob": finite(logprob), "rank": rank, "decoded_token": names.name(token)});
+                (token.to_string(), entry)
             };
             let entries = [(output.token, output.logprob)].into_iter().chain(output.top.iter().copied().take(top));
             Value::Object(entries.map(entry).collect())
         };
-        [Value::Null].into_iter().chain(scored(deltas).iter().map(position)).collect()
+        Json::list([Value::Null].into_iter().chain(each(&tokens.scored, position)))
     }
 
     /// Parts of characters are spelled out as OpenAI does it, so that two of them never share a name.
@@ -97,15 +98,6 @@ impl Logprobs {
             Err(_) => bytes.iter().fold("bytes:".to_owned(), |name, byte| format!("{name}\\x{byte:02x}")),
         }
     }
-}
-
-pub(super) fn outputs(deltas: &[Delta]) -> impl Iterator<Item = &Output> {
-    deltas.iter().filter_map(|delta| delta.step.output.as_ref())
-}
-
-/// The prompt's tokens from position 1, which come with a choice's first delta.
-pub(super) fn scored(deltas: &[Delta]) -> &[Output] {
-    deltas.first().map_or(&[], |delta| &delta.step.prompt)
 }
 
 pub(super) fn finite(logprob: f32) -> f32 {

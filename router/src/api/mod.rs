@@ -1,112 +1,84 @@
 //! The HTTP routes.
+//!
+//! Each API is a dialect in a folder of its own. It reads a request into a `Chat` or raw prompts, and its `Encoder`
+//! writes the one stream of steps that comes back. All that lies between is shared:
+//!
+//! ```text
+//! edge ─▶ generate ─▶ openai, sglang,      ─▶ chat, prompts ─▶ choices ─▶ respond ─▶ the dialect's Encoder
+//!         (parse)     anthropic, responses    (jobs)           (steps)               (output, json)
+//! ```
 
+mod anthropic;
+mod chat;
 mod choices;
-mod conversation;
 pub(crate) mod edge;
 mod error;
 mod fields;
+mod generate;
+mod history;
+mod json;
 mod lanes;
 mod logprobs;
-mod native;
+mod namespace;
 mod observe;
+mod openai;
 mod options;
-mod request;
+mod output;
+mod parse;
+mod prompts;
 mod respond;
-mod shapes;
+mod responses;
+mod sglang;
 mod structure;
 mod tokens;
 mod tools;
 mod unsupported;
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use axum::body::Body;
 use axum::extract::rejection::PathRejection;
-use axum::extract::{Path, Request, State};
+use axum::extract::{Path, State};
 use axum::http::{Method, StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
-use baton_protocol::now_us;
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use self::error::ApiError;
-use self::fields::Fields;
 pub(crate) use self::lanes::Lanes;
 use crate::{Service, page, status};
-
-/// How long a grammar waits for its turn to be compiled.
-const GRAMMAR_PATIENCE: Duration = Duration::from_secs(30);
 
 type Shared = State<Arc<Service>>;
 type Answer = Result<Response, ApiError>;
 
 fn routes(service: Arc<Service>) -> axum::Router {
     let page = if service.config.disable_status_page { axum::Router::new() } else { page::routes() };
-    page.route("/v1/chat/completions", post(async |State(s), asked| generate(s, asked, request::chat).await))
-        .route("/v1/completions", post(async |State(s), asked| generate(s, asked, request::completion).await))
-        .route("/generate", post(async |State(s), asked| generate(s, asked, native::read).await))
-        .route("/tokenize", post(async |State(s), body| prepare(&s, body, tokens::tokenize).await))
-        .route("/detokenize", post(async |State(s), body| prepare(&s, body, tokens::detokenize).await))
+    page.route("/v1/chat/completions", post(openai::complete_chat))
+        .route("/v1/completions", post(openai::complete_text))
+        .route("/v1/messages", post(anthropic::create))
+        .route("/v1/messages/count_tokens", post(anthropic::count_tokens))
+        .route("/v1/responses", post(responses::create))
+        .route("/v1/responses/{id}", get(responses::retrieve).delete(responses::delete))
+        .route("/generate", post(sglang::generate))
+        .route("/tokenize", post(tokens::tokenize))
+        .route("/detokenize", post(tokens::detokenize))
+        .route("/tokenizer_info", get(tokens::tokenizer_info))
         .route("/v1/models", get(models))
         .route("/v1/models/{*name}", get(model))
+        .route("/version", get(async || json_response(&json!({"version": env!("CARGO_PKG_VERSION")}))))
         .route("/openapi.json", get(([(header::CONTENT_TYPE, "application/json")], include_str!("openapi.json"))))
         .route("/status", get(mesh_status))
         .route("/metrics", get(metrics))
         .route("/health", get(async || json_response(&json!({"status": "ok"}))))
         .route("/ready", get(ready))
-        .fallback(async |uri: Uri| ApiError::new(StatusCode::NOT_FOUND, format!("there is no route {}", uri.path())))
+        .fallback(async |uri: Uri| {
+            ApiError::new(StatusCode::NOT_FOUND, format!("there is no route {}", uri.path())).response_for(uri.path())
+        })
         .method_not_allowed_fallback(async |method: Method, uri: Uri| {
-            ApiError::new(StatusCode::METHOD_NOT_ALLOWED, format!("{} does not take {method}", uri.path()))
+            let message = format!("{} does not take {method}", uri.path());
+            ApiError::new(StatusCode::METHOD_NOT_ALLOWED, message).response_for(uri.path())
         })
         .with_state(service)
-}
-
-/// Makes jobs of a request's fields. It may take seconds, so only [`prepare`] calls one, in a lane.
-type Reader = fn(&Service, &Fields) -> Result<request::Generation, ApiError>;
-
-async fn generate(service: Arc<Service>, asked: Request, read: Reader) -> Answer {
-    let (arrival_us, visit) = (now_us(), observe::visit(&service, &asked));
-    let answer = async {
-        let read_and_hash = move |service: &Service, fields: &Fields| {
-            let generation = read(service, fields)?;
-            service.dispatcher.hash(generation.jobs.iter().flatten().map(|job| &job.prompt));
-            Ok(generation)
-        };
-        let mut generation = prepare(&service, asked.into_body(), read_and_hash).await?;
-        if let Some((field, grammar)) = generation.options.grammar.take() {
-            let shared = service.clone();
-            let constrain = move || generation.constrained(&field, &grammar, &shared.model);
-            generation = service.lanes.compile(GRAMMAR_PATIENCE, constrain).await??;
-        }
-        observe::describe(&visit, &generation);
-        respond::generate(service.clone(), generation, arrival_us, visit.clone()).await
-    };
-    answer.await.inspect_err(|error| {
-        visit.fail(error.status.as_str());
-        service.metrics.rejected.add((error.status == StatusCode::TOO_MANY_REQUESTS).into());
-    })
-}
-
-async fn prepare<T: Send + 'static>(
-    service: &Arc<Service>,
-    body: Body,
-    read: impl FnOnce(&Service, &Fields) -> Result<T, ApiError> + Send + 'static,
-) -> Result<T, ApiError> {
-    // The edge has read it, so this neither waits nor copies.
-    let body = axum::body::to_bytes(body, usize::MAX).await;
-    let body = body.map_err(|error| ApiError::new(StatusCode::BAD_REQUEST, error))?;
-    let (shared, lane) = (service.clone(), service.lanes.for_body(body.len()));
-    let work = move || {
-        let object = fields::parse(&body)?;
-        let fields = Fields::new(&object);
-        if let Some(name) = fields.text("model")?.filter(|name| !name.is_empty()) {
-            check_model(&shared, name)?;
-        }
-        read(&shared, &fields)
-    };
-    lane.run(work).await?
 }
 
 fn check_model(service: &Service, name: &str) -> Result<(), ApiError> {

@@ -2,17 +2,16 @@
 
 use std::sync::Arc;
 
-use axum::extract::Request;
 use baton_telemetry::Span;
 
 use super::edge::REQUEST_ID;
-use super::request::Generation;
-use crate::Service;
+use super::generate::Incoming;
+use super::prompts::Generation;
 use crate::journey::Visit;
 
-pub(super) fn visit(service: &Service, request: &Request) -> Arc<Visit> {
-    let header = |name: &str| request.headers().get(name)?.to_str().ok();
-    let operation = if request.uri().path() == "/v1/chat/completions" { "chat" } else { "text_completion" };
+pub(super) fn visit(Incoming { service, head, .. }: &Incoming) -> Arc<Visit> {
+    let header = |name: &str| head.headers.get(name)?.to_str().ok();
+    let operation = if matches!(head.uri.path(), "/v1/completions" | "/generate") { "text_completion" } else { "chat" };
     let (model, id) = (service.config.served_model_name.as_str(), header(REQUEST_ID.as_str()).unwrap_or_default());
     let mut span = Span::entry(&format!("{operation} {model}"), header("traceparent"));
     span.set("gen_ai.operation.name", operation);
@@ -23,7 +22,8 @@ pub(super) fn visit(service: &Service, request: &Request) -> Arc<Visit> {
     Arc::new(Visit::new(id.into(), span, service.metrics.clone()))
 }
 
-pub(super) fn describe(visit: &Visit, Generation { options, prompts, jobs, .. }: &Generation) {
+pub(super) fn describe(visit: &Visit, Generation { options, prompts, jobs, .. }: &Generation, id: &str) {
+    visit.set("gen_ai.response.id", id);
     visit.set("gen_ai.usage.input_tokens", prompts.iter().map(|prompt| prompt.tokens.len()).sum::<usize>());
     visit.set("gen_ai.request.choice.count", options.n);
     if let Some(job) = jobs.iter().flatten().next() {

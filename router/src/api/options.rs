@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use baton_pages::Token;
-use baton_protocol::{Grammar, Namespace, Params, random_u64};
+use baton_protocol::{Namespace, Params, random_u64};
 use serde_json::Value;
 
 use super::error::ApiError;
 use super::fields::{Fields, at_most, expected, token_ids};
-use super::unsupported;
+use super::generate::Incoming;
+use super::{namespace, unsupported};
 use crate::choice::TextOptions;
 use crate::placement::{Prompt, QUEUE_MAX};
 use crate::sequence::Job;
@@ -27,13 +28,15 @@ const STOP_TOKENS_MAX: usize = 256;
 const BIASES_MAX: usize = 1024;
 /// Beyond any model's context, and small enough to add to.
 pub(super) const LENGTH_MAX: usize = i32::MAX as usize;
-/// Prompt tokens and their alternatives in one answer, counting each choice. Each takes some 200 bytes to write.
+/// Prompt tokens and their alternatives in one answer, counting each choice.
 const REPORTED_TOKENS_MAX: usize = 1 << 21;
+const LENGTH_FIELDS: [&str; 5] =
+    ["max_completion_tokens", "max_output_tokens", "max_tokens", "max_new_tokens", "n_predict"];
 /// Dividing logits by less than this could overflow, so it means greedy.
 const TEMPERATURE_MIN: f32 = 1e-5;
 
 /// What an answer tells besides its text. Each route asks for these in its own way.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(super) struct Reports {
     /// Whether logprobs are wanted, and with how many alternatives.
     pub(super) logprobs: Option<usize>,
@@ -42,37 +45,48 @@ pub(super) struct Reports {
     pub(super) echo: bool,
 }
 
+#[derive(Default)]
 pub(super) struct Options {
     pub(super) n: usize,
     pub(super) text: TextOptions,
     pub(super) stream: bool,
-    pub(super) include_usage: bool,
     pub(super) reports: Reports,
     pub(super) return_timing: bool,
     pub(super) return_token_ids: bool,
-    pub(super) return_tokens_as_token_ids: bool,
-    /// The grammar and the field that asks for it, until it has been compiled and given to the jobs.
-    pub(super) grammar: Option<(String, Grammar)>,
     /// With the name that the client used for it.
     max_tokens: Option<(String, usize)>,
+    /// Whether a `max_tokens` beyond the context means all that is left, and is no error.
+    cuts_max_tokens: bool,
     seed: Option<u64>,
-    salt: String,
+    priority: i64,
+    /// All but `shared_tokens`, which is the prompt's.
+    namespace: Namespace,
     /// All but `max_tokens`, `seed` and `choice`, which differ among the sequences, and `grammar`.
     params: Params,
 }
 
 impl Options {
     /// `sampling` is where the sampling options lie: in `request` itself, except at `/generate`.
-    pub(super) fn read(request: &Fields, sampling: &Fields, model: &Model, reports: Reports) -> Result<Self, ApiError> {
+    pub(super) fn read(
+        incoming: &Incoming,
+        request: &Fields,
+        sampling: &Fields,
+        reports: Reports,
+    ) -> Result<Self, ApiError> {
         unsupported::refuse(sampling)?;
         let params = Params {
             top_logprobs: reports.logprobs.unwrap_or(0),
             prompt_logprobs: reports.prompt_logprobs.max(reports.logprobs.filter(|_| reports.echo)),
-            ..params(sampling, model)?
+            ..params(sampling, &incoming.service.model)?
         };
-        let length = sampling.spelling(&["max_completion_tokens", "max_tokens", "max_new_tokens"]);
+        let length = sampling.spelling(&LENGTH_FIELDS);
+        // That is llama.cpp's name and its way to ask for all that is left.
+        let is_unlimited = length == "n_predict" && sampling.get(length).is_some_and(|tokens| tokens == -1);
         let may_be_zero = reports.echo || reports.prompt_logprobs.is_some() || length == "max_new_tokens";
-        let max_tokens = sampling.integer(length, usize::from(!may_be_zero)..=LENGTH_MAX)?;
+        let max_tokens = match is_unlimited {
+            true => Some(LENGTH_MAX),
+            false => sampling.integer(length, usize::from(!may_be_zero)..=LENGTH_MAX)?,
+        };
         let text = TextOptions {
             stop: stop_strings(sampling)?,
             include_stop: sampling
@@ -85,24 +99,30 @@ impl Options {
         };
         let seed = sampling
             .integer(sampling.spelling(&["seed", "sampling_seed"]), i128::from(i64::MIN)..=i128::from(u64::MAX))?;
-        let include_usage = request.object("stream_options")?.map(|options| options.flag("include_usage"));
-        let salt = request.text("cache_salt")?.unwrap_or_default();
-        at_most("cache_salt", salt.len(), Namespace::SALT_BYTES_MAX, "bytes")?;
         Ok(Self {
-            n: sampling.integer("n", 1..=CHOICES_MAX)?.unwrap_or(1),
+            n: sampling.integer(sampling.spelling(&["n", "n_cmpl"]), 1..=CHOICES_MAX)?.unwrap_or(1),
             text,
             stream: request.flag("stream")?.unwrap_or(false),
-            include_usage: include_usage.transpose()?.flatten().unwrap_or(false),
             reports,
             return_timing: request.flag("return_timing")?.unwrap_or(false),
             return_token_ids: request.flag("return_token_ids")?.unwrap_or(false),
-            return_tokens_as_token_ids: request.flag("return_tokens_as_token_ids")?.unwrap_or(false),
-            grammar: None,
             max_tokens: max_tokens.map(|tokens| (sampling.path(length), tokens.max(1))),
-            seed: seed.map(|seed| seed as u64),
-            salt: salt.to_owned(),
+            cuts_max_tokens: is_unlimited,
+            // To vLLM and llama.cpp, -1 is no seed.
+            seed: seed.filter(|&seed| seed != -1).map(|seed| seed as u64),
+            priority: request.integer("priority", i64::MIN..=i64::MAX)?.unwrap_or(0),
+            namespace: namespace::read(incoming, request, sampling)?,
             params,
         })
+    }
+
+    /// For Messages and Responses. Their answers have one choice, and no place for tokens.
+    ///
+    /// Agents ask for the longest answer that their makers' models give, so that is cut to what the prompt leaves.
+    pub(super) fn read_for_agent(incoming: &Incoming, request: &Fields) -> Result<Self, ApiError> {
+        let lacking = ["n", "n_cmpl", "echo", "logprobs", "top_logprobs", "prompt_logprobs", "return_token_ids"];
+        unsupported::refuse_these(request, &lacking)?;
+        Ok(Self { cuts_max_tokens: true, ..Self::read(incoming, request, request, Reports::default())? })
     }
 
     pub(super) fn reports_prompt(&self) -> bool {
@@ -123,34 +143,35 @@ impl Options {
     pub(super) fn jobs(
         &self,
         prompt: &Arc<[Token]>,
+        shared_tokens: usize,
         max_model_len: usize,
         default_max_tokens: usize,
     ) -> Result<Vec<Job>, ApiError> {
         let room = max_model_len - prompt.len();
         let min_tokens = self.params.min_tokens;
-        let max_tokens = match self.max_tokens {
-            Some((ref name, asked)) if asked > room => {
-                let problem = format!(
-                    "is too large: the maximum context length is {max_model_len} tokens and the prompt has {}, which \
-                     leaves {room}, not {asked}",
-                    prompt.len()
+        let (max_tokens, open_ended) = match &self.max_tokens {
+            None => (default_max_tokens.min(room), true),
+            Some((_, asked)) if *asked <= room => (*asked, false),
+            Some(_) if self.cuts_max_tokens => (room, true),
+            Some((name, asked)) => {
+                let (length, total) = (prompt.len(), prompt.len() + asked);
+                let cause = format_args!(
+                    "you requested {total} tokens: {length} in the prompt, which leaves {room}, and {asked} in `{name}`"
                 );
-                return Err(ApiError::field(name, problem).code("context_length_exceeded"));
+                return Err(ApiError::overflow(total, max_model_len, cause).param(name));
             }
-            Some((_, asked)) => asked,
-            None => default_max_tokens.min(room),
         };
         if min_tokens > max_tokens {
             let problem = format!("must be at most `max_tokens`, which is {max_tokens}, not {min_tokens}");
             return Err(ApiError::field("min_tokens", problem));
         }
         let seed = self.seed.unwrap_or_else(random_u64);
-        let prompt = Prompt::new(prompt.clone(), Namespace::salted(&self.salt));
+        let prompt = Prompt::new(prompt.clone(), Namespace { shared_tokens, ..self.namespace.clone() });
         let job = |choice| Job {
             prompt: prompt.clone(),
             params: Params { max_tokens, seed, choice, ..self.params.clone() },
-            priority: 0,
-            open_ended: self.max_tokens.is_none(),
+            priority: self.priority,
+            open_ended,
         };
         Ok((0..self.n as u32).map(job).collect())
     }
@@ -159,11 +180,13 @@ impl Options {
 fn params(fields: &Fields, model: &Model) -> Result<Params, ApiError> {
     let defaults = &model.defaults;
     let temperature = fields.number("temperature", 0.0..=2.0)?.or(defaults.temperature).unwrap_or(1.0);
-    let top_k = fields.integer("top_k", -1..=i64::MAX)?.map(|k| usize::try_from(k).unwrap_or(0));
-    let top_p = fields.read("top_p", "a number above 0 and at most 1", |value| {
-        value.as_f64().map(|p| p as f32).filter(|&p| 0.0 < p && p <= 1.0)
-    })?;
-    let repetition_penalty = fields.number("repetition_penalty", 0.01..=10.0)?;
+    let mut top_k = fields.integer("top_k", -1..=i64::MAX)?.map(|k| usize::try_from(k).unwrap_or(0));
+    let mut top_p = fields.number("top_p", 0.0..=1.0)?;
+    // OpenAI takes this to mean the likeliest token alone.
+    if top_p == Some(0.0) {
+        (top_k, top_p) = (Some(1), Some(1.0));
+    }
+    let repetition_penalty = fields.number(fields.spelling(&["repetition_penalty", "repeat_penalty"]), 0.01..=10.0)?;
     Ok(Params {
         max_tokens: 0,
         min_tokens: fields.integer(fields.spelling(&["min_tokens", "min_new_tokens"]), 0..=LENGTH_MAX)?.unwrap_or(0),
@@ -197,15 +220,16 @@ fn stop_tokens(fields: &Fields, model: &Model) -> Result<Vec<Token>, ApiError> {
 }
 
 fn stop_strings(fields: &Fields) -> Result<Arc<[String]>, ApiError> {
-    let stops = match fields.get("stop") {
+    let name = fields.spelling(&["stop", "stop_sequences"]);
+    let stops = match fields.get(name) {
         None => &[],
         Some(Value::Array(stops)) => stops.as_slice(),
         Some(stop) => std::slice::from_ref(stop),
     };
-    at_most("stop", stops.len(), STOPS_MAX, "strings")?;
+    at_most(name, stops.len(), STOPS_MAX, "strings")?;
     let read = |stop: &Value| {
-        let stop = stop.as_str().ok_or_else(|| expected("stop", "a string or a list of strings", stop))?;
-        at_most("stop", stop.len(), STOP_BYTES_MAX, "bytes in a string").map(|()| stop.to_owned())
+        let stop = stop.as_str().ok_or_else(|| expected(name, "a string or a list of strings", stop))?;
+        at_most(name, stop.len(), STOP_BYTES_MAX, "bytes in a string").map(|()| stop.to_owned())
     };
     // Forms send an empty string for no stop at all.
     stops.iter().filter(|stop| *stop != "").map(read).collect()
@@ -215,12 +239,13 @@ fn logit_bias(fields: &Fields, vocab_size: usize) -> Result<Vec<(Token, f32)>, A
     let Some(biases) = fields.object("logit_bias")? else { return Ok(Vec::new()) };
     at_most("logit_bias", biases.entries().count(), BIASES_MAX, "entries")?;
     let refuse = || {
-        let problem = format!("must map token ids from 0 to {} to numbers from -100 to 100", vocab_size - 1);
+        let problem = format!("must map token ids from 0 to {} to numbers", vocab_size - 1);
         ApiError::field("logit_bias", problem)
     };
     let read = |(id, bias): (&String, &Value)| {
         let token = id.parse().ok().filter(|&token: &Token| (token as usize) < vocab_size)?;
-        Some((token, bias.as_f64().filter(|bias| bias.abs() <= 100.0)? as f32))
+        // As in vLLM, a larger bias is no error.
+        Some((token, bias.as_f64()?.clamp(-100.0, 100.0) as f32))
     };
     let mut biases: Vec<_> = biases.entries().map(read).collect::<Option<_>>().ok_or_else(refuse)?;
     // "7" and "07" are one token.

@@ -1,126 +1,231 @@
-//! Answers with all of a request's output, or with a stream of it.
+//! Answers with all of a request's output, or with a stream of it, in any dialect.
 //!
 //! The response owns the sequences. When the client hangs up it is dropped, and that cancels them.
 
 use std::convert::Infallible;
-use std::sync::Arc;
+use std::time::Duration;
 
 use axum::body::Body;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
-use bytes::Bytes;
-use futures_util::stream::{self, StreamExt};
-use serde_json::Value;
+use baton_protocol::Output;
+use futures_util::stream::{self, ReadyChunks, StreamExt};
+use tokio::time::{Instant, timeout_at};
 
-use super::choices::{Choices, Event, Events};
+use super::choices::{Event, Events};
 use super::error::ApiError;
-use super::json_response;
-use super::request::Generation;
-use super::shapes::{Route, Shapes, Tally};
-use crate::Service;
+use super::json::Json;
+use super::options::Options;
+use crate::budget::Charge;
 use crate::choice::Delta;
-use crate::journey::Visit;
 
-/// The most deltas that go into one write.
-const BATCH_MAX: usize = 256;
+/// The most deltas that are encoded before any is written.
+const BATCH_MAX: usize = 64;
+/// A stream that has been silent for this long gets a comment, so that proxies keep it open.
+const KEEP_ALIVE: Duration = Duration::from_secs(10);
+/// Coding agents' idle timers count only events, so once a minute the comment comes with one.
+const COMMENTS_PER_HEARTBEAT: usize = 6;
+/// A growing answer is charged this much at a time.
+const CHARGE_BYTES: usize = 16 << 10;
 
-pub(super) async fn generate(
-    service: Arc<Service>,
-    Generation { route, options, prompts, jobs }: Generation,
-    arrival_us: u64,
-    visit: Arc<Visit>,
-) -> Result<Response, ApiError> {
-    let (text, return_timing) = (Arc::new(options.text.clone()), options.return_timing);
-    let events =
-        Choices { service: service.clone(), text, arrival_us, visit: visit.clone(), return_timing }.run(jobs)?;
-    let shapes = Shapes::new(route, options, prompts, &service, arrival_us);
-    visit.set("gen_ai.response.id", shapes.id.as_str());
-    if shapes.options.stream { streamed(service, shapes, events).await } else { whole(&service, shapes, events).await }
-}
+/// A dialect's half of an answer. It writes events to `out` if the request is streamed, and else one value at the end.
+pub(super) trait Encoder: Send + Sized + 'static {
+    fn id(&self) -> &str;
 
-async fn whole(service: &Service, shapes: Shapes, mut events: Events) -> Result<Response, ApiError> {
-    let mut choices: Vec<Vec<Delta>> = (0..shapes.choices()).map(|_| Vec::new()).collect();
-    let mut tallies = vec![Tally::default(); shapes.choices()];
-    while let Some((index, delta)) = events.next().await.transpose()? {
-        tallies[index].add(&delta);
-        choices[index].push(delta);
+    /// The memory that it holds from the start.
+    fn bytes(&self) -> usize {
+        0
     }
-    let is_large = shapes.options.reports.logprobs.is_some() || shapes.options.reports_prompt();
-    let respond = move || json_response(&shapes.whole(&choices, &tallies));
-    if is_large { service.lanes.answers.run(respond).await } else { Ok(respond()) }
+
+    /// Whether it keeps the output until the end, even in a stream.
+    fn keeps_output(&self) -> bool {
+        true
+    }
+
+    /// Takes the next step of the choice at `index`.
+    fn push(&mut self, index: usize, delta: Delta, out: &mut Json);
+
+    /// No more steps are ready for now.
+    fn flush(&mut self, _out: &mut Json) {}
+
+    /// Writes an event that says nothing, if the API has one.
+    fn heartbeat(&mut self, _out: &mut Json) {}
+
+    /// Every choice has finished.
+    fn finish(self, out: &mut Json) -> impl Future<Output = ()> + Send;
+
+    /// Ends a stream so that no client can take it for a whole one.
+    fn fail(self, error: &ApiError, out: &mut Json);
 }
 
-async fn streamed(service: Arc<Service>, shapes: Shapes, mut events: Events) -> Result<Response, ApiError> {
-    // The status line waits for the first token, so that a request that nobody can serve gets an HTTP error.
-    let first = events.next().await.transpose()?;
-    let batches = stream::iter(first.map(Ok)).chain(events).ready_chunks(BATCH_MAX);
-    let writes = stream::unfold(Some((EventWriter::new(shapes), batches, service)), |state| async {
-        let (mut writer, mut batches, service) = state?;
-        let batch = batches.next().await?;
-        let is_large = batch.iter().flatten().any(|(index, delta)| writer.is_large(*index, delta));
-        let write = move || (writer.write(batch), writer);
-        let (bytes, writer) = if is_large { service.lanes.answers.run(write).await.ok()? } else { write() };
-        Some((Ok::<_, Infallible>(bytes), (writer.unfinished > 0).then_some((writer, batches, service))))
+pub(super) async fn answer<E: Encoder>(
+    encoder: E,
+    events: Events,
+    options: &Options,
+    charge: Charge,
+    arrival: Instant,
+) -> Result<Response, ApiError> {
+    let mut reply = Reply::new(encoder, events, options, charge, arrival);
+    if !options.stream {
+        while reply.encoder.is_some() {
+            let batch = reply.batches.next().await;
+            reply.encode(batch).await?;
+        }
+        return Ok(reply.out.into_response(reply.charge));
+    }
+    // The status line waits for the first token or comment, so that what nobody can serve gets an HTTP error.
+    match timeout_at(arrival + KEEP_ALIVE, reply.batches.next()).await {
+        Ok(Some(mut batch)) if batch[0].is_err() => drop(batch.swap_remove(0)?),
+        Ok(batch) => reply.encode_or_fail(batch).await,
+        Err(_) => reply.keep_alive(),
+    }
+    let writes = stream::unfold(reply, |mut reply| async {
+        let text = reply.next_write().await?;
+        Some((Ok::<_, Infallible>(text), reply))
     });
     let headers = [("content-type", "text/event-stream"), ("x-accel-buffering", "no")];
     Ok((headers, [(header::CACHE_CONTROL, "no-cache")], Body::from_stream(writes)).into_response())
 }
 
-/// Writes server-sent events.
-struct EventWriter {
-    shapes: Shapes,
-    tallies: Vec<Tally>,
-    /// Each choice's deltas, which `/generate` repeats in every event.
-    so_far: Vec<Vec<Delta>>,
-    unfinished: usize,
-    opened: bool,
+struct Reply<E> {
+    /// Gone once it has written the end.
+    encoder: Option<E>,
+    batches: ReadyChunks<Events>,
+    /// Encoded, and not yet written.
+    out: Json,
+    keeps_output: bool,
+    keeps_logprobs: bool,
+    /// Bytes of memory that the request holds by now. `charge` covers at least that.
+    needed: usize,
+    charge: Charge,
+    last_write: Instant,
+    /// Since the last step.
+    comments: usize,
 }
 
-impl EventWriter {
-    fn new(shapes: Shapes) -> Self {
-        let (tallies, so_far) = (0..shapes.choices()).map(|_| (Tally::default(), Vec::new())).unzip();
-        Self { unfinished: shapes.choices(), tallies, so_far, shapes, opened: false }
-    }
-
-    /// Whether the delta's event may be megabytes of JSON.
-    fn is_large(&self, index: usize, delta: &Delta) -> bool {
-        match self.shapes.route {
-            Route::Native(_) => delta.step.finish.is_some() || self.so_far[index].len() > BATCH_MAX,
-            _ => self.tallies[index].steps == 0 && self.shapes.options.reports_prompt(),
+impl<E: Encoder> Reply<E> {
+    fn new(encoder: E, events: Events, options: &Options, charge: Charge, arrival: Instant) -> Self {
+        Self {
+            keeps_output: !options.stream || encoder.keeps_output(),
+            keeps_logprobs: options.reports.logprobs.is_some(),
+            encoder: Some(encoder),
+            batches: events.ready_chunks(BATCH_MAX),
+            out: Json::default(),
+            needed: charge.bytes(),
+            charge,
+            last_write: arrival,
+            comments: 0,
         }
     }
 
-    fn write(&mut self, batch: Vec<Event>) -> Bytes {
-        let mut text = String::new();
-        let mut send = |event: Value| text.extend(["data: ", &event.to_string(), "\n\n"]);
-        if !std::mem::replace(&mut self.opened, true) {
-            self.shapes.opening_chunks().for_each(&mut send);
-        }
-        let (mut grown, mut failure) = (Vec::new(), None);
-        for (index, delta) in batch.into_iter().map_while(|event| event.map_err(|error| failure = Some(error)).ok()) {
-            let first = self.tallies[index].steps == 0;
-            self.tallies[index].add(&delta);
-            self.unfinished -= usize::from(delta.step.finish.is_some());
-            if let Route::Native(_) = self.shapes.route {
-                self.so_far[index].push(delta);
-                grown.push(index);
-            } else {
-                send(self.shapes.chunk(index, &delta, first));
+    async fn next_write(&mut self) -> Option<String> {
+        while self.out.is_empty() {
+            self.encoder.as_ref()?;
+            match timeout_at(self.last_write + KEEP_ALIVE, self.batches.next()).await {
+                Ok(batch) => self.encode_or_fail(batch).await,
+                Err(_) => self.keep_alive(),
             }
         }
-        if let Route::Native(native) = self.shapes.route {
-            grown.sort_unstable();
-            grown.dedup();
-            grown.into_iter().for_each(|index| send(native.answer(&self.shapes, index, &self.so_far[index])));
+        let text = self.out.take_text();
+        if !self.out.is_empty() {
+            tokio::task::yield_now().await;
         }
-        if let Some(error) = failure {
-            // No `[DONE]` follows, so even a client that skips the event cannot take this for a normal end.
-            send(error.body());
-            self.unfinished = 0;
-        } else if self.unfinished == 0 {
-            self.shapes.usage_chunk(&self.tallies).into_iter().for_each(send);
-            text.push_str("data: [DONE]\n\n");
+        self.last_write = Instant::now();
+        Some(text)
+    }
+
+    /// `None` says that every choice has finished.
+    async fn encode(&mut self, batch: Option<Vec<Event>>) -> Result<(), ApiError> {
+        let Some(batch) = batch else {
+            if let Some(encoder) = self.encoder.take() {
+                encoder.finish(&mut self.out).await;
+            }
+            return Ok(());
+        };
+        let Some(encoder) = &mut self.encoder else { return Ok(()) };
+        for event in batch {
+            let (index, delta) = event?;
+            if self.keeps_output {
+                self.needed += bytes_to_keep(&delta, self.keeps_logprobs);
+            }
+            if self.needed > self.charge.bytes() {
+                self.charge.grow(self.needed - self.charge.bytes() + CHARGE_BYTES).await?;
+            }
+            encoder.push(index, delta, &mut self.out);
         }
-        text.into()
+        encoder.flush(&mut self.out);
+        self.comments = 0;
+        Ok(())
+    }
+
+    async fn encode_or_fail(&mut self, batch: Option<Vec<Event>>) {
+        if let Err(error) = self.encode(batch).await
+            && let Some(mut encoder) = self.encoder.take()
+        {
+            encoder.flush(&mut self.out);
+            encoder.fail(&error, &mut self.out);
+            // The other choices stop now, and not when the client has read this.
+            *self.batches.get_mut() = stream::empty().boxed();
+        }
+    }
+
+    fn keep_alive(&mut self) {
+        self.out.push_str(": keep-alive\n\n");
+        self.comments += 1;
+        if let Some(encoder) = &mut self.encoder
+            && self.comments.is_multiple_of(COMMENTS_PER_HEARTBEAT)
+        {
+            encoder.heartbeat(&mut self.out);
+        }
+    }
+}
+
+/// Lists grow by doubling, and at the end the text is also there as JSON, in up to three events.
+fn bytes_to_keep(delta: &Delta, keeps_logprobs: bool) -> usize {
+    let parts = &delta.parts;
+    let calls: usize =
+        parts.calls.iter().map(|call| call.arguments.len() + call.head.as_ref().map_or(0, |_| 512)).sum();
+    let logprobs = match &delta.step.output {
+        Some(output) if keeps_logprobs => 2 * size_of::<(Output, usize)>() + size_of_val(&output.top[..]),
+        _ => 0,
+    };
+    8 + 6 * (parts.reasoning.len() + parts.content.len() + calls) + logprobs
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::Tenant;
+    use crate::budget::Budget;
+
+    struct Pinging;
+
+    impl Encoder for Pinging {
+        fn id(&self) -> &str {
+            ""
+        }
+
+        fn push(&mut self, _: usize, _: Delta, _: &mut Json) {}
+
+        fn heartbeat(&mut self, out: &mut Json) {
+            out.event(Some("ping"), json!({}));
+        }
+
+        async fn finish(self, _: &mut Json) {}
+
+        fn fail(self, _: &ApiError, _: &mut Json) {}
+    }
+
+    #[tokio::test]
+    async fn a_silent_stream_gets_a_comment_every_ten_seconds_and_an_event_every_minute() {
+        let charge = Budget::new(1 << 20).open(&Tenant::default()).empty();
+        let mut reply = Reply::new(Pinging, stream::pending().boxed(), &Options::default(), charge, Instant::now());
+        for count in 1..=7 {
+            reply.last_write -= KEEP_ALIVE;
+            let expected = if count == 6 { ": keep-alive\n\nevent: ping\ndata: {}\n\n" } else { ": keep-alive\n\n" };
+            assert_eq!(reply.next_write().await.unwrap(), expected);
+        }
     }
 }

@@ -1,10 +1,13 @@
 //! Reads what form an answer must have, in OpenAI's, vLLM's or SGLang's spelling.
 
+use baton_grammar::prepare_schema;
+use baton_protocol::Grammar;
 use serde_json::{Value, json};
 
 use super::error::ApiError;
 use super::fields::{Fields, at_most, expected};
-use super::unsupported;
+use super::prompts::refused;
+use super::{parse, unsupported};
 use crate::markup::Answer;
 
 /// The time to compile one can grow with the square of its length.
@@ -27,6 +30,16 @@ pub(super) fn read(fields: &Fields) -> Result<Option<(String, Answer)>, ApiError
     one_of(fields, &SPELLINGS)
 }
 
+/// The grammar of a plain output that is nothing but the form.
+pub(super) fn grammar(fields: &Fields) -> Result<Option<(String, Grammar)>, ApiError> {
+    Ok(read(fields)?.map(|(field, form)| (field, form.alone())))
+}
+
+/// Reads the field `name` as a `response_format`.
+pub(super) fn format(fields: &Fields, name: &str) -> Result<Option<(String, Answer)>, ApiError> {
+    one_of(fields, &[(name, response_format)])
+}
+
 fn one_of(fields: &Fields, spellings: &[(&str, Reader)]) -> Result<Option<(String, Answer)>, ApiError> {
     let mut found = None;
     for (name, read) in spellings {
@@ -45,11 +58,16 @@ fn response_format(path: &str, value: &Value) -> Result<Option<Answer>, ApiError
     let format = Fields::at(path, value)?;
     match format.text("type")?.unwrap_or("text") {
         "text" => Ok(None),
-        "json_object" => json_object(path, &true.into()),
-        "json_schema" => {
-            // OpenAI's newer API leaves out the inner object, and clients mix the two up.
-            let holder = format.object("json_schema")?.unwrap_or(format);
-            schema(&holder.path("schema"), holder.get("schema").ok_or_else(|| holder.missing("schema"))?)
+        "json_object" | "json_schema" => {
+            // Only a chat has the inner object, and clients mix the forms up. llama.cpp takes a schema with either type.
+            let holder = format.object("json_schema")?.unwrap_or(format.clone());
+            match holder.get("schema") {
+                Some(stated) => checked_schema(&holder.path("schema"), stated, holder.flag("strict")? == Some(true)),
+                None if value["type"] == "json_object" || holder.get("name").is_some() => {
+                    json_object(path, &true.into())
+                }
+                None => Err(holder.missing("schema")),
+            }
         }
         other => {
             let problem = format!("has the type {other:.32}, but only text, json_object and json_schema are supported");
@@ -76,20 +94,31 @@ fn structured_outputs(path: &str, value: &Value) -> Result<Option<Answer>, ApiEr
 
 fn json_object(path: &str, value: &Value) -> Result<Option<Answer>, ApiError> {
     let wanted = value.as_bool().ok_or_else(|| expected(path, "true or false", value))?;
-    Ok(wanted.then(|| Answer::Json(json!({"type": "object"}))))
+    if wanted { schema(path, &json!({"type": "object"})) } else { Ok(None) }
 }
 
 fn schema(path: &str, value: &Value) -> Result<Option<Answer>, ApiError> {
-    let schema = match value {
-        Value::String(json) => {
-            serde_json::from_str(json).map_err(|error| ApiError::field(path, format_args!("is not JSON: {error}")))?
-        }
-        schema => schema.clone(),
+    checked_schema(path, value, false)
+}
+
+/// Only a `strict` schema is refused for a constraint that cannot be enforced.
+fn checked_schema(path: &str, value: &Value, strict: bool) -> Result<Option<Answer>, ApiError> {
+    let parsed;
+    let schema = if let Value::String(json) = value {
+        parse::check_copied(path, parse::measure(json.as_bytes()).parsed)?;
+        parsed =
+            serde_json::from_str(json).map_err(|error| ApiError::field(path, format_args!("is not JSON: {error}")))?;
+        &parsed
+    } else {
+        parse::check_copied(path, parse::size_of(value))?;
+        value
     };
     if !schema.is_object() {
-        return Err(expected(path, "a JSON schema, as an object or in a string", &schema));
+        return Err(expected(path, "a JSON schema, as an object or in a string", schema));
     }
-    Ok(Some(Answer::Json(schema)))
+    // An error names the request's field, since its message has the place in the schema.
+    let field = path.trim_end_matches(".schema").trim_end_matches(".json_schema");
+    Ok(Some(Answer::Json(prepare_schema(schema, strict).map_err(|error| refused(field, error))?)))
 }
 
 fn regex(path: &str, value: &Value) -> Result<Option<Answer>, ApiError> {
@@ -99,6 +128,7 @@ fn regex(path: &str, value: &Value) -> Result<Option<Answer>, ApiError> {
 }
 
 fn choice(path: &str, value: &Value) -> Result<Option<Answer>, ApiError> {
+    parse::check_copied(path, 4 * parse::size_of(value))?;
     let escape = |c: char| if c.is_alphanumeric() { c.to_string() } else { format!(r"\x{{{:x}}}", u32::from(c)) };
     let pattern = |choice: &Value| Some(choice.as_str()?.chars().map(escape).collect::<String>());
     let patterns = value.as_array().and_then(|choices| choices.iter().map(pattern).collect::<Option<Vec<_>>>());

@@ -50,6 +50,8 @@ pub(crate) struct Model {
     pub(crate) vocabulary: Arc<Vocabulary>,
     pub(crate) markup: Markup,
     pub(crate) grammars: Grammars,
+    /// Those of `tokenizer_config.json`.
+    pub(crate) settings: Map<String, Value>,
     tokenizer: Option<Tokenizer>,
     templates: Templates,
 }
@@ -100,6 +102,7 @@ impl Model {
             grammars: Grammars::new(checkpoint).compiling_within(COMPILE_TIME_MAX),
             vocabulary: Arc::new(vocabulary),
             templates,
+            settings,
             tokenizer,
         })
     }

@@ -21,7 +21,7 @@ pub(crate) struct Template {
     environment: Environment<'static>,
     /// `bos_token` and its like, and the variables that transformers always defines.
     variables: Map<String, Value>,
-    source: String,
+    pub(crate) source: String,
     /// The variables that it takes from outside.
     reads: HashSet<String>,
 }

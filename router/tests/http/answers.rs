@@ -70,7 +70,7 @@ fn every_option_reaches_the_worker() {
     let (mesh, worker) = Mesh::saying(ids("ABC"));
     let request = json!({
         "prompt": [7, 8.0], "max_tokens": 9, "max_completion_tokens": 3.0, "min_tokens": 2, "stop_token_ids": [9],
-        "ignore_eos": true, "temperature": 0.5, "top_k": 4, "top_p": 0.25, "min_p": 0.125, "seed": -1, "logprobs": 1,
+        "ignore_eos": true, "temperature": 0.5, "top_k": 4, "top_p": 0.25, "min_p": 0.125, "seed": -2, "logprobs": 1,
         "presence_penalty": 1, "frequency_penalty": -1, "repetition_penalty": 1.5, "logit_bias": {"12": -100},
         "cache_salt": "tenant",
     });
@@ -83,7 +83,7 @@ fn every_option_reaches_the_worker() {
         top_k: 4,
         top_p: 0.25,
         min_p: 0.125,
-        seed: u64::MAX,
+        seed: u64::MAX - 1,
         choice: 0,
         presence_penalty: 1.0,
         frequency_penalty: -1.0,

@@ -103,7 +103,14 @@ fn every_field_is_read_and_every_range_is_the_routers() {
                 let message = refusal(value).map(|error| error["message"].to_string()).unwrap_or_default();
                 message.contains(&format!("`{name}` must be a")) && !message.contains("must be at most")
             };
-            let error = refusal(if schema["type"] == "boolean" { json!(7) } else { json!(true) }).unwrap_or_default();
+            let error = refusal(if schema["type"] == "boolean" {
+                json!(7)
+            } else if schema["type"] == "integer" {
+                json!("a")
+            } else {
+                json!(true)
+            })
+            .unwrap_or_default();
             assert!(error["param"].as_str().is_some_and(|param| name.ends_with(param)), "{path} {name}: {error}");
 
             let step = if schema["type"] == "integer" { 1.0 } else { 0.001 };

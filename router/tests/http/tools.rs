@@ -237,7 +237,6 @@ fn a_bad_form_or_tool_is_named_and_never_reaches_a_worker() {
         (json!({"tools": function(json!({"name": "a", "strict": true, "parameters": {"not": {}}}))}), "tools"),
         (json!({"tools": [], "tool_choice": "required"}), "tool_choice"),
         (json!({"tool_choice": {"type": "function", "function": {"name": "other"}}}), "tool_choice"),
-        (json!({"messages": [{"role": "assistant", "function_call": {"name": "add"}}]}), "messages[0].function_call"),
         (json!({"messages": [{"role": "assistant", "tool_calls": [{}]}]}), "messages[0].tool_calls[0].function"),
     ];
     for (fields, param) in cases {

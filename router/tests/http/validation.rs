@@ -23,10 +23,10 @@ fn a_bad_or_unsupported_field_is_named_and_never_reaches_a_worker() {
     let cases = json!({
         "prompt": [null, "", [], [[]], ["a", ""], [288], [-1], [1.5], 7, [1, "a"], ["a", 1], vec!["a"; 1025]],
         "max_tokens": [0, -1, 1.5, "9", 1e300], "max_completion_tokens": [0], "min_tokens": [-1, 17],
-        "temperature": [-0.1, 2.1, 1e300, "hot"], "top_p": [0, 1.1], "min_p": [-1, 2], "top_k": [-2, 0.5],
+        "temperature": [-0.1, 2.1, 1e300, "hot"], "top_p": [-0.1, 1.1], "min_p": [-1, 2], "top_k": [-2, 0.5],
         "presence_penalty": [3], "frequency_penalty": [-3], "repetition_penalty": [0, 11],
         "n": [0, 129], "seed": [1e30, 0.5], "logprobs": [21, -1], "stream": [1], "stream_options": [true],
-        "logit_bias": [{"288": 1}, {"a": 1}, {"1": 1e300}, [1]], "stop_token_ids": [[288], 1],
+        "logit_bias": [{"288": 1}, {"a": 1}, {"1": "a"}, [1]], "stop_token_ids": [[288], 1],
         "stop": [1, [1], vec!["a"; 65], "a".repeat(1025)], "cache_salt": [1, "a".repeat(1025)], "model": [1],
         "tools": [[{"type": "function"}]], "echo": [1], "prompt_logprobs": [-1, 21], "suffix": ["a"], "best_of": [2],
     });

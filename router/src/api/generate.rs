@@ -1,0 +1,144 @@
+//! The path of every request with a body: parse it within the budget, let its dialect read it, compile its grammar,
+//! run its sequences and answer.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::extract::{FromRequest, Request};
+use axum::http::StatusCode;
+use axum::http::request::Parts;
+use axum::response::Response;
+use baton_protocol::now_us;
+use bytes::Bytes;
+use tokio::time::Instant;
+
+use super::choices::Choices;
+use super::error::ApiError;
+use super::fields::Fields;
+use super::lanes::{self, SHORT_BODY_BYTES};
+use super::options::Options;
+use super::parse::{self, Size};
+use super::prompts::Generation;
+use super::respond::{self, Encoder};
+use super::{check_model, observe};
+use crate::budget::Account;
+use crate::journey::Visit;
+use crate::{Service, Tenant};
+
+/// How long a grammar waits for its turn to be compiled.
+const GRAMMAR_TIMEOUT: Duration = Duration::from_secs(30);
+/// The tokenizer's working memory for each byte of text.
+const TOKENIZER_BYTES: usize = 200;
+
+/// A request that has passed the edge.
+pub(super) struct Incoming {
+    pub(super) service: Arc<Service>,
+    pub(super) tenant: Tenant,
+    pub(super) account: Account,
+    pub(super) head: Parts,
+    pub(super) arrival_us: u64,
+    arrival: Instant,
+}
+
+/// The extractor of every route that needs its caller.
+pub(super) struct Received(pub(super) Arc<Incoming>, pub(super) Bytes);
+
+impl FromRequest<Arc<Service>> for Received {
+    type Rejection = ApiError;
+
+    async fn from_request(request: Request, service: &Arc<Service>) -> Result<Self, ApiError> {
+        let (mut head, body) = request.into_parts();
+        let (Some(tenant), Some(account)) = (head.extensions.remove(), head.extensions.remove()) else {
+            return Err(ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "the request has no tenant"));
+        };
+        // The edge has read it, so this neither waits nor copies.
+        let body = axum::body::to_bytes(body, usize::MAX).await;
+        let body = body.map_err(|error| ApiError::new(StatusCode::BAD_REQUEST, error))?;
+        let (service, arrival_us, arrival) = (service.clone(), now_us(), Instant::now());
+        Ok(Self(Arc::new(Incoming { service, tenant, account, head, arrival_us, arrival }), body))
+    }
+}
+
+impl Incoming {
+    /// Parses the body and gives it to `read`, which may take seconds, on a thread that carries no tokens.
+    ///
+    /// `stored` is any other JSON that `read` will parse and tokenize.
+    pub(super) async fn read<T: Send + 'static>(
+        self: &Arc<Self>,
+        body: Bytes,
+        stored: Vec<Bytes>,
+        read: impl FnOnce(&Self, &Fields) -> Result<T, ApiError> + Send + 'static,
+    ) -> Result<T, ApiError> {
+        let texts = [vec![body.clone()], stored].concat();
+        let length = texts.iter().map(Bytes::len).sum();
+        let lane = self.service.lanes.for_body(length);
+        let measure = move || {
+            let add = |a: Size, b: Size| Size { parsed: a.parsed + b.parsed, text: a.text + b.text };
+            texts.iter().map(|text| parse::measure(text)).fold(Size::default(), add)
+        };
+        // A short request must not keep its lane waiting for memory, nor a long one hold memory while it waits.
+        let (turn, charge) = if length <= SHORT_BODY_BYTES {
+            let charge = self.account.charge(measure().parsed).await?;
+            (lane.turn().await, charge)
+        } else {
+            let (turn, size) = lanes::run_in(lane.turn().await, measure).await?;
+            let tokenizing = (size.text * TOKENIZER_BYTES).min(self.account.bytes_max() / 2);
+            (turn, self.account.charge(size.parsed + tokenizing).await?)
+        };
+        let incoming = self.clone();
+        let work = move || {
+            let _charge = charge;
+            let object = parse::object(&body)?;
+            let fields = Fields::new(&object);
+            if let Some(name) = fields.text("model")?.filter(|name| !name.is_empty()) {
+                check_model(&incoming.service, name)?;
+            }
+            read(&incoming, &fields)
+        };
+        lanes::run_in(turn, work).await?.1
+    }
+
+    /// Answers a request to generate. `read` is its dialect.
+    pub(super) async fn generate<E: Encoder>(
+        self: &Arc<Self>,
+        body: Bytes,
+        stored: Vec<Bytes>,
+        read: impl FnOnce(&Self, &Fields) -> Result<(Generation, E), ApiError> + Send + 'static,
+    ) -> Result<Response, ApiError> {
+        let visit = observe::visit(self);
+        let read_and_hash = move |incoming: &Self, fields: &Fields| {
+            let (generation, encoder) = read(incoming, fields)?;
+            incoming.service.dispatcher.hash(generation.jobs.iter().flatten().map(|job| &job.prompt));
+            let charge = incoming.account.try_charge(generation.bytes() + encoder.bytes())?;
+            Ok((generation, encoder, charge))
+        };
+        let answer = async {
+            let (mut generation, encoder, charge) = self.read(body, stored, read_and_hash).await?;
+            if let Some((field, grammar)) = generation.grammar.take() {
+                let service = self.service.clone();
+                let constrain = move || generation.constrained(&field, &grammar, &service.model);
+                generation = self.service.lanes.compile(GRAMMAR_TIMEOUT, constrain).await??;
+            }
+            observe::describe(&visit, &generation, encoder.id());
+            let Generation { options, jobs, .. } = generation;
+            let events = self.choices(&options, &visit).run(jobs)?;
+            respond::answer(encoder, events, &options, charge, self.arrival).await
+        };
+        let answer = answer.await;
+        if let Err(error) = &answer {
+            visit.fail(error.status.as_str());
+            self.service.metrics.rejected.add((error.status == StatusCode::TOO_MANY_REQUESTS).into());
+        }
+        answer
+    }
+
+    fn choices(&self, options: &Options, visit: &Arc<Visit>) -> Choices {
+        Choices {
+            service: self.service.clone(),
+            text: Arc::new(options.text.clone()),
+            arrival_us: self.arrival_us,
+            visit: visit.clone(),
+            return_timing: options.return_timing,
+        }
+    }
+}
