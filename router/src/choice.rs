@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use baton_pages::Token;
-use baton_protocol::{Finish, Output};
+use baton_protocol::Finish;
 
-use crate::markup::{Expected, Parser, Parts};
+use crate::markup::{End, Expected, Parser, Parts, Splitter};
 use crate::sequence::Step;
 use crate::text::{Detokenizer, StopFilter, Vocabulary};
 
@@ -42,8 +42,11 @@ pub(crate) struct Delta {
 
 pub(crate) struct Choice {
     options: Arc<TextOptions>,
+    vocabulary: Arc<Vocabulary>,
     detokenizer: Detokenizer,
+    splitter: Splitter,
     stop: StopFilter,
+    /// Only if there are tools to call.
     parser: Option<Parser>,
     tokens: usize,
     characters: usize,
@@ -51,10 +54,16 @@ pub(crate) struct Choice {
 
 impl Choice {
     pub(crate) fn new(vocabulary: Arc<Vocabulary>, options: Arc<TextOptions>) -> Self {
-        let detokenizer = Detokenizer::new(vocabulary, options.skip_special_tokens, &options.kept_tokens);
-        let stop = StopFilter::new(options.stop.clone(), options.include_stop);
-        let parser = options.expected.clone().map(Parser::new);
-        Self { options, detokenizer, stop, parser, tokens: 0, characters: 0 }
+        Self {
+            detokenizer: Detokenizer::new(vocabulary.clone(), options.skip_special_tokens, &options.kept_tokens),
+            splitter: Splitter::new(options.expected.as_deref()),
+            stop: StopFilter::new(options.stop.clone(), options.include_stop),
+            parser: options.expected.clone().filter(|expected| !expected.tools.is_empty()).map(Parser::new),
+            options,
+            vocabulary,
+            tokens: 0,
+            characters: 0,
+        }
     }
 
     /// A stop string or a last call gives the step a `finish`, after which the sequence is to be dropped.
@@ -62,29 +71,48 @@ impl Choice {
         if self.options.no_tokens {
             (step.output, step.finish) = (None, Some(Finish::Length));
         }
-        let mut decoded = String::new();
-        if let Some(Output { token, .. }) = step.output {
-            self.tokens += 1;
-            if step.finish != Some(Finish::Stop) || self.options.include_stop {
-                self.detokenizer.push(token, &mut decoded);
-            }
+        let mut token = step.output.as_ref().map(|output| output.token);
+        self.tokens += usize::from(token.is_some());
+        let armed = self.tokens > self.options.min_tokens;
+        if step.finish == Some(Finish::Stop) && !self.options.include_stop {
+            token = None;
         }
-        if step.finish.is_some() {
+
+        // Stop strings apply to the answer alone, but for one that is a whole added token, which stops as its id would.
+        let vocabulary = self.vocabulary.clone();
+        let tag = token.and_then(|token| vocabulary.added_text(token));
+        let stop_tag = tag.filter(|tag| armed && self.options.stop.iter().any(|stop| stop == tag));
+        let last = step.finish.is_some() || stop_tag.is_some();
+        let mut decoded = String::new();
+        if let Some(token) = token.filter(|_| stop_tag.is_none()) {
+            self.detokenizer.push(token, &mut decoded);
+        }
+        if last {
             self.detokenizer.flush(&mut decoded);
         }
         let text_offset = self.characters;
         self.characters += decoded.chars().count();
 
-        let (mut text, stop_string) = self.stop.push(&decoded, self.tokens > self.options.min_tokens);
-        if stop_string.is_some() {
-            step.finish = Some(Finish::Stop);
-        } else if step.finish.is_some() {
-            text += &self.stop.flush();
+        let split = self.splitter.push(&decoded, last);
+        let in_reasoning = self.splitter.is_reasoning();
+        let (mut answer, mut stop_string) = self.stop.push(&split.answer, armed);
+        let skipped = tag.filter(|_| !in_reasoning && token.is_some_and(|token| self.detokenizer.skips(token)));
+        if let Some(tag) = stop_tag.or(skipped).filter(|_| stop_string.is_none()) {
+            let (more, stop) = self.stop.push_hidden(tag, armed);
+            (answer, stop_string) = (answer + &more, stop);
         }
-        let parts = match &mut self.parser {
-            Some(parser) => parser.push(&text, step.finish.is_some()),
-            None => Parts { content: text, ..Parts::default() },
+        let mut end = step.finish.map(|finish| if finish == Finish::Stop { End::Natural } else { End::Cut });
+        if stop_string.is_some() {
+            (step.finish, end) = (Some(Finish::Stop), Some(End::Cut));
+        } else if last {
+            answer += &self.stop.flush();
+        }
+
+        let mut parts = match &mut self.parser {
+            Some(parser) => parser.push(&answer, end),
+            None => Parts { content: answer, ..Parts::default() },
         };
+        parts.reasoning = split.reasoning;
         if self.parser.as_ref().is_some_and(Parser::is_done) {
             step.finish = Some(Finish::Stop);
         }

@@ -70,7 +70,6 @@ impl Chat {
     pub(super) fn into_generation(self, incoming: &Incoming, mut options: Options) -> Result<Generation, ApiError> {
         let reader = PromptReader::new(&incoming.service, self.field);
         let rendered = self.render(incoming).map_err(|error| reader.overflow(error))?;
-        let tokens = reader.text(&rendered.text, self.conversation.add_special_tokens)?;
         let Self { field, tools, form, .. } = self;
         let model = &incoming.service.model;
         let (form_field, form) = form.unzip();
@@ -85,7 +84,7 @@ impl Chat {
             return Err(ApiError::field("tool_choice", problem).code("unsupported_parameter"));
         }
         let expected = Expected {
-            reasoning: model.markup.reasoning_after(&rendered.text, &rendered.begun),
+            reasoning: rendered.reasoning,
             syntax: model.markup.syntax,
             tools: tools.callable,
             parallel_calls: tools.parallel,
@@ -107,8 +106,8 @@ impl Chat {
             options.text.kept_tokens = model.markup.tokens_for(&expected);
             options.text.expected = Some(Arc::new(expected));
         }
-        options.check_reported_tokens(field, tokens.len())?;
-        let prompt = reader.prompt(&options, tokens, None, 0, usize::MAX)?;
+        options.check_reported_tokens(field, rendered.tokens.len())?;
+        let prompt = reader.prompt(&options, rendered.tokens, None, rendered.shared_tokens, usize::MAX)?;
         Ok(Generation::new(options, vec![prompt], grammar))
     }
 

@@ -40,8 +40,7 @@ fn tokens(incoming: &Incoming, request: &Fields) -> Result<Vec<Token>, ApiError>
         return Err(ApiError::field("prompt", "or `messages` is required"));
     }
     let chat = openai::read_chat(incoming, request)?;
-    let (text, add_special_tokens) = (chat.render(incoming)?.text, chat.conversation.add_special_tokens);
-    incoming.service.model.encode(&text, add_special_tokens).map_err(|error| unusable("messages", error))
+    Ok(chat.render(incoming)?.tokens)
 }
 
 pub(super) async fn detokenize(Received(incoming, body): Received) -> Answer {

@@ -5,7 +5,7 @@ use std::mem::take;
 use serde_json::Value;
 
 use super::Tool;
-use super::syntax::{Arguments, Syntax, Tags};
+use super::syntax::{Arguments, Ids, MISTRAL_CALL_ID, Syntax, Tags};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Tag {
@@ -16,7 +16,7 @@ pub(super) enum Tag {
     Close,
 }
 
-/// What a tag has settled.
+/// What a tag or a letter has settled.
 #[derive(Default)]
 pub(super) struct Event {
     pub(super) name: Option<String>,
@@ -26,16 +26,33 @@ pub(super) struct Event {
     pub(super) not_a_call: Option<String>,
 }
 
+/// A place in a JSON text.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) struct Nesting {
+    pub(super) depth: usize,
+    pub(super) quoted: bool,
+    escaped: bool,
+}
+
+impl Nesting {
+    pub(super) fn read(&mut self, letter: char) {
+        match letter {
+            _ if self.escaped => self.escaped = false,
+            '\\' => self.escaped = self.quoted,
+            '"' => self.quoted = !self.quoted,
+            '{' | '[' if !self.quoted => self.depth += 1,
+            '}' | ']' if !self.quoted => self.depth = self.depth.saturating_sub(1),
+            _ => {}
+        }
+    }
+}
+
 #[derive(Clone, Copy, PartialEq)]
 enum State {
     Name,
     /// Before, between or after the arguments.
     Between,
-    Json {
-        depth: usize,
-        quoted: bool,
-        escaped: bool,
-    },
+    Json(Nesting),
     Key,
     /// A bare string, which is passed on as it comes.
     Text,
@@ -50,75 +67,74 @@ pub(super) struct Call {
     field: String,
     name: String,
     key: String,
+    /// The syntax has a newline before each value, which is no part of it.
+    skips_newline: bool,
     /// What would complete the arguments.
     closing: &'static str,
 }
 
 impl Call {
     pub(super) fn new(syntax: &'static Syntax) -> Self {
-        Self {
-            syntax,
-            state: State::Name,
-            field: String::new(),
-            name: String::new(),
-            key: String::new(),
-            closing: "{}",
-        }
+        let (field, name, key) = Default::default();
+        Self { syntax, state: State::Name, field, name, key, skips_newline: false, closing: "{}" }
     }
 
+    /// The tags that mean something here. Models vary the spaces around them.
     pub(super) fn tags(&self) -> Vec<(&'static str, Tag)> {
         let (name_end, close) = ((self.syntax.name.1.trim(), Tag::NameEnd), (self.syntax.call.1, Tag::Close));
         let key_open = |tags: &Tags| (tags.key.0.trim(), Tag::KeyOpen);
         match (self.state, &self.syntax.arguments) {
-            (State::Name, Arguments::Json) => vec![name_end, close],
-            (State::Name, Arguments::JsonMember) => {
-                vec![("\"arguments\": {", Tag::NameEnd), ("\"arguments\":{", Tag::NameEnd), close]
-            }
             (State::Name, Arguments::Tagged(tags)) => vec![name_end, key_open(tags), close],
+            (State::Name, _) => vec![name_end, close],
             (State::Between, Arguments::Tagged(tags)) if !self.closing.is_empty() => vec![key_open(tags), close],
             (State::Key, Arguments::Tagged(tags)) => {
-                vec![(tags.text, Tag::ValueOpen), (tags.json, Tag::ValueOpen), close]
+                vec![(tags.text.trim(), Tag::ValueOpen), (tags.json.trim(), Tag::ValueOpen), close]
             }
-            (State::Text | State::Value, Arguments::Tagged(tags)) => vec![(tags.end, Tag::ValueClose)],
-            (State::Json { quoted: true, .. }, _) => Vec::new(),
+            (State::Text | State::Value, Arguments::Tagged(tags)) => {
+                vec![(tags.end, Tag::ValueClose), (tags.end.trim(), Tag::ValueClose)]
+            }
+            (State::Json(nesting), _) if nesting.quoted => Vec::new(),
             _ => vec![close],
         }
     }
 
-    /// Returns what it adds to the arguments.
-    pub(super) fn letter(&mut self, letter: char) -> String {
+    pub(super) fn letter(&mut self, letter: char) -> Event {
+        let mut event = Event::default();
+        if take(&mut self.skips_newline) && letter == '\n' {
+            return event;
+        }
+        if self.state == State::Between && letter == '{' && self.closing == "{}" {
+            (self.state, self.closing) = (State::Json(Nesting::default()), "");
+        }
         match self.state {
             State::Name | State::Key | State::Value => self.field.push(letter),
-            State::Between if letter == '{' && self.closing == "{}" => {
-                (self.state, self.closing) = (State::Json { depth: 1, quoted: false, escaped: false }, "");
-                return letter.into();
-            }
             State::Between => {}
-            State::Json { depth, quoted, escaped } => {
-                let depth = match letter {
-                    '{' if !quoted => depth + 1,
-                    '}' if !quoted => depth - 1,
-                    _ => depth,
-                };
-                let (quoted, escaped) = (quoted != (letter == '"' && !escaped), quoted && !escaped && letter == '\\');
-                self.state = if depth == 0 { State::Between } else { State::Json { depth, quoted, escaped } };
-                return letter.into();
+            State::Json(mut nesting) => {
+                nesting.read(letter);
+                self.state = if nesting.depth == 0 { State::Between } else { State::Json(nesting) };
+                event.arguments.push(letter);
+                event.ended = nesting.depth == 0 && self.syntax.call.1.is_empty();
             }
             State::Text => {
                 let string = json_string(letter.encode_utf8(&mut [0; 4]));
-                return string[1..string.len() - 1].to_owned();
+                event.arguments += &string[1..string.len() - 1];
             }
         }
-        String::new()
+        event
     }
 
     pub(super) fn tag(&mut self, tag: Tag, text: &str, tools: &[Tool]) -> Event {
-        let mut event = if self.state == State::Name { self.end_name(tag, text) } else { Event::default() };
+        let mut event = Event::default();
         if self.state == State::Name {
-            return event;
+            let Some(name) = self.bare_name().filter(|name| !name.is_empty()) else {
+                return Event { not_a_call: Some(take(&mut self.field) + text), ..event };
+            };
+            self.name = name.to_owned();
+            (self.state, event.name) = (State::Between, Some(self.name.clone()));
         }
         let tool = tools.iter().find(|tool| tool.name == self.name);
         let field = take(&mut self.field);
+        self.skips_newline = false;
         match (tag, &self.syntax.arguments) {
             (Tag::KeyOpen, _) => self.state = State::Key,
             (Tag::ValueOpen, Arguments::Tagged(tags)) => {
@@ -131,14 +147,10 @@ impl Call {
                 let before = if self.closing == "{}" { "{" } else { ", " };
                 event.arguments = format!("{before}{}: {}", json_string(&self.key), if is_text { "\"" } else { "" });
                 (self.state, self.closing) = (if is_text { State::Text } else { State::Value }, "}");
+                self.skips_newline = tags.text.ends_with('\n');
             }
             (Tag::ValueClose, _) => {
-                let is_meant = |value: Value| tool.is_none_or(|tool| tool.takes(&self.key, &value));
-                event.arguments = match self.state {
-                    State::Text => "\"".into(),
-                    _ if serde_json::from_str(&field).is_ok_and(is_meant) => field.trim().into(),
-                    _ => json_string(&field),
-                };
+                event.arguments = if self.state == State::Text { "\"".into() } else { self.value(&field, tool) };
                 self.state = State::Between;
             }
             (Tag::Close, _) => {
@@ -150,66 +162,43 @@ impl Call {
         event
     }
 
-    /// Whether the arguments so far are all of a JSON object.
+    /// Whether the answer may end here without cutting any arguments.
     pub(super) fn is_whole(&self) -> bool {
-        self.state == State::Between && self.closing.is_empty()
+        self.state == State::Name || (self.state == State::Between && self.closing.is_empty())
     }
 
-    /// The answer has ended inside the call. `held` may be the start of a tag, which never gets into the arguments.
-    pub(super) fn finish(&mut self, held: &str) -> Event {
-        match self.state {
-            State::Name => self.end_name(Tag::Close, held),
-            _ => Event::default(),
+    /// If the answer ends here without a name: what was read, and whether that is the start of a call.
+    pub(super) fn nameless(&self) -> Option<(&str, bool)> {
+        (self.state == State::Name).then(|| (self.field.as_str(), self.bare_name().is_some()))
+    }
+
+    /// The JSON of a value that was written bare.
+    fn value(&self, written: &str, tool: Option<&Tool>) -> String {
+        // Qwen's template shows earlier calls' constants in Python's spelling.
+        let json = match written.trim() {
+            "True" => "true",
+            "False" => "false",
+            "None" => "null",
+            other => other,
+        };
+        match serde_json::from_str::<Value>(json) {
+            Ok(value) if tool.is_none_or(|tool| tool.takes(&self.key, &value)) => json.into(),
+            _ => json_string(written),
         }
     }
 
-    fn end_name(&mut self, tag: Tag, text: &str) -> Event {
-        let mut event = Event::default();
-        let name = match (&self.syntax.arguments, tag) {
-            (Arguments::JsonMember, Tag::NameEnd) => {
-                let Some((name, _)) = json_call(&[&self.field, text, "}}"].concat()) else {
-                    // The name may come after the arguments.
-                    self.field += text;
-                    return event;
-                };
-                self.state = State::Between;
-                event.arguments = self.letter('{');
-                Some(name)
-            }
-            (Arguments::JsonMember, _) => json_call(&self.field).map(|(name, arguments)| {
-                (event.arguments, self.closing) = (arguments, "");
-                name
-            }),
-            (_, Tag::Close) if text != self.syntax.call.1 => None,
-            _ => self.bare_name(),
-        };
-        let Some(name) = name else {
-            return Event { not_a_call: Some([self.syntax.call.0, &self.field, text].concat()), ..event };
-        };
-        if self.state == State::Name {
-            self.state = State::Between;
-        }
-        self.name.clone_from(&name);
-        Event { name: Some(name), ..event }
-    }
-
-    fn bare_name(&self) -> Option<String> {
+    /// `None` if what was read is prose.
+    fn bare_name(&self) -> Option<&str> {
         let name = self.field.trim();
-        let name = name.strip_prefix(self.syntax.name.0).unwrap_or(name);
-        let name = name.rsplit_once(':').filter(|_| self.syntax.numbered).map_or(name, |(name, _)| name);
-        (!name.is_empty() && !name.contains(char::is_whitespace)).then(|| name.to_owned())
+        let name = name.strip_prefix(self.syntax.name.0.trim()).unwrap_or(name);
+        let with_id = match self.syntax.ids {
+            Ids::Any => None,
+            Ids::Numbered => name.rsplit_once(':'),
+            Ids::Nine => name.split_once(MISTRAL_CALL_ID),
+        };
+        let name = with_id.map_or(name, |(name, _)| name);
+        (!name.contains(char::is_whitespace)).then_some(name)
     }
-}
-
-/// The name and the arguments of a call that is one JSON object.
-fn json_call(json: &str) -> Option<(String, String)> {
-    let call: Value = serde_json::from_str(json).ok()?;
-    let arguments = match call.get("arguments").or(call.get("parameters")) {
-        None | Some(Value::Null) => "{}".to_owned(),
-        Some(Value::String(encoded)) => encoded.clone(),
-        Some(arguments) => arguments.to_string(),
-    };
-    Some((call["name"].as_str()?.to_owned(), arguments))
 }
 
 fn json_string(text: &str) -> String {

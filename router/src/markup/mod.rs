@@ -1,89 +1,48 @@
-//! The markup in which a model reasons and calls tools: which kind it uses, how to read it and how to enforce it.
+//! Tool and reasoning parsers: which markup a model uses, how to read it and how to enforce it.
+//!
+//! ```text
+//! text ──▶ Splitter ──▶ reasoning
+//!                   └─▶ answer ──▶ stop strings ──▶ Parser ──▶ content and calls
+//! ```
 
 mod call;
+mod enforce;
+mod harmony;
 mod lark;
+mod names;
+mod object;
 mod parser;
+mod reasoning;
+mod scanner;
+mod signature;
 mod syntax;
 #[cfg(test)]
 mod tests;
 mod tool;
-
-use std::str::FromStr;
+mod write;
 
 use baton_pages::Token;
 
-pub(crate) use self::lark::{Answer, Calls, Unenforceable, grammar};
-pub(crate) use self::parser::{CallPart, Parser, Parts};
-pub(crate) use self::syntax::Syntax;
-use self::syntax::{DEEPSEEK_V3, DEEPSEEK_V31, DEEPSEEK_V32, GLM47, HERMES, KIMI_K2};
+pub(crate) use self::enforce::{Answer, Calls, Unenforceable, grammar};
+use self::harmony::ANALYSIS;
+pub(crate) use self::harmony::END_TOKENS as HARMONY_END_TOKENS;
+pub use self::names::{ReasoningParser, ToolCallParser};
+pub(crate) use self::parser::{CallPart, End, Parser, Parts};
+pub(crate) use self::reasoning::{Reasoning, Splitter};
+use self::reasoning::{THINK, Thought};
+use self::syntax::{HARMONY, HERMES};
+pub(crate) use self::syntax::{Ids, Syntax};
 pub(crate) use self::tool::Tool;
 use crate::text::{Template, Vocabulary};
-
-const THINK: (&str, &str) = ("<think>", "</think>");
-
-/// How a model writes tool calls. It is parsed from vLLM's or SGLang's name.
-#[derive(Clone, Copy, Debug)]
-pub struct ToolCallParser(&'static Syntax);
-
-impl FromStr for ToolCallParser {
-    type Err = &'static str;
-
-    fn from_str(name: &str) -> Result<Self, Self::Err> {
-        Ok(Self(match plain(name).as_str() {
-            "deepseekv3" => &DEEPSEEK_V3,
-            "deepseekv31" => &DEEPSEEK_V31,
-            "deepseekv32" => &DEEPSEEK_V32,
-            "kimik2" => &KIMI_K2,
-            "glm47" | "glm45" | "glm" => &GLM47,
-            "hermes" | "qwen25" | "qwen" => &HERMES,
-            _ => return Err("choose deepseek_v3, deepseek_v31, deepseek_v32, kimi_k2, glm47 or hermes"),
-        }))
-    }
-}
-
-/// How a model marks its reasoning. It is parsed from vLLM's or SGLang's name.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum ReasoningParser {
-    /// Between `<think>` and `</think>`. Families differ only in who writes the first, and the prompt tells that.
-    Think,
-    /// Reasoning stays in the content.
-    None,
-}
-
-impl FromStr for ReasoningParser {
-    type Err = &'static str;
-
-    fn from_str(name: &str) -> Result<Self, Self::Err> {
-        match plain(name).as_str() {
-            "deepseekr1" | "deepseekv3" | "kimik2" | "glm45" | "glm47" | "qwen3" => Ok(Self::Think),
-            "none" => Ok(Self::None),
-            _ => Err("choose deepseek_r1, deepseek_v3, kimi_k2, glm45, qwen3 or none"),
-        }
-    }
-}
-
-fn plain(name: &str) -> String {
-    name.to_lowercase().replace(['_', '-', '.'], "")
-}
 
 /// What one model uses.
 pub(crate) struct Markup {
     pub(crate) syntax: &'static Syntax,
     /// False if its template asks for calls in a form that we do not know. A forced call still works.
     pub(crate) reads_calls: bool,
-    pub(crate) reasons: bool,
+    thought: Option<&'static Thought>,
     /// The added tokens that its tags are made of, longest first.
     tokens: Vec<(String, Token)>,
-}
-
-/// Where an answer's reasoning begins.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Reasoning {
-    Never,
-    /// The answer may start with the opening tag.
-    Possible,
-    /// The prompt has opened it.
-    Open,
 }
 
 /// What to look for in the answers to one request.
@@ -109,54 +68,71 @@ impl Markup {
         let in_template = |tag: &str| template.is_some_and(|template| template.mentions(tag));
         let in_vocabulary = |tag: &str| vocabulary.added().any(|(text, _)| text.contains(tag));
         // The template knows best, as a vocabulary keeps the tags of a model's ancestors.
-        let known =
-            tool_calls.map(|parser| parser.0).or_else(|| recognize(in_template)).or_else(|| recognize(in_vocabulary));
+        let recognized = names::recognize_calls(in_template).or_else(|| names::recognize_calls(in_vocabulary));
+        let known = match (tool_calls, recognized) {
+            (Some(named), Some(recognized)) if named.0.family == recognized.family => Some(recognized),
+            (Some(named), _) => Some(named.0),
+            (None, _) if reasoning == Some(ReasoningParser(Some(&ANALYSIS))) => Some(&HARMONY),
+            (None, recognized) => recognized,
+        };
         let syntax = known.unwrap_or(&HERMES);
-        let pieces = [syntax.pieces(), vec![THINK.0, THINK.1]].concat();
-        let used =
-            vocabulary.added().filter(|(text, _)| !text.is_empty() && pieces.iter().any(|piece| piece.contains(text)));
+        let thought = match reasoning {
+            // Its content cannot be found without reading the channels.
+            _ if syntax.is_harmony() => Some(&ANALYSIS),
+            Some(named) => named.0,
+            None => names::recognize_reasoning(in_template).or_else(|| names::recognize_reasoning(in_vocabulary)),
+        };
+
+        let tags = thought.unwrap_or(&THINK);
+        let pieces = [syntax.pieces(), vec![tags.open, tags.close]].concat();
+        let is_used = |text: &str| !text.is_empty() && pieces.iter().any(|piece| piece.contains(text));
+        let used = vocabulary.added().filter(|(text, _)| is_used(text));
         let mut tokens: Vec<_> = used.map(|(text, token)| (text.to_owned(), token)).collect();
         tokens.sort_by_key(|(text, _)| std::cmp::Reverse(text.len()));
-        Self {
-            syntax,
-            reads_calls: known.is_some() || !template.is_some_and(|template| template.reads("tools")),
-            reasons: reasoning.map_or(in_template(THINK.1) || in_vocabulary(THINK.1), |r| r == ReasoningParser::Think),
-            tokens,
-        }
+        let reads_calls = known.is_some() || !template.is_some_and(|template| template.reads("tools"));
+        Self { syntax, reads_calls, thought, tokens }
     }
 
     /// `begun` is the text of the message that the answer continues, if any.
     pub(crate) fn reasoning_after(&self, prompt: &str, begun: &str) -> Reasoning {
+        let Some(thought) = self.thought else { return Reasoning::Never };
         let (prompt, begun) = (prompt.trim_end(), begun.trim());
-        let opened = begun.starts_with(THINK.0)
-            || prompt.strip_suffix(begun).is_some_and(|before| before.trim_end().ends_with(THINK.0));
-        if !self.reasons || prompt.ends_with(THINK.1) {
+        if *thought == ANALYSIS {
+            let in_content = !begun.is_empty() || prompt.ends_with(harmony::FINAL);
+            return if in_content { Reasoning::Never } else { Reasoning::Possible(thought) };
+        }
+        let opened = begun.starts_with(thought.open)
+            || prompt.strip_suffix(begun).is_some_and(|before| before.trim_end().ends_with(thought.open));
+        if prompt.ends_with(thought.close) {
             Reasoning::Never
-        } else if prompt.ends_with(THINK.0) || (opened && !begun.contains(THINK.1)) {
-            Reasoning::Open
+        } else if prompt.ends_with(thought.open) || (opened && !begun.contains(thought.close)) {
+            Reasoning::Open(thought)
         } else {
-            Reasoning::Possible
+            Reasoning::Possible(thought)
         }
     }
 
-    /// The tokens that the parser must see, even if they are special.
+    /// The tokens that the parsers must see, even if they are special.
     pub(crate) fn tokens_for(&self, expected: &Expected) -> Vec<Token> {
-        let wanted = |text: &str| match text == THINK.0 || text == THINK.1 {
+        let tags = self.thought.unwrap_or(&THINK);
+        let wanted = |text: &str| match *tags == ANALYSIS || text == tags.open || text == tags.close {
             true => expected.reasoning != Reasoning::Never,
             false => !expected.tools.is_empty(),
         };
         self.tokens.iter().filter(|(text, _)| wanted(text)).map(|&(_, token)| token).collect()
     }
-}
 
-fn recognize(has: impl Fn(&str) -> bool) -> Option<&'static Syntax> {
-    let signs: [(&[&str], _); 6] = [
-        (&["｜DSML｜"], &DEEPSEEK_V32),
-        (&[DEEPSEEK_V31.name.1, "```json"], &DEEPSEEK_V3),
-        (&[DEEPSEEK_V31.name.1], &DEEPSEEK_V31),
-        (&[KIMI_K2.call.0], &KIMI_K2),
-        (&["<arg_key>"], &GLM47),
-        (&[HERMES.call.0], &HERMES),
-    ];
-    signs.into_iter().find(|(tags, _)| tags.iter().all(|tag| has(tag))).map(|(_, syntax)| syntax)
+    /// The added tokens that its tags are made of.
+    pub(crate) fn token_texts(&self) -> impl Iterator<Item = &str> {
+        self.tokens.iter().map(|(text, _)| text.as_str())
+    }
+
+    /// The tags that may stand inside a turn. Harmony has none, since its tags make turns.
+    pub(crate) fn tags_within_turns(&self) -> Vec<String> {
+        if self.syntax.is_harmony() {
+            return Vec::new();
+        }
+        let tags = self.thought.unwrap_or(&THINK);
+        self.token_texts().chain([tags.open, tags.close]).map(str::to_owned).collect()
+    }
 }

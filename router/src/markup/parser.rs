@@ -1,15 +1,12 @@
-//! Sorts a model's text into reasoning, content and tool calls as it comes.
-//!
-//! It reads a character at a time and holds back whatever may yet become a tag, so the result cannot depend on how
-//! the text was split.
+//! Sorts a model's answer into content and tool calls as it comes. Its reasoning has been taken out before.
 
 use std::mem::take;
 use std::sync::Arc;
 
-use baton_protocol::random_u64;
-
-use super::call::{self, Call};
-use super::{Expected, Reasoning, THINK};
+use super::Expected;
+use super::call::{self, Call, Event};
+use super::object::ObjectCall;
+use super::scanner::{Piece, Scanner};
 
 /// What a piece of text adds to a message.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -42,21 +39,30 @@ impl Parts {
     }
 }
 
+/// Why an answer's text has ended.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum End {
+    /// At a stop token.
+    Natural,
+    /// At `max_tokens` or a stop string, which may fall inside a tag.
+    Cut,
+}
+
 enum State {
-    /// Nothing but spaces so far, so reasoning may still begin.
-    Start,
-    Reasoning,
     Content,
+    /// After a marker or a call, where a JSON object is a call.
+    List,
     Call(Call),
+    Object(ObjectCall),
     /// The only call that was wanted is complete.
     Done,
 }
 
 #[derive(Clone, Copy)]
 enum Tag {
-    ThinkOpen,
-    ThinkClose,
+    /// It only has to be left out of the content.
     Section,
+    Marker,
     CallOpen,
     InCall(call::Tag),
 }
@@ -64,54 +70,57 @@ enum Tag {
 pub(crate) struct Parser {
     expected: Arc<Expected>,
     state: State,
-    /// The start of what may be a tag.
-    held: String,
+    scanner: Scanner,
     /// Spaces that are content only if more content follows them, and not a tag.
     spaces: String,
+    /// Markup that is content after all, unless a call's name follows.
+    opening: String,
     has_content: bool,
-    /// Spaces between markup and the first word are dropped.
-    after_markup: bool,
-    /// Calls began inside the reasoning, whose closing tag may still come.
-    reasoning_cut: bool,
+    has_markup: bool,
     calls: usize,
     parts: Parts,
 }
 
 impl Parser {
     pub(crate) fn new(expected: Arc<Expected>) -> Self {
-        let state = match expected.reasoning {
-            Reasoning::Never => State::Content,
-            Reasoning::Possible => State::Start,
-            Reasoning::Open => State::Reasoning,
-        };
         Self {
             expected,
-            state,
-            held: String::new(),
+            state: State::Content,
+            scanner: Scanner::default(),
             spaces: String::new(),
+            opening: String::new(),
             has_content: false,
-            after_markup: false,
-            reasoning_cut: false,
+            has_markup: false,
             calls: 0,
             parts: Parts::default(),
         }
     }
 
-    /// With `last`, nothing is held back any longer.
-    pub(crate) fn push(&mut self, text: &str, last: bool) -> Parts {
+    /// With an `end`, nothing is held back any longer.
+    pub(crate) fn push(&mut self, text: &str, end: Option<End>) -> Parts {
         for letter in text.chars() {
-            self.held.push(letter);
-            self.settle();
+            self.scanner.push(letter);
+            while let Some(piece) = self.scanner.next(&self.tags()) {
+                match piece {
+                    Piece::Tag(tag, text) => self.tag(tag, text),
+                    Piece::Letter(letter) => self.letter(letter),
+                }
+            }
         }
-        if last {
-            self.finish();
+        if let Some(end) = end {
+            self.finish(end);
         }
         take(&mut self.parts)
     }
 
     /// Whether there are calls, and the text does not end inside the arguments of one.
     pub(crate) fn has_whole_calls(&self) -> bool {
-        self.calls > 0 && !matches!(&self.state, State::Call(call) if !call.is_whole())
+        let is_whole = match &self.state {
+            State::Call(call) => call.is_whole(),
+            State::Object(call) => call.is_whole(),
+            _ => true,
+        };
+        self.calls > 0 && is_whole
     }
 
     /// The rest of the answer is not wanted.
@@ -119,120 +128,143 @@ impl Parser {
         matches!(self.state, State::Done)
     }
 
-    fn settle(&mut self) {
-        while !self.held.is_empty() {
-            let tags = self.tags();
-            if let Some(&(text, tag)) = tags.iter().find(|(text, _)| self.held.starts_with(text)) {
-                self.held.drain(..text.len());
-                self.tag(tag, text);
-            } else if tags.iter().any(|(text, _)| text.starts_with(&self.held)) {
-                return;
-            } else {
-                let letter = self.held.remove(0);
-                self.letter(letter);
-            }
-        }
-    }
-
     /// The tags that mean something here.
     fn tags(&self) -> Vec<(&'static str, Tag)> {
-        let Expected { syntax, tools, constrained, .. } = &*self.expected;
-        let mut tags = Vec::new();
-        match &self.state {
-            State::Start => tags.push((THINK.0, Tag::ThinkOpen)),
-            State::Reasoning => tags.push((THINK.1, Tag::ThinkClose)),
-            State::Content if self.reasoning_cut => tags.push((THINK.1, Tag::ThinkClose)),
-            State::Call(call) => tags.extend(call.tags().into_iter().map(|(text, tag)| (text, Tag::InCall(tag)))),
-            State::Content | State::Done => {}
+        let syntax = self.expected.syntax;
+        let mut tags = match &self.state {
+            State::Call(call) => return call.tags().into_iter().map(|(text, tag)| (text, Tag::InCall(tag))).collect(),
+            State::Object(call) if !call.is_quoted() => return vec![(syntax.call.1, Tag::InCall(call::Tag::Close))],
+            State::Object(_) | State::Done => return Vec::new(),
+            _ if syntax.markers.is_empty() => {
+                vec![(syntax.section.0, Tag::Section), (syntax.section.1, Tag::Section), (syntax.call.0, Tag::CallOpen)]
+            }
+            _ => syntax.markers.iter().map(|&marker| (marker, Tag::Marker)).collect(),
+        };
+        // Calls that began inside the reasoning may be followed by its closing tag.
+        if let Some(thought) = self.expected.reasoning.thought().filter(|_| self.calls > 0) {
+            tags.push((thought.close, Tag::Section));
         }
-        match self.state {
-            _ if tools.is_empty() => {}
-            // Models with no section often mention their call tag while they think.
-            State::Reasoning if !constrained => tags.push((syntax.section.0, Tag::Section)),
-            State::Start | State::Content => tags.extend([
-                (syntax.section.0, Tag::Section),
-                (syntax.section.1, Tag::Section),
-                (syntax.call.0, Tag::CallOpen),
-            ]),
-            _ => {}
-        }
-        tags.retain(|(text, _)| !text.is_empty());
         tags
     }
 
     fn tag(&mut self, tag: Tag, text: &str) {
+        let syntax = self.expected.syntax;
         match (tag, &mut self.state) {
             (Tag::InCall(tag), State::Call(call)) => {
                 let event = call.tag(tag, text, &self.expected.tools);
                 self.call_event(event);
             }
-            (Tag::CallOpen, _) => self.state = State::Call(Call::new(self.expected.syntax)),
-            (tag, state) => {
-                self.reasoning_cut |= matches!((tag, &*state), (Tag::Section, State::Reasoning));
-                *state = if matches!(tag, Tag::ThinkOpen) { State::Reasoning } else { State::Content };
-                self.after_markup = matches!(tag, Tag::Section) || !self.expected.constrained;
+            (Tag::InCall(_), State::Object(call)) => {
+                let event = call.close(text);
+                self.call_event(event);
+            }
+            (Tag::Marker | Tag::CallOpen, _) => {
+                self.opening += text;
+                self.state = match tag {
+                    Tag::Marker => State::List,
+                    _ if syntax.calls_are_objects() => State::Object(ObjectCall::new(false)),
+                    _ => State::Call(Call::new(syntax)),
+                };
+            }
+            _ => {
+                self.has_markup = true;
                 self.spaces.clear();
             }
         }
     }
 
     fn letter(&mut self, letter: char) {
-        let may_precede_tag = matches!(self.state, State::Start) || !self.expected.tools.is_empty();
+        let syntax = self.expected.syntax;
         match &mut self.state {
-            State::Reasoning => self.parts.reasoning.push(letter),
             State::Call(call) => {
-                let arguments = call.letter(letter);
-                self.add_arguments(arguments);
+                let event = call.letter(letter);
+                self.call_event(event);
+            }
+            State::Object(call) => {
+                let mut event = call.letter(letter, &self.expected.tools);
+                event.ended = call.is_closed() && syntax.call.1.is_empty();
+                self.call_event(event);
             }
             State::Done => {}
-            _ if letter.is_whitespace() && self.after_markup && !self.has_content => {}
-            _ if letter.is_whitespace() && may_precede_tag => self.spaces.push(letter),
-            _ => self.content(letter.encode_utf8(&mut [0; 4])),
+            State::List if letter == '{' => self.begin_object(false),
+            State::List if letter.is_whitespace() || "[,;".contains(letter) => self.opening.push(letter),
+            State::List if self.calls > 0 => {
+                self.opening.clear();
+                self.state = State::Content;
+                if letter != ']' {
+                    self.letter(letter);
+                }
+            }
+            State::Content if letter == '{' && syntax.calls_unannounced() && !self.has_content => {
+                self.begin_object(true);
+            }
+            State::Content if letter.is_whitespace() && self.has_markup && !self.has_content => {}
+            State::Content if letter.is_whitespace() => self.spaces.push(letter),
+            State::Content | State::List => self.content(letter.encode_utf8(&mut [0; 4])),
         }
     }
 
+    fn begin_object(&mut self, unannounced: bool) {
+        self.state = State::Object(ObjectCall::new(unannounced));
+        self.letter('{');
+    }
+
     fn content(&mut self, text: &str) {
-        self.parts.content.extend([&take(&mut self.spaces), text]);
+        self.parts.content.extend([&take(&mut self.spaces), &take(&mut self.opening), text]);
         self.has_content = true;
         self.state = State::Content;
     }
 
-    fn call_event(&mut self, event: call::Event) {
-        let call::Event { name, arguments, ended, not_a_call } = event;
+    fn call_event(&mut self, Event { name, arguments, ended, not_a_call }: Event) {
         if let Some(text) = not_a_call {
             return self.content(&text);
         }
         if let Some(name) = name {
-            let id = match self.expected.syntax.numbered {
-                true => format!("{}{name}:{}", self.expected.syntax.name.0, self.expected.earlier_calls + self.calls),
-                false => format!("call_{:016x}", random_u64()),
-            };
+            let id = self.expected.syntax.ids.fresh(&name, self.expected.earlier_calls + self.calls);
             self.parts.calls.push(CallPart { index: self.calls, head: Some((id, name)), arguments: String::new() });
-            self.calls += 1;
+            (self.calls, self.has_markup) = (self.calls + 1, true);
             self.spaces.clear();
+            self.opening.clear();
         }
-        self.add_arguments(arguments);
-        if ended {
-            self.after_markup = true;
-            self.state = if self.expected.parallel_calls { State::Content } else { State::Done };
-        }
-    }
-
-    fn add_arguments(&mut self, arguments: String) {
         if !arguments.is_empty() {
             self.parts.add_call(CallPart { index: self.calls - 1, head: None, arguments });
         }
+        if ended && !self.expected.parallel_calls {
+            self.state = State::Done;
+        } else if ended {
+            self.state = if self.expected.syntax.markers.is_empty() { State::Content } else { State::List };
+        }
     }
 
-    fn finish(&mut self) {
-        let held = take(&mut self.held);
-        if let State::Call(call) = &mut self.state {
-            let event = call.finish(&held);
-            return self.call_event(event);
-        }
-        held.chars().for_each(|letter| self.letter(letter));
-        if self.calls == 0 {
-            self.parts.content += &take(&mut self.spaces);
+    /// A call that ends before its name is no call, and its markup is no content either.
+    fn finish(&mut self, end: End) {
+        let held = self.scanner.rest();
+        let (read, begins_call) = match &self.state {
+            State::Done => return,
+            State::List => ("", true),
+            State::Content => {
+                // A lone `<` or `[` is more likely text than a tag.
+                let is_markup = self.has_markup || self.expected.constrained || held.chars().count() > 1;
+                let is_cut_tag = end == End::Cut && is_markup;
+                if held.is_empty() && !self.has_markup {
+                    self.parts.content += &take(&mut self.spaces);
+                } else if !held.is_empty() && !is_cut_tag {
+                    self.content(&held);
+                }
+                return;
+            }
+            State::Call(call) => match call.nameless() {
+                Some(nameless) => nameless,
+                None => return,
+            },
+            State::Object(call) => match call.nameless(&self.expected.tools) {
+                Some(nameless) => nameless,
+                None => return,
+            },
+        };
+        let only_mentions_tag = end == End::Natural && !self.has_markup && read.trim().is_empty();
+        if !begins_call || only_mentions_tag {
+            self.content(&[read, &held].concat());
         }
     }
 }

@@ -30,7 +30,7 @@ impl Detokenizer {
 
     /// Appends the characters that `token` completes. Bytes that can never be one become U+FFFD.
     pub(crate) fn push(&mut self, token: Token, text: &mut String) {
-        if self.skip_special_tokens && self.vocabulary.is_special(token) && !self.kept.contains(&token) {
+        if self.skips(token) {
             return;
         }
         self.partial.extend(self.vocabulary.bytes(token).unwrap_or_default());
@@ -39,6 +39,10 @@ impl Detokenizer {
         let settled = self.partial.len() - if may_complete { tail.len() } else { 0 };
         text.push_str(&String::from_utf8_lossy(&self.partial[..settled]));
         self.partial.drain(..settled);
+    }
+
+    pub(crate) fn skips(&self, token: Token) -> bool {
+        self.skip_special_tokens && self.vocabulary.is_special(token) && !self.kept.contains(&token)
     }
 
     pub(crate) fn flush(&mut self, text: &mut String) {

@@ -1,13 +1,23 @@
 //! From text to tokens and back.
 
 mod chat;
+#[cfg(test)]
+mod chat_tests;
+mod deepseek;
 mod detokenize;
+mod escape;
+mod history;
+mod kimi;
+mod literal;
+mod probe;
 mod python;
+mod repair;
 mod stop;
 mod template;
 #[cfg(test)]
 mod tests;
 mod tiktoken;
+mod tokenizer;
 mod vocabulary;
 
 use std::fmt::Display;
@@ -16,7 +26,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_checkpoint::{Checkpoint, SamplingDefaults, VocabularyFile};
+use baton_checkpoint::{Checkpoint, SamplingDefaults};
 use baton_grammar::Grammars;
 use baton_pages::Token;
 use serde_json::{Map, Value};
@@ -24,12 +34,13 @@ use tokenizers::Tokenizer;
 
 pub(crate) use self::chat::Rendered;
 pub(crate) use self::detokenize::Detokenizer;
+use self::escape::ControlTokens;
 pub(crate) use self::python::spaced_json;
 pub(crate) use self::stop::StopFilter;
 pub(crate) use self::template::Template;
 use self::template::Templates;
 pub(crate) use self::vocabulary::Vocabulary;
-use crate::markup::Markup;
+use crate::markup::{HARMONY_END_TOKENS, Markup};
 use crate::{Config, StartError};
 
 /// The tokenizer takes some 200 bytes of memory for each byte of text, so a text may have only this many for each
@@ -54,6 +65,7 @@ pub(crate) struct Model {
     pub(crate) settings: Map<String, Value>,
     tokenizer: Option<Tokenizer>,
     templates: Templates,
+    control: Arc<ControlTokens>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -78,18 +90,30 @@ impl Model {
         let vocab_size = checkpoint.geometry().vocab;
         let mut settings = read_object(&folder.join("special_tokens_map.json"))?;
         settings.extend(read_object(&folder.join("tokenizer_config.json"))?.into_iter().filter(|(_, v)| !v.is_null()));
-        let tokenizer = checkpoint.vocabulary_file().map(|file| load_tokenizer(&file, &settings)).transpose()?;
+        let model_type = checkpoint.model_type();
+        let file = checkpoint.vocabulary_file();
+        let mut tokenizer = file.map(|file| tokenizer::load(&file, &settings, model_type)).transpose()?;
         let vocabulary = tokenizer.as_ref().map(|tokenizer| Vocabulary::new(tokenizer, vocab_size)).unwrap_or_default();
-        let templates = Templates::load(config.chat_template.as_deref(), folder, &settings, checkpoint.model_type())?;
+        let mut templates = Templates::load(config.chat_template.as_deref(), folder, &settings, model_type)?;
         let with_tools = templates.tool_use.as_ref().or(templates.default.as_ref());
+        let markup = Markup::new(with_tools, &vocabulary, config.tool_call_parser, config.reasoning_parser);
+        let control = Arc::new(ControlTokens::new(&vocabulary, &templates.all(), &markup));
+        templates.escape_with(&control);
+        if let Some(tokenizer) = &mut tokenizer {
+            tokenizer::match_exactly(tokenizer, &control).map_err(|error| unusable(folder, error))?;
+        }
 
         let mut eos_tokens = checkpoint.eos_tokens().to_vec();
         eos_tokens.extend(named_eos(&settings, tokenizer.as_ref()).filter(|&token| (token as usize) < vocab_size));
-        // Kimi's checkpoints differ in which of their two end tokens they name.
+        // Kimi's and gpt-oss's checkpoints differ in which of their two end tokens they name.
+        let mut unnamed = Vec::new();
         if vocabulary.added().any(|(text, _)| text == "<|im_middle|>") {
-            eos_tokens
-                .extend(vocabulary.added().filter(|(text, _)| ["[EOS]", "<|im_end|>"].contains(text)).map(|(_, t)| t));
+            unnamed.extend(["[EOS]", "<|im_end|>"]);
         }
+        if markup.syntax.is_harmony() {
+            unnamed.extend(HARMONY_END_TOKENS);
+        }
+        eos_tokens.extend(vocabulary.added().filter(|(text, _)| unnamed.contains(text)).map(|(_, token)| token));
         eos_tokens.sort_unstable();
         eos_tokens.dedup();
 
@@ -98,7 +122,8 @@ impl Model {
             max_model_len: checkpoint.max_model_len(),
             eos_tokens,
             defaults: checkpoint.sampling_defaults(),
-            markup: Markup::new(with_tools, &vocabulary, config.tool_call_parser, config.reasoning_parser),
+            markup,
+            control,
             grammars: Grammars::new(checkpoint).compiling_within(COMPILE_TIME_MAX),
             vocabulary: Arc::new(vocabulary),
             templates,
@@ -139,20 +164,6 @@ impl Model {
     }
 }
 
-fn load_tokenizer(file: &VocabularyFile, settings: &Map<String, Value>) -> Result<Tokenizer, StartError> {
-    let path = file.path();
-    let tokenizer = match file.read() {
-        Ok(baton_checkpoint::Vocabulary::Tokenizers(json)) => Tokenizer::from_bytes(json),
-        Ok(baton_checkpoint::Vocabulary::Tiktoken(tokens)) => tiktoken::tokenizer(&tokens, settings),
-        Err(baton_checkpoint::Error::Invalid { problem, .. }) => Err(problem.into()),
-        Err(error) => Err(error.into()),
-    };
-    let mut tokenizer = tokenizer.map_err(|error| unusable(path, error))?;
-    // These are left over from training, and would silently change prompts.
-    tokenizer.with_padding(None).with_truncation(None).map_err(|error| unusable(path, error))?;
-    Ok(tokenizer)
-}
-
 fn named_eos(settings: &Map<String, Value>, tokenizer: Option<&Tokenizer>) -> Option<Token> {
     let name = token_name(settings.get("eos_token")?)?;
     if let Some(tokenizer) = tokenizer {
@@ -177,7 +188,11 @@ fn read(path: &Path) -> Result<Option<String>, StartError> {
 }
 
 fn read_object(path: &Path) -> Result<Map<String, Value>, StartError> {
-    read(path)?.map_or(Ok(Map::new()), |json| serde_json::from_str(&json).map_err(|error| unusable(path, error)))
+    match baton_checkpoint::read_object(path) {
+        Ok(object) => Ok(object.unwrap_or_default()),
+        Err(baton_checkpoint::Error::Invalid { problem, .. }) => Err(unusable(path, problem)),
+        Err(error) => Err(unusable(path, error)),
+    }
 }
 
 fn unusable(path: &Path, cause: impl Display) -> StartError {

@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::path::Path;
+use std::sync::Arc;
 
 use minijinja::machinery::{Instruction, get_compiled_template};
 use minijinja::syntax::SyntaxConfig;
@@ -9,7 +10,9 @@ use minijinja::value::Serde;
 use minijinja::{Environment, Error, ErrorKind};
 use serde_json::{Map, Value};
 
-use super::{TextError, python, read, token_name, unusable};
+use super::escape::ControlTokens;
+use super::probe::Abilities;
+use super::{TextError, deepseek, python, read, read_object, token_name, unusable};
 use crate::StartError;
 
 /// Instructions that one rendering may run: a fraction of a second, and ample for thousands of messages.
@@ -24,6 +27,7 @@ pub(crate) struct Template {
     pub(crate) source: String,
     /// The variables that it takes from outside.
     reads: HashSet<String>,
+    abilities: Abilities,
 }
 
 /// Some checkpoints have a second template, for chats with tools.
@@ -41,32 +45,67 @@ impl Templates {
         settings: &Map<String, Value>,
         model_type: &str,
     ) -> Result<Self, StartError> {
-        let compile =
-            |source: &str, path: &Path| Template::new(source, settings).map_err(|error| unusable(path, error));
-        let only = |source: &str, path: &Path| Ok(Self { default: Some(compile(source, path)?), tool_use: None });
-        let listed = |name| {
-            let source = settings.get("chat_template").and_then(|setting| named_source(setting, name));
-            source.map(|source| compile(source, &folder.join("tokenizer_config.json"))).transpose()
+        let compile = |source: &str, path: &Path| {
+            Template::new(source, settings, Map::new()).map_err(|error| unusable(path, error))
         };
-        let file = folder.join("chat_template.jinja");
+        let only = |template| Ok(Self { default: Some(template), tool_use: None });
         if let Some(source) = given.filter(|given| given.contains("{{") || given.contains("{%")) {
-            only(source, Path::new("--chat-template"))
-        } else if let Some(path) = given.map(Path::new) {
-            only(&read(path)?.ok_or_else(|| unusable(path, "--chat-template names a file that does not exist"))?, path)
-        } else if let Some(source) = read(&file)? {
-            only(&source, &file)
-        } else if let Some(default) = listed("default")? {
-            Ok(Self { default: Some(default), tool_use: listed("tool_use")? })
-        } else if model_type == "deepseek_v32" {
-            only(include_str!("deepseek_v32.jinja"), &file)
-        } else {
-            Ok(Self::default())
+            return only(compile(source, Path::new("--chat-template"))?);
+        }
+        if let Some(path) = given.map(Path::new) {
+            let source =
+                read(path)?.ok_or_else(|| unusable(path, "--chat-template names a file that does not exist"))?;
+            return only(compile(&source, path)?);
+        }
+
+        // As in transformers, files win over the settings.
+        let in_file = |name: &str| {
+            let path = folder.join(name);
+            read(&path)?.map(|source| compile(&source, &path)).transpose()
+        };
+        let tool_use = in_file("additional_chat_templates/tool_use.jinja")?;
+        for name in ["chat_template.jinja", "additional_chat_templates/default.jinja"] {
+            if let Some(default) = in_file(name)? {
+                return Ok(Self { default: Some(default), tool_use });
+            }
+        }
+        if let Some(template) = deepseek::from_encoder(folder)? {
+            return only(template);
+        }
+        // Checkpoints that take images keep theirs in a file of its own.
+        let processor = folder.join("chat_template.json");
+        for (holder, path) in [(settings, folder.join("tokenizer_config.json")), (&read_object(&processor)?, processor)]
+        {
+            let listed = |name| {
+                let source = holder.get("chat_template").and_then(|setting| named_source(setting, name));
+                source.map(|source| compile(source, &path)).transpose()
+            };
+            if let Some(default) = listed("default")? {
+                return Ok(Self { default: Some(default), tool_use: tool_use.or(listed("tool_use")?) });
+            }
+        }
+        Ok(Self { default: deepseek::without_encoder(folder, model_type)?, tool_use })
+    }
+
+    pub(super) fn all(&self) -> Vec<&Template> {
+        self.default.iter().chain(&self.tool_use).collect()
+    }
+
+    /// Has whatever the templates parse out of a client's text escaped too.
+    pub(super) fn escape_with(&mut self, control: &Arc<ControlTokens>) {
+        for template in self.default.iter_mut().chain(&mut self.tool_use) {
+            python::install_from_json(&mut template.environment, control.clone());
         }
     }
 }
 
 impl Template {
-    fn new(source: &str, settings: &Map<String, Value>) -> Result<Self, Error> {
+    /// It is always given the `constants`, and the special tokens that the `settings` name.
+    pub(super) fn new(
+        source: &str,
+        settings: &Map<String, Value>,
+        constants: Map<String, Value>,
+    ) -> Result<Self, Error> {
         let mut environment = Environment::new();
         environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
         environment.set_fuel(Some(FUEL));
@@ -77,10 +116,17 @@ impl Template {
 
         let tokens = settings.iter().filter(|(name, _)| name.ends_with("_token"));
         let tokens = tokens.filter_map(|(name, token)| Some((name.clone(), token_name(token)?.into())));
-        let variables = tokens.chain(["tools", "documents"].map(|name| (name.into(), Value::Null))).collect();
+        let variables = tokens.chain(["tools", "documents"].map(|name| (name.into(), Value::Null)));
+        let variables = variables.chain(constants).collect();
         check_filters(&environment)?;
         let reads = environment.get_template(NAME)?.undeclared_variables(false);
-        Ok(Self { environment, variables, source: source.to_owned(), reads })
+        let mut template = Self { environment, variables, source: source.to_owned(), reads, abilities: Abilities::ALL };
+        template.abilities = Abilities::of(&template);
+        Ok(template)
+    }
+
+    pub(super) fn abilities(&self) -> Abilities {
+        self.abilities
     }
 
     pub(crate) fn reads(&self, variable: &str) -> bool {

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::*;
 
-fn references() -> PathBuf {
+pub(super) fn references() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/reference/models")
 }
 
@@ -17,13 +17,15 @@ fn open(folder: &Path) -> Result<Model, StartError> {
 }
 
 /// A reference checkpoint's config and tokenizer, with `files` added or in their place.
-fn variant(name: &str, files: &[(&str, String)]) -> Result<Model, StartError> {
+pub(super) fn variant(name: &str, files: &[(&str, String)]) -> Result<Model, StartError> {
     let folder = tempfile::tempdir().unwrap();
     for file in ["config.json", "tokenizer.json"] {
         std::fs::copy(references().join(name).join(file), folder.path().join(file)).unwrap();
     }
     for (file, text) in files {
-        std::fs::write(folder.path().join(file), text).unwrap();
+        let path = folder.path().join(file);
+        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+        std::fs::write(path, text).unwrap();
     }
     open(folder.path())
 }
@@ -69,6 +71,42 @@ fn the_jinja_file_wins_over_the_default_of_a_named_list() {
 }
 
 #[test]
+fn further_template_files_are_read() {
+    let files = [
+        ("chat_template.json", json!({"chat_template": "processor"}).to_string()),
+        ("additional_chat_templates/tool_use.jinja", "tools".into()),
+    ];
+    let model = variant("llama", &files).unwrap();
+    assert_eq!(
+        [false, true].map(|tools| model.template(tools).unwrap().render(Map::new()).unwrap()),
+        ["processor", "tools"]
+    );
+}
+
+#[test]
+fn the_settings_place_leading_spaces_and_add_tokens() {
+    let vocab = json!({"<s>": 0, "▁": 1, "a": 2, "▁a": 3});
+    let bos = json!({"id": 0, "content": "<s>", "special": true, "normalized": false, "single_word": false, "lstrip": false, "rstrip": false});
+    let json = json!({
+        "added_tokens": [bos],
+        "normalizer": {"type": "Prepend", "prepend": "▁"},
+        "model": {"type": "BPE", "vocab": vocab, "merges": [["▁", "a"]], "byte_fallback": true},
+    });
+    let cases: [(_, &[Token]); 5] = [
+        (json!({"legacy": true}), &[3, 0, 3, 2]),
+        (json!({"legacy": false}), &[3, 0, 2, 2]),
+        (json!({"add_prefix_space": false}), &[2, 0, 2, 2]),
+        (json!({"add_bos_token": true}), &[0, 3, 0, 2, 2]),
+        (json!({"added_tokens_decoder": {"4": {"content": "aa"}}}), &[3, 0, 4]),
+    ];
+    for (mut settings, ids) in cases {
+        (settings["tokenizer_class"], settings["bos_token"]) = ("LlamaTokenizer".into(), "<s>".into());
+        let files = [("tokenizer.json", json.to_string()), ("tokenizer_config.json", settings.to_string())];
+        assert_eq!(variant("llama", &files).unwrap().encode("a<s>aa", true).unwrap(), ids, "{settings}");
+    }
+}
+
+#[test]
 fn templates_render_as_in_transformers() {
     let variables = json!({"x": {"b": [1, 2.5, null], "a": "<é>", "e": {}}});
     let cases = [
@@ -81,6 +119,8 @@ fn templates_render_as_in_transformers() {
         ("{{ x.a | tojson(ensure_ascii=true) }}", r#""<\u00e9>""#),
         ("{{ x | tojson(separators=(',', ':'), sort_keys=true) }}", r#"{"a":"<é>","b":[1,2.5,null],"e":{}}"#),
         ("{{ [x.b[:1], x.e] | tojson(indent=2) }}", "[\n  [\n    1\n  ],\n  {}\n]"),
+        ("{{ [0.00001, 1e16, 100000.0] | tojson }} {{ 0.00001 }}", "[1e-05, 1e+16, 100000.0] 1e-05"),
+        ("{{ x }} {{ x.b | string }}", "{'b': [1, 2.5, None], 'a': '<é>', 'e': {}} [1, 2.5, None]"),
         ("{{ ('[7]' | from_json)[0] }}", "7"),
         ("{{ strftime_now('%d %b %Y') | length }}", "11"),
     ];

@@ -1,6 +1,6 @@
 //! The bytes that each token stands for. With these, making text takes constant time a token and never looks back.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 
 use baton_pages::Token;
 use tokenizers::{DecoderWrapper, Tokenizer};
@@ -10,7 +10,7 @@ use tokenizers::{DecoderWrapper, Tokenizer};
 pub(crate) struct Vocabulary {
     pieces: Vec<Option<Box<[u8]>>>,
     special: HashSet<Token>,
-    added: Vec<(String, Token)>,
+    added: BTreeMap<Token, String>,
     longest: usize,
 }
 
@@ -38,7 +38,7 @@ impl Vocabulary {
             added: added
                 .into_iter()
                 .filter(|&(token, _)| (token as usize) < size)
-                .map(|(t, added)| (added.content, t))
+                .map(|(t, added)| (t, added.content))
                 .collect(),
             pieces,
         }
@@ -51,7 +51,11 @@ impl Vocabulary {
 
     /// The tokens that were added to the trained ones, special or not, with their text.
     pub(crate) fn added(&self) -> impl Iterator<Item = (&str, Token)> {
-        self.added.iter().map(|(text, token)| (text.as_str(), *token))
+        self.added.iter().map(|(token, text)| (text.as_str(), *token))
+    }
+
+    pub(crate) fn added_text(&self, token: Token) -> Option<&str> {
+        self.added.get(&token).map(String::as_str)
     }
 
     pub(super) fn is_special(&self, token: Token) -> bool {

@@ -22,7 +22,7 @@ use progress::Progress;
 /// Connections at once. One is rarely enough to fill a fast link, and many draw the hub's rate limit.
 const CONNECTIONS: usize = 4;
 /// Fetched along with config.json, where the model has them.
-const SMALL_FILES: [&str; 7] = [
+const SMALL_FILES: [&str; 12] = [
     files::GENERATION_CONFIG,
     files::SHARD_INDEX,
     files::VOCABULARIES[0],
@@ -30,6 +30,11 @@ const SMALL_FILES: [&str; 7] = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/default.jinja",
+    "additional_chat_templates/tool_use.jinja",
+    "encoding/encoding_dsv32.py",
+    "encoding/encoding_dsv4.py",
 ];
 
 /// Whether `model` has the form `owner/name`. Anything else can only be a path.

@@ -12,7 +12,7 @@ use super::fields::Fields;
 use super::generate::{Incoming, Received};
 use super::history::History;
 use super::options::Options;
-use super::prompts::{Generation, unusable};
+use super::prompts::Generation;
 use super::tools::{self, ToolChoice, Tools};
 use super::{json_response, structure, unsupported};
 use crate::conversation::{Ending, Role};
@@ -28,9 +28,7 @@ pub(super) async fn create(Received(incoming, body): Received) -> axum::response
 pub(super) async fn count_tokens(Received(incoming, body): Received) -> axum::response::Response {
     let count = |incoming: &Incoming, request: &Fields| {
         let chat = read_chat(incoming, request)?;
-        let (text, add_special_tokens) = (chat.render(incoming)?.text, chat.conversation.add_special_tokens);
-        let tokens = incoming.service.model.encode(&text, add_special_tokens);
-        Ok(json_response(&json!({"input_tokens": tokens.map_err(|error| unusable("messages", error))?.len()})))
+        Ok(json_response(&json!({"input_tokens": chat.render(incoming)?.tokens.len()})))
     };
     incoming.read(body, Vec::new(), count).await.unwrap_or_else(|error| error.response_for(PATH))
 }
