@@ -20,24 +20,35 @@ use baton_telemetry::Exporter;
 use clap::{ArgMatches, FromArgMatches};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use flags::{Cli, Command};
+use flags::{Cli, Command, Parsed};
+use logging::LogFormat;
 
 /// Threads for links and HTTP in a worker. The rest of its cores are the engine's.
 const WORKER_IO_THREADS: usize = 4;
 
 fn main() -> ExitCode {
-    let matches = flags::command().get_matches();
+    let Parsed { matches, ignored } = flags::parse(std::env::args_os()).unwrap_or_else(|error| error.exit());
     let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
-    logging::init(cli.log_level, cli.log_format, matches.subcommand_name().unwrap_or_default());
-    let supervised = cli.supervised;
+    let (supervised, log_format) = (cli.supervised, cli.log_format);
+    let log = logging::init(cli.log_level, log_format, matches.subcommand_name().unwrap_or_default());
+    if !ignored.is_empty() {
+        tracing::info!("these flags change nothing in Baton: {}", ignored.join(", "));
+    }
     let Err(error) = run(cli, &matches) else { return ExitCode::SUCCESS };
     if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
         // Whoever was reading our output, such as `head`, has seen enough.
         return ExitCode::SUCCESS;
     }
-    // A supervisor hears of it instead, and reports it once however many of its children fail alike.
-    let mut report: Box<dyn Write> = if supervised { Box::new(io::stdout()) } else { Box::new(io::stderr()) };
-    drop(writeln!(report, "{}{error:#}", up::ERROR_LINE));
+    if supervised {
+        // The supervisor reports it, once however many of its children fail alike.
+        drop(writeln!(io::stdout(), "{}{error:#}", up::ERROR_LINE));
+    } else if log_format == LogFormat::Json {
+        tracing::error!("{error:#}");
+    } else {
+        // The error is the last line.
+        drop(log);
+        drop(writeln!(io::stderr(), "{}{error:#}", up::ERROR_LINE));
+    }
     ExitCode::FAILURE
 }
 
@@ -63,6 +74,11 @@ fn run(Cli { command, supervised, .. }: Cli, matches: &ArgMatches) -> Result<()>
             let checkpoint = flags.open()?;
             checkpoint.weights(baton_checkpoint::LoadFormat::Auto)?;
             Ok(writeln!(io::stdout(), "{}", checkpoint.folder().display())?)
+        }
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut flags::command(), "baton", &mut script);
+            Ok(io::stdout().write_all(&script)?)
         }
         Command::Plan(flags) => plan::run(&flags),
         Command::Bench(bench) => bench::run(bench),

@@ -14,19 +14,21 @@ use baton_engine::{Settings, place_workers};
 use baton_group::Group;
 use baton_mesh::http;
 use baton_protocol::Role;
+use baton_telemetry::merge_scrapes;
 use clap::ArgMatches;
 use futures_util::future::join_all;
 use tokio::task::spawn_blocking;
 
 use crate::client::Client;
 use crate::signals::Signals;
-use crate::up::{Crew, GROUP_LINE, HTTP_LINE, Launch, Seats, report};
+use crate::up::{GROUP_LINE, HTTP_LINE, Launch, LocalRanks, WorkerGroup, report};
 use crate::{flags, roles};
 
 /// Runs a worker, one of its ranks, or all that this node has.
 pub(crate) async fn run(role: Role, flags: flags::Worker, matches: &ArgMatches, supervised: bool) -> Result<()> {
     if let Some(ranks) = flags.ranks.to_start(&flags.mesh)? {
-        return node(role, flags, ranks, Launch::forwarding(matches)?).await;
+        let launch = Launch::forwarding(matches, flags.mesh.peer_timeout)?;
+        return node(role, flags, ranks, launch).await;
     }
     let Some(group) = flags.ranks.join(role, &flags.mesh)? else {
         return roles::worker(role, flags, None, supervised).await;
@@ -57,13 +59,13 @@ async fn node(role: Role, flags: flags::Worker, ranks: Range<usize>, launch: Lau
         checkpoint = roles::open(model) => place_workers(&checkpoint?, &settings, ranks.len())?,
         () = signals.leave() => return Ok(()),
     };
-    let seats = Seats { size, first: ranks.start, mesh_bind: mesh.mesh_bind, placements };
-    let mut crew = Crew::new(&launch, &seats);
+    let local = LocalRanks { size, first: ranks.start, mesh_bind: mesh.mesh_bind, placements };
+    let mut group = WorkerGroup::new(&launch, &local);
     let serve = async {
-        let addresses = crew.start(role).await?;
-        probed.get_or_init(|| ranks.zip(addresses.iter().map(|address| Client::new(address, None))).collect());
+        let addresses = group.start(role).await?;
+        probed.get_or_init(|| ranks.zip(addresses.iter().map(|address| Client::new(address))).collect());
         loop {
-            report(crew.next_report().await?);
+            report(group.next_report().await?);
         }
     };
     let death: Option<Result<()>> = tokio::select! {
@@ -75,10 +77,10 @@ async fn node(role: Role, flags: flags::Worker, ranks: Range<usize>, launch: Lau
         tokio::select! {
             biased;
             () = signals.stop() => {}
-            () = crew.drain(mesh.drain_timeout) => {}
+            () = group.drain(mesh.drain_timeout) => {}
         }
     }
-    match (crew.disband().await, death) {
+    match (group.stop().await, death) {
         (false, Some(Err(death))) => bail!(death),
         _ => Ok(()),
     }
@@ -99,7 +101,9 @@ fn routes(probed: &Probed) -> axum::Router {
     let scraped = Arc::clone(probed);
     let metrics = get(async move || {
         let content_type = [(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")];
-        (content_type, merge(&ask(&scraped, "/metrics").await))
+        let scrapes = ask(&scraped, "/metrics").await.into_iter();
+        let scrapes: Vec<_> = scrapes.map(|(rank, text)| (rank.to_string(), text.unwrap_or_default())).collect();
+        (content_type, merge_scrapes("rank", &scrapes))
     });
     axum::Router::new()
         .route("/metrics", metrics)
@@ -113,40 +117,4 @@ async fn ask(probed: &Probed, path: &'static str) -> Vec<(usize, Option<String>)
         (rank, spawn_blocking(move || client.get(path).ok()?.read_to_string().ok()).await.ok().flatten())
     };
     join_all(probed.get().cloned().unwrap_or_default().into_iter().map(ask)).await
-}
-
-/// Labels each series with its rank. Prometheus wants a metric's series together, under one description.
-fn merge(scrapes: &[(usize, Option<String>)]) -> String {
-    let mut metrics: Vec<(&str, String)> = Vec::new();
-    for (rank, scrape) in scrapes {
-        for metric in scrape.iter().flat_map(|scrape| scrape.split("# HELP ").skip(1)) {
-            let lines = metric.split_inclusive('\n');
-            let (description, series) = metric.split_at(lines.take(2).map(str::len).sum());
-            let series = series.lines().map(|line| match line.split_once('{') {
-                Some((name, rest)) => format!("{name}{{rank=\"{rank}\",{rest}\n"),
-                None => line.replacen(' ', &format!("{{rank=\"{rank}\"}} "), 1) + "\n",
-            });
-            match metrics.iter_mut().find(|(known, _)| *known == description) {
-                Some((_, all)) => all.extend(series),
-                None => metrics.push((description, series.collect())),
-            }
-        }
-    }
-    metrics.iter().flat_map(|(description, series)| ["# HELP ", description, series]).collect()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_series_of_all_ranks_stand_under_one_description() {
-        let scrape =
-            |n| Some(format!("# HELP a A.\n# TYPE a gauge\na {n}\n# HELP b B.\n# TYPE b gauge\nb{{x=\"y\"}} 0\n"));
-        assert_eq!(
-            merge(&[(2, scrape(7)), (3, None), (4, scrape(8))]),
-            "# HELP a A.\n# TYPE a gauge\na{rank=\"2\"} 7\na{rank=\"4\"} 8\n\
-             # HELP b B.\n# TYPE b gauge\nb{rank=\"2\",x=\"y\"} 0\nb{rank=\"4\",x=\"y\"} 0\n"
-        );
-    }
 }

@@ -12,29 +12,39 @@ use baton_mesh::directory::{Embedded, Location};
 use baton_mesh::{Endpoint, http};
 use baton_prefill::Prefill;
 use baton_protocol::{Request, Role};
-use baton_router::Router;
+use baton_router::{Config, Router, members_by_model};
 use baton_worker::{Policy, Saver};
+use futures_util::future::try_join_all;
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
 use crate::flags::{self, MeshFlags, ModelFlags};
 use crate::signals::Signals;
-use crate::up::{HTTP_LINE, MESH_LINE, report};
+use crate::up::{HTTP_LINE, MESH_LINE, report, send_heartbeats};
 
 /// How long a worker that is stopped goes on storing pages. A supervisor waits a second longer.
-const STOP_SAVE_PATIENCE: Duration = Duration::from_secs(2);
+const STOP_SAVE_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(crate) async fn router(flags: flags::Router, supervised: bool) -> Result<()> {
-    let flags::Router { model, api, mesh, expect_prefill, expect_decode } = flags;
+    let flags::Router { models, api, mesh, expect_prefill, expect_decode, .. } = flags;
+    let models = models.each()?;
+    let (names, tls) = (api.names(&models)?, api.tls()?);
     with_endpoint(&mesh, supervised, async |endpoint, signals| {
         let listener = http::listen(&api.host, api.port).await?;
         let edge = api.edge(listener.local_addr()?.ip().is_loopback())?;
-        let config = api.config(edge, &model, expect_prefill, expect_decode);
         let (members, embedded) = match (mesh.cluster(), Embedded::default()) {
             (Some(etcd), _) => (etcd.watch().await?, None),
             (None, embedded) => (embedded.members(), Some(embedded)),
         };
-        let router = Router::new(config, &open(model).await?, endpoint.clone(), members)?;
+        let checkpoints = try_join_all(models.into_iter().map(open)).await?;
+        let mut routers = Vec::new();
+        for ((checkpoint, members), names) in
+            checkpoints.iter().zip(members_by_model(members, &checkpoints)?).zip(names)
+        {
+            let config = api.config(edge.clone(), names);
+            let config = Config { expected_prefill: expect_prefill, expected_decode: expect_decode, ..config };
+            routers.push(Router::new(config, checkpoint, endpoint.clone(), members)?);
+        }
         tokio::spawn(admit_workers(endpoint.clone(), embedded));
         writeln!(io::stdout(), "{HTTP_LINE}{}\n{MESH_LINE}{}", listener.local_addr()?, endpoint.peer().address)?;
 
@@ -43,7 +53,7 @@ pub(crate) async fn router(flags: flags::Router, supervised: bool) -> Result<()>
             sleep(mesh.drain_timeout).await;
         };
         tokio::select! {
-            () = http::serve(listener, router.app(), signals.leave()) => {}
+            () = http::serve_with(listener, tls, Router::app_for(&routers), signals.leave()) => {}
             () = out_of_time => tracing::warn!("responses were still open after --drain-timeout"),
         }
         Ok(())
@@ -94,7 +104,7 @@ pub(crate) async fn worker(role: Role, flags: flags::Worker, group: Option<Group
         Ok(baton_worker::run(config, policy, report, signals.leave()).await?)
     })
     .await?;
-    saver.finish(STOP_SAVE_PATIENCE).await;
+    saver.finish(STOP_SAVE_TIMEOUT).await;
     Ok(())
 }
 
@@ -105,6 +115,9 @@ async fn with_endpoint(
     role: impl AsyncFnOnce(&Endpoint, &Signals) -> Result<()>,
 ) -> Result<()> {
     let (signals, endpoint) = (Signals::listen(supervised)?, mesh.bind()?);
+    if supervised {
+        tokio::spawn(send_heartbeats());
+    }
     let result = tokio::select! {
         biased;
         () = signals.stop() => Ok(()),

@@ -12,6 +12,7 @@ mod demand;
 mod dispatch;
 mod journey;
 mod markup;
+mod members;
 mod metrics;
 mod page;
 pub mod placement;
@@ -35,6 +36,7 @@ use crate::demand::Estimator;
 pub use crate::demand::{Demand, Needed, Targets};
 use crate::dispatch::Dispatcher;
 pub use crate::markup::{ReasoningParser, ToolCallParser};
+pub use crate::members::{IndistinctModels, members_by_model};
 use crate::metrics::Metrics;
 pub use crate::placement::ReplayRouter;
 use crate::placement::{Identity, Placement};
@@ -46,6 +48,9 @@ use crate::text::Model;
 #[derive(Default)]
 pub struct Config {
     pub served_model_name: String,
+    /// Other names that a request may give for the model.
+    pub model_aliases: Vec<String>,
+    /// With several models, that of the first holds for all.
     pub edge: EdgeConfig,
     /// A file, or a template itself. This and the parsers replace what the checkpoint implies.
     pub chat_template: Option<String>,
@@ -103,7 +108,7 @@ impl Router {
         members: Members,
     ) -> Result<Self, StartError> {
         let model = Model::load(checkpoint, &config)?;
-        let identity = Identity { tokenizer: checkpoint.tokenizer_digest(), config: checkpoint.config_digest() };
+        let identity = identity(checkpoint);
         let placement =
             Placement::new(identity, config.without_prefill).expecting(config.expected_prefill, config.expected_decode);
         let dispatcher = Arc::new(Dispatcher::new(placement));
@@ -128,8 +133,23 @@ impl Router {
 
     /// The HTTP routes. They keep the router alive.
     pub fn app(&self) -> axum::Router {
-        api::edge::app(self.0.clone())
+        Self::app_for(std::slice::from_ref(self))
     }
+
+    /// The HTTP routes of one or more models, which a request chooses by its `model`.
+    pub fn app_for(routers: &[Self]) -> axum::Router {
+        api::edge::app(routers.iter().map(|router| router.0.clone()).collect())
+    }
+}
+
+impl Config {
+    fn has_name(&self, name: &str) -> bool {
+        name == self.served_model_name || self.model_aliases.iter().any(|alias| alias == name)
+    }
+}
+
+fn identity(checkpoint: &Checkpoint) -> Identity {
+    Identity { tokenizer: checkpoint.tokenizer_digest(), config: checkpoint.config_digest() }
 }
 
 impl Service {

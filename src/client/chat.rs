@@ -12,6 +12,9 @@ use super::{Client, ClientFlags, printable};
 pub(crate) struct ChatFlags {
     /// What to say. Without it, each line of input is a turn of one conversation
     text: Vec<String>,
+    /// Which of the router's models to ask [default: its first]
+    #[arg(long, value_name = "NAME")]
+    model_name: Option<String>,
     /// A system prompt
     #[arg(long, value_name = "TEXT")]
     system: Option<String>,
@@ -25,12 +28,14 @@ pub(crate) struct ChatFlags {
     client: ClientFlags,
 }
 
-pub(crate) fn chat(ChatFlags { text, system, max_tokens, temperature, client }: ChatFlags) -> Result<()> {
+pub(crate) fn chat(ChatFlags { text, model_name, system, max_tokens, temperature, client }: ChatFlags) -> Result<()> {
     let client = client.client()?;
     let mut messages = Vec::from_iter(system.map(|system| json!({"role": "system", "content": system})));
     let mut turn = |text: &str| -> Result<()> {
         let asked = [&messages[..], &[json!({"role": "user", "content": text})]].concat();
-        let request = json!({"messages": asked, "stream": true, "max_tokens": max_tokens, "temperature": temperature});
+        let request = json!({
+            "model": model_name, "messages": asked, "stream": true, "max_tokens": max_tokens, "temperature": temperature,
+        });
         let answer = stream(&client, &request)?;
         messages = [asked, vec![json!({"role": "assistant", "content": answer})]].concat();
         Ok(())

@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use baton_mesh::{Endpoint, EndpointConfig, Secret};
 use baton_protocol::{Peer, Request};
-use baton_router::{MeshStatus, WorkerStatus};
+use baton_router::{MeshStatus, WorkerStatus, parse_key_file};
 use clap::Args;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -31,9 +31,9 @@ pub(crate) use scale::{ScaleFlags, scale};
 pub(crate) use status::{StatusFlags, status};
 
 /// For connecting, and for the whole of any request but a generation.
-const PATIENCE: Duration = Duration::from_secs(10);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 /// A generation may wait this long for its next token, its time in the queue included.
-const TOKEN_PATIENCE: Duration = Duration::from_secs(600);
+const TOKEN_TIMEOUT: Duration = Duration::from_secs(600);
 
 #[derive(Args)]
 pub(crate) struct ClientFlags {
@@ -43,6 +43,12 @@ pub(crate) struct ClientFlags {
     /// The router's API key, if it has one
     #[arg(long, value_name = "KEY")]
     api_key: Option<String>,
+    /// A file with that key. Of a router's own key file, the first key is used
+    #[arg(long, value_name = "PATH")]
+    api_key_file: Option<PathBuf>,
+    /// Take any certificate from an https:// router. To trust a private authority instead, set SSL_CERT_FILE
+    #[arg(long)]
+    insecure: bool,
     #[command(flatten)]
     release: ReleaseFlags,
 }
@@ -72,7 +78,7 @@ impl SecretFlags {
             if peer.address.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
         let route = UdpSocket::bind((any, 0)).and_then(|socket| socket.connect(peer.address).and(socket.local_addr()));
         let bind = (route.with_context(|| format!("there is no route to {}", peer.address))?.ip(), 0).into();
-        Ok(Endpoint::bind(EndpointConfig { bind, advertise: None, secret, peer_timeout: PATIENCE })?)
+        Ok(Endpoint::bind(EndpointConfig { bind, advertise: None, secret, peer_timeout: REQUEST_TIMEOUT })?)
     }
 }
 
@@ -80,9 +86,42 @@ impl SecretFlags {
 pub(crate) struct Client {
     agent: Agent,
     url: String,
-    api_key: Option<String>,
+    api_key: ApiKey,
     /// The `kubectl port-forward` behind `url`, for a release.
     forward: Option<Arc<Running>>,
+}
+
+#[derive(Clone)]
+pub(crate) struct ApiKey {
+    pub key: Option<String>,
+    /// Read for each request, since its keys may change.
+    pub file: Option<PathBuf>,
+}
+
+/// What a router's certificate must prove.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Verify {
+    Name,
+    Nothing,
+}
+
+impl ApiKey {
+    pub(crate) fn is_set(&self) -> bool {
+        self.key.is_some() || self.file.is_some()
+    }
+
+    fn read(&self) -> Result<Option<String>> {
+        match (&self.key, &self.file) {
+            (Some(keys), _) => Ok(keys.trim().lines().next().map(String::from)),
+            (None, Some(path)) => {
+                let unusable = || format!("cannot use --api-key-file {}", path.display());
+                let text = std::fs::read_to_string(path).with_context(unusable)?;
+                let keys = parse_key_file(&text).map_err(|cause| anyhow!(cause)).with_context(unusable)?;
+                Ok(keys.first().map(|(_, key)| key.to_string()))
+            }
+            (None, None) => Ok(None),
+        }
+    }
 }
 
 impl ClientFlags {
@@ -91,15 +130,24 @@ impl ClientFlags {
     }
 
     pub(crate) fn client(self) -> Result<Client> {
-        let Some(release) = self.release.release() else { return Ok(Client::new(&self.url, self.api_key)) };
-        let (address, forward) = release.forward()?;
-        Ok(Client { forward: Some(Arc::new(forward)), ..Client::new(&address.to_string(), self.api_key) })
+        let key = ApiKey { key: self.api_key, file: self.api_key_file };
+        let Some(release) = self.release.release() else {
+            return Ok(Client::with(&self.url, key, if self.insecure { Verify::Nothing } else { Verify::Name }));
+        };
+        // The cluster has proved itself to kubectl, and no certificate names this end of the tunnel.
+        let (url, forward) = release.forward()?;
+        Ok(Client { forward: Some(Arc::new(forward)), ..Client::with(&url, key, Verify::Nothing) })
     }
 }
 
 impl Client {
+    /// For a port that needs no key.
+    pub(crate) fn new(url: &str) -> Self {
+        Self::with(url, ApiKey { key: None, file: None }, Verify::Name)
+    }
+
     /// Takes the URL as OpenAI's clients do too, with `/v1`, and without a scheme.
-    pub(crate) fn new(url: &str, api_key: Option<String>) -> Self {
+    pub(crate) fn with(url: &str, api_key: ApiKey, verify: Verify) -> Self {
         let url = url.trim_end_matches('/').trim_end_matches("/v1");
         let url = if url.contains("://") { url.into() } else { format!("http://{url}") };
         #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds with only a C compiler")]
@@ -107,10 +155,10 @@ impl Client {
         let tls =
             TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).unversioned_rustls_crypto_provider(provider);
         let mut config = Agent::config_builder()
-            .tls_config(tls.build())
+            .tls_config(tls.disable_verification(verify == Verify::Nothing).build())
             .http_status_as_error(false)
-            .timeout_connect(Some(PATIENCE))
-            .timeout_per_read(Some(TOKEN_PATIENCE));
+            .timeout_connect(Some(REQUEST_TIMEOUT))
+            .timeout_per_read(Some(TOKEN_TIMEOUT));
         if ["://127.", "://localhost", "://[::1]"].iter().any(|loopback| url.contains(loopback)) {
             // A proxy from the environment cannot reach this host's loopback.
             config = config.proxy(None);
@@ -119,8 +167,8 @@ impl Client {
     }
 
     pub(crate) fn get(&self, path: &str) -> Result<Body> {
-        let request = self.authorised(self.agent.get(format!("{}{path}", self.url)));
-        self.body(request.config().timeout_global(Some(PATIENCE)).build().call())
+        let request = self.authorised(self.agent.get(format!("{}{path}", self.url)))?;
+        self.body(request.config().timeout_global(Some(REQUEST_TIMEOUT)).build().call())
     }
 
     pub(crate) fn status<T: DeserializeOwned>(&self) -> Result<T> {
@@ -130,10 +178,10 @@ impl Client {
 
     /// Waits for the router to see a change that has been made.
     fn until(&self, seen: impl Fn(&[WorkerStatus]) -> bool) -> Result<()> {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + REQUEST_TIMEOUT;
         while !seen(&self.status::<MeshStatus>()?.workers) {
             ensure!(Instant::now() < deadline, "the change was made, but `baton status` does not show it");
-            std::thread::sleep(PATIENCE / 200);
+            std::thread::sleep(REQUEST_TIMEOUT / 200);
         }
         Ok(())
     }
@@ -149,20 +197,26 @@ impl Client {
     }
 
     fn post(&self, path: &str, body: &Value) -> Result<Body> {
-        let request = self.authorised(self.agent.post(format!("{}{path}", self.url)));
+        let request = self.authorised(self.agent.post(format!("{}{path}", self.url)))?;
         self.body(request.content_type("application/json").send(body.to_string()))
     }
 
-    fn authorised<B>(&self, request: RequestBuilder<B>) -> RequestBuilder<B> {
-        match &self.api_key {
+    fn authorised<B>(&self, request: RequestBuilder<B>) -> Result<RequestBuilder<B>> {
+        Ok(match self.api_key.read()? {
             Some(key) => request.header("Authorization", format!("Bearer {key}")),
             None => request,
-        }
+        })
     }
 
     fn body(&self, response: Result<Response<Body>, ureq::Error>) -> Result<Body> {
-        let unreachable = |error| match self.forward {
-            None => anyhow!("no router answers at {} ({error}): start `baton up`, or set --url", self.url),
+        let unreachable = |error: ureq::Error| match self.forward {
+            None if error.to_string().contains("certificate") => {
+                anyhow!("cannot trust {} ({error}): name its authority in SSL_CERT_FILE, or use --insecure", self.url)
+            }
+            None => anyhow!(
+                "no router answers at {} ({error}): start `baton up`, or set --url, with https:// if it has TLS",
+                self.url
+            ),
             Some(_) => anyhow!("the release's router does not answer ({error}): `kubectl get pods` shows its state"),
         };
         let (head, mut body) = response.map_err(unreachable)?.into_parts();
@@ -194,7 +248,7 @@ mod tests {
     #[test]
     fn a_url_may_be_written_as_other_clients_take_it() {
         for url in ["http://127.0.0.1:9", "http://127.0.0.1:9/", "http://127.0.0.1:9/v1/", "127.0.0.1:9"] {
-            assert_eq!(Client::new(url, None).url, "http://127.0.0.1:9");
+            assert_eq!(Client::new(url).url, "http://127.0.0.1:9");
         }
     }
 }

@@ -1,9 +1,12 @@
 //! The flags of the router's HTTP API.
 
+use std::collections::HashSet;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use baton_router::{Config, EdgeConfig, KeyError, Keys, ReasoningParser, Targets, ToolCallParser, WithoutPrefill};
+use anyhow::{Result, ensure};
+use baton_mesh::http::Tls;
+use baton_router::{Config, EdgeConfig, Keys, ReasoningParser, Targets, ToolCallParser, WithoutPrefill};
 use clap::Args;
 
 use super::{ModelFlags, values};
@@ -17,15 +20,24 @@ pub(crate) struct ApiFlags {
     /// The port to serve on
     #[arg(long, default_value_t = 8000)]
     pub port: u16,
-    /// The model's name in the API [default: --model as typed]
-    #[arg(long, value_name = "NAME")]
-    pub served_model_name: Option<String>,
+    /// The model's name in the API, and any others that it answers to [default: --model as typed]
+    #[arg(long, value_name = "NAME", num_args = 1..)]
+    pub served_model_name: Vec<String>,
     /// Require this key on every route but /health, /ready and the status page. Repeat it for more tenants
     #[arg(long, value_name = "KEY", num_args = 1..)]
     pub api_key: Vec<String>,
     /// A file of lines `TENANT KEY`, which is read again when it changes. Unlike --api-key, it does not show in `ps`
     #[arg(long, value_name = "PATH")]
     pub api_key_file: Option<PathBuf>,
+    /// Serve HTTPS with this certificate chain, in PEM. It is read again when it is renewed
+    #[arg(long, value_name = "PATH")]
+    pub ssl_certfile: Option<PathBuf>,
+    /// Its private key, in PEM [default: in the same file]
+    #[arg(long, value_name = "PATH", requires = "ssl_certfile")]
+    ssl_keyfile: Option<PathBuf>,
+    /// Log a line for every request, and not only for those that fail. No line holds a prompt or an answer
+    #[arg(long, alias = "log-requests")]
+    enable_log_requests: bool,
     /// The memory that all requests together may hold in the router: bodies, parsed values, grammars and answers
     #[arg(long, default_value = "512MiB", value_name = "SIZE", value_parser = request_memory)]
     pub max_request_memory: usize,
@@ -41,9 +53,6 @@ pub(crate) struct ApiFlags {
     /// deepseek_r1, deepseek_v3, kimi_k2, glm45, qwen3 or none [default: from the checkpoint]
     #[arg(long, value_name = "NAME")]
     pub reasoning_parser: Option<ReasoningParser>,
-    /// vLLM needs this beside --tool-call-parser. Here it is always on
-    #[arg(long, hide = true)]
-    enable_auto_tool_choice: bool,
     /// While no prefill worker is alive: compute prompts on decode workers, or wait
     #[arg(long, default_value = "local", value_name = "POLICY", value_parser = values::without_prefill())]
     pub without_prefill: WithoutPrefill,
@@ -62,35 +71,61 @@ pub(crate) struct ApiFlags {
 }
 
 impl ApiFlags {
-    pub(crate) fn edge(&self, is_on_loopback: bool) -> Result<EdgeConfig, KeyError> {
+    pub(crate) fn keys(&self) -> Result<Keys> {
+        Ok(Keys::new(&lines(&self.api_key), self.api_key_file.as_deref())?)
+    }
+
+    pub(crate) fn tls(&self) -> Result<Option<Tls>> {
+        let Some(cert_file) = &self.ssl_certfile else { return Ok(None) };
+        Ok(Some(Tls::read(cert_file, self.ssl_keyfile.as_ref().unwrap_or(cert_file))?))
+    }
+
+    pub(crate) fn edge(&self, is_on_loopback: bool) -> Result<EdgeConfig> {
         Ok(EdgeConfig {
-            keys: Keys::new(&self.api_key, self.api_key_file.as_deref())?,
+            keys: self.keys()?,
             allowed_origins: self.allowed_origins.clone(),
             is_on_loopback,
             max_request_memory: self.max_request_memory,
+            log_requests: self.enable_log_requests,
         })
     }
 
-    pub(crate) fn config(
-        self,
-        edge: EdgeConfig,
-        model: &ModelFlags,
-        expected_prefill: usize,
-        expected_decode: usize,
-    ) -> Config {
+    /// The names of each model in the API. The first is the one that answers carry.
+    pub(crate) fn names(&self, models: &[ModelFlags]) -> Result<Vec<Vec<String>>> {
+        let given = lines(&self.served_model_name);
+        if given.is_empty() {
+            return Ok(models.iter().map(|model| vec![model.model.clone()]).collect());
+        }
+        if models.len() == 1 {
+            return Ok(vec![given]);
+        }
+        let distinct: HashSet<_> = given.iter().collect();
+        ensure!(
+            given.len() == models.len() && distinct.len() == models.len(),
+            "give each --model a --served-model-name of its own, in the same order, or give none"
+        );
+        Ok(given.into_iter().map(|name| vec![name]).collect())
+    }
+
+    pub(crate) fn config(&self, edge: EdgeConfig, mut names: Vec<String>) -> Config {
         Config {
-            served_model_name: self.served_model_name.unwrap_or_else(|| model.model.clone()),
+            served_model_name: names.remove(0),
+            model_aliases: names,
             edge,
-            chat_template: self.chat_template,
+            chat_template: self.chat_template.clone(),
             tool_call_parser: self.tool_call_parser,
             reasoning_parser: self.reasoning_parser,
             without_prefill: self.without_prefill,
             targets: Targets { ttft: self.ttft_target, itl: self.itl_target, scale_down_delay: self.scale_down_delay },
             disable_status_page: self.disable_status_page,
-            expected_prefill,
-            expected_decode,
+            ..Config::default()
         }
     }
+}
+
+/// A variable holds several values as lines. A value that is all blank stays, as an empty one.
+fn lines(values: &[String]) -> Vec<String> {
+    values.iter().flat_map(|value| value.trim().split('\n')).map(String::from).collect()
 }
 
 /// Bodies have a quarter of it, and the largest must fit.

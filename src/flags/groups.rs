@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use baton_checkpoint::{ActivationScales, Checkpoint, LoadFormat, Spec};
 use baton_engine::{DeviceChoice, MAX_SPECULATIVE_TOKENS, Settings};
 use baton_mesh::directory::Etcd;
@@ -16,22 +16,19 @@ use clap::Args;
 
 use super::values::{self, count};
 
+const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Model")]
 pub(crate) struct ModelFlags {
     /// A Hugging Face model id, or a folder
-    #[arg(
-        long,
-        alias = "model-path",
-        default_value = "HuggingFaceTB/SmolLM2-135M-Instruct",
-        value_name = "ID_OR_FOLDER"
-    )]
+    #[arg(long, alias = "model-path", default_value = DEFAULT_MODEL, value_name = "ID_OR_FOLDER")]
     pub model: String,
     /// A branch, tag or commit of a hub model
     #[arg(long)]
     revision: Option<String>,
     /// The longest sequence [default: the model's limit, or what the pool holds if that is less]
-    #[arg(long, alias = "context-length", value_name = "N", value_parser = count(2..=1 << 24))]
+    #[arg(long, alias = "context-length", value_name = "N", value_parser = values::tokens(2..=1 << 24))]
     pub max_model_len: Option<usize>,
 }
 
@@ -40,6 +37,32 @@ impl ModelFlags {
     pub(crate) fn open(&self) -> Result<Checkpoint> {
         let Self { model, revision, max_model_len } = self.clone();
         Ok(Checkpoint::open(&Spec { model, revision, max_model_len })?)
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Model")]
+pub(crate) struct RouterModelFlags {
+    /// A Hugging Face model id, or a folder. Repeat it to serve several, which requests choose by `model`
+    #[arg(long, alias = "model-path", default_value = DEFAULT_MODEL, value_name = "ID_OR_FOLDER")]
+    model: Vec<String>,
+    /// A branch, tag or commit of a hub model. With several models, give one for each
+    #[arg(long)]
+    revision: Vec<String>,
+    /// The longest sequence [default: the model's limit, or what the workers hold if that is less]
+    #[arg(long, alias = "context-length", value_name = "N", value_parser = values::tokens(2..=1 << 24))]
+    max_model_len: Option<usize>,
+}
+
+impl RouterModelFlags {
+    pub(crate) fn each(self) -> Result<Vec<ModelFlags>> {
+        let Self { model: models, revision: revisions, max_model_len } = self;
+        ensure!(
+            revisions.is_empty() || revisions.len() == models.len(),
+            "give one --revision for each --model, or none"
+        );
+        let mut revisions = revisions.into_iter();
+        Ok(models.into_iter().map(|model| ModelFlags { model, revision: revisions.next(), max_model_len }).collect())
     }
 }
 
@@ -59,7 +82,7 @@ pub(crate) struct EngineFlags {
     #[arg(long, default_value = "auto", value_name = "TYPE", value_parser = values::cache_dtype())]
     kv_cache_dtype: CacheDtype,
     /// The size of each worker's KV pool [default: what a GPU has left; on the CPU at most 1 GiB]
-    #[arg(long, alias = "max-total-tokens", value_name = "N", value_parser = count(1..=1 << 30))]
+    #[arg(long, alias = "max-total-tokens", value_name = "N", value_parser = values::tokens(1..=1 << 30))]
     kv_cache_tokens: Option<usize>,
     /// The share of a GPU's memory to use. `baton up` divides it among the workers on each card
     #[arg(long, alias = "mem-fraction-static", default_value_t = 0.9, value_name = "F", value_parser = values::share)]
@@ -68,7 +91,7 @@ pub(crate) struct EngineFlags {
     #[arg(long, alias = "max-running-requests", value_name = "N", value_parser = count(1..=2048))]
     max_num_seqs: Option<usize>,
     /// Tokens in one step [default: 8192 on a GPU, 512 on the CPU]
-    #[arg(long, alias = "chunked-prefill-size", value_name = "N", value_parser = count(1..=1 << 15))]
+    #[arg(long, alias = "chunked-prefill-size", value_name = "N", value_parser = values::tokens(1..=1 << 15))]
     max_num_batched_tokens: Option<usize>,
     /// Launch each kernel by itself, without CUDA graphs
     #[arg(long, alias = "disable-cuda-graph")]
@@ -155,7 +178,7 @@ pub(crate) struct MeshFlags {
     pub secret_file: Option<PathBuf>,
     /// A peer that is silent for this long is taken for dead
     #[arg(long, default_value = "2s", value_name = "TIME", value_parser = values::duration(0.1))]
-    peer_timeout: Duration,
+    pub peer_timeout: Duration,
     /// After SIGTERM, how long the work in hand may take to finish
     #[arg(long, default_value = "120s", value_name = "TIME", value_parser = values::duration(0.0))]
     pub drain_timeout: Duration,

@@ -2,17 +2,24 @@
 
 mod api;
 mod cache;
+mod config;
+mod foreign;
 mod groups;
+mod parse;
 mod ranks;
+#[cfg(test)]
+mod tests;
 mod values;
 
-use clap::builder::BoolishValueParser;
-use clap::{Arg, ArgAction, Args, CommandFactory, Parser, Subcommand};
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand};
 use tracing::level_filters::LevelFilter;
 
-use api::ApiFlags;
+pub(crate) use api::ApiFlags;
 use cache::CacheFlags;
-pub(crate) use groups::{EngineFlags, MeshFlags, ModelFlags, TransferFlags};
+pub(crate) use groups::{EngineFlags, MeshFlags, ModelFlags, RouterModelFlags, TransferFlags};
+pub(crate) use parse::{Parsed, command, parse, variable};
 use ranks::RankFlags;
 pub(crate) use ranks::SizeFlags;
 pub(crate) use values::{bind_address, count, duration, role, size};
@@ -32,6 +39,7 @@ pub(crate) struct Cli {
     pub command: Command,
     /// One of error, warn, info, debug and trace
     #[arg(long, global = true, default_value = "info", value_name = "LEVEL", display_order = 99)]
+    #[arg(value_parser = values::log_level)]
     pub log_level: LevelFilter,
     /// With json, each line of the log is an object
     #[arg(long, global = true, default_value = "text", value_name = "FORMAT", display_order = 99)]
@@ -44,6 +52,7 @@ pub(crate) struct Cli {
 #[derive(Subcommand)]
 pub(crate) enum Command {
     /// Run a router and its workers on this host
+    #[command(visible_alias = "serve")]
     Up(Up),
     /// Run a router: the OpenAI-compatible endpoint
     Router(Router),
@@ -73,10 +82,17 @@ pub(crate) enum Command {
     /// Measure speed
     #[command(subcommand)]
     Bench(Bench),
+    /// Print a script that completes commands and flags in a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 #[derive(Args)]
 pub(crate) struct Up {
+    /// The same as --model
+    #[arg(value_name = "MODEL")]
+    pub model_operand: Option<String>,
+    #[command(flatten)]
+    config: ConfigFlag,
     /// Prefill workers. With 0, decode workers compute prompts too
     #[arg(long, default_value_t = 1, value_name = "N", value_parser = count(0..=WORKERS_MAX))]
     pub prefill: usize,
@@ -108,7 +124,9 @@ pub(crate) struct Up {
 #[derive(Args)]
 pub(crate) struct Router {
     #[command(flatten)]
-    pub model: ModelFlags,
+    config: ConfigFlag,
+    #[command(flatten)]
+    pub models: RouterModelFlags,
     #[command(flatten)]
     pub api: ApiFlags,
     #[command(flatten)]
@@ -123,6 +141,8 @@ pub(crate) struct Router {
 
 #[derive(Args)]
 pub(crate) struct Worker {
+    #[command(flatten)]
+    config: ConfigFlag,
     /// The mesh address that a router printed. Use this or --etcd
     #[arg(long, value_name = "ADDR", value_parser = values::resolved_address, conflicts_with = "etcd")]
     pub join: Option<std::net::SocketAddr>,
@@ -149,43 +169,10 @@ pub(crate) struct Worker {
     pub transfer: TransferFlags,
 }
 
-/// The parser, with every flag also read from its variable.
-pub(crate) fn command() -> clap::Command {
-    fn with_variables(command: clap::Command) -> clap::Command {
-        let with_variable = |arg: Arg| match arg.get_long().map(variable) {
-            None => arg,
-            Some(name) if matches!(arg.get_action(), ArgAction::SetTrue) => {
-                arg.env(name).hide_env(true).value_parser(BoolishValueParser::new())
-            }
-            Some(name) => arg.env(name).hide_env(true),
-        };
-        command
-            .mut_args(with_variable)
-            .mut_subcommands(with_variables)
-            .after_help("Every flag can also be set in the environment: --max-model-len is BATON_MAX_MODEL_LEN.")
-    }
-    with_variables(Cli::command())
-}
-
-/// The environment variable that stands for a flag.
-pub(crate) fn variable(flag: &str) -> String {
-    format!("BATON_{}", flag.to_uppercase().replace('-', "_"))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn up_takes_every_flag_of_the_roles() {
-        command().debug_assert();
-        let flags = |name| -> Vec<String> {
-            let subcommand = command().find_subcommand(name).unwrap().clone();
-            subcommand.get_arguments().filter(|arg| !arg.is_hide_set()).map(|arg| arg.get_id().to_string()).collect()
-        };
-        let up = flags("up");
-        let mut others = [flags("router"), flags("prefill"), flags("decode")].concat();
-        others.retain(|flag| !up.contains(flag));
-        assert_eq!(others, [["join", "nnodes", "node_rank", "dist_init_addr"]; 2].concat());
-    }
+/// [`parse`] has put the file's flags among the others by the time that this is filled in.
+#[derive(Args)]
+struct ConfigFlag {
+    /// A YAML file of further flags, with lines such as `max-model-len: 8192`. The command line wins over it
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
 }

@@ -9,11 +9,38 @@ use baton_pages::CacheDtype;
 use baton_protocol::{BootId, Peer, Role};
 use baton_router::WithoutPrefill;
 use clap::builder::{PossibleValue, PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
+use tracing::level_filters::LevelFilter;
 
 const DURATION_SECONDS_MAX: f64 = 86_400.0;
 
 pub(crate) fn count(range: RangeInclusive<u64>) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(range)
+}
+
+/// A count as vLLM takes it, where `8k` is 8,000 and `8K` is 8,192.
+pub(super) fn tokens(range: RangeInclusive<usize>) -> impl Fn(&str) -> Result<usize, String> + Clone {
+    move |text| {
+        let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+        let units = [("", 1.0), ("k", 1e3), ("K", 1024.0), ("m", 1e6), ("M", 1_048_576.0)];
+        if let Some((_, scale)) = units.iter().find(|(known, _)| *known == unit)
+            && let Ok(number) = number.parse::<f64>()
+            && (number.fract() == 0.0 || !unit.is_empty())
+            && let count = (number * scale).round() as usize
+            && range.contains(&count)
+        {
+            return Ok(count);
+        }
+        Err(format!("expected a count such as 8192 or 8K, from {} to {}", range.start(), range.end()))
+    }
+}
+
+/// Python's names work too.
+pub(super) fn log_level(text: &str) -> Result<LevelFilter, &'static str> {
+    match text.to_ascii_lowercase().as_str() {
+        "warning" => Ok(LevelFilter::WARN),
+        "critical" => Ok(LevelFilter::ERROR),
+        name => name.parse().map_err(|_| "expected error, warn, info, debug or trace"),
+    }
 }
 
 pub(super) fn share(text: &str) -> Result<f64, &'static str> {

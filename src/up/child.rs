@@ -9,15 +9,18 @@ use anyhow::{Context, Result, bail};
 use clap::ArgMatches;
 use clap::parser::ValueSource;
 use rustix::process::{Pid, Signal, kill_process};
-use tokio::io::{AsyncBufReadExt, BufReader, Lines};
+use tokio::io::{AsyncBufReadExt, BufReader, Split};
 use tokio::process::{self, ChildStdin, ChildStdout, Command};
 use tokio::time::timeout;
 
-use super::ERROR_LINE;
+use super::{ERROR_LINE, HEARTBEAT_INTERVAL, HEARTBEAT_LINE, REPORT_LINES};
 use crate::flags;
 
 /// A child that has not stopped by then is killed.
-const STOP_PATIENCE: Duration = Duration::from_secs(3);
+const STOP_TIMEOUT: Duration = Duration::from_secs(3);
+/// A child that misses its heartbeats for this much longer than `--peer-timeout` is frozen, and is killed. By then its
+/// peers have long moved on, and a mere pause would have cost less than loading the weights again.
+const FROZEN_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// How to start a child.
 #[derive(Clone)]
@@ -26,6 +29,7 @@ pub(crate) struct Launch {
     /// The supervisor's own flags. As variables, each reaches just the roles that take it, and a key stays out of `ps`.
     variables: Vec<(String, OsString)>,
     arguments: Vec<String>,
+    frozen_after: Duration,
 }
 
 pub(super) struct Child {
@@ -34,21 +38,32 @@ pub(super) struct Child {
     process: process::Child,
     /// The child stops when this closes, so it cannot outlive us however we end.
     lifeline: Option<ChildStdin>,
-    output: Lines<BufReader<ChildStdout>>,
+    output: Split<BufReader<ChildStdout>>,
+    /// How long we have listened to it in vain. Time in which we were suspended ourselves does not count.
+    silence: Duration,
+    frozen_after: Duration,
     /// The error that it has reported so far.
     last_words: Option<String>,
 }
 
 impl Launch {
-    pub(crate) fn forwarding(matches: &ArgMatches) -> Result<Self> {
-        let (_, up) = matches.subcommand().context("there is no command")?;
-        let typed = up.ids().map(clap::Id::as_str).filter(|id| up.value_source(id) == Some(ValueSource::CommandLine));
-        // Groups of flags have ids too, which are the names of their types.
-        let variables = typed
-            .filter(|id| id.starts_with(char::is_lowercase))
-            .filter_map(|id| Some((flags::variable(id), up.get_raw(id)?.collect::<Vec<_>>().join(",".as_ref()))));
+    pub(crate) fn forwarding(matches: &ArgMatches, peer_timeout: Duration) -> Result<Self> {
+        let (name, given) = matches.subcommand().context("there is no command")?;
+        let mut parser = flags::command();
+        parser.build();
+        let mut variables = Vec::new();
+        for arg in parser.find_subcommand(name).into_iter().flat_map(clap::Command::get_arguments) {
+            let id = arg.get_id().as_str();
+            // `--help` has no value. A key goes along even from the environment, where it may have vLLM's name.
+            if let (Some(flag), Ok(Some(values))) = (arg.get_long(), given.try_get_raw(id))
+                && (given.value_source(id) == Some(ValueSource::CommandLine) || id == "api_key")
+            {
+                let separator = OsString::from(arg.get_value_delimiter().unwrap_or('\n').to_string());
+                variables.push((flags::variable(flag), values.collect::<Vec<_>>().join(&separator)));
+            }
+        }
         let program = std::env::current_exe().context("cannot find this program's own file")?;
-        Ok(Self { program, variables: variables.collect(), arguments: Vec::new() })
+        Ok(Self { program, variables, arguments: Vec::new(), frozen_after: peer_timeout + FROZEN_TIMEOUT })
     }
 
     pub(super) fn with(&self, flags: impl IntoIterator<Item = (&'static str, String)>) -> Self {
@@ -75,8 +90,16 @@ impl Launch {
             .process_group(0)
             .spawn()
             .with_context(|| format!("cannot start {} {role}", self.program.display()))?;
-        let output = BufReader::new(process.stdout.take().context("a child has no output")?).lines();
-        Ok(Child { name: role.into(), lifeline: process.stdin.take(), process, output, last_words: None })
+        let output = BufReader::new(process.stdout.take().context("a child has no output")?).split(b'\n');
+        Ok(Child {
+            name: role.into(),
+            lifeline: process.stdin.take(),
+            process,
+            output,
+            silence: Duration::ZERO,
+            frozen_after: self.frozen_after,
+            last_words: None,
+        })
     }
 }
 
@@ -110,13 +133,36 @@ impl Child {
         self.process.try_wait().is_ok_and(|status| status.is_some_and(|status| status.success()))
     }
 
+    /// `None` once it has closed its output, or has been killed for being frozen.
     async fn next_line(&mut self) -> Option<String> {
-        let line = self.output.next_line().await.ok()??;
-        match &mut self.last_words {
-            Some(words) => words.extend(["\n", &line]),
-            None => self.last_words = line.strip_prefix(ERROR_LINE).map(String::from),
+        loop {
+            let Ok(line) = timeout(HEARTBEAT_INTERVAL, self.output.next_segment()).await else {
+                self.silence += HEARTBEAT_INTERVAL;
+                if self.silence >= self.frozen_after {
+                    self.last_words = Some(format!("it was frozen for {} s, and was killed", self.silence.as_secs()));
+                    drop(self.process.start_kill());
+                    return None;
+                }
+                continue;
+            };
+            self.silence = Duration::ZERO;
+            let line = String::from_utf8_lossy(&line.ok()??).into_owned();
+            if line == HEARTBEAT_LINE {
+                continue;
+            }
+            if let Some(words) = &mut self.last_words {
+                words.extend(["\n", &line]);
+            } else if let Some(error) = line.strip_prefix(ERROR_LINE) {
+                self.last_words = Some(error.into());
+            } else if REPORT_LINES.iter().any(|start| line.starts_with(start)) {
+                return Some(line);
+            } else if line.contains("NCCL WARN") {
+                tracing::warn!("{}: {line}", self.name);
+            } else if !line.trim().is_empty() {
+                // Libraries such as NCCL log to standard output.
+                tracing::info!("{}: {line}", self.name);
+            }
         }
-        Some(line)
     }
 
     /// Sends it SIGTERM, and says whether it was there to get it.
@@ -128,14 +174,37 @@ impl Child {
     /// Asks it to finish its work, and waits until it has. One that overruns its own `drain_timeout` is frozen.
     pub(super) async fn drain(&mut self, drain_timeout: Duration) {
         if self.terminate() {
-            drop(timeout(drain_timeout + STOP_PATIENCE, self.died()).await);
+            drop(timeout(drain_timeout + STOP_TIMEOUT, self.died()).await);
         }
     }
 
     pub(super) async fn stop(&mut self) {
         self.lifeline.take();
-        if timeout(STOP_PATIENCE, self.process.wait()).await.is_err() {
+        if timeout(STOP_TIMEOUT, self.process.wait()).await.is_err() {
             drop(self.process.kill().await);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::PermissionsExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_librarys_output_reaches_the_log_and_hides_no_report() {
+        let folder = tempfile::tempdir().unwrap();
+        let (program, log) = (folder.path().join("child"), folder.path().join("log"));
+        let script = "#!/bin/sh\nprintf 'host NCCL WARN no route \\377\\nalive\\nhttp address: here\\n'\n";
+        std::fs::write(&program, script).unwrap();
+        std::fs::set_permissions(&program, std::fs::Permissions::from_mode(0o700)).unwrap();
+        let subscriber = tracing_subscriber::fmt().with_writer(std::fs::File::create(&log).unwrap()).finish();
+        let _logging = tracing::subscriber::set_default(subscriber);
+
+        let launch = Launch { program, variables: Vec::new(), arguments: Vec::new(), frozen_after: Duration::MAX };
+        assert_eq!(launch.spawn("decode").unwrap().reported(crate::up::HTTP_LINE).await.unwrap(), "here");
+        let log = std::fs::read_to_string(log).unwrap();
+        assert!(log.contains("decode: host NCCL WARN no route") && log.lines().count() == 1, "{log}");
     }
 }

@@ -1,12 +1,13 @@
 //! `baton up`: a router and its workers as child processes.
 //!
 //! Whatever can be known to fail is checked here first, so that it is said once and before any download. Until the
-//! mesh is ready, a child's death is an error. After that, a worker that dies is started again.
+//! mesh is ready, a child's death is an error. After that, a child that dies or freezes is started again.
 
+mod backoff;
 mod child;
-mod crew;
-mod fleet;
-mod orders;
+mod group;
+mod scaling;
+mod supervisor;
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
@@ -21,13 +22,14 @@ use futures_util::future::join_all;
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
+use backoff::Backoff;
 use child::Child;
 pub(crate) use child::Launch;
-pub(crate) use crew::{Crew, Seats};
-use fleet::{Fleet, Recipe};
-use orders::Autoscale;
+pub(crate) use group::{LocalRanks, WorkerGroup};
+use scaling::Autoscale;
+use supervisor::{Supervisor, WorkerSpec};
 
-use crate::client::Client;
+use crate::client::{ApiKey, Client, Verify};
 use crate::signals::Signals;
 use crate::{flags, roles};
 
@@ -38,7 +40,10 @@ pub(crate) const GROUP_LINE: &str = "group address: ";
 const JOINED_LINE: &str = "joined as: ";
 const DRAINING_LINE: &str = "draining";
 pub(crate) const ERROR_LINE: &str = "error: ";
+const REPORT_LINES: [&str; 5] = [HTTP_LINE, MESH_LINE, GROUP_LINE, JOINED_LINE, DRAINING_LINE];
+const HEARTBEAT_LINE: &str = "alive";
 
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
 const READY_POLL: Duration = Duration::from_millis(25);
 
 /// Says that this worker has begun to serve in a role or, with none, to drain.
@@ -47,14 +52,26 @@ pub(crate) fn report(serving: Option<Role>) {
     drop(writeln!(io::stdout(), "{line}"));
 }
 
-pub(crate) async fn run(flags: flags::Up, matches: &ArgMatches) -> Result<()> {
+/// Tells the supervisor that this process and its runtime still run.
+pub(crate) async fn send_heartbeats() {
+    while let Ok(Ok(())) = spawn_blocking(|| writeln!(io::stdout(), "{HEARTBEAT_LINE}")).await {
+        sleep(HEARTBEAT_INTERVAL).await;
+    }
+}
+
+pub(crate) async fn run(mut flags: flags::Up, matches: &ArgMatches) -> Result<()> {
+    let mut launch = Launch::forwarding(matches, flags.mesh.peer_timeout)?;
+    if let Some(model) = flags.model_operand.take() {
+        launch = launch.with([("model", model.clone())]);
+        flags.model.model = model;
+    }
     let signals = Signals::listen(false)?;
     let drain_timeout = flags.mesh.drain_timeout;
-    let (mut router, mut fleet) = (None, Fleet::new(drain_timeout));
+    let (mut router, mut supervisor) = (None, Supervisor::new(drain_timeout));
     let result = tokio::select! {
         biased;
         () = signals.leave() => Ok(()),
-        result = serve(flags, Launch::forwarding(matches)?, &mut router, &mut fleet) => result,
+        result = serve(flags, launch, &mut router, &mut supervisor) => result,
     };
     if let (Ok(()), Some(router)) = (&result, &mut router) {
         // The router finishes its streams, so the workers must outlast it.
@@ -64,19 +81,26 @@ pub(crate) async fn run(flags: flags::Up, matches: &ArgMatches) -> Result<()> {
             () = router.drain(drain_timeout) => {}
         }
     }
-    tokio::join!(fleet.stop(), join_all(router.as_mut().map(Child::stop)));
+    tokio::join!(supervisor.stop(), join_all(router.as_mut().map(Child::stop)));
     result
 }
 
 /// Returns only to report a failure.
-async fn serve(flags: flags::Up, launch: Launch, router: &mut Option<Child>, fleet: &mut Fleet) -> Result<()> {
+async fn serve(
+    flags: flags::Up,
+    launch: Launch,
+    router: &mut Option<Child>,
+    supervisor: &mut Supervisor,
+) -> Result<()> {
     let flags::Up { prefill, decode, autoscale, max_workers, model, api, engine, sizes, mut mesh, .. } = flags;
     let of = |role| (role, Settings { expert_parallel_size: sizes.of(role), ..engine.settings_as(role, &model) });
     let mut settings = BTreeMap::from([Role::Prefill, Role::Decode].map(of));
+    api.keys()?;
+    let scheme = if api.tls()?.is_some() { "https" } else { "http" };
     let checkpoint = roles::open(model).await?;
     // A role with no workers yet may be given some later.
     settings.values().try_for_each(|settings| settings.check(&checkpoint))?;
-    let workers = fleet::place(&checkpoint, &settings, &[(Role::Decode, decode), (Role::Prefill, prefill)])?;
+    let workers = supervisor::place(&checkpoint, &settings, &[(Role::Decode, decode), (Role::Prefill, prefill)])?;
     // Workers that are added later get as many threads as the first.
     let threads = workers.first().map(|(_, placements)| placements[0].threads);
     settings.values_mut().for_each(|settings| settings.threads = threads);
@@ -84,37 +108,58 @@ async fn serve(flags: flags::Up, launch: Launch, router: &mut Option<Child>, fle
     let ranks = |role, workers: usize| (workers * sizes.of(role)).to_string();
     let expected = [("expect-prefill", ranks(Role::Prefill, prefill)), ("expect-decode", ranks(Role::Decode, decode))];
     let router = router.insert(launch.with(expected).spawn("router")?);
-    let url = format!("http://{}", dialable(router.reported(HTTP_LINE).await?.parse()?));
-    let join = Some(router.reported(MESH_LINE).await?).filter(|_| mesh.etcd.is_empty());
+    let http_address: SocketAddr = router.reported(HTTP_LINE).await?.parse()?;
+    let mesh_address: SocketAddr = router.reported(MESH_LINE).await?.parse()?;
+    let url = format!("{scheme}://{}", dialable(http_address));
+    let join = mesh.etcd.is_empty().then(|| mesh_address.to_string());
+    // Clients and workers find a new router where the old one was.
+    let mesh_bind = SocketAddr::new(mesh.mesh_bind.ip(), mesh_address.port());
+    let relaunch = launch.with([("port", http_address.port().to_string()), ("mesh-bind", mesh_bind.to_string())]);
     let load_format = settings[&Role::Decode].load_format;
     let checkpoint = spawn_blocking(move || checkpoint.weights(load_format).map(|_| checkpoint)).await??;
 
     // The ports and the public address that were asked for are the router's.
     mesh.mesh_bind.set_port(0);
     let endpoint = mesh.bind()?;
-    let supervisor = ("supervisor", format!("{}@{}", endpoint.peer().boot.0, endpoint.peer().address));
-    let launch = launch.with([supervisor]).with(join.map(|address| ("join", address)));
-    let recipe = Recipe { launch, checkpoint, settings, mesh_bind: mesh.mesh_bind };
+    let address = ("supervisor", format!("{}@{}", endpoint.peer().boot.0, endpoint.peer().address));
+    let launch = launch.with([address]).with(join.map(|address| ("join", address)));
+    let spec = WorkerSpec { launch, checkpoint, settings, mesh_bind: mesh.mesh_bind };
 
-    let supervise = async {
-        fleet.start(&recipe, workers).await?;
-        until_ready(&url).await?;
-        drop(io::stdout().write_all(welcome(&url, !api.api_key.is_empty()).as_bytes()));
-        let router = Client::new(&url, api.api_key.first().cloned());
-        let autoscale =
-            autoscale.then_some(Autoscale { router, least_prefill: prefill, least_decode: decode, most: max_workers });
-        orders::follow(&endpoint, autoscale, fleet, &recipe).await;
-        Ok(())
+    // It is our own child at that address, whatever name its certificate has.
+    let key = ApiKey { key: api.api_key.first().cloned(), file: api.api_key_file.clone() };
+    let (has_key, client) = (key.is_set(), Client::with(&url, key, Verify::Nothing));
+    let start = async {
+        supervisor.start(&spec, workers).await?;
+        until_ready(&client).await
     };
     tokio::select! {
-        death = router.died() => Err(anyhow!(death)),
-        result = supervise => result,
+        death = router.died() => return Err(anyhow!(death)),
+        started = start => started?,
+    }
+    drop(io::stdout().write_all(welcome(&url, has_key).as_bytes()));
+    let autoscale = autoscale.then_some(Autoscale {
+        router: client,
+        least_prefill: prefill,
+        least_decode: decode,
+        most: max_workers,
+    });
+    tokio::select! {
+        result = keep_router(router, &relaunch) => result,
+        () = scaling::follow(&endpoint, autoscale, supervisor, &spec) => Ok(()),
+    }
+}
+
+/// Starts the router again whenever it ends. The workers keep their weights and caches, and join the new one.
+async fn keep_router(router: &mut Child, launch: &Launch) -> Result<()> {
+    let mut backoff = Backoff::new();
+    loop {
+        backoff.wait_after(&router.died().await).await;
+        *router = launch.spawn("router")?;
     }
 }
 
 /// The workers have joined by now, so this waits only for the router to reach them.
-async fn until_ready(url: &str) -> Result<()> {
-    let client = Client::new(url, None);
+async fn until_ready(client: &Client) -> Result<()> {
     loop {
         let client = client.clone();
         if spawn_blocking(move || client.get("/ready").is_ok()).await.context("cannot ask the router")? {

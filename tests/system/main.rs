@@ -20,6 +20,7 @@ mod converted;
 mod default_model;
 mod doctor;
 mod drain;
+mod edge;
 mod experts;
 mod failover;
 #[cfg(feature = "gpu-tests")]

@@ -90,3 +90,29 @@ fn killed_workers_are_started_again_and_pair_up() {
     model.compare(&mesh).assert_exact();
     assert!(mesh.the("prefill").tokens_prefilled > 0);
 }
+
+#[test]
+fn a_killed_router_comes_back_on_its_port_and_finds_the_same_workers() {
+    let model = Model::small("llama");
+    let mesh = Mesh::up(&model, "--peer-timeout 8s");
+    let workers = ["prefill", "decode"].map(|role| mesh.the(role).pid);
+    let router = mesh.process.children().into_iter().find(|pid| !workers.contains(pid)).unwrap();
+    signal(router, Signal::KILL);
+    wait_until("the router to end", || !is_alive(router));
+
+    mesh.process.wait_for("both to join", || (mesh.passes("/ready") && mesh.status().len() == 2).then_some(()));
+    assert_eq!(["prefill", "decode"].map(|role| mesh.the(role).pid), workers);
+    model.case(65).assert_answered_by(&mesh);
+}
+
+#[test]
+fn a_frozen_worker_is_replaced() {
+    let model = Model::small("llama");
+    let mesh = Mesh::up(&model, "--prefill 0 --peer-timeout 8s");
+    let frozen = mesh.the("decode").pid;
+    signal(frozen, Signal::STOP);
+    let is_replaced = || mesh.status().iter().any(|worker| worker.state == "ready" && worker.pid != frozen);
+    mesh.process.wait_for("a new worker", || (is_replaced() && mesh.passes("/ready")).then_some(()));
+    assert!(!is_alive(frozen));
+    model.case(65).assert_answered_by(&mesh);
+}

@@ -130,7 +130,9 @@ pub fn place_workers(checkpoint: &Checkpoint, settings: &Settings, workers: usiz
         return cuda::place(checkpoint, settings, ordinals, workers, threads);
     }
     let Plan { device, .. } = plan_cpu(checkpoint, settings, workers)?;
-    Ok(vec![Placement { device, threads, gpu_memory_utilization: settings.gpu_memory_utilization }; workers])
+    // On the CPU this is a worker's share of the host's memory, from which its default pool follows.
+    let gpu_memory_utilization = settings.gpu_memory_utilization / workers as f64;
+    Ok(vec![Placement { device, threads, gpu_memory_utilization }; workers])
 }
 
 /// What a worker takes on a card beside its weights and its pool. It needs no GPU, but a build without the `cuda`
@@ -152,7 +154,7 @@ fn plan_cpu(checkpoint: &Checkpoint, settings: &Settings, workers: usize) -> Res
         return Err(Error::NoDevice("this binary was built without the `cuda` feature: use --device cpu".into()));
     }
     let layout = settings.device_geometry(checkpoint.geometry()).layout(settings.kv_cache_dtype)?;
-    let pages = memory::pool_pages(settings, &layout, memory::cpu_pool_bytes());
+    let pages = memory::pool_pages(settings, &layout, memory::cpu_pool_bytes(settings.gpu_memory_utilization));
     // Stored weights are mapped from their files, so only dummy ones need memory of their own.
     let weights = match settings.load_format {
         LoadFormat::Auto => 0,

@@ -5,7 +5,7 @@
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::{env, fmt};
 
@@ -26,8 +26,6 @@ pub enum SecretError {
     Read { path: PathBuf, cause: io::Error },
     #[error("cannot create the mesh secret at {path}: {cause}; name another file with --secret-file")]
     Create { path: PathBuf, cause: io::Error },
-    #[error("neither XDG_CONFIG_HOME nor HOME names a folder for the mesh secret; name a file with --secret-file")]
-    NoHome,
     #[error(
         "{origin} has {bytes} bytes and needs at least {SECRET_BYTES_MIN}; `openssl rand -hex 32` prints a good one"
     )]
@@ -49,14 +47,32 @@ impl Secret {
         Self::new(&bytes, format!("the mesh secret in {}", path.display()))
     }
 
-    /// Reads `baton/secret` in the user's config folder, creating it on first use.
+    /// Reads `baton/secret` in the user's config folder, creating it on first use. Where there is no such folder or it
+    /// cannot be written, as in many containers, the user's processes share one in the temporary folder.
     pub fn of_user() -> Result<Self, SecretError> {
         let config = env::var_os("XDG_CONFIG_HOME")
             .map(PathBuf::from)
             .filter(|folder| folder.is_absolute())
-            .or_else(|| Some(env::home_dir()?.join(".config")))
-            .ok_or(SecretError::NoHome)?;
-        Self::in_folder(&config.join("baton"))
+            .or_else(|| Some(env::home_dir()?.join(".config")));
+        match config.map(|config| Self::in_folder(&config.join("baton"))) {
+            None | Some(Err(SecretError::Create { .. })) => Self::in_shared_folder(&env::temp_dir()),
+            Some(result) => result,
+        }
+    }
+
+    /// Anybody can make a folder of this name, and would then know the secret, so only one of our own is used.
+    fn in_shared_folder(shared: &Path) -> Result<Self, SecretError> {
+        let user = rustix::process::geteuid().as_raw();
+        let folder = shared.join(format!("baton-{user}"));
+        let made = DirBuilder::new().recursive(true).mode(0o700).create(&folder);
+        let cause = match made.and_then(|()| fs::symlink_metadata(&folder)) {
+            Ok(found) if found.is_dir() && found.uid() == user && found.mode() & 0o077 == 0 => {
+                return Self::in_folder(&folder);
+            }
+            Ok(_) => io::Error::other("the folder is not this user's alone"),
+            Err(cause) => cause,
+        };
+        Err(SecretError::Create { path: folder.join("secret"), cause })
     }
 
     /// The secret that a file with these contents holds.
@@ -169,6 +185,16 @@ mod tests {
         assert!(matches!(read(&[b'x'; FILE_BYTES_MAX + 1]), Err(SecretError::TooLong { .. })));
         let missing = tempfile::tempdir().unwrap().path().join("absent");
         assert!(Secret::read(&missing).unwrap_err().to_string().contains("absent"));
+    }
+
+    #[test]
+    fn a_folder_in_a_shared_place_is_used_only_while_it_is_private() {
+        let shared = tempfile::tempdir().unwrap();
+        let secret = || Secret::in_shared_folder(shared.path()).map(|secret| secret.0);
+        assert_eq!(secret().unwrap(), secret().unwrap());
+        let folder = fs::read_dir(&shared).unwrap().next().unwrap().unwrap().path();
+        fs::set_permissions(folder, fs::Permissions::from_mode(0o777)).unwrap();
+        assert!(secret().unwrap_err().to_string().contains("not this user's alone"));
     }
 
     #[test]

@@ -103,3 +103,11 @@ async fn shutdown_closes_idle_connections_and_waits_for_open_responses() {
     assert!(read_to_end(client).await.ends_with("last words\r\n0\r\n\r\n"));
     soon(server.task).await.unwrap();
 }
+
+#[tokio::test]
+async fn a_client_that_stops_reading_is_dropped() {
+    let mut server = Server::start().await;
+    let (_client, response) = server.request().await;
+    let piece: &str = "x".repeat(1 << 16).leak();
+    soon(async { while response.send(piece).await.is_ok() {} }).await;
+}

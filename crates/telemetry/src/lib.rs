@@ -11,6 +11,6 @@ mod span;
 
 pub use export::Exporter;
 pub use otlp::Value;
-pub use scrape::{Latency, Scrape};
+pub use scrape::{DROPPED_LOG_LINES, Latency, Scrape, merge_scrapes};
 pub use settings::SettingError;
 pub use span::{Kind, Span};

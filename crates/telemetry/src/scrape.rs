@@ -1,6 +1,7 @@
 //! The answer to `GET /metrics`. Its values are read when it is asked for, so nothing is kept up to date for it.
 
 use std::fmt::Write;
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use axum::http::header;
@@ -21,6 +22,9 @@ const BUCKETS_S: [f64; 24] = [
 /// Labels are constants, so no request can add a series.
 type Labels<const N: usize> = [(&'static str, &'static str); N];
 type Float = std::sync::atomic::AtomicU64;
+
+/// Set by the process's logger: how many lines it has dropped because nobody read them.
+pub static DROPPED_LOG_LINES: OnceLock<Box<dyn Fn() -> usize + Send + Sync>> = OnceLock::new();
 
 /// A histogram of times.
 pub struct Latency(Histogram);
@@ -74,9 +78,28 @@ impl Scrape {
         self.0.register(name, help, family);
     }
 
+    /// For labels whose values are the operator's own names, such as those of models and tenants.
+    pub fn named_counters<'a, const N: usize>(
+        &mut self,
+        name: &str,
+        help: &str,
+        all: impl IntoIterator<Item = ([(&'static str, &'a str); N], u64)>,
+    ) {
+        let family = Family::<[(&'static str, String); N], Counter>::default();
+        for (labels, count) in all {
+            family.get_or_create(&labels.map(|(label, value)| (label, escaped(value)))).inc_by(count);
+        }
+        self.0.register(name, help, family);
+    }
+
+    pub fn dropped_log_lines(&mut self) {
+        let count = DROPPED_LOG_LINES.get().map_or(0, |count| count());
+        self.counter("log_lines_dropped", "Log lines that were dropped because nobody read them", count as f64);
+    }
+
     /// The library writes OpenMetrics. Prometheus's own format, which every scraper and `promtool` read, differs here
     /// only in that a counter's `HELP` and `TYPE` lines have the `_total` too.
-    fn text(&self) -> Result<String, std::fmt::Error> {
+    pub fn text(&self) -> Result<String, std::fmt::Error> {
         let (mut open, mut text) = (String::new(), String::new());
         encode(&mut open, &self.0)?;
         let mut lines = open.lines().filter(|line| *line != "# EOF").peekable();
@@ -95,5 +118,54 @@ impl IntoResponse for Scrape {
     fn into_response(self) -> Response {
         let text = self.text().expect("writing to a string cannot fail");
         ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text).into_response()
+    }
+}
+
+/// Puts scrapes together, with `label` to tell their series apart. Prometheus wants a metric's series to follow one
+/// description.
+pub fn merge_scrapes(label: &str, scrapes: &[(String, String)]) -> String {
+    let mut metrics: Vec<(&str, String)> = Vec::new();
+    for (value, scrape) in scrapes {
+        let pair = format!("{label}=\"{}\"", escaped(value));
+        for metric in scrape.split("# HELP ").skip(1) {
+            let lines = metric.split_inclusive('\n');
+            let (description, series) = metric.split_at(lines.take(2).map(str::len).sum());
+            let series = series.lines().map(|line| match line.split_once('{') {
+                Some((name, rest)) => format!("{name}{{{pair},{rest}\n"),
+                None => line.replacen(' ', &format!("{{{pair}}} "), 1) + "\n",
+            });
+            match metrics.iter_mut().find(|(known, _)| *known == description) {
+                Some((_, all)) => all.extend(series),
+                None => metrics.push((description, series.collect())),
+            }
+        }
+    }
+    metrics.iter().flat_map(|(description, series)| ["# HELP ", description, series]).collect()
+}
+
+/// The library writes a label's value as it is.
+fn escaped(value: &str) -> String {
+    value.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn merged_series_stand_under_one_description() {
+        let scrape = |n| format!("# HELP a A.\n# TYPE a gauge\na {n}\n# HELP b B.\n# TYPE b gauge\nb{{x=\"y\"}} 0\n");
+        assert_eq!(
+            merge_scrapes("rank", &[("2".into(), scrape(7)), ("3".into(), String::new()), ("4".into(), scrape(8))]),
+            "# HELP a A.\n# TYPE a gauge\na{rank=\"2\"} 7\na{rank=\"4\"} 8\n\
+             # HELP b B.\n# TYPE b gauge\nb{rank=\"2\",x=\"y\"} 0\nb{rank=\"4\",x=\"y\"} 0\n"
+        );
+    }
+
+    #[test]
+    fn a_name_cannot_break_out_of_its_label() {
+        let mut scrape = Scrape::new(None);
+        scrape.named_counters("seen", "Seen", [([("model", "a\"\\\n")], 1)]);
+        assert!(scrape.text().unwrap().contains(r#"baton_seen_total{model="a\"\\\n"} 1"#));
     }
 }

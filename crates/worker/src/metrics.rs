@@ -10,6 +10,7 @@ use crate::state::State;
 pub(crate) fn scrape(state: Option<&State>) -> Scrape {
     let Some(state) = state else { return Scrape::new(None) };
     let mut scrape = Scrape::new(Some(state.role.borrow().name()));
+    scrape.dropped_log_lines();
     let status @ Status { load, bytes_received: BytesReceived { quic, rdma, local }, .. } = &state.status();
     let usage = load.pages_in_use as f64 / status.pages_total as f64;
     scrape.gauge("kv_cache_usage_perc", "The share of the pool that is in use, from 0 to 1", usage);

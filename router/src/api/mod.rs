@@ -83,7 +83,7 @@ fn routes(service: Arc<Service>) -> axum::Router {
 
 fn check_model(service: &Service, name: &str) -> Result<(), ApiError> {
     let served = &service.config.served_model_name;
-    if name == served {
+    if service.config.has_name(name) {
         return Ok(());
     }
     let message = format!("the model `{name:.256}` does not exist; this server has `{served}`");

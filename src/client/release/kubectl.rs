@@ -12,7 +12,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use crate::client::printable;
 
 /// For one call. It leaves time for a credential plugin to have somebody log in.
-pub(super) const CALL_PATIENCE: Duration = Duration::from_secs(120);
+pub(super) const CALL_TIMEOUT: Duration = Duration::from_secs(120);
 /// Of either output. A list of a thousand pods is well under it.
 const OUTPUT_BYTES_MAX: u64 = 64 << 20;
 
@@ -29,10 +29,10 @@ type Whole = Receiver<io::Result<Vec<u8>>>;
 
 impl Kubectl {
     /// Returns what the command printed.
-    pub(super) fn run(&self, arguments: &[&str], patience: Duration) -> Result<String> {
+    pub(super) fn run(&self, arguments: &[&str], timeout: Duration) -> Result<String> {
         let (mut running, output, complaints) = self.start(arguments)?;
-        let Ok(output) = read_all(output).recv_timeout(patience) else {
-            bail!("`kubectl {}` did not finish within {} s", arguments[0], patience.as_secs());
+        let Ok(output) = read_all(output).recv_timeout(timeout) else {
+            bail!("`kubectl {}` did not finish within {} s", arguments[0], timeout.as_secs());
         };
         let output = output?;
         if !running.0.wait()?.success() {
@@ -55,11 +55,11 @@ impl Kubectl {
                 _ = found.try_send(address);
             }
         });
-        match address.recv_timeout(CALL_PATIENCE) {
+        match address.recv_timeout(CALL_TIMEOUT) {
             Ok(address) => Ok((address, running)),
             Err(RecvTimeoutError::Disconnected) => Err(failure(&complaints)),
             Err(RecvTimeoutError::Timeout) => {
-                bail!("`kubectl port-forward` did not start within {} s", CALL_PATIENCE.as_secs())
+                bail!("`kubectl port-forward` did not start within {} s", CALL_TIMEOUT.as_secs())
             }
         }
     }
@@ -94,7 +94,7 @@ fn read_all(output: impl Read + Send + 'static) -> Whole {
 }
 
 fn failure(complaints: &Whole) -> anyhow::Error {
-    let complaints = complaints.recv_timeout(CALL_PATIENCE).ok().and_then(Result::ok).unwrap_or_default();
+    let complaints = complaints.recv_timeout(CALL_TIMEOUT).ok().and_then(Result::ok).unwrap_or_default();
     anyhow!(cause(&String::from_utf8_lossy(&complaints)))
 }
 

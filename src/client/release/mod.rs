@@ -6,7 +6,6 @@ mod kubectl;
 mod scale;
 
 use std::io::{self, Write};
-use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -14,7 +13,7 @@ use clap::Args;
 use serde_json::Value;
 
 pub(super) use kubectl::Running;
-use kubectl::{CALL_PATIENCE, Kubectl};
+use kubectl::{CALL_TIMEOUT, Kubectl};
 
 use super::printable;
 
@@ -45,9 +44,13 @@ impl ReleaseFlags {
 }
 
 impl Release {
-    /// A loopback address that leads to one of the routers for as long as the second value lives.
-    pub(super) fn forward(&self) -> Result<(SocketAddr, Running)> {
-        self.kubectl.forward(&reference(&self.workload("router")?), ROUTER_PORT)
+    /// A URL on loopback that leads to one of the routers for as long as the second value lives.
+    pub(super) fn forward(&self) -> Result<(String, Running)> {
+        let routers = self.workload("router")?;
+        let probe = &routers["spec"]["template"]["spec"]["containers"][0]["readinessProbe"];
+        let scheme = if probe["httpGet"]["scheme"] == "HTTPS" { "https" } else { "http" };
+        let (address, running) = self.kubectl.forward(&reference(&routers), ROUTER_PORT)?;
+        Ok((format!("{scheme}://{address}"), running))
     }
 
     /// Runs `baton COMMAND OPERANDS` in a router's pod, which has the mesh secret and a route to the workers.
@@ -59,7 +62,7 @@ impl Release {
         let command: Vec<&str> = command.split(' ').collect();
         let arguments =
             [&["exec", &routers, "--container=baton", "--", "baton"], &command[..], &["--"], operands].concat();
-        let report = self.kubectl.run(&arguments, CALL_PATIENCE.saturating_add(Duration::from_secs(grace)))?;
+        let report = self.kubectl.run(&arguments, CALL_TIMEOUT.saturating_add(Duration::from_secs(grace)))?;
         Ok(io::stdout().write_all(printable(&report).as_bytes())?)
     }
 
@@ -94,7 +97,7 @@ impl Release {
     }
 
     fn list(&self, what: &[&str]) -> Result<Vec<Value>> {
-        let list = self.kubectl.run(&[&["get", "--output=json"], what].concat(), CALL_PATIENCE)?;
+        let list = self.kubectl.run(&[&["get", "--output=json"], what].concat(), CALL_TIMEOUT)?;
         let items = serde_json::from_str(&list).and_then(|mut list: serde_json::Map<_, _>| {
             serde_json::from_value(list.remove("items").unwrap_or_default())
         });

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
-use super::{CALL_PATIENCE, Release, kind, reference, text};
+use super::{CALL_TIMEOUT, Release, kind, reference, text};
 use crate::client::printable;
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
@@ -23,7 +23,7 @@ impl Release {
         if let Some(autoscaler) = self.autoscaler(&workload) {
             writeln!(io::stderr(), "warning: {}", printable(&autoscaler))?;
         }
-        self.kubectl.run(&["scale", &reference(&workload), &format!("--replicas={count}")], CALL_PATIENCE)?;
+        self.kubectl.run(&["scale", &reference(&workload), &format!("--replicas={count}")], CALL_TIMEOUT)?;
         let disown = || self.disown_count(&kind, role);
         if let Err(error) = (1..DISOWN_ATTEMPTS).fold(disown(), |outcome, _| outcome.or_else(|_| disown())) {
             writeln!(io::stderr(), "warning: a later change of {role}.replicas will need --force-conflicts: {error}")?;
@@ -64,7 +64,7 @@ impl Release {
         let path = format!("/metadata/managedFields/{index}");
         let patch = json!([{"op": "test", "path": path, "value": owner}, {"op": "remove", "path": path}]);
         let arguments = ["patch", &reference(&workload), "--type=json", &format!("--patch={patch}")];
-        self.kubectl.run(&arguments, CALL_PATIENCE).map(drop)
+        self.kubectl.run(&arguments, CALL_TIMEOUT).map(drop)
     }
 
     fn wait(&self, kind: &str, role: &str, count: usize, patience: Duration) -> Result<()> {

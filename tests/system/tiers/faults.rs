@@ -24,7 +24,7 @@ fn damage_is_a_counted_miss_and_intact_pages_still_hit() {
     let mesh = folder.serve(&model, "");
     assert_eq!(salts.map(|salt| ask(&mesh, case, salt)), [5 * 64, 6 * 64, 7 * 64, ALL]);
     assert_eq!(count(&mesh, "storage", "errors"), 2);
-    assert!(mesh.process.log().contains("is damaged"));
+    mesh.process.wait_for("a warning", || mesh.process.log().contains("is damaged").then_some(()));
     folder.wait_for_pages(4 * PAGES);
     drop(mesh);
 
@@ -66,5 +66,6 @@ fn a_dead_server_is_no_error_but_missing_keys_are() {
     let mesh = Mesh::up_by(command.envs(secrets).args(["--log-level", "trace"]), home);
     assert_eq!(ask(&mesh, model.longest_case(), ""), 0);
     assert!(count(&mesh, "storage", "errors") > 0);
-    assert!(mesh.process.log().contains("the store failed") && !mesh.process.log().contains("hunter2"));
+    mesh.process.wait_for("a warning", || mesh.process.log().contains("the store failed").then_some(()));
+    assert!(!mesh.process.log().contains("hunter2"));
 }

@@ -1,13 +1,15 @@
 //! What a model needs and what is left for pages, worked out from its config alone.
 
+mod host;
 mod weights;
 
-use std::{fmt, fs};
+use std::fmt;
 
 use baton_checkpoint::Checkpoint;
 use baton_pages::{Layout, PAGE_TOKENS, pages_for};
 
 use crate::{Error, Settings, gpu_working_bytes};
+pub use host::host_bytes_available;
 use weights::expert_padding_bytes;
 pub(crate) use weights::{attention_matrices, rank_weight_bytes};
 
@@ -83,18 +85,12 @@ pub(crate) fn max_model_len(settings: &Settings, model_limit: usize, pages: usiz
     }
 }
 
-/// The default pool on a CPU leaves most of the free memory to weights and to other workers.
-pub(crate) fn cpu_pool_bytes() -> usize {
-    host_bytes_available().map_or(CPU_POOL_BYTES, |free| CPU_POOL_BYTES.min(free / 4))
-}
-
-/// What the host has free, or the container's limit if that is less. Unknown outside Linux.
-pub fn host_bytes_available() -> Option<usize> {
-    let meminfo = fs::read_to_string("/proc/meminfo").ok()?;
-    let line = meminfo.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?;
-    let free_kib: usize = line.split_whitespace().next()?.parse().ok()?;
-    let limit = fs::read_to_string("/sys/fs/cgroup/memory.max").ok().and_then(|text| text.trim().parse().ok());
-    Some((free_kib << 10).min(limit.unwrap_or(usize::MAX)))
+/// The default pool on a CPU leaves most of the free memory to weights and to other workers. Pools are touched only as
+/// they fill, so those that start together see the same free memory, and each must keep within its `share` of it.
+pub(crate) fn cpu_pool_bytes(share: f64) -> usize {
+    let Some(free) = host_bytes_available() else { return CPU_POOL_BYTES };
+    let part = f64::min(0.25, share * 2.0 / 3.0);
+    CPU_POOL_BYTES.min((free as f64 * part) as usize)
 }
 
 #[cfg(test)]

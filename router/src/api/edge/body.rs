@@ -8,7 +8,7 @@ use axum::http::{HeaderMap, StatusCode, header};
 use bytes::Bytes;
 use flate2::bufread::MultiGzDecoder;
 use futures_util::StreamExt;
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::time::{Instant, timeout};
 
 use crate::api::error::ApiError;
 use crate::budget::{Account, Budget, Charge};
@@ -33,14 +33,15 @@ pub(super) async fn read(
     budget: &Budget,
     account: &Account,
 ) -> Result<Bytes, ApiError> {
-    let (declared, deadline) = (body.size_hint().lower(), Instant::now() + BODY_TIMEOUT);
-    let mut chunks = body.into_data_stream();
-    let received = timeout_at(deadline, receive(&mut chunks, declared, budget, account)).await;
-    let buffer = match received {
-        Ok(Ok(buffer)) => buffer,
+    let declared = body.size_hint().lower();
+    let (mut chunks, mut buffer) = (body.into_data_stream(), Buffer::new(account));
+    match timeout(BODY_TIMEOUT, receive(&mut chunks, declared, &mut buffer, budget)).await {
+        Ok(Ok(())) => {}
         Ok(Err(error)) => {
-            if error.status != StatusCode::REQUEST_TIMEOUT {
-                discard(chunks).await;
+            let is_sending = buffer.charge.bytes() > 0 || !awaits_permission(headers);
+            drop(buffer);
+            if is_sending && error.status != StatusCode::REQUEST_TIMEOUT {
+                skip(chunks).await;
             }
             return Err(error);
         }
@@ -48,7 +49,7 @@ pub(super) async fn read(
             let message = format!("the body did not arrive within {} s", BODY_TIMEOUT.as_secs());
             return Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, message));
         }
-    };
+    }
     let encoding = headers.get(header::CONTENT_ENCODING).map(|value| value.as_bytes().to_ascii_lowercase());
     let buffer = match encoding.as_deref() {
         None | Some(b"" | b"identity") => buffer,
@@ -62,7 +63,18 @@ pub(super) async fn read(
 }
 
 /// Reads the rest of a refused body, and keeps none of it: a client that is cut off while sending never sees the error.
-pub(super) async fn discard(mut chunks: BodyDataStream) {
+pub(super) async fn discard(headers: &HeaderMap, body: Body) {
+    if !awaits_permission(headers) {
+        skip(body.into_data_stream()).await;
+    }
+}
+
+/// Such a client, as curl is with a large body, sends nothing until we begin to read.
+fn awaits_permission(headers: &HeaderMap) -> bool {
+    headers.get(header::EXPECT).is_some_and(|value| value.as_bytes().eq_ignore_ascii_case(b"100-continue"))
+}
+
+async fn skip(mut chunks: BodyDataStream) {
     let to_its_end = async { while let Ok(Some(Ok(_))) = timeout(CONTENDED_PAUSE_MAX, chunks.next()).await {} };
     timeout(BODY_TIMEOUT, to_its_end).await.ok();
 }
@@ -70,16 +82,15 @@ pub(super) async fn discard(mut chunks: BodyDataStream) {
 async fn receive(
     chunks: &mut BodyDataStream,
     declared: u64,
+    buffer: &mut Buffer,
     budget: &Budget,
-    account: &Account,
-) -> Result<Buffer, ApiError> {
-    let mut buffer = Buffer::new(account);
+) -> Result<(), ApiError> {
     // All at once, so that uploads do not each hold half of what they need and wait for the rest.
     buffer.reserve(declared.try_into().unwrap_or(usize::MAX)).await?;
     let started = Instant::now();
     loop {
         let paused = match timeout(CONTENDED_PAUSE_MAX, chunks.next()).await {
-            Ok(None) => return Ok(buffer),
+            Ok(None) => return Ok(()),
             Ok(Some(Ok(chunk))) => {
                 buffer.push(&chunk).await?;
                 false
@@ -125,7 +136,7 @@ impl Buffer {
 
     async fn reserve(&mut self, length: usize) -> Result<(), ApiError> {
         if length > BODY_BYTES_MAX {
-            let message = format!("the body may have at most {BODY_BYTES_MAX} bytes, not {length} or more");
+            let message = format!("the body may have at most {BODY_BYTES_MAX} bytes");
             return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message));
         }
         let capacity = self.charge.bytes();

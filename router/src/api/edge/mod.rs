@@ -1,21 +1,27 @@
 //! What every request passes before its route: an id, the checks of its origin and its key, and the memory budget.
 //!
-//! A route finds the request's [`Tenant`] and [`Account`] in its extensions, and its body whole and in memory.
+//! A route finds the request's [`Tenant`] and [`Account`](crate::budget::Account) in its extensions, and its body whole and in memory.
 
 mod body;
 mod cors;
 mod log;
+mod models;
 
 use std::sync::Arc;
 
-use axum::body::Body;
+use axum::body::{Body, HttpBody, to_bytes};
 use axum::extract::{Request, State};
-use axum::http::{HeaderMap, StatusCode, header};
-use axum::middleware::{self, Next};
+use axum::http::request::Parts;
+use axum::http::{HeaderMap, Method, StatusCode, header};
+use axum::middleware;
 use axum::response::Response;
+use baton_telemetry::Scrape;
+use bytes::Bytes;
 use futures_util::StreamExt;
 
 pub(super) use self::log::REQUEST_ID;
+use self::log::ResponseCounts;
+use self::models::Models;
 use super::error::ApiError;
 use crate::budget::{Budget, Charge, OverBudget};
 use crate::{Keys, Service, Tenant, page};
@@ -33,11 +39,19 @@ pub struct EdgeConfig {
     pub is_on_loopback: bool,
     /// The budget's limit, in bytes.
     pub max_request_memory: usize,
+    /// Whether requests that go well are logged too.
+    pub log_requests: bool,
 }
 
 impl Default for EdgeConfig {
     fn default() -> Self {
-        Self { keys: Keys::default(), allowed_origins: Vec::new(), is_on_loopback: true, max_request_memory: 512 << 20 }
+        Self {
+            keys: Keys::default(),
+            allowed_origins: Vec::new(),
+            is_on_loopback: true,
+            max_request_memory: 512 << 20,
+            log_requests: false,
+        }
     }
 }
 
@@ -45,28 +59,48 @@ struct Edge {
     config: EdgeConfig,
     has_status_page: bool,
     budget: Arc<Budget>,
+    models: Models,
+    responses: ResponseCounts,
 }
 
-pub(crate) fn app(service: Arc<Service>) -> axum::Router {
-    let config = service.config.edge.clone();
-    let budget = Budget::new(config.max_request_memory);
-    let edge = Arc::new(Edge { config, budget, has_status_page: !service.config.disable_status_page });
-    super::routes(service)
-        .layer(middleware::from_fn_with_state(edge.clone(), admit))
-        .layer(middleware::from_fn_with_state(edge, cors::allow))
-        .layer(middleware::from_fn(log::identify))
+pub(crate) fn app(services: Vec<Arc<Service>>) -> axum::Router {
+    let first = &services[0].config;
+    let edge = Arc::new(Edge {
+        config: first.edge.clone(),
+        has_status_page: !first.disable_status_page,
+        budget: Budget::new(first.edge.max_request_memory),
+        models: Models::new(services),
+        responses: ResponseCounts::default(),
+    });
+    axum::Router::new()
+        .fallback(answer)
+        .layer(middleware::from_fn_with_state(edge.clone(), cors::allow))
+        .layer(middleware::from_fn_with_state(edge.clone(), log::record))
+        .with_state(edge)
 }
 
-async fn admit(State(edge): State<Arc<Edge>>, request: Request, next: Next) -> Response {
-    let path = request.uri().path().to_owned();
+async fn answer(State(edge): State<Arc<Edge>>, request: Request) -> Response {
+    let (head, body) = request.into_parts();
+    let uri = head.uri.clone();
     // These need no key, and next to no memory, so they are answered however full the router is.
-    if is_probe(&path) || (edge.has_status_page && page::has(&path)) {
-        return next.run(request).await;
+    if is_probe(uri.path()) || (edge.has_status_page && page::has(uri.path())) {
+        return edge.models.answer(head, Bytes::new()).await;
     }
-    match edge.read(request).await {
-        Ok((request, charge)) => hold_while_streaming(next.run(request).await, charge),
-        Err(error) => error.response_for(&path),
-    }
+    let tenant = match edge.authorize(&head.headers) {
+        Ok(tenant) => tenant,
+        Err(error) => {
+            body::discard(&head.headers, body).await;
+            return error.response_for(uri.path());
+        }
+    };
+    let mut response = if head.method == Method::GET && uri.path() == "/metrics" {
+        // Nor does this wait for memory, since it is how an operator sees that there is none.
+        edge.metrics(head).await
+    } else {
+        edge.admit(head, body, &tenant).await.unwrap_or_else(|error| error.response_for(uri.path()))
+    };
+    response.extensions_mut().insert(tenant);
+    response
 }
 
 fn is_probe(path: &str) -> bool {
@@ -74,25 +108,38 @@ fn is_probe(path: &str) -> bool {
 }
 
 impl Edge {
-    async fn read(&self, request: Request) -> Result<(Request, Charge), ApiError> {
-        let (mut head, body) = request.into_parts();
-        let admitted = async {
-            let tenant = self.authorize(&head.headers)?;
-            let account = self.budget.open(&tenant);
-            let charge = account.charge(REQUEST_BYTES).await?;
-            Ok::<_, ApiError>((tenant, account, charge))
-        };
-        let (tenant, account, charge) = match admitted.await {
-            Ok(admitted) => admitted,
-            Err(error) => {
-                body::discard(body.into_data_stream()).await;
-                return Err(error);
+    async fn admit(&self, mut head: Parts, body: Body, tenant: &Tenant) -> Result<Response, ApiError> {
+        let account = self.budget.open(tenant);
+        let charge = match account.charge(REQUEST_BYTES).await {
+            Ok(charge) => charge,
+            Err(refusal) => {
+                body::discard(&head.headers, body).await;
+                return Err(refusal.into());
             }
         };
         let bytes = body::read(&head.headers, body, &self.budget, &account).await?;
-        head.extensions.insert(tenant);
+        head.extensions.insert(tenant.clone());
         head.extensions.insert(account);
-        Ok((Request::from_parts(head, Body::from(bytes)), charge))
+        Ok(hold_while_streaming(self.models.answer(head, bytes).await, charge))
+    }
+
+    /// The models' metrics, and then those that they share.
+    async fn metrics(&self, head: Parts) -> Response {
+        let mut scrape = Scrape::new(None);
+        for (name, help, value) in [
+            ("request_memory_bytes", "The memory that requests hold", self.budget.used()),
+            ("request_memory_limit_bytes", "The most that they may hold", self.budget.limit()),
+            ("request_memory_waiters", "Requests that wait for memory", self.budget.waiting()),
+        ] {
+            scrape.gauge(name, help, value as f64);
+        }
+        self.responses.report(&mut scrape);
+        scrape.dropped_log_lines();
+        let (mut head, of_models) = self.models.answer(head, Bytes::new()).await.into_parts();
+        let mut text = Vec::from(to_bytes(of_models, usize::MAX).await.unwrap_or_default());
+        text.extend(scrape.text().unwrap_or_default().into_bytes());
+        head.headers.remove(header::CONTENT_LENGTH);
+        Response::from_parts(head, text.into())
     }
 
     /// Some clients send both headers, with a placeholder in one, so either may hold the key.
@@ -117,7 +164,7 @@ impl Edge {
 }
 
 fn hold_while_streaming(response: Response, charge: Charge) -> Response {
-    if axum::body::HttpBody::size_hint(response.body()).exact().is_some() {
+    if response.body().size_hint().exact().is_some() {
         return response;
     }
     let hold = move |_: &_| {

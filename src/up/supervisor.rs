@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::net::SocketAddr;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Result, bail};
 use baton_checkpoint::Checkpoint;
@@ -12,48 +12,44 @@ use baton_protocol::Role;
 use futures_util::future::try_join_all;
 use tokio::sync::{oneshot, watch};
 use tokio::task::{JoinSet, block_in_place};
-use tokio::time::sleep;
 
+use super::backoff::Backoff;
 use super::child::Launch;
-use super::crew::{Crew, Seats};
-
-/// A worker is started again at once, but the delay doubles between these while it keeps dying young.
-const RESTART_DELAY_MIN: Duration = Duration::from_millis(250);
-const RESTART_DELAY_MAX: Duration = Duration::from_secs(30);
+use super::group::{LocalRanks, WorkerGroup};
 
 /// Each worker has an entry for as long as it has a process, or is about to have one again.
-type Roster = watch::Sender<BTreeMap<usize, Entry>>;
+type WorkerTable = watch::Sender<BTreeMap<usize, Entry>>;
 
 #[derive(Clone, Copy)]
 struct Entry {
     role: Role,
-    order: Order,
+    goal: Goal,
     /// It may have been told to by somebody else.
     draining: bool,
 }
 
 impl Entry {
     fn serves(&self, role: Role) -> bool {
-        (self.role, self.order, self.draining) == (role, Order::Serve, false)
+        (self.role, self.goal, self.draining) == (role, Goal::Serve, false)
     }
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Order {
+enum Goal {
     Serve,
     Drain,
     Stop,
 }
 
-pub(super) struct Fleet {
-    roster: Roster,
-    keepers: JoinSet<()>,
+pub(super) struct Supervisor {
+    table: WorkerTable,
+    monitors: JoinSet<()>,
     started: usize,
     drain_timeout: Duration,
 }
 
 /// What it takes to start more workers.
-pub(super) struct Recipe {
+pub(super) struct WorkerSpec {
     pub launch: Launch,
     pub checkpoint: Checkpoint,
     pub settings: BTreeMap<Role, Settings>,
@@ -81,24 +77,24 @@ pub(super) fn place(
     Ok(workers)
 }
 
-impl Fleet {
+impl Supervisor {
     pub(super) fn new(drain_timeout: Duration) -> Self {
-        Self { roster: Roster::default(), keepers: JoinSet::new(), started: 0, drain_timeout }
+        Self { table: WorkerTable::default(), monitors: JoinSet::new(), started: 0, drain_timeout }
     }
 
     /// Returns when all have joined, or when one has died before it could.
-    pub(super) async fn start(&mut self, recipe: &Recipe, workers: Vec<Placed>) -> Result<()> {
+    pub(super) async fn start(&mut self, spec: &WorkerSpec, workers: Vec<Placed>) -> Result<()> {
         let mut joins = Vec::new();
         for (role, placements) in workers {
-            let seats = Seats { size: placements.len(), first: 0, mesh_bind: recipe.mesh_bind, placements };
-            let (entry, (joined, join)) = (Entry { role, order: Order::Serve, draining: false }, oneshot::channel());
+            let local = LocalRanks { size: placements.len(), first: 0, mesh_bind: spec.mesh_bind, placements };
+            let (entry, (joined, join)) = (Entry { role, goal: Goal::Serve, draining: false }, oneshot::channel());
             self.started += 1;
-            self.roster.send_modify(|roster| _ = roster.insert(self.started, entry));
-            let keeper = Keeper { id: self.started, roster: self.roster.clone(), first_join: Some(joined) };
-            self.keepers.spawn(keeper.run(Crew::new(&recipe.launch, &seats), self.drain_timeout));
+            self.table.send_modify(|table| _ = table.insert(self.started, entry));
+            let monitor = Monitor { id: self.started, table: self.table.clone(), first_join: Some(joined) };
+            self.monitors.spawn(monitor.run(WorkerGroup::new(&spec.launch, &local), self.drain_timeout));
             joins.push(async { join.await? });
         }
-        while self.keepers.try_join_next().is_some() {}
+        while self.monitors.try_join_next().is_some() {}
         try_join_all(joins).await.map(drop)
     }
 
@@ -108,107 +104,103 @@ impl Fleet {
 
     /// Oldest first.
     fn serving(&self, role: Role) -> Vec<usize> {
-        self.roster.borrow().iter().filter(|(_, entry)| entry.serves(role)).map(|(&id, _)| id).collect()
+        self.table.borrow().iter().filter(|(_, entry)| entry.serves(role)).map(|(&id, _)| id).collect()
     }
 
     /// Returns when new workers have joined, or the newest have drained and exited.
-    pub(super) async fn scale(&mut self, recipe: &Recipe, role: Role, count: usize) -> Result<()> {
+    pub(super) async fn scale(&mut self, spec: &WorkerSpec, role: Role, count: usize) -> Result<()> {
         let serving = self.serving(role);
         match serving.get(count..) {
             _ if (role, count) == (Role::Decode, 0) => bail!("a mesh needs at least one decode worker"),
             Some(surplus) => {
-                self.order(Order::Drain, surplus).await;
+                self.reach(Goal::Drain, surplus).await;
                 Ok(())
             }
             None => {
-                let (Recipe { checkpoint, settings, .. }, more) = (recipe, count - serving.len());
+                let (WorkerSpec { checkpoint, settings, .. }, more) = (spec, count - serving.len());
                 let workers = block_in_place(|| place(checkpoint, settings, &[(role, more)]))?;
-                self.start(recipe, workers).await
+                self.start(spec, workers).await
             }
         }
     }
 
     pub(super) async fn stop(self) {
-        let all: Vec<usize> = self.roster.borrow().keys().copied().collect();
-        self.order(Order::Stop, &all).await;
+        let all: Vec<usize> = self.table.borrow().keys().copied().collect();
+        self.reach(Goal::Stop, &all).await;
     }
 
     /// Returns when those workers have gone.
-    async fn order(&self, order: Order, ids: &[usize]) {
-        self.roster.send_modify(|roster| {
-            roster.iter_mut().filter(|(id, _)| ids.contains(id)).for_each(|(_, entry)| entry.order = order);
+    async fn reach(&self, goal: Goal, ids: &[usize]) {
+        self.table.send_modify(|table| {
+            table.iter_mut().filter(|(id, _)| ids.contains(id)).for_each(|(_, entry)| entry.goal = goal);
         });
-        drop(self.roster.subscribe().wait_for(|roster| !ids.iter().any(|id| roster.contains_key(id))).await);
+        drop(self.table.subscribe().wait_for(|table| !ids.iter().any(|id| table.contains_key(id))).await);
     }
 }
 
 /// Looks after one worker.
-struct Keeper {
+struct Monitor {
     id: usize,
-    roster: Roster,
+    table: WorkerTable,
     /// Until the worker has joined once, its death is an error to report rather than a reason to start it again.
     first_join: Option<oneshot::Sender<Result<()>>>,
 }
 
-impl Keeper {
-    async fn run(mut self, mut crew: Crew, drain_timeout: Duration) {
-        let (roster, id) = (self.roster.clone(), self.id);
-        let ordered = async |order| drop(roster.subscribe().wait_for(|roster| roster[&id].order == order).await);
-        let mut retire = async |crew: &mut Crew| {
+impl Monitor {
+    async fn run(mut self, mut group: WorkerGroup, drain_timeout: Duration) {
+        let (table, id) = (self.table.clone(), self.id);
+        let asked_to = async |goal| drop(table.subscribe().wait_for(|table| table[&id].goal == goal).await);
+        let mut retire = async |group: &mut WorkerGroup| {
             tokio::select! {
-                () = self.keep(crew) => {}
-                () = ordered(Order::Drain) => crew.drain(drain_timeout).await,
+                () = self.keep(group) => {}
+                () = asked_to(Goal::Drain) => group.drain(drain_timeout).await,
             }
         };
         tokio::select! {
-            () = retire(&mut crew) => {}
-            () = ordered(Order::Stop) => {}
+            () = retire(&mut group) => {}
+            () = asked_to(Goal::Stop) => {}
         }
-        crew.disband().await;
-        roster.send_modify(|roster| _ = roster.remove(&id));
+        group.stop().await;
+        table.send_modify(|table| _ = table.remove(&id));
     }
 
     /// Returns when the worker has exited for good.
-    async fn keep(&mut self, crew: &mut Crew) {
-        let mut delay = Duration::ZERO;
+    async fn keep(&mut self, group: &mut WorkerGroup) {
+        let mut backoff = Backoff::new();
         loop {
-            let started = Instant::now();
-            let Err(death) = self.follow(crew).await;
+            let Err(death) = self.follow(group).await;
             if let Some(report) = self.first_join.take() {
                 return drop(report.send(Err(death)));
             }
-            if crew.disband().await && !self.is_last_decoder() {
+            if group.stop().await && !self.is_last_decoder() {
                 return;
             }
             self.change(|entry| entry.draining = false);
-            if started.elapsed() > RESTART_DELAY_MAX {
-                delay = Duration::ZERO;
-            }
-            tracing::warn!("{death:#}; starting it again in {:.1} s", delay.as_secs_f32());
-            sleep(delay).await;
-            delay = (2 * delay).clamp(RESTART_DELAY_MIN, RESTART_DELAY_MAX);
+            backoff.wait_after(&format!("{death:#}")).await;
         }
     }
 
     /// Starts the worker, and keeps its entry true until one of its processes exits.
-    async fn follow(&mut self, crew: &mut Crew) -> Result<Infallible> {
-        let role = self.roster.borrow()[&self.id].role;
-        crew.start(role).await?;
+    async fn follow(&mut self, group: &mut WorkerGroup) -> Result<Infallible> {
+        let role = self.table.borrow()[&self.id].role;
+        group.start(role).await?;
         loop {
-            let serving = crew.next_report().await?;
+            let serving = group.next_report().await?;
             self.change(|entry| (entry.role, entry.draining) = (serving.unwrap_or(entry.role), serving.is_none()));
-            self.first_join.take().map(|report| report.send(Ok(())));
+            if let Some(report) = self.first_join.take() {
+                drop(report.send(Ok(())));
+            }
         }
     }
 
     /// A mesh needs one, so that one is started again even after a drain.
     fn is_last_decoder(&self) -> bool {
-        let roster = self.roster.borrow();
-        let mut others = roster.iter().filter(|(id, _)| **id != self.id);
-        roster[&self.id].role == Role::Decode && !others.any(|(_, entry)| entry.serves(Role::Decode))
+        let table = self.table.borrow();
+        let mut others = table.iter().filter(|(id, _)| **id != self.id);
+        table[&self.id].role == Role::Decode && !others.any(|(_, entry)| entry.serves(Role::Decode))
     }
 
     fn change(&self, change: impl FnOnce(&mut Entry)) {
-        self.roster.send_modify(|roster| _ = roster.entry(self.id).and_modify(change));
+        self.table.send_modify(|table| _ = table.entry(self.id).and_modify(change));
     }
 }

@@ -1,25 +1,27 @@
 //! The HTTP accept loop that every role uses.
 
+mod connections;
+mod tls;
+
 use std::io;
 use std::net::SocketAddr;
 use std::pin::pin;
 use std::time::Duration;
 
-use hyper::server::conn::http1;
-use hyper_util::rt::{TokioIo, TokioTimer};
-use hyper_util::server::graceful::GracefulShutdown;
-use hyper_util::service::TowerToHyperService;
-use tokio::net::{TcpListener, TcpSocket, TcpStream, lookup_host};
+use tokio::net::{TcpListener, TcpSocket, lookup_host};
 use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep_until};
 
-/// Open connections. Further clients wait in the backlog.
+use self::connections::Connections;
+pub use self::tls::{Tls, TlsError};
+
+/// Open connections. At this many, idle ones are closed, and further clients wait in the backlog.
 const CONNECTIONS_MAX: usize = 16_384;
 /// A benchmark's clients all connect at once, and one that overflows the backlog waits a second to try again.
 const BACKLOG: u32 = 4096;
-/// How long a client may take over a request's head, and so how long an idle connection is kept.
-const HEADER_WAIT: Duration = Duration::from_secs(30);
 /// Out of file descriptors, `accept` fails at once until some connection closes.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
+const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 
 #[derive(Debug, thiserror::Error)]
 pub enum ListenError {
@@ -56,41 +58,42 @@ fn listen_at(address: SocketAddr) -> io::Result<TcpListener> {
 ///
 /// A client that hangs up drops its handler and its response body at once. Dropping this future drops them all.
 pub async fn serve(listener: TcpListener, app: axum::Router, shutdown: impl Future<Output = ()>) {
-    let mut http = http1::Builder::new();
-    http.timer(TokioTimer::new()).header_read_timeout(HEADER_WAIT).half_close(false);
-    let graceful = GracefulShutdown::new();
-    let mut connections = JoinSet::new();
-    let mut shutdown = pin!(shutdown);
+    serve_with(listener, None, app, shutdown).await;
+}
+
+/// Like [`serve`], and over TLS if there is a certificate.
+pub async fn serve_with(
+    listener: TcpListener,
+    tls: Option<Tls>,
+    app: axum::Router,
+    shutdown: impl Future<Output = ()>,
+) {
+    let _renewal: JoinSet<()> = tls.clone().map(Tls::follow_files).into_iter().collect();
+    let (mut connections, mut shutdown) = (Connections::default(), pin!(shutdown));
+    let (mut paused_until, mut last_warning) = (None, None::<Instant>);
     loop {
+        if paused_until.is_none() && connections.len() >= CONNECTIONS_MAX {
+            connections.evict_idle();
+            paused_until = Some(Instant::now() + ACCEPT_PAUSE);
+        }
         tokio::select! {
             () = &mut shutdown => break,
-            Some(_) = connections.join_next() => {}
-            socket = accept(&listener), if connections.len() < CONNECTIONS_MAX => {
-                let connection = http.serve_connection(TokioIo::new(socket), TowerToHyperService::new(app.clone()));
-                connections.spawn(graceful.watch(connection));
-            }
+            () = connections.closed() => {}
+            () = sleep_until(paused_until.unwrap_or_else(Instant::now)), if paused_until.is_some() => paused_until = None,
+            accepted = listener.accept(), if paused_until.is_none() => match accepted {
+                Ok((socket, _)) => connections.add(socket, tls.as_ref(), app.clone()),
+                Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
+                Err(error) => {
+                    if last_warning.is_none_or(|time| time.elapsed() > WARNING_INTERVAL) {
+                        tracing::warn!("cannot accept HTTP connections for now: {error}; check `ulimit -n`");
+                        last_warning = Some(Instant::now());
+                    }
+                    connections.evict_idle();
+                    paused_until = Some(Instant::now() + ACCEPT_PAUSE);
+                }
+            },
         }
     }
     drop(listener);
-    graceful.shutdown().await;
-}
-
-async fn accept(listener: &TcpListener) -> TcpStream {
-    let mut warned = false;
-    loop {
-        match listener.accept().await {
-            Ok((socket, _)) => {
-                // A token is a small write that must not wait for the next. This fails only if the client has gone.
-                socket.set_nodelay(true).ok();
-                return socket;
-            }
-            Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
-            Err(error) => {
-                if !std::mem::replace(&mut warned, true) {
-                    tracing::warn!("cannot accept HTTP connections for now: {error}; check `ulimit -n`");
-                }
-                tokio::time::sleep(ACCEPT_PAUSE).await;
-            }
-        }
-    }
+    connections.finish().await;
 }

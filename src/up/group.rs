@@ -16,10 +16,10 @@ use super::{DRAINING_LINE, GROUP_LINE, HTTP_LINE, JOINED_LINE};
 /// A rank's mesh port, and the eight after it that its lanes take.
 const PORTS_PER_RANK: usize = 9;
 /// A worker that has drained may store pages for 10 s, and then says its last words.
-const EXIT_PATIENCE: Duration = Duration::from_secs(13);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(13);
 
 /// This host's part of a worker.
-pub(crate) struct Seats {
+pub(crate) struct LocalRanks {
     /// The worker's ranks on all hosts.
     pub size: usize,
     /// The first of them that is here.
@@ -29,16 +29,16 @@ pub(crate) struct Seats {
     pub placements: Vec<Placement>,
 }
 
-pub(crate) struct Crew {
+pub(crate) struct WorkerGroup {
     /// With each process's rank, if it has one.
     launches: Vec<(Option<usize>, Launch)>,
     children: Vec<Child>,
 }
 
-impl Crew {
-    pub(crate) fn new(launch: &Launch, seats: &Seats) -> Self {
-        let launch = |index| seats.launch(launch, index);
-        Self { launches: (0..seats.placements.len()).map(launch).collect(), children: Vec::new() }
+impl WorkerGroup {
+    pub(crate) fn new(launch: &Launch, local: &LocalRanks) -> Self {
+        let launch = |index| local.launch(launch, index);
+        Self { launches: (0..local.placements.len()).map(launch).collect(), children: Vec::new() }
     }
 
     /// Gives each process's HTTP address.
@@ -81,16 +81,16 @@ impl Crew {
     /// Asks it to finish its work, and waits until it has. One that overruns its own `drain_timeout` is frozen.
     pub(crate) async fn drain(&mut self, drain_timeout: Duration) {
         if self.children.iter().filter(|child| child.terminate()).count() > 0 {
-            drop(timeout(drain_timeout + EXIT_PATIENCE, first_death(&mut self.children)).await);
+            drop(timeout(drain_timeout + EXIT_TIMEOUT, first_death(&mut self.children)).await);
         }
     }
 
     /// Ends whatever processes are left, frozen ones too. Says whether the worker had exited of its own accord.
-    pub(crate) async fn disband(&mut self) -> bool {
+    pub(crate) async fn stop(&mut self) -> bool {
         // A rank exits cleanly only once all have drained, and the others may still be storing pages.
         let has_drained = self.children.iter_mut().any(Child::exited_cleanly);
         if has_drained {
-            drop(timeout(EXIT_PATIENCE, join_all(self.children.iter_mut().map(Child::died))).await);
+            drop(timeout(EXIT_TIMEOUT, join_all(self.children.iter_mut().map(Child::died))).await);
         }
         join_all(self.children.iter_mut().map(Child::stop)).await;
         self.children.clear();
@@ -105,7 +105,7 @@ async fn first_death(children: &mut [Child]) -> String {
     select_all(children.iter_mut().map(|child| Box::pin(child.died()))).await.0
 }
 
-impl Seats {
+impl LocalRanks {
     fn launch(&self, launch: &Launch, index: usize) -> (Option<usize>, Launch) {
         let Placement { device, threads, gpu_memory_utilization } = self.placements[index];
         let (rank, mut mesh_bind) = ((self.size > 1).then_some(self.first + index), self.mesh_bind);

@@ -9,7 +9,7 @@ use baton_router::{Demand, MeshStatus, Needed};
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
-use super::fleet::{Fleet, Recipe};
+use super::supervisor::{Supervisor, WorkerSpec};
 use crate::client::Client;
 use crate::flags::WORKERS_MAX;
 
@@ -27,7 +27,12 @@ pub(super) struct Autoscale {
 }
 
 /// Makes one change at a time, until the endpoint closes.
-pub(super) async fn follow(endpoint: &Endpoint, autoscale: Option<Autoscale>, fleet: &mut Fleet, recipe: &Recipe) {
+pub(super) async fn follow(
+    endpoint: &Endpoint,
+    autoscale: Option<Autoscale>,
+    supervisor: &mut Supervisor,
+    spec: &WorkerSpec,
+) {
     let mut pause = AUTOSCALE_INTERVAL;
     loop {
         let wanted = async {
@@ -39,24 +44,24 @@ pub(super) async fn follow(endpoint: &Endpoint, autoscale: Option<Autoscale>, fl
             accepted = endpoint.accept() => {
                 let Some((request, Stream { mut sender, .. })) = accepted else { return };
                 let Request::Scale { role, count } = request else { continue };
-                let result = fleet.scale(recipe, role, count.min(WORKERS_MAX as usize)).await;
+                let result = supervisor.scale(spec, role, count.min(WORKERS_MAX as usize)).await;
                 let answer = result.map(|()| autoscale.is_some()).map_err(|error| format!("{error:#}"));
                 if sender.send(&answer).await.is_ok() {
                     sender.finish();
                 }
             }
-            wanted = wanted => pause = apply(wanted, fleet, recipe).await,
+            wanted = wanted => pause = apply(wanted, supervisor, spec).await,
         }
     }
 }
 
 /// Returns how long to wait before looking again.
-async fn apply(wanted: Option<[(Role, usize); 2]>, fleet: &mut Fleet, recipe: &Recipe) -> Duration {
+async fn apply(wanted: Option<[(Role, usize); 2]>, supervisor: &mut Supervisor, spec: &WorkerSpec) -> Duration {
     let mut pause = AUTOSCALE_INTERVAL;
     for (role, count) in wanted.into_iter().flatten() {
-        if fleet.count(role) != count {
-            tracing::info!("scaling {role} from {} to {count}", fleet.count(role));
-            if let Err(error) = fleet.scale(recipe, role, count).await {
+        if supervisor.count(role) != count {
+            tracing::info!("scaling {role} from {} to {count}", supervisor.count(role));
+            if let Err(error) = supervisor.scale(spec, role, count).await {
                 tracing::warn!("cannot scale {role}: {error:#}");
                 pause = AUTOSCALE_BACKOFF;
             }
