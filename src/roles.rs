@@ -71,7 +71,8 @@ async fn admit_workers(endpoint: Endpoint, embedded: Option<Embedded>) {
 }
 
 pub(crate) async fn worker(role: Role, flags: flags::Worker, group: Option<Group>, supervised: bool) -> Result<()> {
-    let flags::Worker { join, supervisor, host, port, model, engine, cache, mesh, transfer, .. } = flags;
+    let flags::Worker { join, supervisor, host, port, model, engine, cache, mesh, transfer, weight_version, .. } =
+        flags;
     let directory = join.map(Location::Router).or(mesh.cluster().map(Location::Etcd));
     let directory = directory.context("a worker needs --etcd URL, or --join with a router's mesh address")?;
     let saver = Saver::default();
@@ -93,6 +94,7 @@ pub(crate) async fn worker(role: Role, flags: flags::Worker, group: Option<Group
             directory,
             supervisor,
             listener,
+            weight_version,
             drain_timeout: mesh.drain_timeout,
         };
         let policy = |role, context| -> Box<dyn Policy> {

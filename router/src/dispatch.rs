@@ -2,11 +2,12 @@
 
 use std::collections::{HashMap, HashSet};
 use std::convert::Infallible;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use baton_mesh::{Endpoint, LinkError, Members};
-use baton_protocol::{Load, Member, Peer, Request};
+use baton_protocol::{Load, LoadReport, Member, Peer, Request};
 use tokio::sync::{Notify, mpsc};
 use tokio::task::JoinSet;
 use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
@@ -64,23 +65,12 @@ impl Dispatcher {
         }
     }
 
-    /// Queues all of a request's sequences, or none.
-    pub(crate) fn admit(self: &Arc<Self>, arrival_us: u64, needs: Vec<Need>) -> Result<Vec<Seat>, QueueFull> {
-        self.update(|state| {
-            if !state.placement.can_queue(needs.len()) {
-                return Err(QueueFull);
-            }
-            let seat = |need| {
-                state.serial += 1;
-                let ticket = Ticket { arrival_us, serial: state.serial, attempt: 0 };
-                let (sender, verdicts) = mpsc::unbounded_channel();
-                state.seats.insert(ticket.serial, sender);
-                state.placement.enqueue(ticket, need);
-                Seat { dispatcher: self.clone(), ticket, verdicts }
-            };
-            self.seated.notify_one();
-            Ok(needs.into_iter().map(seat).collect())
-        })
+    /// Admits all of a request's sequences, or none. They can then be queued at any time, and none is refused.
+    pub(crate) fn admit(self: &Arc<Self>, tenant: u64, sequences: usize) -> Result<Admission, QueueFull> {
+        if !self.lock().placement.promise(tenant, sequences) {
+            return Err(QueueFull);
+        }
+        Ok(Admission { dispatcher: self.clone(), tenant, unqueued: sequences.into() })
     }
 
     pub(crate) fn readiness(&self) -> Result<(), String> {
@@ -111,6 +101,13 @@ impl Dispatcher {
         let mut members: Vec<Member> = self.lock().placement.members().cloned().collect();
         members.sort_by(|a, b| a.id.cmp(&b.id));
         members
+    }
+
+    /// The same workers, each with the parts of its model that keep it from getting work.
+    pub(crate) fn members_and_differences(&self) -> Vec<(Member, Vec<&'static str>)> {
+        let (members, state) = (self.members(), self.lock());
+        let differences: Vec<_> = members.iter().map(|member| state.placement.differences(member)).collect();
+        members.into_iter().zip(differences).collect()
     }
 
     /// Follows the directory, and the load of each worker in it, for ever.
@@ -158,8 +155,13 @@ impl Dispatcher {
             let reports = async {
                 let mut stream = endpoint.open(peer, &Request::WatchLoad).await?;
                 let loads = async {
-                    while self.report(peer, Some(*last.insert(stream.receiver.recv().await?))) {}
-                    Ok::<_, LinkError>(())
+                    loop {
+                        let report: LoadReport = stream.receiver.recv().await?;
+                        last = Some(report.load);
+                        if !self.report(peer, Some(report)) {
+                            return Ok::<_, LinkError>(());
+                        }
+                    }
                 };
                 tokio::select! {
                     ended = loads => ended,
@@ -202,8 +204,10 @@ impl Dispatcher {
     }
 
     /// Passes on a worker's load, or the loss of its link, and says whether to go on watching it.
-    fn report(&self, peer: Peer, load: Option<Load>) -> bool {
+    fn report(&self, peer: Peer, report: Option<LoadReport>) -> bool {
+        let (load, unreachable) = report.map(|report| (report.load, report.unreachable)).unzip();
         self.update(|state| {
+            state.placement.set_unreachable(peer, unreachable.unwrap_or_default());
             for ticket in state.placement.set_load(peer, load) {
                 state.tell(ticket, Verdict::Withdrawn(peer));
             }
@@ -227,6 +231,39 @@ impl Dispatcher {
 
     fn lock(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// A request's places in the queue. Dropping it gives back those that were never used.
+pub(crate) struct Admission {
+    dispatcher: Arc<Dispatcher>,
+    tenant: u64,
+    unqueued: AtomicUsize,
+}
+
+impl Admission {
+    pub(crate) fn queue(&self, arrival_us: u64, needs: Vec<Need>) -> Vec<Seat> {
+        self.unqueued.fetch_sub(needs.len(), Relaxed);
+        self.dispatcher.update(|state| {
+            state.placement.settle(self.tenant, needs.len());
+            let mut seats = Vec::new();
+            for need in needs {
+                state.serial += 1;
+                let ticket = Ticket { arrival_us, serial: state.serial, attempt: 0 };
+                let (sender, verdicts) = mpsc::unbounded_channel();
+                state.seats.insert(ticket.serial, sender);
+                state.placement.enqueue(ticket, need);
+                seats.push(Seat { dispatcher: self.dispatcher.clone(), ticket, verdicts });
+            }
+            self.dispatcher.seated.notify_one();
+            seats
+        })
+    }
+}
+
+impl Drop for Admission {
+    fn drop(&mut self) {
+        self.dispatcher.lock().placement.settle(self.tenant, *self.unqueued.get_mut());
     }
 }
 

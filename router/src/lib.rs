@@ -26,7 +26,7 @@ use std::sync::Arc;
 
 use baton_checkpoint::Checkpoint;
 use baton_mesh::{Endpoint, Members};
-use baton_protocol::now_us;
+use baton_protocol::{Provenance, now_us};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
@@ -88,7 +88,6 @@ pub struct Router(Arc<Service>);
 struct Service {
     config: Config,
     model: Model,
-    identity: Identity,
     endpoint: Endpoint,
     dispatcher: Arc<Dispatcher>,
     lanes: Lanes,
@@ -108,19 +107,18 @@ impl Router {
         members: Members,
     ) -> Result<Self, StartError> {
         let model = Model::load(checkpoint, &config)?;
-        let identity = identity(checkpoint);
-        let placement =
-            Placement::new(identity, config.without_prefill).expecting(config.expected_prefill, config.expected_decode);
+        let placement = Placement::new(identity(checkpoint), config.without_prefill)
+            .with_folder(Provenance::hash_folder(checkpoint.folder()))
+            .expecting(config.expected_prefill, config.expected_decode);
         let dispatcher = Arc::new(Dispatcher::new(placement));
         let mut background = JoinSet::new();
         background.spawn(dispatcher.clone().follow(endpoint.clone(), members));
         background.spawn(config.edge.keys.clone().follow_file());
         let (estimator, (latest, survey)) = (Estimator::new(config.targets), watch::channel(Survey::default()));
-        background.spawn(status::keep_surveying(endpoint.clone(), identity, dispatcher.clone(), estimator, latest));
+        background.spawn(status::keep_surveying(endpoint.clone(), dispatcher.clone(), estimator, latest));
         Ok(Self(Arc::new(Service {
             config,
             model,
-            identity,
             endpoint,
             dispatcher,
             lanes: Lanes::default(),

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use baton_mesh::Endpoint;
 use baton_pages::Fingerprint;
-use baton_protocol::{Member, Peer, Request, Role, Status};
+use baton_protocol::{BootId, Member, Peer, Request, Role, Status};
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
@@ -14,10 +14,9 @@ use tokio::time::{sleep, timeout};
 
 use crate::demand::{Demand, Estimator, Queued};
 use crate::dispatch::Dispatcher;
-use crate::placement::Identity;
 
 /// How long a worker has to answer before it is called unreachable.
-const ANSWER_PATIENCE: Duration = Duration::from_secs(2);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
 /// The pause between surveys.
 const SURVEY_PAUSE: Duration = Duration::from_secs(1);
 /// A router that is idle, and sees no demand, makes only one survey in this many.
@@ -48,7 +47,7 @@ pub struct WorkerStatus {
     #[serde(flatten)]
     pub status: Status,
     pub address: SocketAddr,
-    pub boot: baton_protocol::BootId,
+    pub boot: BootId,
     pub max_model_len: usize,
     pub fingerprint: Fingerprint,
     pub mismatch: Vec<Mismatch>,
@@ -78,18 +77,27 @@ pub enum WorkerState {
     Ready,
     /// It gets no new work, and exits once it has none.
     Draining,
-    /// Its config or tokenizer is not the router's, so it gets no work.
+    /// It cannot reach some prefill worker of its own kind, and is not paired with that one.
+    Degraded,
+    /// Its config or tokenizer is not the router's, or its weights are not the mesh's, so it gets no work.
     Mismatched,
     Unreachable,
 }
 
 impl WorkerState {
-    pub(crate) const ALL: [Self; 4] = [Self::Ready, Self::Draining, Self::Mismatched, Self::Unreachable];
+    pub(crate) const ALL: [Self; 5] =
+        [Self::Ready, Self::Draining, Self::Degraded, Self::Mismatched, Self::Unreachable];
+
+    /// Whether it is given new requests.
+    pub fn takes_work(self) -> bool {
+        matches!(self, Self::Ready | Self::Degraded)
+    }
 
     pub(crate) fn name(self) -> &'static str {
         match self {
             Self::Ready => "ready",
             Self::Draining => "draining",
+            Self::Degraded => "degraded",
             Self::Mismatched => "mismatched",
             Self::Unreachable => "unreachable",
         }
@@ -110,26 +118,37 @@ pub struct Mismatch {
     pub fields: Vec<String>,
 }
 
-pub(crate) async fn gather(endpoint: &Endpoint, identity: Identity, members: &[Member]) -> Vec<WorkerStatus> {
-    let answers = join_all(members.iter().map(|member| timeout(ANSWER_PATIENCE, ask(endpoint, member.peer)))).await;
-    let describe = |(member, answer): (&Member, Option<Status>)| WorkerStatus {
-        id: member.id.clone(),
-        role: member.role,
-        state: match &answer {
-            None => WorkerState::Unreachable,
-            Some(status) if status.load.draining => WorkerState::Draining,
-            Some(_) if identity.differences(&member.fingerprint).is_empty() => WorkerState::Ready,
-            Some(_) => WorkerState::Mismatched,
-        },
-        status: answer.unwrap_or_default(),
-        address: member.peer.address,
-        boot: member.peer.boot,
-        max_model_len: member.limits.max_model_len,
-        fingerprint: member.fingerprint,
-        mismatch: mismatches(&member.fingerprint, identity, members),
-    };
-    let answers = answers.into_iter().map(|answer| answer.ok().flatten());
-    let mut workers: Vec<WorkerStatus> = members.iter().zip(answers).map(describe).collect();
+pub(crate) async fn gather(endpoint: &Endpoint, dispatcher: &Dispatcher) -> Vec<WorkerStatus> {
+    let (members, differences): (Vec<_>, Vec<_>) = dispatcher.members_and_differences().into_iter().unzip();
+    let answers = join_all(members.iter().map(|member| timeout(ANSWER_TIMEOUT, ask(endpoint, member.peer)))).await;
+    let answers: Vec<Option<Status>> = answers.into_iter().map(|answer| answer.ok().flatten()).collect();
+    // Being cut off from a worker that has died is no fault of the others.
+    let live = members.iter().zip(&answers).filter(|(_, answer)| answer.is_some());
+    let live: Vec<(Peer, Role)> = live.map(|(member, _)| (member.peer, member.role)).collect();
+
+    let mut workers = Vec::new();
+    for ((member, differences), mut answer) in members.iter().zip(differences).zip(answers) {
+        if let Some(status) = &mut answer {
+            status.unreachable.retain(|&source| live.contains(&(source, Role::Prefill)));
+        }
+        workers.push(WorkerStatus {
+            id: member.id.clone(),
+            role: member.role,
+            state: match &answer {
+                None => WorkerState::Unreachable,
+                Some(status) if status.load.draining => WorkerState::Draining,
+                Some(_) if !differences.is_empty() => WorkerState::Mismatched,
+                Some(status) if !status.unreachable.is_empty() => WorkerState::Degraded,
+                Some(_) => WorkerState::Ready,
+            },
+            status: answer.unwrap_or_default(),
+            address: member.peer.address,
+            boot: member.peer.boot,
+            max_model_len: member.limits.max_model_len,
+            fingerprint: member.fingerprint,
+            mismatch: mismatches(&member.fingerprint, differences, &members),
+        });
+    }
     let seat = |worker: &WorkerStatus| worker.status.group.map(|seat| (seat.group, seat.rank));
     workers.sort_by(|a, b| (a.role, seat(a), &a.id).cmp(&(b.role, seat(b), &b.id)));
     workers
@@ -138,12 +157,11 @@ pub(crate) async fn gather(endpoint: &Endpoint, identity: Identity, members: &[M
 /// Asks every worker about once a second, for ever, and works out how many each role needs.
 pub(crate) async fn keep_surveying(
     endpoint: Endpoint,
-    identity: Identity,
     dispatcher: Arc<Dispatcher>,
     mut estimator: Estimator,
     latest: watch::Sender<Survey>,
 ) {
-    let mut idle_after = None;
+    let (mut idle_after, mut mismatched) = (None, Vec::new());
     for round in 0.. {
         sleep(SURVEY_PAUSE).await;
         let before = std::mem::replace(&mut idle_after, dispatcher.idle_after());
@@ -151,9 +169,10 @@ pub(crate) async fn keep_surveying(
         if is_idle && round % IDLE_ROUNDS != 0 {
             continue;
         }
-        let workers = gather(&endpoint, identity, &dispatcher.members()).await;
+        let workers = gather(&endpoint, &dispatcher).await;
+        warn_of_mismatches(&workers, &mut mismatched);
         let serving =
-            workers.iter().filter(|worker| matches!(worker.state, WorkerState::Ready | WorkerState::Draining));
+            workers.iter().filter(|worker| worker.state.takes_work() || worker.state == WorkerState::Draining);
         let serving: Vec<_> = serving.map(|worker| (worker.boot, worker.role, &worker.status)).collect();
         let (sequences, tokens) = dispatcher.queued();
         let needed = estimator.observe(Instant::now(), &serving, Queued { sequences, tokens });
@@ -162,14 +181,24 @@ pub(crate) async fn keep_surveying(
     }
 }
 
+/// Logs each mismatched worker once. `known` has those of the last survey.
+fn warn_of_mismatches(workers: &[WorkerStatus], known: &mut Vec<BootId>) {
+    let mismatched = workers.iter().filter(|worker| worker.state == WorkerState::Mismatched);
+    for worker in mismatched.clone().filter(|worker| !known.contains(&worker.boot)) {
+        let fields = worker.mismatch.first().map(|mismatch| mismatch.fields.join(" and ")).unwrap_or_default();
+        tracing::warn!("{} gets no work: it differs from the served model in its {fields}", worker.id);
+    }
+    *known = mismatched.map(|worker| worker.boot).collect();
+}
+
 async fn ask(endpoint: &Endpoint, peer: Peer) -> Option<Status> {
     let mut stream = endpoint.open(peer, &Request::Status).await.ok()?;
     stream.receiver.recv().await.ok()
 }
 
-fn mismatches(fingerprint: &Fingerprint, identity: Identity, members: &[Member]) -> Vec<Mismatch> {
+fn mismatches(fingerprint: &Fingerprint, from_router: Vec<&'static str>, members: &[Member]) -> Vec<Mismatch> {
     let workers = members.iter().map(|other| (other.id.as_str(), fingerprint.differences(&other.fingerprint)));
-    std::iter::once(("router", identity.differences(fingerprint)))
+    std::iter::once(("router", from_router))
         .chain(workers)
         .filter(|(_, fields)| !fields.is_empty())
         .map(|(with, fields)| Mismatch { with: with.into(), fields: fields.into_iter().map(String::from).collect() })

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 
 use anyhow::{Context, Result, ensure};
 use baton_protocol::{Request, Role, Status};
-use baton_router::{MeshStatus, WorkerState, WorkerStatus};
+use baton_router::{MeshStatus, WorkerStatus};
 use clap::Args;
 
 use super::{ClientFlags, SecretFlags};
@@ -63,7 +63,7 @@ pub(crate) async fn role(RoleFlags { drain: DrainFlags { worker, client, secret 
     if named.role == role {
         return Ok(writeln!(io::stdout(), "{worker} is a {role} worker already.")?);
     }
-    let others = workers.iter().filter(|other| !other.is_with(named) && other.state == WorkerState::Ready);
+    let others = workers.iter().filter(|other| !other.is_with(named) && other.state.takes_work());
     let decoders_left = others.filter(|other| other.role == Role::Decode).count();
     ensure!(role == Role::Decode || decoders_left > 0, "{worker} is the only decode worker, and a mesh needs one");
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use baton_protocol::{Request, Role};
-use baton_router::{MeshStatus, WorkerState};
+use baton_router::MeshStatus;
 use clap::Args;
 
 use super::{ClientFlags, SecretFlags};
@@ -48,7 +48,7 @@ pub(crate) async fn scale(ScaleFlags { role, count, timeout, client, secret }: S
     }
     client.until(|workers| {
         let ours = workers.iter().filter(|worker| worker.role == role && worker.status.supervisor == Some(supervisor));
-        let ready: Vec<_> = ours.filter(|worker| worker.state == WorkerState::Ready).collect();
+        let ready: Vec<_> = ours.filter(|worker| worker.state.takes_work()).collect();
         let sizes = ready.iter().filter(|worker| worker.is_first()).map(|worker| worker.ranks());
         (sizes.clone().count(), sizes.sum()) == (count, ready.len())
     })?;

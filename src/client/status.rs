@@ -62,6 +62,9 @@ fn report(MeshStatus { workers, .. }: &MeshStatus) -> String {
             let source = workers.iter().find(|other| other.address == *peer).map_or(peer.to_string(), |w| w.id.clone());
             text += &format!("{} gets pages from {source} by {transport}: {reason}\n", worker.id);
         }
+        for source in workers.iter().filter(|other| worker.status.unreachable.iter().any(|it| it.boot == other.boot)) {
+            text += &format!("{} cannot reach {}, and is not paired with it\n", worker.id, source.id);
+        }
         for Mismatch { with, fields } in &worker.mismatch {
             text += &format!("{} does not pair with {with}: they differ in {}\n", worker.id, fields.join(", "));
         }

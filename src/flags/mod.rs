@@ -149,6 +149,9 @@ pub(crate) struct Worker {
     /// Set by `baton up`: where it takes orders
     #[arg(long, hide = true, value_parser = values::peer)]
     pub supervisor: Option<baton_protocol::Peer>,
+    /// Names these weights, to roll them out beside others. Without it, weights that differ from the mesh's get no work
+    #[arg(long, value_name = "NAME")]
+    pub weight_version: Option<String>,
     /// The address for /health, /ready and /metrics
     #[arg(long, default_value = "127.0.0.1")]
     pub host: String,

@@ -61,7 +61,14 @@ fn hold(model: &str, streams: usize, workload: &str) -> f64 {
         let (directory, all_begun) = (directory.clone(), all_begun.clone());
         runtime.spawn(async move {
             let (endpoint, id) = (Endpoint::bind(config).unwrap(), format!("decode-{number}"));
-            let member = Member { id, role: Role::Decode, peer: endpoint.peer(), fingerprint, limits: LIMITS };
+            let member = Member {
+                id,
+                role: Role::Decode,
+                peer: endpoint.peer(),
+                fingerprint,
+                limits: LIMITS,
+                provenance: Default::default(),
+            };
             let _listed = register(&directory, &endpoint, member).await.unwrap();
             while let Some((request, stream)) = endpoint.accept().await {
                 tokio::spawn(answer(request, stream, all_begun.clone()));

@@ -86,6 +86,10 @@ impl Transfer {
         link::answer(Arc::clone(&self.node), stream).await;
     }
 
+    pub fn endpoint(&self) -> &Endpoint {
+        &self.node.endpoint
+    }
+
     pub fn bytes_received(&self) -> BytesReceived {
         *lock(&self.node.received)
     }

@@ -10,13 +10,13 @@ mod step;
 mod system;
 
 pub use cache::{CacheEvents, Holder, Tier, TierStatus};
-pub use member::{BootId, Limits, Member, Peer, Role};
+pub use member::{BootId, Limits, Member, Peer, Provenance, Role};
 pub use message::{
     Command, Fill, Finish, Generate, Grammar, Origin, Output, Params, Prefetch, Progress, Refusal, Request,
 };
 pub use namespace::Namespace;
 pub use responses::{ResponseCommand, ResponseKey, StoredResponse};
-pub use status::{BytesReceived, LinkStatus, Load, Seat, Status};
+pub use status::{BytesReceived, LinkStatus, Load, LoadReport, Seat, Status};
 pub use step::{
     Adjustment, Capacity, Computed, Drafting, Input, MAX_TOP_LOGPROBS, Outcome, Sample, Sampling, Scheduled, Step, Work,
 };

@@ -2,8 +2,9 @@
 
 use std::fmt;
 use std::net::SocketAddr;
+use std::path::Path;
 
-use baton_pages::Fingerprint;
+use baton_pages::{Digest, Fingerprint};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -48,6 +49,32 @@ pub struct Member {
     pub peer: Peer,
     pub fingerprint: Fingerprint,
     pub limits: Limits,
+    #[serde(default, skip_serializing_if = "Provenance::is_unknown")]
+    pub provenance: Provenance,
+}
+
+/// Where a worker's weights came from. Routers judge by it whether they are the mesh's.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Provenance {
+    /// When the worker started, in microseconds since the Unix epoch. Release 59e794a does not say, and counts as oldest.
+    pub started_us: u64,
+    /// A hash of its model folder's path.
+    pub folder: Option<Digest>,
+    pub dummy: bool,
+    /// `--weight-version`, by which an operator says that these weights are meant to serve.
+    pub version: Option<String>,
+}
+
+impl Provenance {
+    fn is_unknown(&self) -> bool {
+        *self == Self::default()
+    }
+
+    /// The same for every spelling of one folder's path.
+    pub fn hash_folder(folder: &Path) -> Digest {
+        let folder = folder.canonicalize().unwrap_or_else(|_| folder.into());
+        Digest::of([folder.as_os_str().as_encoded_bytes()])
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

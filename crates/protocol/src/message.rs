@@ -27,7 +27,7 @@ pub enum Request {
     Become(Role),
     /// Operator to `baton up`. Answered when done, with a `Result<bool, String>`: whether `--autoscale` is on.
     Scale { role: Role, count: usize },
-    /// Router to worker. Answered with a [`Load`](crate::Load) at once, and with another soon after each change.
+    /// Router to worker. Answered with a [`LoadReport`](crate::LoadReport) at once, and again soon after each change.
     WatchLoad,
     /// Router to worker. Answered with [`CacheEvents`](crate::CacheEvents): a snapshot, and then each change.
     WatchCache,
@@ -265,7 +265,7 @@ pub enum Refusal {
     #[error("the worker's queue is full")]
     Busy,
     /// Worth trying again at once, with the tokens so far.
-    #[error("an older sequence needed the pages")]
+    #[error("another sequence needed its seat or its pages")]
     Preempted,
     /// Worth trying again once the reader has caught up.
     #[error("its tokens were not being read")]

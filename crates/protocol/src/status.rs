@@ -21,6 +21,22 @@ pub struct Load {
     pub draining: bool,
     /// How fast it has lately computed prompts, or 0 if it has not yet.
     pub prefill_tokens_per_s: u32,
+    /// Sequences or fills beyond each tenant's first. A tenant that has none here goes before them.
+    #[serde(default)]
+    pub beyond_first_of_tenant: usize,
+    /// The same for each request.
+    #[serde(default)]
+    pub beyond_first_of_request: usize,
+}
+
+/// What a worker tells routers after each change.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LoadReport {
+    #[serde(flatten)]
+    pub load: Load,
+    /// As in [`Status`].
+    #[serde(default)]
+    pub unreachable: Vec<Peer>,
 }
 
 /// A worker's live state. Counters run from its start.
@@ -46,6 +62,9 @@ pub struct Status {
     pub preemptions: u64,
     pub bytes_received: BytesReceived,
     pub links: Vec<LinkStatus>,
+    /// Sources whose link failed in a fill, and that have not answered this worker since.
+    #[serde(default)]
+    pub unreachable: Vec<Peer>,
     pub tiers: Vec<TierStatus>,
     pub group: Option<Seat>,
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use baton_grammar::Masks;
 use baton_mesh::{Endpoint, LinkError, Stream};
 use baton_pages::pages_for;
-use baton_protocol::{Fill, Generate, Progress, Refusal, Request, Role, now_us};
+use baton_protocol::{Fill, Generate, LoadReport, Progress, Refusal, Request, Role, now_us};
 use baton_telemetry::Span;
 use baton_transfer::Supply;
 use futures_util::future::{FusedFuture, FutureExt};
@@ -159,6 +159,9 @@ impl Job {
         let result = attempt.fill(fill, |fill| self.state.transfer.pull(source, fill, pages)).await;
         if let Err(failed) = &result {
             tracing::warn!("a fill from {} failed: {}", source.address, failed.error);
+            if matches!(&failed.error, baton_transfer::Error::Link(error) if !error.is_shutdown()) {
+                self.state.reachability.lost(self.state.transfer.endpoint(), source);
+            }
         }
         self.post(Message::Event(Event::Pulled(self.id, result))).await;
     }
@@ -217,13 +220,18 @@ impl Job {
 
     async fn report_load(&self, Stream { mut sender, receiver: _open }: Stream) -> Result<(), LinkError> {
         let mut loads = self.state.load.subscribe();
-        loads.mark_changed();
-        while loads.changed().await.is_ok() {
-            let load = *loads.borrow_and_update();
-            sender.send(&load).await?;
+        let mut sources = self.state.reachability.subscribe();
+        loop {
+            let report =
+                LoadReport { load: *loads.borrow_and_update(), unreachable: sources.borrow_and_update().clone() };
+            sender.send(&report).await?;
             tokio::time::sleep(REPORT_INTERVAL).await;
+            // The state owns both senders, so neither closes.
+            tokio::select! {
+                _ = loads.changed() => {}
+                _ = sources.changed() => {}
+            }
         }
-        Ok(())
     }
 
     /// Without prefix caching the stream just ends.

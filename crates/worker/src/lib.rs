@@ -15,6 +15,7 @@ mod policy;
 mod prefix_load;
 mod probes;
 mod ranks;
+mod reachability;
 mod report;
 mod responses;
 mod state;

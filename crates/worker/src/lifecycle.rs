@@ -4,12 +4,12 @@ use std::future::pending;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use baton_checkpoint::Checkpoint;
+use baton_checkpoint::{Checkpoint, LoadFormat};
 use baton_engine::{Bytes, Engine, Settings};
 use baton_grammar::Grammars;
 use baton_mesh::Endpoint;
 use baton_mesh::directory::{self, DirectoryError, Location};
-use baton_protocol::{Capacity, Limits, Load, Member, Peer, Role, Status};
+use baton_protocol::{Capacity, Limits, Load, Member, Peer, Provenance, Role, Status, now_us};
 use baton_transfer::Transfer;
 use futures_util::FutureExt;
 use tokio::net::TcpListener;
@@ -42,6 +42,7 @@ pub struct Config {
     pub supervisor: Option<Peer>,
     /// Serves `/health`, `/ready` and `/metrics`.
     pub listener: TcpListener,
+    pub weight_version: Option<String>,
     /// How long a drain may take.
     pub drain_timeout: Duration,
 }
@@ -80,6 +81,12 @@ pub async fn run(
     let probed = Arc::new(OnceLock::new());
     tokio::spawn(baton_mesh::http::serve(config.listener, probes::routes(&probed), pending()));
 
+    let provenance = Provenance {
+        started_us: now_us(),
+        folder: Some(Provenance::hash_folder(checkpoint.folder())),
+        dummy: engine.load_format == LoadFormat::Dummy,
+        version: config.weight_version,
+    };
     let grammars = Grammars::new(&checkpoint);
     let (write_policy, fetcher) = (cache.write, Fetcher::new(cache.prefetch));
     let load = move || {
@@ -116,7 +123,7 @@ pub async fn run(
     ranks.meet().await?;
     let mut operator: Option<oneshot::Sender<()>> = None;
     loop {
-        let member = member(role, endpoint.peer(), &context);
+        let member = member(role, endpoint.peer(), &context, provenance.clone());
         let id = member.id.clone();
         let registration = loop {
             let registering = directory::register(&directory, &endpoint, member.clone());
@@ -206,8 +213,8 @@ fn fixed_status(engine: &Engine) -> Status {
     }
 }
 
-fn member(role: Role, peer: Peer, context: &Context) -> Member {
+fn member(role: Role, peer: Peer, context: &Context, provenance: Provenance) -> Member {
     let Context { capacity: Capacity { pages, max_model_len, max_num_seqs, .. }, fingerprint, .. } = *context;
     let id = format!("{role}-{:06x}", peer.boot.0 >> 40);
-    Member { id, role, peer, fingerprint, limits: Limits { max_model_len, max_num_seqs, pages } }
+    Member { id, role, peer, fingerprint, limits: Limits { max_model_len, max_num_seqs, pages }, provenance }
 }

@@ -1,5 +1,7 @@
 //! A worker's `/metrics`: its status, under vLLM's names where there are any.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use baton_pages::PAGE_TOKENS;
 use baton_protocol::{BytesReceived, Status, TierStatus};
 use baton_telemetry::Scrape;
@@ -25,6 +27,11 @@ pub(crate) fn scrape(state: Option<&State>) -> Scrape {
     }
     for (name, help, count) in [
         ("num_preemptions", "Sequences that gave their pages to an older one", status.preemptions),
+        (
+            "non_finite_failures",
+            "Sequences and fills that failed on a NaN or an infinity",
+            state.non_finite.load(Relaxed),
+        ),
         ("steps", "Steps of the engine", status.steps),
         ("prefilled_tokens", "Prompt tokens that were computed here", status.tokens_prefilled),
         ("decoded_tokens", "Tokens that were generated here", status.tokens_generated),

@@ -11,6 +11,7 @@ use baton_transfer::Transfer;
 use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 
 use crate::cache::Fetcher;
+use crate::reachability::Reachability;
 use crate::{Context, Tally};
 
 /// No step takes this long unless its device has hung. A long prompt is many steps, so busy is never taken for dead.
@@ -28,7 +29,9 @@ pub(crate) struct State {
     pub compiling: Arc<Semaphore>,
     pub changes: mpsc::Sender<Change>,
     pub load: watch::Sender<Load>,
+    pub reachability: Reachability,
     pub preemptions: AtomicU64,
+    pub non_finite: AtomicU64,
     pub transfer_time: Latency,
     /// Each stream that has something to deliver holds a receiver, so an exit can wait for them all.
     pub deliveries: watch::Sender<()>,
@@ -94,7 +97,9 @@ impl State {
             compiling,
             changes,
             load,
+            reachability: Reachability::default(),
             preemptions,
+            non_finite: AtomicU64::new(0),
             transfer_time,
             deliveries,
             responses: Mutex::default(),
@@ -149,6 +154,7 @@ impl State {
             preemptions: self.preemptions.load(Relaxed),
             bytes_received: self.transfer.bytes_received(),
             links: self.transfer.links(),
+            unreachable: self.reachability.unreachable(),
             tiers: self.context.tiers.statuses(),
             ..self.fixed.clone()
         }

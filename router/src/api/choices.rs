@@ -14,7 +14,7 @@ use tracing::Instrument;
 use super::error::ApiError;
 use crate::Service;
 use crate::choice::{Choice, Delta, TextOptions};
-use crate::dispatch::Dispatcher;
+use crate::dispatch::{Admission, Dispatcher};
 use crate::journey::{Journey, Visit};
 use crate::sequence::{self, Job};
 
@@ -35,6 +35,8 @@ pub(super) struct Choices {
 impl Choices {
     /// `prompts` has the jobs of each prompt.
     pub(super) fn run(&self, prompts: Vec<Vec<Job>>) -> Result<Events, ApiError> {
+        let tenant = prompts.iter().flatten().next().map_or(0, Job::tenant);
+        let admission = Arc::new(self.service.dispatcher.admit(tenant, prompts.iter().map(Vec::len).sum())?);
         let (mut first, mut later, mut index) = (Vec::new(), Vec::new(), 0..);
         for jobs in prompts {
             let shares = jobs[0].prompt.len() > PAGE_TOKENS || jobs[0].params.prompt_logprobs.is_some();
@@ -44,28 +46,34 @@ impl Choices {
                 later.push(if shares { jobs.by_ref().collect() } else { Vec::new() });
             }
         }
-        let groups = self.start(first, &[])?.into_iter().zip(later).map(|(leader, followers)| {
+        let groups = self.start(&admission, first, &[]).into_iter().zip(later).map(|(leader, followers)| {
             if followers.is_empty() {
                 leader
             } else {
-                stream::once(self.clone().follow(leader, followers).in_current_span()).try_flatten().boxed()
+                stream::once(self.clone().follow(admission.clone(), leader, followers).in_current_span())
+                    .try_flatten()
+                    .boxed()
             }
         });
         Ok(stream::select_all(groups).boxed())
     }
 
-    async fn follow(self, mut leader: Events, mut followers: Vec<(usize, Job)>) -> Result<Events, ApiError> {
+    async fn follow(
+        self,
+        admission: Arc<Admission>,
+        mut leader: Events,
+        mut followers: Vec<(usize, Job)>,
+    ) -> Result<Events, ApiError> {
         let (index, delta) = leader.next().await.ok_or_else(lost)??;
         followers.iter_mut().for_each(|(_, job)| job.params.prompt_logprobs = None);
-        let followers = self.start(followers, &delta.step.prompt)?;
+        let followers = self.start(&admission, followers, &delta.step.prompt);
         let rest = stream::select_all([leader].into_iter().chain(followers));
         Ok(stream::iter([Ok((index, delta))]).chain(rest).boxed())
     }
 
     /// `scored` is the prompt's logprobs, if another choice has them already.
-    fn start(&self, jobs: Vec<(usize, Job)>, scored: &[Output]) -> Result<Vec<Events>, ApiError> {
-        let seats =
-            self.service.dispatcher.admit(self.arrival_us, jobs.iter().map(|(_, job)| job.need(&[])).collect())?;
+    fn start(&self, admission: &Admission, jobs: Vec<(usize, Job)>, scored: &[Output]) -> Vec<Events> {
+        let seats = admission.queue(self.arrival_us, jobs.iter().map(|(_, job)| job.need(&[])).collect());
         let start = |((index, job), seat)| {
             let choice = Choice::new(self.service.model.vocabulary.clone(), self.text.clone());
             let journey = Arc::new(Journey::new(self.visit.clone(), &job));
@@ -73,7 +81,7 @@ impl Choices {
             let timed = self.return_timing.then(|| self.service.dispatcher.clone());
             recorded(events(index, choice, steps, scored.to_vec()), journey, timed)
         };
-        Ok(jobs.into_iter().zip(seats).map(start).collect())
+        jobs.into_iter().zip(seats).map(start).collect()
     }
 }
 

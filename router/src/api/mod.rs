@@ -116,8 +116,7 @@ async fn ready(State(service): Shared) -> Answer {
 }
 
 async fn mesh_status(State(service): Shared) -> Response {
-    let members = service.dispatcher.members();
-    let workers = status::gather(&service.endpoint, service.identity, &members).await;
+    let workers = status::gather(&service.endpoint, &service.dispatcher).await;
     json_response(&status::MeshStatus { workers, needed: service.survey.borrow().needed })
 }
 

@@ -79,7 +79,7 @@ function render({ workers, needed }) {
   }
   const answered = workers.filter((worker) => worker.state !== "unreachable");
   polls = [...polls, { at: now, workers: new Map(answered.map((worker) => [worker.id, worker])) }].slice(-RATE_POLLS);
-  const serving = workers.some((worker) => worker.role === "decode" && worker.state === "ready");
+  const serving = workers.some((worker) => worker.role === "decode" && ["ready", "degraded"].includes(worker.state));
   say(serving ? "Serving" : "Waiting for a decode worker", serving);
 }
 

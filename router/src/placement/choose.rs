@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use baton_pages::{Fingerprint, pages_for};
 use baton_protocol::{Holder, Peer, Role};
+use baton_scheduler::Claim;
 
 use super::cost::{Prices, leaves_short_tail, pages_for_short_tail};
 use super::index::{Found, Matches};
@@ -15,12 +16,35 @@ use crate::WithoutPrefill;
 /// How many more pages than the chosen workers another must have, to be worth a link and a round trip.
 const HOLDER_LEAD_PAGES: usize = 2;
 
+/// On what ground a sequence asks for workers.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Entry {
+    InTurn,
+    /// Past a sequence that waits for these workers. It must need no source, and leave that one a seat and its pages.
+    Passing {
+        pages_ahead: usize,
+    },
+    /// A worker that honours the claim need not have room.
+    Claiming(Claim),
+}
+
+impl Entry {
+    fn fits(self, worker: &Worker, pages: usize, now: Instant) -> bool {
+        match self {
+            Self::InTurn => worker.has_room(1, pages, now),
+            Self::Passing { pages_ahead } => worker.has_room(2, pages + pages_ahead, now),
+            Self::Claiming(claim) => worker.has_room(1, pages, now) || worker.honours(claim, now),
+        }
+    }
+}
+
 /// An assignment, and what its workers are thought to have cached.
 pub(super) struct Plan {
     pub(super) assignment: Assignment,
     pub(super) keys: Keys,
     pub(super) on_decode: Found,
     pub(super) on_source: Found,
+    pub(super) is_claim: bool,
     cost: f64,
 }
 
@@ -44,6 +68,8 @@ impl Placement {
     /// The decode workers that the sequence should go to, whether or not they have room.
     pub(super) fn decoders_for(&self, need: &Need) -> Result<Vec<&Worker>, Unplaced> {
         let mut workers: Vec<&Worker> = self.of_role(Role::Decode).collect();
+        // An answer that has begun is bound to its own weights instead.
+        workers.retain(|worker| need.model.is_some() || self.weights.serves(&worker.member));
         if workers.is_empty() {
             return Err(self.why_no_decoder());
         }
@@ -63,7 +89,11 @@ impl Placement {
         }
         let filled = fingerprints(self.sources_for(need));
         let can_copy = |decode: &Worker| copy_source(&decode.member.fingerprint, need).is_some();
-        let has_source = |decode: &Worker| can_copy(decode) || filled.contains(&decode.member.fingerprint);
+        let has_source = |decode: &Worker| match &decode.unreachable[..] {
+            _ if can_copy(decode) => true,
+            [] => filled.contains(&decode.member.fingerprint),
+            _ => self.sources_for(need).any(|source| can_pull(decode, source)),
+        };
         if self.without_prefill == WithoutPrefill::Wait {
             workers.retain(|decode| has_source(decode));
         }
@@ -74,10 +104,10 @@ impl Placement {
     }
 
     fn why_no_decoder(&self) -> Unplaced {
-        let stranger = self.mismatched.iter().rfind(|member| member.role == Role::Decode);
+        let stranger = self.members().filter(|member| member.role == Role::Decode).last();
         stranger.map_or(Unplaced::NoDecode, |member| Unplaced::Mismatched {
             worker: member.id.clone(),
-            fields: self.identity.differences(&member.fingerprint),
+            fields: self.differences(member),
         })
     }
 
@@ -86,21 +116,21 @@ impl Placement {
         self.usable(Role::Prefill).filter(|source| source.member.limits.max_model_len >= need.tokens)
     }
 
-    /// The best of `decoders` and its best source, among those that have room. To pass an older sequence that needs
-    /// `older_pages`, it must need no source, and leave that one its room.
-    pub(super) fn plan(
-        &self,
-        decoders: &[&Worker],
-        need: &Need,
-        older_pages: Option<usize>,
-        now: Instant,
-    ) -> Option<Plan> {
-        let decoders: Vec<&Worker> = decoders.iter().copied().filter(|decode| decode.has_room(1, 0, now)).collect();
-        let plan = |fingerprint| {
-            let suits = |decode: &&Worker| decode.member.fingerprint == fingerprint;
-            self.plan_under(&fingerprint, decoders.iter().copied().filter(suits).collect(), need, older_pages, now)
-        };
-        fingerprints(decoders.iter().copied()).into_iter().filter_map(plan).min_by(|a, b| a.cost.total_cmp(&b.cost))
+    /// The best of `decoders` and its best source, among those that have room.
+    pub(super) fn plan(&self, decoders: &[&Worker], need: &Need, entry: Entry, now: Instant) -> Option<Plan> {
+        // Decode workers that have the same sources are planned together.
+        let mut groups: Vec<Vec<&Worker>> = Vec::new();
+        for &decode in decoders.iter().filter(|decode| entry.fits(decode, 0, now)) {
+            let is_alike = |other: &Worker| {
+                other.member.fingerprint == decode.member.fingerprint && other.unreachable == decode.unreachable
+            };
+            match groups.iter_mut().find(|group| is_alike(group[0])) {
+                Some(group) => group.push(decode),
+                None => groups.push(vec![decode]),
+            }
+        }
+        let plans = groups.into_iter().filter_map(|group| self.plan_in_group(group, need, entry, now));
+        plans.min_by(|a, b| a.cost.total_cmp(&b.cost))
     }
 
     /// A quick test of whether any worker could have all but a short tail.
@@ -110,23 +140,18 @@ impl Placement {
         fingerprints.iter().filter_map(last_key).any(|key| self.index.is_on_a_device(key))
     }
 
-    /// Any source of a fingerprint can fill any decode worker of it, so the two are chosen apart.
-    fn plan_under(
-        &self,
-        fingerprint: &Fingerprint,
-        mut decoders: Vec<&Worker>,
-        need: &Need,
-        older_pages: Option<usize>,
-        now: Instant,
-    ) -> Option<Plan> {
+    /// Any source of one of `decoders` can fill them all, so the two are chosen apart.
+    fn plan_in_group(&self, mut decoders: Vec<&Worker>, need: &Need, entry: Entry, now: Instant) -> Option<Plan> {
+        let any = decoders[0];
+        let fingerprint = &any.member.fingerprint;
         let keys = need.prompt.as_ref().map(|prompt| prompt.keys(fingerprint)).unwrap_or_default();
         let (matches, leaving) = (self.index.find(&keys), copy_source(fingerprint, need));
-        let prefill = leaving.is_none().then(|| self.best_source(fingerprint, &matches, need, now)).flatten();
-        let can_fill = older_pages.is_none() && prefill.is_none_or(|(_, has_room)| has_room);
+        let prefill = if leaving.is_none() { self.best_source(any, &matches, need, entry, now) } else { None };
+        let can_fill = !matches!(entry, Entry::Passing { .. }) && prefill.is_none_or(|(_, has_room)| has_room);
         decoders.retain(|decode| {
-            let (found, sequences) = (matches.of(decode.slot), 1 + usize::from(older_pages.is_some()));
+            let found = matches.of(decode.slot);
             (can_fill || need.leaving.is_none() && leaves_short_tail(need.tokens, found.reported))
-                && decode.has_room(sequences, found.new_pages(need.tokens) + older_pages.unwrap_or(0), now)
+                && entry.fits(decode, found.new_pages(need.tokens), now)
         });
 
         let prefill = prefill.map(|(prefill, _)| prefill);
@@ -138,28 +163,29 @@ impl Placement {
         let on_decode = matches.of(decode.slot);
         let on_source = prefill.map(|prefill| matches.of(prefill.slot)).unwrap_or_default();
         let leads = |holder: &Holder, pages: usize| leaving.is_none() && holder.pages >= pages + HOLDER_LEAD_PAGES;
-        let other =
-            self.best_holder(&matches, need).filter(|other| leads(other, on_decode.anywhere.max(on_source.anywhere)));
+        let other = self
+            .best_holder(decode, &matches, need)
+            .filter(|other| leads(other, on_decode.anywhere.max(on_source.anywhere)));
         let own_source = source.map(|peer| Holder { peer, pages: on_source.anywhere });
         let holder = other.or(own_source.filter(|source| leads(source, on_decode.anywhere)));
         let source_required = self.without_prefill == WithoutPrefill::Wait;
         let assignment = Assignment { decode: decode.member.clone(), source, source_required, holder };
-        Some(Plan { assignment, keys, on_decode, on_source, cost })
+        Some(Plan { assignment, keys, on_decode, on_source, is_claim: matches!(entry, Entry::Claiming(_)), cost })
     }
 
     /// The prefill worker for the sequence, and whether that has room now.
     fn best_source(
         &self,
-        fingerprint: &Fingerprint,
+        decode: &Worker,
         matches: &Matches,
         need: &Need,
+        entry: Entry,
         now: Instant,
     ) -> Option<(&Worker, bool)> {
-        let mut sources =
-            Vec::from_iter(self.sources_for(need).filter(|source| source.member.fingerprint == *fingerprint));
+        let mut sources = Vec::from_iter(self.sources_for(need).filter(|source| can_pull(decode, source)));
         prefer(&mut sources, |source| !need.avoid.contains(&source.member.peer));
         let (open, full): (Vec<_>, Vec<_>) =
-            sources.into_iter().partition(|source| source.has_room(1, pages_for(need.tokens), now));
+            sources.into_iter().partition(|source| entry.fits(source, pages_for(need.tokens), now));
         let prices = self.prices(Role::Prefill, need);
         let price = |source: &Worker| prices.prefill(source, matches.of(source.slot));
         match (cheapest(open, price), cheapest(full, price)) {
@@ -182,8 +208,9 @@ impl Placement {
     }
 
     /// Keys depend on the fingerprint, so only workers of the right one can have any of the pages.
-    fn best_holder(&self, matches: &Matches, need: &Need) -> Option<Holder> {
+    fn best_holder(&self, decode: &Worker, matches: &Matches, need: &Need) -> Option<Holder> {
         let willing = self.workers.values().filter(|w| w.takes_work() && !need.avoid.contains(&w.member.peer));
+        let willing = willing.filter(|worker| !decode.unreachable.contains(&worker.member.peer));
         let holders =
             willing.map(|worker| Holder { peer: worker.member.peer, pages: matches.of(worker.slot).reported });
         holders.max_by_key(|holder| holder.pages)
@@ -199,6 +226,10 @@ pub(super) fn fingerprints<'a>(workers: impl Iterator<Item = &'a Worker>) -> Vec
         }
     }
     distinct
+}
+
+fn can_pull(decode: &Worker, source: &Worker) -> bool {
+    source.member.fingerprint == decode.member.fingerprint && !decode.unreachable.contains(&source.member.peer)
 }
 
 /// The worker that the sequence is leaving, if its pages are of use under `fingerprint`.

@@ -1,44 +1,43 @@
 //! Decides which workers get a sequence, and when. It does no I/O and takes the time as an argument.
 //!
 //! A ticket is queued, then assigned, then started, and may be released at any point. After any input,
-//! [`Placement::assign`] says what can go ahead. `choose` finds the workers that suit a sequence, `index` knows what
-//! they have cached, `cost` ranks them, and `share` charges the winners.
+//! [`Placement::assign`] says what can go ahead. `queue` gives each sequence its turn, `choose` finds the workers that
+//! suit it, `weights` rules out strays, `index` knows what they have cached, `cost` ranks them, and `share` charges the
+//! winners.
 
 mod choose;
 mod cost;
 mod holdings;
 mod index;
 mod prompt;
+mod queue;
 mod replay;
 mod share;
 mod terms;
 #[cfg(test)]
 mod tests;
+mod weights;
 mod worker;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use baton_pages::{Digest, Fingerprint, ModelId, pages_for};
+use baton_pages::{Digest, Fingerprint, ModelId};
 use baton_protocol::{BootId, CacheEvents, Load, Member, Peer, Role};
+use baton_scheduler::FairQueue;
 
 use self::index::Index;
 pub use self::index::IndexStatus;
 pub use self::prompt::Prompt;
+pub use self::queue::QUEUE_MAX;
+use self::queue::Waiting;
 pub use self::replay::ReplayRouter;
 use self::share::Share;
 pub use self::terms::{Assignment, Need, Order, Ticket, Unplaced, Verdict};
+use self::weights::ServedWeights;
 use self::worker::Worker;
 use crate::WithoutPrefill;
 
-/// Sequences that may wait for room. Those that come back for another worker are let in regardless.
-pub const QUEUE_MAX: usize = 8192;
-/// How long a new sequence waits when there is no decode worker for it: enough for a link to come up.
-const ARRIVAL_PATIENCE: Duration = Duration::from_secs(1);
-/// How long a sequence waits for a worker that it has lost, or for a prefill worker: enough for a restart.
-const RESTART_PATIENCE: Duration = Duration::from_secs(30);
-/// Sequences that one round looks past for a younger one that suits an idle worker. This bounds the round's cost.
-const LOOKAHEAD_MAX: usize = 256;
 /// How long a worker that said it was busy is left alone.
 const BUSY_PAUSE: Duration = Duration::from_millis(50);
 
@@ -57,12 +56,6 @@ impl Identity {
     }
 }
 
-struct Waiting {
-    need: Need,
-    /// Since when there has been no worker to wait for. Waiting for room has no clock.
-    stranded_since: Option<Instant>,
-}
-
 pub struct Placement {
     identity: Identity,
     without_prefill: WithoutPrefill,
@@ -71,7 +64,14 @@ pub struct Placement {
     workers: BTreeMap<BootId, Worker>,
     /// Listed workers with another tokenizer or config. They get no work.
     mismatched: Vec<Member>,
+    weights: ServedWeights,
     queue: BTreeMap<Ticket, Waiting>,
+    /// The queued tickets that are moves off a draining worker.
+    moves: BTreeSet<Ticket>,
+    /// Every other ticket, queued or assigned.
+    turns: FairQueue<Ticket>,
+    /// By tenant, the sequences of admitted requests that are still to be queued.
+    promised: BTreeMap<u64, usize>,
     shares: BTreeMap<Ticket, Share>,
     index: Index,
     /// Prompt tokens that the index had found, over all first attempts.
@@ -86,7 +86,11 @@ impl Placement {
             expected: None,
             workers: BTreeMap::new(),
             mismatched: Vec::new(),
+            weights: ServedWeights::default(),
             queue: BTreeMap::new(),
+            moves: BTreeSet::new(),
+            turns: FairQueue::default(),
+            promised: BTreeMap::new(),
             shares: BTreeMap::new(),
             index: Index::new(),
             predicted_hits: 0,
@@ -95,6 +99,33 @@ impl Placement {
 
     pub fn expecting(self, prefill: usize, decode: usize) -> Self {
         Self { expected: Some((prefill, decode)).filter(|_| prefill + decode > 0), ..self }
+    }
+
+    /// Prefers the weights of workers that have the same model folder as the router.
+    pub fn with_folder(mut self, folder: Digest) -> Self {
+        self.weights.folder = Some(folder);
+        self
+    }
+
+    /// The parts of a worker's model that keep it from getting new work.
+    pub fn differences(&self, worker: &Member) -> Vec<&'static str> {
+        let fields = self.identity.differences(&worker.fingerprint);
+        if fields.is_empty() && !self.weights.serves(worker) { vec!["weights"] } else { fields }
+    }
+
+    fn review_weights(&mut self) {
+        let (mut staying, mut draining) = (Vec::new(), Vec::new());
+        for worker in self.workers.values().filter(|worker| worker.member.role == Role::Decode) {
+            if worker.is_leaving { &mut draining } else { &mut staying }.push(&worker.member);
+        }
+        self.weights.update(&staying, &draining);
+    }
+
+    /// Takes the sources that a worker says it cannot reach.
+    pub fn set_unreachable(&mut self, peer: Peer, sources: Vec<Peer>) {
+        if let Some(worker) = self.workers.get_mut(&peer.boot) {
+            worker.unreachable = sources;
+        }
     }
 
     /// Takes the directory's list. It can be empty or stale while etcd recovers, so it only introduces workers: one
@@ -130,7 +161,11 @@ impl Placement {
         let Some(worker) = self.workers.get_mut(&peer.boot) else { return Vec::new() };
         // A worker that was draining has most likely left, with its work done.
         let lost = load.is_none() && worker.takes_work();
+        let was_leaving = worker.is_leaving;
         worker.set_report(load);
+        if worker.is_leaving != was_leaving {
+            self.review_weights();
+        }
         let waits_for_it = |(&ticket, share): (&Ticket, &Share)| share.waits_for(peer.boot).then_some(ticket);
         let withdrawn = if lost { self.shares.iter().filter_map(waits_for_it).collect() } else { Vec::new() };
         if load.is_none() {
@@ -179,13 +214,16 @@ impl Placement {
         let departed = self.workers.extract_if(.., |_, worker| !worker.listed && !worker.is_up());
         let departed: BTreeMap<BootId, Worker> = departed.collect();
         departed.values().for_each(|worker| self.index.remove_worker(worker.slot));
-        self.shares.retain(|_, share| {
+        self.shares.retain(|&ticket, share| {
             share.source.take_if(|source| departed.contains_key(source));
-            !departed.contains_key(&share.decode) || {
-                share.start(&mut self.workers);
-                false
+            if !departed.contains_key(&share.decode) {
+                return true;
             }
+            share.start(&mut self.workers);
+            self.turns.remove(ticket);
+            false
         });
+        self.review_weights();
     }
 
     pub fn obey(&mut self, now: Instant, order: Order) {
@@ -203,23 +241,6 @@ impl Placement {
         }
     }
 
-    pub fn can_queue(&self, sequences: usize) -> bool {
-        self.queue.len() + sequences <= QUEUE_MAX
-    }
-
-    /// How many sequences wait for workers, and their tokens. One that waits to move is running meanwhile.
-    pub fn queued(&self) -> (usize, usize) {
-        let waiting = self.queue.values().filter(|waiting| waiting.need.leaving.is_none());
-        waiting.fold((0, 0), |(sequences, tokens), waiting| (sequences + 1, tokens + waiting.need.tokens))
-    }
-
-    /// Queues a sequence by its age, and gives up whatever it held.
-    pub fn enqueue(&mut self, ticket: Ticket, mut need: Need) {
-        self.release(ticket);
-        need.under_way |= self.decoders_for(&need).is_ok();
-        self.queue.insert(ticket, Waiting { need, stranded_since: None });
-    }
-
     /// The prompt's pages are in place, so the source is free.
     fn start(&mut self, ticket: Ticket) {
         if let Some(share) = self.shares.get_mut(&ticket) {
@@ -229,6 +250,8 @@ impl Placement {
 
     fn release(&mut self, ticket: Ticket) {
         self.queue.remove(&ticket);
+        self.moves.remove(&ticket);
+        self.turns.remove(ticket);
         self.start(ticket);
         if let Some(worker) = self.shares.remove(&ticket).and_then(|share| self.workers.get_mut(&share.decode)) {
             worker.remove_started();
@@ -245,74 +268,10 @@ impl Placement {
 
     /// Whether no ticket is left, and no worker is charged for one.
     pub fn is_idle(&self) -> bool {
-        self.queue.is_empty() && self.shares.is_empty() && self.workers.values().all(Worker::is_idle)
-    }
-
-    /// Assigns every sequence that has room, oldest first.
-    pub fn assign(&mut self, now: Instant) -> Vec<(Ticket, Assignment)> {
-        self.index.review_guesses(now, |ticket| self.shares.get(&ticket).is_some_and(|share| !share.has_started()));
-        let mut assigned = Vec::new();
-        if self.queue.is_empty() {
-            return assigned;
-        }
-        // Workers that an older sequence waits for, with the pages that it needs. Were younger ones let past it without
-        // leaving it those, a long prompt would starve.
-        let mut reserved = BTreeMap::new();
-        let mut passed = 0;
-        let (decoders, fingerprints) =
-            (self.usable(Role::Decode).count(), choose::fingerprints(self.usable(Role::Decode)));
-        let has_seats = self.usable(Role::Decode).any(|worker| worker.has_room(2, 0, now));
-        let mut queue = std::mem::take(&mut self.queue);
-        for (&ticket, Waiting { need, .. }) in &queue {
-            if passed == LOOKAHEAD_MAX {
-                break;
-            }
-            let may_pass = has_seats && !reserved.is_empty() && self.may_need_no_source(&fingerprints, need);
-            if reserved.len() == decoders && !may_pass {
-                passed += 1;
-                continue;
-            }
-            let Ok(candidates) = self.decoders_for(need) else { continue };
-            let (free, taken): (Vec<_>, Vec<_>) = candidates.into_iter().partition(|w| !reserved.contains_key(&w.slot));
-            let older_pages = taken.iter().map(|worker| reserved[&worker.slot]).max().filter(|_| may_pass);
-            let passing = || self.plan(&taken, need, Some(older_pages?), now);
-            match self.plan(&free, need, None, now).or_else(passing) {
-                Some(plan) => {
-                    self.charge(now, ticket, need.tokens, &plan);
-                    assigned.push((ticket, plan.assignment));
-                }
-                None => {
-                    reserved.extend(free.iter().map(|worker| (worker.slot, pages_for(need.tokens))));
-                    passed += 1;
-                }
-            }
-        }
-        for (ticket, _) in &assigned {
-            queue.remove(ticket);
-        }
-        self.queue = queue;
-        assigned
-    }
-
-    /// Removes the sequences that have gone too long without a worker to wait for.
-    pub fn expire(&mut self, now: Instant) -> Vec<(Ticket, Unplaced)> {
-        let mut expired = Vec::new();
-        let mut queue = std::mem::take(&mut self.queue);
-        queue.retain(|&ticket, Waiting { need, stranded_since }| {
-            let Err(reason) = self.decoders_for(need) else {
-                (need.under_way, *stranded_since) = (true, None);
-                return true;
-            };
-            let patient = need.under_way || reason == Unplaced::NoPrefill;
-            let patience = if patient { RESTART_PATIENCE } else { ARRIVAL_PATIENCE };
-            let keep = now < *stranded_since.get_or_insert(now) + patience;
-            if !keep {
-                expired.push((ticket, reason));
-            }
-            keep
-        });
-        self.queue = queue;
-        expired
+        self.queue.is_empty()
+            && self.turns.is_empty()
+            && self.shares.is_empty()
+            && self.workers.values().all(Worker::is_idle)
     }
 
     /// Whether a request could be served, or else why not.
@@ -325,6 +284,7 @@ impl Placement {
 
     /// A worker whose link is down still counts: a request that only it can hold is not the client's mistake.
     pub fn longest_sequence(&self) -> Option<usize> {
-        self.of_role(Role::Decode).map(|worker| worker.member.limits.max_model_len).max()
+        let serving = self.of_role(Role::Decode).filter(|worker| self.weights.serves(&worker.member));
+        serving.map(|worker| worker.member.limits.max_model_len).max()
     }
 }

@@ -46,5 +46,5 @@ impl ReplayRouter {
 }
 
 fn ticket(serial: u64) -> Ticket {
-    Ticket { arrival_us: 0, serial, attempt: 0 }
+    Ticket { arrival_us: serial, serial, attempt: 0 }
 }

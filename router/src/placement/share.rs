@@ -23,7 +23,7 @@ impl Placement {
         let (decode, source) = (plan.assignment.decode.peer.boot, plan.assignment.source.map(|peer| peer.boot));
         let mut add = |boot: BootId, found: Found, pages: usize, is_asked: bool| {
             let work = if is_asked {
-                Work { tokens, uncached: cost::uncached(tokens, found), pages }
+                Work { tokens, uncached: cost::uncached(tokens, found), pages, is_claim: plan.is_claim }
             } else {
                 Work::default()
             };

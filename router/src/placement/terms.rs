@@ -19,6 +19,9 @@ pub struct Ticket {
 /// What a sequence asks of its next workers.
 #[derive(Clone, Debug, Default)]
 pub struct Need {
+    /// As in [`baton_scheduler::Owner`].
+    pub tenant: u64,
+    pub priority: i64,
     /// The prompt and the output so far.
     pub tokens: usize,
     /// Those tokens, unless cached pages are of no use to it.

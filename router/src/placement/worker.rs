@@ -5,7 +5,8 @@
 
 use std::time::Instant;
 
-use baton_protocol::{Load, Member, Role};
+use baton_protocol::{Load, Member, Peer, Role};
+use baton_scheduler::Claim;
 
 use super::holdings::Slot;
 
@@ -16,6 +17,8 @@ pub(super) struct Work {
     /// Those of them that the worker is not expected to have.
     pub(super) uncached: usize,
     pub(super) pages: usize,
+    /// Whether it was sent to take another's seat.
+    pub(super) is_claim: bool,
 }
 
 pub(super) struct Worker {
@@ -27,6 +30,10 @@ pub(super) struct Worker {
     pub(super) listed: bool,
     /// Set when it said that it was busy.
     pub(super) paused_until: Option<Instant>,
+    /// Whether its last report said that it was draining.
+    pub(super) is_leaving: bool,
+    /// The sources that it cannot reach.
+    pub(super) unreachable: Vec<Peer>,
     /// The latest report, while the link is up.
     report: Option<Load>,
     /// This router's sequences here: all on a decode worker, those being filled on a prefill worker.
@@ -35,6 +42,7 @@ pub(super) struct Worker {
     unstarted_tokens: usize,
     unstarted_uncached: usize,
     unstarted_pages: usize,
+    unstarted_claims: usize,
     /// What other routers have placed here, as of the latest report.
     foreign_sequences: usize,
     foreign_tokens: usize,
@@ -48,11 +56,14 @@ impl Worker {
             recent_tokens: 0.0,
             listed: true,
             paused_until: None,
+            is_leaving: false,
+            unreachable: Vec::new(),
             report: None,
             sequences: 0,
             unstarted_tokens: 0,
             unstarted_uncached: 0,
             unstarted_pages: 0,
+            unstarted_claims: 0,
             foreign_sequences: 0,
             foreign_tokens: 0,
         }
@@ -70,22 +81,25 @@ impl Worker {
         let load = report.unwrap_or_default();
         self.foreign_sequences = (load.running + load.waiting).saturating_sub(self.sequences);
         self.foreign_tokens = load.backlog_tokens.saturating_sub(self.unstarted_tokens);
+        self.is_leaving = report.map_or(self.is_leaving, |load| load.draining);
         self.report = report;
     }
 
-    pub(super) fn add(&mut self, Work { tokens, uncached, pages }: Work) {
+    pub(super) fn add(&mut self, Work { tokens, uncached, pages, is_claim }: Work) {
         self.sequences += 1;
         self.recent_tokens += uncached as f64;
         self.unstarted_uncached += uncached;
         self.unstarted_tokens += tokens;
         self.unstarted_pages += pages;
+        self.unstarted_claims += usize::from(is_claim);
     }
 
     /// From here on the reports count the sequence's pages, which it may share and which grow.
-    pub(super) fn start(&mut self, Work { tokens, uncached, pages }: Work) {
+    pub(super) fn start(&mut self, Work { tokens, uncached, pages, is_claim }: Work) {
         self.unstarted_uncached -= uncached;
         self.unstarted_tokens -= tokens;
         self.unstarted_pages -= pages;
+        self.unstarted_claims -= usize::from(is_claim);
     }
 
     pub(super) fn remove_started(&mut self) {
@@ -97,6 +111,19 @@ impl Worker {
         self.paused_until.is_none_or(|until| until <= now)
             && self.all_sequences() + sequences <= limits.max_num_seqs
             && (self.all_sequences() + sequences == 1 || self.pages() + pages <= limits.pages)
+    }
+
+    /// Whether a sequence with this claim may be sent even though there is no room. The worker decides who gives way,
+    /// since only it knows every router's sequences.
+    pub(super) fn honours(&self, claim: Claim, now: Instant) -> bool {
+        let Some(load) = self.report else { return false };
+        let claimable = match claim {
+            Claim::Tenant => load.beyond_first_of_tenant,
+            Claim::Request => load.beyond_first_of_request,
+        };
+        self.paused_until.is_none_or(|until| until <= now)
+            && self.unstarted_claims < claimable
+            && self.all_sequences() < 2 * self.member.limits.max_num_seqs
     }
 
     pub(super) fn is_idle(&self) -> bool {

@@ -180,6 +180,8 @@ impl Sequence {
                 self.give_up_workers();
             }
             Progress::Refused(refusal @ Refusal::FillFailed(_)) => {
+                // The fault may lie between the two, and there may be no other source.
+                self.unready = Some(decode.peer);
                 let source = *source;
                 self.lose(now, source, &refusal.to_string());
             }

@@ -15,6 +15,7 @@ use std::sync::Arc;
 use baton_mesh::LinkError;
 use baton_pages::Token;
 use baton_protocol::{Command, Finish, Output, Params, Peer, Progress, Request};
+use baton_scheduler::Owner;
 
 pub use self::machine::{FAILURES_MAX, Sequence};
 pub(crate) use self::shell::{Steps, spawn};
@@ -31,6 +32,11 @@ pub struct Job {
 }
 
 impl Job {
+    /// Names its tenant to placement.
+    pub fn tenant(&self) -> u64 {
+        Owner::new(&self.prompt.namespace, self.priority, 0).tenant
+    }
+
     /// What it needs of its workers once it has `generated` these.
     pub fn need(&self, generated: &[Token]) -> Need {
         let Self { prompt, params, open_ended, .. } = self;
@@ -41,7 +47,7 @@ impl Job {
             _ => Some(Prompt::new([prompt, generated].concat(), prompt.namespace.clone())),
         };
         let (tokens, length) = (prompt.len() + generated.len(), prompt.len() + output);
-        Need { tokens, prompt: reusable, length, ..Need::default() }
+        Need { tenant: self.tenant(), priority: self.priority, tokens, prompt: reusable, length, ..Need::default() }
     }
 }
 

@@ -193,7 +193,14 @@ impl Mesh {
         let endpoint = self.runtime.block_on(async { endpoint() });
         let id = format!("{role}-{}", self.members.borrow().len());
         let limits = Limits { max_model_len: 100, max_num_seqs: 8, pages: 1000 };
-        let mut member = Member { id, role, peer: endpoint.peer(), fingerprint: self.fingerprint, limits };
+        let mut member = Member {
+            id,
+            role,
+            peer: endpoint.peer(),
+            fingerprint: self.fingerprint,
+            limits,
+            provenance: Default::default(),
+        };
         change(&mut member);
         let worker = Arc::new(Worker {
             member: member.clone(),

@@ -91,5 +91,6 @@ fn member(role: Role, index: usize, pages: usize, max_num_seqs: usize) -> Member
         peer: Peer { boot: BootId(index as u64), address: ([127, 0, 0, 1], 0).into() },
         fingerprint: fingerprint(),
         limits: Limits { max_model_len: pages * PAGE_TOKENS, max_num_seqs, pages },
+        provenance: Default::default(),
     }
 }

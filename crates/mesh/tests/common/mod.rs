@@ -39,7 +39,14 @@ pub(crate) fn fingerprint() -> Fingerprint {
 
 pub(crate) fn member(id: &str, endpoint: &Endpoint) -> Member {
     let limits = Limits { max_model_len: 4096, max_num_seqs: 8, pages: 64 };
-    Member { id: id.into(), role: Role::Decode, peer: endpoint.peer(), fingerprint: fingerprint(), limits }
+    Member {
+        id: id.into(),
+        role: Role::Decode,
+        peer: endpoint.peer(),
+        fingerprint: fingerprint(),
+        limits,
+        provenance: Default::default(),
+    }
 }
 
 pub(crate) async fn soon<T>(future: impl Future<Output = T>) -> T {

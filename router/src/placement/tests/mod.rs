@@ -1,9 +1,12 @@
 mod caches;
+mod turns;
+mod weights;
 
 use baton_pages::CacheDtype;
-use baton_protocol::Limits;
+use baton_protocol::{Limits, Provenance};
 use proptest::prelude::*;
 
+use super::queue::{ARRIVAL_TIMEOUT, RESTART_TIMEOUT};
 use super::*;
 use crate::WithoutPrefill::{Local, Wait};
 
@@ -16,6 +19,7 @@ fn member(role: Role, boot: u64) -> Member {
         peer: Peer { boot: BootId(boot), address: ([127, 0, 0, 1], 1).into() },
         fingerprint: Fingerprint { model, kv_cache_dtype: CacheDtype::Bf16, layout: same, draft_layer: false },
         limits: Limits { max_model_len: 640, max_num_seqs: 4, pages: 10 },
+        provenance: Provenance::default(),
     }
 }
 
@@ -137,6 +141,23 @@ fn only_equal_fingerprints_pair_and_a_partner_outweighs_load() {
 }
 
 #[test]
+fn a_decode_worker_is_paired_only_with_sources_that_it_can_reach() {
+    for (mode, alone) in [(Local, vec![(0, 1, None)]), (Wait, vec![])] {
+        let mut placement = mesh(mode, &[decode(1), decode(2), prefill(3), prefill(4)]);
+        let mut place = |cut_from_1: &[u64], cut_from_2: &[u64]| {
+            for (decoder, cut) in [(1, cut_from_1), (2, cut_from_2)] {
+                placement.set_unreachable(decode(decoder).peer, cut.iter().map(|&boot| prefill(boot).peer).collect());
+            }
+            placement.enqueue(ticket(0), need(10));
+            assign(&mut placement)
+        };
+        assert_eq!(place(&[3, 4], &[3, 4]), alone);
+        assert_eq!(place(&[3, 4], &[3]), [(0, 2, Some(4))]);
+        assert_eq!(place(&[4], &[3, 4]), [(0, 1, Some(3))]);
+    }
+}
+
+#[test]
 fn a_prefill_worker_too_small_for_the_prompt_is_no_source() {
     let members = [decode(1), changed(prefill(2), |m| m.limits.max_model_len = 64)];
     for (mode, expected) in [(Local, vec![(0, 1, None), (1, 1, Some(2))]), (Wait, vec![(1, 1, Some(2))])] {
@@ -154,7 +175,7 @@ fn a_sequence_never_moves_to_other_weights() {
     assert_eq!(assign(&mut placement), []);
     let now = Instant::now();
     placement.expire(now);
-    assert_eq!(placement.expire(now + RESTART_PATIENCE), [(ticket(0), Unplaced::ModelGone)]);
+    assert_eq!(placement.expire(now + RESTART_TIMEOUT), [(ticket(0), Unplaced::ModelGone)]);
 }
 
 #[test]
@@ -183,14 +204,14 @@ fn waiting_for_room_has_no_clock_and_waiting_for_a_worker_has_two() {
     placement.set_load(decode(1).peer, Some(Load { running: 4, ..Load::default() }));
     placement.enqueue(ticket(0), need(10));
     placement.expire(now);
-    let now = now + 100 * RESTART_PATIENCE;
+    let now = now + 100 * RESTART_TIMEOUT;
     assert_eq!(placement.expire(now), []);
 
     placement.set_load(decode(1).peer, None);
     placement.enqueue(ticket(1), need(10));
     assert_eq!(placement.expire(now), []);
-    assert_eq!(placement.expire(now + ARRIVAL_PATIENCE), [(ticket(1), Unplaced::Unreachable)]);
-    assert_eq!(placement.expire(now + RESTART_PATIENCE), [(ticket(0), Unplaced::Unreachable)]);
+    assert_eq!(placement.expire(now + ARRIVAL_TIMEOUT), [(ticket(1), Unplaced::Unreachable)]);
+    assert_eq!(placement.expire(now + RESTART_TIMEOUT), [(ticket(0), Unplaced::Unreachable)]);
 }
 
 #[test]
@@ -198,8 +219,8 @@ fn the_wait_for_a_prefill_worker_is_bounded() {
     let (mut placement, now) = (mesh(Wait, &[decode(1)]), Instant::now());
     placement.enqueue(ticket(0), need(10));
     placement.expire(now);
-    assert_eq!(placement.expire(now + ARRIVAL_PATIENCE), []);
-    assert_eq!(placement.expire(now + RESTART_PATIENCE), [(ticket(0), Unplaced::NoPrefill)]);
+    assert_eq!(placement.expire(now + ARRIVAL_TIMEOUT), []);
+    assert_eq!(placement.expire(now + RESTART_TIMEOUT), [(ticket(0), Unplaced::NoPrefill)]);
 }
 
 #[test]

@@ -9,7 +9,7 @@ use baton_cache::{Eviction, Feed, PagePool, Tiers, WritePolicy, image_bytes};
 use baton_decode::Decode;
 use baton_pages::{Fingerprint, PAGE_TOKENS};
 use baton_prefill::Prefill;
-use baton_protocol::{Capacity, Fill, Limits, Load, Member, Peer, Refusal, Request, Role, Sample};
+use baton_protocol::{Capacity, Fill, Limits, Load, Member, Peer, Provenance, Refusal, Request, Role, Sample};
 use baton_store::Store;
 use baton_worker::{Context, Event, JobId, Policy, Supply};
 
@@ -106,9 +106,11 @@ impl Worker {
         }
         pool.save_by(write, || {});
         let context = Context { pages: pool, tiers: Arc::new(tiers), capacity, fingerprint, here: peer };
+        // Both sets of weights are meant to serve, as in a rolling update.
+        let provenance = Provenance { version: Some(fingerprint.model.weights.to_string()), ..Provenance::default() };
         let limits = Limits { max_model_len, max_num_seqs, pages };
         Self {
-            member: Member { id: format!("{role}-{}", host_of(peer)), role, peer, fingerprint, limits },
+            member: Member { id: format!("{role}-{}", host_of(peer)), role, peer, fingerprint, limits, provenance },
             policy: match role {
                 Role::Decode => Box::new(Decode::new(context.clone(), local_prefill_tokens)),
                 Role::Prefill => Box::new(Prefill::new(context.clone())),
