@@ -25,7 +25,10 @@ fn every_shape_compiles_for_ampere_and_hopper() {
 #[test]
 fn every_scheme_compiles_for_ampere_and_hopper() {
     let [geometry, _] = shapes::quantised();
-    for scheme in [Scheme::Fp8 { power_of_two_scales: true }, Scheme::Int4, Scheme::Int8] {
+    let int4 = [(16, true), (32, false), (128, true)].map(|(group, zero_points)| Scheme::Int4 { group, zero_points });
+    let others =
+        [Scheme::Fp8 { power_of_two_scales: true }, Scheme::Fp8Rows, Scheme::Nvfp4, Scheme::Mxfp4, Scheme::Int8];
+    for scheme in int4.into_iter().chain(others) {
         for target in [Target::portable(80), Target::best(90)] {
             let cubins = Cuda::compile_quantised(&geometry, scheme, LIMITS, target)
                 .unwrap_or_else(|error| panic!("{scheme:?}: {error}"));

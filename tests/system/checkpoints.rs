@@ -5,7 +5,7 @@ use std::fs;
 use safetensors::SafeTensors;
 use serde_json::{Map, json};
 
-use crate::harness::{Mesh, Model};
+use crate::harness::{Mesh, Model, wait_until};
 
 #[test]
 fn a_sharded_checkpoint_is_exact() {
@@ -29,6 +29,32 @@ fn a_sharded_checkpoint_is_exact() {
         .unwrap();
 
     model.compare(&Mesh::up(&model, "")).assert_exact();
+}
+
+#[test]
+fn a_worker_whose_weights_are_overwritten_or_cut_short_stops_and_stores_nothing() {
+    let model = Model::small("llama").copy();
+    let (path, case) = (model.folder.join("model.safetensors"), model.longest_case());
+    let original = fs::read(&path).unwrap();
+    let mut other = original.clone();
+    other.iter_mut().skip(original.len() / 2).step_by(14).for_each(|byte| *byte ^= 0x80);
+    let store = tempfile::tempdir().unwrap();
+    let flags = format!("--kv-store {}", store.path().display());
+
+    for changed in [&other[..], &[]] {
+        let mesh = Mesh::router(&model, "");
+        let mut worker = mesh.worker("decode", &flags).process;
+        wait_until("the worker to be ready", || mesh.passes("/ready"));
+        fs::write(&path, changed).unwrap();
+        let (status, reply) = mesh.try_post("/v1/completions", case.request(""));
+        assert!(status >= 500, "{reply}");
+        let error = worker.wait().only_error();
+        assert!(error.contains("model.safetensors was overwritten"), "{error}");
+        fs::write(&path, &original).unwrap();
+    }
+    let reply = Mesh::up(&model, &flags).post("/v1/completions", &case.request(""));
+    assert_eq!(reply["usage"]["prompt_tokens_details"]["cached_tokens"], 0);
+    case.assert_answer([reply]);
 }
 
 #[test]

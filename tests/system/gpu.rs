@@ -1,13 +1,15 @@
 //! The mesh on one Hopper GPU. `tests/gpu` runs these, and `$WIDE_MODELS` names the folder of wide checkpoints.
 
 use std::env;
+use std::iter::zip;
 use std::sync::{Mutex, PoisonError};
 
 use serde_json::{Value, json};
 
 use crate::harness::{
-    Home, Mesh, Model, Process, Signal, Witness, WorkerStatus, repository, signal, together, wait_for,
+    Errors, Home, Mesh, Model, Process, Signal, Witness, WorkerStatus, merged, repository, signal, together, wait_for,
 };
+use crate::quantised;
 
 /// A mesh may take most of the card's memory, so tests take turns.
 static CARD: Mutex<()> = Mutex::new(());
@@ -60,6 +62,8 @@ stay_close!(wide_in_chunks_over_quic_without_graphs_stays_close, wide,
     "--kv-cache-dtype bf16 --max-num-batched-tokens 200 --transport quic --enforce-eager":
     deepseek_v2_lite, deepseek_v32_aligned);
 stay_close!(int4_weights_stay_close, small, "--kv-cache-dtype bf16": kimi_w4a16);
+stay_close!(quantised_in_4_bits_stay_close, small, "--kv-cache-dtype bf16":
+    llama_awq, deepseek_v2_gptq, deepseek_v2_compressed_4_bits, llama_modelopt_nvfp4);
 stay_close!(speculation_stays_close, small, "--kv-cache-dtype bf16 --num-speculative-tokens 3": deepseek_v3);
 stay_close!(wide_speculation_stays_close, wide, "--kv-cache-dtype bf16 --num-speculative-tokens 2": deepseek_v3);
 // `baton up` has NCCL take the ranks on one card for separate hosts.
@@ -94,6 +98,64 @@ fn fp8_weights_stay_close() {
 fn int8_weights_stay_close_with_a_dynamic_prefill_and_a_static_decode() {
     let flags = "--prefill-activation-scales dynamic --decode-activation-scales static";
     assert_rounded_activations_stay_within(0.4, "deepseek_v2_w8a8", flags);
+}
+
+/// Two layers of V2-Lite's real sizes, whose dummy weights are the same on every device.
+fn assert_wide_weights_match_the_cpu(quantisation: Value, limit: f64) {
+    let sizes = json!({"num_hidden_layers": 2, "n_routed_experts": 16, "vocab_size": 4096, "bos_token_id": 0, "eos_token_id": 1});
+    let config = merged(&sizes, json!({"quantization_config": quantisation}));
+    let model = Model::at(repository("tests/reference/v2-lite")).with_config(config);
+    // Products take other kernels for many tokens than for a few.
+    let logprobs = |mesh: &Mesh| {
+        [25, 400].map(|length| {
+            let prompt = Vec::from_iter((0..length).map(|i| (length + i) * 7919 % 4096));
+            let request = json!({"prompt": prompt, "max_tokens": 1, "echo": true, "logprobs": 0});
+            let logprobs = mesh.post("/v1/completions", &request)["choices"][0]["logprobs"]["token_logprobs"].take();
+            Vec::from_iter((1..length).map(|i| logprobs[i].as_f64().unwrap()))
+        })
+    };
+    let flags = "--load-format dummy --prefill 0 --kv-cache-dtype bf16 --kv-cache-tokens 4096";
+    let expected = logprobs(&Mesh::up(&model, &format!("--device cpu {flags}")));
+    on_the_card(&model, flags, |mesh| {
+        let errors =
+            |(found, expected): (Vec<f64>, &Vec<f64>)| zip(found, expected).map(|(a, b)| (a - b).abs()).collect();
+        Errors(zip(logprobs(mesh), &expected).map(errors).collect()).assert_median_within(limit);
+    });
+}
+
+mod quantised_wide_weights_match_the_cpu {
+    use super::*;
+
+    #[test]
+    fn nvfp4() {
+        assert_wide_weights_match_the_cpu(json!({"quant_algo": "NVFP4"}), 0.05);
+    }
+
+    #[test]
+    fn mxfp4() {
+        assert_wide_weights_match_the_cpu(json!({"quant_algo": "MXFP4"}), 0.05);
+    }
+
+    #[test]
+    fn awq() {
+        assert_wide_weights_match_the_cpu(json!({"quant_method": "awq"}), 0.05);
+    }
+
+    #[test]
+    fn fp8_by_channel() {
+        assert_wide_weights_match_the_cpu(json!({"quant_method": "fbgemm_fp8"}), 0.15);
+    }
+}
+
+#[test]
+fn quantised_activations_do_not_hide_a_nan() {
+    for name in ["deepseek_v3_fp8", "deepseek_v2_w8a8"] {
+        let model = quantised::with_nan_in_a_norm(name);
+        let flags = "--prefill 0 --kv-cache-tokens 4096 --kv-cache-dtype bf16";
+        on_the_card(&model, flags, |mesh| {
+            assert_eq!(mesh.try_post("/v1/completions", model.case(5).request("")).0, 500)
+        });
+    }
 }
 
 /// The decode worker's counts of drafted and of accepted tokens.

@@ -1,5 +1,8 @@
 //! Quantised checkpoints through the whole mesh. Their float32 comparisons are in `reference`.
 
+use std::fs;
+
+use safetensors::SafeTensors;
 use serde_json::{Value, json};
 
 use crate::harness::{Home, Mesh, Model, Process};
@@ -50,13 +53,32 @@ fn dummy_weights_follow_the_scheme_and_are_the_same_in_every_process() {
 #[test]
 fn another_scheme_or_static_scales_that_are_not_there_stop_the_start() {
     let fp8 = Model::small("deepseek_v3_fp8");
-    let awq = fp8.with_config(json!({"quantization_config": {"quant_method": "awq"}}));
+    let other = fp8.with_config(json!({"quantization_config": {"quant_method": "bitsandbytes"}}));
     for (model, flags, words) in
-        [(&awq, "", "quant_method awq"), (&fp8, "--activation-scales static", "static input scales")]
+        [(&other, "", "quant_method bitsandbytes"), (&fp8, "--activation-scales static", "static input scales")]
     {
         let home = Home::new();
         let error =
             Process::spawn(home.baton(&format!("up {flags}")).arg("--model").arg(&model.folder)).wait().only_error();
         assert!(error.contains(words), "{error}");
     }
+}
+
+/// A copy with a NaN that only the first layer's quantised projections see.
+pub(crate) fn with_nan_in_a_norm(name: &str) -> Model {
+    let model = Model::small(name).copy();
+    let path = model.folder.join("model.safetensors");
+    let mut bytes = fs::read(&path).unwrap();
+    let norm = SafeTensors::deserialize(&bytes).unwrap().tensor("model.layers.0.input_layernorm.weight").unwrap();
+    let at = norm.data().as_ptr().addr() - bytes.as_ptr().addr();
+    bytes[at..at + 2].copy_from_slice(&[0xc0, 0x7f]);
+    fs::write(path, bytes).unwrap();
+    model
+}
+
+#[test]
+fn rounding_to_a_static_scale_does_not_hide_a_nan() {
+    let model = with_nan_in_a_norm("deepseek_v2_w8a8");
+    let mesh = Mesh::up(&model, "--prefill 0 --kv-cache-dtype bf16");
+    assert_eq!(mesh.try_post("/v1/completions", model.case(5).request("")).0, 500);
 }

@@ -22,6 +22,10 @@ for_checkpoints!(float32_is_exact, "":
     llama, llama3, deepseek_v2_lite, deepseek_v2_grouped, deepseek_v3, moonlight, glm4_moe_lite,
     deepseek_v32, deepseek_v32_aligned, deepseek_v3_fp8, kimi_w4a16, deepseek_v2_w8a8);
 
+for_checkpoints!(each_quantisers_checkpoint_is_exact, "":
+    llama_awq, deepseek_v2_gptq, deepseek_v2_compressed_4_bits, llama_modelopt_nvfp4,
+    llama_compressed_fp8, llama_static_fp8, llama_fbgemm_fp8, llama_modelopt_mixed_fp8);
+
 // 48 divides neither a page nor the indexer's 32 keys.
 for_checkpoints!(chunks_smaller_than_the_prompt_are_exact, "--max-num-batched-tokens 48":
     llama, deepseek_v3, deepseek_v32, deepseek_v32_aligned);

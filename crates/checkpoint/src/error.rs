@@ -30,6 +30,13 @@ pub enum Error {
     NotSafetensors(PathBuf, String),
     #[error("--activation-scales static needs a checkpoint with static input scales, and {0} has none; use auto")]
     NoStaticScales(PathBuf),
+    #[error(
+        "{0} was overwritten while Baton was using it, so nothing computed since is served or stored; \
+         to replace weights, write a new file and rename it over the old one"
+    )]
+    WeightsChanged(PathBuf),
+    #[error("a part of {0} could not be read from its disk, so nothing computed since is served or stored")]
+    WeightsUnreadable(PathBuf),
     #[error("the weights in {folder} have no tensor {name}, which config.json calls for")]
     NoTensor { folder: PathBuf, name: String },
     #[error("{path}: tensor {name} has shape {found:?}, but config.json calls for {expected:?}")]

@@ -9,6 +9,8 @@ use crate::Error;
 
 pub(crate) const CONFIG: &str = "config.json";
 pub(crate) const GENERATION_CONFIG: &str = "generation_config.json";
+/// Where ModelOpt says how it quantised the weights.
+pub(crate) const MODEL_OPT_CONFIG: &str = "hf_quant_config.json";
 pub(crate) const WEIGHTS: &str = "model.safetensors";
 pub(crate) const SHARD_INDEX: &str = "model.safetensors.index.json";
 /// Files that hold a vocabulary. The first that exists counts.

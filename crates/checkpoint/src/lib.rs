@@ -18,9 +18,11 @@ mod tests;
 mod vocabulary;
 mod weights;
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
-use baton_geometry::{Geometry, Scheme};
+use baton_geometry::Geometry;
 use baton_pages::{Digest, Token};
 
 use config::Config;
@@ -32,7 +34,7 @@ pub use generation::SamplingDefaults;
 pub use hub::HubError;
 use hub::Snapshot;
 pub use vocabulary::{Vocabulary, VocabularyFile};
-pub use weights::{ActivationScales, MatrixSize, Weights};
+pub use weights::{ActivationScales, MatrixSize, WeightFiles, Weights};
 
 /// A model as the user names it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -59,6 +61,8 @@ pub struct Checkpoint {
     /// `None` for a folder of the user's.
     snapshot: Option<Snapshot>,
     hash_records: PathBuf,
+    /// Read when a quantised matrix is first sized.
+    tensor_names: OnceLock<HashSet<String>>,
     config: Config,
     eos_tokens: Vec<Token>,
     sampling_defaults: SamplingDefaults,
@@ -96,6 +100,7 @@ impl Checkpoint {
             sampling_defaults: SamplingDefaults::parse(generation)?,
             tokenizer_digest: Digest::of(vocabulary.transpose()?),
             hash_records: environment.hash_records.clone(),
+            tensor_names: OnceLock::new(),
             config,
             folder,
             snapshot,
@@ -125,15 +130,16 @@ impl Checkpoint {
         self.config.draft_layers
     }
 
-    /// How config.json says that the matrix of a module such as `model.layers.0.mlp.up_proj` is quantised.
-    pub fn scheme(&self, module: &str) -> Option<Scheme> {
-        self.config.quantisation.form(module).map(|form| form.scheme)
-    }
-
     /// The form and the bytes on a GPU of the matrix of a module such as `model.layers.0.mlp.up_proj`. It needs no
     /// weights.
     pub fn matrix_size(&self, module: &str, rows: usize, columns: usize) -> MatrixSize {
-        MatrixSize::new(self.scheme(module), rows, columns)
+        let quantisation = &self.config.quantisation;
+        if quantisation.stated.is_none() {
+            return MatrixSize::new(None, rows, columns);
+        }
+        let names = self.tensor_names.get_or_init(|| weights::shard::tensor_names(&self.folder));
+        let form = quantisation.form(module, columns, weights::in_floats(module, |name| names.contains(name)));
+        MatrixSize::new(form.map(|form| form.scheme), rows, columns)
     }
 
     /// Refuses a choice that this checkpoint cannot honour. It needs no weights.
@@ -180,9 +186,9 @@ impl Checkpoint {
             return Ok(Weights::dummy(quantisation));
         }
         self.download_weights()?;
-        Weights::map(&self.folder, quantisation, |path| {
-            let listed = self.snapshot.as_ref().and_then(|snapshot| snapshot.sha256(path));
-            listed.map_or_else(|| sha256::of_file(path, &self.hash_records), Ok)
+        Weights::map(&self.folder, quantisation, |shard| {
+            let listed = self.snapshot.as_ref().and_then(|snapshot| snapshot.sha256(&shard.path, shard.stamp));
+            listed.map_or_else(|| sha256::of_file(&shard.path, &shard.file, &self.hash_records), Ok)
         })
     }
 }

@@ -18,6 +18,7 @@ mod settings;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use baton_checkpoint::WeightFiles;
 use baton_group::{Group, Watch};
 use baton_kernels::{Pass, PassOutput};
 use baton_pages::{Fingerprint, Pool};
@@ -60,6 +61,7 @@ pub struct Engine {
     pool: Arc<dyn Pool>,
     capacity: Capacity,
     fingerprint: Fingerprint,
+    weight_files: WeightFiles,
     device: DeviceChoice,
     group: Option<Group>,
     in_flight: VecDeque<Started>,
@@ -167,6 +169,11 @@ impl Engine {
         drop(started._watch);
         if let Some((step, samplings)) = &started.for_drafts {
             self.draft(step, samplings, &mut outcome)?;
+        }
+        // The step counts only if it read the weights that the fingerprint stands for.
+        if let Err(error) = self.weight_files.check() {
+            self.group.iter().for_each(|group| group.fail(&error));
+            return Err(error.into());
         }
         // A rank that aborts a collective may feed the others garbage before they hear of it. It never comes here.
         if let Some(group) = &self.group {

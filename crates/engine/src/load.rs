@@ -73,7 +73,12 @@ impl Engine {
             let _watch = group.watch();
             device.join(Arc::new(Links(group.clone())))?;
         }
-        let model = Model::load(&mut device, geometry, &weights, settings.draft_layer(), group.as_ref())?;
+        let mut weight_files = weights.files();
+        let model = Model::load(&mut device, geometry, &weights, settings.draft_layer(), group.as_ref());
+        // A GPU has its own copy now, so this is the last time that its files matter.
+        drop(weights);
+        weight_files.check()?;
+        let model = model?;
         let activations = Activations::new(geometry, settings.draft_layer(), |width| device.tensor(width))?;
         let pool = device.allocate_pool(pages)?;
         // A rank that served now would wait in its first step for the slowest to load.
@@ -98,6 +103,7 @@ impl Engine {
                 max_in_flight: settings.max_in_flight(choice),
             },
             fingerprint,
+            weight_files,
             device: choice,
             group,
             in_flight: VecDeque::new(),

@@ -7,7 +7,7 @@ mod weight;
 use serde::Serialize;
 
 pub use layout::{FP8_LATENT_TILE, LayoutError};
-pub use quantised::{Codes, FP8_BLOCK, INT4_GROUP, Quantised, Scheme, StaticScale, e4m3};
+pub use quantised::{Codes, E2M1, FP8_BLOCK, Quantised, SMALLEST_GROUP, Scheme, StaticScale, e4m3};
 pub use weight::{Dtype, Values, Weight};
 
 /// Everything about a model that changes its results, apart from the weights.

@@ -58,11 +58,14 @@ impl<'a> Block<'a> {
     /// How it is quantised on the device. It is not if a gate and its up disagree, since one product makes both, or if
     /// its scales would change in the middle of a step.
     pub(super) fn format(&self) -> Option<(Scheme, Option<StaticScale>)> {
-        let of = |weight: &Weight| weight.quantised().map(|quantised| (quantised.scheme, quantised.input));
+        let of = |weight: &Weight| weight.quantised().map(|quantised| (quantised.scheme.packed(), quantised.input));
         let (format, columns) = (of(self.weight)?, &self.window.columns);
-        let (_, width) = format.0.block(self.weight.columns);
-        let aligned = columns.start.is_multiple_of(width) || columns.start / width == (columns.end - 1) / width;
-        (aligned && self.up.is_none_or(|up| of(up) == Some(format))).then_some(format)
+        let width = format.0.byte_group().unwrap_or(format.0.block(self.weight.columns).1);
+        let in_one_block = columns.start / width == (columns.end - 1) / width;
+        if !(columns.start.is_multiple_of(width) || in_one_block) || self.up.is_some_and(|up| of(up) != Some(format)) {
+            return None;
+        }
+        Some(format)
     }
 }
 

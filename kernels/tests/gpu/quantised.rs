@@ -14,8 +14,13 @@ use crate::{
 
 const FP8: Scheme = Scheme::Fp8 { power_of_two_scales: false };
 const UE8M0: Scheme = Scheme::Fp8 { power_of_two_scales: true };
+const INT4: Scheme = int4_in(32, false);
 /// The GPU rounds an expert's inner values to e4m3, which moves them by 2.7% on average, and the CPU does not.
 const FP8_EXPERTS_TOLERANCE: f32 = 0.06;
+
+const fn int4_in(group: usize, zero_points: bool) -> Scheme {
+    Scheme::Int4 { group, zero_points }
+}
 
 /// Inputs that FP8 holds exactly: whole numbers up to `most`, times a power of two that changes with the row and the
 /// block. Up to 7 they are exact under either kind of scale, and up to 5 only under one that is a power of two.
@@ -34,18 +39,35 @@ fn quantised(scheme: Scheme, is_static: bool, seed: u64, rows: usize, columns: u
     let (down, across) = scheme.blocks(rows, columns);
     let size = (columns as f32).sqrt().recip() / scheme.random_magnitude();
     // Dummy int4 codes average -0.5, which scales of one sign would add up.
-    let (mean, deviation) = if scheme == Scheme::Int4 { (0.0, size) } else { (size, size / 3.0) };
+    let (mean, deviation) = if matches!(scheme, Scheme::Int4 { .. }) { (0.0, size) } else { (size, size / 3.0) };
     let scales = Weight { rows: down, columns: across, values: Values::Random { seed, mean, deviation } };
     let words = (0..scheme.code_bytes(rows * columns) as u64 / 8).map(|index| scheme.random_word(seed, index));
     let (codes, scales) = match [None, Some(Dtype::Bf16), Some(Dtype::F32), Some(Dtype::F16)][seed as usize % 4] {
         None => (Codes::Random { seed }, scales),
         Some(dtype) => (Codes::Stored(words.flat_map(u64::to_le_bytes).collect()), stored(scales, dtype)),
     };
+    // Stored ones take every zero point, and FP4's scales from zero, through subnormals, to about 2.
+    let (least, count) = match scheme {
+        Scheme::Nvfp4 => (0, 0x44),
+        Scheme::Mxfp4 => (121, 8),
+        _ => (0, 16),
+    };
+    let group_bytes = scheme.byte_group().map(|_| match codes {
+        Codes::Random { .. } => Codes::Random { seed: !seed },
+        Codes::Stored(_) => {
+            let bytes = 0..(rows * scheme.row_group_bytes(columns)) as u64;
+            Codes::Stored(bytes.map(|at| least + (mix(!seed, at) % count) as u8).collect())
+        }
+    });
     // A gate and its up, whose seeds differ only in the last digit, have one input.
     let input =
         StaticScale { scale: 0.012 + (seed / 10 % 3) as f32 * 0.003, zero_point: (seed / 10 % 5) as i8 * 9 - 20 };
     let input = is_static.then_some(input);
-    Weight { rows, columns, values: Values::Quantised(Box::new(Quantised { scheme, codes, scales, input })) }
+    Weight {
+        rows,
+        columns,
+        values: Values::Quantised(Box::new(Quantised { scheme, codes, scales, group_bytes, input })),
+    }
 }
 
 fn case(geometry: &Geometry, scheme: Scheme, operation: Operation) -> Case {
@@ -55,7 +77,8 @@ fn case(geometry: &Geometry, scheme: Scheme, operation: Operation) -> Case {
         Scheme::Fp8 { power_of_two_scales } => {
             Case { table: exact_table(geometry.hidden, if power_of_two_scales { 5 } else { 7 }), tolerance, ..case }
         }
-        Scheme::Int4 | Scheme::Int8 => case,
+        Scheme::Fp8Rows => Case { table: exact_table(geometry.hidden, 7), tolerance, ..case },
+        Scheme::Int4 { .. } | Scheme::Nvfp4 | Scheme::Mxfp4 | Scheme::Int8 => case,
     }
 }
 
@@ -74,7 +97,7 @@ fn compare_experts(scheme: Scheme, is_static: bool) {
     for geometry in shapes::quantised() {
         let mut case = case(&geometry, scheme, Operation::Experts);
         let mixture = case.mixture.as_mut().unwrap();
-        let shared = mixture.shared.iter_mut().filter(|_| scheme != Scheme::Int4);
+        let shared = mixture.shared.iter_mut().filter(|_| scheme != INT4);
         for (expert, Mlp { gate, up, down }) in (0..).zip(mixture.routed.iter_mut().chain(shared)) {
             if expert == 2 {
                 continue;
@@ -89,7 +112,10 @@ fn compare_experts(scheme: Scheme, is_static: bool) {
 
 macro_rules! each_scheme {
     ($claim:ident, $compare:ident) => {
-        each_scheme!($claim, $compare: fp8(FP8, false), ue8m0(UE8M0, false), int4(Scheme::Int4, false),
+        each_scheme!($claim, $compare: fp8(FP8, false), ue8m0(UE8M0, false), int4(INT4, false),
+            fp8_rows(Scheme::Fp8Rows, false), nvfp4(Scheme::Nvfp4, false), mxfp4(Scheme::Mxfp4, false),
+            int4_in_64(int4_in(64, false), false), int4_in_rows(int4_in(3200, false), false),
+            zero_points_in_16(int4_in(16, true), false), zero_points_in_128(int4_in(128, true), false),
             dynamic_int8(Scheme::Int8, false), static_int8(Scheme::Int8, true));
     };
     ($claim:ident, $compare:ident: $($name:ident $arguments:tt),*) => {
@@ -109,7 +135,10 @@ each_scheme!(experts_match_the_cpu, compare_experts);
 #[test]
 fn attention_with_a_quantised_up_projection_matches_the_cpu() {
     let (geometry, dtype) = shapes::named("tiny_mla");
-    for (scheme, seed) in [(FP8, 2), (Scheme::Int4, 1), (Scheme::Int8, 0)] {
+    let with_group_bytes = [(int4_in(64, true), 3), (Scheme::Nvfp4, 1), (Scheme::Mxfp4, 2), (Scheme::Nvfp4, 0)];
+    for (scheme, seed) in
+        [(FP8, 2), (Scheme::Fp8Rows, 1), (INT4, 1), (Scheme::Int8, 0)].into_iter().chain(with_group_bytes)
+    {
         let mut case = Case::new(&geometry, Operation::Attention);
         let up = &mut case.matrices[0][0];
         *up = quantised(scheme, false, seed, up.rows, up.columns);

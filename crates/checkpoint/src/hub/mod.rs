@@ -11,7 +11,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use crate::environment::Environment;
-use crate::sha256::Sha256;
+use crate::sha256::{Sha256, Stamp};
 use crate::weights::shard;
 use crate::{Error, files, parallel};
 use cache::Cache;
@@ -22,8 +22,9 @@ use progress::Progress;
 /// Connections at once. One is rarely enough to fill a fast link, and many draw the hub's rate limit.
 const CONNECTIONS: usize = 4;
 /// Fetched along with config.json, where the model has them.
-const SMALL_FILES: [&str; 12] = [
+const SMALL_FILES: [&str; 13] = [
     files::GENERATION_CONFIG,
+    files::MODEL_OPT_CONFIG,
     files::SHARD_INDEX,
     files::VOCABULARIES[0],
     files::VOCABULARIES[1],
@@ -121,8 +122,12 @@ impl Snapshot {
         })?)
     }
 
-    /// The hub's hash of a file in [`Self::folder`], which is the name of the blob that it links to.
-    pub(crate) fn sha256(&self, path: &Path) -> Option<Sha256> {
+    /// The hub's hash of a file in [`Self::folder`], which is the name of the blob that it links to. A link is made
+    /// when its blob is complete, so a blob that changed after that may no longer be what its name says.
+    pub(crate) fn sha256(&self, path: &Path, blob: Stamp) -> Option<Sha256> {
+        if blob.changed > Stamp::from(path.symlink_metadata().ok()?).modified {
+            return None;
+        }
         Sha256::parse(path.read_link().ok()?.file_name()?.to_str()?)
     }
 

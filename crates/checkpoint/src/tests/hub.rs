@@ -53,6 +53,18 @@ fn shards_from_the_hub_and_from_a_folder_have_one_digest() {
 }
 
 #[test]
+fn a_blob_that_was_overwritten_in_the_cache_is_not_trusted_by_its_name() {
+    let (hub, home) = (Hub::new(), Home::new());
+    let digest = hub.weights(&home).unwrap().digest();
+    let blob = hub.open(&home).unwrap().folder().join(WEIGHTS);
+    let linked = blob.symlink_metadata().unwrap().modified().unwrap();
+    while blob.metadata().unwrap().modified().unwrap() <= linked {
+        fs::write(&blob, weights_file("b")).unwrap();
+    }
+    assert_ne!(hub.weights(&home).unwrap().digest(), digest);
+}
+
+#[test]
 fn missing_weights_are_named() {
     let (hub, home) = (Hub::new(), Home::new());
     hub.push(&shards()[..2]);

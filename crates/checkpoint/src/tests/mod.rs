@@ -2,8 +2,10 @@
 
 mod config;
 mod download;
+mod formats;
 mod hub;
 mod mock;
+mod overwritten;
 mod quantised;
 mod rope;
 mod weights;

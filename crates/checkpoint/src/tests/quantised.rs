@@ -5,11 +5,11 @@ use crate::ActivationScales;
 
 const FP8: Scheme = Scheme::Fp8 { power_of_two_scales: false };
 
-fn fp8() -> Value {
+pub(super) fn fp8() -> Value {
     json!({"activation_scheme": "dynamic", "fmt": "e4m3", "quant_method": "fp8", "weight_block_size": [128, 128]})
 }
 
-fn compressed(format: &str, weights: Value, input_activations: Value) -> Value {
+pub(super) fn compressed(format: &str, weights: Value, input_activations: Value) -> Value {
     let group = json!({"targets": ["Linear"], "weights": weights, "input_activations": input_activations});
     json!({"quant_method": "compressed-tensors", "format": format, "config_groups": {"group_0": group}})
 }
@@ -23,39 +23,43 @@ fn w8a8(input_activations: Value) -> Value {
     compressed("int-quantized", json!({"num_bits": 8, "strategy": "channel"}), input_activations)
 }
 
-fn config(quantisation: Value) -> Value {
+pub(super) fn config(quantisation: Value) -> Value {
     with(v3(), json!({"quantization_config": quantisation}))
 }
 
 /// The weights of a checkpoint with these tensors.
-fn weights(quantisation: Value, tensors: &[(&str, &str, &[usize], &[u8])]) -> Weights {
+pub(super) fn weights(quantisation: Value, tensors: &[(&str, &str, &[usize], &[u8])]) -> Weights {
     let home = Home::new();
     home.write("model/config.json", config(quantisation).to_string());
     home.write("model/model.safetensors", safetensors(tensors));
     home.open(home.path("model"), None).unwrap().weights(LoadFormat::Auto).unwrap()
 }
 
-fn values(weight: &Weight) -> Vec<f32> {
+pub(super) fn scheme_of(checkpoint: &Checkpoint, module: &str) -> Option<Scheme> {
+    checkpoint.matrix_size(module, 256, 256).scheme
+}
+
+pub(super) fn values(weight: &Weight) -> Vec<f32> {
     (0..weight.rows * weight.columns).map(|index| weight.value(index)).collect()
 }
 
-fn floats(values: &[f32]) -> Vec<u8> {
+pub(super) fn floats(values: &[f32]) -> Vec<u8> {
     values.iter().flat_map(|value| value.to_le_bytes()).collect()
 }
 
 #[test]
 fn fp8_covers_the_projections_that_deepseek_quantises() {
     let checkpoint = open(config(with(fp8(), json!({"modules_to_not_convert": ["model.layers.1", "o_proj"]}))));
-    let scheme = |name: &str| checkpoint.scheme(&format!("model.layers.{name}"));
+    let scheme = |name: &str| scheme_of(&checkpoint, &format!("model.layers.{name}"));
     let quantised = ["10.mlp.gate_proj", "3.mlp.experts.7.up_proj", "0.self_attn.kv_b_proj", "0.self_attn.indexer.wk"];
     assert_eq!(quantised.map(scheme), [Some(FP8); 4]);
     let plain = ["3.mlp.gate", "0.self_attn.indexer.weights_proj", "61.eh_proj", "61.shared_head.head"];
     assert_eq!(plain.map(scheme), [None; 4]);
     assert_eq!(["1.mlp.up_proj", "2.self_attn.o_proj"].map(scheme), [None; 2]);
-    assert_eq!(["lm_head", "model.embed_tokens"].map(|name| checkpoint.scheme(name)), [None; 2]);
+    assert_eq!(["lm_head", "model.embed_tokens"].map(|name| scheme_of(&checkpoint, name)), [None; 2]);
 
     let v32 = open(config(with(fp8(), json!({"scale_fmt": "ue8m0"}))));
-    assert_eq!(v32.scheme("model.layers.0.mlp.up_proj"), Some(Scheme::Fp8 { power_of_two_scales: true }));
+    assert_eq!(scheme_of(&v32, "model.layers.0.mlp.up_proj"), Some(Scheme::Fp8 { power_of_two_scales: true }));
 }
 
 #[test]
@@ -66,31 +70,39 @@ fn ignore_wins_and_then_the_most_specific_target() {
         with(int8, json!({"format": "int-quantized", "targets": ["re:.*down_proj$"]}));
     let checkpoint = open(config(settings));
     let names = ["0.self_attn.down_proj", "9.mlp.up_proj", "19.mlp.up_proj", "0.mlp.down_proj", "0.mlp.gate"];
-    let schemes = names.map(|name| checkpoint.scheme(&format!("model.layers.{name}")));
-    assert_eq!(schemes, [None, None, Some(Scheme::Int4), Some(Scheme::Int8), None]);
+    let schemes = names.map(|name| scheme_of(&checkpoint, &format!("model.layers.{name}")));
+    assert_eq!(schemes, [None, None, Some(Scheme::Int4 { group: 32, zero_points: false }), Some(Scheme::Int8), None]);
 }
 
 #[test]
 fn every_other_scheme_is_refused_by_name() {
     let int4 = |changes| with(w4a16(json!({})), changes);
     let cases = [
-        (json!({"quant_method": "awq", "bits": 4}), "quant_method awq"),
+        (json!({"quant_method": "bitsandbytes"}), "quant_method bitsandbytes"),
+        (json!({"quant_method": "mxfp4"}), "quant_method mxfp4"),
+        (json!({"quant_method": "awq", "version": "gemv"}), "awq with version gemv"),
+        (json!({"quant_method": "gptq", "bits": 8}), "gptq with bits 8"),
+        (json!({"quant_method": "gptq", "desc_act": true}), "desc_act (act-order)"),
+        (json!({"quant_method": "gptq", "checkpoint_format": "marlin"}), "checkpoint_format marlin"),
+        (json!({"quant_method": "gptq", "dynamic": {"+:.*down": {"bits": 3}}}), "gptq with bits 3"),
+        (json!({"quant_method": "modelopt"}), "modelopt without a quant_algo"),
+        (json!({"quant_algo": "NVFP4_AWQ"}), "quant_algo NVFP4_AWQ"),
+        (json!({"quant_algo": "NVFP4", "group_size": 32}), "NVFP4 with group_size 32"),
         (json!({"load_in_4bit": true}), "without a quant_method"),
-        (json!({"quant_method": "fp8"}), "fp8 without a weight_block_size"),
         (with(fp8(), json!({"weight_block_size": [1, 32]})), "weight_block_size [1, 32]"),
         (with(fp8(), json!({"fmt": "e5m2"})), "fmt e5m2"),
-        (with(fp8(), json!({"activation_scheme": "static"})), "activation_scheme static"),
+        (with(fp8(), json!({"activation_scheme": "none"})), "activation_scheme none"),
         (with(fp8(), json!({"scale_fmt": "ue4m3"})), "scale_fmt ue4m3"),
-        (int4(json!({"format": "nvfp4-pack-quantized"})), "format nvfp4-pack-quantized"),
+        (int4(json!({"format": "marlin-24"})), "format marlin-24"),
         (int4(json!({"config_groups": {}})), "no config_groups"),
         (int4(json!({"ignore": ["re:("]})), "ignore has re:(,"),
         (int4(json!({"sparsity_config": {"format": "sparse-24-bitmask"}})), "sparse-24-bitmask"),
         (int4(json!({"transform_config": {"config_groups": {}}})), "transform_config"),
-        (w4a16(json!({"group_size": 128})), "group_size 128"),
+        (w4a16(json!({"group_size": 24})), "group_size is 24, but must be -1 or a multiple of 16"),
         (w4a16(json!({"num_bits": 8})), "num_bits 8"),
         (w4a16(json!({"type": "float"})), "type float"),
-        (w4a16(json!({"strategy": "channel"})), "strategy channel"),
-        (w4a16(json!({"symmetric": false})), "symmetric false"),
+        (w4a16(json!({"strategy": "tensor"})), "strategy tensor"),
+        (w4a16(json!({"actorder": true})), "actorder group"),
         (w4a16(json!({"actorder": "group"})), "actorder group"),
         (w8a8(Value::Null), "without input_activations"),
         (w8a8(json!({"dynamic": true, "strategy": "tensor"})), "dynamic input_activations with strategy tensor"),
@@ -121,7 +133,7 @@ fn int4_codes_start_in_the_lowest_bits_and_are_stored_plus_8() {
         values(&weights.matrix("a.weight", 1, 32).unwrap())[..16],
         Vec::from_iter((-8i8..8).map(|code| f32::from(code) / 2.0))
     );
-    assert_refused(weights.matrix("a.weight", 1, 40), "a has 40 columns, which are not whole int4 groups of 32");
+    assert_refused(weights.matrix("a.weight", 1, 40), "a has 40 columns, and 4-bit rows must be a multiple of 32");
 }
 
 #[test]
@@ -179,13 +191,15 @@ fn a_matrix_that_the_quantiser_skipped_is_read_as_floats() {
 fn dummy_weights_follow_the_scheme_and_keep_their_size() {
     let ue8m0 = with(fp8(), json!({"scale_fmt": "ue8m0"}));
     let mut digests = vec![open(v3()).weights(LoadFormat::Dummy).unwrap().digest()];
-    for quantisation in [fp8(), ue8m0, w4a16(json!({})), w8a8(json!({"dynamic": false}))] {
+    let older = [fp8(), ue8m0, w4a16(json!({})), w8a8(json!({"dynamic": false}))];
+    let model_opt = ["FP8", "NVFP4", "MXFP4"].map(|algorithm| json!({"quant_algo": algorithm}));
+    for quantisation in older.into_iter().chain(model_opt).chain([json!({"quant_method": "awq"})]) {
         let checkpoint = open(config(quantisation));
         let weights = checkpoint.weights(LoadFormat::Dummy).unwrap();
         let a = weights.matrix("a.weight", 200, 256).unwrap();
         let quantised = a.quantised().unwrap();
         assert!(a.is_whole() && matches!(quantised.codes, Codes::Random { .. }));
-        assert_eq!(Some(quantised.scheme), checkpoint.scheme("a"));
+        assert_eq!(Some(quantised.scheme), scheme_of(&checkpoint, "a"));
         assert_eq!(quantised.input.is_some(), quantised.scheme == Scheme::Int8);
         let gain = values(&a).iter().map(|value| value * value).sum::<f32>() / 200.0;
         assert!((0.5..2.0).contains(&gain), "{:?}: {gain}", quantised.scheme);

@@ -100,7 +100,8 @@ fn a_hash_is_remembered_until_the_file_changes_even_if_its_mtime_is_put_back() {
     let home = Home::new();
     let file = fs::File::create(home.path("big")).unwrap();
     file.set_len(REMEMBERED_BYTES_MIN).unwrap();
-    let hash = |records| sha256::of_file(&home.path("big"), &home.path(records)).unwrap().as_str().to_owned();
+    let opened = fs::File::open(home.path("big")).unwrap();
+    let hash = |records| sha256::of_file(&home.path("big"), &opened, &home.path(records)).unwrap().as_str().to_owned();
     let zeros = "080acf35a507ac9849cfcba47dc2ad83e01b75663a516279c8b9d243b719643e";
     assert_eq!(hash("big/cannot be written"), zeros);
     assert_eq!(hash("records"), zeros);

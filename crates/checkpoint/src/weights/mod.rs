@@ -1,21 +1,28 @@
 //! A checkpoint's tensors, by name.
 
+mod int4;
+mod mapping;
 mod quantised;
 pub(crate) mod shard;
+mod watch;
 
 use std::collections::HashMap;
 use std::fmt;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use baton_geometry::{INT4_GROUP, Scheme, Values, Weight};
+use baton_geometry::{Values, Weight};
 use baton_pages::Digest;
 
-use crate::config::quantisation::{Form, Input, Quantisation};
+use crate::config::quantisation::{Input, Quantisation};
 use crate::sha256::Sha256;
 use crate::{Error, parallel};
+use quantised::Parts;
+pub(crate) use quantised::in_floats;
 pub use quantised::{ActivationScales, MatrixSize};
 use shard::{Shard, Tensor};
+use watch::Watched;
+pub use watch::WeightFiles;
 
 /// Enough to keep up with a fast disk.
 const HASHING_THREADS: usize = 8;
@@ -31,6 +38,8 @@ pub struct Weights {
 struct Stored {
     folder: PathBuf,
     shards: Vec<Shard>,
+    /// By shard.
+    hashes: Vec<Sha256>,
     shard_of: HashMap<String, usize>,
 }
 
@@ -44,7 +53,7 @@ impl Weights {
     pub(crate) fn map(
         folder: &Path,
         quantisation: Quantisation,
-        hash: impl Fn(&Path) -> Result<Sha256, Error> + Sync,
+        hash: impl Fn(&Shard) -> Result<Sha256, Error> + Sync,
     ) -> Result<Self, Error> {
         let paths: Vec<PathBuf> = shard::names(folder)?.iter().map(|name| folder.join(name)).collect();
         let shards: Vec<Shard> = paths.iter().cloned().map(Shard::open).collect::<Result<_, _>>()?;
@@ -58,12 +67,31 @@ impl Weights {
                 shard_of.insert(name, index);
             }
         }
-        // No tensor is in two files, so neither the files' names nor their order can change a result.
-        let mut hashes = parallel::map(&paths, HASHING_THREADS, |path| hash(path))?;
+        let numbered = Vec::from_iter(shards.iter().enumerate());
+        let mut hashes = parallel::map(&numbered, HASHING_THREADS, |&(index, shard)| Ok((index, hash(shard)?)))?;
         hashes.sort_unstable();
-        let digest = Digest::of(hashes.iter().map(Sha256::as_str));
-        let stored = Some(Stored { folder: folder.to_owned(), shards, shard_of });
-        Ok(Self { digest, stored, quantisation, activation_scales: ActivationScales::Auto })
+        let hashes = Vec::from_iter(hashes.into_iter().map(|(_, hash)| hash));
+        // No tensor is in two files, so neither the files' names nor their order can change a result.
+        let mut sorted = Vec::from_iter(hashes.iter().map(Sha256::as_str));
+        sorted.sort_unstable();
+        let digest = Digest::of(sorted);
+        let stored = Some(Stored { folder: folder.to_owned(), shards, hashes, shard_of });
+        let weights = Self { digest, stored, quantisation, activation_scales: ActivationScales::Auto };
+        weights.files().check()?;
+        Ok(weights)
+    }
+
+    /// What tells whether the files are still those that [`Self::digest`] stands for.
+    pub fn files(&self) -> WeightFiles {
+        let Some(stored) = &self.stored else { return WeightFiles::default() };
+        let watch = |(shard, hash): (&Shard, &Sha256)| Watched {
+            path: shard.path.clone(),
+            file: shard.file.clone(),
+            region: shard.region,
+            stamp: shard.stamp,
+            hash: hash.clone(),
+        };
+        WeightFiles(stored.shards.iter().zip(&stored.hashes).map(watch).collect())
     }
 
     /// Chooses how the matrices read from now on round their inputs. The digest stays the same.
@@ -80,8 +108,8 @@ impl Weights {
     /// Whether the files hold the tensor with this full name, in floats or quantised. Dummy weights hold none.
     pub fn has(&self, name: &str) -> bool {
         let Some(stored) = &self.stored else { return false };
-        let packed = |module| stored.shard_of.contains_key(&format!("{module}.weight_packed"));
-        stored.shard_of.contains_key(name) || name.strip_suffix(".weight").is_some_and(packed)
+        let has = |name: &str| stored.shard_of.contains_key(name);
+        has(name) || name.strip_suffix(".weight").is_some_and(|module| in_floats(module, has).is_some())
     }
 
     /// Some rows of matrix `index` in a tensor of floats, which must have the shape `[matrices, rows, columns]`.
@@ -111,29 +139,28 @@ impl Weights {
         let module = name.strip_suffix(".weight").unwrap_or(name);
         // Keeps a dummy's outputs about as large as its inputs.
         let deviation = if module.ends_with("embed_tokens") { 1.0 } else { (columns as f32).sqrt().recip() };
-        let values = match (self.form(module, columns)?, &self.stored) {
-            (None, Some(stored)) => stored.tensor(name)?.values(&[rows, columns])?,
-            (None, None) => random(name, 0.0, deviation),
-            (Some(form), Some(stored)) => Values::Quantised(stored.quantised(module, form, rows, columns)?.into()),
-            (Some(form), None) => Values::Quantised(quantised::dummy(module, form, rows, columns, deviation).into()),
+        // Codes without their scales are not floats, and the error should name the scales.
+        let is_float = |stored: &Stored| stored.tensor(name).is_ok_and(|tensor| tensor.is_float());
+        let in_floats = match &self.stored {
+            Some(stored) if self.has(name) => Some(is_float(stored)),
+            _ => None,
         };
-        Ok(Weight { rows, columns, values })
-    }
-
-    fn form(&self, module: &str, columns: usize) -> Result<Option<Form>, Error> {
-        // Quantisers skip modules that the config does not mention, such as a NextN layer that they cannot load.
-        let in_floats = |stored: &Stored| stored.tensor(&format!("{module}.weight")).is_ok_and(|it| it.is_float());
-        match self.quantisation.form(module).filter(|_| !self.stored.as_ref().is_some_and(in_floats)) {
-            Some(Form { scheme: Scheme::Int4, .. }) if !columns.is_multiple_of(INT4_GROUP) => {
-                let problem =
-                    format!("{module} has {columns} columns, which are not whole int4 groups of {INT4_GROUP}");
-                Err(Error::invalid(&self.quantisation.path, problem))
-            }
-            Some(form) if self.activation_scales == ActivationScales::Dynamic => {
-                Ok(Some(Form { input: Input::Dynamic, ..form }))
-            }
-            form => Ok(form),
+        let Some(mut form) = self.quantisation.form(module, columns, in_floats) else {
+            let values = match &self.stored {
+                Some(stored) => stored.tensor(name)?.values(&[rows, columns])?,
+                None => random(name, 0.0, deviation),
+            };
+            return Ok(Weight { rows, columns, values });
+        };
+        self.quantisation.check_columns(module, form, columns)?;
+        if self.activation_scales == ActivationScales::Dynamic {
+            form.input = Input::Dynamic;
         }
+        let quantised = match &self.stored {
+            Some(stored) => Parts { stored, module, form, rows, columns }.gather()?,
+            None => quantised::dummy(module, form, rows, columns, deviation),
+        };
+        Ok(Weight { rows, columns, values: Values::Quantised(quantised.into()) })
     }
 
     /// The tensor with this full name, which must have the shape `[len]`.

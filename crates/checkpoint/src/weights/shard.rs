@@ -1,14 +1,17 @@
 //! Finds a checkpoint's safetensors files and maps them.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use baton_geometry::{Dtype, Values};
 use bytes::Bytes;
 use safetensors::tensor::{Metadata, TensorInfo};
 
+use super::mapping::{Mapping, Region};
 use crate::fields::{self, Fields};
+use crate::sha256::Stamp;
 use crate::{Error, files};
 
 /// The format's own limit.
@@ -31,6 +34,16 @@ pub(crate) fn names(folder: &Path) -> Result<BTreeSet<String>, Error> {
     map.object.values().map(name).collect()
 }
 
+/// The names of all tensors, as far as the files at hand tell. A model on the hub has its index before its weights.
+pub(crate) fn tensor_names(folder: &Path) -> HashSet<String> {
+    if let Ok(shard) = Shard::open(folder.join(files::WEIGHTS)) {
+        return shard.header.offset_keys().into_iter().collect();
+    }
+    let index = fields::read_object(&folder.join(files::SHARD_INDEX)).ok().flatten().unwrap_or_default();
+    let map = index.get("weight_map").and_then(|map| map.as_object());
+    map.into_iter().flat_map(|map| map.keys().cloned()).collect()
+}
+
 fn no_weights(folder: &Path) -> Error {
     let paths = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
     let others = paths.filter(|path| OTHER_FORMATS.iter().any(|format| path.extension() == Some(format.as_ref())));
@@ -41,8 +54,12 @@ fn no_weights(folder: &Path) -> Error {
 }
 
 /// One mapped file, whose header agrees with its length.
-pub(super) struct Shard {
-    pub(super) path: PathBuf,
+pub(crate) struct Shard {
+    pub(crate) path: PathBuf,
+    pub(crate) file: Arc<File>,
+    /// From before anything was read.
+    pub(crate) stamp: Stamp,
+    pub(super) region: &'static Region,
     pub(super) header: Metadata,
     /// What follows the header. Tensors' offsets count from here.
     data: Bytes,
@@ -54,7 +71,9 @@ impl Shard {
             |problem: String| Error::invalid(&path, format!("{problem}; delete it, and copy or download it again"));
         let file =
             files::open(&path)?.ok_or_else(|| Error::invalid(&path, "listed in the shard index, but missing"))?;
-        let content = map(&file).map_err(Error::io(&path))?;
+        let stamp = Stamp::of(&file).map_err(Error::io(&path))?;
+        let mapping = Mapping::new(&file).map_err(Error::io(&path))?;
+        let (region, content) = (mapping.region, Bytes::from_owner(mapping));
         files::refuse_lfs_pointer(&path, &content)?;
         let length = content.len();
         let truncated = || damaged(format!("truncated: its {length} bytes end inside the safetensors header"));
@@ -65,15 +84,17 @@ impl Shard {
             return Err(damaged("corrupt, or not in the safetensors format".into()));
         }
         let (header, data) = rest.split_at_checked(header_bytes as usize).ok_or_else(truncated)?;
+        // A copy, since text that changed while it was parsed could be anything.
+        let header = header.to_vec();
         // Parsing also checks that the tensors tile the data, and that each is as long as its shape says.
         let header: Metadata =
-            serde_json::from_slice(header).map_err(|cause| damaged(format!("corrupt safetensors header: {cause}")))?;
+            serde_json::from_slice(&header).map_err(|cause| damaged(format!("corrupt safetensors header: {cause}")))?;
         if data.len() != header.data_len() {
             let state = if data.len() < header.data_len() { "truncated" } else { "corrupt" };
             let (found, expected) = (data.len(), header.data_len());
             return Err(damaged(format!("{state}: it has {found} bytes of tensors, and its header lists {expected}")));
         }
-        Ok(Self { data: content.slice_ref(data), header, path })
+        Ok(Self { data: content.slice_ref(data), header, path, file: Arc::new(file), stamp, region })
     }
 
     pub(super) fn tensor<'a>(&'a self, name: &'a str) -> Option<Tensor<'a>> {
@@ -93,9 +114,14 @@ impl Tensor<'_> {
         &self.info.shape
     }
 
-    /// The shape to expect of a single number, which writers give as `[]` or `[1]`.
-    pub(super) fn scalar_shape(&self) -> &'static [usize] {
-        if self.shape().is_empty() { &[] } else { &[1] }
+    pub(super) fn dtype(&self) -> safetensors::Dtype {
+        self.info.dtype
+    }
+
+    /// The shape to expect of scales. Writers add and drop sides of 1, as in `[]`, `[1]` and `[1, 1]`.
+    pub(super) fn loose_shape(&self, shape: &[usize]) -> Vec<usize> {
+        let long_sides = |shape: &[usize]| shape.iter().copied().filter(|&side| side != 1).collect::<Vec<_>>();
+        if long_sides(self.shape()) == long_sides(shape) { self.shape() } else { shape }.to_vec()
     }
 
     pub(super) fn is_float(&self) -> bool {
@@ -140,11 +166,4 @@ impl Tensor<'_> {
     pub(super) fn error(&self, problem: &str) -> Error {
         Error::invalid(&self.shard.path, format!("tensor {} {problem}", self.name))
     }
-}
-
-#[allow(unsafe_code)]
-fn map(file: &File) -> std::io::Result<Bytes> {
-    // SAFETY: sound while nobody rewrites the file in place. Downloads only ever rename finished files into the
-    // cache, and the manual asks the same of a model's folder.
-    unsafe { memmap2::Mmap::map(file) }.map(Bytes::from_owner)
 }

@@ -123,10 +123,10 @@ impl Fixture {
 
     /// Checks each prompt's median error, of its samples and of its drafts.
     pub(crate) fn medians_match(&self, records: &[Record]) -> bool {
-        // These two have their activations rounded as well.
+        // These have their activations rounded as well.
         let limit = match &*self.name {
             "deepseek_v2_w8a8" => 0.4,
-            "deepseek_v3_fp8" if device() != DeviceChoice::Cpu => 0.8,
+            name if name.ends_with("_fp8") && device() != DeviceChoice::Cpu => 0.8,
             _ => 0.15,
         };
         let lists = records.iter().flat_map(|record| [record.errors.clone(), record.draft_errors.clone()]);

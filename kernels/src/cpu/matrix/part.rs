@@ -23,7 +23,7 @@ pub(super) struct Part {
 
 enum Encoding {
     Plain(Dtype),
-    Coded { scheme: Scheme, scales: Box<Part>, input: Option<StaticScale> },
+    Coded { scheme: Scheme, scales: Box<Part>, group_bytes: Bytes, input: Option<StaticScale> },
 }
 
 /// Rows of a weight, as kernels read them.
@@ -46,7 +46,7 @@ impl Part {
                 (generate(threads, count.saturating_mul(2), value)?, Encoding::Plain(Dtype::Bf16))
             }
             Values::Quantised(ref quantised) => {
-                let Quantised { scheme, ref codes, ref scales, input } = **quantised;
+                let Quantised { scheme, ref codes, ref scales, ref group_bytes, input } = **quantised;
                 if scheme == Scheme::Int8 && columns > INT8_COLUMNS_MAX {
                     let limit = format!("an int8 matrix has {columns} columns, and at most {INT8_COLUMNS_MAX} work");
                     return Err(Error::Unsupported(limit));
@@ -58,8 +58,16 @@ impl Part {
                         generate(threads, scheme.code_bytes(count), word)?
                     }
                 };
+                let group_bytes = match *group_bytes {
+                    None => Bytes::new(),
+                    Some(Codes::Stored(ref bytes)) => bytes.clone(),
+                    Some(Codes::Random { seed }) => {
+                        let word = |index| scheme.random_group_word(seed, index).to_le_bytes();
+                        generate(threads, rows.saturating_mul(scheme.row_group_bytes(columns)), word)?
+                    }
+                };
                 let scales = Box::new(Self::load(threads, scales, scales.columns)?);
-                (codes, Encoding::Coded { scheme, scales, input })
+                (codes, Encoding::Coded { scheme, scales, group_bytes, input })
             }
         };
         Ok(Self { rows, columns, bytes, encoding })
@@ -72,9 +80,9 @@ impl Part {
                 let row_bytes = columns * dtype.bytes();
                 View::Plain(Stored::new(dtype, Grid::new(bytes, rows, row_bytes, row_bytes)))
             }
-            Encoding::Coded { scheme, ref scales, .. } => {
+            Encoding::Coded { scheme, ref scales, ref group_bytes, .. } => {
                 let View::Plain(scales) = scales.view() else { unreachable!("a whole weight's scales are plain") };
-                View::Coded(Coded::new(scheme, bytes, scales, rows, columns))
+                View::Coded(Coded::new(scheme, bytes, scales, group_bytes, rows, columns))
             }
         }
     }

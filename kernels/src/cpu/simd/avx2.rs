@@ -4,6 +4,8 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
+use baton_geometry::E2M1;
+
 use super::Vector;
 
 /// Proof that the processor has the instructions.
@@ -77,6 +79,18 @@ impl Vector<8> for Avx2 {
         Self(detected!({
             let shifted = _mm256_srlv_epi32(_mm256_set1_epi32(word), _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28));
             _mm256_cvtepi32_ps(_mm256_sub_epi32(_mm256_and_si256(shifted, _mm256_set1_epi32(15)), _mm256_set1_epi32(8)))
+        }))
+    }
+
+    #[inline(always)]
+    fn load_fp4(codes: &[u8]) -> Self {
+        let word = i32::from_le_bytes(codes.as_chunks().0[0]);
+        Self(detected!({
+            // Each lane's lowest three bits choose its magnitude, and the fourth is its sign.
+            let shifted = _mm256_srlv_epi32(_mm256_set1_epi32(word), _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28));
+            let signs = _mm256_and_si256(_mm256_slli_epi32::<28>(shifted), _mm256_set1_epi32(i32::MIN));
+            let magnitudes = _mm256_permutevar8x32_ps(Self::load(&E2M1.as_chunks().0[0]).0, shifted);
+            _mm256_or_ps(magnitudes, _mm256_castsi256_ps(signs))
         }))
     }
 

@@ -4,6 +4,8 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
+use baton_geometry::E2M1;
+
 use super::Vector;
 use super::avx2::{self, Avx2, detected};
 
@@ -25,6 +27,16 @@ impl Detected {
 pub(super) struct Avx512(__m512);
 
 impl Avx512 {
+    #[inline(always)]
+    fn look_up_nibbles(codes: &[u8], values: &[f32; 16]) -> Self {
+        let word = i64::from_le_bytes(codes.as_chunks().0[0]);
+        Self(detected!({
+            // Each lane's lowest four bits choose its value, whatever lies above them.
+            let nibbles = _mm_unpacklo_epi8(_mm_cvtsi64_si128(word), _mm_cvtsi64_si128(word >> 4));
+            _mm512_permutexvar_ps(_mm512_cvtepu8_epi32(nibbles), Self::load(values).0)
+        }))
+    }
+
     #[inline(always)]
     fn sum_of_halves(self) -> Avx2 {
         Avx2(detected!(_mm256_add_ps(_mm512_castps512_ps256(self.0), _mm512_extractf32x8_ps::<1>(self.0))))
@@ -74,12 +86,12 @@ impl Vector<16> for Avx512 {
     #[inline(always)]
     fn load_nibbles(codes: &[u8]) -> Self {
         const VALUES: [f32; 16] = [-8., -7., -6., -5., -4., -3., -2., -1., 0., 1., 2., 3., 4., 5., 6., 7.];
-        let word = i64::from_le_bytes(codes.as_chunks().0[0]);
-        Self(detected!({
-            // Each lane's lowest four bits choose its value, whatever lies above them.
-            let nibbles = _mm_unpacklo_epi8(_mm_cvtsi64_si128(word), _mm_cvtsi64_si128(word >> 4));
-            _mm512_permutexvar_ps(_mm512_cvtepu8_epi32(nibbles), Self::load(&VALUES).0)
-        }))
+        Self::look_up_nibbles(codes, &VALUES)
+    }
+
+    #[inline(always)]
+    fn load_fp4(codes: &[u8]) -> Self {
+        Self::look_up_nibbles(codes, &E2M1)
     }
 
     #[inline(always)]

@@ -27,16 +27,16 @@ pub(super) fn round<const N: usize, V: Vector<N>>(x: Grid, fixed: Option<StaticS
 
     let mut rounded = Rounded { values: vec![0; x.rows() * x.columns()], scales: Vec::with_capacity(x.rows()) };
     for (row, out) in rounded.values.chunks_mut(x.columns()).enumerate() {
-        let StaticScale { scale, zero_point } = fixed.unwrap_or_else(|| {
-            // Magnitudes are in the order of their bits, and a NaN comes last, so it reaches the result.
-            let peak = f32::from_bits(x.row(row).iter().fold(0, |peak, value| value.abs().to_bits().max(peak)));
-            StaticScale { scale: if peak == 0.0 { 1.0 } else { peak / 127.0 }, zero_point: 0 }
-        });
+        // Magnitudes are in the order of their bits, and a NaN comes last.
+        let peak = f32::from_bits(x.row(row).iter().fold(0, |peak, value| value.abs().to_bits().max(peak)));
+        let dynamic = StaticScale { scale: if peak == 0.0 { 1.0 } else { peak / 127.0 }, zero_point: 0 };
+        let StaticScale { scale, zero_point } = fixed.unwrap_or(dynamic);
         let (lowest, highest) = (-128.0 - f32::from(zero_point), 127.0 - f32::from(zero_point));
         for (out, value) in out.iter_mut().zip(x.row(row)) {
             *out = ((value / scale).clamp(lowest, highest) + ROUND).to_bits() as i16;
         }
-        rounded.scales.push(scale);
+        // Codes cannot hold a NaN, so it reaches the result through their scale.
+        rounded.scales.push(if peak.is_finite() { scale } else { f32::NAN });
     }
     rounded
 }

@@ -38,6 +38,8 @@ trait Vector<const N: usize>: Copy {
     fn load_i8(codes: &[u8; N]) -> Self;
     /// The halves of the first `N / 2` bytes, low before high, each less 8.
     fn load_nibbles(codes: &[u8]) -> Self;
+    /// The same halves, as e2m1.
+    fn load_fp4(codes: &[u8]) -> Self;
     fn lanes(self) -> [f32; N];
 
     fn add(self, other: Self) -> Self;

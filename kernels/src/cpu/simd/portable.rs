@@ -2,6 +2,8 @@
 
 use std::array;
 
+use baton_geometry::E2M1;
+
 use super::Vector;
 use super::format::{Bf16, F16, F32, Format};
 use crate::cpu::fp8;
@@ -55,6 +57,11 @@ impl Vector<4> for Portable {
     #[inline(always)]
     fn load_nibbles(codes: &[u8]) -> Self {
         Self::each(|i| f32::from(codes[i / 2] >> (i % 2 * 4) & 15) - 8.0)
+    }
+
+    #[inline(always)]
+    fn load_fp4(codes: &[u8]) -> Self {
+        Self::each(|i| E2M1[usize::from(codes[i / 2] >> (i % 2 * 4) & 15)])
     }
 
     #[inline(always)]

@@ -59,7 +59,7 @@ pub(super) struct Products {
 
 /// Without tensor cores for FP8, its weights are widened in registers as int4's are.
 fn rounds_inputs(scheme: Scheme, target: Target) -> bool {
-    scheme == Scheme::Int8 || (scheme != Scheme::Int4 && target.hopper)
+    scheme == Scheme::Int8 || (scheme.is_fp8() && target.hopper)
 }
 
 /// Only Hopper can give a warp the registers for the sums of so many.
@@ -67,32 +67,34 @@ fn many_tokens(target: Target) -> usize {
     if target.hopper { MANY_TOKENS } else { MANY_TOKENS / 2 }
 }
 
-fn slab_bytes(scheme: Scheme) -> usize {
-    let scales = match scheme {
-        Scheme::Fp8 { .. } => 16,
-        Scheme::Int4 => 128,
-        Scheme::Int8 => 0,
-    };
-    STRIPS * (scheme.code_bytes(STRIP_ROWS * STEP_COLUMNS) + scales)
-}
-
 impl Suite {
     pub(super) fn sources(setup: &Setup, target: Target, scheme: Scheme) -> Vec<Source> {
+        let scheme = scheme.packed();
+        let (group, zero_points) = match scheme {
+            Scheme::Int4 { group, zero_points } => (group, zero_points),
+            _ => (scheme.byte_group().unwrap_or(STEP_COLUMNS), false),
+        };
         let specialise = |source: Source| {
             source
                 .header("strips.cuh", include_str!("strips.cuh"))
                 .header("step.cuh", include_str!("step.cuh"))
                 .header("pipeline.cuh", include_str!("pipeline.cuh"))
-                .define("FP8", u8::from(matches!(scheme, Scheme::Fp8 { .. })))
-                .define("INT4", u8::from(scheme == Scheme::Int4))
+                .define("FP8", u8::from(scheme.is_fp8()))
+                .define("FP8_ROWS", u8::from(scheme == Scheme::Fp8Rows))
+                .define("FP4", u8::from(scheme.is_fp4()))
+                .define("INT4", u8::from(matches!(scheme, Scheme::Int4 { .. })))
+                .define("GROUP", group)
+                .define("ZERO_POINTS", u8::from(zero_points))
                 .define("INT8", u8::from(scheme == Scheme::Int8))
-                .define("SLAB_BYTES", slab_bytes(scheme))
+                .define("SLAB_BYTES", scheme.tile_and_row_bytes().0)
                 .define("FEW_TOKENS", FEW_TOKENS)
                 .define("MANY_TOKENS", many_tokens(target))
                 .define("SHARED_LIMIT", target.shared_bytes)
         };
         let pack = Source::new("pack.cu", include_str!("pack.cu"))
-            .define("RANDOM_MASK", format_args!("{}ull", scheme.random_mask()));
+            .define("RANDOM_MASK", format_args!("{}ull", scheme.random_mask()))
+            .define("RANDOM_GROUP_LEAST", scheme.random_group_bytes().0)
+            .define("RANDOM_GROUP_MASK", scheme.random_group_bytes().1);
         let round = Source::new("round.cu", include_str!("round.cu"))
             .define("POWER_OF_TWO_SCALES", scheme == Scheme::Fp8 { power_of_two_scales: true });
         let mut sources = vec![pack, Source::new("linear.cu", include_str!("linear.cu"))];
@@ -147,6 +149,7 @@ impl Suite {
 
 impl Core {
     pub(super) fn suite(&mut self, scheme: Scheme) -> Result<Arc<Suite>> {
+        let scheme = scheme.packed();
         if let Some(suite) = self.suites.iter().find(|suite| suite.scheme == scheme) {
             return Ok(suite.clone());
         }

@@ -2,9 +2,9 @@
 
 use std::{borrow::Cow, sync::Arc};
 
-use baton_geometry::{Codes, Dtype, Scheme, Values, Weight};
+use baton_geometry::{Codes, Dtype, Values, Weight};
 
-use super::{STEP_COLUMNS, STRIP_ROWS, Suite, TILE_ROWS, slab_bytes};
+use super::{STEP_COLUMNS, STRIP_ROWS, Suite, TILE_ROWS};
 use crate::{
     Result,
     cuda::{
@@ -16,8 +16,6 @@ use crate::{
     },
 };
 
-/// The size of a `RowScale`, and of a `Rounding`.
-pub(super) const INT8_SCALE_BYTES: usize = 8;
 /// Vectors that one block of `dequantise_window` writes.
 const DEQUANTISE_THREADS: usize = 256;
 
@@ -26,7 +24,7 @@ pub(in crate::cuda) struct Packed {
     pub(in crate::cuda) suite: Arc<Suite>,
     pub(in crate::cuda) rows: usize,
     pub(super) columns: usize,
-    /// The slabs and then, for int8, the two tables below.
+    /// The slabs and then the two tables below, where the scheme has them.
     pub(super) buffer: Buffer,
     pub(super) row_scales: Address,
     /// A `Rounding` for each block that was stacked, if their inputs' scales are static.
@@ -39,12 +37,15 @@ pub(in crate::cuda) struct Packed {
 struct Staged {
     codes: Address,
     scales: Address,
+    group_bytes: Address,
     code_seed: u64,
     scale_seed: u64,
+    group_seed: u64,
     scale_mean: f32,
     scale_deviation: f32,
     bf16_scales: u32,
     matrix_columns: u32,
+    scale_columns: u32,
     first_row: u32,
     row_step: u32,
     rows: u32,
@@ -61,8 +62,10 @@ struct Staging(Option<Buffer>);
 impl Staging {
     /// Queues the upload of a quantised weight, which stays until the next. Dummy values need none.
     fn stage(&mut self, stream: &Stream, weight: &Weight, Window { rows, columns }: &Window) -> Result<Staged> {
+        let quantised = weight.quantised().expect("only quantised weights are staged");
         let mut staged = Staged {
             matrix_columns: weight.columns as u32,
+            scale_columns: quantised.scheme.block(weight.columns).1 as u32,
             first_row: rows.start as u32,
             row_step: 1,
             rows: rows.len() as u32,
@@ -70,30 +73,38 @@ impl Staging {
             columns: columns.len() as u32,
             ..Staged::default()
         };
-        let quantised = weight.quantised().expect("only quantised weights are staged");
-        let (mut codes, mut scales) = (&[][..], Cow::default());
+        let (mut codes, mut scales, mut group_bytes) = (&[][..], Cow::default(), &[][..]);
         match &quantised.codes {
             Codes::Stored(bytes) => codes = bytes,
             Codes::Random { seed } => staged.code_seed = *seed,
+        }
+        match &quantised.group_bytes {
+            Some(Codes::Stored(bytes)) => group_bytes = bytes,
+            Some(Codes::Random { seed }) => staged.group_seed = *seed,
+            None => {}
         }
         match quantised.scales.values {
             Values::Random { seed, mean, deviation } => {
                 (staged.scale_seed, staged.scale_mean, staged.scale_deviation) = (seed, mean, deviation);
             }
             Values::Stored { dtype: Dtype::Bf16, ref bytes } => (staged.bf16_scales, scales) = (1, bytes[..].into()),
+            Values::Stored { dtype: Dtype::F32, ref bytes } => scales = bytes[..].into(),
             _ => {
                 let all = 0..quantised.scales.rows * quantised.scales.columns;
                 scales = all.flat_map(|at| quantised.scales.value(at).to_le_bytes()).collect();
             }
         }
-        let bytes = codes.len() + scales.len();
+        let bytes = codes.len() + scales.len() + group_bytes.len();
         if self.0.as_ref().map_or(0, |buffer| buffer.bytes) < bytes {
             stream.finish()?;
             self.0 = Some(Buffer::new(&stream.context, "loading weights", bytes)?);
         }
         let start = self.0.as_ref().map_or(0, |buffer| buffer.address);
         let upload = |to, bytes: &[u8]| if bytes.is_empty() { Ok(0) } else { stream.upload(to, bytes).map(|()| to) };
-        Ok(Staged { codes: upload(start, codes)?, scales: upload(start + codes.len() as u64, &scales)?, ..staged })
+        staged.codes = upload(start, codes)?;
+        staged.scales = upload(start + codes.len() as u64, &scales)?;
+        staged.group_bytes = upload(start + (codes.len() + scales.len()) as u64, group_bytes)?;
+        Ok(staged)
     }
 }
 
@@ -116,8 +127,8 @@ impl Packed {
             .flatten()
             .collect();
 
-        let slabs = tiles * steps * slab_bytes(suite.scheme);
-        let scales = if suite.scheme == Scheme::Int8 { tiles * TILE_ROWS * INT8_SCALE_BYTES } else { 0 };
+        let (slab_bytes, row_bytes) = suite.scheme.tile_and_row_bytes();
+        let (slabs, scales) = (tiles * steps * slab_bytes, tiles * TILE_ROWS * row_bytes);
         let buffer = stream.zeroed("weights", slabs + scales + statics.len())?;
         let [row_scales, statics_at] = [slabs, slabs + scales].map(|offset| buffer.address + offset as u64);
         if !statics.is_empty() {

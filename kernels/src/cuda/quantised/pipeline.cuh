@@ -109,6 +109,11 @@ template <int TOKENS, int BLOCKS, int JOB_BYTES = 0> struct Pipeline {
         UNROLL for (int i = 0; i < TOKENS / 32; i++)
             targets[i] = job.output_row(task, min(32 * i + lane_id(), task.tokens - 1));
 
+        // Asked for now, so that they arrive during the steps.
+        float2 row_scales = {};
+        if constexpr (ROW_SCALED)
+            row_scales = ((const float2*)operands.row_scales)[(i64(task.tile) * STRIPS + warp) * 8 + lane_id() / 4];
+
         // Idle columns are not free: the tensor cores and the widening of weights compete for the registers' ports.
         Total totals[TOKENS / 2] = {};
         if (task.tokens <= TOKENS / 2) add_steps<Job::GATED, TOKENS / 2>(totals, task, warp, turn);
@@ -132,6 +137,9 @@ template <int TOKENS, int BLOCKS, int JOB_BYTES = 0> struct Pipeline {
 #else
         auto& sums = totals;
         if (INT4) UNROLL for (float& sum : sums) sum *= INT4_SUM_FACTOR;
+        if (FP4) row_scales.x *= FP4_SUM_FACTOR, row_scales.y *= FP4_SUM_FACTOR;
+        if (ROW_SCALED)
+            UNROLL for (int at = 0; at < TOKENS / 2; at++) sums[at] *= at / 2 % 2 ? row_scales.y : row_scales.x;
 #endif
         if (!job.merge(sums, index, warp)) return;
 

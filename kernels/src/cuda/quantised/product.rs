@@ -2,7 +2,7 @@
 
 use baton_geometry::Scheme;
 
-use super::{FEW_TOKENS, MAX_SPLIT_TASKS, Packed, STEP_COLUMNS, TILE_ROWS, pack::INT8_SCALE_BYTES};
+use super::{FEW_TOKENS, MAX_SPLIT_TASKS, Packed, STEP_COLUMNS, TILE_ROWS};
 use crate::{
     Error, Result,
     cuda::{
@@ -11,6 +11,8 @@ use crate::{
     },
 };
 
+/// The size of a `Rounding`.
+const ROUNDING_BYTES: usize = 8;
 /// Steps that one block rounds to FP8.
 const ROUNDED_STEPS: usize = 8;
 /// Small tasks fill the card sooner, but each run of tokens reads the weights again. That pays up to this many bytes.
@@ -72,7 +74,7 @@ impl Inputs {
     /// The room that rounded inputs take, in any scheme.
     pub(in crate::cuda) fn bytes(rows: usize, columns: usize) -> usize {
         let steps = columns.div_ceil(STEP_COLUMNS);
-        rows * (steps * STEP_COLUMNS + INT8_SCALE_BYTES.max(4 * steps))
+        rows * (steps * STEP_COLUMNS + ROUNDING_BYTES.max(4 * steps))
     }
 }
 

@@ -7,9 +7,16 @@ INLINE Eight load_padded(const bf16* row, int column, int columns) {
     return column < columns ? load8(row + column) : Eight{};
 }
 
-INLINE float largest(const Eight& values) {
-    float size = 0;
-    UNROLL for (int i = 0; i < 8; i++) size = fmaxf(size, fabsf(values[i]));
+// Codes cannot hold a NaN, so it must reach their scale. `fmaxf` would drop it.
+struct MaxOrNan {
+    INLINE float operator()(float a, float b) const {
+        asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+        return a;
+    }
+};
+
+INLINE float largest(float size, const Eight& values) {
+    UNROLL for (int i = 0; i < 8; i++) size = MaxOrNan()(size, fabsf(values[i]));
     return size;
 }
 
@@ -26,8 +33,8 @@ KERNEL(THREADS) round_inputs(Rows x, int rows, int columns, Inputs to) {
     const int row = min(unit / steps, rows - 1), column = unit % steps * STEP_COLUMNS + threadIdx.x % 16 * 8;
     await_inputs();
     const Eight values = load_padded(x[row], column, columns);
-    float scale = fmaxf(warp_reduce<16>(largest(values), Max()), 1e-10f) / FP8_MAX;
-    if (POWER_OF_TWO_SCALES) scale = power_of_two_above(scale);
+    float scale = warp_reduce<16>(largest(1e-10f, values), MaxOrNan()) / FP8_MAX;
+    if (POWER_OF_TWO_SCALES && scale < INFINITY) scale = power_of_two_above(scale);
     if (unit >= rows * steps) return;
     const float inverse = 1 / scale;
     store_codes(to.data + row * to.stride + column, values, [=](float value) { return to_fp8(value * inverse); });
@@ -57,14 +64,19 @@ KERNEL(THREADS) round_inputs(Rows x, int columns, Inputs to, const Rounding* sta
         const int length = alone ? columns : (readers.slots - readers.own_slots) * columns;
         float size = 1e-30f;
         for (int column = 8 * threadIdx.x; column < length; column += 8 * THREADS)
-            size = fmaxf(size, largest(load8(whole + column)));
-        rounding.scale = block_reduce<THREADS>(size, Max()) / 127;
+            size = largest(size, load8(whole + column));
+        rounding.scale = block_reduce<THREADS>(size, MaxOrNan()) / 127;
     }
     const auto encode = [=](float value) {
         return u32(int(fminf(fmaxf(rintf(value / rounding.scale) + rounding.zero_point, -128), 127))) & 0xff;
     };
-    for (int column = 8 * threadIdx.x; column < to.stride; column += 8 * THREADS)
-        store_codes(to.data + row * to.stride + column, load_padded(from, column, columns), encode);
+    float size = 0;
+    for (int column = 8 * threadIdx.x; column < to.stride; column += 8 * THREADS) {
+        const Eight values = load_padded(from, column, columns);
+        store_codes(to.data + row * to.stride + column, values, encode);
+        size = largest(size, values);
+    }
+    if (statics && __syncthreads_or(!(size < INFINITY))) rounding.scale = __int_as_float(0x7fffffff);
     if (threadIdx.x == 0) ((Rounding*)to.scales)[row] = rounding;
 }
 #endif

@@ -17,16 +17,38 @@ constexpr int PANELS = ROUNDED ? 1 : 2, OPERANDS = 4 * PANELS;
 template <int TOKENS> using Panels = uint4[PANELS][TOKENS][8];
 
 INLINE void load_operands(Fragment (&left)[OPERANDS], const Strip& strip) {
-#if INT4
+#if INT4 || FP4
     constexpr u32 SIGNS = 0x80008000;
-    const uint4 a = strip.codes[0][lane_id()], b = strip.codes[1][lane_id()], s = strip.scales[lane_id() / 4];
-    const u32 words[] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}, scales[] = {s.x, s.y, s.z, s.w};
+    const uint4 a = strip.codes[0][lane_id()], b = strip.codes[1][lane_id()];
+    const auto scales = strip.scales[lane_id() / 4];
+    const u32 words[] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
+#if ZERO_POINTS
+    const auto zero_points = strip.zero_points[lane_id() / 4];
+#endif
     UNROLL for (int i = 0; i < OPERANDS; i++) {
-        const u32 less_one = fma_pairs(scales[i / 2], SIGNS | INT4_UNITS, SIGNS);
-        const auto pair = [&](int at) {
-            const u32 odd = mask_and_set(__funnelshift_l(words[i], words[i], 4 * at), INT4_FIELDS, INT4_UNITS);
-            return fma_pairs(odd, doubled(scales[i / 2], at % 2), doubled(less_one, at % 2));
+        const int group = 16 * i / GROUP;
+#if INT4
+        const auto odd = [](u32 word, int at) {
+            return mask_and_set(__funnelshift_l(word, word, 4 * at), INT4_FIELDS, INT4_UNITS);
         };
+        const u32 scale = scales.at[group];
+#if ZERO_POINTS
+        const u32 offset = fma_pairs(scale, odd(zero_points.at[group / 4], group % 4), SIGNS);
+#else
+        const u32 offset = fma_pairs(scale, SIGNS | INT4_UNITS, SIGNS);
+#endif
+        const auto pair = [&](int at) {
+            return fma_pairs(odd(words[i], at), doubled(scale, at % 2), doubled(offset, at % 2));
+        };
+#else
+        const u32 bytes = __byte_perm(scales.at[group / 2], 0, group % 2 ? 0x4342 : 0x4140);
+        const u32 scale = (bytes << FP4_SCALE_SHIFT) + FP4_SCALE_BIAS * 0x10001u;
+        const auto pair = [&](int at) {
+            // The product holds each code twice: once with its magnitude in place, and once with its sign.
+            const u32 codes = (words[i] >> at / 2 * 8) & (0x000f000fu << at % 2 * 4);
+            return fma_pairs((codes * (0x1040u >> at % 2 * 4)) & 0x81c081c0, doubled(scale, at % 2), SIGNS);
+        };
+#endif
         left[i] = {pair(0), pair(1), pair(2), pair(3)};
     }
 #else

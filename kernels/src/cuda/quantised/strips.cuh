@@ -12,6 +12,11 @@ constexpr int STRIP_ROWS = 16, STEP_COLUMNS = 128, STRIPS = 8, TILE_ROWS = STRIP
 // Whether inputs are rounded to 8 bits too. Otherwise weights are widened to bf16, in registers.
 constexpr bool ROUNDED = INT8 || (FP8 && HOPPER);
 
+// Whether a scale for each row is applied to the sums, at the end.
+constexpr bool ROW_SCALED = FP8_ROWS || FP4;
+// How many groups of 4-bit codes a row has in a step.
+constexpr int GROUPS = STEP_COLUMNS / GROUP;
+
 // An int4 code c is kept as the odd number 2c + 1: its sign and three bits, in the places that they have in a subnormal
 // bf16. One mask then makes a pair of these, and one fused instruction makes (2c + 1) s - s of them, rounded once. No
 // bf16 is large enough to undo the subnormals' unit, so the scale undoes half of it and the sums the rest. That is
@@ -19,17 +24,39 @@ constexpr bool ROUNDED = INT8 || (FP8 && HOPPER);
 constexpr u32 INT4_FIELDS = 0x80708070, INT4_UNITS = 0x00080008;  // a unit is 2^-130
 constexpr float INT4_SCALE_FACTOR = 0x1p64f, INT4_SUM_FACTOR = 0x1p65f;
 
+// An FP4 code's bits, put in a bf16's places, are its value over 2^126. As with int4, its group's scale undoes 2^64 of
+// that and the sums the rest. The scale stays one byte, which shifted and added to a bias is that bf16. So an e4m3 scale
+// is kept with five bits of exponent and no subnormals, and a zero becomes 2^-23.
+constexpr float FP4_SCALE_FACTOR = 0x1p64f, FP4_SUM_FACTOR = 0x1p62f;
+constexpr int FP4_SCALE_SHIFT = GROUP == 16 ? 4 : 7, FP4_SCALE_BIAS = (GROUP == 16 ? 127 + 64 - 23 : 64) << 7;
+
+// Words that a lane loads at once.
+template <int N> struct alignas(N < 4 ? 4 * N : 16) Words {
+    u32 at[N];
+};
+
 struct alignas(16) Strip {
 #if INT4
     // A word is a whole operand: rotated left by 4i, its INT4_FIELDS are the pair of register i.
     uint4 codes[2][32];
-    // For each g and each group of 32 columns, the two rows' scales in bf16, times INT4_SCALE_FACTOR.
-    uint4 scales[8];
+    // For each g and each group, the two rows' scales in bf16, times INT4_SCALE_FACTOR.
+    Words<GROUPS> scales[8];
+#if ZERO_POINTS
+    // For each g and each four groups, the two rows' zero points z. They are kept as codes are, as the numbers 15 - 2z.
+    Words<div_ceil(GROUPS, 4)> zero_points[8];
+#endif
+#elif FP4
+    // A word is a whole operand: the pair of register i is at bits 4i and 4i + 16.
+    uint4 codes[2][32];
+    // For each g and each group, a byte for each of the two rows.
+    Words<GROUPS / 2> scales[8];
 #else
     // Unless ROUNDED, a word holds the columns of two registers: 2t, 2t + 1, 2t + 8 and 2t + 9.
     Fragment codes[4][32];
 #endif
-#if FP8
+#if FP8_ROWS
+    static constexpr float even_scale = 1, odd_scale = 1;
+#elif FP8
     float even_scale, odd_scale;
 #endif
 };
@@ -39,10 +66,12 @@ struct Slab {
 };
 static_assert(sizeof(Slab) == SLAB_BYTES);
 
-// What int8 keeps for each row, apart from its slabs.
+// What is kept for each row apart from the slabs, in int8 and if ROW_SCALED.
 struct RowScale {
     float scale;
+#if INT8
     int sum;  // of its codes, which an input's zero point multiplies
+#endif
 };
 
 // An int8 input is its code, less the zero point, times the scale.
