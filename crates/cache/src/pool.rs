@@ -8,6 +8,9 @@ use crate::allocator::PageAllocator;
 use crate::backlog::Backlog;
 use crate::{Eviction, Usage, lock};
 
+/// The part of a pool that work for other workers leaves to its own sequences.
+const HEADROOM_DIVISOR: usize = 32;
+
 /// Hands out claims on pages. Any thread may drop a claim.
 #[derive(Clone)]
 pub struct PagePool(Arc<Shared>);
@@ -33,8 +36,22 @@ impl PagePool {
     /// Takes all of `count` pages, or none.
     pub fn reserve(&self, count: usize) -> Option<Vec<Reserved>> {
         let pages = self.allocator().reserve(count)?;
-        self.backlog().get().filter(|_| count > 0).inspect(|backlog| backlog.pages_taken());
+        if let Some(backlog) = self.backlog().get()
+            && count > 0
+        {
+            backlog.pages_taken();
+        }
         Some(pages.into_iter().map(|page| Reserved::new(page, self.0.clone())).collect())
+    }
+
+    /// Likewise, but only if that leaves those who hold pages some more to grow into. The caller holds `own`.
+    pub(crate) fn reserve_spare(&self, count: usize, own: usize) -> Option<Vec<Reserved>> {
+        let usage = self.usage();
+        let headroom = usage.in_use.saturating_sub(own).min(usage.total / HEADROOM_DIVISOR);
+        if count + headroom > usage.available() {
+            return None;
+        }
+        self.reserve(count)
     }
 
     /// Claims the pages of as many leading keys as the pool has. That does not count as a use.
@@ -59,7 +76,10 @@ impl PagePool {
     /// Offers the last page of `chain` to later requests. If the pool has that content already, it returns a
     /// claim on that to take the place of `page`, so that no prefix is held twice.
     pub(crate) fn publish(&self, chain: &[PageKey], page: &Filled) -> Option<Filled> {
-        let (&key, before) = chain.split_last().filter(|_| self.caches())?;
+        if !self.caches() {
+            return None;
+        }
+        let (&key, before) = chain.split_last()?;
         let mut allocator = self.allocator();
         allocator.publish(page.id(), key, before.last().copied()).map(|first| self.claim(&mut allocator, first))
     }
@@ -70,7 +90,9 @@ impl PagePool {
         allocator.stamp(chain);
         let reused = chain.iter().take_while(|key| allocator.uses(key) > 1).count();
         drop(allocator);
-        self.backlog().get().inspect(|backlog| backlog.retired(chain, reused));
+        if let Some(backlog) = self.backlog().get() {
+            backlog.retired(chain, reused);
+        }
     }
 
     fn claim(&self, allocator: &mut PageAllocator, page: PageId) -> Filled {

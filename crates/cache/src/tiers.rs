@@ -103,6 +103,33 @@ impl Tiers {
         self.count_lookup(Tier::Host, asked, asked - pending.lacking().len());
     }
 
+    /// The pages of all of `keys`, for a peer to read, or none.
+    ///
+    /// Peers read only the pool, so what the host tier has is first copied to spare pages there. Those are not cached,
+    /// and this counts as no use in either tier: the peer keeps the pages from now on, and ours may go.
+    pub fn lend(&self, keys: &[PageKey]) -> Option<Vec<Filled>> {
+        let mut pages = self.pages.pin(keys);
+        let lacking = &keys[pages.len()..];
+        if lacking.is_empty() {
+            return Some(pages);
+        }
+        let host = self.host.as_ref()?;
+        let slots = host.slots.pin(lacking);
+        let spare =
+            if slots.len() == lacking.len() { self.pages.reserve_spare(lacking.len(), pages.len()) } else { None };
+        for ((key, slot), page) in lacking.iter().zip(&slots).zip(spare.into_iter().flatten()) {
+            if !host.with_image(slot.id(), |image| image::load(&*self.memory, key, image, &page)) {
+                host.slots.allocator().forget(slot.id());
+                self.count(Tier::Host, |counts| counts.errors += 1);
+                break;
+            }
+            pages.push(page.commit());
+        }
+        let has_all = pages.len() == keys.len();
+        self.count_lookup(Tier::Host, lacking.len(), if has_all { lacking.len() } else { 0 });
+        has_all.then_some(pages)
+    }
+
     /// Restores the next page from an image that `tier` had, and says whether that was sound.
     pub fn load(&self, tier: Tier, image: &[u8], pending: &mut PendingPages) -> bool {
         let is_sound = pending.fill_next(|key, page| image::load(&*self.memory, key, image, page));
@@ -115,24 +142,31 @@ impl Tiers {
         let Some(host) = &self.host else { return };
         // Held, so that the end of a long chain does not evict its start.
         let mut slots: Vec<Filled> = Vec::new();
-        for (index, key) in chain.iter().enumerate() {
-            let saved = host.slots.pin(slice::from_ref(key)).pop().or_else(|| {
-                let page = self.pages.pin(slice::from_ref(key)).pop()?;
-                let slot = host.slots.reserve(1)?.pop()?;
-                let copied = host.with_image(slot.id(), |image| image::save(&*self.memory, key, &page, image));
-                self.count(Tier::Host, |counts| {
-                    *if copied.is_ok() { &mut counts.written } else { &mut counts.errors } += 1
-                });
-                let slot = copied.ok().map(|()| slot.commit())?;
-                host.slots.publish(&chain[..=index], &slot).or(Some(slot))
-            });
-            let Some(slot) = saved else { break };
+        for end in 1..=chain.len() {
+            let Some(slot) = self.save_last(host, &chain[..end]) else { break };
             slots.push(slot);
         }
         host.slots.retire(&chain[..slots.len()]);
     }
 
-    /// Likewise for the store. `let_go` is called before each wait for it, when no page is claimed any more.
+    /// The host tier's slot for the last page of `chain`, which is copied there if need be.
+    fn save_last(&self, host: &Host, chain: &[PageKey]) -> Option<Filled> {
+        let key = chain.last()?;
+        if let Some(slot) = host.slots.pin(slice::from_ref(key)).pop() {
+            return Some(slot);
+        }
+        let page = self.pages.pin(slice::from_ref(key)).pop()?;
+        let slot = host.slots.reserve(1)?.pop()?;
+        if host.with_image(slot.id(), |image| image::save(&*self.memory, key, &page, image)).is_err() {
+            self.count(Tier::Host, |counts| counts.errors += 1);
+            return None;
+        }
+        self.count(Tier::Host, |counts| counts.written += 1);
+        let slot = slot.commit();
+        Some(host.slots.publish(chain, &slot).unwrap_or(slot))
+    }
+
+    /// Copies what the store lacks of `chain`. `let_go` is called before each wait for it, when no page is claimed any more.
     pub fn save_to_store(&self, chain: &[PageKey], let_go: impl Fn()) {
         let Some(store) = &self.store else { return };
         for batch in store.missing(chain).chunks(self.batch()) {

@@ -13,7 +13,7 @@ use baton_telemetry::Span;
 use baton_transfer::Supply;
 use futures_util::future::{FusedFuture, FutureExt};
 use tokio::sync::{Notify, mpsc, oneshot};
-use tokio::task::spawn_blocking;
+use tokio::task::{block_in_place, spawn_blocking};
 use tokio::time::timeout;
 use tracing::Instrument;
 
@@ -181,7 +181,9 @@ impl Job {
         let to_task = Supplies { sender, prefix: Some(prefix), done_us: Arc::clone(&done_us) };
         match check::fill(&self.state.context, &request) {
             Ok(()) if request.cached_only => {
-                self.state.context.lend(&request).into_iter().for_each(|supply| drop(to_task.sender.try_send(supply)));
+                block_in_place(|| self.state.context.lend(&request))
+                    .into_iter()
+                    .for_each(|supply| drop(to_task.sender.try_send(supply)));
             }
             Ok(()) => self.post(Message::Fill(self.id, Event::Fill(self.id, request.clone().into()), to_task)).await,
             Err(refusal) => drop(to_task.sender.try_send(Supply::Refused(refusal))),

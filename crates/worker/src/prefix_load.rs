@@ -7,14 +7,20 @@ use baton_transfer::{Failed, Received, Supply};
 
 use crate::{Context, Pull};
 
+/// A holder must find this many spare pages in its pool for what it has in its host tier.
+const PAGES_PER_PULL: usize = 128;
+
 /// Asks for as many of a sequence's next pages as can be had without computing them.
 #[derive(Debug)]
 pub struct PrefixLoad {
     pub pending: PendingPages,
     /// A peer or the store is worth waiting for only if that brings the sequence to this many pages.
     pub least: usize,
+    /// A long prefix comes from a peer in parts, and those that came are kept if a later one does not.
+    pub pages_per_pull: usize,
     /// A peer, and all that it is believed to have.
     holder: Option<(Peer, Fill)>,
+    has_asked: bool,
 }
 
 /// What a sequence says of itself to a peer.
@@ -38,21 +44,32 @@ impl PrefixLoad {
             (peer, Fill { next: rest[0], namespace: wanted.namespace.clone(), cached_only: true, ..fill })
         });
         if context.tiers.admit(table) || holder.is_some() {
-            Ok(Self { pending: PendingPages::new(table, blank), least: 0, holder })
+            Ok(Self {
+                pending: PendingPages::new(table, blank),
+                least: 0,
+                pages_per_pull: PAGES_PER_PULL,
+                holder,
+                has_asked: false,
+            })
         } else {
             Err(blank)
         }
     }
 
-    /// The pull from the holder, if it has enough more, and pages are `quicker_fetched` than computed.
+    /// The next pull from the holder, if it has enough more, and pages are `quicker_fetched` than computed.
     pub fn ask_holder(&mut self, quicker_fetched: impl FnOnce() -> bool) -> Option<Pull> {
-        let (source, fill) = self.holder.take()?;
-        let (skip_pages, theirs) = (self.pending.have(), fill.tokens.len() / PAGE_TOKENS);
-        (theirs > skip_pages && theirs >= self.least && quicker_fetched()).then(|| Pull {
-            source,
-            fill: Fill { skip_pages, ..fill },
-            pages: self.pending.take(theirs - skip_pages),
-        })
+        let (source, all) = self.holder.as_ref()?;
+        let (skip_pages, theirs) = (self.pending.have(), all.tokens.len() / PAGE_TOKENS);
+        if theirs <= skip_pages || theirs < self.least || !(self.has_asked || quicker_fetched()) {
+            return None;
+        }
+        self.has_asked = true;
+        let count = self.pages_per_pull.min(theirs - skip_pages);
+        let mut fill = Fill { skip_pages, ..all.clone() };
+        if let Some(next) = fill.tokens.drain((skip_pages + count) * PAGE_TOKENS..).next() {
+            fill.next = next;
+        }
+        Some(Pull { source: *source, fill, pages: self.pending.take(count) })
     }
 
     /// Whether the store could have enough.
@@ -65,7 +82,10 @@ impl PrefixLoad {
         let before = self.pending.have();
         match result {
             Ok(Received { pages, .. }) => self.pending.commit(pages),
-            Err(Failed { pages, .. }) => self.pending.give_up(pages),
+            Err(Failed { pages, .. }) => {
+                self.pending.give_up(pages);
+                self.holder = None;
+            }
         }
         self.pending.have() - before
     }
@@ -78,14 +98,17 @@ impl Context {
         holder.filter(|holder| holder.peer != self.here && holder.pages > table.held().len())
     }
 
-    /// Answers a fill that is `cached_only`. Cached pages never change, so this needs no turn in the step loop.
+    /// Answers a fill that is `cached_only`. Cached pages never change, so this needs no turn in the step loop. It
+    /// blocks while it copies from the host tier.
     pub fn lend(&self, fill: &Fill) -> Vec<Supply> {
         let chain = fill.namespace.chain(&self.fingerprint, &fill.tokens_and_next());
-        let pages = self.pages.pin(chain.keys().get(fill.skip_pages..).unwrap_or_default());
-        if (fill.skip_pages + pages.len()) * PAGE_TOKENS == fill.tokens.len() {
-            vec![Supply::Pages(pages), Supply::Done { cached_tokens: fill.tokens.len() }]
-        } else {
-            vec![Supply::Refused(Refusal::Mismatch("those pages are no longer cached here".into()))]
+        let keys = chain.keys().get(fill.skip_pages..).unwrap_or_default();
+        let is_whole = (fill.skip_pages + keys.len()) * PAGE_TOKENS == fill.tokens.len();
+        if is_whole && let Some(pages) = self.tiers.lend(keys) {
+            return vec![Supply::Pages(pages), Supply::Done { cached_tokens: fill.tokens.len() }];
         }
+        vec![Supply::Refused(Refusal::Mismatch(
+            "those pages are no longer cached here, or there is no room for them".into(),
+        ))]
     }
 }

@@ -212,7 +212,7 @@ impl Placement {
         let willing = self.workers.values().filter(|w| w.takes_work() && !need.avoid.contains(&w.member.peer));
         let willing = willing.filter(|worker| !decode.unreachable.contains(&worker.member.peer));
         let holders =
-            willing.map(|worker| Holder { peer: worker.member.peer, pages: matches.of(worker.slot).reported });
+            willing.map(|worker| Holder { peer: worker.member.peer, pages: matches.of(worker.slot).lendable });
         holders.max_by_key(|holder| holder.pages)
     }
 }

@@ -4,6 +4,7 @@
 //! pages of a prompt that was just sent to a worker count as being there.
 
 use std::collections::VecDeque;
+use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
 use baton_pages::pages_for;
@@ -18,9 +19,9 @@ const PAGES_MAX: usize = 1 << 23;
 /// How often a guess is reviewed. It is dropped unless its sequence still waits for the pages.
 pub(super) const GUESS_LIFE: Duration = Duration::from_secs(2);
 
-/// Places for a page, from the best to the worst.
-const DEVICE: usize = 0;
-const GUESSED: usize = 1;
+/// Places for a page, in such an order that each of [`Found`]'s counts is over a run of them.
+const GUESSED: usize = 0;
+const DEVICE: usize = 1;
 const HOST: usize = 2;
 
 pub(super) struct Index {
@@ -43,15 +44,17 @@ struct Guess {
     review: Instant,
 }
 
-/// How many of a prompt's first pages one worker has. Each count includes the one before.
+/// How many of a prompt's first pages one worker has.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Found {
     /// Reported to be on its device.
     pub(super) reported: usize,
     /// With the guesses.
     pub(super) expected: usize,
-    /// With its host tier.
+    /// With the guesses and its host tier.
     pub(super) anywhere: usize,
+    /// Reported to be on its device or in its host tier, so that a peer could fetch them now.
+    pub(super) lendable: usize,
 }
 
 impl Found {
@@ -63,11 +66,12 @@ impl Found {
 }
 
 /// One prompt's [`Found`] for every worker.
-pub(super) struct Matches([Vec<usize>; 3]);
+pub(super) struct Matches([Vec<usize>; 4]);
 
 impl Matches {
     pub(super) fn of(&self, slot: Slot) -> Found {
-        Found { reported: self.0[DEVICE][slot], expected: self.0[GUESSED][slot], anywhere: self.0[HOST][slot] }
+        let [reported, expected, anywhere, lendable] = self.0.each_ref().map(|counts| counts[slot]);
+        Found { reported, expected, anywhere, lendable }
     }
 }
 
@@ -141,7 +145,12 @@ impl Index {
     }
 
     pub(super) fn find(&self, keys: &[u64]) -> Matches {
-        Matches([DEVICE, GUESSED, HOST].map(|worst| leading(&self.places[..=worst], self.serials.len(), keys)))
+        let within = |places: RangeInclusive<usize>| leading(&self.places[places], self.serials.len(), keys);
+        let (reported, expected) = (within(DEVICE..=DEVICE), within(GUESSED..=DEVICE));
+        if self.places[HOST].len() == 0 {
+            return Matches([reported.clone(), expected.clone(), expected, reported]);
+        }
+        Matches([reported, expected, within(GUESSED..=HOST), within(DEVICE..=HOST)])
     }
 
     /// Credits a worker with `keys[from..]`, for the sake of `ticket`.

@@ -31,7 +31,7 @@ use self::world::World;
 const DEFAULT_SEEDS: u64 = 1000;
 
 /// What must happen somewhere in the default seeds, or they would pass by testing nothing.
-const EXPECTED: [&str; 34] = [
+const EXPECTED: [&str; 36] = [
     "kill",
     "freeze",
     "partition",
@@ -55,6 +55,8 @@ const EXPECTED: [&str; 34] = [
     "holder named",
     "hit at a peer",
     "miss at a peer",
+    "another part from a peer",
+    "lent from the host tier",
     "hit in the store",
     "store fault taken for a miss",
     "step on an idle device",

@@ -6,9 +6,9 @@ use std::sync::{Arc, Mutex};
 use std::time::UNIX_EPOCH;
 
 use baton_cache::PendingPages;
-use baton_protocol::Tier;
+use baton_protocol::{Fill, Tier};
 use baton_store::{Backend, Entry};
-use baton_worker::{Context, PrefixLoad};
+use baton_worker::{Context, PrefixLoad, Supply};
 
 use super::device::Device;
 use super::env::{Dice, Env};
@@ -77,6 +77,16 @@ impl Backend for Disk {
     }
 }
 
+/// Answers a peer's fill that is `cached_only`.
+pub(super) fn lend(env: &mut Env, context: &Context, fill: &Fill) -> Vec<Supply> {
+    let host_hits = || context.tiers.statuses().iter().find(|status| status.tier == Tier::Host).map(|host| host.hits);
+    let (before, supplies) = (host_hits(), context.lend(fill));
+    if host_hits() > before {
+        env.note("lent from the host tier", "");
+    }
+    supplies
+}
+
 pub(super) struct Fetch {
     prefix: PrefixLoad,
     pull: Option<Receiver>,
@@ -89,17 +99,22 @@ impl Fetch {
         if prefix.pending.have() > had {
             env.note("hit in the host tier", prefix.pending.have() - had);
         }
+        prefix.pages_per_pull = env.dice.pick(&[1, 2, 128]);
         let pull = prefix.ask_holder(|| !env.dice.one_in(8)).map(|pull| Receiver::new(env, context.here, pull));
         Self { prefix, pull }
     }
 
     /// Says whether it is over. The store gives a page a tick, until it has no more or the time is up.
-    pub(super) fn tick(&mut self, env: &mut Env, Context { tiers, .. }: &Context, device: &Device) -> bool {
+    pub(super) fn tick(&mut self, env: &mut Env, Context { tiers, here, .. }: &Context, device: &Device) -> bool {
         if let Some(pull) = &mut self.pull {
             let Some(outcome) = pull.tick(env, device) else { return false };
             let pages = self.prefix.holder_answered(outcome);
             env.note(if pages > 0 { "hit at a peer" } else { "miss at a peer" }, pages);
-            self.pull = None;
+            self.pull = self.prefix.ask_holder(|| true).map(|pull| Receiver::new(env, *here, pull));
+            if self.pull.is_some() {
+                env.note("another part from a peer", "");
+                return false;
+            }
         }
         let (is_worth_it, pending) = (self.prefix.is_worth_asking_store(), &mut self.prefix.pending);
         let next = pending.lacking().get(..1).filter(|_| is_worth_it && !env.dice.one_in(8));

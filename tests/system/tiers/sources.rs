@@ -89,6 +89,28 @@ fn a_peer() {
 }
 
 #[test]
+fn a_peers_host_tier() {
+    for model in CHECKPOINTS.map(Model::small) {
+        // The holder has room for the prompt, but not for its answer.
+        let mesh = Mesh::router(&model, "");
+        let holder = mesh.worker("decode", "--max-model-len 610 --kv-cache-tokens 640 --host-cache-tokens 16384");
+        warm(&mesh, model.case(600), 600, "");
+        wait_until("the pages to be saved", || count(&mesh, "host", "written") == PAGES as u64);
+        // A prompt that needs every page of the pool leaves nothing else in it.
+        mesh.post("/v1/completions", &json!({"prompt": vec![7; 600], "max_tokens": 1}));
+        wait_until("the index", || mesh.metric(r#"cache_index_pages{tier="host"}"#) == 2.0 * PAGES as f64);
+
+        let newcomer = mesh.worker("decode", "");
+        assert_eq!(ask(&mesh, model.case(600), ""), ALL);
+        let hits = [(&holder, "host"), (&newcomer, "peer")].map(|(worker, tier)| {
+            worker.probes.metric(&format!("cache_hit_pages_total{{role=\"decode\",tier=\"{tier}\"}}"))
+        });
+        assert_eq!(hits, [PAGES as f64; 2]);
+        mesh.wait_until_clean();
+    }
+}
+
+#[test]
 fn a_prefill_worker_fetches_what_only_its_decode_worker_has() {
     for model in CHECKPOINTS.map(Model::small) {
         let mesh = Mesh::router(&model, "--expect-prefill 1 --expect-decode 1");

@@ -128,3 +128,31 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_peer_is_lent_the_host_tiers_pages_in_spare_pages_that_are_free_again_afterwards() {
+    let rig = Rig::new(64, 128, None);
+    let (wanted, other): (Vec<Token>, Vec<Token>) = ((0..4).collect(), (100..162).collect());
+    rig.serve(&wanted);
+    rig.serve(&other);
+    assert_eq!(cached(&rig.pool, &wanted), 2);
+    let chain = chain(&wanted);
+    let lent = rig.tiers.lend(&chain.keys()[1..]).unwrap();
+    for (key, page) in chain.keys()[1..].iter().zip(&lent) {
+        let mut found = vec![0; 48 * 32];
+        rig.memory.read(&rig.spans(page.id()), &mut found).unwrap();
+        assert!(found == key.as_bytes().repeat(48));
+    }
+    assert_eq!((lent.len(), rig.pool.usage().in_use), (3, 3));
+    drop(lent);
+    assert_eq!((rig.pool.usage().in_use, cached(&rig.pool, &wanted)), (0, 2));
+
+    // Its own sequences keep a 32nd of the pool to grow into.
+    let running = rig.pool.reserve(60).unwrap();
+    assert!(rig.tiers.lend(chain.keys()).is_none() && rig.tiers.lend(&chain.keys()[..2]).is_some());
+    drop(running);
+
+    rig.tiers.damage_host_slot(3);
+    assert!(rig.tiers.lend(chain.keys()).is_none() && rig.tiers.lend(&chain.keys()[..3]).is_some());
+    assert_eq!((rig.errors(Tier::Host), rig.pool.usage().in_use), (1, 0));
+}

@@ -64,7 +64,9 @@ impl Fetcher {
         if prefix.pending.have() > had {
             self.host_time.observe(started.elapsed());
         }
-        self.ask_holder(state, &mut prefix).await;
+        while let Some(pull) = prefix.ask_holder(|| self.fetching_is_quicker()) {
+            self.pull(state, pull, &mut prefix).await;
+        }
         let is_long = prefix.pending.lacking().len() * PAGE_TOKENS >= self.prefetch.min_tokens.max(1);
         if tiers.store().is_some() && is_long && prefix.is_worth_asking_store() {
             *store_wait = store_wait.saturating_add(self.ask_store(tiers, &mut prefix, *store_wait).await);
@@ -72,8 +74,7 @@ impl Fetcher {
         prefix.pending
     }
 
-    async fn ask_holder(&self, state: &State, prefix: &mut PrefixLoad) {
-        let Some(Pull { source, fill, pages }) = prefix.ask_holder(|| self.fetching_is_quicker()) else { return };
+    async fn pull(&self, state: &State, Pull { source, fill, pages }: Pull, prefix: &mut PrefixLoad) {
         let (started, asked) = (Instant::now(), pages.len());
         let pulled = state.transfer.pull(source, fill, pages).await;
         // A refusal only means that the pages have gone.
@@ -121,11 +122,15 @@ impl Fetcher {
     async fn load_stored(&self, tiers: &Arc<Tiers>, PrefixLoad { pending, least, .. }: &mut PrefixLoad) -> Option<()> {
         let stored = self.call(tiers, pending.lacking(), Store::leading).await?;
         let keys = pending.lacking()[..stored].to_vec();
-        (stored * PAGE_TOKENS >= self.prefetch.min_tokens && pending.have() + stored >= *least).then_some(())?;
+        if stored * PAGE_TOKENS < self.prefetch.min_tokens || pending.have() + stored < *least {
+            return None;
+        }
         for batch in keys.chunks(tiers.batch()) {
             let images = self.call(tiers, batch, Store::get).await?;
             let loaded = block_in_place(|| images.iter().all(|image| tiers.load(Tier::Storage, image, pending)));
-            (loaded && images.len() == batch.len()).then_some(())?;
+            if !loaded || images.len() < batch.len() {
+                return None;
+            }
         }
         Some(())
     }

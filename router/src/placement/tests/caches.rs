@@ -224,8 +224,8 @@ fn of_two_decode_workers_with_equal_batches_the_one_with_free_pages_wins() {
 }
 
 #[test]
-fn a_holder_other_than_the_source_is_named_only_for_clearly_more_pages_on_its_device() {
-    for (tier, pages, named) in [(Tier::Device, 12, true), (Tier::Device, 11, false), (Tier::Host, 20, false)] {
+fn a_holder_other_than_the_source_is_named_only_for_clearly_more_pages_in_either_tier() {
+    for (tier, pages, named) in [(Tier::Device, 12, true), (Tier::Device, 11, false), (Tier::Host, 12, true)] {
         let mut mesh = Cached::new(&[decode(1), decode(2), prefill(3)]);
         mesh.holds(3, Tier::Device, &prompt(7, 10));
         mesh.holds(2, tier, &prompt(7, pages));

@@ -243,7 +243,7 @@ impl Worker {
         if fill.tokens.len() > self.member.limits.max_model_len {
             source.supply(env, Supply::Refused(Refusal::Mismatch("too long".into())));
         } else if fill.cached_only {
-            self.context.lend(&fill).into_iter().for_each(|supply| source.supply(env, supply));
+            crate::tiers::lend(env, &self.context, &fill).into_iter().for_each(|supply| source.supply(env, supply));
         } else {
             self.inbox.push(Event::Fill(id, fill.into()));
         }
