@@ -2,9 +2,7 @@
 
 mod kernels;
 mod model;
-mod routing;
 mod serve;
-mod trace;
 mod transfer;
 
 use anyhow::Result;
@@ -16,8 +14,8 @@ pub(crate) enum Bench {
     Kernels(kernels::Flags),
     /// Time the model's prefill and decode steps alone, in this process
     Model(model::Flags),
-    /// Replay a trace through placement and the page pool, with simulated workers
-    Routing(routing::Flags),
+    /// Replay a trace through placement and the cache, with simulated workers
+    Routing(baton_bench::routing::Options),
     /// Send requests to any OpenAI endpoint, and time the answers
     Serve(Box<serve::Flags>),
     /// Time KV pages on their way between two processes
@@ -28,7 +26,7 @@ pub(crate) fn run(bench: Bench) -> Result<()> {
     match bench {
         Bench::Kernels(flags) => kernels::run(&flags),
         Bench::Model(flags) => model::run(&flags),
-        Bench::Routing(flags) => routing::run(&flags),
+        Bench::Routing(options) => baton_bench::routing::run(&options),
         Bench::Serve(flags) => serve::run(*flags),
         Bench::Transfer(flags) => transfer::run(&flags),
     }

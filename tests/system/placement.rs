@@ -115,6 +115,22 @@ fn the_routing_benchmark_comes_close_to_one_pooled_cache_with_even_work() {
 }
 
 #[test]
+fn the_routing_benchmark_finds_in_host_tiers_what_small_pools_have_lost() {
+    let home = Home::new();
+    fs::write(home.path().join("trace.jsonl"), chat_trace()).unwrap();
+    let report = |flags: &str| -> Value {
+        let command = format!("bench routing --trace trace.jsonl --cache-tokens 4096 --json {flags}");
+        serde_json::from_str(&home.run(&command).success()).unwrap()
+    };
+    let (without, with) = (report(""), report("--host-cache-tokens 32768"));
+    let figure = |report: &Value, pointer: &str| report.pointer(pointer).and_then(Value::as_f64).unwrap();
+    let most = 1.0 - ((1 + 84) * 512 + 84) as f64 / figure(&with, "/prompt_tokens");
+    assert!(figure(&without, "/hit_rate") < most - 0.2 && figure(&without, "/host_hit_rate") == 0.0, "{without}");
+    assert!((most - 0.02..=most + 1e-9).contains(&figure(&with, "/hit_rate")), "{with}");
+    assert!(figure(&with, "/host_hit_rate") > 0.2, "{with}");
+}
+
+#[test]
 fn the_routing_benchmark_reports_prompts_that_fit_nowhere_and_lines_that_it_cannot_read() {
     let (home, command) = (Home::new(), "bench routing --trace trace.jsonl --workers 1 --cache-tokens 1100");
     fs::write(home.path().join("trace.jsonl"), chat_trace()).unwrap();

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use baton_pages::{ModelId, Token};
-use baton_protocol::{CacheEvents, Load, Member, Namespace, Peer};
+use baton_protocol::{CacheEvents, Holder, Load, Member, Namespace, Peer};
 
 use super::{Identity, Need, Placement, Prompt, Ticket};
 use crate::WithoutPrefill;
@@ -35,9 +35,13 @@ impl ReplayRouter {
         self.0.enqueue(ticket(request), Need { prompt, tokens, length: tokens + 1, ..Need::default() });
     }
 
-    /// The requests that can go ahead, each with its prefill worker if one can hold it.
-    pub fn assign(&mut self, now: Instant) -> Vec<(u64, Option<Peer>)> {
-        self.0.assign(now).into_iter().map(|(ticket, assignment)| (ticket.serial, assignment.source)).collect()
+    /// The requests that can go ahead, each with its prefill worker if one can hold it, and a peer that has more.
+    pub fn assign(&mut self, now: Instant) -> Vec<(u64, Option<Peer>, Option<Holder>)> {
+        self.0
+            .assign(now)
+            .into_iter()
+            .map(|(ticket, assignment)| (ticket.serial, assignment.source, assignment.holder))
+            .collect()
     }
 
     pub fn finish(&mut self, request: u64) {

@@ -14,6 +14,7 @@ mod workload;
 use std::fs::File;
 use std::io::{self, Write};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
@@ -22,11 +23,8 @@ use report::{Goal, Report};
 use target::{Target, TargetFlags};
 use workload::{Workload, WorkloadFlags};
 
-/// More would only take cores from a server on the same host.
-const THREADS_MAX: usize = 4;
-
 #[derive(Args)]
-pub(crate) struct Flags {
+pub struct Options {
     /// Count the requests that meet all of these: ttft:MS, tpot:MS, e2el:MS, and itl:MS for the longest gap
     #[arg(long, value_name = "NAME:MS", num_args = 1.., value_delimiter = ',')]
     goodput: Vec<Goal>,
@@ -42,20 +40,21 @@ pub(crate) struct Flags {
     workload: WorkloadFlags,
 }
 
-pub(super) fn run(flags: Flags) -> Result<()> {
-    let threads = std::thread::available_parallelism().map_or(1, usize::from).min(THREADS_MAX);
-    crate::block_on(threads, measure(flags))
-}
-
-async fn measure(Flags { goodput, json, plot, target, workload }: Flags) -> Result<()> {
+/// Prints the figures. A request fails when it has waited `timeout` for a token. `listen` is called as the first is
+/// about to go, and the run ends early if what it returns resolves.
+pub async fn run<Interrupt: Future<Output = ()>>(
+    Options { goodput, json, plot, target, workload }: Options,
+    timeout: Duration,
+    listen: impl FnOnce() -> Result<Interrupt>,
+) -> Result<()> {
     let workload = Workload::new(workload)?;
-    let target = Target::new(target).await?;
+    let target = Target::new(target, timeout).await?;
     // Made first, so that a wrong path does not cost a whole run.
     let create = |path: PathBuf| File::create(&path).with_context(|| format!("cannot write {}", path.display()));
     let plot = plot.map(create).transpose()?;
 
     let (model, load) = (target.model.clone(), workload.to_string());
-    let run = drive::run(target, workload).await?;
+    let run = drive::run(target, workload, listen()?).await?;
     let report = Report::new(model, load, &run, &goodput);
     writeln!(io::stdout(), "{}", if json { serde_json::to_string(&report)? } else { table::write(&report) })?;
     if let Some(mut file) = plot {
@@ -64,4 +63,9 @@ async fn measure(Flags { goodput, json, plot, target, workload }: Flags) -> Resu
     ensure!(report.failed == 0, "{} of {} requests failed", report.failed, run.answers.len() + run.background.len());
     ensure!(!run.interrupted, "the run was interrupted");
     Ok(())
+}
+
+/// A server's words, without the characters that would command a terminal or start another line.
+fn printable(text: &str) -> String {
+    text.chars().map(|c| if c.is_whitespace() { ' ' } else { c }).filter(|c| !c.is_control()).collect()
 }

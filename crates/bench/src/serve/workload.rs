@@ -8,8 +8,8 @@ use anyhow::{Result, ensure};
 use baton_pages::{Token, mix};
 use clap::Args;
 
-use crate::bench::trace::{self, Record};
-use crate::flags::count;
+use crate::count;
+use crate::trace::{self, Record};
 
 const DEFAULT_PROMPTS: usize = 100;
 const TOKENS_MAX: u64 = 1 << 24;

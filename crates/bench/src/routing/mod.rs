@@ -2,6 +2,7 @@
 
 mod replay;
 mod timing;
+mod worker;
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -12,13 +13,13 @@ use baton_protocol::{BootId, Limits, Member, Peer, Role};
 use clap::Args;
 use serde::Serialize;
 
-use self::replay::{Outcome, Outcomes};
+use self::replay::{Mesh, Outcome, Outcomes};
 use self::timing::Timing;
-use super::trace;
-use crate::flags::count;
+use self::worker::Rates;
+use crate::{count, trace};
 
 #[derive(Args)]
-pub(crate) struct Flags {
+pub struct Options {
     /// Requests in Mooncake's format: JSON lines with timestamp, input_length, output_length and hash_ids
     #[arg(long, value_name = "FILE")]
     trace: PathBuf,
@@ -28,9 +29,18 @@ pub(crate) struct Flags {
     /// The size of each one's pool
     #[arg(long, default_value_t = 2_000_000, value_name = "N", value_parser = count(PAGE_TOKENS as u64..=1 << 40))]
     cache_tokens: usize,
+    /// The size of each one's host tier
+    #[arg(long, default_value_t = 0, value_name = "N", value_parser = count(0..=1 << 40))]
+    host_cache_tokens: usize,
     /// Tokens that each one computes in a second
     #[arg(long, default_value_t = 20_000, value_name = "N", value_parser = count(1..=1 << 30))]
     prefill_rate: usize,
+    /// Tokens that it loads from its host tier in a second
+    #[arg(long, default_value_t = 160_000, value_name = "N", value_parser = count(1..=1 << 30))]
+    host_rate: usize,
+    /// Tokens that it fetches from a peer in a second. It fetches none unless that is quicker than computing them
+    #[arg(long, default_value_t = 160_000, value_name = "N", value_parser = count(1..=1 << 30))]
+    peer_rate: usize,
     /// Print the figures as JSON
     #[arg(long)]
     json: bool,
@@ -47,14 +57,17 @@ struct Report {
     placement_time: Timing,
 }
 
-pub(super) fn run(flags: &Flags) -> Result<()> {
-    let records = trace::read(&flags.trace)?;
-    let pages = flags.cache_tokens / PAGE_TOKENS;
-    let Outcomes { placed, round_robin, pooled } = replay::run(&records, flags.workers, pages, flags.prefill_rate)?;
+/// Prints the figures.
+pub fn run(options: &Options) -> Result<()> {
+    let records = trace::read(&options.trace)?;
+    let (pages, host_pages) = (options.cache_tokens / PAGE_TOKENS, options.host_cache_tokens / PAGE_TOKENS);
+    let rates = Rates { prefill: options.prefill_rate, host: options.host_rate, peer: options.peer_rate };
+    let mesh = Mesh { workers: options.workers, pages, host_pages, rates };
+    let Outcomes { placed, round_robin, pooled } = replay::run(&records, mesh)?;
     let prompt_tokens = records.iter().map(|record| record.input_length).sum();
     let placement_time = timing::run()?;
     let report = Report { requests: records.len(), prompt_tokens, placed, round_robin, pooled, placement_time };
-    let text = if flags.json { serde_json::to_string(&report)? } else { report.table() };
+    let text = if options.json { serde_json::to_string(&report)? } else { report.table() };
     Ok(writeln!(io::stdout(), "{text}")?)
 }
 
@@ -62,11 +75,17 @@ impl Report {
     fn table(&self) -> String {
         let mut lines = vec![
             format!("{} requests, {} prompt tokens", self.requests, self.prompt_tokens),
-            format!("{:12} {:>9} {:>15} {:>17}", "", "hit rate", "busiest / mean", "mean time to fill"),
+            format!(
+                "{:12} {:>9} {:>10} {:>11} {:>15} {:>17}",
+                "", "hit rate", "from host", "from peers", "busiest / mean", "mean time to fill"
+            ),
         ];
         let rows = [("Baton", &self.placed), ("round robin", &self.round_robin), ("one cache", &self.pooled)];
-        for (name, Outcome { hit_rate, busiest_over_mean, mean_fill_s, .. }) in rows {
-            lines.push(format!("{name:12} {:8.1}% {busiest_over_mean:15.3} {mean_fill_s:15.2} s", 100.0 * hit_rate));
+        for (name, Outcome { hit_rate, host_hit_rate, peer_hit_rate, busiest_over_mean, mean_fill_s, .. }) in rows {
+            let [all, host, peers] = [hit_rate, host_hit_rate, peer_hit_rate].map(|share| 100.0 * share);
+            lines.push(format!(
+                "{name:12} {all:8.1}% {host:9.1}% {peers:10.1}% {busiest_over_mean:15.3} {mean_fill_s:15.2} s"
+            ));
         }
         if self.placed.too_long > 0 {
             lines.push(format!("prompts that fit in no worker's pool, counted as misses: {}", self.placed.too_long));

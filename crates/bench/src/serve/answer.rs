@@ -4,7 +4,7 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::Value;
 
-use crate::client::printable;
+use super::printable;
 
 const LINE_BYTES_MAX: usize = 1 << 20;
 /// Some servers split a token's text, but one that sends more chunks than this for each token will never stop.

@@ -11,18 +11,18 @@ use baton_pages::Token;
 use serde::Deserialize;
 
 /// The tokens that one of `hash_ids` stands for.
-pub(super) const BLOCK_TOKENS: usize = 512;
+pub(crate) const BLOCK_TOKENS: usize = 512;
 const TOKENS_MAX: usize = 1 << 24;
 const LINE_BYTES_MAX: usize = 1 << 20;
 /// Leaves room for milliseconds since the Unix epoch.
 const TIMESTAMP_MAX: f64 = 1e13;
 
 #[derive(Debug, PartialEq)]
-pub(super) struct Record {
+pub(crate) struct Record {
     /// Counted from the trace's first request.
-    pub(super) arrival: Duration,
-    pub(super) input_length: usize,
-    pub(super) output_length: usize,
+    pub(crate) arrival: Duration,
+    pub(crate) input_length: usize,
+    pub(crate) output_length: usize,
     hash_ids: Vec<u64>,
     line: usize,
 }
@@ -39,7 +39,7 @@ struct Line {
 
 impl Record {
     /// A prompt of tokens in `ids`. Equal blocks get equal tokens, and a block that has no id is like no other.
-    pub(super) fn prompt(&self, ids: Range<Token>) -> Vec<Token> {
+    pub(crate) fn prompt(&self, ids: Range<Token>) -> Vec<Token> {
         let mut tokens = Vec::with_capacity(self.input_length);
         for block in 0..self.input_length.div_ceil(BLOCK_TOKENS) {
             let mut state = self.hash_ids.get(block).map_or(!(self.line as u64), |&id| id);
@@ -54,7 +54,7 @@ impl Record {
 }
 
 /// The requests in order of arrival. There is at least one.
-pub(super) fn read(path: &Path) -> Result<Vec<Record>> {
+pub(crate) fn read(path: &Path) -> Result<Vec<Record>> {
     let records = File::open(path).map_err(Into::into).and_then(|file| parse(BufReader::new(file)));
     records.with_context(|| format!("cannot read the trace {}", path.display()))
 }

@@ -38,7 +38,7 @@ pub(super) fn run() -> Result<Timing> {
         router.submit(round, &tokens);
         let assigned = router.assign(now);
         times.push(started.elapsed().as_micros());
-        ensure!(matches!(assigned[..], [(_, Some(_))]), "an idle mesh did not take a request");
+        ensure!(matches!(assigned[..], [(_, Some(_), _)]), "an idle mesh did not take a request");
         router.finish(round);
     }
     times.sort_unstable();

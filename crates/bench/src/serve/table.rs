@@ -1,7 +1,7 @@
 //! A report for the terminal.
 
+use super::printable;
 use super::report::{Failures, Goodput, Report, Steady, Summary};
-use crate::client::printable;
 
 pub(super) fn write(report: &Report) -> String {
     let Report { completed, duration_s, requests_per_s, prompt_tokens, cached_tokens, output_tokens, .. } = report;

@@ -14,7 +14,6 @@ use tokio::time::{Instant, sleep, sleep_until};
 use super::answer::{Answer, Failure, Reader};
 use super::target::Target;
 use super::workload::{Request, Workload};
-use crate::signals::Signals;
 
 const PROGRESS_EVERY: Duration = Duration::from_millis(500);
 const TEMPLATE: &str = "{elapsed_precise} {wide_bar} {pos} of {len}{msg}";
@@ -46,9 +45,8 @@ struct Counts {
     chunks: AtomicUsize,
 }
 
-/// On Ctrl-C or SIGTERM it returns what there is so far.
-pub(super) async fn run(target: Target, workload: Workload) -> Result<Run> {
-    let signals = Signals::listen(false)?;
+/// On an `interrupt` it returns what there is so far.
+pub(super) async fn run(target: Target, workload: Workload, interrupt: impl Future<Output = ()>) -> Result<Run> {
     let (stop, counts) = Default::default();
     let driver = Arc::new(Driver { target, workload, epoch: Instant::now(), stop, counts });
     let (mut background, mut requests, mut answers, mut start) = (JoinSet::new(), JoinSet::new(), Vec::new(), 0.0);
@@ -64,7 +62,7 @@ pub(super) async fn run(target: Target, workload: Workload) -> Result<Run> {
     };
     let interrupted = tokio::select! {
         result = work => result.map(|()| false)?,
-        () = signals.leave() => true,
+        () = interrupt => true,
         () = driver.show_progress() => unreachable!("the bar lasts until it is dropped"),
     };
     let duration = driver.now() - start;

@@ -20,12 +20,11 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use super::answer::{Failure, Reader};
 use super::workload::Request;
-use crate::flags::duration;
 
 /// Of an error, or of the list of models.
 const REPLY_BYTES_MAX: usize = 4 << 20;
 /// For connecting, and for the list of models.
-const PATIENCE: Duration = Duration::from_secs(30);
+const SETUP_TIMEOUT: Duration = Duration::from_secs(30);
 /// Common servers close a connection that has been idle for 5 s, and a request that crossed that would fail.
 const IDLE_MAX: Duration = Duration::from_secs(2);
 /// With a space before it, each is one token in the common vocabularies.
@@ -74,9 +73,6 @@ pub(super) struct TargetFlags {
     /// Fields to add to each request. A null removes one
     #[arg(long, value_name = "JSON", value_parser = |text: &str| serde_json::from_str::<Map<String, Value>>(text))]
     extra_body: Option<Map<String, Value>>,
-    /// A request fails when it has waited this long for its next token
-    #[arg(long, default_value = "600s", value_name = "TIME", value_parser = duration(0.001))]
-    timeout: Duration,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -93,11 +89,13 @@ pub(super) struct Target {
     headers: HeaderMap,
     is_chat: bool,
     flags: TargetFlags,
+    /// For each token.
+    token_timeout: Duration,
 }
 
 impl Target {
     /// Asks the server for its model, if the flags name none.
-    pub(super) async fn new(flags: TargetFlags) -> Result<Self> {
+    pub(super) async fn new(flags: TargetFlags, token_timeout: Duration) -> Result<Self> {
         let names_chat = flags.endpoint.as_ref().is_some_and(|path| path.contains("chat/completions"));
         let is_chat = flags.backend.map_or(names_chat, |backend| backend == Backend::OpenaiChat);
         let path =
@@ -109,7 +107,8 @@ impl Target {
             let bearer = format!("Bearer {key}").parse().context("--api-key has a character that no header may")?;
             headers.insert(AUTHORIZATION, bearer);
         }
-        let mut target = Self { model: String::new(), client: client(&uri)?, uri, headers, is_chat, flags };
+        let mut target =
+            Self { model: String::new(), client: client(&uri)?, uri, headers, is_chat, flags, token_timeout };
         target.model = match target.flags.served_model_name.as_ref().or(target.flags.model.as_ref()) {
             Some(name) => name.clone(),
             None => target.first_model(&models).await.map_err(|Failure { cause, message }| {
@@ -123,7 +122,7 @@ impl Target {
 
     async fn first_model(&self, models: &Uri) -> Result<String, Failure> {
         let list = async { whole(self.call(Method::GET, models, String::new()).await?).await };
-        let list = timeout(PATIENCE, list).await.map_err(|_| silence(PATIENCE))??;
+        let list = timeout(SETUP_TIMEOUT, list).await.map_err(|_| silence(SETUP_TIMEOUT))??;
         let json: Value = serde_json::from_slice(&list).unwrap_or_default();
         json["data"][0]["id"].as_str().map(Into::into).ok_or_else(|| Failure::told("it answered", &list))
     }
@@ -154,7 +153,7 @@ impl Target {
         epoch: Instant,
         mut on_tokens: impl FnMut(usize),
     ) -> Result<(), Failure> {
-        let limit = self.flags.timeout;
+        let limit = self.token_timeout;
         let mut deadline = Instant::now() + limit;
         let response = timeout_at(deadline, self.call(Method::POST, &self.uri, body));
         let mut response = response.await.map_err(|_| silence(limit))??;
@@ -213,7 +212,7 @@ fn client(uri: &Uri) -> Result<Client<HttpsConnector<HttpConnector>, String>> {
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
     tcp.set_nodelay(true);
-    tcp.set_connect_timeout(Some(PATIENCE));
+    tcp.set_connect_timeout(Some(SETUP_TIMEOUT));
     let connector = HttpsConnectorBuilder::new().with_tls_config(tls.with_no_client_auth());
     let connector = connector.https_or_http().enable_http1().wrap_connector(tcp);
     Ok(Client::builder(TokioExecutor::new()).pool_idle_timeout(IDLE_MAX).build(connector))
