@@ -137,15 +137,15 @@ fn a_peer_is_lent_the_host_tiers_pages_in_spare_pages_that_are_free_again_afterw
     rig.serve(&other);
     assert_eq!(cached(&rig.pool, &wanted), 2);
     let chain = chain(&wanted);
-    let lent = rig.tiers.lend(&chain.keys()[1..]).unwrap();
-    for (key, page) in chain.keys()[1..].iter().zip(&lent) {
+    let lent = rig.tiers.lend(chain.keys()).unwrap();
+    for (key, page) in chain.keys().iter().zip(&lent) {
         let mut found = vec![0; 48 * 32];
         rig.memory.read(&rig.spans(page.id()), &mut found).unwrap();
         assert!(found == key.as_bytes().repeat(48));
     }
-    assert_eq!((lent.len(), rig.pool.usage().in_use), (3, 3));
+    assert_eq!((lent.len(), rig.pool.usage().in_use), (4, 4));
     drop(lent);
-    assert_eq!((rig.pool.usage().in_use, cached(&rig.pool, &wanted)), (0, 2));
+    assert_eq!((rig.pool.usage().in_use, rig.pool.has(&chain.keys()[3])), (0, false));
 
     // Its own sequences keep a 32nd of the pool to grow into.
     let running = rig.pool.reserve(60).unwrap();
