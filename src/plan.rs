@@ -3,9 +3,9 @@
 use std::io::{self, Write};
 
 use anyhow::{Result, ensure};
-use baton_checkpoint::Checkpoint;
 use baton_engine::{Budget, Bytes, Settings};
 use baton_group::RANKS_MAX;
+use baton_models::Pretrained;
 use baton_pages::{CacheDtype, PAGE_TOKENS};
 use clap::Args;
 use serde::Serialize;
@@ -71,7 +71,7 @@ pub(crate) fn run(flags: &Flags) -> Result<()> {
 }
 
 impl Flags {
-    fn rank(&self, checkpoint: &Checkpoint, expert_parallel_size: usize) -> Result<Rank> {
+    fn rank(&self, checkpoint: &Pretrained, expert_parallel_size: usize) -> Result<Rank> {
         let settings = Settings { expert_parallel_size, ..self.engine.settings(&self.model) };
         ensure!(settings.kv_cache_dtype != CacheDtype::Float32, "a GPU has no float32 pages: use bf16 or fp8");
         settings.check(checkpoint)?;

@@ -4,12 +4,12 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use baton_checkpoint::Checkpoint;
 use baton_decode::Decode;
 use baton_engine::Settings;
 use baton_group::Group;
 use baton_mesh::directory::{Embedded, Location};
 use baton_mesh::{Endpoint, http};
+use baton_models::Pretrained;
 use baton_prefill::Prefill;
 use baton_protocol::{Request, Role};
 use baton_router::{Config, Router, members_by_model};
@@ -132,6 +132,6 @@ async fn with_endpoint(
     result
 }
 
-pub(crate) async fn open(model: ModelFlags) -> Result<Checkpoint> {
+pub(crate) async fn open(model: ModelFlags) -> Result<Pretrained> {
     spawn_blocking(move || model.open()).await?
 }

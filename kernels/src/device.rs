@@ -7,7 +7,7 @@ use baton_geometry::Weight;
 use baton_pages::{Pool, PoolError};
 use baton_protocol::{Sample, Sampling, Step};
 
-use crate::{Peers, RankStep};
+use crate::{MoeSpec, Peers, RankStep};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -101,9 +101,11 @@ pub struct Mlp {
 
 /// One layer's experts.
 #[derive(Clone, Debug)]
-pub struct Mixture {
+pub struct MoeWeights {
+    /// One of those that the device was set up for.
+    pub spec: MoeSpec,
     pub router: Weight,
-    /// Present for [`baton_geometry::Gate::BiasedSigmoid`].
+    /// Present for [`crate::Gate::BiasedSigmoid`].
     pub bias: Option<Weight>,
     /// The experts that this device holds, which are consecutive from `first_routed`. The others count as zero.
     pub routed: Vec<Mlp>,
@@ -111,7 +113,7 @@ pub struct Mixture {
     pub shared: Option<Mlp>,
 }
 
-/// A processor, set up for one [`baton_geometry::Geometry`], one cache type and one set of [`Limits`].
+/// A processor, set up for one [`crate::DeviceSpec`], one cache type and one set of [`Limits`].
 ///
 /// A tensor has one row for each row of the step. An operation gives its output the width that it needs, and reads
 /// the leading columns of its inputs unless it says otherwise, so the parts of a stacked projection need no copies.
@@ -119,7 +121,7 @@ pub struct Mixture {
 pub trait Device: Sized + Send + 'static {
     type Matrix: Send;
     type Vector: Send;
-    type Mixture: Send;
+    type Experts: Send;
     type Tensor: Send;
     /// A [`Step`] as the operations need it.
     type Batch;
@@ -127,7 +129,7 @@ pub trait Device: Sized + Send + 'static {
     /// Stacks the rows of `parts`, which are equally wide, into one matrix.
     fn load_matrix(&mut self, parts: &[Weight]) -> Result<Self::Matrix>;
     fn load_vector(&mut self, weight: &Weight) -> Result<Self::Vector>;
-    fn load_mixture(&mut self, mixture: &Mixture) -> Result<Self::Mixture>;
+    fn load_experts(&mut self, weights: &MoeWeights) -> Result<Self::Experts>;
 
     /// Loads the `up` of [`Device::attend_mla`], which a device may have to hold in another form than other matrices.
     fn load_up(&mut self, weight: &Weight) -> Result<Self::Matrix> {
@@ -141,7 +143,7 @@ pub trait Device: Sized + Send + 'static {
     fn allocate_pool(&mut self, pages: usize) -> Result<Arc<dyn Pool>>;
 
     /// Makes this one rank of a group, whose devices then add up their experts in [`Device::mix_experts`]. Every rank
-    /// calls it, before the first step. Their geometry has no shared MLP, which would be counted once for each.
+    /// calls it, before the first step. Their experts have no shared MLP, which would be counted once for each.
     fn join(&mut self, peers: Arc<dyn Peers>) -> Result<()>;
 
     /// Queues one pass over a step, behind at most one other, or in a group behind none. The step's pages are in use
@@ -183,8 +185,8 @@ pub trait Device: Sized + Send + 'static {
     /// be quick. The call may be left out if the step has no chunks, or fails.
     fn when_done(&mut self, batch: &Self::Batch, then: Box<dyn FnOnce() + Send>) -> Result<()>;
 
-    /// `out` = the rows of `table` that the step's tokens name.
-    fn embed(&mut self, batch: &Self::Batch, table: &Self::Matrix, out: &mut Self::Tensor) -> Result<()>;
+    /// `out` = the rows of `table` that the step's tokens name, times `scale`.
+    fn embed(&mut self, batch: &Self::Batch, table: &Self::Matrix, scale: f32, out: &mut Self::Tensor) -> Result<()>;
 
     /// `out = RMSNorm(x) * weight`, over as many columns as `weight` has.
     fn norm(
@@ -192,16 +194,19 @@ pub trait Device: Sized + Send + 'static {
         batch: &Self::Batch,
         x: &Self::Tensor,
         weight: &Self::Vector,
+        eps: f32,
         out: &mut Self::Tensor,
     ) -> Result<()>;
 
-    /// `residual += x`, and then `x = RMSNorm(residual) * weight`.
+    /// `residual += scale * x`, and then `x = RMSNorm(residual) * weight`.
     fn add_norm(
         &mut self,
         batch: &Self::Batch,
         residual: &mut Self::Tensor,
         x: &mut Self::Tensor,
+        scale: f32,
         weight: &Self::Vector,
+        eps: f32,
     ) -> Result<()>;
 
     /// `out = [left | right]`, with the rows of `right` that [`Pass::sources`] names. Both are equally wide.
@@ -221,17 +226,24 @@ pub trait Device: Sized + Send + 'static {
     fn swiglu(&mut self, batch: &Self::Batch, gate_up: &Self::Tensor, out: &mut Self::Tensor) -> Result<()>;
 
     /// Routes each row of `x`, and replaces it with the weighted sum of its experts plus the shared MLP.
-    fn mix_experts(&mut self, batch: &Self::Batch, mixture: &Self::Mixture, x: &mut Self::Tensor) -> Result<()>;
+    fn mix_experts(&mut self, batch: &Self::Batch, experts: &Self::Experts, x: &mut Self::Tensor) -> Result<()>;
 
-    /// Caches the rotated keys and the values of `qkv`, whose rows are `[queries | keys | values]`.
-    fn store_gqa(&mut self, batch: &Self::Batch, layer: usize, qkv: &Self::Tensor) -> Result<()>;
+    /// Takes rows of `[queries | keys | values]` through the `options` and rope. The queries stay in place, and the keys
+    /// and values are cached.
+    fn store_gqa(
+        &mut self,
+        batch: &Self::Batch,
+        layer: usize,
+        qkv: &mut Self::Tensor,
+        options: GqaOptions<'_, Self::Vector>,
+    ) -> Result<()>;
 
-    /// Causal attention over the cache. `queries` are not rotated yet, and may be overwritten.
+    /// Causal attention over the cache, for the queries that [`Device::store_gqa`] left.
     fn attend_gqa(
         &mut self,
         batch: &Self::Batch,
         layer: usize,
-        queries: &mut Self::Tensor,
+        queries: &Self::Tensor,
         out: &mut Self::Tensor,
     ) -> Result<()>;
 
@@ -267,11 +279,13 @@ pub trait Device: Sized + Send + 'static {
     ) -> Result<()>;
 
     /// As [`Device::attend_mla`], but each row attends only to the tokens that the indexer ranks highest for it.
+    /// With no `index`, it attends to those that the pass's last call chose.
     fn attend_sparse(
         &mut self,
         batch: &Self::Batch,
         layer: usize,
-        queries: SparseQueries<'_, Self::Tensor>,
+        queries: &mut Self::Tensor,
+        index: Option<IndexQueries<'_, Self::Tensor>>,
         up: &Self::Matrix,
         out: &mut Self::Tensor,
     ) -> Result<()>;
@@ -281,10 +295,24 @@ pub trait Device: Sized + Send + 'static {
     fn logits(&mut self, batch: &Self::Batch, x: &Self::Tensor, head: &Self::Matrix) -> Result<()>;
 }
 
-/// The inputs of sparse attention. Neither kind of query is rotated yet, and both may be overwritten.
-pub struct SparseQueries<'a, Tensor> {
-    pub attention: &'a mut Tensor,
-    pub index: &'a mut Tensor,
+/// What is done to GQA's projections before rope, in this order.
+pub struct GqaOptions<'a, Vector> {
+    /// Is added to a whole row.
+    pub bias: Option<&'a Vector>,
+    /// The weights of an RMSNorm over each query head, and of one over each key head.
+    pub head_norms: Option<[&'a Vector; 2]>,
+}
+
+impl<Vector> Default for GqaOptions<'_, Vector> {
+    fn default() -> Self {
+        Self { bias: None, head_norms: None }
+    }
+}
+
+/// What the indexer ranks tokens by.
+pub struct IndexQueries<'a, Tensor> {
+    /// They are not rotated yet, and may be overwritten.
+    pub queries: &'a mut Tensor,
     /// What [`Device::store_index_key`] was given, for the weights at the end of each row.
     pub head_weights: &'a Tensor,
 }

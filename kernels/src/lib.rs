@@ -1,6 +1,6 @@
-//! Device memory and a model's operations, on the CPU and in CUDA.
+//! Device memory and the operations of a forward pass, on the CPU and in CUDA.
 //!
-//! The engine writes the forward pass once, against [`Device`]. Transfers reach a device's pages through [`Pool`].
+//! A device knows operations and no model. It is set up from a [`DeviceSpec`], and layers call it through [`Device`].
 
 mod check;
 pub mod cpu;
@@ -8,8 +8,12 @@ pub mod cpu;
 pub mod cuda;
 mod device;
 mod flight;
+mod layout;
 mod peers;
+mod spec;
 
-pub use device::{Device, Error, Limits, Mixture, Mlp, Pass, PassOutput, Result, SparseQueries};
+pub use device::{Device, Error, GqaOptions, IndexQueries, Limits, Mlp, MoeWeights, Pass, PassOutput, Result};
 pub use flight::MAX_IN_FLIGHT;
+pub use layout::FP8_LATENT_TILE;
 pub use peers::{Peers, RankStep};
+pub use spec::{AttentionKind, AttentionSpec, CacheLayer, DeviceSpec, Gate, Gqa, Indexer, Mla, MoeSpec, Rope};

@@ -15,8 +15,8 @@ const LIMITS: Limits = Limits { rows: 8192, sequences: 256, context: 163_840 };
 fn every_shape_compiles_for_ampere_and_hopper() {
     for (name, geometry, dtype) in shapes::all() {
         for target in [Target::best(80), Target::best(90)] {
-            let cubins =
-                Cuda::compile(&geometry, dtype, LIMITS, target).unwrap_or_else(|error| panic!("{name}: {error}"));
+            let cubins = Cuda::compile(&geometry.spec(), dtype, LIMITS, target)
+                .unwrap_or_else(|error| panic!("{name}: {error}"));
             assert!(cubins.iter().all(|cubin| cubin.starts_with(b"\x7fELF")), "{name}");
         }
     }
@@ -30,7 +30,7 @@ fn every_scheme_compiles_for_ampere_and_hopper() {
         [Scheme::Fp8 { power_of_two_scales: true }, Scheme::Fp8Rows, Scheme::Nvfp4, Scheme::Mxfp4, Scheme::Int8];
     for scheme in int4.into_iter().chain(others) {
         for target in [Target::portable(80), Target::best(90)] {
-            let cubins = Cuda::compile_quantised(&geometry, scheme, LIMITS, target)
+            let cubins = Cuda::compile_quantised(&geometry.spec(), scheme, LIMITS, target)
                 .unwrap_or_else(|error| panic!("{scheme:?}: {error}"));
             assert!(cubins.iter().all(|cubin| cubin.starts_with(b"\x7fELF")), "{scheme:?}");
         }
@@ -39,7 +39,9 @@ fn every_scheme_compiles_for_ampere_and_hopper() {
 
 #[test]
 fn what_cannot_run_is_refused_with_its_cause() {
-    let refusal = |geometry, dtype| Cuda::compile(geometry, dtype, LIMITS, Target::best(90)).unwrap_err().to_string();
+    let refusal = |geometry: &shapes::Geometry, dtype| {
+        Cuda::compile(&geometry.spec(), dtype, LIMITS, Target::best(90)).unwrap_err().to_string()
+    };
     let (fine, odd) = (shapes::named("llama").0, shapes::gqa(8, 2, 72));
     assert!(refusal(&fine, CacheDtype::Float32).contains("use --kv-cache-dtype bf16"));
     assert!(refusal(&odd, CacheDtype::Bf16).contains("head size is 72"));
@@ -48,6 +50,6 @@ fn what_cannot_run_is_refused_with_its_cause() {
 #[test]
 fn scratch_hardly_grows_with_the_context() {
     let geometry = shapes::mla(128, [512, 128, 64, 128]);
-    let scratch = |context| Cuda::scratch_bytes(&geometry, CacheDtype::Bf16, Limits { context, ..LIMITS });
+    let scratch = |context| Cuda::scratch_bytes(&geometry.spec(), CacheDtype::Bf16, Limits { context, ..LIMITS });
     assert!(scratch(163_840) - scratch(4096) <= 4 << 20);
 }

@@ -24,8 +24,8 @@ mod text;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use baton_checkpoint::Checkpoint;
 use baton_mesh::{Endpoint, Members};
+use baton_models::Pretrained;
 use baton_protocol::{Provenance, now_us};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -102,7 +102,7 @@ impl Router {
     /// Loads the tokenizer and the chat template, and starts to follow `members`. Needs a tokio runtime.
     pub fn new(
         config: Config,
-        checkpoint: &Checkpoint,
+        checkpoint: &Pretrained,
         endpoint: Endpoint,
         members: Members,
     ) -> Result<Self, StartError> {
@@ -146,7 +146,7 @@ impl Config {
     }
 }
 
-fn identity(checkpoint: &Checkpoint) -> Identity {
+fn identity(checkpoint: &Pretrained) -> Identity {
     Identity { tokenizer: checkpoint.tokenizer_digest(), config: checkpoint.config_digest() }
 }
 

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use baton_checkpoint::Checkpoint;
 use baton_mesh::Members;
+use baton_models::Pretrained;
 use baton_protocol::Member;
 use tokio::sync::watch;
 
@@ -18,7 +18,7 @@ use crate::placement::Identity;
 pub struct IndistinctModels(String, String);
 
 /// The workers of each checkpoint. One that belongs to none goes with the first, where it shows as mismatched.
-pub fn members_by_model(all: Members, checkpoints: &[Checkpoint]) -> Result<Vec<Members>, IndistinctModels> {
+pub fn members_by_model(all: Members, checkpoints: &[Pretrained]) -> Result<Vec<Members>, IndistinctModels> {
     let identities: Vec<Identity> = checkpoints.iter().map(crate::identity).collect();
     let folder = |index: usize| checkpoints[index].folder().display().to_string();
     for (index, identity) in identities.iter().enumerate() {

@@ -5,10 +5,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use baton_checkpoint::{ActivationScales, Checkpoint, LoadFormat, Spec};
+use baton_checkpoint::{ActivationScales, LoadFormat, Spec};
 use baton_engine::{DeviceChoice, MAX_SPECULATIVE_TOKENS, Settings};
 use baton_mesh::directory::Etcd;
 use baton_mesh::{Endpoint, EndpointConfig, Secret};
+use baton_models::Pretrained;
 use baton_pages::CacheDtype;
 use baton_protocol::Role;
 use baton_transfer::Transport;
@@ -34,9 +35,9 @@ pub(crate) struct ModelFlags {
 
 impl ModelFlags {
     /// Reads the model's small files. It downloads no weights.
-    pub(crate) fn open(&self) -> Result<Checkpoint> {
+    pub(crate) fn open(&self) -> Result<Pretrained> {
         let Self { model, revision, max_model_len } = self.clone();
-        Ok(Checkpoint::open(&Spec { model, revision, max_model_len })?)
+        Ok(Pretrained::open(&Spec { model, revision, max_model_len })?)
     }
 }
 

@@ -6,8 +6,8 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use baton_checkpoint::Checkpoint;
 use baton_engine::{Placement, Settings, place_workers};
+use baton_models::Pretrained;
 use baton_protocol::Role;
 use futures_util::future::try_join_all;
 use tokio::sync::{oneshot, watch};
@@ -51,7 +51,7 @@ pub(super) struct Supervisor {
 /// What it takes to start more workers.
 pub(super) struct WorkerSpec {
     pub launch: Launch,
-    pub checkpoint: Checkpoint,
+    pub checkpoint: Pretrained,
     pub settings: BTreeMap<Role, Settings>,
     pub mesh_bind: SocketAddr,
 }
@@ -61,7 +61,7 @@ pub(super) type Placed = (Role, Vec<Placement>);
 
 /// Shares this host out among so many workers of each role.
 pub(super) fn place(
-    checkpoint: &Checkpoint,
+    checkpoint: &Pretrained,
     settings: &BTreeMap<Role, Settings>,
     counts: &[(Role, usize)],
 ) -> Result<Vec<Placed>> {

@@ -5,9 +5,10 @@ use std::fs;
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_checkpoint::{Checkpoint, Spec};
+use baton_checkpoint::Spec;
 use baton_mesh::directory::{Location, register};
 use baton_mesh::{Endpoint, EndpointConfig, LinkError, Secret, Stream};
+use baton_models::Pretrained;
 use baton_pages::{CacheDtype, Digest, Fingerprint, ModelId};
 use baton_protocol::{Finish, Generate, Limits, Load, Member, Output, Progress, Request, Role, Status};
 use tokio::sync::Barrier;
@@ -49,7 +50,7 @@ fn hold(model: &str, streams: usize, workload: &str) -> f64 {
     let client = Client::new(&router.printed("http address: "));
     let directory = Location::Router(router.printed("mesh address: ").parse().unwrap());
 
-    let checkpoint = Checkpoint::open(&Spec { model: model.into(), revision: None, max_model_len: None }).unwrap();
+    let checkpoint = Pretrained::open(&Spec { model: model.into(), revision: None, max_model_len: None }).unwrap();
     let any = Digest::of(["any"]);
     let model = ModelId { weights: any, tokenizer: checkpoint.tokenizer_digest(), config: checkpoint.config_digest() };
     let fingerprint = Fingerprint { model, kv_cache_dtype: CacheDtype::Bf16, layout: any, draft_layer: false };

@@ -22,26 +22,26 @@ pub fn read_object(path: &Path) -> Result<Option<Map<String, Value>>, Error> {
 
 /// One JSON object of a file. Unless a method says otherwise, null is the same as absent.
 #[derive(Clone, Copy)]
-pub(crate) struct Fields<'a> {
-    pub(crate) path: &'a Path,
-    pub(crate) object: &'a Map<String, Value>,
+pub struct Fields<'a> {
+    pub path: &'a Path,
+    pub object: &'a Map<String, Value>,
 }
 
 impl<'a> Fields<'a> {
-    pub(crate) fn error(self, problem: impl Into<String>) -> Error {
+    pub fn error(self, problem: impl Into<String>) -> Error {
         Error::invalid(self.path, problem)
     }
 
-    pub(crate) fn get(self, key: &str) -> Option<&'a Value> {
+    pub fn get(self, key: &str) -> Option<&'a Value> {
         self.object.get(key).filter(|value| !value.is_null())
     }
 
-    pub(crate) fn is_null(self, key: &str) -> bool {
+    pub fn is_null(self, key: &str) -> bool {
         self.object.get(key).is_some_and(Value::is_null)
     }
 
     /// The value as `convert` reads it. Where that fails, the error says that it must be `expected`.
-    pub(crate) fn parse<T>(
+    pub fn parse<T>(
         self,
         key: &str,
         expected: &str,
@@ -55,12 +55,12 @@ impl<'a> Fields<'a> {
     }
 
     /// A whole number from 0 to `max`.
-    pub(crate) fn count(self, key: &str, max: usize) -> Result<Option<usize>, Error> {
+    pub fn count(self, key: &str, max: usize) -> Result<Option<usize>, Error> {
         self.whole_between(key, 0, max)
     }
 
     /// A whole number from 1 to `max`.
-    pub(crate) fn size(self, key: &str, max: usize) -> Result<Option<usize>, Error> {
+    pub fn size(self, key: &str, max: usize) -> Result<Option<usize>, Error> {
         self.whole_between(key, 1, max)
     }
 
@@ -70,17 +70,17 @@ impl<'a> Fields<'a> {
         })
     }
 
-    pub(crate) fn positive(self, key: &str) -> Result<Option<f64>, Error> {
+    pub fn positive(self, key: &str) -> Result<Option<f64>, Error> {
         self.parse(key, "a positive number", positive)
     }
 
     /// A number that is not negative.
-    pub(crate) fn magnitude(self, key: &str) -> Result<Option<f64>, Error> {
+    pub fn magnitude(self, key: &str) -> Result<Option<f64>, Error> {
         self.parse(key, "0 or a positive number", |value| value.as_f64().filter(|&x| x == 0.0).or(positive(value)))
     }
 
     /// A switch. Null is off, as it is to Python.
-    pub(crate) fn flag(self, key: &str, default: bool) -> Result<bool, Error> {
+    pub fn flag(self, key: &str, default: bool) -> Result<bool, Error> {
         let stated = self.parse(key, "true or false", |value| match whole(value) {
             Some(number @ (0 | 1)) => Some(number == 1),
             _ => value.as_bool(),
@@ -88,27 +88,27 @@ impl<'a> Fields<'a> {
         Ok(stated.unwrap_or(default && !self.is_null(key)))
     }
 
-    pub(crate) fn text(self, key: &str) -> Result<Option<&'a str>, Error> {
+    pub fn text(self, key: &str) -> Result<Option<&'a str>, Error> {
         self.parse(key, "a string", Value::as_str)
     }
 
-    pub(crate) fn texts(self, key: &str) -> Result<Option<Vec<&'a str>>, Error> {
+    pub fn texts(self, key: &str) -> Result<Option<Vec<&'a str>>, Error> {
         self.parse(key, "a list of strings", |value| value.as_array()?.iter().map(Value::as_str).collect())
     }
 
     /// A nested object. An empty one is the same as none.
-    pub(crate) fn nested(self, key: &str) -> Result<Option<Self>, Error> {
+    pub fn nested(self, key: &str) -> Result<Option<Self>, Error> {
         let object = self.parse(key, "an object", Value::as_object)?;
         Ok(object.filter(|object| !object.is_empty()).map(|object| Self { object, ..self }))
     }
 }
 
 /// An integer, whether written `1` or `1.0`.
-pub(crate) fn whole(value: &Value) -> Option<i64> {
+pub fn whole(value: &Value) -> Option<i64> {
     value.as_f64().filter(|number| number.fract() == 0.0).map(|number| number as i64)
 }
 
 /// A number that is still positive and finite in float32.
-pub(crate) fn positive(value: &Value) -> Option<f64> {
+pub fn positive(value: &Value) -> Option<f64> {
     value.as_f64().filter(|&number| number > 0.0 && (number as f32).is_normal())
 }

@@ -32,14 +32,14 @@ impl SamplingDefaults {
     }
 }
 
-/// The end tokens of both files, in order of id. One outside the vocabulary can never be sampled, and is left out.
-pub(crate) fn eos_tokens(files: [Fields; 2], vocab: usize) -> Result<Vec<Token>, Error> {
+/// The end tokens of all these, in order of id.
+pub(crate) fn eos_tokens(files: [Fields; 3]) -> Result<Vec<Token>, Error> {
     let mut tokens = Vec::new();
     for file in files {
         let ids: Option<Vec<i64>> = file.parse("eos_token_id", "a token id or a list of them", |value| {
             value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice).iter().map(fields::whole).collect()
         })?;
-        tokens.extend(ids.into_iter().flatten().filter(|id| (0..vocab as i64).contains(id)).map(|id| id as Token));
+        tokens.extend(ids.into_iter().flatten().filter_map(|id| Token::try_from(id).ok()));
     }
     tokens.sort_unstable();
     tokens.dedup();

@@ -1,4 +1,4 @@
-//! Finds, downloads and reads model checkpoints.
+//! Finds, downloads and reads model checkpoints. It knows no family of models.
 //!
 //! Opening a [`Checkpoint`] reads only its small files, which is all that a router needs. Workers go on to
 //! [`Checkpoint::weights`]. Every call blocks.
@@ -6,7 +6,7 @@
 mod config;
 mod environment;
 mod error;
-mod fields;
+pub mod fields;
 mod files;
 mod generation;
 mod hub;
@@ -22,14 +22,13 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use baton_geometry::Geometry;
 use baton_pages::{Digest, Token};
 
-use config::Config;
+use config::quantisation::Quantisation;
+pub use config::quantisation::power_of_two_scales;
 use environment::Environment;
 pub use error::Error;
-use fields::Fields;
-pub use fields::read_object;
+pub use fields::{Fields, read_object};
 pub use generation::SamplingDefaults;
 pub use hub::HubError;
 use hub::Snapshot;
@@ -43,6 +42,7 @@ pub struct Spec {
     pub model: String,
     /// A branch, tag or commit on the hub; `main` if none. A folder has no use for it.
     pub revision: Option<String>,
+    /// The length to serve, which can change how the model is read.
     pub max_model_len: Option<usize>,
 }
 
@@ -63,7 +63,7 @@ pub struct Checkpoint {
     hash_records: PathBuf,
     /// Read when a quantised matrix is first sized.
     tensor_names: OnceLock<HashSet<String>>,
-    config: Config,
+    quantisation: Quantisation,
     eos_tokens: Vec<Token>,
     sampling_defaults: SamplingDefaults,
     tokenizer_digest: Digest,
@@ -75,7 +75,20 @@ impl Checkpoint {
         Self::open_in(spec, &Environment::of_process())
     }
 
+    /// Likewise, and has config.json `read` before anything else is made of it.
+    pub fn open_with<T>(spec: &Spec, read: impl FnOnce(Fields) -> Result<T, Error>) -> Result<(Self, T), Error> {
+        Self::read_in(spec, &Environment::of_process(), read)
+    }
+
     fn open_in(spec: &Spec, environment: &Environment) -> Result<Self, Error> {
+        Ok(Self::read_in(spec, environment, |_| Ok(()))?.0)
+    }
+
+    fn read_in<T>(
+        spec: &Spec,
+        environment: &Environment,
+        read: impl FnOnce(Fields) -> Result<T, Error>,
+    ) -> Result<(Self, T), Error> {
         let path = PathBuf::from(&spec.model);
         let (folder, snapshot) = match path.metadata() {
             Ok(found) if found.is_dir() => (path, None),
@@ -90,21 +103,24 @@ impl Checkpoint {
         let path = folder.join(files::CONFIG);
         let object = fields::read_object(&path)?.ok_or_else(|| Error::NoConfig(folder.clone()))?;
         let stated = Fields { path: &path, object: &object };
-        let config = Config::parse(stated, spec.max_model_len)?;
+        let model = read(stated)?;
+        let quantisation = Quantisation::parse(stated)?;
+        let text_model = stated.nested("text_config")?.unwrap_or(stated);
 
         let path = folder.join(files::GENERATION_CONFIG);
         let generation = Fields { path: &path, object: &fields::read_object(&path)?.unwrap_or_default() };
         let vocabulary = files::VOCABULARIES.iter().find_map(|name| files::read(&folder.join(name)).transpose());
-        Ok(Self {
-            eos_tokens: generation::eos_tokens([stated, generation], config.geometry.vocab)?,
+        let checkpoint = Self {
+            eos_tokens: generation::eos_tokens([stated, text_model, generation])?,
             sampling_defaults: SamplingDefaults::parse(generation)?,
             tokenizer_digest: Digest::of(vocabulary.transpose()?),
             hash_records: environment.hash_records.clone(),
             tensor_names: OnceLock::new(),
-            config,
+            quantisation,
             folder,
             snapshot,
-        })
+        };
+        Ok((checkpoint, model))
     }
 
     /// Where the tokenizer's files and the chat template lie, if the model has them.
@@ -117,23 +133,10 @@ impl Checkpoint {
         VocabularyFile::find(&self.folder)
     }
 
-    pub fn geometry(&self) -> &Geometry {
-        &self.config.geometry
-    }
-
-    pub fn model_type(&self) -> &str {
-        self.config.model_type
-    }
-
-    /// How many NextN layers follow the model's own, numbered on from them.
-    pub fn draft_layers(&self) -> usize {
-        self.config.draft_layers
-    }
-
     /// The form and the bytes on a GPU of the matrix of a module such as `model.layers.0.mlp.up_proj`. It needs no
     /// weights.
     pub fn matrix_size(&self, module: &str, rows: usize, columns: usize) -> MatrixSize {
-        let quantisation = &self.config.quantisation;
+        let quantisation = &self.quantisation;
         if quantisation.stated.is_none() {
             return MatrixSize::new(None, rows, columns);
         }
@@ -144,29 +147,20 @@ impl Checkpoint {
 
     /// Refuses a choice that this checkpoint cannot honour. It needs no weights.
     pub fn check_activation_scales(&self, scales: ActivationScales) -> Result<(), Error> {
-        if scales == ActivationScales::Static && !self.config.quantisation.has_static_scales() {
+        if scales == ActivationScales::Static && !self.quantisation.has_static_scales() {
             return Err(Error::NoStaticScales(self.folder.clone()));
         }
         Ok(())
     }
 
-    /// The length that was asked for, or else the model's own limit.
-    pub fn max_model_len(&self) -> usize {
-        self.config.max_model_len
-    }
-
-    /// The end tokens of config.json and generation_config.json together. All are inside the vocabulary.
-    pub fn eos_tokens(&self) -> &[Token] {
-        &self.eos_tokens
+    /// The end tokens of config.json and generation_config.json together. One outside the vocabulary can never be
+    /// sampled, and is left out.
+    pub fn eos_tokens_below(&self, vocab: usize) -> Vec<Token> {
+        self.eos_tokens.iter().copied().filter(|&token| (token as usize) < vocab).collect()
     }
 
     pub fn sampling_defaults(&self) -> SamplingDefaults {
         self.sampling_defaults
-    }
-
-    /// A digest of the [`Geometry`], so it does not depend on how config.json spells things.
-    pub fn config_digest(&self) -> Digest {
-        Digest::of([serde_json::to_vec(self.geometry()).expect("a geometry is plain numbers")])
     }
 
     /// A digest of the vocabulary file. Checkpoints without one all have the same.
@@ -181,7 +175,7 @@ impl Checkpoint {
 
     /// Downloads the weights if need be, checks each file's header against its length, and maps them.
     pub fn weights(&self, format: LoadFormat) -> Result<Weights, Error> {
-        let quantisation = self.config.quantisation.clone();
+        let quantisation = self.quantisation.clone();
         if format == LoadFormat::Dummy {
             return Ok(Weights::dummy(quantisation));
         }

@@ -2,10 +2,9 @@
 
 use std::cmp::Reverse;
 
-use baton_checkpoint::Checkpoint;
-use baton_geometry::Geometry;
-use baton_kernels::Limits;
 use baton_kernels::cuda::{self, Cuda, Gpu};
+use baton_kernels::{DeviceSpec, Limits};
+use baton_models::Pretrained;
 
 use crate::load::Plan;
 use crate::{Budget, DeviceChoice, Engine, Error, Placement, Settings};
@@ -23,27 +22,27 @@ pub(crate) fn ordinals(choice: DeviceChoice) -> Result<Vec<usize>, Error> {
     }
 }
 
-pub(crate) fn load(checkpoint: &Checkpoint, settings: &Settings, ordinal: usize) -> Result<Engine, Error> {
+pub(crate) fn load(checkpoint: &Pretrained, settings: &Settings, ordinal: usize) -> Result<Engine, Error> {
     let gpu = &cuda::gpus()?[ordinal];
     let budget = gpu.free_bytes.min((gpu.total_bytes as f64 * settings.gpu_memory_utilization) as usize);
     let plan = plan(checkpoint, settings, ordinal, budget)?;
     let limits = settings.limits(plan.device, plan.max_model_len);
-    let geometry = settings.device_geometry(checkpoint.geometry());
-    let device = Cuda::new(ordinal, &geometry, settings.kv_cache_dtype, limits, settings.cuda_graphs)?;
+    let spec = settings.network(checkpoint.config(), false).device;
+    let device = Cuda::new(ordinal, &spec, settings.kv_cache_dtype, limits, settings.cuda_graphs)?;
     Engine::assemble(device, checkpoint, settings, plan)
 }
 
-pub(crate) fn scratch_bytes(model: &Geometry, settings: &Settings, limits: Limits) -> usize {
-    let (geometry, dtype) = (&settings.device_geometry(model), settings.kv_cache_dtype);
+pub(crate) fn scratch_bytes(spec: &DeviceSpec, settings: &Settings, limits: Limits) -> usize {
+    let dtype = settings.kv_cache_dtype;
     let group = match settings.expert_parallel_size {
         1 => 0,
-        ranks => Cuda::group_bytes(geometry, dtype, limits, ranks),
+        ranks => Cuda::group_bytes(spec, dtype, limits, ranks),
     };
-    Cuda::scratch_bytes(geometry, dtype, limits) + group
+    Cuda::scratch_bytes(spec, dtype, limits) + group
 }
 
 pub(crate) fn place(
-    checkpoint: &Checkpoint,
+    checkpoint: &Pretrained,
     settings: &Settings,
     ordinals: &[usize],
     workers: usize,
@@ -54,7 +53,7 @@ pub(crate) fn place(
 
 /// Deals workers out over the cards, and divides each card's free memory among those that share it.
 fn share(
-    checkpoint: &Checkpoint,
+    checkpoint: &Pretrained,
     settings: &Settings,
     gpus: &[Gpu],
     ordinals: &[usize],
@@ -85,7 +84,7 @@ fn share(
     dealt().map(place).collect()
 }
 
-fn plan(checkpoint: &Checkpoint, settings: &Settings, ordinal: usize, budget: usize) -> Result<Plan, Error> {
+fn plan(checkpoint: &Pretrained, settings: &Settings, ordinal: usize, budget: usize) -> Result<Plan, Error> {
     let (budget, device) = (Budget::new(checkpoint, settings, budget)?, DeviceChoice::Cuda(ordinal));
     let max_model_len = budget.max_model_len(checkpoint, settings, &device.to_string())?;
     Ok(Plan { device, pages: budget.pages, max_model_len })
@@ -100,7 +99,7 @@ mod tests {
     /// Places workers with V2-Lite's 29.3 GiB of weights on idle cards of the given sizes.
     fn place_v2_lite(cards_gib: &[usize], workers: usize) -> Result<Vec<Placement>, Error> {
         let model = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/reference/v2-lite").into();
-        let checkpoint = Checkpoint::open(&Spec { model, revision: None, max_model_len: None }).unwrap();
+        let checkpoint = Pretrained::open(&Spec { model, revision: None, max_model_len: None }).unwrap();
         let gpu = |gib: &usize| Gpu { name: "test".into(), free_bytes: gib << 30, total_bytes: gib << 30 };
         let gpus: Vec<Gpu> = cards_gib.iter().map(gpu).collect();
         share(&checkpoint, &Settings::default(), &gpus, &Vec::from_iter(0..gpus.len()), workers, 1)

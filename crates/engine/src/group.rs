@@ -1,29 +1,22 @@
 //! Being one rank of a group that shares the routed experts.
 
-use std::ops::Range;
-
-use baton_geometry::Geometry;
 use baton_group::Group;
 use baton_kernels::{Limits, Peers, RankStep};
+use baton_models::ModelConfig;
 use baton_pages::Fingerprint;
 use baton_protocol::Step;
 
 use crate::{DeviceChoice, Error, Settings};
 
 /// Refuses a model that `ranks` cannot share.
-pub(crate) fn check_model(geometry: &Geometry, ranks: usize) -> Result<(), Error> {
-    let problem = match &geometry.moe {
+pub(crate) fn check_model(model: &ModelConfig, ranks: usize) -> Result<(), Error> {
+    let problem = match model.routed_experts() {
         _ if ranks == 1 => return Ok(()),
         None => "needs a model with experts, and this one has none".into(),
-        Some(moe) if (1..=moe.experts).contains(&ranks) => return Ok(()),
-        Some(moe) => format!("must be from 1 to this model's {} routed experts", moe.experts),
+        Some(experts) if (1..=experts).contains(&ranks) => return Ok(()),
+        Some(experts) => format!("must be from 1 to this model's {experts} routed experts"),
     };
     Err(Error::BadSettings(format!("--expert-parallel-size {ranks} {problem}")))
-}
-
-/// The routed experts that a rank holds. No two ranks' shares differ by more than one.
-pub(crate) fn share(experts: usize, rank: usize, ranks: usize) -> Range<usize> {
-    experts * rank / ranks..experts * (rank + 1) / ranks
 }
 
 /// Refuses ranks that would compute different things, or disagree on the size of a collective.
@@ -99,19 +92,5 @@ impl Peers for Links {
 
     fn on_failure(&self, abort: Box<dyn FnOnce() + Send>) {
         self.0.on_failure(abort);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn every_expert_has_one_rank_and_no_rank_has_more_than_the_plan_allows_for() {
-        for (experts, ranks) in (1..=20usize).flat_map(|experts| (1..=experts).map(move |ranks| (experts, ranks))) {
-            let shares = || (0..ranks).map(|rank| share(experts, rank, ranks));
-            assert!(shares().flatten().eq(0..experts));
-            assert!(shares().all(|share| (1..=experts.div_ceil(ranks)).contains(&share.len())));
-        }
     }
 }

@@ -1,4 +1,4 @@
-//! A model's forward pass, written once for every device.
+//! Runs a model on a device: loading, the memory plan, steps and speculation.
 //!
 //! [`Engine::load`] picks a device, sizes the page pool and loads a checkpoint. [`Engine::step`] runs one batch.
 //! [`Engine::forward`], [`Engine::sample`] and [`Engine::finish`] are its three parts, so that the next step can be
@@ -12,7 +12,6 @@ mod forward;
 mod group;
 mod load;
 mod memory;
-mod model;
 mod settings;
 
 use std::collections::VecDeque;
@@ -24,6 +23,7 @@ use baton_kernels::{Pass, PassOutput};
 use baton_pages::{Fingerprint, Pool};
 use baton_protocol::{Capacity, Computed, Input, Outcome, Sample, Sampling, Scheduled, Step, Work};
 
+pub use baton_models::Progress;
 pub use bench::{Rates, Workload, bench_model};
 pub use draft::MAX_SPECULATIVE_TOKENS;
 use forward::Program;
@@ -36,8 +36,6 @@ pub use settings::{DeviceChoice, Settings};
 pub enum Error {
     #[error(transparent)]
     Checkpoint(#[from] baton_checkpoint::Error),
-    #[error(transparent)]
-    Layout(#[from] baton_geometry::LayoutError),
     #[error(transparent)]
     Device(#[from] baton_kernels::Error),
     #[error(transparent)]
@@ -52,12 +50,9 @@ pub enum Error {
     BadStep(&'static str),
 }
 
-/// Is told how many leading layers have all of a step's rows in the pool.
-pub type Progress = Arc<dyn Fn(usize) + Send + Sync>;
-
 /// A loaded model with its page pool.
 pub struct Engine {
-    runner: Box<dyn forward::Forward>,
+    runner: Box<dyn forward::ModelRunner>,
     pool: Arc<dyn Pool>,
     capacity: Capacity,
     fingerprint: Fingerprint,

@@ -6,20 +6,19 @@ use std::num::NonZero;
 use std::sync::Arc;
 use std::thread;
 
-use baton_checkpoint::{Checkpoint, LoadFormat};
-use baton_geometry::Geometry;
+use baton_checkpoint::LoadFormat;
 use baton_group::Group;
 use baton_kernels::Device;
 use baton_kernels::cpu::Cpu;
+use baton_models::{LoadError, Network, Pretrained};
 use baton_pages::{Fingerprint, ModelId, PAGE_TOKENS};
 use baton_protocol::Capacity;
 
 #[cfg(feature = "cuda")]
 use crate::cuda;
-use crate::forward::{Activations, Runner};
+use crate::forward::Runner;
 use crate::group::{self, Links};
 use crate::memory::{self, Bytes};
-use crate::model::Model;
 use crate::{DeviceChoice, Engine, Error, Settings};
 
 /// What a process takes on a card without asking: its context, modules, graphs and cuBLAS's own kernels.
@@ -27,12 +26,12 @@ const CONTEXT_BYTES: usize = 5 << 28;
 
 impl Engine {
     /// In a group it returns once every rank has loaded, and one rank's failure is that of all.
-    pub fn load(checkpoint: &Checkpoint, settings: &Settings) -> Result<Self, Error> {
+    pub fn load(checkpoint: &Pretrained, settings: &Settings) -> Result<Self, Error> {
         let fail_group = |error: &Error| settings.group.iter().for_each(|group| group.fail(error));
         Self::load_rank(checkpoint, settings).inspect_err(fail_group)
     }
 
-    fn load_rank(checkpoint: &Checkpoint, settings: &Settings) -> Result<Self, Error> {
+    fn load_rank(checkpoint: &Pretrained, settings: &Settings) -> Result<Self, Error> {
         settings.check(checkpoint)?;
         let (asked, found) = (settings.expert_parallel_size, settings.group.as_ref().map_or(1, Group::size));
         if asked != found {
@@ -45,21 +44,26 @@ impl Engine {
         let plan = plan_cpu(checkpoint, settings, 1)?;
         let limits = settings.limits(plan.device, plan.max_model_len);
         let threads = settings.threads.unwrap_or_else(cores);
-        let geometry = settings.device_geometry(checkpoint.geometry());
-        let device = Cpu::new(threads, &geometry, settings.kv_cache_dtype, limits)?;
+        let device =
+            Cpu::new(threads, &settings.network(checkpoint.config(), false).device, settings.kv_cache_dtype, limits)?;
         Self::assemble(device, checkpoint, settings, plan)
     }
 
     pub(crate) fn assemble<D: Device>(
         mut device: D,
-        checkpoint: &Checkpoint,
+        checkpoint: &Pretrained,
         settings: &Settings,
         Plan { device: choice, pages, max_model_len }: Plan,
     ) -> Result<Self, Error> {
-        let geometry = checkpoint.geometry();
-        let layout = settings.device_geometry(geometry).layout(settings.kv_cache_dtype)?;
         let limits = settings.limits(choice, max_model_len);
         let weights = checkpoint.weights(settings.load_format)?.with_activation_scales(settings.activation_scales);
+        let model = checkpoint.config();
+        let untied_head = model.tied_head && model.has_untied_head(&weights);
+        if untied_head {
+            tracing::info!("config.json ties the head to the embeddings, but the files have another, which is used");
+        }
+        let network = settings.network(model, untied_head);
+        let layout = network.device.layout(settings.kv_cache_dtype)?;
         let (tokenizer, config) = (checkpoint.tokenizer_digest(), checkpoint.config_digest());
         let fingerprint = Fingerprint {
             model: ModelId { weights: weights.digest(), tokenizer, config },
@@ -74,12 +78,12 @@ impl Engine {
             device.join(Arc::new(Links(group.clone())))?;
         }
         let mut weight_files = weights.files();
-        let model = Model::load(&mut device, geometry, &weights, settings.draft_layer(), group.as_ref());
+        let loaded = network.parameters.load(&mut device, &weights);
         // A GPU has its own copy now, so this is the last time that its files matter.
         drop(weights);
         weight_files.check()?;
-        let model = model?;
-        let activations = Activations::new(geometry, settings.draft_layer(), |width| device.tensor(width))?;
+        let loaded = loaded?;
+        let activations = network.widths.allocate(|width| device.tensor(width))?;
         let pool = device.allocate_pool(pages)?;
         // A rank that served now would wait in its first step for the slowest to load.
         group.iter().try_for_each(|group| group.exchange_patiently(&()).map(drop))?;
@@ -91,11 +95,11 @@ impl Engine {
             tracing::info!("sequences are limited to the {max_model_len} tokens that the pool holds, not {limit}");
         }
         Ok(Self {
-            runner: Box::new(Runner { model, activations, device }),
+            runner: Box::new(Runner { network, weights: loaded, activations, device }),
             pool,
             capacity: Capacity {
                 pages,
-                vocab: geometry.vocab,
+                vocab: model.vocab,
                 max_model_len,
                 max_num_seqs: settings.max_num_seqs(choice),
                 max_num_batched_tokens: settings.max_num_batched_tokens(choice),
@@ -108,6 +112,21 @@ impl Engine {
             group,
             in_flight: VecDeque::new(),
         })
+    }
+}
+
+impl From<LoadError> for Error {
+    fn from(error: LoadError) -> Self {
+        match error {
+            // Many conversions drop the layer and keep the config.
+            LoadError::Checkpoint(ref missing @ baton_checkpoint::Error::NoTensor { ref name, .. })
+                if name.ends_with(".enorm.weight") =>
+            {
+                Self::BadSettings(format!("--num-speculative-tokens needs the weights of an MTP layer: {missing}"))
+            }
+            LoadError::Checkpoint(error) => error.into(),
+            LoadError::Device(error) => error.into(),
+        }
     }
 }
 
@@ -128,7 +147,7 @@ pub struct Placement {
 }
 
 /// Spreads `workers` over this host's GPUs or cores, or says why they cannot fit. It needs no weights.
-pub fn place_workers(checkpoint: &Checkpoint, settings: &Settings, workers: usize) -> Result<Vec<Placement>, Error> {
+pub fn place_workers(checkpoint: &Pretrained, settings: &Settings, workers: usize) -> Result<Vec<Placement>, Error> {
     settings.check(checkpoint)?;
     let threads = settings.threads.unwrap_or((cores() / workers).max(1));
     #[cfg(feature = "cuda")]
@@ -143,30 +162,29 @@ pub fn place_workers(checkpoint: &Checkpoint, settings: &Settings, workers: usiz
 
 /// What a worker takes on a card beside its weights and its pool. It needs no GPU, but a build without the `cuda`
 /// feature cannot count the kernels' scratch memory.
-pub(crate) fn gpu_working_bytes(geometry: &Geometry, settings: &Settings, max_model_len: usize) -> usize {
+pub(crate) fn gpu_working_bytes(network: &Network, settings: &Settings, max_model_len: usize) -> usize {
     let limits = settings.limits(DeviceChoice::AnyCuda, max_model_len);
     let mut bytes = CONTEXT_BYTES;
-    let Ok(_) = Activations::new(geometry, settings.draft_layer(), |width| {
+    let Ok(_) = network.widths.allocate(|width| {
         bytes += 2 * width * limits.rows;
         Ok::<_, Infallible>(())
     });
     #[cfg(feature = "cuda")]
-    let bytes = bytes + cuda::scratch_bytes(geometry, settings, limits);
+    let bytes = bytes + cuda::scratch_bytes(&network.device, settings, limits);
     bytes
 }
 
-fn plan_cpu(checkpoint: &Checkpoint, settings: &Settings, workers: usize) -> Result<Plan, Error> {
+fn plan_cpu(checkpoint: &Pretrained, settings: &Settings, workers: usize) -> Result<Plan, Error> {
     if !matches!(settings.device, DeviceChoice::Auto | DeviceChoice::Cpu) {
         return Err(Error::NoDevice("this binary was built without the `cuda` feature: use --device cpu".into()));
     }
-    let layout = settings.device_geometry(checkpoint.geometry()).layout(settings.kv_cache_dtype)?;
+    let network = settings.network(checkpoint.config(), false);
+    let layout = network.device.layout(settings.kv_cache_dtype)?;
     let pages = memory::pool_pages(settings, &layout, memory::cpu_pool_bytes(settings.gpu_memory_utilization));
     // Stored weights are mapped from their files, so only dummy ones need memory of their own.
     let weights = match settings.load_format {
         LoadFormat::Auto => 0,
-        LoadFormat::Dummy => {
-            memory::rank_weight_bytes(checkpoint, settings.expert_parallel_size, settings.draft_layer())
-        }
+        LoadFormat::Dummy => network.parameters.gpu_bytes(checkpoint),
     };
     let pool = layout.pool_bytes(pages);
     if let Some(free) = memory::host_bytes_available().filter(|&free| workers * weights + pool > free) {

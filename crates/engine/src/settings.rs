@@ -1,10 +1,10 @@
 use std::fmt;
 use std::str::FromStr;
 
-use baton_checkpoint::{ActivationScales, Checkpoint, LoadFormat};
-use baton_geometry::Geometry;
+use baton_checkpoint::{ActivationScales, LoadFormat};
 use baton_group::Group;
 use baton_kernels::{Limits, MAX_IN_FLIGHT};
+use baton_models::{ModelConfig, Network, Options, Pretrained, Sharding};
 use baton_pages::CacheDtype;
 
 use crate::{Error, MAX_SPECULATIVE_TOKENS, group};
@@ -59,9 +59,9 @@ impl Default for Settings {
 
 impl Settings {
     /// Refuses what the checkpoint's config does not allow.
-    pub fn check(&self, checkpoint: &Checkpoint) -> Result<(), Error> {
+    pub fn check(&self, checkpoint: &Pretrained) -> Result<(), Error> {
         checkpoint.check_activation_scales(self.activation_scales)?;
-        group::check_model(checkpoint.geometry(), self.expert_parallel_size)?;
+        group::check_model(checkpoint.config(), self.expert_parallel_size)?;
         if self.overlap_steps == Some(true) && !self.can_overlap() {
             let problem = "--overlap-steps on cannot go with --num-speculative-tokens or --expert-parallel-size";
             return Err(Error::BadSettings(problem.into()));
@@ -69,7 +69,7 @@ impl Settings {
         let problem = match self.num_speculative_tokens {
             0 => return Ok(()),
             count if count > MAX_SPECULATIVE_TOKENS => format!("is more than the limit of {MAX_SPECULATIVE_TOKENS}"),
-            _ if checkpoint.draft_layers() > 0 => return Ok(()),
+            _ if checkpoint.config().draft.is_some() => return Ok(()),
             _ => "needs an MTP layer, and this model has none: its num_nextn_predict_layers is 0 or missing".into(),
         };
         Err(Error::BadSettings(format!("--num-speculative-tokens {} {problem}", self.num_speculative_tokens)))
@@ -79,11 +79,11 @@ impl Settings {
         self.num_speculative_tokens > 0
     }
 
-    /// The model as a device and its pages see it: with the draft layer, and in a group without the shared MLP.
-    pub(crate) fn device_geometry(&self, model: &Geometry) -> Geometry {
-        let mut geometry = if self.draft_layer() { model.clone().with_draft_layer() } else { model.clone() };
-        geometry.moe.iter_mut().filter(|_| self.expert_parallel_size > 1).for_each(|moe| moe.shared = 0);
-        geometry
+    /// The network of this rank or, where there is no group yet, of the rank with the most experts.
+    pub(crate) fn network(&self, model: &ModelConfig, untied_head: bool) -> Network {
+        let ranks = self.expert_parallel_size;
+        let sharding = Sharding { rank: self.group.as_ref().map_or(ranks - 1, Group::rank), ranks };
+        Network::new(model, Options { sharding, draft_layer: self.draft_layer(), untied_head })
     }
 
     pub(crate) fn max_num_seqs(&self, device: DeviceChoice) -> usize {

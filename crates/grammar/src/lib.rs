@@ -65,10 +65,10 @@ pub struct Grammars {
 
 impl Grammars {
     /// Cheap: the vocabulary is read on first use.
-    pub fn new(checkpoint: &Checkpoint) -> Self {
+    pub fn new(checkpoint: &Checkpoint, vocab_size: usize) -> Self {
         Self {
             file: checkpoint.vocabulary_file(),
-            vocab_size: checkpoint.geometry().vocab,
+            vocab_size,
             factory: OnceLock::new(),
             compiler: Compiler::default(),
             memory: Memory::new(MEMORY_MAX),

@@ -18,7 +18,7 @@ fn reference() -> &'static Path {
 
 fn grammars(folder: &Path) -> Grammars {
     let spec = Spec { model: folder.display().to_string(), revision: None, max_model_len: None };
-    Grammars::new(&Checkpoint::open(&spec).unwrap())
+    Grammars::new(&Checkpoint::open(&spec).unwrap(), 288)
 }
 
 /// A token for each letter of printable ASCII, in the reference vocabulary.

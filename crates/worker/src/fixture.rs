@@ -4,10 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use baton_cache::{PagePool, Tiers};
-use baton_checkpoint::{Checkpoint, Spec};
+use baton_checkpoint::Spec;
 use baton_engine::{DeviceChoice, Engine, Settings};
 use baton_grammar::Grammars;
 use baton_mesh::{Endpoint, EndpointConfig, Secret};
+use baton_models::Pretrained;
 use baton_protocol::{Role, Status};
 use baton_transfer::Transfer;
 use tokio::sync::mpsc;
@@ -16,12 +17,12 @@ use crate::cache::Fetcher;
 use crate::state::State;
 use crate::{Context, Prefetching, StoreWait};
 
-pub(crate) fn checkpoint() -> Checkpoint {
+pub(crate) fn checkpoint() -> Pretrained {
     let model = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/reference/models/llama").into();
-    Checkpoint::open(&Spec { model, revision: None, max_model_len: None }).unwrap()
+    Pretrained::open(&Spec { model, revision: None, max_model_len: None }).unwrap()
 }
 
-pub(crate) fn worker(checkpoint: &Checkpoint, overlap: bool) -> (Engine, State) {
+pub(crate) fn worker(checkpoint: &Pretrained, overlap: bool) -> (Engine, State) {
     let settings = Settings { device: DeviceChoice::Cpu, kv_cache_tokens: Some(64), ..Settings::default() };
     let engine = Engine::load(checkpoint, &Settings { overlap_steps: Some(overlap), ..settings }).unwrap();
     let secret = Secret::from_bytes(b"a secret for the step loop").unwrap();
@@ -32,7 +33,7 @@ pub(crate) fn worker(checkpoint: &Checkpoint, overlap: bool) -> (Engine, State) 
     let context = Context { pages, tiers, capacity, fingerprint, here: endpoint.peer() };
     let fetcher = Fetcher::new(Prefetching { wait: StoreWait::BestEffort, min_tokens: 0 });
     let transfer = Transfer::new(baton_transfer::Config::default(), endpoint, engine.pool()).unwrap();
-    let (grammars, changes) = (Grammars::new(checkpoint), mpsc::channel(1).0);
+    let (grammars, changes) = (Grammars::new(checkpoint, capacity.vocab), mpsc::channel(1).0);
     let state = State::new(Role::Decode, context, transfer, fetcher, grammars, changes, Status::default());
     (engine, state)
 }

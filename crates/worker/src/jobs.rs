@@ -294,7 +294,7 @@ mod tests {
     async fn a_slow_grammar_is_invalid_and_one_that_waits_behind_slow_ones_is_worth_trying_again() {
         let checkpoint = fixture::checkpoint();
         let (_engine, mut state) = fixture::worker(&checkpoint, false);
-        state.grammars = Grammars::new(&checkpoint).compiling_within(Duration::ZERO);
+        state.grammars = Grammars::new(&checkpoint, checkpoint.config().vocab).compiling_within(Duration::ZERO);
         let job = Job { id: 0, state: Arc::new(state), inbox: mpsc::channel(1).0 };
 
         // Folding the case of each class visits a million characters, so these pile up.

@@ -4,11 +4,12 @@ use std::future::pending;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use baton_checkpoint::{Checkpoint, LoadFormat};
+use baton_checkpoint::LoadFormat;
 use baton_engine::{Bytes, Engine, Settings};
 use baton_grammar::Grammars;
 use baton_mesh::Endpoint;
 use baton_mesh::directory::{self, DirectoryError, Location};
+use baton_models::Pretrained;
 use baton_protocol::{Capacity, Limits, Load, Member, Peer, Provenance, Role, Status, now_us};
 use baton_transfer::Transfer;
 use futures_util::FutureExt;
@@ -31,7 +32,7 @@ const SAVE_PATIENCE: Duration = Duration::from_secs(10);
 
 pub struct Config {
     pub role: Role,
-    pub checkpoint: Checkpoint,
+    pub checkpoint: Pretrained,
     pub engine: Settings,
     pub cache: CacheConfig,
     pub saver: Saver,
@@ -87,7 +88,7 @@ pub async fn run(
         dummy: engine.load_format == LoadFormat::Dummy,
         version: config.weight_version,
     };
-    let grammars = Grammars::new(&checkpoint);
+    let grammars = Grammars::new(&checkpoint, checkpoint.config().vocab);
     let (write_policy, fetcher) = (cache.write, Fetcher::new(cache.prefetch));
     let load = move || {
         let engine = Engine::load(&checkpoint, &engine).map_err(Error::Engine)?;

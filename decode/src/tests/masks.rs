@@ -12,7 +12,7 @@ use super::*;
 #[test]
 fn a_late_mask_holds_up_only_its_own_sequence_and_changes_no_token() {
     let model = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/reference/models/llama").into();
-    let grammars = Grammars::new(&Checkpoint::open(&Spec { model, revision: None, max_model_len: None }).unwrap());
+    let grammars = Grammars::new(&Checkpoint::open(&Spec { model, revision: None, max_model_len: None }).unwrap(), 288);
     let grammar = Grammar::Regex("[a-m]{3}[n-z]{3}".into());
     let mut answers = Vec::new();
     for mut world in [World::new(8, 4), World::overlapping(8, 4), World::drafting(8, 4, 2)] {

@@ -2,13 +2,14 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use baton_geometry::Geometry;
 use baton_pages::{PAGE_TOKENS, PageId, Token, pages_for};
 use baton_protocol::{Input, Step, Work};
 
-use super::cache::Slot;
 use super::norm::all_finite;
-use crate::{Pass, RankStep};
+use crate::{AttentionSpec, Pass, RankStep};
+
+/// A page, and a row in it.
+pub(super) type Slot = (PageId, usize);
 
 /// A [`Step`] as the CPU's operations need it.
 #[derive(Default)]
@@ -20,9 +21,8 @@ pub struct Batch {
     pub(super) scored: Vec<Scored>,
     pub(super) sources: Vec<usize>,
     pub(super) ranks: Vec<RankStep>,
-    /// The cosine and sine of each row's rope pairs, which every layer shares.
-    turns: Vec<(f32, f32)>,
-    pairs: usize,
+    /// For each attention spec, the cosine and sine of each row's rope pairs. Its layers share them.
+    cos_sin: Vec<Vec<(f32, f32)>>,
 }
 
 pub(super) struct Row {
@@ -49,8 +49,8 @@ pub(super) struct Sequence {
 
 impl Batch {
     /// The step has been checked, and `drawn` has every token that it carries.
-    pub(super) fn new(step: &Step, pass: Pass, drawn: &[Token], geometry: &Geometry) -> Self {
-        let mut batch = Self { pairs: geometry.rope.frequencies.len(), decodes: step.decode_rows(), ..Self::default() };
+    pub(super) fn new(step: &Step, pass: Pass, drawn: &[Token], attention: &[AttentionSpec]) -> Self {
+        let mut batch = Self { decodes: step.decode_rows(), ..Self::default() };
         let mut tokens = step.inputs().map(|input| match input {
             Input::Known(token) => token,
             Input::Carried(row) => drawn[row],
@@ -68,10 +68,13 @@ impl Batch {
             }
         }
         (batch.sources, batch.ranks) = (pass.sources(step.rows()).collect(), pass.ranks.to_vec());
-        let rope = &geometry.rope;
-        for row in &batch.rows {
-            let angles = rope.frequencies.iter().map(|frequency| (row.position as f32 * frequency).sin_cos());
-            batch.turns.extend(angles.map(|(sin, cos)| (cos * rope.amplitude, sin * rope.amplitude)));
+        for AttentionSpec { rope, .. } in attention {
+            let angles = batch
+                .rows
+                .iter()
+                .flat_map(|row| rope.frequencies.iter().map(|frequency| row.position as f32 * frequency));
+            let scaled = angles.map(f32::sin_cos).map(|(sin, cos)| (cos * rope.amplitude, sin * rope.amplitude));
+            batch.cos_sin.push(scaled.collect());
         }
         batch
     }
@@ -110,16 +113,17 @@ impl Batch {
         slot(self.pages(row), self.rows[row].position)
     }
 
-    /// Applies a row's rope to the leading values of one head.
-    pub(super) fn rotate(&self, row: usize, interleaved: bool, head: &mut [f32]) {
-        let turns = &self.turns[row * self.pairs..][..self.pairs];
+    /// Applies a row's rope, as the attention spec of this number has it, to the leading values of one head.
+    pub(super) fn rotate(&self, attention: usize, row: usize, interleaved: bool, head: &mut [f32]) {
+        let pairs = self.cos_sin[attention].len() / self.len();
+        let cos_sin = &self.cos_sin[attention][row * pairs..][..pairs];
         let turn =
             |a: &mut f32, b: &mut f32, (cos, sin): (f32, f32)| (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
         if interleaved {
-            head.as_chunks_mut().0.iter_mut().zip(turns).for_each(|([a, b], &by)| turn(a, b, by));
+            head.as_chunks_mut().0.iter_mut().zip(cos_sin).for_each(|([a, b], &by)| turn(a, b, by));
         } else {
-            let (first, second) = head.split_at_mut(self.pairs);
-            first.iter_mut().zip(second).zip(turns).for_each(|((a, b), &by)| turn(a, b, by));
+            let (first, second) = head.split_at_mut(pairs);
+            first.iter_mut().zip(second).zip(cos_sin).for_each(|((a, b), &by)| turn(a, b, by));
         }
     }
 }

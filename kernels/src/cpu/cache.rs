@@ -1,19 +1,48 @@
-//! One layer's rows in the pool, in the layout that `baton_geometry` describes.
+//! One layer's rows in the pool, in the layout that `layout.rs` describes.
 
-use baton_geometry::{Dtype, FP8_LATENT_TILE, Mla};
+use std::sync::Arc;
+
+use baton_geometry::Dtype;
 use baton_pages::{CacheDtype, HostPool, PageId, Pool};
 
+use super::batch::Slot;
 use super::fp8;
 use super::grid::GridMut;
 use super::pool::Rows;
 use super::simd::{Isa, Stored, to_bf16};
-use crate::{Error, Result};
+use crate::{AttentionSpec, CacheLayer, DeviceSpec, Error, FP8_LATENT_TILE, Gqa, Indexer, Mla, Result};
 
-/// A page, and a row in it.
-pub(super) type Slot = (PageId, usize);
+/// The page pool, and what each of its layers holds.
+pub(super) struct Pages {
+    pub spec: DeviceSpec,
+    pub dtype: CacheDtype,
+    pub pool: Option<Arc<HostPool>>,
+}
+
+impl Pages {
+    pub(super) fn layer(&self, isa: Isa, layer: usize) -> Result<Cache<'_>> {
+        let missing = || Error::Unsupported(format!("the page pool has no layer {layer}"));
+        let pool = self.pool.as_deref().ok_or_else(missing)?;
+        let buffer = pool.buffers().iter().position(|buffer| buffer.layer == layer).ok_or_else(missing)?;
+        let CacheLayer { attention, has_index_keys } = self.spec.layers[layer];
+        Ok(Cache {
+            spec: &self.spec.attention[attention],
+            attention,
+            has_index_keys,
+            isa,
+            pool,
+            dtype: self.dtype,
+            buffer,
+        })
+    }
+}
 
 #[derive(Clone, Copy)]
 pub(super) struct Cache<'a> {
+    pub spec: &'a AttentionSpec,
+    /// The spec's number.
+    pub attention: usize,
+    has_index_keys: bool,
     isa: Isa,
     pool: &'a HostPool,
     dtype: CacheDtype,
@@ -22,12 +51,16 @@ pub(super) struct Cache<'a> {
 }
 
 impl<'a> Cache<'a> {
-    pub(super) fn new(isa: Isa, pool: Option<&'a HostPool>, dtype: CacheDtype, layer: usize) -> Result<Self> {
-        pool.and_then(|pool| {
-            let buffer = pool.buffers().iter().position(|buffer| buffer.layer == layer)?;
-            Some(Self { isa, pool, dtype, buffer })
-        })
-        .ok_or_else(|| Error::Unsupported(format!("the page pool has no layer {layer}")))
+    /// The indexer of a layer that has its keys.
+    pub(super) fn indexer(self) -> Result<Indexer> {
+        if !self.has_index_keys {
+            return Err(Error::Unsupported("this layer has no index keys".into()));
+        }
+        self.spec.indexer()
+    }
+
+    pub(super) fn is_fp8(self) -> bool {
+        self.dtype == CacheDtype::Fp8
     }
 
     /// Whether index keys are kept in FP8.
@@ -45,8 +78,39 @@ impl<'a> Cache<'a> {
         Stored::new(self.plain(), self.pool.rows(self.buffer, page, rows))
     }
 
-    pub(super) fn write_row(self, slot: Slot, values: &[f32]) {
+    fn write_row(self, slot: Slot, values: &[f32]) {
         self.pool.fill_row(self.buffer, slot, |bytes| self.narrow(values, bytes));
+    }
+
+    /// Writes `[keys | values]`.
+    pub(super) fn write_gqa(self, gqa: Gqa, slot: Slot, row: &[f32]) {
+        if !self.is_fp8() {
+            return self.write_row(slot, row);
+        }
+        let size = gqa.head_size;
+        self.pool.fill_row(self.buffer, slot, |bytes| {
+            for (head, bytes) in bytes.chunks_mut(gqa.fp8_head_bytes()).enumerate() {
+                let (codes, scales) = bytes.split_at_mut(2 * size);
+                scales.fill(0);
+                for (half, codes) in codes.chunks_mut(size).enumerate() {
+                    let values = &row[(half * gqa.kv_heads + head) * size..][..size];
+                    let scale = fp8::scale(values, false);
+                    fp8::quantise(values, scale, codes);
+                    scales.as_chunks_mut().0[half] = scale.to_le_bytes();
+                }
+            }
+        });
+    }
+
+    /// Reads `[key | value]` of one KV head, from as many of an FP8 page's first rows as `out` has.
+    pub(super) fn read_fp8_head(self, gqa: Gqa, page: PageId, head: usize, out: GridMut) {
+        let (rows, size) = (self.pool.rows(self.buffer, page, out.rows()), gqa.head_size);
+        for (row, out) in out.into_rows().enumerate() {
+            let (codes, scales) = rows.row(row)[head * gqa.fp8_head_bytes()..].split_at(2 * size);
+            for ((out, codes), scale) in out.chunks_mut(size).zip(codes.chunks(size)).zip(scales.as_chunks().0) {
+                fp8::dequantise(codes, f32::from_le_bytes(*scale), out);
+            }
+        }
     }
 
     /// Writes `[latent | rope key]`.

@@ -1,18 +1,16 @@
 //! Mixtures of experts. Each expert runs once, on all the rows that chose it, and rows add them up in order of id.
 
-use baton_geometry::{Gate, Geometry, Moe};
-
 use super::best::Best;
 use super::context::Context;
 use super::grid::GridMut;
 use super::matrix::{Matrix, load_vector};
 use super::memory::Tensor;
 use super::norm::{add_scaled, all_finite};
-use crate::{Error, Mixture, Mlp, Result};
+use crate::{Error, Gate, Mlp, MoeSpec, MoeWeights, Result};
 
 /// One layer's experts.
 pub struct Experts {
-    moe: Moe,
+    moe: MoeSpec,
     router: Matrix,
     bias: Vec<f32>,
     /// Those that this device holds, from `first_routed` on.
@@ -27,7 +25,7 @@ struct Expert {
 }
 
 /// The scratch that every layer's experts share.
-pub(super) struct Mixer {
+pub(super) struct MoeKernel {
     gathered: Tensor,
     sum: Tensor,
     gate_up: Tensor,
@@ -35,37 +33,36 @@ pub(super) struct Mixer {
 }
 
 impl Experts {
-    pub(super) fn load(context: &mut Context, mixture: &Mixture) -> Result<Self> {
-        let Context { isa, threads, geometry, .. } = context;
-        let moe = geometry.moe.clone().ok_or_else(|| Error::Unsupported("this model has no experts".into()))?;
-        let router = Matrix::load(threads, [&mixture.router])?;
-        router.whole(moe.experts, geometry.hidden)?;
-        let bias = mixture.bias.as_ref().map_or(Ok(vec![0.0; moe.experts]), |bias| load_vector(*isa, threads, bias))?;
-        let first_routed = mixture.first_routed;
-        if first_routed + mixture.routed.len() > moe.experts || bias.len() != moe.experts {
-            return Err(Error::Unsupported(format!(
-                "a mixture has up to {} experts, and a bias for each",
-                moe.experts
-            )));
+    pub(super) fn hidden(&self) -> usize {
+        self.moe.hidden
+    }
+
+    pub(super) fn load(context: &mut Context, weights: &MoeWeights) -> Result<Self> {
+        let (Context { isa, threads, .. }, moe) = (context, weights.spec);
+        let router = Matrix::load(threads, [&weights.router])?;
+        router.whole(moe.experts, moe.hidden)?;
+        let bias = weights.bias.as_ref().map_or(Ok(vec![0.0; moe.experts]), |bias| load_vector(*isa, threads, bias))?;
+        let first_routed = weights.first_routed;
+        if first_routed + weights.routed.len() > moe.experts || bias.len() != moe.experts {
+            return Err(Error::Unsupported(format!("a layer has up to {} experts, and a bias for each", moe.experts)));
         }
         let mut load = |mlp: &Mlp| {
             let (gate_up, down) = (Matrix::load(threads, [&mlp.gate, &mlp.up])?, Matrix::load(threads, [&mlp.down])?);
-            if (gate_up.rows, gate_up.columns, down.rows) != (2 * down.columns, geometry.hidden, geometry.hidden) {
+            if (gate_up.rows, gate_up.columns, down.rows) != (2 * down.columns, moe.hidden, moe.hidden) {
                 return Err(Error::Unsupported("an expert's three weights do not fit each other and the model".into()));
             }
             Ok(Expert { gate_up, down })
         };
-        let routed = mixture.routed.iter().map(&mut load).collect::<Result<_>>()?;
-        Ok(Self { moe, router, bias, routed, first_routed, shared: mixture.shared.as_ref().map(load).transpose()? })
+        let routed = weights.routed.iter().map(&mut load).collect::<Result<_>>()?;
+        Ok(Self { moe, router, bias, routed, first_routed, shared: weights.shared.as_ref().map(load).transpose()? })
     }
 }
 
-impl Mixer {
-    pub(super) fn new(geometry: &Geometry, rows: usize) -> Result<Self> {
-        let (hidden, experts, width) = geometry
-            .moe
-            .as_ref()
-            .map_or((0, 0, 0), |moe| (geometry.hidden, moe.experts, moe.width * moe.shared.max(1)));
+impl MoeKernel {
+    pub(super) fn new(specs: &[MoeSpec], rows: usize) -> Result<Self> {
+        let most = |size: fn(&MoeSpec) -> usize| specs.iter().map(size).max().unwrap_or(0);
+        let (hidden, experts) = (most(|moe| moe.hidden), most(|moe| moe.experts));
+        let width = most(|moe| moe.width * moe.shared.max(1));
         Ok(Self {
             gathered: Tensor::new(rows, hidden.max(experts))?,
             sum: Tensor::new(rows, hidden)?,
@@ -121,7 +118,7 @@ impl Expert {
 }
 
 /// One row's experts and their weights. `scores` come in as the router's logits.
-fn route(context: &Context, moe: &Moe, bias: &[f32], scores: &mut [f32]) -> Vec<(usize, f32)> {
+fn route(context: &Context, moe: &MoeSpec, bias: &[f32], scores: &mut [f32]) -> Vec<(usize, f32)> {
     match moe.gate {
         Gate::Softmax => {
             let total = context.isa.exponentiate(scores, context.isa.peak(scores), 1.0);

@@ -1,14 +1,15 @@
 //! Grouped-query attention. A decode and a chunk give the very same result for a token.
 
-use baton_geometry::Gqa;
-use baton_pages::PageId;
+use baton_pages::{PAGE_TOKENS, PageId};
 
 use super::batch::{Batch, pages_before};
 use super::cache::Cache;
-use super::context::{Context, ROW_WORK};
+use super::context::Context;
 use super::grid::{Grid, GridMut};
-use super::simd::TILE_ROWS;
+use super::norm::{add_scaled, rms_norm_in_place};
+use super::simd::{Stored, TILE_ROWS};
 use super::softmax::Softmax;
+use crate::{AttentionSpec, Gqa, GqaOptions};
 
 /// The most tokens of a chunk in one task.
 const TASK_TOKENS: usize = 32 * TILE_ROWS;
@@ -24,37 +25,53 @@ struct Task<'a> {
     advance: usize,
 }
 
-/// Caches rows of `[keys | values]`.
-pub(super) fn store(context: &mut Context, gqa: Gqa, batch: &Batch, cache: Cache, rows: Grid) {
-    let interleaved = context.geometry.rope.interleaved;
-    context.threads.for_each(rows.rows() * rows.columns() * ROW_WORK, 0..rows.rows(), |row, scratch| {
-        let [mut copy] = scratch.grids([(1, rows.columns())]);
-        let values = copy.row(0);
-        values.copy_from_slice(rows.row(row));
-        values.chunks_mut(gqa.head_size).take(gqa.kv_heads).for_each(|key| batch.rotate(row, interleaved, key));
+/// Takes rows of `[queries | keys | values]` through the options and rope, and caches their keys and values.
+pub(super) fn store(
+    context: &mut Context,
+    gqa: Gqa,
+    batch: &Batch,
+    cache: Cache,
+    qkv: GridMut,
+    options: GqaOptions<Vec<f32>>,
+) {
+    let (&AttentionSpec { heads, norm_eps, ref rope, .. }, size) = (cache.spec, gqa.head_size);
+    context.for_each_row(qkv, |row, values| {
+        if let Some(bias) = options.bias {
+            add_scaled(values, 1.0, bias);
+        }
+        for (index, head) in values.chunks_mut(size).take(heads + gqa.kv_heads).enumerate() {
+            if let Some([query_norm, key_norm]) = options.head_norms {
+                rms_norm_in_place(head, if index < heads { query_norm } else { key_norm }, norm_eps);
+            }
+            batch.rotate(cache.attention, row, rope.interleaved, head);
+        }
         batch.check_finite(row, values);
-        cache.write_row(batch.slot(row), values);
+        cache.write_gqa(gqa, batch.slot(row), &values[heads * size..]);
     });
 }
 
-pub(super) fn attend(context: &mut Context, gqa: Gqa, batch: &Batch, cache: Cache, mut queries: GridMut, out: GridMut) {
-    context.rotate_queries(batch, queries.reborrow(), 0);
-    let (isa, scale, size) = (context.isa, context.geometry.softmax_scale, gqa.head_size);
-    let tasks = tasks(batch, size, context.geometry.heads / gqa.kv_heads, queries.view(), out);
+pub(super) fn attend(context: &mut Context, gqa: Gqa, batch: &Batch, cache: Cache, queries: Grid, out: GridMut) {
+    let (isa, scale, size) = (context.isa, cache.spec.softmax_scale, gqa.head_size);
+    let tasks = tasks(batch, size, cache.spec.heads / gqa.kv_heads, queries, out);
     context.threads.for_each(2 * batch.attended() * queries.columns(), tasks, |task, scratch| {
-        let count = task.queries.rows();
+        let (count, widened) = (task.queries.rows(), if cache.is_fp8() { PAGE_TOKENS } else { 1 });
+        let [state, scores] = Softmax::scratch(count);
+        let [state, scores, mut widened] = scratch.grids([state, scores, (widened, 2 * size)]);
+        let mut softmax = Softmax::new(isa, scale, task.queries, task.out, [state, scores]);
         let head = |page, rows, head: usize| cache.rows(page, rows).slice_columns(head * size..(head + 1) * size);
-        let mut blocks = pages_before(task.pages, task.position + task.advance * (count - 1) + 1)
-            .map(|(page, first, rows)| {
-                (first, head(page, rows, task.kv_head), head(page, rows, gqa.kv_heads + task.kv_head))
-            })
-            .peekable();
-        let mut softmax = Softmax::new(isa, scale, task.queries, task.out, scratch.grids(Softmax::scratch(count)));
-        while let Some((first, keys, values)) = blocks.next() {
-            // A head's part of each row is too short for the processor to see a stream in it.
-            let next = blocks.peek().map_or(values, |&(_, keys, _)| keys);
+        let mut pages = pages_before(task.pages, task.position + task.advance * (count - 1) + 1).peekable();
+        while let Some((page, first, rows)) = pages.next() {
             let visible = |query: usize| (task.position + task.advance * query + 1).saturating_sub(first);
-            softmax.attend(keys.followed_by(values), values.followed_by(next), visible);
+            if cache.is_fp8() {
+                cache.read_fp8_head(gqa, page, task.kv_head, widened.slice_rows(0..rows));
+                let both = Stored::from(widened.view().slice_rows(0..rows));
+                softmax.attend(both.slice_columns(0..size), both.slice_columns(size..2 * size), visible);
+            } else {
+                let (keys, values) = (head(page, rows, task.kv_head), head(page, rows, gqa.kv_heads + task.kv_head));
+                // A head's part of each row is too short for the processor to see a stream in it.
+                let next = pages.peek().map_or(values, |&(page, _, rows)| head(page, rows, task.kv_head));
+                softmax.attend(keys.followed_by(values), values.followed_by(next), visible);
+            }
         }
         softmax.finish();
     });

@@ -13,7 +13,7 @@ impl Cpu {
         let mut all = peers.all_gather(&own.iter().map(|row| &**row).collect::<Vec<_>>().concat())?;
         // In blocks, so that the mixer's scratch need not grow with the group.
         for block in all.chunks_mut(self.limits.rows * hidden) {
-            self.mixer.mix(&mut self.context, experts, GridMut::new(block, block.len() / hidden, hidden, hidden))?;
+            self.moe.mix(&mut self.context, experts, GridMut::new(block, block.len() / hidden, hidden, hidden))?;
         }
         let counts: Vec<usize> = batch.ranks.iter().map(|rank| rank.rows * hidden).collect();
         let sums = peers.reduce_scatter(&all, &counts)?;

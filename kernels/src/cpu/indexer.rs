@@ -1,6 +1,5 @@
 //! NSA's indexer, which picks the positions that each row attends to.
 
-use baton_geometry::Indexer;
 use baton_pages::PAGE_TOKENS;
 
 use super::batch::{Batch, pages_before};
@@ -10,6 +9,7 @@ use super::context::{Context, ROW_WORK};
 use super::fp8;
 use super::grid::{Grid, GridMut};
 use super::norm::layer_norm;
+use crate::Indexer;
 
 /// The architecture fixes this, whatever the model's other norms use.
 const KEY_NORM_EPS: f32 = 1e-6;
@@ -33,43 +33,45 @@ impl Index<'_> {
         });
     }
 
-    /// The positions, in order, that each row of `queries` attends to. Those rows start at row `first` of the step,
-    /// and `weights` has all of the step's.
-    pub(super) fn select(self, context: &mut Context, first: usize, queries: GridMut, weights: Grid) -> Vec<Vec<u32>> {
+    /// The positions, in order, that each row of `queries` attends to.
+    pub(super) fn select(self, context: &mut Context, queries: GridMut, weights: Grid) -> Vec<Vec<u32>> {
         let (isa, Indexer { heads, head_size, top_k, .. }) = (context.isa, self.indexer);
         let mut selected = vec![Vec::new(); queries.rows()];
-        let scored: usize = self.batch.rows[first..][..queries.rows()].iter().map(|row| row.position + 1).sum();
-        let tasks = queries.row_blocks(1).zip(&mut selected).zip(first..);
-        context.threads.for_each(scored * heads * head_size, tasks, |((queries, selected), row), scratch| {
-            let end = self.batch.rows[row].position + 1;
-            if end <= top_k {
-                return selected.extend(0..end as u32);
-            }
-            let mut queries = queries.fold(head_size);
-            // Ranking would pass over a NaN without a trace.
-            queries.reborrow().into_rows().for_each(|query| self.batch.check_finite(row, query));
-            self.batch.check_finite(row, weights.row(row));
-            queries.reborrow().into_rows().for_each(|query| self.prepare_query(row, query));
-            let [mut keys, mut dots] = scratch.grids([(PAGE_TOKENS, head_size), (heads, PAGE_TOKENS)]);
-            let mut best = Best::new(top_k);
-            for (page, position, count) in pages_before(self.batch.pages(row), end) {
-                let (mut keys, mut dots) = (keys.slice_rows(0..count), dots.slice_columns(0..count));
-                self.cache.read_index_keys(page, keys.reborrow());
-                isa.product(queries.view(), keys.view().into(), dots.reborrow());
-                let mut scores = [0.0; PAGE_TOKENS];
-                for (dots, weight) in dots.into_rows().zip(weights.row(row)) {
-                    scores.iter_mut().zip(dots).for_each(|(score, dot)| *score += weight * dot.max(0.0));
+        let tasks = queries.row_blocks(1).zip(&mut selected).zip(0..);
+        context.threads.for_each(
+            self.batch.attended() * heads * head_size,
+            tasks,
+            |((queries, selected), row), scratch| {
+                let end = self.batch.rows[row].position + 1;
+                if end <= top_k {
+                    return selected.extend(0..end as u32);
                 }
-                best.offer(position, &scores[..count]);
-            }
-            *selected = best.indices();
-        });
+                let mut queries = queries.fold(head_size);
+                // Ranking would pass over a NaN without a trace.
+                queries.reborrow().into_rows().for_each(|query| self.batch.check_finite(row, query));
+                self.batch.check_finite(row, weights.row(row));
+                queries.reborrow().into_rows().for_each(|query| self.prepare_query(row, query));
+                let [mut keys, mut dots] = scratch.grids([(PAGE_TOKENS, head_size), (heads, PAGE_TOKENS)]);
+                let mut best = Best::new(top_k);
+                for (page, position, count) in pages_before(self.batch.pages(row), end) {
+                    let (mut keys, mut dots) = (keys.slice_rows(0..count), dots.slice_columns(0..count));
+                    self.cache.read_index_keys(page, keys.reborrow());
+                    isa.product(queries.view(), keys.view().into(), dots.reborrow());
+                    let mut scores = [0.0; PAGE_TOKENS];
+                    for (dots, weight) in dots.into_rows().zip(weights.row(row)) {
+                        scores.iter_mut().zip(dots).for_each(|(score, dot)| *score += weight * dot.max(0.0));
+                    }
+                    best.offer(position, &scores[..count]);
+                }
+                *selected = best.indices();
+            },
+        );
         selected
     }
 
     /// Rope, and then the rotation that spreads a vector's outliers before FP8.
     fn rotate(self, row: usize, values: &mut [f32]) {
-        self.batch.rotate(row, self.indexer.rope_interleaved, values);
+        self.batch.rotate(self.cache.attention, row, self.indexer.rope_interleaved, values);
         if self.cache.quantises_index() {
             hadamard(values);
         }

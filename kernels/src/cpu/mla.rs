@@ -1,6 +1,5 @@
 //! Multi-head latent attention, in its expanded and its absorbed form.
 
-use baton_geometry::Mla;
 use baton_pages::PAGE_TOKENS;
 
 use super::batch::{Batch, pages_before, slot};
@@ -12,20 +11,20 @@ use super::memory::Tensor;
 use super::norm::rms_norm;
 use super::simd::{Stored, TILE_ROWS};
 use super::softmax::Softmax;
-use crate::Result;
+use crate::{AttentionSpec, Mla, Result};
 
 /// Rows absorbed together. They share one pass over the up projection, and bound the scratch.
 pub(super) const ABSORBED_ROWS: usize = 8 * TILE_ROWS;
 
 /// Caches rows of `[latent | rope key]`.
 pub(super) fn store(context: &mut Context, mla: Mla, batch: &Batch, cache: Cache, rows: Grid, norm: &[f32]) {
-    let (eps, interleaved) = (context.geometry.norm_eps, context.geometry.rope.interleaved);
+    let (eps, interleaved) = (cache.spec.norm_eps, cache.spec.rope.interleaved);
     context.threads.for_each(rows.rows() * rows.columns() * ROW_WORK, 0..rows.rows(), |row, scratch| {
         let [mut values] = scratch.grids([(1, rows.columns())]);
         let (latent, rope) = values.row(0).split_at_mut(mla.latent);
         rms_norm(&rows.row(row)[..mla.latent], norm, eps, latent);
         rope.copy_from_slice(&rows.row(row)[mla.latent..]);
-        batch.rotate(row, interleaved, rope);
+        batch.rotate(cache.attention, row, interleaved, rope);
         batch.check_finite(row, values.row(0));
         cache.write_latent(&mla, batch.slot(row), values.row(0));
     });
@@ -34,7 +33,7 @@ pub(super) fn store(context: &mut Context, mla: Mla, batch: &Batch, cache: Cache
 /// What both forms read.
 #[derive(Clone, Copy)]
 pub(super) struct Inputs<'a> {
-    pub mla: Mla,
+    mla: Mla,
     batch: &'a Batch,
     cache: Cache<'a>,
     /// Every row of the step, rotated.
@@ -51,10 +50,19 @@ impl<'a> Inputs<'a> {
         queries: &'a mut Tensor,
         up: &'a Matrix,
     ) -> Result<Self> {
-        let (mla, heads) = (context.mla()?, context.geometry.heads);
+        let (mla, heads) = (cache.spec.mla()?, cache.spec.heads);
         let (up, width) = (up.whole(heads * (mla.nope + mla.value), mla.latent)?, heads * (mla.nope + mla.rope));
-        context.rotate_queries(batch, queries.edit(batch.len(), width)?, mla.nope);
+        context.for_each_row(queries.edit(batch.len(), width)?, |row, heads| {
+            for head in heads.chunks_mut(mla.nope + mla.rope) {
+                batch.rotate(cache.attention, row, cache.spec.rope.interleaved, &mut head[mla.nope..]);
+            }
+        });
         Ok(Self { mla, batch, cache, queries: queries.read(batch.len(), width)?, up })
+    }
+
+    /// The width of a row of the result.
+    pub(super) fn out_width(self) -> usize {
+        self.cache.spec.heads * self.mla.value
     }
 
     fn head_queries(self, head: usize) -> Grid<'a> {
@@ -73,7 +81,7 @@ impl<'a> Inputs<'a> {
 /// Attends for the chunks, whose rows `out` has. Each head expands one page of the cache at a time.
 pub(super) fn attend_expanded(context: &mut Context, inputs: Inputs, mut out: GridMut) {
     let Inputs { mla, batch, cache, up, .. } = inputs;
-    let (isa, scale) = (context.isa, context.geometry.softmax_scale);
+    let (isa, scale) = (context.isa, cache.spec.softmax_scale);
     let chunks = &batch.sequences[batch.decodes()..];
     let expanded: usize = chunks.iter().map(|chunk| chunk.start + chunk.rows).sum();
     let tasks = chunks.iter().flat_map(|chunk| {
@@ -109,8 +117,9 @@ pub(super) struct Absorbed {
 }
 
 impl Absorbed {
-    pub(super) fn new(heads: usize, mla: Option<Mla>) -> Result<Self> {
-        let tensor = || Tensor::new(ABSORBED_ROWS, mla.map_or(0, |mla| heads * (mla.latent + mla.rope)));
+    pub(super) fn new(specs: &[AttentionSpec]) -> Result<Self> {
+        let width = |spec: &AttentionSpec| spec.mla().map_or(0, |mla| spec.heads * (mla.latent + mla.rope));
+        let tensor = || Tensor::new(ABSORBED_ROWS, specs.iter().map(width).max().unwrap_or(0));
         Ok(Self { queries: tensor()?, latents: tensor()? })
     }
 
@@ -125,7 +134,7 @@ impl Absorbed {
         out: GridMut,
     ) -> Result<()> {
         let Inputs { mla, batch, cache, up, .. } = inputs;
-        let (isa, scale, heads) = (context.isa, context.geometry.softmax_scale, context.geometry.heads);
+        let (isa, scale, heads) = (context.isa, cache.spec.softmax_scale, cache.spec.heads);
         let (rows, width) = (out.rows(), mla.latent + mla.rope);
         let mut queries = self.queries.write(rows, heads * width)?;
         let mut latents = self.latents.write(rows, heads * mla.latent)?;

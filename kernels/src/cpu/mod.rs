@@ -7,6 +7,7 @@
 mod batch;
 mod best;
 mod cache;
+mod check;
 mod context;
 mod experts;
 mod fp8;
@@ -32,17 +33,20 @@ mod threads;
 use std::mem;
 use std::sync::Arc;
 
-use baton_geometry::{Geometry, Weight};
-use baton_pages::{CacheDtype, HostPool, Layout, Pool, Token};
+use baton_geometry::Weight;
+use baton_pages::{CacheDtype, HostPool, Pool, Token};
 use baton_protocol::{Sampling, Step};
 
 use crate::check::Bounds;
 use crate::flight::Flights;
-use crate::{Device, Error, Limits, MAX_IN_FLIGHT, Mixture, Pass, PassOutput, Peers, Result, SparseQueries};
+use crate::{
+    Device, DeviceSpec, Error, GqaOptions, IndexQueries, Limits, MAX_IN_FLIGHT, MoeWeights, Pass, PassOutput, Peers,
+    Result,
+};
 use batch::Batch;
-use cache::Cache;
+use cache::Pages;
 use context::Context;
-use experts::{Experts, Mixer};
+use experts::{Experts, MoeKernel};
 use head::Head;
 use indexer::Index;
 use matrix::Matrix;
@@ -57,7 +61,9 @@ pub struct Cpu {
     limits: Limits,
     pages: Pages,
     absorbed: Absorbed,
-    mixer: Mixer,
+    /// The positions that each row attends to, as the pass's last indexer chose them.
+    selected: Vec<Vec<u32>>,
+    moe: MoeKernel,
     peers: Option<Arc<dyn Peers>>,
     head: Head,
     /// A pass is computed as it starts. Its samples then wait in its lane, and its tokens for the next pass to carry.
@@ -66,35 +72,25 @@ pub struct Cpu {
     drawn: Vec<Token>,
 }
 
-struct Pages {
-    dtype: CacheDtype,
-    layout: Layout,
-    pool: Option<Arc<HostPool>>,
-}
-
-impl Pages {
-    fn layer(&self, isa: Isa, layer: usize) -> Result<Cache<'_>> {
-        Cache::new(isa, self.pool.as_deref(), self.dtype, layer)
-    }
-}
-
 impl Cpu {
     /// A device that computes on the calling thread and on `threads - 1` of its own, which sleep between steps.
-    pub fn new(threads: usize, geometry: &Geometry, dtype: CacheDtype, limits: Limits) -> Result<Self> {
-        Self::with_isa(Isa::best(), threads, geometry, dtype, limits)
+    pub fn new(threads: usize, spec: &DeviceSpec, dtype: CacheDtype, limits: Limits) -> Result<Self> {
+        Self::with_isa(Isa::best(), threads, spec, dtype, limits)
     }
 
-    fn with_isa(isa: Isa, threads: usize, geometry: &Geometry, dtype: CacheDtype, limits: Limits) -> Result<Self> {
-        let layout = geometry.layout(dtype).map_err(|error| Error::Unsupported(error.to_string()))?;
-        let context = Context::new(isa, threads, geometry, dtype)?;
+    fn with_isa(isa: Isa, threads: usize, spec: &DeviceSpec, dtype: CacheDtype, limits: Limits) -> Result<Self> {
+        spec.layout(dtype)?;
+        check::check(spec, dtype)?;
+        let context = Context::new(isa, threads, dtype)?;
         tracing::debug!(?isa, threads = context.threads.count(), "computing on the CPU");
         Ok(Self {
             limits,
-            pages: Pages { dtype, layout, pool: None },
-            absorbed: Absorbed::new(geometry.heads, context.mla().ok())?,
-            mixer: Mixer::new(geometry, limits.rows)?,
+            pages: Pages { spec: spec.clone(), dtype, pool: None },
+            absorbed: Absorbed::new(&spec.attention)?,
+            selected: Vec::new(),
+            moe: MoeKernel::new(&spec.experts, limits.rows)?,
             peers: None,
-            head: Head::new(limits, geometry.vocab)?,
+            head: Head::new(limits, spec.vocab)?,
             flights: Flights::default(),
             lanes: Default::default(),
             drawn: Vec::new(),
@@ -104,14 +100,14 @@ impl Cpu {
 
     fn bounds(&self) -> Bounds {
         let pool_pages = self.pages.pool.as_ref().map_or(0, |pool| pool.pages);
-        Bounds { limits: self.limits, vocab: self.context.geometry.vocab, pool_pages }
+        Bounds { limits: self.limits, vocab: self.pages.spec.vocab, pool_pages }
     }
 }
 
 impl Device for Cpu {
     type Matrix = Matrix;
     type Vector = Vec<f32>;
-    type Mixture = Experts;
+    type Experts = Experts;
     type Tensor = Tensor;
     type Batch = Batch;
 
@@ -123,8 +119,8 @@ impl Device for Cpu {
         matrix::load_vector(self.context.isa, &mut self.context.threads, weight)
     }
 
-    fn load_mixture(&mut self, mixture: &Mixture) -> Result<Experts> {
-        Experts::load(&mut self.context, mixture)
+    fn load_experts(&mut self, weights: &MoeWeights) -> Result<Experts> {
+        Experts::load(&mut self.context, weights)
     }
 
     fn tensor(&mut self, width: usize) -> Result<Tensor> {
@@ -132,7 +128,7 @@ impl Device for Cpu {
     }
 
     fn allocate_pool(&mut self, pages: usize) -> Result<Arc<dyn Pool>> {
-        let pool = Arc::new(HostPool::new(&self.pages.layout, pages)?);
+        let pool = Arc::new(HostPool::new(&self.pages.spec.layout(self.pages.dtype)?, pages)?);
         self.pages.pool = Some(Arc::clone(&pool));
         Ok(pool)
     }
@@ -150,7 +146,8 @@ impl Device for Cpu {
     ) -> Result<()> {
         let lane = self.flights.admit(step, pass)?;
         self.bounds().check_step(step, pass)?;
-        let batch = Batch::new(step, pass, &self.drawn, &self.context.geometry);
+        let batch = Batch::new(step, pass, &self.drawn, &self.pages.spec.attention);
+        self.selected.clear();
         self.head.scores.clear();
         operations(self, &batch)?;
         let (scores, non_finite_rows) = (mem::take(&mut self.head.scores), batch.non_finite_rows());
@@ -176,22 +173,32 @@ impl Device for Cpu {
         Ok(())
     }
 
-    fn embed(&mut self, batch: &Batch, table: &Matrix, out: &mut Tensor) -> Result<()> {
-        let mut rows = out.write(batch.len(), table.columns)?.into_rows().zip(&batch.rows);
-        rows.try_for_each(|(out, row)| table.read_row(self.context.isa, row.token as usize, out))
+    fn embed(&mut self, batch: &Batch, table: &Matrix, scale: f32, out: &mut Tensor) -> Result<()> {
+        for (out, row) in out.write(batch.len(), table.columns)?.into_rows().zip(&batch.rows) {
+            table.read_row(self.context.isa, row.token as usize, out)?;
+            out.iter_mut().for_each(|value| *value *= scale);
+        }
+        Ok(())
     }
 
-    fn norm(&mut self, batch: &Batch, x: &Tensor, weight: &Vec<f32>, out: &mut Tensor) -> Result<()> {
+    fn norm(&mut self, batch: &Batch, x: &Tensor, weight: &Vec<f32>, eps: f32, out: &mut Tensor) -> Result<()> {
         let (x, out) = (x.read(batch.len(), weight.len())?, out.write(batch.len(), weight.len())?);
-        let eps = self.context.geometry.norm_eps;
         self.context.for_each_row(out, |row, out| rms_norm(x.row(row), weight, eps, out));
         Ok(())
     }
 
-    fn add_norm(&mut self, batch: &Batch, residual: &mut Tensor, x: &mut Tensor, weight: &Vec<f32>) -> Result<()> {
+    fn add_norm(
+        &mut self,
+        batch: &Batch,
+        residual: &mut Tensor,
+        x: &mut Tensor,
+        scale: f32,
+        weight: &Vec<f32>,
+        eps: f32,
+    ) -> Result<()> {
         let (sum, term) = (residual.edit(batch.len(), weight.len())?, x.read(batch.len(), weight.len())?);
-        self.context.for_each_row(sum, |row, sum| add_scaled(sum, 1.0, term.row(row)));
-        self.norm(batch, residual, weight, x)
+        self.context.for_each_row(sum, |row, sum| add_scaled(sum, scale, term.row(row)));
+        self.norm(batch, residual, weight, eps, x)
     }
 
     fn concat(&mut self, batch: &Batch, left: &Tensor, right: &Tensor, out: &mut Tensor) -> Result<()> {
@@ -215,32 +222,52 @@ impl Device for Cpu {
         Ok(())
     }
 
-    fn mix_experts(&mut self, batch: &Batch, mixture: &Experts, x: &mut Tensor) -> Result<()> {
-        let x = x.edit(batch.len(), self.context.geometry.hidden)?;
+    fn mix_experts(&mut self, batch: &Batch, experts: &Experts, x: &mut Tensor) -> Result<()> {
+        let x = x.edit(batch.len(), experts.hidden())?;
         match self.peers.clone() {
-            Some(peers) => self.mix_among(&*peers, batch, mixture, x),
-            None => self.mixer.mix(&mut self.context, mixture, x),
+            Some(peers) => self.mix_among(&*peers, batch, experts, x),
+            None => self.moe.mix(&mut self.context, experts, x),
         }
     }
 
-    fn store_gqa(&mut self, batch: &Batch, layer: usize, qkv: &Tensor) -> Result<()> {
-        let (gqa, cache) = (self.context.gqa()?, self.pages.layer(self.context.isa, layer)?);
-        let start = self.context.geometry.heads * gqa.head_size;
-        let end = start + 2 * gqa.kv_heads * gqa.head_size;
-        gqa::store(&mut self.context, gqa, batch, cache, qkv.read(batch.len(), end)?.slice_columns(start..end));
+    fn store_gqa(
+        &mut self,
+        batch: &Batch,
+        layer: usize,
+        qkv: &mut Tensor,
+        options: GqaOptions<Vec<f32>>,
+    ) -> Result<()> {
+        let cache = self.pages.layer(self.context.isa, layer)?;
+        let gqa = cache.spec.gqa()?;
+        let width = (cache.spec.heads + 2 * gqa.kv_heads) * gqa.head_size;
+        if let Some(bias) = options.bias {
+            sized(bias, width)?;
+        }
+        for norm in options.head_norms.into_iter().flatten() {
+            sized(norm, gqa.head_size)?;
+        }
+        gqa::store(&mut self.context, gqa, batch, cache, qkv.edit(batch.len(), width)?, options);
         Ok(())
     }
 
-    fn attend_gqa(&mut self, batch: &Batch, layer: usize, queries: &mut Tensor, out: &mut Tensor) -> Result<()> {
-        let (gqa, cache) = (self.context.gqa()?, self.pages.layer(self.context.isa, layer)?);
-        let width = self.context.geometry.heads * gqa.head_size;
-        let (queries, out) = (queries.edit(batch.len(), width)?, out.write(batch.len(), width)?);
-        gqa::attend(&mut self.context, gqa, batch, cache, queries, out);
+    fn attend_gqa(&mut self, batch: &Batch, layer: usize, queries: &Tensor, out: &mut Tensor) -> Result<()> {
+        let cache = self.pages.layer(self.context.isa, layer)?;
+        let gqa = cache.spec.gqa()?;
+        let width = cache.spec.heads * gqa.head_size;
+        gqa::attend(
+            &mut self.context,
+            gqa,
+            batch,
+            cache,
+            queries.read(batch.len(), width)?,
+            out.write(batch.len(), width)?,
+        );
         Ok(())
     }
 
     fn store_latent(&mut self, batch: &Batch, layer: usize, projected: &Tensor, norm: &Vec<f32>) -> Result<()> {
-        let (mla, cache) = (self.context.mla()?, self.pages.layer(self.context.isa, layer)?);
+        let cache = self.pages.layer(self.context.isa, layer)?;
+        let mla = cache.spec.mla()?;
         let rows = projected.read_last(batch.len(), mla.latent + mla.rope)?;
         mla::store(&mut self.context, mla, batch, cache, rows, sized(norm, mla.latent)?);
         Ok(())
@@ -256,7 +283,7 @@ impl Device for Cpu {
     ) -> Result<()> {
         let cache = self.pages.layer(self.context.isa, layer)?;
         let inputs = Inputs::new(&mut self.context, batch, cache, queries, up)?;
-        let mut out = out.write(batch.len(), self.context.geometry.heads * inputs.mla.value)?;
+        let mut out = out.write(batch.len(), inputs.out_width())?;
         for (block, out) in out.take_rows(batch.decodes()).row_blocks(ABSORBED_ROWS).enumerate() {
             self.absorbed.attend(&mut self.context, inputs, block * ABSORBED_ROWS, None, out)?;
         }
@@ -272,7 +299,8 @@ impl Device for Cpu {
         norm: &Vec<f32>,
         norm_bias: &Vec<f32>,
     ) -> Result<()> {
-        let (indexer, cache) = (self.context.indexer()?, self.pages.layer(self.context.isa, layer)?);
+        let cache = self.pages.layer(self.context.isa, layer)?;
+        let indexer = cache.indexer()?;
         let (norm, bias) = (sized(norm, indexer.head_size)?, sized(norm_bias, indexer.head_size)?);
         let keys = index.read(batch.len(), indexer.head_size)?;
         Index { indexer, batch, cache }.store(&mut self.context, keys, norm, bias);
@@ -283,19 +311,24 @@ impl Device for Cpu {
         &mut self,
         batch: &Batch,
         layer: usize,
-        queries: SparseQueries<'_, Tensor>,
+        queries: &mut Tensor,
+        index: Option<IndexQueries<'_, Tensor>>,
         up: &Matrix,
         out: &mut Tensor,
     ) -> Result<()> {
-        let (indexer, cache) = (self.context.indexer()?, self.pages.layer(self.context.isa, layer)?);
-        let inputs = Inputs::new(&mut self.context, batch, cache, queries.attention, up)?;
-        let weights = queries.head_weights.read_last(batch.len(), indexer.heads)?;
-        let mut index_queries = queries.index.edit(batch.len(), indexer.heads * indexer.head_size)?;
-        let out = out.write(batch.len(), self.context.geometry.heads * inputs.mla.value)?;
+        let cache = self.pages.layer(self.context.isa, layer)?;
+        if let Some(IndexQueries { queries, head_weights }) = index {
+            let indexer = cache.indexer()?;
+            let queries = queries.edit(batch.len(), indexer.heads * indexer.head_size)?;
+            let weights = head_weights.read_last(batch.len(), indexer.heads)?;
+            self.selected = Index { indexer, batch, cache }.select(&mut self.context, queries, weights);
+        } else if self.selected.len() != batch.len() {
+            return Err(Error::Unsupported("no layer has selected tokens in this pass".into()));
+        }
+        let inputs = Inputs::new(&mut self.context, batch, cache, queries, up)?;
+        let out = out.write(batch.len(), inputs.out_width())?;
         for (out, first) in out.row_blocks(ABSORBED_ROWS).zip((0..).step_by(ABSORBED_ROWS)) {
-            let queries = index_queries.take_rows(out.rows());
-            let selected = Index { indexer, batch, cache }.select(&mut self.context, first, queries, weights);
-            self.absorbed.attend(&mut self.context, inputs, first, Some(&selected), out)?;
+            self.absorbed.attend(&mut self.context, inputs, first, Some(&self.selected[first..]), out)?;
         }
         Ok(())
     }
@@ -307,7 +340,7 @@ impl Device for Cpu {
 
 fn sized(vector: &[f32], len: usize) -> Result<&[f32]> {
     if vector.len() != len {
-        return Err(Error::Unsupported(format!("a norm has {} weights where {len} are needed", vector.len())));
+        return Err(Error::Unsupported(format!("a vector has {} weights where {len} are needed", vector.len())));
     }
     Ok(vector)
 }

@@ -18,6 +18,11 @@ pub(super) fn rms_norm(x: &[f32], weight: &[f32], eps: f32, out: &mut [f32]) {
     out.iter_mut().zip(x).zip(weight).for_each(|((out, value), weight)| *out = value * scale * weight);
 }
 
+pub(super) fn rms_norm_in_place(x: &mut [f32], weight: &[f32], eps: f32) {
+    let scale = (mean_of(x, |value| value * value) + eps).sqrt().recip();
+    x.iter_mut().zip(weight).for_each(|(value, weight)| *value = *value * scale * weight);
+}
+
 pub(super) fn layer_norm(x: &[f32], weight: &[f32], bias: &[f32], eps: f32, out: &mut [f32]) {
     let mean = mean_of(x, |value| value);
     let scale = (mean_of(x, |value| (value - mean) * (value - mean)) + eps).sqrt().recip();

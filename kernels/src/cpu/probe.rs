@@ -1,6 +1,6 @@
 //! Sparse attention in its two halves, so that another device's selection and output can each be checked.
 
-use super::{Batch, Cpu, Index, Inputs, Matrix, Tensor, mla::ABSORBED_ROWS};
+use super::{Batch, Cpu, Index, Tensor};
 use crate::Result;
 
 impl Cpu {
@@ -17,27 +17,15 @@ impl Cpu {
         queries: &mut Tensor,
         head_weights: &Tensor,
     ) -> Result<Vec<Vec<u32>>> {
-        let (indexer, cache) = (self.context.indexer()?, self.pages.layer(self.context.isa, layer)?);
+        let cache = self.pages.layer(self.context.isa, layer)?;
+        let indexer = cache.indexer()?;
         let queries = queries.edit(batch.len(), indexer.heads * indexer.head_size)?;
         let weights = head_weights.read_last(batch.len(), indexer.heads)?;
-        Ok(Index { indexer, batch, cache }.select(&mut self.context, 0, queries, weights))
+        Ok(Index { indexer, batch, cache }.select(&mut self.context, queries, weights))
     }
 
-    pub(crate) fn attend_selected(
-        &mut self,
-        batch: &Batch,
-        layer: usize,
-        queries: &mut Tensor,
-        selected: &[Vec<u32>],
-        up: &Matrix,
-        out: &mut Tensor,
-    ) -> Result<()> {
-        let cache = self.pages.layer(self.context.isa, layer)?;
-        let inputs = Inputs::new(&mut self.context, batch, cache, queries, up)?;
-        let out = out.write(batch.len(), self.context.geometry.heads * inputs.mla.value)?;
-        for (out, first) in out.row_blocks(ABSORBED_ROWS).zip((0..).step_by(ABSORBED_ROWS)) {
-            self.absorbed.attend(&mut self.context, inputs, first, Some(&selected[first..]), out)?;
-        }
-        Ok(())
+    /// Stands in for an earlier layer's indexer.
+    pub(crate) fn set_selection(&mut self, selected: &[Vec<u32>]) {
+        self.selected = selected.to_vec();
     }
 }

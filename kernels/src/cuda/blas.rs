@@ -10,8 +10,8 @@ use cudarc::cublaslt::sys::{
 };
 
 use super::{
-    dense::{Product, Shape},
     driver::{Buffer, Context, Stream},
+    product::{Product, Shape},
 };
 use crate::{Error, Result};
 

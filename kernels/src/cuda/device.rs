@@ -7,24 +7,43 @@ use baton_pages::{PAGE_TOKENS, Pool};
 use baton_protocol::{Sampling, Step};
 
 use super::{
-    Batch, Cuda, Experts, Group, Matrix, Tensor, Vector,
-    batch::{self, Place},
+    attention::{Attention, Stage},
+    batch::Batch,
+    core::Core,
+    experts::{Experts, MoeKernel},
+    group::Group,
+    matrix::Matrix,
+    open::Cuda,
     pool::DevicePool,
-    tensor, weights,
+    tensor::{self, Tensor, Vector},
+    upload::{self, Place},
+    weights,
 };
-use crate::{Device, Error, Mixture, Pass, PassOutput, Peers, Result, SparseQueries, check::Bounds};
+use crate::{
+    Device, Error, GqaOptions, IndexQueries, MoeSpec, MoeWeights, Pass, PassOutput, Peers, Result, check::Bounds,
+};
 
 /// Kernels name a cached row with a signed 32-bit number.
 const MAX_PAGES: usize = i32::MAX as usize / PAGE_TOKENS;
 
-fn lacks(what: &str) -> Error {
-    Error::Unsupported(format!("this model has no {what}"))
+/// The kernels for the experts of one spec.
+fn moe_kernel<'a>(kernels: &'a [MoeKernel], spec: &MoeSpec) -> Result<&'a MoeKernel> {
+    let kernel = kernels.iter().find(|kernel| kernel.spec() == spec);
+    kernel.ok_or_else(|| Error::Unsupported("the device was not set up for these experts".into()))
 }
 
 impl Cuda {
+    /// A layer's attention, and what that runs on.
+    pub(super) fn layer(&mut self, layer: usize) -> Result<(&mut Core, &Attention)> {
+        match self.core.setup.spec.layers.get(layer) {
+            Some(&cached) => Ok((&mut self.core, &self.attention[cached.attention])),
+            None => Err(Error::Unsupported(format!("the page pool has no layer {layer}"))),
+        }
+    }
+
     fn bounds(&self) -> Bounds {
         let (setup, pool_pages) = (&self.core.setup, self.core.pool.as_ref().map_or(0, |pool| pool.pages));
-        Bounds { limits: setup.limits, vocab: setup.geometry.vocab, pool_pages }
+        Bounds { limits: setup.limits, vocab: setup.spec.vocab, pool_pages }
     }
 
     /// Even a pass that failed half way must have stopped before its pages are reused.
@@ -51,7 +70,7 @@ impl Cuda {
         if longest == 0 {
             return Ok(());
         }
-        let bucket = (self.graphs.is_some() && !has_chunks).then(|| batch::bucket(longest, self.core.setup.limits));
+        let bucket = (self.graphs.is_some() && !has_chunks).then(|| upload::bucket(longest, self.core.setup.limits));
         let decodes = bucket.unwrap_or(if step.rows() == 0 { 1 } else { step.decode_rows() });
         let Self { core, uploader, attention, sampler, .. } = self;
         let place = Place { lane, decodes, faults, drawn: sampler.drawn.address };
@@ -59,7 +78,12 @@ impl Cuda {
         if let Some(group) = self.group.as_mut().filter(|_| !pass.ranks.is_empty()) {
             group.plan(&self.core.stream, pass.ranks, bucket.unwrap_or(longest))?;
         }
-        let issue = |device: &mut Self| device.core.compute_turns(&batch).and_then(|()| forward(device, &batch));
+        let issue = |device: &mut Self| {
+            for attention in &device.attention {
+                attention.writer.compute_cos_sin(&device.core, &batch)?;
+            }
+            forward(device, &batch)
+        };
         let Some(key) = bucket.map(|rows| (pass.program, rows)) else { return issue(self) };
         if let Some(graph) = self.graphs.as_ref().and_then(|graphs| graphs.get(&key)) {
             return self.core.stream.replay(graph);
@@ -74,7 +98,7 @@ impl Cuda {
 impl Device for Cuda {
     type Matrix = Matrix;
     type Vector = Vector;
-    type Mixture = Experts;
+    type Experts = Experts;
     type Tensor = Tensor;
     type Batch = Batch;
 
@@ -90,8 +114,8 @@ impl Device for Cuda {
         weights::vector(&self.core.stream, weight)
     }
 
-    fn load_mixture(&mut self, mixture: &Mixture) -> Result<Experts> {
-        self.mixer.as_ref().ok_or_else(|| lacks("experts"))?.load(&mut self.core, mixture)
+    fn load_experts(&mut self, weights: &MoeWeights) -> Result<Experts> {
+        moe_kernel(&self.moe, &weights.spec)?.load(&mut self.core, weights)
     }
 
     fn tensor(&mut self, width: usize) -> Result<Tensor> {
@@ -104,7 +128,7 @@ impl Device for Cuda {
             return Err(Error::Unsupported(format!("a pool on a GPU has 1 to {MAX_PAGES} pages, not {pages}")));
         }
         let setup = &self.core.setup;
-        let layout = setup.geometry.layout(setup.dtype).map_err(|error| Error::Unsupported(error.to_string()))?;
+        let layout = setup.spec.layout(setup.dtype)?;
         let copier = self.copier.take().ok_or_else(|| Error::Unsupported("a device has only one pool".into()))?;
         let pool = Arc::new(DevicePool::new(copier, &self.core.stream, &layout, pages)?);
         self.core.pool = Some(pool.clone());
@@ -156,20 +180,28 @@ impl Device for Cuda {
         if batch.rows > batch.decodes { self.timeline.after(&self.core.stream, then) } else { Ok(()) }
     }
 
-    fn embed(&mut self, batch: &Batch, table: &Matrix, out: &mut Tensor) -> Result<()> {
-        self.core.embed(batch, table, out)
+    fn embed(&mut self, batch: &Batch, table: &Matrix, scale: f32, out: &mut Tensor) -> Result<()> {
+        self.rows.embed(&self.core.stream, batch, table.plain()?, scale, out)
     }
 
-    fn norm(&mut self, batch: &Batch, x: &Tensor, weight: &Vector, out: &mut Tensor) -> Result<()> {
-        self.core.norm(batch, x, weight, out)
+    fn norm(&mut self, batch: &Batch, x: &Tensor, weight: &Vector, eps: f32, out: &mut Tensor) -> Result<()> {
+        self.rows.norm(&self.core.stream, batch, x, weight, eps, out)
     }
 
-    fn add_norm(&mut self, batch: &Batch, residual: &mut Tensor, x: &mut Tensor, weight: &Vector) -> Result<()> {
-        self.core.add_norm(batch, residual, x, weight)
+    fn add_norm(
+        &mut self,
+        batch: &Batch,
+        residual: &mut Tensor,
+        x: &mut Tensor,
+        scale: f32,
+        weight: &Vector,
+        eps: f32,
+    ) -> Result<()> {
+        self.rows.add_norm(&self.core.stream, batch, [residual, x], scale, weight, eps)
     }
 
     fn concat(&mut self, batch: &Batch, left: &Tensor, right: &Tensor, out: &mut Tensor) -> Result<()> {
-        self.concat.launch(&self.core.stream, batch, [left, right], out)
+        self.rows.concat(&self.core.stream, batch, [left, right], out)
     }
 
     fn linear(&mut self, batch: &Batch, x: &Tensor, w: &Matrix, out: &mut Tensor) -> Result<()> {
@@ -177,27 +209,30 @@ impl Device for Cuda {
     }
 
     fn swiglu(&mut self, batch: &Batch, gate_up: &Tensor, out: &mut Tensor) -> Result<()> {
-        self.core.swiglu(batch, gate_up, out)
+        self.rows.swiglu(&self.core.stream, batch, gate_up, out)
     }
 
-    fn mix_experts(&mut self, batch: &Batch, mixture: &Experts, x: &mut Tensor) -> Result<()> {
-        let (mixer, hidden) = (self.mixer.as_ref().ok_or_else(|| lacks("experts"))?, self.core.setup.geometry.hidden);
+    fn mix_experts(&mut self, batch: &Batch, experts: &Experts, x: &mut Tensor) -> Result<()> {
+        let kernel = moe_kernel(&self.moe, &experts.spec)?;
         match &self.group {
-            Some(group) => group.mix(&mut self.core, mixer, mixture, x),
-            None => mixer.mix(&mut self.core, batch.row_table, batch.rows, mixture, x.input(hidden)?),
+            Some(group) => group.mix(&mut self.core, kernel, experts, x),
+            None => kernel.mix(&mut self.core, batch.row_table, batch.rows, experts, x.input(experts.spec.hidden)?),
         }
     }
 
-    fn store_gqa(&mut self, batch: &Batch, layer: usize, qkv: &Tensor) -> Result<()> {
-        self.core.store(batch, layer, qkv, None)
+    fn store_gqa(&mut self, batch: &Batch, layer: usize, qkv: &mut Tensor, options: GqaOptions<Vector>) -> Result<()> {
+        let (core, attention) = self.layer(layer)?;
+        attention.writer.store_gqa(core, batch, layer, qkv, options)
     }
 
-    fn attend_gqa(&mut self, batch: &Batch, layer: usize, queries: &mut Tensor, out: &mut Tensor) -> Result<()> {
-        self.attention.gqa(&mut self.core, batch, layer, queries, out)
+    fn attend_gqa(&mut self, batch: &Batch, layer: usize, queries: &Tensor, out: &mut Tensor) -> Result<()> {
+        let (core, attention) = self.layer(layer)?;
+        attention.gqa(core, batch, layer, queries, out)
     }
 
     fn store_latent(&mut self, batch: &Batch, layer: usize, projected: &Tensor, norm: &Vector) -> Result<()> {
-        self.core.store(batch, layer, projected, Some(norm))
+        let (core, attention) = self.layer(layer)?;
+        attention.writer.store_latent(core, batch, layer, projected, norm)
     }
 
     fn attend_mla(
@@ -208,7 +243,8 @@ impl Device for Cuda {
         up: &Matrix,
         out: &mut Tensor,
     ) -> Result<()> {
-        self.attention.mla(&mut self.core, batch, layer, queries, up, out)
+        let (core, attention) = self.layer(layer)?;
+        attention.mla(core, batch, layer, queries, up.plain()?, out)
     }
 
     fn store_index_key(
@@ -219,22 +255,25 @@ impl Device for Cuda {
         norm: &Vector,
         norm_bias: &Vector,
     ) -> Result<()> {
-        let sparse = self.sparse.as_ref().ok_or_else(|| lacks("indexer"))?;
-        sparse.store_index_key(&mut self.core, batch, layer, index, norm, norm_bias)
+        let (core, attention) = self.layer(layer)?;
+        attention.sparse()?.store_index_key(core, batch, layer, index, norm, norm_bias)
     }
 
     fn attend_sparse(
         &mut self,
         batch: &Batch,
         layer: usize,
-        queries: SparseQueries<'_, Tensor>,
+        queries: &mut Tensor,
+        index: Option<IndexQueries<'_, Tensor>>,
         up: &Matrix,
         out: &mut Tensor,
     ) -> Result<()> {
-        self.sparse.as_ref().ok_or_else(|| lacks("indexer"))?.attend(&mut self.core, batch, layer, queries, up, out)
+        let (core, attention) = self.layer(layer)?;
+        let sparse = attention.sparse()?;
+        sparse.run(core, &sparse.operands(batch, layer, queries, index, up.plain()?, out)?, &Stage::ALL)
     }
 
     fn logits(&mut self, batch: &Batch, x: &Tensor, head: &Matrix) -> Result<()> {
-        self.sampler.logits(&mut self.core, batch, x, head)
+        self.sampler.logits(&mut self.core, batch, x, head.plain()?)
     }
 }

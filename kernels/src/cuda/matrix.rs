@@ -3,9 +3,10 @@
 use baton_geometry::{Scheme, StaticScale, Weight};
 
 use super::{
-    Batch, Core,
-    dense::Product,
+    batch::Batch,
+    core::Core,
     driver::Buffer,
+    product::Product,
     quantised::{Packed, STRIP_ROWS},
     tensor::{Plain, Rows, Tensor, VECTOR},
     weights::{self, Window},

@@ -7,13 +7,13 @@ use baton_pages::Token;
 use baton_protocol::{MAX_TOP_LOGPROBS, Sample, Sampling, Step, Work};
 
 use super::{
-    Batch, Core,
+    batch::Batch,
     compile::Source,
-    dense::Product,
+    core::Core,
     driver::{Address, Buffer, Kernel, Kernels, Pinned, Stream},
-    matrix::Matrix,
+    product::Product,
     setup::Setup,
-    tensor::{Tensor, padded},
+    tensor::{Plain, Tensor, padded},
 };
 use crate::{Error, MAX_IN_FLIGHT, PassOutput, Result};
 
@@ -96,17 +96,17 @@ impl Lane {
 impl Sampler {
     pub(super) fn source(setup: &Setup) -> Source {
         Source::new("sample.cu", include_str!("sample.cu"))
-            .define("VOCAB", setup.geometry.vocab)
+            .define("VOCAB", setup.spec.vocab)
             .define("MAX_TOP_LOGPROBS", MAX_TOP_LOGPROBS)
             .define("DRAW_WORDS", DRAW_WORDS)
     }
 
     pub(super) fn scratch(setup: &Setup) -> [usize; 2] {
-        [4 * logit_rows(setup) * padded(setup.geometry.vocab), 4 * setup.limits.sequences]
+        [4 * logit_rows(setup) * padded(setup.spec.vocab), 4 * setup.limits.sequences]
     }
 
     pub(super) fn new(Core { setup, stream, .. }: &Core, kernels: &Kernels) -> Result<Self> {
-        let ([logits, drawn], limits, vocab) = (Self::scratch(setup), setup.limits, setup.geometry.vocab);
+        let ([logits, drawn], limits, vocab) = (Self::scratch(setup), setup.limits, setup.spec.vocab);
         let pinned = |what, words| Pinned::new(&stream.context, what, words);
         let lane = |_| {
             Ok(Lane {
@@ -150,8 +150,7 @@ impl Sampler {
     }
 
     /// The decodes go last, so that their logits stay for [`Sampler::sample`].
-    pub(super) fn logits(&self, core: &mut Core, batch: &Batch, x: &Tensor, head: &Matrix) -> Result<()> {
-        let head = head.plain()?;
+    pub(super) fn logits(&self, core: &mut Core, batch: &Batch, x: &Tensor, head: &Plain) -> Result<()> {
         if head.rows != self.vocab {
             return Err(Error::Unsupported(format!("the head has {} rows for {} tokens", head.rows, self.vocab)));
         }

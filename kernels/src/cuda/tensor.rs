@@ -1,34 +1,8 @@
 //! Weights and activations in device memory.
 
-use super::driver::{Address, Buffer};
+use super::driver::Buffer;
+pub(super) use super::driver::{Rows, VECTOR, padded};
 use crate::{Error, Result};
-
-/// Kernels move 8 values at a time, so rows start on multiples of that.
-pub(super) const VECTOR: usize = 8;
-
-pub(super) fn padded(width: usize) -> usize {
-    width.next_multiple_of(VECTOR)
-}
-
-/// Rows of bf16, as kernels take them.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub(super) struct Rows {
-    pub(super) address: Address,
-    /// Values from one row to the next.
-    pub(super) stride: usize,
-}
-
-impl Rows {
-    pub(super) fn new(address: Address, width: usize) -> Self {
-        Self { address, stride: padded(width) }
-    }
-
-    /// The part that starts at `row` and `column`.
-    pub(super) fn at(self, row: usize, column: usize) -> Self {
-        Self { address: self.address + 2 * (row * self.stride + column) as u64, ..self }
-    }
-}
 
 /// bf16 weights, `[out, in]`.
 pub(super) struct Plain {

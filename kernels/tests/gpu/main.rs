@@ -8,7 +8,7 @@ mod sampling;
 mod shapes;
 mod steps;
 
-use baton_geometry::{Geometry, Values, Weight};
+use baton_geometry::{Values, Weight};
 use baton_kernels::{
     Limits,
     cpu::Cpu,
@@ -16,19 +16,21 @@ use baton_kernels::{
 };
 use baton_pages::CacheDtype;
 
+use shapes::Geometry;
+
 const LIMITS: Limits = Limits { rows: 700, sequences: 48, context: 9000 };
 
 fn cpu(geometry: &Geometry, dtype: CacheDtype) -> Cpu {
-    Cpu::new(4, geometry, dtype, LIMITS).unwrap()
+    Cpu::new(4, &geometry.spec(), dtype, LIMITS).unwrap()
 }
 
 fn gpu(geometry: &Geometry, dtype: CacheDtype) -> Cuda {
-    Cuda::new(0, geometry, dtype, LIMITS, true).unwrap()
+    Cuda::new(0, &geometry.spec(), dtype, LIMITS, true).unwrap()
 }
 
 /// What older cards run, and without graphs.
 fn portable_gpu(geometry: &Geometry, dtype: CacheDtype) -> Cuda {
-    Cuda::with_target(0, geometry, dtype, LIMITS, false, Target::portable).unwrap()
+    Cuda::with_target(0, &geometry.spec(), dtype, LIMITS, false, Target::portable).unwrap()
 }
 
 fn random(seed: u64, rows: usize, columns: usize, deviation: f32) -> Weight {

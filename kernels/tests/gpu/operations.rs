@@ -3,14 +3,15 @@
 
 use std::sync::Arc;
 
-use baton_geometry::{Attention, Dtype, Geometry, Values, Weight};
-use baton_kernels::{Device, Mixture, Mlp, Result};
+use baton_geometry::{Dtype, Values, Weight, e4m3};
+use baton_kernels::{AttentionKind, Device, GqaOptions, Mlp, MoeWeights, Result};
 use baton_pages::{CacheDtype, PAGE_TOKENS, Pool, Span, mix};
-use baton_protocol::Step;
+use baton_protocol::{Scheduled, Step};
 use half::{bf16, f16};
 
 use crate::{
-    cpu, gpu, portable_gpu, projection, random, shapes,
+    cpu, gpu, portable_gpu, projection, random,
+    shapes::{self, DENSE_WIDTH, Geometry},
     steps::{self, PAGES, TOKENS},
 };
 
@@ -24,6 +25,8 @@ const FP8_TOLERANCE: f32 = 0.04;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Operation {
     Store,
+    /// With a bias, and norms of the query and key heads.
+    GqaWithOptions,
     Linear,
     Mlp,
     Experts,
@@ -37,7 +40,7 @@ pub(crate) struct Case {
     pub table: Weight,
     /// The parts of a linear product's matrix, the MLP's two, or the latent's up projection.
     pub matrices: Vec<Vec<Weight>>,
-    pub mixture: Option<Mixture>,
+    pub mixture: Option<MoeWeights>,
     pub tolerance: f32,
 }
 
@@ -51,9 +54,11 @@ struct Parts<D: Device> {
     operation: Operation,
     tables: [D::Matrix; 2],
     matrices: Vec<D::Matrix>,
-    mixture: Option<D::Mixture>,
+    mixture: Option<D::Experts>,
     norm: D::Vector,
     latent_norm: Option<D::Vector>,
+    /// The bias, and the two norms.
+    gqa_options: [D::Vector; 3],
     probe: D::Matrix,
     tensors: [D::Tensor; 4],
 }
@@ -71,7 +76,7 @@ pub(crate) fn stored(weight: Weight, dtype: Dtype) -> Weight {
     Weight { values: Values::Stored { dtype, bytes: bytes.into() }, ..weight }
 }
 
-fn mixture(geometry: &Geometry) -> Option<Mixture> {
+fn mixture(geometry: &Geometry) -> Option<MoeWeights> {
     let (moe, hidden) = (geometry.moe.as_ref()?, geometry.hidden);
     let mlp = |seed, width| Mlp {
         gate: projection(seed, width, hidden),
@@ -79,7 +84,8 @@ fn mixture(geometry: &Geometry) -> Option<Mixture> {
         down: projection(seed + 2, hidden, width),
     };
     let shared = (moe.shared > 0).then(|| mlp(50, moe.shared * moe.width));
-    Some(Mixture {
+    Some(MoeWeights {
+        spec: *moe,
         router: projection(40, moe.experts, hidden),
         bias: moe.normalise.then(|| stored(random(41, 1, moe.experts, 0.1), Dtype::F32)),
         first_routed: 0,
@@ -90,14 +96,14 @@ fn mixture(geometry: &Geometry) -> Option<Mixture> {
 
 impl Case {
     pub(crate) fn new(geometry: &Geometry, operation: Operation) -> Self {
-        let &Geometry { hidden, heads, dense_width, .. } = geometry;
-        let matrices = match (operation, geometry.attention) {
+        let (hidden, heads) = (geometry.hidden, geometry.attention.heads);
+        let matrices = match (operation, geometry.attention.kind) {
             (Operation::Mlp, _) => {
                 let [gate, up] = [(3, Dtype::F16), (4, Dtype::F32)]
-                    .map(|(seed, dtype)| stored(projection(seed, dense_width, hidden), dtype));
-                vec![vec![gate, up], vec![stored(projection(5, hidden, dense_width), Dtype::Bf16)]]
+                    .map(|(seed, dtype)| stored(projection(seed, DENSE_WIDTH, hidden), dtype));
+                vec![vec![gate, up], vec![stored(projection(5, hidden, DENSE_WIDTH), Dtype::Bf16)]]
             }
-            (Operation::Attention, Attention::Mla(mla)) => {
+            (Operation::Attention, AttentionKind::Mla(mla)) => {
                 vec![vec![projection(6, heads * (mla.nope + mla.value), mla.latent)]]
             }
             _ => Vec::new(),
@@ -109,16 +115,18 @@ impl Case {
 
 impl<D: Device> Rig<D> {
     fn new(mut device: D, geometry: &Geometry, case: &Case) -> Result<Self> {
-        let (&Geometry { hidden, heads, dense_width, .. }, operation) = (geometry, case.operation);
-        let (queries, cached, attended, mla) = match geometry.attention {
-            Attention::Gqa(gqa) => {
+        let (hidden, heads, operation) = (geometry.hidden, geometry.attention.heads, case.operation);
+        let (queries, cached, attended, mla) = match geometry.attention.kind {
+            AttentionKind::Gqa(gqa) => {
                 (heads * gqa.head_size, 2 * gqa.kv_heads * gqa.head_size, heads * gqa.head_size, None)
             }
-            Attention::Mla(mla) => (heads * (mla.nope + mla.rope), mla.latent + mla.rope, heads * mla.value, Some(mla)),
+            AttentionKind::Mla(mla) => {
+                (heads * (mla.nope + mla.rope), mla.latent + mla.rope, heads * mla.value, Some(mla))
+            }
         };
         let projected = queries + cached;
         let (input, output) = match operation {
-            Operation::Store | Operation::Attention => (projected, attended),
+            Operation::Store | Operation::Attention | Operation::GqaWithOptions => (projected, attended),
             Operation::Linear => (hidden, case.matrices[0].iter().map(|part| part.rows).sum()),
             Operation::Mlp | Operation::Experts => (hidden, hidden),
         };
@@ -130,7 +138,7 @@ impl<D: Device> Rig<D> {
         let gain = |columns| Weight { rows: 1, columns, values: Values::Random { seed: 7, mean: 1.0, deviation: 0.2 } };
         // GQA caches what follows the queries, and MLA the last columns of any row.
         let probed = if mla.is_some() { cached } else { projected };
-        let width = projected.max(output).max(hidden).max(2 * dense_width);
+        let width = projected.max(output).max(hidden).max(2 * DENSE_WIDTH);
         let parts = Parts {
             operation,
             tables: [
@@ -138,9 +146,11 @@ impl<D: Device> Rig<D> {
                 device.load_matrix(std::slice::from_ref(&case.table))?,
             ],
             matrices,
-            mixture: case.mixture.as_ref().map(|mixture| device.load_mixture(mixture)).transpose()?,
+            mixture: case.mixture.as_ref().map(|mixture| device.load_experts(mixture)).transpose()?,
             norm: device.load_vector(&gain(hidden))?,
             latent_norm: mla.map(|mla| device.load_vector(&gain(mla.latent))).transpose()?,
+            gqa_options: [(9, projected), (10, queries / heads), (11, queries / heads)]
+                .map(|(seed, len)| device.load_vector(&random(seed, 1, len, 0.7)).unwrap()),
             probe: device.load_matrix(&[projection(8, probed, output)])?,
             tensors: [device.tensor(width)?, device.tensor(width)?, device.tensor(width)?, device.tensor(width)?],
         };
@@ -153,7 +163,8 @@ impl<D: Device> Rig<D> {
         for layer in [ATTENDED_LAYER, SPARE_LAYER] {
             self.pool.write(&[span(layer)], pages).unwrap();
         }
-        self.device.step(step, |device, batch| self.parts.forward(device, batch)).unwrap();
+        let output = self.device.step(step, |device, batch| self.parts.forward(device, batch)).unwrap();
+        assert_eq!(output.non_finite_rows, [0usize; 0]);
         let mut after = vec![0; pages.len()];
         self.pool.read(&[span(SPARE_LAYER)], &mut after).unwrap();
         after
@@ -163,29 +174,35 @@ impl<D: Device> Rig<D> {
 impl<D: Device> Parts<D> {
     fn forward(&mut self, device: &mut D, batch: &D::Batch) -> Result<()> {
         let [x, out, a, b] = &mut self.tensors;
-        let store = |device: &mut D, layer, rows: &D::Tensor| match &self.latent_norm {
+        let store = |device: &mut D, layer, rows: &mut D::Tensor| match &self.latent_norm {
             Some(norm) => device.store_latent(batch, layer, rows, norm),
-            None => device.store_gqa(batch, layer, rows),
+            None => device.store_gqa(batch, layer, rows, GqaOptions::default()),
         };
-        device.embed(batch, &self.tables[0], x)?;
+        device.embed(batch, &self.tables[0], 0.75, x)?;
         match self.operation {
             Operation::Store => return store(device, SPARE_LAYER, x),
             Operation::Linear => {
-                device.embed(batch, &self.tables[1], a)?;
+                device.embed(batch, &self.tables[1], 1.0, a)?;
                 device.linear(batch, a, &self.matrices[0], out)?;
             }
             Operation::Mlp => {
-                device.norm(batch, x, &self.norm, a)?;
+                device.norm(batch, x, &self.norm, 0.1, a)?;
                 device.linear(batch, a, &self.matrices[0], b)?;
                 device.swiglu(batch, b, a)?;
                 device.linear(batch, a, &self.matrices[1], out)?;
-                device.add_norm(batch, x, out, &self.norm)?;
+                device.add_norm(batch, x, out, 0.4, &self.norm, 1e-6)?;
                 // The second shows what the first left in the residual.
-                device.add_norm(batch, x, out, &self.norm)?;
+                device.add_norm(batch, x, out, 1.0, &self.norm, 0.2)?;
             }
             Operation::Experts => {
-                device.embed(batch, &self.tables[1], out)?;
+                device.embed(batch, &self.tables[1], 1.0, out)?;
                 device.mix_experts(batch, self.mixture.as_ref().unwrap(), out)?;
+            }
+            Operation::GqaWithOptions => {
+                let [bias, query_norm, key_norm] = &self.gqa_options;
+                let options = GqaOptions { bias: Some(bias), head_norms: Some([query_norm, key_norm]) };
+                device.store_gqa(batch, ATTENDED_LAYER, x, options)?;
+                device.attend_gqa(batch, ATTENDED_LAYER, x, out)?;
             }
             Operation::Attention => {
                 store(device, ATTENDED_LAYER, x)?;
@@ -205,18 +222,42 @@ fn slots(pages: &[u32], positions: std::ops::Range<usize>) -> impl Iterator<Item
     positions.map(|position| pages[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS)
 }
 
+/// How a cached row is written.
+#[derive(Clone, Copy)]
+enum RowForm {
+    Bf16,
+    Fp8Latent,
+    /// With heads of this size.
+    Fp8Heads(usize),
+}
+
+impl RowForm {
+    fn new(geometry: &Geometry, dtype: CacheDtype) -> Self {
+        match (dtype, geometry.attention.kind) {
+            (CacheDtype::Fp8, AttentionKind::Mla(_)) => Self::Fp8Latent,
+            (CacheDtype::Fp8, AttentionKind::Gqa(gqa)) => Self::Fp8Heads(gqa.head_size),
+            _ => Self::Bf16,
+        }
+    }
+}
+
 /// A layer in which the step's sequences have random pasts, and every other value is NaN.
-fn pasts(step: &Step, row_bytes: usize, dtype: CacheDtype) -> Vec<u8> {
+fn pasts(step: &Step, row_bytes: usize, form: RowForm) -> Vec<u8> {
     let value = |seed: usize, at: usize| Values::random(seed as u64, 0.0, 1.0, at as u64);
     let row = |seed: usize| -> Vec<u8> {
         let values = |count| (0..count).flat_map(move |at| bf16::from_f32(value(seed, at)).to_le_bytes());
-        let codes =
-            (0..512).map(|at| mix(seed as u64, at) as u8).map(|code| if code & 0x7f == 0x7f { 0 } else { code });
-        let scales = (0..4).flat_map(|at| (0.008 + 0.002 * value(seed, 100 + at)).to_le_bytes());
-        if dtype == CacheDtype::Fp8 {
-            codes.chain(scales).chain(values(64)).collect()
-        } else {
-            values(row_bytes / 2).collect()
+        // Codes, and then four scales.
+        let quantised = |seed: usize, count: usize| {
+            let codes = (0..count as u64).map(move |at| mix(seed as u64, at) as u8);
+            let scales = (0..4).flat_map(move |at| (0.008 + 0.002 * value(seed, 100 + at)).to_le_bytes());
+            codes.map(|code| if code & 0x7f == 0x7f { 0 } else { code }).chain(scales)
+        };
+        match form {
+            RowForm::Bf16 => values(row_bytes / 2).collect(),
+            RowForm::Fp8Latent => quantised(seed, 512).chain(values(64)).collect(),
+            RowForm::Fp8Heads(size) => {
+                (0..).flat_map(|head| quantised(seed + TOKENS * head, 2 * size)).take(row_bytes).collect()
+            }
         }
     };
     let (rows, mut layer) = (Vec::from_iter((0..TOKENS).map(row)), vec![0xff; PAGES * PAGE_TOKENS * row_bytes]);
@@ -230,14 +271,19 @@ fn pasts(step: &Step, row_bytes: usize, dtype: CacheDtype) -> Vec<u8> {
     layer
 }
 
-fn values(row: &[u8], dtype: CacheDtype) -> Vec<f32> {
-    let (latent, rest) = row.split_at(if dtype == CacheDtype::Fp8 { 528 } else { 0 });
-    let dequantise = |(at, &code): (usize, &u8)| {
-        let bits = u32::from(code & 0x80) << 24 | u32::from(code & 0x7f) << 20;
-        f32::from_bits(bits) * 2f32.powi(120) * f32::from_le_bytes(latent[512..].as_chunks().0[at / 128])
+fn values(row: &[u8], form: RowForm) -> Vec<f32> {
+    let plain =
+        |bytes: &[u8]| Vec::from_iter(bytes.as_chunks().0.iter().map(|&bytes| bf16::from_le_bytes(bytes).to_f32()));
+    // Codes in runs of `run`, and then a scale for each.
+    let quantised = |bytes: &[u8], count: usize, run: usize| {
+        let value = |at: usize| e4m3(bytes[at]) * f32::from_le_bytes(bytes[count..].as_chunks().0[at / run]);
+        Vec::from_iter((0..count).map(value))
     };
-    let rest = rest.as_chunks().0.iter().map(|&bytes| bf16::from_le_bytes(bytes).to_f32());
-    latent.iter().take(512).enumerate().map(dequantise).chain(rest).collect()
+    match form {
+        RowForm::Bf16 => plain(row),
+        RowForm::Fp8Latent => [quantised(row, 512, 128), plain(&row[528..])].concat(),
+        RowForm::Fp8Heads(size) => row.chunks(2 * size + 16).flat_map(|head| quantised(head, 2 * size, size)).collect(),
+    }
 }
 
 fn relative_error(got: &[f32], expected: &[f32]) -> f32 {
@@ -256,9 +302,10 @@ pub(crate) fn compare(geometry: &Geometry, dtype: CacheDtype, case: &Case) {
     let mut twin = Rig::new(cpu(geometry, dtype), geometry, case).unwrap();
     let mut rigs = [("best", gpu(geometry, dtype)), ("portable", portable_gpu(geometry, dtype))]
         .map(|(kernels, device)| (kernels, Rig::new(device, geometry, case).unwrap()));
+    let form = RowForm::new(geometry, dtype);
     let (row_bytes, mut faults) = (twin.pool.buffers()[0].row_bytes, Vec::new());
     for (index, step) in steps::all().iter().enumerate() {
-        let before = pasts(step, row_bytes, dtype);
+        let before = pasts(step, row_bytes, form);
         let expected = twin.run(step, &before);
         for (kernels, rig) in &mut rigs {
             let (mut got, mut wrong) = (rig.run(step, &before), Vec::new());
@@ -266,8 +313,7 @@ pub(crate) fn compare(geometry: &Geometry, dtype: CacheDtype, case: &Case) {
                 steps::sequences(step).flat_map(|(start, end, pages)| slots(pages, start..end)).enumerate()
             {
                 let bytes = slot * row_bytes..(slot + 1) * row_bytes;
-                let error =
-                    relative_error(&values(&got[bytes.clone()], dtype), &values(&expected[bytes.clone()], dtype));
+                let error = relative_error(&values(&got[bytes.clone()], form), &values(&expected[bytes.clone()], form));
                 wrong.extend((error > case.tolerance || error.is_nan()).then_some((row, error)));
                 got[bytes.clone()].copy_from_slice(&before[bytes]);
             }
@@ -297,11 +343,12 @@ macro_rules! twins {
     };
 }
 
-twins!(cached_rows_match_the_cpu, Store: v2_lite, v3, tiny_mla, converted, tiny_gqa, llama);
+twins!(cached_rows_match_the_cpu, Store: v2_lite, v3, tiny_mla, converted, tiny_gqa, llama, glm4_fp8, odd_heads_fp8);
+twins!(gqa_options_match_the_cpu, GqaWithOptions: tiny_gqa, llama, glm4_fp8, odd_heads_fp8);
 twins!(norms_and_dense_products_match_the_cpu, Mlp: v2_lite, tiny_mla, tiny_gqa);
 twins!(experts_match_the_cpu, Experts: v2_lite, v3, glm, tiny_mla, thin_experts);
 twins!(attention_matches_the_cpu, Attention:
-    v2_lite, v3, glm, few_heads, few_heads_fp8, tiny_mla, converted, tiny_gqa, smollm, llama);
+    v2_lite, v3, glm, few_heads, few_heads_fp8, tiny_mla, converted, tiny_gqa, smollm, llama, glm4_fp8, odd_heads_fp8);
 
 /// The first's shared experts are a second bank. The others have one, and in some steps no row chooses from it.
 #[test]
@@ -312,5 +359,34 @@ fn experts_that_another_device_holds_add_nothing() {
         let mixture = case.mixture.as_mut().unwrap();
         (mixture.first_routed, mixture.routed) = (held.start, mixture.routed[held].to_vec());
         compare(&geometry, dtype, &case);
+    }
+}
+
+#[test]
+fn only_the_rows_that_cache_a_nan_are_marked_in_graphs_and_out_of_them() {
+    for shape in ["llama", "glm4_fp8", "v2_lite", "few_heads_fp8"] {
+        let (geometry, dtype) = shapes::named(shape);
+        let mut rig = Rig::new(gpu(&geometry, dtype), &geometry, &Case::new(&geometry, Operation::Store)).unwrap();
+        let width = match geometry.attention.kind {
+            AttentionKind::Gqa(gqa) => (geometry.attention.heads + 2 * gqa.kv_heads) * gqa.head_size,
+            AttentionKind::Mla(mla) => mla.latent + mla.rope,
+        };
+        // Tokens 1 and 2 each have one NaN: near the start of the cached values, and at their end.
+        let mut table = vec![bf16::ONE; 3 * width];
+        (table[2 * width - 500], table[3 * width - 1]) = (bf16::NAN, bf16::NAN);
+        let values =
+            Values::Stored { dtype: Dtype::Bf16, bytes: table.iter().flat_map(|value| value.to_le_bytes()).collect() };
+        rig.parts.tables[0] = rig.device.load_matrix(&[Weight { rows: 3, columns: width, values }]).unwrap();
+
+        let decodes = |tokens: [u32; 3]| {
+            Step::from(Vec::from_iter((0..3).map(|row| Scheduled::decode(tokens[row], row, vec![0]))))
+        };
+        let chunk = Step::from(vec![Scheduled::prefill(&[0, 0, 2, 1], 0, 0, vec![0])]);
+        for (step, marked) in
+            [(decodes([0, 1, 0]), &[1][..]), (decodes([2, 0, 0]), &[0]), (decodes([0; 3]), &[]), (chunk, &[2, 3])]
+        {
+            let output = rig.device.step(&step, |device, batch| rig.parts.forward(device, batch)).unwrap();
+            assert_eq!(output.non_finite_rows, marked, "{shape}");
+        }
     }
 }

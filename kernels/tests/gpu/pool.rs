@@ -51,7 +51,7 @@ fn spans_survive_a_round_trip_from_many_threads_while_another_records_graphs() {
                 let stepped = device.step(&steps::step(0, &vec![0; decodes], &[]), |device, batch| {
                     // A copy in the very middle of a recording.
                     pool.checksums(&[Span { address: base, len: 64 }])?;
-                    device.embed(batch, &table, &mut x)?;
+                    device.embed(batch, &table, 1.0, &mut x)?;
                     device.linear(batch, &x, &matrix, &mut out)
                 });
                 assert_eq!(stepped.unwrap(), PassOutput::default());
@@ -125,6 +125,6 @@ fn runs_are_gathered_from_an_exported_pool_that_outlives_its_owner() {
 fn a_pool_larger_than_the_card_is_out_of_memory() {
     let total = cuda::gpus().unwrap()[0].total_bytes;
     let geometry = shapes::gqa(16, 8, 128);
-    let pages = 2 * total / geometry.layout(CacheDtype::Bf16).unwrap().pool_bytes(1);
+    let pages = 2 * total / geometry.spec().layout(CacheDtype::Bf16).unwrap().pool_bytes(1);
     assert!(matches!(gpu(&geometry, CacheDtype::Bf16).allocate_pool(pages), Err(Error::OutOfMemory { .. })));
 }

@@ -1,6 +1,6 @@
 //! Products with quantised weights, against the CPU's.
 
-use baton_geometry::{Codes, Dtype, FP8_BLOCK, Geometry, Quantised, Scheme, StaticScale, Values, Weight};
+use baton_geometry::{Codes, Dtype, FP8_BLOCK, Quantised, Scheme, StaticScale, Values, Weight};
 use baton_kernels::{Device, Mlp};
 use baton_pages::{CacheDtype, mix};
 use half::bf16;
@@ -8,7 +8,8 @@ use half::bf16;
 use crate::{
     gpu,
     operations::{Case, Operation, compare, stored},
-    projection, shapes,
+    projection,
+    shapes::{self, Geometry},
     steps::TOKENS,
 };
 

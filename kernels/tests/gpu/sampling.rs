@@ -1,10 +1,10 @@
 //! The sampler draws the very tokens that the CPU draws.
 
-use baton_geometry::Geometry;
 use baton_kernels::{Device, Pass};
 use baton_pages::{CacheDtype, mix};
 use baton_protocol::{Adjustment, MAX_TOP_LOGPROBS, Sample, Sampling, Step, Work};
 
+use crate::shapes::Geometry;
 use crate::{
     LIMITS, cpu, gpu, random, shapes,
     steps::{self, PAGES, TOKENS},
@@ -21,7 +21,7 @@ fn samples<D: Device>(
     let (mut x, _pool) = (device.tensor(geometry.hidden).unwrap(), device.allocate_pool(PAGES).unwrap());
     let run = |(step, samplings): &(Step, Vec<Sampling>)| {
         let forward = |device: &mut D, batch: &D::Batch| {
-            device.embed(batch, &table, &mut x)?;
+            device.embed(batch, &table, 1.0, &mut x)?;
             device.logits(batch, &x, &head)
         };
         device.forward(step, Pass::default(), forward).unwrap();

@@ -2,11 +2,11 @@
 
 use std::sync::mpsc;
 
-use baton_geometry::Geometry;
 use baton_kernels::{Device, Error, Pass};
 use baton_pages::{CacheDtype, PageId, mix, pages_for};
 use baton_protocol::{Input, Sample, Scheduled, Step};
 
+use crate::shapes::Geometry;
 use crate::{gpu, portable_gpu, projection, random, sampling::varied_step, shapes};
 
 /// A prime, so that stepping through the pool by any stride shuffles it.
@@ -93,7 +93,7 @@ fn chain<D: Device>(mut device: D, overlap: bool) -> Vec<Vec<Sample>> {
         }
         step.sequences.extend((index % 5 == 4).then(|| Scheduled::prefill(&[7; 9], 0, 0, vec![0])));
         let forward = |device: &mut D, batch: &D::Batch| {
-            device.embed(batch, &table, &mut x)?;
+            device.embed(batch, &table, 1.0, &mut x)?;
             // So that the host has written the next step long before this one samples.
             (0..20).try_for_each(|_| device.linear(batch, &x, &ballast, &mut unused))?;
             device.logits(batch, &x, &head)

@@ -1,36 +1,58 @@
-//! Geometries that between them reach every variant of every kernel. Attention has real sizes; the rest is small.
+//! Shapes that between them reach every variant of every kernel. Attention has real sizes; the rest is small.
 
-use baton_geometry::{Attention, Gate, Geometry, Gqa, Indexer, Mla, Moe, Rope};
+use baton_kernels::{AttentionKind, AttentionSpec, DeviceSpec, Gate, Gqa, Indexer, Mla, MoeSpec, Rope};
 use baton_pages::CacheDtype;
 
-fn geometry(heads: usize, attention: Attention, head: usize, rope: usize) -> Geometry {
-    let frequencies = (0..rope / 2).map(|pair| 10_000f32.powf(-2.0 * pair as f32 / rope as f32)).collect();
-    Geometry {
-        layers: 2,
-        hidden: 96,
-        vocab: 5003,
-        norm_eps: 1e-6,
-        tied_head: false,
-        heads,
-        attention,
-        softmax_scale: (head as f32).sqrt().recip(),
-        rope: Rope { frequencies, amplitude: 1.1, interleaved: matches!(attention, Attention::Mla(_)) },
-        dense_width: 160,
-        moe: None,
+pub(crate) const DENSE_WIDTH: usize = 160;
+
+pub(crate) struct Geometry {
+    pub hidden: usize,
+    pub vocab: usize,
+    pub attention: AttentionSpec,
+    pub moe: Option<MoeSpec>,
+}
+
+impl Geometry {
+    /// Two layers of its attention.
+    pub(crate) fn spec(&self) -> DeviceSpec {
+        let (vocab, widest_norm, experts) = (self.vocab, self.hidden, Vec::from_iter(self.moe));
+        let mut spec = DeviceSpec {
+            vocab,
+            widest_norm,
+            widest_input: 2 * self.hidden.max(DENSE_WIDTH),
+            experts,
+            ..DeviceSpec::default()
+        };
+        for _ in 0..2 {
+            spec.add_layer(&self.attention, self.attention.indexer().is_ok());
+        }
+        spec
     }
 }
 
+fn geometry(heads: usize, kind: AttentionKind, head: usize, rotated: usize) -> Geometry {
+    let frequencies = (0..rotated / 2).map(|pair| 10_000f32.powf(-2.0 * pair as f32 / rotated as f32)).collect();
+    let rope = Rope { frequencies, amplitude: 1.1, interleaved: matches!(kind, AttentionKind::Mla(_)) };
+    let attention = AttentionSpec { heads, kind, softmax_scale: (head as f32).sqrt().recip(), rope, norm_eps: 1e-6 };
+    Geometry { hidden: 96, vocab: 5003, attention, moe: None }
+}
+
 pub(crate) fn gqa(heads: usize, kv_heads: usize, head_size: usize) -> Geometry {
-    geometry(heads, Attention::Gqa(Gqa { kv_heads, head_size }), head_size, head_size)
+    geometry(heads, AttentionKind::Gqa(Gqa { kv_heads, head_size }), head_size, head_size)
 }
 
 pub(crate) fn mla(heads: usize, [latent, nope, rope, value]: [usize; 4]) -> Geometry {
-    let mla = Mla { query_rank: None, latent, nope, rope, value, indexer: None };
-    geometry(heads, Attention::Mla(mla), nope + rope, rope)
+    geometry(heads, AttentionKind::Mla(Mla { latent, nope, rope, value, indexer: None }), nope + rope, rope)
+}
+
+fn with_partial_rope(mut geometry: Geometry, rotated: usize, interleaved: bool) -> Geometry {
+    geometry.attention.rope.frequencies.truncate(rotated / 2);
+    geometry.attention.rope.interleaved = interleaved;
+    geometry
 }
 
 fn with_indexer(mut geometry: Geometry, heads: usize, top_k: usize, rope_interleaved: bool) -> Geometry {
-    if let Attention::Mla(mla) = &mut geometry.attention {
+    if let AttentionKind::Mla(mla) = &mut geometry.attention.kind {
         mla.indexer = Some(Indexer { heads, head_size: 128, top_k, rope_interleaved, power_of_two_scales: true });
     }
     geometry
@@ -39,7 +61,7 @@ fn with_indexer(mut geometry: Geometry, heads: usize, top_k: usize, rope_interle
 fn with_experts(geometry: Geometry, hidden: usize, gate: Gate, sizes: [usize; 4], groups: [usize; 2]) -> Geometry {
     let ([experts, active, shared, width], [groups, groups_kept]) = (sizes, groups);
     let normalise = gate == Gate::BiasedSigmoid;
-    let moe = Moe { layers: vec![1], experts, active, width, shared, gate, groups, groups_kept, normalise, scale: 2.5 };
+    let moe = MoeSpec { hidden, experts, active, width, shared, gate, groups, groups_kept, normalise, scale: 2.5 };
     Geometry { hidden, moe: Some(moe), ..geometry }
 }
 
@@ -62,6 +84,8 @@ pub(crate) fn all() -> Vec<(&'static str, Geometry, CacheDtype)> {
         ("tiny_gqa", gqa(6, 3, 16), Bf16),
         ("smollm", gqa(9, 3, 64), Bf16),
         ("llama", gqa(16, 2, 128), Bf16),
+        ("glm4_fp8", with_partial_rope(gqa(24, 2, 128), 64, false), Fp8),
+        ("odd_heads_fp8", with_partial_rope(gqa(7, 1, 80), 48, true), Fp8),
     ]
 }
 

@@ -1,7 +1,8 @@
 use std::path::Path;
 use std::sync::{Arc, LazyLock};
 
-use baton_checkpoint::{Checkpoint, Spec};
+use baton_checkpoint::Spec;
+use baton_models::Pretrained;
 use baton_protocol::{Finish, Output};
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
@@ -176,7 +177,7 @@ fn model(tags: &[&str], config: &Config) -> Model {
     std::fs::write(folder.path().join("config.json"), settings.to_string()).unwrap();
     std::fs::write(folder.path().join("tokenizer.json"), tokenizer.to_string()).unwrap();
     let spec = Spec { model: folder.path().display().to_string(), revision: None, max_model_len: None };
-    let model = Model::load(&Checkpoint::open(&spec).unwrap(), config).unwrap();
+    let model = Model::load(&Pretrained::open(&spec).unwrap(), config).unwrap();
     // It reads the vocabulary while the folder is still there.
     model.grammars.start(&Answer::Regex("a".into()).alone(), &[], &[]).unwrap();
     model

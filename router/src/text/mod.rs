@@ -26,8 +26,9 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_checkpoint::{Checkpoint, SamplingDefaults};
+use baton_checkpoint::SamplingDefaults;
 use baton_grammar::Grammars;
+use baton_models::Pretrained;
 use baton_pages::Token;
 use serde_json::{Map, Value};
 use tokenizers::Tokenizer;
@@ -85,9 +86,9 @@ pub(crate) enum TextError {
 }
 
 impl Model {
-    pub(crate) fn load(checkpoint: &Checkpoint, config: &Config) -> Result<Self, StartError> {
+    pub(crate) fn load(checkpoint: &Pretrained, config: &Config) -> Result<Self, StartError> {
         let folder = checkpoint.folder();
-        let vocab_size = checkpoint.geometry().vocab;
+        let vocab_size = checkpoint.config().vocab;
         let mut settings = read_object(&folder.join("special_tokens_map.json"))?;
         settings.extend(read_object(&folder.join("tokenizer_config.json"))?.into_iter().filter(|(_, v)| !v.is_null()));
         let model_type = checkpoint.model_type();
@@ -124,7 +125,7 @@ impl Model {
             defaults: checkpoint.sampling_defaults(),
             markup,
             control,
-            grammars: Grammars::new(checkpoint).compiling_within(COMPILE_TIME_MAX),
+            grammars: Grammars::new(checkpoint, vocab_size).compiling_within(COMPILE_TIME_MAX),
             vocabulary: Arc::new(vocabulary),
             templates,
             settings,

@@ -13,7 +13,7 @@ pub(super) fn references() -> PathBuf {
 
 fn open(folder: &Path) -> Result<Model, StartError> {
     let spec = Spec { model: folder.to_str().unwrap().into(), revision: None, max_model_len: None };
-    Model::load(&Checkpoint::open(&spec).unwrap(), &Config::default())
+    Model::load(&Pretrained::open(&spec).unwrap(), &Config::default())
 }
 
 /// A reference checkpoint's config and tokenizer, with `files` added or in their place.
@@ -164,7 +164,7 @@ fn an_unknown_filter_or_test_stops_the_start_even_where_it_would_not_run() {
 fn a_given_template_wins_and_must_exist() {
     let checkpoint =
         Spec { model: references().join("llama").display().to_string(), revision: None, max_model_len: None };
-    let checkpoint = Checkpoint::open(&checkpoint).unwrap();
+    let checkpoint = Pretrained::open(&checkpoint).unwrap();
     let load =
         |given: &str| Model::load(&checkpoint, &Config { chat_template: Some(given.into()), ..Config::default() });
     let file = tempfile::NamedTempFile::new().unwrap();

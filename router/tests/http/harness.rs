@@ -7,8 +7,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use baton_checkpoint::{Checkpoint, Spec};
+use baton_checkpoint::Spec;
 use baton_mesh::{Endpoint, EndpointConfig, Secret, Stream};
+use baton_models::Pretrained;
 use baton_pages::{CacheDtype, Digest, Fingerprint, ModelId, Token};
 use baton_protocol::{Finish, Generate, Limits, Load, Member, Output, Progress, Request, Role, Status};
 use baton_router::{Config, Router};
@@ -155,7 +156,7 @@ impl Mesh {
     pub(crate) fn with(folder: &Path, change: impl FnOnce(&mut Config)) -> Self {
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build().unwrap();
         let spec = Spec { model: folder.to_str().unwrap().into(), revision: None, max_model_len: None };
-        let checkpoint = Checkpoint::open(&spec).unwrap();
+        let checkpoint = Pretrained::open(&spec).unwrap();
         let mut config = Config { served_model_name: "org/tiny".into(), ..Config::default() };
         change(&mut config);
         let (members, directory) = watch::channel(Arc::default());

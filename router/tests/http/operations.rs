@@ -2,8 +2,7 @@
 
 use baton_pages::{CacheDtype, Digest};
 use baton_protocol::Role;
-use baton_router::Keys;
-use baton_router::{MeshStatus, WorkerState};
+use baton_router::{Keys, MeshStatus, WorkerState};
 use serde_json::{Value, json};
 
 use crate::harness::*;

@@ -173,7 +173,7 @@ fn settings(config: Fields) -> Result<Option<Fields>, Error> {
 }
 
 /// Whether `scale_fmt` asks for scales that are powers of two.
-pub(super) fn power_of_two_scales(settings: Fields) -> Result<bool, Error> {
+pub fn power_of_two_scales(settings: Fields) -> Result<bool, Error> {
     match settings.text("scale_fmt")? {
         None | Some("float") => Ok(false),
         Some("ue8m0") => Ok(true),

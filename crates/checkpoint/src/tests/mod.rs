@@ -7,7 +7,6 @@ mod hub;
 mod mock;
 mod overwritten;
 mod quantised;
-mod rope;
 mod weights;
 
 use std::fs;

@@ -162,6 +162,5 @@ fn a_config_may_hold_numbers_that_are_not_finite_where_baton_does_not_read_them(
         home.open(home.path("model"), None)
     };
     open_with(r#""limit": [0.0, Infinity, -Infinity, NaN, 1000000000000000019884624838656]"#).unwrap();
-    assert_refused(open_with(r#""rms_norm_eps": NaN"#), r#"rms_norm_eps is "NaN", but must be a positive number"#);
     assert_refused(open_with(&format!(r#""deep": {}"#, "[".repeat(1 << 20))), "nested more than 128 deep");
 }

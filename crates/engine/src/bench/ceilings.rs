@@ -4,11 +4,11 @@ use std::hint::black_box;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use baton_geometry::{Geometry, Values, Weight};
+use baton_geometry::{Values, Weight};
 use baton_kernels::cpu::Cpu;
 #[cfg(feature = "cuda")]
 use baton_kernels::cuda::bench::Card;
-use baton_kernels::{Device, Limits};
+use baton_kernels::{Device, DeviceSpec, Limits};
 use baton_pages::{CacheDtype, PAGE_TOKENS, PageId};
 use baton_protocol::{Scheduled, Step};
 use serde::Serialize;
@@ -57,9 +57,9 @@ impl Meter {
         }
     }
 
-    pub(super) fn ceilings(&self, geometry: &Geometry) -> Result<Ceilings, Error> {
+    pub(super) fn ceilings(&self) -> Result<Ceilings, Error> {
         let (bytes_per_second, flops) = match *self {
-            Self::Cpu { threads } => (cpu_bytes_per_second(threads)?, cpu_flops(geometry, threads)?),
+            Self::Cpu { threads } => (cpu_bytes_per_second(threads)?, cpu_flops(threads)?),
             #[cfg(feature = "cuda")]
             Self::Gpu(ref card) => card.ceilings().map(|card| (card.bytes_per_second, card.flops))?,
         };
@@ -101,15 +101,16 @@ fn cpu_bytes_per_second(threads: usize) -> Result<f64, Error> {
     Ok(READ_BYTES as f64 / seconds)
 }
 
-fn cpu_flops(geometry: &Geometry, threads: usize) -> Result<f64, Error> {
-    let mut cpu = Cpu::new(threads, geometry, CacheDtype::Bf16, Limits { rows: ROWS, sequences: 1, context: ROWS })?;
+fn cpu_flops(threads: usize) -> Result<f64, Error> {
+    let spec = DeviceSpec { vocab: 1, ..DeviceSpec::default() };
+    let mut cpu = Cpu::new(threads, &spec, CacheDtype::Bf16, Limits { rows: ROWS, sequences: 1, context: ROWS })?;
     let pages = Vec::from_iter(0..(ROWS / PAGE_TOKENS) as PageId);
     cpu.allocate_pool(pages.len())?;
     let values = Values::Random { seed: 0, mean: 0.0, deviation: 1.0 };
     let matrix = cpu.load_matrix(&[Weight { rows: SIDE, columns: SIDE, values }])?;
     let (mut x, mut out) = (cpu.tensor(SIDE)?, cpu.tensor(SIDE)?);
     let step = Step::from(vec![Scheduled::prefill(&[0; ROWS], 0, 0, pages)]);
-    cpu.step(&step, |cpu, batch| cpu.embed(batch, &matrix, &mut x))?;
+    cpu.step(&step, |cpu, batch| cpu.embed(batch, &matrix, 1.0, &mut x))?;
     let seconds = least_seconds(|| {
         cpu.step(&step, |cpu, batch| cpu.linear(batch, &x, &matrix, &mut out))?;
         Ok(())

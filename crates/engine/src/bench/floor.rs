@@ -1,11 +1,10 @@
 //! The least that a step must read and multiply, from the model's config.
 
-use baton_checkpoint::Checkpoint;
-use baton_geometry::{Attention, Geometry, Indexer};
+use baton_kernels::{AttentionKind, AttentionSpec};
+use baton_models::{Network, Options, Pretrained};
 use baton_pages::{CacheDtype, Layout};
 
 use crate::Error;
-use crate::memory::{attention_matrices, rank_weight_bytes};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Work {
@@ -14,82 +13,74 @@ pub(super) struct Work {
 }
 
 pub(super) struct Floors<'a> {
-    checkpoint: &'a Checkpoint,
-    geometry: &'a Geometry,
+    checkpoint: &'a Pretrained,
+    network: Network,
     layout: Layout,
 }
 
 impl<'a> Floors<'a> {
-    pub(super) fn new(checkpoint: &'a Checkpoint, dtype: CacheDtype) -> Result<Self, Error> {
-        let geometry = checkpoint.geometry();
-        Ok(Self { checkpoint, geometry, layout: geometry.layout(dtype)? })
+    pub(super) fn new(checkpoint: &'a Pretrained, dtype: CacheDtype) -> Result<Self, Error> {
+        let network = Network::new(checkpoint.config(), Options::default());
+        Ok(Self { checkpoint, layout: network.device.layout(dtype)?, network })
+    }
+
+    pub(super) fn weight_bytes(&self) -> usize {
+        self.network.parameters.gpu_bytes(self.checkpoint)
+    }
+
+    /// Each layer's attention, and whether it has an indexer of its own.
+    fn layers(&self) -> impl Iterator<Item = (&AttentionSpec, bool)> {
+        let device = &self.network.device;
+        device.layers.iter().map(|layer| (&device.attention[layer.attention], layer.has_index_keys))
     }
 
     /// One step of sequences that each see `keys` tokens.
     pub(super) fn decode(&self, batch: usize, keys: usize) -> Work {
-        let &Geometry { layers, hidden, vocab, attention, .. } = self.geometry;
-        let head = match attention {
-            Attention::Gqa(gqa) => 2 * gqa.head_size,
-            Attention::Mla(mla) => 2 * mla.latent + mla.rope,
-        };
-        // An indexer reads its own key of every token, and attention only the rows that it picks.
-        let passed_over = (keys - self.attended(keys)) * layers * self.layout.regions[0].row_bytes[0];
-        let cache = keys * self.layout.bytes_per_token() - passed_over;
-        let each = self.weights_multiplied(layers) + (vocab * hidden + layers * self.attention(keys, head)) as f64;
-        Work { bytes: self.weights_read(batch) + (batch * cache) as f64, multiplications: batch as f64 * each }
+        let (model, parameters) = (self.checkpoint.config(), &self.network.parameters);
+        let mut cache = keys * self.layout.bytes_per_token();
+        let mut each = parameters.multiplied(model.layers.len()) + model.vocab * model.hidden;
+        let rows = self.layout.regions.chunk_by(|a, b| a.layer == b.layer).map(|regions| regions[0].row_bytes[0]);
+        for ((spec, selects), row_bytes) in self.layers().zip(rows) {
+            let head = match spec.kind {
+                AttentionKind::Gqa(gqa) => 2 * gqa.head_size,
+                AttentionKind::Mla(mla) => 2 * mla.latent + mla.rope,
+            };
+            each += attention(spec, selects, keys, head);
+            // An indexer reads its own key of every token, and attention only the rows that it picks.
+            cache -= (keys - attended(spec, keys)) * row_bytes;
+        }
+        let embedding = if model.tied_head { 0 } else { 2 * model.vocab * model.hidden };
+        let weights = (self.weight_bytes() - embedding) as f64 - parameters.untouched_bytes(self.checkpoint, batch);
+        Work { bytes: weights + (batch * cache) as f64, multiplications: batch as f64 * each as f64 }
     }
 
     /// Only arithmetic counts. A fill ends where the last layer has its pages, so that layer is left out.
     pub(super) fn prefill(&self, prompts: usize, tokens: usize) -> Work {
-        let head = match self.geometry.attention {
-            Attention::Gqa(gqa) => 2 * gqa.head_size,
-            Attention::Mla(mla) => mla.nope + mla.rope + mla.value,
-        };
-        let layers = self.geometry.layers - 1;
-        let attention: f64 = (1..=tokens).map(|keys| self.attention(keys, head) as f64).sum();
-        let each = tokens as f64 * self.weights_multiplied(layers) + layers as f64 * attention;
+        let layers = self.checkpoint.config().layers.len() - 1;
+        let mut each = tokens as f64 * self.network.parameters.multiplied(layers) as f64;
+        for (spec, selects) in self.layers().take(layers) {
+            let head = match spec.kind {
+                AttentionKind::Gqa(gqa) => 2 * gqa.head_size,
+                AttentionKind::Mla(mla) => mla.nope + mla.rope + mla.value,
+            };
+            each += (1..=tokens).map(|keys| attention(spec, selects, keys, head) as f64).sum::<f64>();
+        }
         Work { bytes: 0.0, multiplications: prompts as f64 * each }
     }
+}
 
-    /// The bytes of the weights that `rows` are expected to touch, if each picks its experts at random.
-    fn weights_read(&self, rows: usize) -> f64 {
-        let &Geometry { hidden, vocab, tied_head, ref moe, .. } = self.geometry;
-        let held = |ranks| rank_weight_bytes(self.checkpoint, ranks, false) as f64;
-        let untouched = moe.as_ref().filter(|moe| moe.experts > 1).map_or(0.0, |moe| {
-            let experts = moe.experts as f64;
-            // With a rank for each expert, one holds all but the other ranks' experts.
-            let routed = (held(1) - held(moe.experts)) * experts / (experts - 1.0);
-            routed * (1.0 - moe.active as f64 / experts).powi(rows as i32)
-        });
-        held(1) - untouched - if tied_head { 0.0 } else { (2 * vocab * hidden) as f64 }
-    }
-
-    /// The weights that one token is multiplied by in the first `layers`.
-    fn weights_multiplied(&self, layers: usize) -> f64 {
-        let &Geometry { hidden, dense_width, ref moe, .. } = self.geometry;
-        let attention: usize = attention_matrices(self.geometry).iter().map(|(_, rows, columns)| rows * columns).sum();
-        let mlp = |layer| match moe {
-            Some(moe) if moe.layers.contains(&layer) => 3 * (moe.active + moe.shared) * moe.width + moe.experts,
-            _ => 3 * dense_width,
-        };
-        (0..layers).map(|layer| attention + hidden * mlp(layer)).sum::<usize>() as f64
-    }
-
-    /// One query's multiplications in one layer, where a head takes `head` for each key.
-    fn attention(&self, keys: usize, head: usize) -> usize {
+/// One query's multiplications in one layer, where a head takes `head` for each key.
+fn attention(spec: &AttentionSpec, selects: bool, keys: usize, head: usize) -> usize {
+    let scores = match spec.indexer() {
         // Index scores are taken in FP8, where a product counts as half.
-        let indexer = self.indexer().filter(|indexer| keys > indexer.top_k);
-        let scores = indexer.map_or(0, |indexer| keys * indexer.heads * indexer.head_size / 2);
-        scores + self.attended(keys) * self.geometry.heads * head
-    }
+        Ok(indexer) if selects && keys > indexer.top_k => keys * indexer.heads * indexer.head_size / 2,
+        _ => 0,
+    };
+    scores + attended(spec, keys) * spec.heads * head
+}
 
-    fn attended(&self, keys: usize) -> usize {
-        self.indexer().map_or(keys, |indexer| keys.min(indexer.top_k))
-    }
-
-    fn indexer(&self) -> Option<Indexer> {
-        if let Attention::Mla(mla) = self.geometry.attention { mla.indexer } else { None }
-    }
+fn attended(spec: &AttentionSpec, keys: usize) -> usize {
+    spec.indexer().map_or(keys, |indexer| keys.min(indexer.top_k))
 }
 
 #[cfg(test)]
@@ -100,7 +91,7 @@ mod tests {
 
     fn with_floors<T>(folder: &str, measure: impl FnOnce(&Floors) -> T) -> T {
         let model = format!("{}/../../tests/reference/{folder}", env!("CARGO_MANIFEST_DIR"));
-        let checkpoint = Checkpoint::open(&Spec { model, revision: None, max_model_len: None }).unwrap();
+        let checkpoint = Pretrained::open(&Spec { model, revision: None, max_model_len: None }).unwrap();
         measure(&Floors::new(&checkpoint, CacheDtype::Bf16).unwrap())
     }
 

@@ -6,14 +6,13 @@ mod steps;
 
 use std::time::Instant;
 
-use baton_checkpoint::Checkpoint;
+use baton_models::Pretrained;
 use baton_pages::{PAGE_TOKENS, pages_for};
 use serde::Serialize;
 
 use self::ceilings::{Ceilings, Meter};
 use self::floor::Floors;
 use self::steps::{Drafts, Steps};
-use crate::memory::rank_weight_bytes;
 use crate::{Engine, Error, Settings, place_workers};
 
 /// Each figure is the median of this many rounds, after one that warms up.
@@ -65,7 +64,7 @@ impl Workload {
     }
 
     /// `settings`, with room for this workload and no more.
-    fn fit(&self, checkpoint: &Checkpoint, settings: &Settings) -> Result<Settings, Error> {
+    fn fit(&self, checkpoint: &Pretrained, settings: &Settings) -> Result<Settings, Error> {
         let decoded = self.decoded_len(settings.num_speculative_tokens);
         let (len, limit) = (decoded.max(self.prompt_tokens), checkpoint.max_model_len());
         if len > limit {
@@ -79,7 +78,7 @@ impl Workload {
 }
 
 /// With speculation the model is loaded twice, since the draft layer adds work to every step.
-pub fn bench_model(checkpoint: &Checkpoint, settings: &Settings, workload: Workload) -> Result<Rates, Error> {
+pub fn bench_model(checkpoint: &Pretrained, settings: &Settings, workload: Workload) -> Result<Rates, Error> {
     settings.check(checkpoint)?;
     let Workload { batch, context, steps, prompts, prompt_tokens } = workload;
     let speculating = workload.fit(checkpoint, settings)?;
@@ -89,7 +88,7 @@ pub fn bench_model(checkpoint: &Checkpoint, settings: &Settings, workload: Workl
 
     let meter = Meter::open(placement)?;
     // First, since a card copies more slowly for a while after a model has been freed.
-    let ceilings = meter.ceilings(checkpoint.geometry())?;
+    let ceilings = meter.ceilings()?;
     let free_before = meter.free_gpu_bytes()?;
     let mut engine = Engine::load(checkpoint, &plain)?;
     let free_after = meter.free_gpu_bytes()?;
@@ -116,7 +115,7 @@ pub fn bench_model(checkpoint: &Checkpoint, settings: &Settings, workload: Workl
         decode_floor_ms,
         decode_share_of_floor: decode_floor_ms / decode_step_ms,
         ceilings,
-        weight_bytes: rank_weight_bytes(checkpoint, 1, false),
+        weight_bytes: floors.weight_bytes(),
         gpu_bytes: free_before.zip(free_after).map(|(before, after)| before.saturating_sub(after)),
         speculation,
     })

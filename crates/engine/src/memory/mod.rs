@@ -5,13 +5,12 @@ mod weights;
 
 use std::fmt;
 
-use baton_checkpoint::Checkpoint;
+use baton_models::Pretrained;
 use baton_pages::{Layout, PAGE_TOKENS, pages_for};
 
 use crate::{Error, Settings, gpu_working_bytes};
 pub use host::host_bytes_available;
 use weights::expert_padding_bytes;
-pub(crate) use weights::{attention_matrices, rank_weight_bytes};
 
 /// The default pool on a CPU, unless memory is short.
 const CPU_POOL_BYTES: usize = 1 << 30;
@@ -43,19 +42,19 @@ pub struct Budget {
 }
 
 impl Budget {
-    pub fn new(checkpoint: &Checkpoint, settings: &Settings, share: usize) -> Result<Self, Error> {
-        let layout = settings.device_geometry(checkpoint.geometry()).layout(settings.kv_cache_dtype)?;
-        let (ranks, draft_layer) = (settings.expert_parallel_size, settings.draft_layer());
-        let weights = rank_weight_bytes(checkpoint, ranks, draft_layer);
-        let working = gpu_working_bytes(checkpoint.geometry(), settings, checkpoint.max_model_len())
-            + expert_padding_bytes(checkpoint.geometry(), ranks, draft_layer);
+    pub fn new(checkpoint: &Pretrained, settings: &Settings, share: usize) -> Result<Self, Error> {
+        let network = settings.network(checkpoint.config(), false);
+        let (layout, weights) =
+            (network.device.layout(settings.kv_cache_dtype)?, network.parameters.gpu_bytes(checkpoint));
+        let working =
+            gpu_working_bytes(&network, settings, checkpoint.max_model_len()) + expert_padding_bytes(&network);
         let pages = pool_pages(settings, &layout, share.saturating_sub(weights + working));
         let (bytes_per_token, pool) = (layout.bytes_per_token(), layout.pool_bytes(pages));
         Ok(Self { share, weights, working, pages, bytes_per_token, pool })
     }
 
     /// The longest sequence that a worker would accept, or why it would not start on the card called `place`.
-    pub fn max_model_len(&self, checkpoint: &Checkpoint, settings: &Settings, place: &str) -> Result<usize, Error> {
+    pub fn max_model_len(&self, checkpoint: &Pretrained, settings: &Settings, place: &str) -> Result<usize, Error> {
         if self.weights + self.working + self.pool > self.share {
             let [weights, working, pool, share] = [self.weights, self.working, self.pool, self.share].map(Bytes);
             return Err(Error::WillNotFit(format!(

@@ -3,8 +3,9 @@
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use baton_checkpoint::{Checkpoint, Spec};
+use baton_checkpoint::Spec;
 use baton_engine::{DeviceChoice, Engine, Settings};
+use baton_models::Pretrained;
 use baton_pages::{CacheDtype, PAGE_TOKENS, PageId, Token};
 use baton_protocol::{Adjustment, Drafting, Input, MAX_TOP_LOGPROBS, Sample, Sampling, Scheduled, Step, Work};
 use serde::Deserialize;
@@ -16,7 +17,7 @@ pub(crate) const CHUNKS: [usize; 2] = [1100, 50];
 
 pub(crate) struct Fixture {
     pub name: String,
-    pub checkpoint: Checkpoint,
+    pub checkpoint: Pretrained,
     pub cases: Vec<Case>,
 }
 
@@ -73,7 +74,7 @@ impl Fixture {
         let Expected { cases } = serde_json::from_slice(&fs::read(folder.join("expected.json")).unwrap()).unwrap();
         let spec = Spec { model: folder.display().to_string(), revision: None, max_model_len: None };
         let name = folder.file_name().unwrap().to_str().unwrap().into();
-        Self { name, checkpoint: Checkpoint::open(&spec).unwrap(), cases }
+        Self { name, checkpoint: Pretrained::open(&spec).unwrap(), cases }
     }
 
     pub(crate) fn small(name: &str) -> Self {
@@ -101,7 +102,7 @@ impl Fixture {
     }
 
     pub(crate) fn has_draft_layer(&self) -> bool {
-        self.checkpoint.draft_layers() > 0
+        self.checkpoint.config().draft.is_some()
     }
 
     /// Float32 on the CPU, with room for every case to have a chunk in one step.

@@ -1,8 +1,10 @@
 //! DeepSeek-V3 and its NextN layer straight from the formulas, a token at a time in float64. The fixtures have only
 //! first drafts, so this is what deeper ones are compared with. It shares nothing with the engine but the checkpoint.
 
-use baton_checkpoint::{Checkpoint, LoadFormat, Weights};
-use baton_geometry::{Attention, Geometry, Mla, Moe, Weight};
+use baton_checkpoint::{LoadFormat, Weights};
+use baton_geometry::Weight;
+use baton_kernels::{Mla, MoeSpec};
+use baton_models::{AttentionConfig, MlaConfig, ModelConfig, Pretrained};
 use baton_pages::Token;
 
 use crate::harness::Likeliest;
@@ -11,7 +13,8 @@ use crate::harness::Likeliest;
 type Past = Vec<Vec<(Vec<f64>, Vec<f64>)>>;
 
 pub(crate) struct Naive<'a> {
-    geometry: &'a Geometry,
+    model: &'a ModelConfig,
+    attention: &'a MlaConfig,
     weights: Weights,
     pasts: Vec<Past>,
 }
@@ -40,14 +43,15 @@ fn softmax(scores: &[f64]) -> Vec<f64> {
 }
 
 impl<'a> Naive<'a> {
-    pub(crate) fn new(checkpoint: &'a Checkpoint) -> Self {
-        let (geometry, weights) = (checkpoint.geometry(), checkpoint.weights(LoadFormat::Auto).unwrap());
-        Self { geometry, weights, pasts: vec![Past::new(); geometry.layers + 1] }
+    pub(crate) fn new(checkpoint: &'a Pretrained) -> Self {
+        let (model, weights) = (checkpoint.config(), checkpoint.weights(LoadFormat::Auto).unwrap());
+        let AttentionConfig::Mla(attention) = &model.layers[0].attention else { panic!("GQA") };
+        Self { model, attention, weights, pasts: vec![Past::new(); model.layers.len() + 1] }
     }
 
     /// Takes in `token`, which `next` follows, and returns `depth` greedy guesses at the tokens after that.
     pub(crate) fn advance(&mut self, token: Token, mut next: Token, depth: usize) -> Vec<Likeliest> {
-        let &Geometry { layers, vocab, .. } = self.geometry;
+        let (layers, vocab) = (self.model.layers.len(), self.model.vocab);
         let last = (0..layers).fold(self.embed(token), |x, layer| self.layer(layer, x));
         let (mut state, valid) = (self.norm("model.norm", &last), self.pasts[layers].len() + 1);
         let mut guess = |_| {
@@ -72,11 +76,11 @@ impl<'a> Naive<'a> {
         let attended = self.attend(layer, &self.norm(&format!("{at}.input_layernorm"), &x));
         add(&mut x, 1.0, &attended);
         let (input, name) = (self.norm(&format!("{at}.post_attention_layernorm"), &x), format!("{at}.mlp"));
-        let moe = self.geometry.moe.as_ref().unwrap();
-        if layer < moe.layers[0] {
-            add(&mut x, 1.0, &self.mlp(&name, self.geometry.dense_width, &input));
+        let Some(moe) = self.model.layers.get(layer).or(self.model.draft.as_ref()).unwrap().moe().map(|moe| &moe.spec)
+        else {
+            add(&mut x, 1.0, &self.mlp(&name, self.model.dense_width, &input));
             return x;
-        }
+        };
         for (expert, share) in self.route(moe, &name, &input) {
             add(&mut x, share, &self.mlp(&format!("{name}.experts.{expert}"), moe.width, &input));
         }
@@ -85,8 +89,9 @@ impl<'a> Naive<'a> {
     }
 
     fn attend(&mut self, layer: usize, x: &[f64]) -> Vec<f64> {
-        let &Geometry { heads, attention, softmax_scale, .. } = self.geometry;
-        let Attention::Mla(Mla { query_rank: Some(rank), latent, nope, rope, value, .. }) = attention else { panic!() };
+        let &MlaConfig { heads, sizes: Mla { latent, nope, rope, value, .. }, softmax_scale, query_rank, .. } =
+            self.attention;
+        let rank = query_rank.unwrap();
         let (name, position) = (|part| format!("model.layers.{layer}.self_attn.{part}"), self.pasts[layer].len());
         let narrow = self.norm(&name("q_a_layernorm"), &self.linear(&name("q_a_proj"), rank, x));
         let queries = self.linear(&name("q_b_proj"), heads * (nope + rope), &narrow);
@@ -108,7 +113,7 @@ impl<'a> Naive<'a> {
     }
 
     fn rotate(&self, position: usize, values: &[f64]) -> Vec<f64> {
-        let rope = &self.geometry.rope;
+        let rope = &self.attention.rope;
         assert!(rope.interleaved);
         let turn = |(&[a, b], frequency): (&[f64; 2], &f32)| {
             let (sin, cos) = f64::from(position as f32 * frequency).sin_cos();
@@ -117,7 +122,7 @@ impl<'a> Naive<'a> {
         values.as_chunks().0.iter().zip(&rope.frequencies).flat_map(turn).collect()
     }
 
-    fn route(&self, moe: &Moe, name: &str, x: &[f64]) -> Vec<(usize, f64)> {
+    fn route(&self, moe: &MoeSpec, name: &str, x: &[f64]) -> Vec<(usize, f64)> {
         let logits = self.linear(&format!("{name}.gate"), moe.experts, x);
         let scores = Vec::from_iter(logits.iter().map(|logit| 1.0 / (1.0 + (-logit).exp())));
         let bias = self.weights.vector(&format!("{name}.gate.e_score_correction_bias"), moe.experts).unwrap();
@@ -138,7 +143,7 @@ impl<'a> Naive<'a> {
     }
 
     fn embed(&self, token: Token) -> Vec<f64> {
-        let &Geometry { vocab, hidden, .. } = self.geometry;
+        let &ModelConfig { vocab, hidden, .. } = self.model;
         row(&self.weights.matrix("model.embed_tokens.weight", vocab, hidden).unwrap(), token as usize).collect()
     }
 
@@ -149,7 +154,7 @@ impl<'a> Naive<'a> {
 
     fn norm(&self, name: &str, x: &[f64]) -> Vec<f64> {
         let weight = self.weights.vector(&format!("{name}.weight"), x.len()).unwrap();
-        let size = (dot(x.iter().copied(), x) / x.len() as f64 + f64::from(self.geometry.norm_eps)).sqrt();
+        let size = (dot(x.iter().copied(), x) / x.len() as f64 + f64::from(self.model.norm_eps)).sqrt();
         row(&weight, 0).zip(x).map(|(weight, value)| weight * value / size).collect()
     }
 }

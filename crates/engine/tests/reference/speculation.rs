@@ -3,8 +3,9 @@
 use std::fs;
 use std::sync::{Arc, mpsc};
 
-use baton_checkpoint::{Checkpoint, Spec};
+use baton_checkpoint::Spec;
 use baton_engine::{Engine, Error, Progress, Settings};
+use baton_models::Pretrained;
 use baton_pages::{CacheDtype, Span, Token, pages_for};
 use baton_protocol::{Drafting, MAX_TOP_LOGPROBS, Sample, Sampling, Scheduled, Step, Work};
 
@@ -170,5 +171,5 @@ fn speculation_without_a_draft_layer_or_too_deep_is_refused_by_name() {
     fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
     fs::copy(original("model.safetensors"), folder.path().join("model.safetensors")).unwrap();
     let spec = Spec { model: folder.path().display().to_string(), revision: None, max_model_len: None };
-    assert!(refusal(&Checkpoint::open(&spec).unwrap(), 1).contains("needs the weights of an MTP layer"));
+    assert!(refusal(&Pretrained::open(&spec).unwrap(), 1).contains("needs the weights of an MTP layer"));
 }

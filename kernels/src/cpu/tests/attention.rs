@@ -1,27 +1,27 @@
 //! Rounding is checked once, where the pool's bytes are decoded. Attention over those is then held to float32's error.
 
-use baton_geometry::{Indexer, Mla};
 use baton_pages::CacheDtype::{Bf16, Float32, Fp8};
 
 use super::rig::{Input, Rig, biases, scales};
 use super::*;
 use crate::cpu::fp8;
+use crate::{Indexer, Mla};
 
 /// A prompt that ends inside its third page.
 const LEN: usize = 150;
 
-fn gqa(heads: usize, kv_heads: usize, head_size: usize) -> Geometry {
-    geometry(heads, Attention::Gqa(Gqa { kv_heads, head_size }), head_size, false)
+fn gqa(heads: usize, kv_heads: usize, head_size: usize) -> AttentionSpec {
+    attention(heads, AttentionKind::Gqa(Gqa { kv_heads, head_size }), head_size, false)
 }
 
-fn mla(heads: usize, [latent, nope, rope, value]: [usize; 4], indexer: Option<Indexer>) -> Geometry {
-    geometry(heads, Attention::Mla(Mla { query_rank: None, latent, nope, rope, value, indexer }), rope, true)
+fn mla(heads: usize, [latent, nope, rope, value]: [usize; 4], indexer: Option<Indexer>) -> AttentionSpec {
+    attention(heads, AttentionKind::Mla(Mla { latent, nope, rope, value, indexer }), rope, true)
 }
 
 const INDEXER: Indexer =
     Indexer { heads: 7, head_size: 32, top_k: 70, rope_interleaved: false, power_of_two_scales: false };
 
-fn sparse(indexer: Indexer) -> Geometry {
+fn sparse(indexer: Indexer) -> AttentionSpec {
     mla(3, [44, 13, 10, 11], Some(indexer))
 }
 
@@ -49,20 +49,45 @@ fn quantised(codes: &[u8], scale: f32, power_of_two: bool, expected: &[f64]) -> 
     wide(&found)
 }
 
+/// One position of sequence 0 as it is just before rope.
+fn projected(rig: &Rig, position: usize) -> Vec<f64> {
+    let mut row = wide(&rig.input(Input::Projected, 0, position));
+    if rig.gqa_options {
+        let (Gqa { kv_heads, head_size }, heads) = (rig.spec.gqa().unwrap(), rig.spec.heads);
+        let bias = wide(&biases(row.len()));
+        row.iter_mut().zip(bias).for_each(|(value, bias)| *value += bias);
+        for (index, head) in row.chunks_mut(head_size).take(heads + kv_heads).enumerate() {
+            let weight = if index < heads { biases(head_size) } else { scales(head_size) };
+            head.copy_from_slice(&reference::rms_norm(head, &wide(&weight), rig.spec.norm_eps.into()));
+        }
+    }
+    row
+}
+
 /// Each head's key and value for one position of sequence 0.
 fn keys_and_values(rig: &Rig, dtype: CacheDtype, position: usize) -> Vec<(Vec<f64>, Vec<f64>)> {
-    let Geometry { heads, rope, norm_eps, .. } = &rig.geometry;
-    let (projected, bytes) = (wide(&rig.input(Input::Projected, 0, position)), rig.cached(0, 0, position));
+    let AttentionSpec { heads, rope, norm_eps, .. } = &rig.spec;
+    let (projected, bytes) = (projected(rig, position), rig.cached(0, 0, position));
     let rotate = |x| reference::rotate(rope, rope.interleaved, position, x);
-    match rig.geometry.attention {
-        Attention::Gqa(Gqa { kv_heads, head_size }) => {
+    match rig.spec.kind {
+        AttentionKind::Gqa(Gqa { kv_heads, head_size }) => {
             let (keys, values) = projected[heads * head_size..].split_at(kv_heads * head_size);
             let expected: Vec<f64> = keys.chunks(head_size).flat_map(rotate).chain(values.to_vec()).collect();
-            let cached = plain(&bytes, dtype, &expected);
+            let cached = if dtype == Fp8 {
+                let part = |(index, expected): (usize, &[f64])| {
+                    let (head, half) = (&bytes[index % kv_heads * (2 * head_size + 16)..], index / kv_heads);
+                    let scales = floats(&head[2 * head_size..][..16]);
+                    assert_eq!(scales[2..], [0.0; 2]);
+                    quantised(&head[half * head_size..][..head_size], scales[half], false, expected)
+                };
+                expected.chunks(head_size).enumerate().flat_map(part).collect()
+            } else {
+                plain(&bytes, dtype, &expected)
+            };
             let part = |index: usize| cached[index * head_size..][..head_size].to_vec();
             (0..*heads).map(|head| head / (heads / kv_heads)).map(|head| (part(head), part(kv_heads + head))).collect()
         }
-        Attention::Mla(mla) => {
+        AttentionKind::Mla(mla) => {
             let (latent, key) = projected[heads * (mla.nope + mla.rope)..].split_at(mla.latent);
             let (latent, key) =
                 (reference::rms_norm(latent, &wide(&scales(mla.latent)), (*norm_eps).into()), rotate(key));
@@ -83,12 +108,12 @@ fn keys_and_values(rig: &Rig, dtype: CacheDtype, position: usize) -> Vec<(Vec<f6
 
 /// The positions that each position of sequence 0 attends to.
 fn selections(rig: &Rig, dtype: CacheDtype, len: usize) -> Rows<usize> {
-    let Attention::Mla(Mla { indexer: Some(indexer), .. }) = rig.geometry.attention else {
+    let AttentionKind::Mla(Mla { indexer: Some(indexer), .. }) = rig.spec.kind else {
         return (0..len).map(|position| (0..=position).collect()).collect();
     };
     let (size, power_of_two, mut keys) = (indexer.head_size, indexer.power_of_two_scales, Vec::new());
     let select = |position| {
-        let rotate = |x: &[f64]| reference::rotate(&rig.geometry.rope, indexer.rope_interleaved, position, x);
+        let rotate = |x: &[f64]| reference::rotate(&rig.spec.rope, indexer.rope_interleaved, position, x);
         let (index, bytes) = (wide(&rig.input(Input::Index, 0, position)), rig.cached(1, 0, position));
         let key = rotate(&reference::layer_norm(&index[..size], &wide(&scales(size)), &wide(&biases(size))));
         let mut queries: Rows<f64> =
@@ -111,11 +136,11 @@ fn selections(rig: &Rig, dtype: CacheDtype, len: usize) -> Rows<usize> {
 
 /// What the first `len` tokens of sequence 0, which are cached, should have given.
 fn expected(rig: &Rig, dtype: CacheDtype, len: usize) -> Rows<f64> {
-    let Geometry { heads, rope, softmax_scale, attention, .. } = &rig.geometry;
+    let AttentionSpec { heads, rope, softmax_scale, kind, .. } = &rig.spec;
     let cached: Vec<_> = (0..len).map(|position| keys_and_values(rig, dtype, position)).collect();
-    let (size, unrotated) = (cached[0][0].0.len(), if let Attention::Mla(mla) = attention { mla.nope } else { 0 });
+    let (size, unrotated) = (cached[0][0].0.len(), if let AttentionKind::Mla(mla) = kind { mla.nope } else { 0 });
     let row = |(position, selected): (usize, Vec<usize>)| {
-        let projected = wide(&rig.input(Input::Projected, 0, position));
+        let projected = projected(rig, position);
         let head = |head: usize| {
             let (still, turned) = projected[head * size..][..size].split_at(unrotated);
             let query = [still, &reference::rotate(rope, rope.interleaved, position, turned)].concat();
@@ -128,19 +153,43 @@ fn expected(rig: &Rig, dtype: CacheDtype, len: usize) -> Rows<f64> {
 }
 
 /// Runs two chunks, which meet inside a page, and then decodes.
-fn assert_right(geometry: &Geometry, dtypes: &[CacheDtype], len: usize) {
+fn assert_right(spec: &AttentionSpec, dtypes: &[CacheDtype], len: usize) {
     for (isa, &dtype) in isas().into_iter().flat_map(|isa| dtypes.iter().map(move |dtype| (isa, dtype))) {
-        let mut rig = Rig::new(isa, 2, geometry, dtype);
-        let mut found = [0..30, 30..len - 3].map(|chunk| rig.step(&[], &[(0, chunk)])).concat();
-        found.extend((len - 3..len).flat_map(|position| rig.step(&[(0, position)], &[])));
-        found.iter().zip(expected(&rig, dtype, len)).for_each(|(found, expected)| assert_close(found, &expected, 5e-5));
+        let mut rig = Rig::new(isa, 2, spec, dtype);
+        assert_rig_right(&mut rig, dtype, len);
+    }
+}
+
+fn assert_rig_right(rig: &mut Rig, dtype: CacheDtype, len: usize) {
+    let mut found = [0..30, 30..len - 3].map(|chunk| rig.step(&[], &[(0, chunk)])).concat();
+    found.extend((len - 3..len).flat_map(|position| rig.step(&[(0, position)], &[])));
+    found.iter().zip(expected(rig, dtype, len)).for_each(|(found, expected)| assert_close(found, &expected, 5e-5));
+}
+
+#[test]
+fn gqa_is_right_with_a_bias_head_norms_and_a_rope_over_part_of_the_head() {
+    for (interleaved, dtype) in [(false, Float32), (true, Bf16), (false, Fp8)] {
+        let spec = attention(6, AttentionKind::Gqa(Gqa { kv_heads: 2, head_size: 32 }), 12, interleaved);
+        let mut rig = Rig::new(Isa::best(), 2, &spec, dtype);
+        rig.gqa_options = true;
+        assert_rig_right(&mut rig, dtype, 70);
     }
 }
 
 #[test]
+fn a_row_is_marked_if_its_indexer_is_not_finite_although_its_result_is() {
+    let mut rig = Rig::new(Isa::best(), 1, &sparse(Indexer { top_k: 9, ..INDEXER }), Bf16);
+    rig.step(&[], &[(0, 0..12)]);
+    assert!(rig.non_finite_rows.is_empty());
+    rig.index_gain = f32::NAN;
+    assert!(rig.step(&[], &[(0, 0..12)]).concat().iter().all(|value| value.is_finite()));
+    assert_eq!(rig.non_finite_rows, [9, 10, 11]);
+}
+
+#[test]
 fn gqa_is_right_for_any_grouping_and_head_size() {
-    for geometry in [gqa(5, 5, 16), gqa(5, 1, 22), gqa(9, 3, 64)] {
-        assert_right(&geometry, &[Float32, Bf16], LEN);
+    for spec in [gqa(5, 5, 16), gqa(5, 1, 22), gqa(9, 3, 64)] {
+        assert_right(&spec, &[Float32, Bf16, Fp8], LEN);
     }
 }
 
@@ -196,11 +245,11 @@ fn a_token_is_the_same_whatever_its_chunks_batch_mates_and_threads() {
         (mla(17, [44, 13, 10, 11], None), Bf16),
         (sparse(INDEXER), Bf16),
     ];
-    for (isa, (geometry, dtype)) in isas().into_iter().flat_map(|isa| models.iter().map(move |model| (isa, model))) {
-        let mut alone = Rig::new(isa, 1, geometry, *dtype);
+    for (isa, (spec, dtype)) in isas().into_iter().flat_map(|isa| models.iter().map(move |model| (isa, model))) {
+        let mut alone = Rig::new(isa, 1, spec, *dtype);
         let expected = [alone.step(&[], &[(0, 0..LEN)]), alone.step(&[(0, LEN)], &[])].concat();
 
-        let (mut shared, mut found) = (Rig::new(isa, 3, geometry, *dtype), Vec::new());
+        let (mut shared, mut found) = (Rig::new(isa, 3, spec, *dtype), Vec::new());
         let cuts = [0, 1, 3, 63, 64, 65, 127, 140, LEN];
         for (round, cut) in cuts.windows(2).enumerate() {
             let others: Vec<_> = (2..30).map(|sequence| (sequence, round)).collect();
@@ -208,14 +257,14 @@ fn a_token_is_the_same_whatever_its_chunks_batch_mates_and_threads() {
         }
         let decodes: Vec<_> = (2..30).map(|sequence| (sequence, cuts.len() - 1)).chain([(0, LEN)]).collect();
         found.push(shared.step(&decodes, &[]).remove(28));
-        assert!(found == expected, "{isa:?}, {:?}", geometry.attention);
+        assert!(found == expected, "{isa:?}, {:?}", spec.kind);
     }
 }
 
 #[test]
 fn gqa_and_sparse_decodes_give_the_very_same_as_chunks() {
-    for geometry in [gqa(9, 3, 64), sparse(INDEXER)] {
-        let mut rig = Rig::new(Isa::best(), 2, &geometry, Bf16);
+    for spec in [gqa(9, 3, 64), sparse(INDEXER)] {
+        let mut rig = Rig::new(Isa::best(), 2, &spec, Bf16);
         let chunked = rig.step(&[], &[(0, 0..LEN)]);
         assert!((0..LEN).flat_map(|position| rig.step(&[(0, position)], &[])).eq(chunked));
     }

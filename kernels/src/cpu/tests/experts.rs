@@ -1,14 +1,12 @@
-use baton_geometry::{Gate, Moe};
-
 use super::reference::{ranking, silu, softmax};
 use super::*;
-use crate::{Mixture, Mlp};
+use crate::{Gate, Mlp, MoeSpec, MoeWeights};
 
 const HIDDEN: usize = 37;
 
 struct Layer {
-    moe: Moe,
-    mixture: Mixture,
+    moe: MoeSpec,
+    weights: MoeWeights,
     router: Rows<f64>,
     bias: Vec<f64>,
     /// Gate, up and down for each routed expert, and then for the shared one.
@@ -18,8 +16,8 @@ struct Layer {
 impl Layer {
     fn new(gate: Gate, groups_kept: usize, width: usize, shared: usize) -> Self {
         let sigmoid = gate == Gate::BiasedSigmoid;
-        let moe = Moe {
-            layers: vec![0],
+        let moe = MoeSpec {
+            hidden: HIDDEN,
             experts: 15,
             active: 4,
             width,
@@ -43,13 +41,14 @@ impl Layer {
         let bytes = bias.iter().flat_map(|bias| bias.to_le_bytes()).collect();
         let stored = Weight { rows: 1, columns: 15, values: Values::Stored { dtype: Dtype::F32, bytes } };
         let ((router, exact), shared) = (weight(1, Dtype::F32, 15, HIDDEN), routed.drain(15..).next());
-        let mixture = Mixture { router, bias: sigmoid.then_some(stored), routed, first_routed: 0, shared };
-        Self { moe, mixture, router: exact, bias: wide(&bias), mlps }
+        let weights =
+            MoeWeights { spec: moe, router, bias: sigmoid.then_some(stored), routed, first_routed: 0, shared };
+        Self { moe, weights, router: exact, bias: wide(&bias), mlps }
     }
 
     fn run(&self, isa: Isa, threads: usize, x: &[Vec<f32>], rows_a_step: usize) -> Rows {
-        let mut cpu = cpu(isa, threads, &Geometry { moe: Some(self.moe.clone()), ..small_geometry() });
-        let experts = cpu.load_mixture(&self.mixture).unwrap();
+        let mut cpu = cpu(isa, threads, &DeviceSpec { experts: vec![self.moe], ..small_geometry() });
+        let experts = cpu.load_experts(&self.weights).unwrap();
         x.chunks(rows_a_step)
             .flat_map(|x| run(&mut cpu, x, |cpu, batch, x| cpu.mix_experts(batch, &experts, x)))
             .collect()
@@ -93,9 +92,9 @@ fn every_gate_is_right_with_and_without_groups_and_shared_experts() {
 #[test]
 fn the_results_of_devices_that_each_hold_some_experts_add_up() {
     let (mut layer, x) = (Layer::new(Gate::BiasedSigmoid, 2, 16, 0), random_rows(3, 40, HIDDEN));
-    let (routed, mut sum) = (layer.mixture.routed.clone(), vec![0.0; 40 * HIDDEN]);
+    let (routed, mut sum) = (layer.weights.routed.clone(), vec![0.0; 40 * HIDDEN]);
     for held in [0..4, 4..5, 5..15] {
-        (layer.mixture.first_routed, layer.mixture.routed) = (held.start, routed[held].to_vec());
+        (layer.weights.first_routed, layer.weights.routed) = (held.start, routed[held].to_vec());
         sum.iter_mut().zip(layer.run(Isa::best(), 1, &x, 40).concat()).for_each(|(sum, value)| *sum += value);
     }
     assert_close(&sum, &Vec::from_iter(x.iter().flat_map(|x| layer.expected(&wide(x)))), 1e-5);
@@ -108,4 +107,12 @@ fn a_row_is_mixed_the_same_in_any_batch_even_beside_nan() {
     for isa in isas() {
         assert!(layer.run(isa, 3, &x, 200)[1..] == layer.run(isa, 1, &x, 1)[1..]);
     }
+}
+
+#[test]
+fn a_nan_in_the_router_shows_in_the_result_although_its_expert_is_never_chosen() {
+    let mut layer = Layer::new(Gate::BiasedSigmoid, 2, 16, 0);
+    let bytes = [f32::NAN].into_iter().chain([0.0; 14]).flat_map(f32::to_le_bytes).collect();
+    layer.weights.bias = Some(Weight { rows: 1, columns: 15, values: Values::Stored { dtype: Dtype::F32, bytes } });
+    assert!(layer.run(Isa::best(), 1, &random_rows(3, 1, HIDDEN), 1)[0].iter().all(|value| value.is_nan()));
 }

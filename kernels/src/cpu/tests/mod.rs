@@ -9,7 +9,7 @@ mod refusals;
 mod rig;
 mod sampling;
 
-use baton_geometry::{Attention, Dtype, Geometry, Gqa, Rope, Values, Weight};
+use baton_geometry::{Dtype, Values, Weight};
 use baton_pages::CacheDtype;
 use baton_protocol::{Scheduled, Step};
 use half::{bf16, f16};
@@ -18,7 +18,7 @@ use super::Cpu;
 use super::batch::Batch;
 use super::memory::Tensor;
 use super::simd::Isa;
-use crate::{Device, Limits};
+use crate::{AttentionKind, AttentionSpec, Device, DeviceSpec, Gqa, Limits, Rope};
 
 const LIMITS: Limits = Limits { rows: 256, sequences: 64, context: 1024 };
 
@@ -75,30 +75,31 @@ fn assert_close(found: &[f32], expected: &[f64], tolerance: f64) {
     }
 }
 
-fn geometry(heads: usize, attention: Attention, rope: usize, interleaved: bool) -> Geometry {
-    let frequencies = (0..rope / 2).map(|pair| 1000f32.powf(-2.0 * pair as f32 / rope as f32)).collect();
-    Geometry {
-        layers: 2,
-        hidden: 37,
-        vocab: 101,
-        norm_eps: 1e-3,
-        tied_head: false,
-        heads,
-        attention,
-        softmax_scale: 0.3,
-        rope: Rope { frequencies, amplitude: 1.1, interleaved },
-        dense_width: 16,
-        moe: None,
-    }
+fn attention(heads: usize, kind: AttentionKind, rotated: usize, interleaved: bool) -> AttentionSpec {
+    let frequencies = (0..rotated / 2).map(|pair| 1000f32.powf(-2.0 * pair as f32 / rotated as f32)).collect();
+    let rope = Rope { frequencies, amplitude: 1.1, interleaved };
+    AttentionSpec { heads, kind, softmax_scale: 0.3, rope, norm_eps: 1e-3 }
 }
 
-fn small_geometry() -> Geometry {
-    geometry(2, Attention::Gqa(Gqa { kv_heads: 1, head_size: 16 }), 16, false)
+fn small_attention() -> AttentionSpec {
+    attention(2, AttentionKind::Gqa(Gqa { kv_heads: 1, head_size: 16 }), 16, false)
+}
+
+/// Layer 1 has this attention. Layer 0 has another, so that neither's sizes or rope can stand in for the other's.
+fn spec_with(attention: &AttentionSpec) -> DeviceSpec {
+    let mut spec = DeviceSpec { vocab: 101, ..DeviceSpec::default() };
+    spec.add_layer(&small_attention(), false);
+    spec.add_layer(attention, attention.indexer().is_ok());
+    spec
+}
+
+fn small_geometry() -> DeviceSpec {
+    spec_with(&small_attention())
 }
 
 /// A device for operations that leave the pool alone.
-fn cpu(isa: Isa, threads: usize, geometry: &Geometry) -> Cpu {
-    let mut cpu = Cpu::with_isa(isa, threads, geometry, CacheDtype::Float32, LIMITS).unwrap();
+fn cpu(isa: Isa, threads: usize, spec: &DeviceSpec) -> Cpu {
+    let mut cpu = Cpu::with_isa(isa, threads, spec, CacheDtype::Float32, LIMITS).unwrap();
     cpu.allocate_pool(4).unwrap();
     cpu
 }

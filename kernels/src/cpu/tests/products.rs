@@ -67,7 +67,7 @@ fn dummy_weights_are_the_shared_generator_rounded_to_bf16() {
     let (mut cpu, columns) = (cpu(Isa::best(), 2, &small_geometry()), 1001);
     let part = |seed, rows| Weight { rows, columns, values: Values::Random { seed, mean: 0.5, deviation: 0.1 } };
     let table = cpu.load_matrix(&[part(7, 80), part(8, 21)]).unwrap();
-    let found = run(&mut cpu, &vec![vec![0.0; columns]; 101], |cpu, batch, x| cpu.embed(batch, &table, x));
+    let found = run(&mut cpu, &vec![vec![0.0; columns]; 101], |cpu, batch, x| cpu.embed(batch, &table, 1.0, x));
     let indices = (0..80 * 1001).map(|index| (7, index)).chain((0..21 * 1001).map(|index| (8, index)));
     let expected = indices.map(|(seed, index)| bf16::from_f32(Values::random(seed, 0.5, 0.1, index)).to_f32());
     assert!(found.into_iter().flatten().eq(expected));
@@ -87,7 +87,7 @@ fn add_norm_keeps_the_sum_and_normalises_it() {
     let (x, before, (scales, exact)) =
         (random_rows(1, 100, 333), random_rows(2, 100, 333), weight(3, Dtype::F16, 1, 333));
     let (scales, mut residual) = (cpu.load_vector(&scales).unwrap(), tensor(&mut cpu, &before));
-    let found = run(&mut cpu, &x, |cpu, batch, x| cpu.add_norm(batch, &mut residual, x, &scales));
+    let found = run(&mut cpu, &x, |cpu, batch, x| cpu.add_norm(batch, &mut residual, x, 1.0, &scales, 1e-3));
     for (row, after) in rows_of(&residual, 100).iter().enumerate() {
         let sum: Vec<f64> = x[row].iter().zip(&before[row]).map(|(&a, &b)| f64::from(a) + f64::from(b)).collect();
         assert_close(after, &sum, 1e-7);

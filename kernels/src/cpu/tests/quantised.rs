@@ -138,7 +138,7 @@ fn dummy_codes_are_those_of_the_shared_generator() {
         let w = [Weight { rows: 101, columns, values: Values::Quantised(quantised.into()) }];
         let mut cpu = cpu(Isa::best(), 2, &small_geometry());
         let table = cpu.load_matrix(&w).unwrap();
-        let found = run(&mut cpu, &vec![vec![0.0; columns]; 101], |cpu, batch, x| cpu.embed(batch, &table, x));
+        let found = run(&mut cpu, &vec![vec![0.0; columns]; 101], |cpu, batch, x| cpu.embed(batch, &table, 1.0, x));
         assert!(wide(&found.concat()) == exact(&w[0]).concat(), "{scheme:?}");
     }
 }

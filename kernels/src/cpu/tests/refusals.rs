@@ -1,7 +1,7 @@
-use baton_geometry::{Indexer, Mla};
 use baton_pages::{PoolError, Span, checksum};
 
 use super::*;
+use crate::{Indexer, Mla};
 
 #[track_caller]
 fn assert_refused<T>(outcome: crate::Result<T>, cause: &str) {
@@ -37,15 +37,15 @@ fn weights_that_are_misshapen_or_too_large_are_refused() {
 
 #[test]
 fn a_model_that_the_operations_cannot_run_is_refused_with_the_reason() {
-    let new = |geometry: &Geometry, dtype| Cpu::new(1, geometry, dtype, LIMITS);
-    assert_refused(new(&small_geometry(), CacheDtype::Fp8), "needs an MLA model");
-    let uneven = geometry(5, Attention::Gqa(Gqa { kv_heads: 2, head_size: 16 }), 16, false);
+    let new = |attention: &AttentionSpec, dtype| Cpu::new(1, &spec_with(attention), dtype, LIMITS);
+    let uneven = attention(5, AttentionKind::Gqa(Gqa { kv_heads: 2, head_size: 16 }), 16, false);
     assert_refused(new(&uneven, CacheDtype::Bf16), "5 heads cannot share 2");
     let indexer =
         Some(Indexer { heads: 2, head_size: 24, top_k: 4, rope_interleaved: false, power_of_two_scales: false });
-    let mla = Mla { query_rank: None, latent: 16, nope: 16, rope: 8, value: 16, indexer };
-    assert_refused(new(&geometry(2, Attention::Mla(mla), 8, true), CacheDtype::Bf16), "--kv-cache-dtype float32");
-    assert!(new(&geometry(2, Attention::Mla(mla), 8, true), CacheDtype::Float32).is_ok());
+    let sparse = attention(2, AttentionKind::Mla(Mla { latent: 16, nope: 16, rope: 8, value: 16, indexer }), 8, true);
+    assert_refused(new(&sparse, CacheDtype::Fp8), "needs a latent of 512");
+    assert_refused(new(&sparse, CacheDtype::Bf16), "--kv-cache-dtype float32");
+    assert!(new(&sparse, CacheDtype::Float32).is_ok());
 }
 
 #[test]

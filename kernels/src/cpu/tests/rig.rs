@@ -6,8 +6,8 @@ use std::sync::Arc;
 use baton_pages::{PAGE_TOKENS, PageId, Pool, Span, pages_for};
 
 use super::*;
-use crate::SparseQueries;
 use crate::cpu::matrix::Matrix;
+use crate::{GqaOptions, IndexQueries};
 
 const LAYER: usize = 1;
 const SEQUENCES: usize = 32;
@@ -24,7 +24,11 @@ pub(super) enum Input {
 }
 
 pub(super) struct Rig {
-    pub geometry: Geometry,
+    pub spec: AttentionSpec,
+    /// Whether GQA has [`biases`], a norm of its queries with those as weights, and one of its keys with [`scales`].
+    pub gqa_options: bool,
+    /// Those of the last step.
+    pub non_finite_rows: Vec<usize>,
     pub exact_up: Rows<f64>,
     /// Multiplies the indexer's head weights.
     pub index_gain: f32,
@@ -48,25 +52,35 @@ fn page(sequence: usize, index: usize) -> PageId {
 }
 
 impl Rig {
-    pub(super) fn new(isa: Isa, threads: usize, geometry: &Geometry, dtype: CacheDtype) -> Self {
-        let mut cpu = Cpu::with_isa(isa, threads, geometry, dtype, LIMITS).unwrap();
+    pub(super) fn new(isa: Isa, threads: usize, spec: &AttentionSpec, dtype: CacheDtype) -> Self {
+        let mut cpu = Cpu::with_isa(isa, threads, &spec_with(spec), dtype, LIMITS).unwrap();
         let pool = cpu.allocate_pool(SEQUENCES * SEQUENCE_PAGES).unwrap();
         for buffer in pool.buffers() {
             // All ones is NaN in float32, bf16 and e4m3 alike.
             pool.write(&[Span { address: buffer.base, len: buffer.len }], &vec![0xff; buffer.len]).unwrap();
         }
-        let (rows, columns) =
-            cpu.context.mla().map_or((1, 1), |mla| (geometry.heads * (mla.nope + mla.value), mla.latent));
+        let (rows, columns) = spec.mla().map_or((1, 1), |mla| (spec.heads * (mla.nope + mla.value), mla.latent));
         let (up, exact_up) = weight(52, Dtype::Bf16, rows, columns);
-        Self { geometry: geometry.clone(), exact_up, index_gain: 1.0, up: cpu.load_matrix(&[up]).unwrap(), cpu, pool }
+        Self {
+            spec: spec.clone(),
+            gqa_options: false,
+            non_finite_rows: Vec::new(),
+            exact_up,
+            index_gain: 1.0,
+            up: cpu.load_matrix(&[up]).unwrap(),
+            cpu,
+            pool,
+        }
     }
 
     pub(super) fn input(&self, input: Input, sequence: usize, position: usize) -> Vec<f32> {
-        let (heads, indexer) = (self.geometry.heads, self.cpu.context.indexer());
+        let (heads, indexer) = (self.spec.heads, self.spec.indexer());
         let values = |len| random((input as usize * 1_000_000 + sequence * 1000 + position) as u64, 1.0, len);
-        match (input, self.geometry.attention, indexer) {
-            (Input::Projected, Attention::Gqa(gqa), _) => values((heads + 2 * gqa.kv_heads) * gqa.head_size),
-            (Input::Projected, Attention::Mla(mla), _) => values(heads * (mla.nope + mla.rope) + mla.latent + mla.rope),
+        match (input, self.spec.kind, indexer) {
+            (Input::Projected, AttentionKind::Gqa(gqa), _) => values((heads + 2 * gqa.kv_heads) * gqa.head_size),
+            (Input::Projected, AttentionKind::Mla(mla), _) => {
+                values(heads * (mla.nope + mla.rope) + mla.latent + mla.rope)
+            }
             (Input::Index, _, Ok(indexer)) => {
                 let mut values = values(indexer.head_size + indexer.heads);
                 values[indexer.head_size..].iter_mut().for_each(|weight| *weight *= self.index_gain);
@@ -96,19 +110,27 @@ impl Rig {
             });
         let mut out = self.cpu.tensor(projected.width()).unwrap();
         let forward = |cpu: &mut Cpu, batch: &Batch| {
-            let Attention::Mla(mla) = self.geometry.attention else {
-                cpu.store_gqa(batch, LAYER, &projected)?;
-                return cpu.attend_gqa(batch, LAYER, &mut projected, &mut out);
+            let AttentionKind::Mla(mla) = self.spec.kind else {
+                let size = self.spec.gqa()?.head_size;
+                let (bias, norms) = (biases(projected.width()), [biases(size), scales(size)]);
+                let all = GqaOptions { bias: Some(&bias), head_norms: Some(norms.each_ref()) };
+                cpu.store_gqa(
+                    batch,
+                    LAYER,
+                    &mut projected,
+                    if self.gqa_options { all } else { GqaOptions::default() },
+                )?;
+                return cpu.attend_gqa(batch, LAYER, &projected, &mut out);
             };
             cpu.store_latent(batch, LAYER, &projected, &scales(mla.latent))?;
             let Some(indexer) = mla.indexer else {
                 return cpu.attend_mla(batch, LAYER, &mut projected, &self.up, &mut out);
             };
             cpu.store_index_key(batch, LAYER, &index, &scales(indexer.head_size), &biases(indexer.head_size))?;
-            let queries = SparseQueries { attention: &mut projected, index: &mut index_queries, head_weights: &index };
-            cpu.attend_sparse(batch, LAYER, queries, &self.up, &mut out)
+            let index = IndexQueries { queries: &mut index_queries, head_weights: &index };
+            cpu.attend_sparse(batch, LAYER, &mut projected, Some(index), &self.up, &mut out)
         };
-        self.cpu.step(&step, forward).unwrap();
+        self.non_finite_rows = self.cpu.step(&step, forward).unwrap().non_finite_rows;
         rows_of(&out, tokens.len())
     }
 

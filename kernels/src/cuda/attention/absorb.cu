@@ -8,7 +8,7 @@
 constexpr int THREADS = 128, ROWS = 32;
 constexpr int DEPTH = NOPE < 128 ? (NOPE > 0 ? NOPE : 16) : 128;  // rows of K in registers at a time
 
-KERNEL(THREADS) absorb(Rows queries, Rows up, const float2* turns, int first_row, int rows, Rows absorbed) {
+KERNEL(THREADS) absorb(Rows queries, Rows up, const float2* cos_sin, int first_row, int rows, Rows absorbed) {
     const int head = blockIdx.y, tile = ROWS * blockIdx.z, g = lane_id() / 4, t = lane_id() % 4;
     const auto query = [&](int row) { return queries[first_row + row] + head * (NOPE + ROPE); };
     const auto result = [&](int row) { return absorbed[row] + head * (LATENT + ROPE); };
@@ -16,7 +16,7 @@ KERNEL(THREADS) absorb(Rows queries, Rows up, const float2* turns, int first_row
         await_inputs();
         for (int i = threadIdx.x; i < min(ROWS, rows - tile) * ROPE_UNITS; i += THREADS) {
             const int row = tile + i / ROPE_UNITS;
-            rotate_unit(query(row) + NOPE, result(row) + LATENT, turns, first_row + row, i % ROPE_UNITS);
+            rotate_unit(query(row) + NOPE, result(row) + LATENT, cos_sin, first_row + row, i % ROPE_UNITS);
         }
         return;
     }

@@ -2,15 +2,14 @@
 
 use std::ops::Range;
 
-use baton_geometry::Mla;
-
+use super::setup::AttentionSetup;
 use crate::{
-    Error, Result,
+    Error, Mla, Result,
     cuda::{
-        Batch, Core,
         compile::Source,
-        dense::{Product, Shape, Strides},
-        driver::{Kernel, Kernels},
+        core::Core,
+        driver::{Address, Kernel, Kernels},
+        product::{Product, Shape, Strides},
         tensor::{Plain, Rows},
     },
 };
@@ -18,39 +17,54 @@ use crate::{
 /// A block computes this many rows by this many latent values of one head.
 const TILE: [usize; 2] = [32, 128];
 
-pub(in crate::cuda) struct Absorber(Kernel);
+#[derive(Clone)]
+pub(in crate::cuda) struct Absorber {
+    kernel: Kernel,
+    heads: usize,
+    mla: Mla,
+    cos_sin: Address,
+}
 
 impl Absorber {
     pub(super) fn source() -> Source {
         Source::new("absorb.cu", include_str!("absorb.cu"))
     }
 
-    pub(in crate::cuda) fn new(kernels: &Kernels) -> Result<Self> {
-        kernels.get("absorb").map(Self)
+    pub(super) fn new(setup: &AttentionSetup, cos_sin: Address, kernels: &Kernels) -> Result<Self> {
+        Ok(Self { kernel: kernels.get("absorb")?, heads: setup.spec.heads, mla: setup.mla()?, cos_sin })
     }
-}
 
-impl Core {
     /// Turns each head of `rows` of the step's `queries` into `[Kᵀ nope | rotated rope]`, from row 0 of `absorbed` on.
     pub(in crate::cuda) fn absorb(
         &self,
-        batch: &Batch,
+        core: &Core,
         rows: Range<usize>,
         queries: Rows,
         up: &Plain,
         absorbed: Rows,
     ) -> Result<()> {
-        let (Absorber(kernel), mla) = self.absorber_for(up)?;
+        let mla = self.check(up)?;
         // One more block for each tile of rows does the rotating.
-        let grid = [mla.latent.div_ceil(TILE[1]) + 1, self.setup.geometry.heads, rows.len().div_ceil(TILE[0])];
-        self.stream.launch(kernel, grid, &[&queries, &up.view(), &batch.turns, &rows.start, &rows.len(), &absorbed])
+        let grid = [mla.latent.div_ceil(TILE[1]) + 1, self.heads, rows.len().div_ceil(TILE[0])];
+        core.stream.launch(
+            &self.kernel,
+            grid,
+            &[&queries, &up.view(), &self.cos_sin, &rows.start, &rows.len(), &absorbed],
+        )
     }
 
     /// `out = V mixed` for each head of the first `rows` rows, where a head of `mixed` is a weighted sum of latents.
-    pub(in crate::cuda) fn unabsorb(&mut self, rows: usize, mixed: Rows, up: &Plain, out: Rows) -> Result<()> {
-        let (_, mla) = self.absorber_for(up)?;
+    pub(in crate::cuda) fn unabsorb(
+        &self,
+        core: &mut Core,
+        rows: usize,
+        mixed: Rows,
+        up: &Plain,
+        out: Rows,
+    ) -> Result<()> {
+        let mla = self.check(up)?;
         let shape = Shape {
-            heads: self.setup.geometry.heads,
+            heads: self.heads,
             rows,
             inputs: mla.latent,
             outputs: mla.value,
@@ -59,7 +73,7 @@ impl Core {
             out: Strides { row: out.stride, head: mla.value },
             float_out: false,
         };
-        self.multiply(&Product {
+        core.multiply(&Product {
             x: mixed.address,
             weights: up.view().at(mla.nope, 0).address,
             out: out.address,
@@ -67,10 +81,11 @@ impl Core {
         })
     }
 
-    fn absorber_for(&self, up: &Plain) -> Result<(&Absorber, Mla)> {
-        let mla = self.setup.mla()?;
-        let fits = (up.rows, up.columns) == (self.setup.geometry.heads * (mla.nope + mla.value), mla.latent);
-        let wrong = || Error::Unsupported("the latent's up projection is not the model's size".into());
-        Ok((self.absorber.as_ref().filter(|_| fits).ok_or_else(wrong)?, mla))
+    fn check(&self, up: &Plain) -> Result<Mla> {
+        let mla = self.mla;
+        if (up.rows, up.columns) != (self.heads * (mla.nope + mla.value), mla.latent) {
+            return Err(Error::Unsupported("the latent's up projection is not the layer's size".into()));
+        }
+        Ok(mla)
     }
 }

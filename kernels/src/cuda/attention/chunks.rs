@@ -3,18 +3,19 @@
 //! Cached rows are gathered from their pages and, if they are latents, expanded into each head's keys and values. The
 //! room for that is fixed, so a long prefix takes several *passes*, each merged into the output by its log-sum-exp.
 
-use baton_geometry::Attention;
-
-use super::plan::{self, Pass, SEGMENT_ALIGNMENT, SEGMENT_WORDS};
+use super::{
+    plan::{self, SEGMENT_ALIGNMENT, SEGMENT_WORDS},
+    setup::AttentionSetup,
+};
 use crate::{
-    Error, Result,
+    AttentionKind, Error, Result,
     cuda::{
-        Batch, Core,
-        batch::{SequenceRows, Tables},
+        batch::{Batch, KeyPass},
         compile::{Source, Target},
-        dense::Product,
+        core::Core,
         driver::{Address, Buffer, Kernel, Kernels, TensorMap},
-        setup::Setup,
+        product::Product,
+        tables::{SequenceRows, Tables},
         tensor::{Plain, Rows},
     },
 };
@@ -23,12 +24,6 @@ use crate::{
 const MIN_PASS_KEYS: usize = 4096;
 /// Keys in a block of `gather_keys`.
 const GATHERED_KEYS: usize = 8;
-
-/// A step's passes, and their segments on the device.
-pub(in crate::cuda) struct Passes {
-    passes: Vec<Pass>,
-    segments: Address,
-}
 
 /// What one block works on at a time.
 #[derive(Clone, Copy)]
@@ -40,7 +35,7 @@ struct Tile {
 
 impl Tile {
     /// The largest that fits in shared memory.
-    fn choose(setup: &Setup, target: Target) -> Result<Self> {
+    fn choose(setup: &AttentionSetup, target: Target) -> Result<Self> {
         let (head, rope) = setup.query_head();
         let value = setup.mla().map_or(head, |mla| mla.value);
         let whole_panels = [head, rope].iter().all(|size| size.is_multiple_of(64)) && [64, 128, 256].contains(&value);
@@ -62,6 +57,7 @@ impl Tile {
 }
 
 pub(super) struct ChunkAttention {
+    setup: AttentionSetup,
     gather: Kernel,
     attend: Kernel,
     tile: Tile,
@@ -71,20 +67,20 @@ pub(super) struct ChunkAttention {
     log_sums: Buffer,
 }
 
-fn pass_keys(setup: &Setup) -> usize {
+fn pass_keys(setup: &AttentionSetup) -> usize {
     setup.limits.rows.max(MIN_PASS_KEYS).next_multiple_of(SEGMENT_ALIGNMENT)
 }
 
 /// The widths of a gathered row and of an expanded one.
-fn widths(setup: &Setup) -> [usize; 2] {
-    match setup.geometry.attention {
-        Attention::Gqa(gqa) => [2 * gqa.kv_heads * gqa.head_size, 0],
-        Attention::Mla(mla) => [mla.latent + mla.rope, setup.geometry.heads * (mla.nope + mla.value)],
+fn widths(setup: &AttentionSetup) -> [usize; 2] {
+    match setup.spec.kind {
+        AttentionKind::Gqa(gqa) => [2 * gqa.kv_heads * gqa.head_size, 0],
+        AttentionKind::Mla(mla) => [mla.latent + mla.rope, setup.spec.heads * (mla.nope + mla.value)],
     }
 }
 
 impl ChunkAttention {
-    pub(super) fn source(setup: &Setup, target: Target) -> Result<Source> {
+    pub(super) fn source(setup: &AttentionSetup, target: Target) -> Result<Source> {
         let tile = Tile::choose(setup, target)?;
         let source = match tile.hopper {
             true => Source::new("chunks_hopper.cu", include_str!("chunks_hopper.cu")),
@@ -94,31 +90,33 @@ impl ChunkAttention {
         Ok(source.define("QUERY_TILE", tile.queries).define("KEY_TILE", tile.keys))
     }
 
-    pub(super) fn scratch(setup: &Setup) -> [usize; 3] {
+    pub(super) fn scratch(setup: &AttentionSetup) -> [usize; 3] {
         let [gathered, expanded] = widths(setup).map(|width| 2 * pass_keys(setup) * width);
-        [gathered, expanded, 4 * setup.limits.rows * setup.geometry.heads]
+        [gathered, expanded, 4 * setup.limits.rows * setup.spec.heads]
     }
 
-    pub(super) fn table_words(setup: &Setup) -> usize {
+    pub(super) fn table_words(setup: &AttentionSetup) -> usize {
         SEGMENT_WORDS * setup.limits.sequences * setup.limits.context.div_ceil(pass_keys(setup))
     }
 
-    pub(super) fn new(core: &Core, kernels: &Kernels) -> Result<Self> {
-        let [gathered, expanded, log_sums] = Self::scratch(&core.setup).map(|bytes| core.stream.zeroed("keys", bytes));
+    pub(super) fn new(core: &Core, setup: &AttentionSetup, kernels: &Kernels) -> Result<Self> {
+        let [gathered, expanded, log_sums] = Self::scratch(setup).map(|bytes| core.stream.zeroed("keys", bytes));
         Ok(Self {
+            setup: setup.clone(),
             gather: kernels.get("gather_keys")?,
             attend: kernels.get("attend_chunks")?,
-            tile: Tile::choose(&core.setup, core.target)?,
-            pass_keys: pass_keys(&core.setup),
+            tile: Tile::choose(setup, core.target)?,
+            pass_keys: pass_keys(setup),
             gathered: gathered?,
             expanded: expanded?,
             log_sums: log_sums?,
         })
     }
 
-    pub(super) fn plan(&self, chunks: &[SequenceRows], tables: &mut Tables) -> Passes {
+    /// The passes, and where their segments will be.
+    pub(super) fn plan(&self, chunks: &[SequenceRows], tables: &mut Tables) -> (Vec<KeyPass>, Address) {
         let (passes, segments) = plan::passes(chunks, self.pass_keys, self.tile.queries);
-        Passes { passes, segments: tables.push(segments.iter().flat_map(plan::Segment::words)) }
+        (passes, tables.push(segments.iter().flat_map(plan::Segment::words)))
     }
 
     /// `queries` are rotated. `up` expands latents.
@@ -131,19 +129,20 @@ impl ChunkAttention {
         up: Option<&Plain>,
         out: Rows,
     ) -> Result<()> {
-        let [gathered, expanded] = widths(&core.setup);
+        let [gathered, expanded] = widths(&self.setup);
         let gathered = Rows::new(self.gathered.address, gathered);
         let own = if up.is_some() { Rows::new(self.expanded.address, expanded) } else { gathered };
         let (cache, log_sums) = (core.cache(layer, 0)?.base, self.log_sums.address);
-        for pass in &batch.passes.passes {
-            let segments = batch.passes.segments + (4 * SEGMENT_WORDS * pass.segments.start) as u64;
+        let plan = &batch.attention[self.setup.index];
+        for pass in &plan.passes {
+            let segments = plan.segments + (4 * SEGMENT_WORDS * pass.segments.start) as u64;
             let count = pass.segments.len();
             let grid = [pass.keys / GATHERED_KEYS, 1, 1];
             core.stream.launch(&self.gather, grid, &[&segments, &count, &batch.page_table, &cache, &gathered])?;
             if let Some(up) = up {
                 core.multiply(&Product::new(pass.keys, gathered, up, own))?;
             }
-            let grid = [pass.query_tiles * core.setup.geometry.heads, 1, 1];
+            let grid = [pass.query_tiles * self.setup.spec.heads, 1, 1];
             if self.tile.hopper {
                 let queries = TensorMap::boxes(queries, [batch.rows, queries.stride], self.tile.queries)?;
                 let [own, gathered] =

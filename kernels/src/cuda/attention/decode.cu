@@ -8,21 +8,24 @@ constexpr int WARPS = 4, THREADS = 32 * WARPS, STAGES = 2;
 constexpr int GROUP = HEADS / KV_HEADS;
 // In shared memory a latent row is its own value, and a GQA head's value follows its key.
 constexpr int VALUE_START = MLA ? 0 : KEY_SIZE;
-constexpr int PITCH = (MLA ? KEY_SIZE : KEY_SIZE + VALUE_SIZE) + ROW_PADDING;
+constexpr int TILE_WIDTH = MLA ? KEY_SIZE : KEY_SIZE + VALUE_SIZE, PITCH = TILE_WIDTH + ROW_PADDING;
+// The part of an FP8 row that a block reads.
+constexpr int OWN_BYTES = MLA ? CACHED_BYTES : FP8_HEAD_BYTES;
 constexpr int KEY_STEPS = div_ceil(KEY_SIZE, 16 * WARPS), VALUE_STEPS = div_ceil(VALUE_SIZE, 16 * WARPS);
 
 struct Shared {
     float4 scores[WARPS][KEY_TILE / 8][32];
     bf16 tiles[FP8_CACHE ? 1 : STAGES][KEY_TILE * PITCH];
-    u8 quantised[STAGES][FP8_CACHE ? KEY_TILE * CACHED_BYTES : 16];
+    u8 quantised[STAGES][FP8_CACHE ? KEY_TILE * OWN_BYTES : 16];
 };
 
 // Rows past the end of the sequence may hold NaN, which even a weight of 0 would spread, so they load as zeros.
 INLINE void load_tile(Shared& shared, int stage, const u8* rows, int kv_head, int valid) {
     const bf16* from = (const bf16*)rows;
     if constexpr (FP8_CACHE) {
-        constexpr int WIDTH = CACHED_BYTES / 2;
-        copy_rows<KEY_TILE, WIDTH, THREADS>((bf16*)shared.quantised[stage], WIDTH, from, WIDTH, valid);
+        constexpr int WIDTH = OWN_BYTES / 2;
+        copy_rows<KEY_TILE, WIDTH, THREADS>((bf16*)shared.quantised[stage], WIDTH, from + kv_head * WIDTH,
+                                            CACHED_BYTES / 2, valid);
     } else {
         bf16* to = shared.tiles[stage];
         copy_rows<KEY_TILE, KEY_SIZE, THREADS>(to, PITCH, from + kv_head * KEY_SIZE, CACHED_VALUES, valid);
@@ -35,10 +38,11 @@ INLINE void load_tile(Shared& shared, int stage, const u8* rows, int kv_head, in
 INLINE void dequantise_tile(Shared& shared, int stage) {
     UNROLL for (int first = 0; first < KEY_TILE; first += THREADS / 8) {
         const int key = first + threadIdx.x / 8;
-        const u8* row = shared.quantised[stage] + key * CACHED_BYTES;
-        UNROLL for (int line = 0; line < KEY_SIZE / 8; line += 8) {
+        const u8* row = shared.quantised[stage] + key * OWN_BYTES;
+        UNROLL for (int line = 0; line < TILE_WIDTH / 8; line += 8) {
             const int vector = line + threadIdx.x % 8;
-            if (vector < KEY_SIZE / 8) ((uint4*)(shared.tiles[0] + key * PITCH))[vector] = cached_vector(row, vector);
+            if (vector >= TILE_WIDTH / 8) break;
+            ((uint4*)(shared.tiles[0] + key * PITCH))[vector] = MLA ? cached_vector(row, vector) : head_vector(row, vector);
         }
     }
     __syncthreads();

@@ -2,18 +2,17 @@
 
 use std::iter;
 
-use baton_geometry::Attention;
 use baton_pages::CacheDtype;
 
-use super::plan;
+use super::{plan, setup::AttentionSetup};
 use crate::{
-    Result,
+    AttentionKind, Result,
     cuda::{
-        Batch, Core,
-        batch::{SequenceRows, Tables},
+        batch::{Batch, Splits},
         compile::{Source, Target},
+        core::Core,
         driver::{Address, Argument, Buffer, Kernel, Kernels, TensorMap},
-        setup::Setup,
+        tables::{SequenceRows, Tables},
         tensor::Rows,
     },
 };
@@ -22,13 +21,6 @@ use crate::{
 const MAX_RESIDENT_HEADS: usize = 1 << 14;
 /// Up to this many rows, each has so many pieces that several threads share the merging of one value.
 const FEW_ROWS: usize = 16;
-
-/// A step's [`plan::Split`], on the device.
-pub(in crate::cuda) struct Splits {
-    block_starts: Address,
-    row_starts: Address,
-    pieces: Address,
-}
 
 #[repr(C)]
 struct Results {
@@ -41,6 +33,7 @@ struct Results {
 impl Argument for Results {}
 
 pub(super) struct DecodeAttention {
+    setup: AttentionSetup,
     attend: Kernel,
     merge: Kernel,
     merge_many: Kernel,
@@ -64,39 +57,39 @@ impl Tile {
     pub(in crate::cuda) const WIDE: Self = Self { heads: 64, keys: 64 };
 
     /// For sparse attention, which has no narrow kernel.
-    pub(in crate::cuda) fn gathered(setup: &Setup, target: Target) -> Self {
+    pub(in crate::cuda) fn gathered(setup: &AttentionSetup, target: Target) -> Self {
         match Self::paged(setup, target) {
             Self::NARROW => Self::PORTABLE,
             tile => tile,
         }
     }
 
-    fn paged(setup: &Setup, target: Target) -> Self {
+    fn paged(setup: &AttentionSetup, target: Target) -> Self {
         let usual_latent = setup.mla().is_ok_and(|mla| (mla.latent, mla.rope) == (512, 64));
         match target.hopper && usual_latent {
-            true if setup.geometry.heads > Self::NARROW.heads => Self::WIDE,
+            true if setup.spec.heads > Self::NARROW.heads => Self::WIDE,
             true => Self::NARROW,
             false => Self::PORTABLE,
         }
     }
 
     /// How many it takes to cover the heads.
-    pub(in crate::cuda) fn count(self, setup: &Setup) -> usize {
-        let kv_heads = if let Attention::Gqa(gqa) = setup.geometry.attention { gqa.kv_heads } else { 1 };
-        kv_heads * (setup.geometry.heads / kv_heads).div_ceil(self.heads)
+    pub(in crate::cuda) fn count(self, setup: &AttentionSetup) -> usize {
+        let kv_heads = if let AttentionKind::Gqa(gqa) = setup.spec.kind { gqa.kv_heads } else { 1 };
+        kv_heads * (setup.spec.heads / kv_heads).div_ceil(self.heads)
     }
 }
 
-fn max_blocks(setup: &Setup) -> usize {
-    MAX_RESIDENT_HEADS.div_ceil(setup.geometry.heads.max(Tile::PORTABLE.heads))
+fn max_blocks(setup: &AttentionSetup) -> usize {
+    MAX_RESIDENT_HEADS.div_ceil(setup.spec.heads.max(Tile::PORTABLE.heads))
 }
 
-fn max_pieces(setup: &Setup) -> usize {
+fn max_pieces(setup: &AttentionSetup) -> usize {
     max_blocks(setup) + setup.limits.sequences
 }
 
 impl DecodeAttention {
-    pub(super) fn source(setup: &Setup, target: Target) -> Source {
+    pub(super) fn source(setup: &AttentionSetup, target: Target) -> Source {
         let tile = Tile::paged(setup, target);
         let source = match tile {
             Tile::WIDE => Source::new("decode_wide.cu", include_str!("decode_wide.cu")),
@@ -107,25 +100,26 @@ impl DecodeAttention {
         source.header("pieces.cuh", include_str!("pieces.cuh")).define("KEY_TILE", tile.keys)
     }
 
-    pub(super) fn scratch(setup: &Setup) -> [usize; 2] {
+    pub(super) fn scratch(setup: &AttentionSetup) -> [usize; 2] {
         let value = setup.mla().map_or(setup.query_head().0, |mla| mla.latent);
-        [2 * value, 4].map(|bytes| max_pieces(setup) * setup.geometry.heads * bytes)
+        [2 * value, 4].map(|bytes| max_pieces(setup) * setup.spec.heads * bytes)
     }
 
-    pub(super) fn table_words(setup: &Setup) -> usize {
+    pub(super) fn table_words(setup: &AttentionSetup) -> usize {
         (plan::PIECE_WORDS + 1) * max_pieces(setup) + 2
     }
 
-    pub(super) fn new(core: &Core, kernels: &Kernels) -> Result<Self> {
+    pub(super) fn new(core: &Core, setup: &AttentionSetup, kernels: &Kernels) -> Result<Self> {
         let attend = kernels.get("attend_decodes")?;
-        let (tile, resident) = (Tile::paged(&core.setup, core.target), attend.resident_blocks(&core.stream.context)?);
-        let [partials, log_sums] = Self::scratch(&core.setup).map(|bytes| core.stream.zeroed("split attention", bytes));
+        let (tile, resident) = (Tile::paged(setup, core.target), attend.resident_blocks(&core.stream.context)?);
+        let [partials, log_sums] = Self::scratch(setup).map(|bytes| core.stream.zeroed("split attention", bytes));
         Ok(Self {
+            setup: setup.clone(),
             attend,
             merge: kernels.get("merge_pieces")?,
             merge_many: kernels.get("merge_many_pieces")?,
             tile,
-            blocks: (resident / tile.count(&core.setup)).clamp(1, max_blocks(&core.setup)),
+            blocks: (resident / tile.count(setup)).clamp(1, max_blocks(setup)),
             partials: partials?,
             log_sums: log_sums?,
         })
@@ -147,24 +141,24 @@ impl DecodeAttention {
         if batch.decodes == 0 {
             return Ok(());
         }
-        let Splits { block_starts, row_starts, pieces } = batch.splits;
+        let Splits { block_starts, row_starts, pieces } = batch.attention[self.setup.index].splits;
         let results = Results { row_starts, partials: self.partials.address, log_sums: self.log_sums.address, out };
         let cache = core.cache(layer, 0)?;
         let launch = |cache: &dyn Argument| {
             core.stream.launch(
                 &self.attend,
-                [self.tile.count(&core.setup), self.blocks, 1],
+                [self.tile.count(&self.setup), self.blocks, 1],
                 &[&batch.page_table, &block_starts, &pieces, cache, &queries, &results, &batch.rows],
             )
         };
         // This is what `page_ring.cuh` calls a `Cache`.
-        if self.tile == Tile::NARROW && core.setup.dtype == CacheDtype::Bf16 {
+        if self.tile == Tile::NARROW && self.setup.dtype == CacheDtype::Bf16 {
             let (rows, columns) = (cache.len / cache.row_bytes, cache.row_bytes / 2);
             launch(&TensorMap::whole_rows(Rows::new(cache.base, columns), [rows, columns])?)?;
         } else {
             launch(&cache.base)?;
         }
         let merge = if batch.decodes <= FEW_ROWS { &self.merge_many } else { &self.merge };
-        core.stream.launch(merge, [core.setup.geometry.heads, batch.decodes, 1], &[&results])
+        core.stream.launch(merge, [self.setup.spec.heads, batch.decodes, 1], &[&results])
     }
 }

@@ -1,8 +1,6 @@
 //! Dividing a step's attention among blocks and passes. Nothing here touches the device.
 
-use std::ops::Range;
-
-use crate::cuda::batch::SequenceRows;
+use crate::cuda::{batch::KeyPass, tables::SequenceRows};
 
 /// Starting on a row costs a block about as much as this many tiles.
 const ROW_COST: usize = 2;
@@ -66,22 +64,14 @@ impl Segment {
     }
 }
 
-/// Segments whose keys fit in the room together. No two are of one sequence.
-pub(super) struct Pass {
-    pub(super) segments: Range<usize>,
-    /// Padding included.
-    pub(super) keys: usize,
-    pub(super) query_tiles: usize,
-}
-
-pub(super) fn passes(chunks: &[SequenceRows], room: usize, query_tile: usize) -> (Vec<Pass>, Vec<Segment>) {
-    let (mut passes, mut segments) = (Vec::<Pass>::new(), Vec::new());
+pub(super) fn passes(chunks: &[SequenceRows], room: usize, query_tile: usize) -> (Vec<KeyPass>, Vec<Segment>) {
+    let (mut passes, mut segments) = (Vec::<KeyPass>::new(), Vec::new());
     for chunk in chunks {
         let end = chunk.start + chunk.rows;
         for first_key in (0..end).step_by(room) {
             let (keys, blind) = (room.min(end - first_key), first_key.saturating_sub(chunk.start));
             let (rows, padded) = (chunk.rows - blind, keys.next_multiple_of(SEGMENT_ALIGNMENT));
-            let empty = Pass { segments: segments.len()..segments.len(), keys: 0, query_tiles: 0 };
+            let empty = KeyPass { segments: segments.len()..segments.len(), keys: 0, query_tiles: 0 };
             let mut pass = passes.pop_if(|pass| pass.keys + padded <= room).unwrap_or(empty);
             segments.push(Segment {
                 first_row: chunk.first_row + blind,

@@ -3,22 +3,15 @@
 mod rig;
 mod stopwatch;
 
-use baton_geometry::Indexer;
 use baton_pages::CacheDtype;
 
-use self::rig::Rig;
+pub use self::rig::Work;
+use self::rig::{INDEXER, LATENT, NOPE, ROPE, Rig, VALUE};
 pub use self::stopwatch::{Card, Ceilings};
-use super::sparse::Stage;
+use super::attention::Stage;
 use crate::Result;
 
 const HEADS: usize = 128;
-const LATENT: usize = 512;
-const NOPE: usize = 128;
-const ROPE: usize = 64;
-const VALUE: usize = 128;
-const INDEXER: Indexer =
-    Indexer { heads: 64, head_size: 128, top_k: 2048, rope_interleaved: false, power_of_two_scales: true };
-
 const SPARSE_WORK: [Work; 4] = [
     Work::decode(32, 8000),
     Work::decode(32, 64_000),
@@ -29,20 +22,6 @@ const DENSE_WORK: [Work; 2] = [Work::decode(128, 4096), Work::decode(32, 64_000)
 /// For DeepSeek-V2-Lite's heads.
 const FEW_HEADS: usize = 16;
 const FEW_HEADS_WORK: [Work; 2] = [Work::decode(128, 4096), Work::decode(1, 32_768)];
-
-/// Sequences whose last `queries` tokens attend, the last of them to `context` tokens.
-#[derive(Clone, Copy, Debug)]
-pub struct Work {
-    pub sequences: usize,
-    pub queries: usize,
-    pub context: usize,
-}
-
-impl Work {
-    const fn decode(sequences: usize, context: usize) -> Self {
-        Self { sequences, queries: 1, context }
-    }
-}
 
 #[derive(Debug)]
 pub struct Report {
@@ -79,7 +58,7 @@ impl Timing {
 pub fn run(ordinal: usize) -> Result<Report> {
     let card = Card::open(ordinal)?;
     let (ceilings, rig) = (card.ceilings()?, Rig::new(ordinal, HEADS, CacheDtype::Bf16)?);
-    let indexer_scratch_bytes = rig.indexer_bytes();
+    let indexer_scratch_bytes = rig.indexer_bytes()?;
     let mut timings = time_all(rig, ceilings, &SPARSE_WORK, &DENSE_WORK)?;
     timings.extend(time_all(Rig::new(ordinal, HEADS, CacheDtype::Fp8)?, ceilings, &SPARSE_WORK, &DENSE_WORK)?);
     for dtype in [CacheDtype::Bf16, CacheDtype::Fp8] {

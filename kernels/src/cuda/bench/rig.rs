@@ -1,17 +1,35 @@
 //! One attention layer whose pool is full of random rows.
 
-use baton_geometry::{Attention, Geometry, Mla, Rope, Values, Weight};
+use baton_geometry::{Values, Weight};
 use baton_pages::{CacheDtype, PAGE_TOKENS, PageId, Token, mix, pages_for};
 use baton_protocol::{Scheduled, Step};
 
-use super::{INDEXER, LATENT, NOPE, ROPE, VALUE, Work, stopwatch::Stopwatch};
+use super::stopwatch::Stopwatch;
 use crate::{
-    Device, Error, Limits, Result, SparseQueries,
-    cuda::{
-        Batch, Cuda, Matrix, Tensor,
-        sparse::{Sparse, Stage},
-    },
+    AttentionKind, AttentionSpec, Device, DeviceSpec, IndexQueries, Indexer, Limits, Mla, Result, Rope,
+    cuda::{attention::Stage, batch::Batch, matrix::Matrix, open::Cuda, tensor::Tensor},
 };
+
+pub(super) const LATENT: usize = 512;
+pub(super) const NOPE: usize = 128;
+pub(super) const ROPE: usize = 64;
+pub(super) const VALUE: usize = 128;
+pub(super) const INDEXER: Indexer =
+    Indexer { heads: 64, head_size: 128, top_k: 2048, rope_interleaved: false, power_of_two_scales: true };
+
+/// Sequences whose last `queries` tokens attend, the last of them to `context` tokens.
+#[derive(Clone, Copy, Debug)]
+pub struct Work {
+    pub sequences: usize,
+    pub queries: usize,
+    pub context: usize,
+}
+
+impl Work {
+    pub(super) const fn decode(sequences: usize, context: usize) -> Self {
+        Self { sequences, queries: 1, context }
+    }
+}
 
 /// V3.2's own context, so that scratch memory and slabs are as they are in serving.
 pub(super) const LIMITS: Limits = Limits { rows: 4096, sequences: 128, context: 163_840 };
@@ -30,22 +48,18 @@ pub(super) struct Rig {
     out: Tensor,
 }
 
-fn geometry(heads: usize) -> Geometry {
+fn spec(heads: usize) -> DeviceSpec {
     let frequencies = (0..ROPE / 2).map(|pair| 10_000f32.powf(-2.0 * pair as f32 / ROPE as f32)).collect();
-    let mla = Mla { query_rank: None, latent: LATENT, nope: NOPE, rope: ROPE, value: VALUE, indexer: Some(INDEXER) };
-    Geometry {
-        layers: 1,
-        hidden: LATENT,
-        vocab: VOCAB,
-        norm_eps: 1e-6,
-        tied_head: false,
+    let attention = AttentionSpec {
         heads,
-        attention: Attention::Mla(mla),
+        kind: AttentionKind::Mla(Mla { latent: LATENT, nope: NOPE, rope: ROPE, value: VALUE, indexer: Some(INDEXER) }),
         softmax_scale: ((NOPE + ROPE) as f32).sqrt().recip(),
         rope: Rope { frequencies, amplitude: 1.0, interleaved: true },
-        dense_width: LATENT,
-        moe: None,
-    }
+        norm_eps: 1e-6,
+    };
+    let mut spec = DeviceSpec { vocab: VOCAB, ..DeviceSpec::default() };
+    spec.add_layer(&attention, true);
+    spec
 }
 
 fn random(rows: usize, columns: usize, mean: f32, deviation: f32) -> Weight {
@@ -80,7 +94,7 @@ fn within(device: &mut Cuda, work: Work, measure: impl FnOnce(&mut Cuda, &Batch)
 
 impl Rig {
     pub(super) fn new(ordinal: usize, heads: usize, dtype: CacheDtype) -> Result<Self> {
-        let mut device = Cuda::new(ordinal, &geometry(heads), dtype, LIMITS, false)?;
+        let mut device = Cuda::new(ordinal, &spec(heads), dtype, LIMITS, false)?;
         device.allocate_pool(PAGES)?;
         let mut input = |width| Ok((device.load_matrix(&[random(VOCAB, width, 0.0, 1.0)])?, device.tensor(width)?));
         let widths = [heads * (NOPE + ROPE), INDEXER.heads * INDEXER.head_size, INDEXER.head_size + INDEXER.heads];
@@ -107,9 +121,9 @@ impl Rig {
         for (seed, pages) in Vec::from_iter(0..PAGES as PageId).chunks(LIMITS.rows / PAGE_TOKENS).enumerate() {
             let chunk = Scheduled::prefill(&tokens(seed, LIMITS.rows), 0, 0, pages.to_vec());
             device.step(&vec![chunk].into(), |device, batch| {
-                device.embed(batch, &latent_table, latents)?;
+                device.embed(batch, &latent_table, 1.0, latents)?;
                 device.store_latent(batch, 0, latents, &norm)?;
-                device.embed(batch, index_table, index)?;
+                device.embed(batch, index_table, 1.0, index)?;
                 device.store_index_key(batch, 0, index, &index_norm, &index_bias)
             })?;
         }
@@ -120,18 +134,17 @@ impl Rig {
         Ok(self.device.core.cache(0, 0)?.row_bytes)
     }
 
-    pub(super) fn indexer_bytes(&self) -> usize {
-        Sparse::indexer_bytes(&self.device.core.setup, INDEXER)
+    pub(super) fn indexer_bytes(&self) -> Result<usize> {
+        Ok(self.device.attention[0].sparse()?.indexer_bytes())
     }
 
     pub(super) fn time_sparse(&mut self, work: Work, stages: &[Stage]) -> Result<f64> {
         let Self { device, stopwatch, up, inputs, out, .. } = self;
         within(device, work, |device, batch| {
-            inputs.iter_mut().try_for_each(|(table, tensor)| device.embed(batch, table, tensor))?;
-            let ([(_, attention), (_, index), (_, head_weights)], Cuda { core, sparse, .. }) = (inputs, device);
-            let sparse = sparse.as_ref().ok_or_else(|| Error::Unsupported("this model has no indexer".into()))?;
-            let queries = SparseQueries { attention, index, head_weights };
-            let operands = sparse.operands(&core.setup, batch, 0, queries, up, out)?;
+            inputs.iter_mut().try_for_each(|(table, tensor)| device.embed(batch, table, 1.0, tensor))?;
+            let ([(_, queries), (_, index), (_, head_weights)], (core, attention)) = (inputs, device.layer(0)?);
+            let (sparse, index) = (attention.sparse()?, IndexQueries { queries: index, head_weights });
+            let operands = sparse.operands(batch, 0, queries, Some(index), up.plain()?, out)?;
             sparse.run(core, &operands, &Stage::ALL)?;
             stopwatch.time(core, |core| &core.stream, |core| sparse.run(core, &operands, stages))
         })
@@ -141,13 +154,10 @@ impl Rig {
     pub(super) fn time_dense(&mut self, work: Work) -> Result<f64> {
         let Self { device, stopwatch, up, inputs: [(table, queries), ..], out, .. } = self;
         within(device, work, |device, batch| {
-            device.embed(batch, table, queries)?;
+            device.embed(batch, table, 1.0, queries)?;
             device.attend_mla(batch, 0, queries, up, out)?;
-            stopwatch.time(
-                &mut device.core,
-                |core| &core.stream,
-                |core| device.attention.attend_absorbed(core, batch, 0),
-            )
+            let (core, attention) = device.layer(0)?;
+            stopwatch.time(core, |core| &core.stream, |core| attention.attend_absorbed(core, batch, 0))
         })
     }
 }

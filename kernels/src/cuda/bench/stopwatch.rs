@@ -9,8 +9,8 @@ use crate::{
     Result,
     cuda::{
         blas::Blas,
-        dense::{Product, Shape, Strides},
         driver::{Buffer, Context, Gpu, Stream},
+        product::{Product, Shape, Strides},
     },
 };
 

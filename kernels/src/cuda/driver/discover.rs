@@ -2,23 +2,15 @@
 
 use std::{ffi::CStr, sync::LazyLock};
 
-use cudarc::driver::sys;
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 
-use super::{Context, capability, check};
+use super::status::check;
 use crate::{Error, Result};
 
 /// Ampere brought bf16 tensor cores and asynchronous copies.
 const OLDEST_CAPABILITY: u32 = 80;
 /// CUDA 12.8 is the first that has every entry point that we call.
 const OLDEST_DRIVER: i32 = 12_080;
-
-#[derive(Clone, Debug)]
-pub struct Gpu {
-    pub name: String,
-    /// What is left once a process has opened the card.
-    pub free_bytes: usize,
-    pub total_bytes: usize,
-}
 
 /// How many cards this process can see: 0 without a driver. It opens none of them.
 pub fn gpu_count() -> usize {
@@ -33,21 +25,6 @@ pub fn gpu_count() -> usize {
         if found { count as usize } else { 0 }
     });
     *COUNT
-}
-
-/// Every card, by ordinal, or the reason why one cannot be used. Each is opened for a moment, to read its memory.
-pub fn gpus() -> Result<Vec<Gpu>> {
-    (0..gpu_count()).map(|ordinal| Context::open(ordinal)?.describe()).collect()
-}
-
-impl Context {
-    pub(in crate::cuda) fn describe(&self) -> Result<Gpu> {
-        self.bind()?;
-        let (mut free_bytes, mut total_bytes) = (0, 0);
-        // SAFETY: the context is bound.
-        check(unsafe { sys::cuMemGetInfo_v2(&mut free_bytes, &mut total_bytes) }, "measuring free memory")?;
-        Ok(Gpu { name: name(self.device)?, free_bytes, total_bytes })
-    }
 }
 
 pub(super) fn usable_device(ordinal: usize) -> Result<sys::CUdevice> {
@@ -83,9 +60,21 @@ static MISSING_LIBRARY: LazyLock<Option<&str>> = LazyLock::new(|| {
     ["libnvrtc", "libcublasLt"].into_iter().zip(present).find_map(|(library, present)| (!present).then_some(library))
 });
 
-fn name(device: sys::CUdevice) -> Result<String> {
+pub(super) fn name(device: sys::CUdevice) -> Result<String> {
     let mut name = [0u8; 256];
     // SAFETY: the driver writes no more than the length that it is given.
     check(unsafe { sys::cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32, device) }, "naming a card")?;
     Ok(CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned())
+}
+
+pub(super) fn attribute(device: sys::CUdevice, attribute: Attribute) -> Result<u32> {
+    let mut value = 0;
+    // SAFETY: the driver is initialised and gave us `device`.
+    check(unsafe { sys::cuDeviceGetAttribute(&mut value, attribute, device) }, "reading a card's properties")?;
+    Ok(value as u32)
+}
+
+pub(super) fn capability(device: sys::CUdevice) -> Result<u32> {
+    let major = attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+    Ok(10 * major + attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?)
 }

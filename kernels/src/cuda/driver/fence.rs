@@ -4,7 +4,7 @@ use std::{ptr, sync::Arc};
 
 use cudarc::driver::sys::{self, CUresult};
 
-use super::{Context, Stream, check};
+use super::{Context, Stream, status::check};
 use crate::Result;
 
 /// A point in a stream's work that the host can wait for. It holds up nothing on the card, and can be placed again.

@@ -4,8 +4,35 @@ use std::{ffi::CString, ptr, sync::Arc};
 
 use cudarc::driver::sys::{self, CUfunction_attribute as Attribute};
 
-use super::{Address, Context, check};
-use crate::{Error, Result, cuda::tensor::Rows};
+use super::{Address, Context, status::check};
+use crate::{Error, Result};
+
+/// Kernels move 8 values at a time, so rows start on multiples of that.
+pub(in crate::cuda) const VECTOR: usize = 8;
+
+pub(in crate::cuda) fn padded(width: usize) -> usize {
+    width.next_multiple_of(VECTOR)
+}
+
+/// Rows of bf16, as kernels take them.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(in crate::cuda) struct Rows {
+    pub(in crate::cuda) address: Address,
+    /// Values from one row to the next.
+    pub(in crate::cuda) stride: usize,
+}
+
+impl Rows {
+    pub(in crate::cuda) fn new(address: Address, width: usize) -> Self {
+        Self { address, stride: padded(width) }
+    }
+
+    /// The part that starts at `row` and `column`.
+    pub(in crate::cuda) fn at(self, row: usize, column: usize) -> Self {
+        Self { address: self.address + 2 * (row * self.stride + column) as u64, ..self }
+    }
+}
 
 /// A value whose bytes are a kernel parameter. A `usize` serves for an `int` too, which reads its low half.
 pub(in crate::cuda) trait Argument {}

@@ -4,7 +4,7 @@ use std::{ptr, slice, sync::Arc};
 
 use cudarc::driver::sys::{self, CUresult};
 
-use super::{Address, Context, check};
+use super::{Address, Context, status::check};
 use crate::{Error, Result};
 
 /// The driver hands out memory in units of this size.

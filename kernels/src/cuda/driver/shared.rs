@@ -9,7 +9,7 @@ use std::{
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUmemAccess_flags as Access, CUresult};
 
-use super::{Address, Context, Stream, attribute, check};
+use super::{Address, Context, Stream, discover::attribute, status::check};
 use crate::{Error, Result};
 
 const DESCRIPTOR: sys::CUmemAllocationHandleType =

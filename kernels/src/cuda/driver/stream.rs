@@ -4,7 +4,7 @@ use std::{ffi::c_void, ptr, sync::Arc};
 
 use cudarc::driver::sys;
 
-use super::{Address, Buffer, Context, Kernel, check, kernel::Argument};
+use super::{Address, Buffer, Context, Kernel, kernel::Argument, status::check};
 use crate::Result;
 
 /// More parameters than any kernel has.

@@ -4,7 +4,7 @@ use std::{ptr, sync::Arc};
 
 use cudarc::driver::sys;
 
-use super::{Buffer, Context, Stream, check};
+use super::{Buffer, Context, Stream, status::check};
 use crate::Result;
 
 /// A point in a stream's work.

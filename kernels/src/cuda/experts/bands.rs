@@ -4,7 +4,7 @@ use super::banks::Projection;
 use crate::{
     Result,
     cuda::{
-        Core,
+        core::Core,
         driver::{Buffer, Kernel, Kernels, PANEL},
         matrix::Block,
         tensor::Rows,

@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
-use super::{COUNTER_BYTES, Experts, Mixer, bands::BAND_ROWS};
+use super::{COUNTER_BYTES, Experts, MoeKernel, bands::BAND_ROWS};
 use crate::{
-    Mixture, Mlp, Result,
+    Mlp, MoeWeights, Result,
     cuda::{
-        Core,
+        core::Core,
         driver::{Address, Argument, Buffer, Kernel, Kernels},
         matrix::Block,
         quantised::{Packed, Readers},
@@ -106,8 +106,13 @@ impl Projection {
     }
 }
 
-impl Mixer {
-    pub(super) fn load_banks(&self, core: &mut Core, mixture: &Mixture, projection: Projection) -> Result<Vec<Bank>> {
+impl MoeKernel {
+    pub(super) fn load_banks(
+        &self,
+        core: &mut Core,
+        mixture: &MoeWeights,
+        projection: Projection,
+    ) -> Result<Vec<Bank>> {
         let (moe, first) = (&self.moe, mixture.first_routed);
         let routed = (first..).zip(&mixture.routed).map(|(expert, mlp)| (expert, mlp, 0));
         let parts = |mlp| (0..moe.shared).map(move |part| (moe.experts + part, mlp, part * moe.width));
@@ -230,7 +235,7 @@ impl Mixer {
             }
             Projection::Down => {
                 (readers.slots, readers.own_slots) = (slots as u32, self.moe.active as u32);
-                (rows * slots, &weights.suite.rounded, core.setup.geometry.hidden)
+                (rows * slots, &weights.suite.rounded, self.moe.hidden)
             }
         };
         let by_pair = usize::from(readers.copies > 1);

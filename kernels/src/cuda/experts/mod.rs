@@ -10,24 +10,21 @@ mod banks;
 
 use std::ops::Range;
 
-use baton_geometry::{Gate, Moe};
-
 use self::{
     bands::{Arranger, BAND_ROWS, PANEL_BYTES},
     banks::{Bank, Products, Projection},
 };
 use super::{
-    Core,
     compile::{Source, Target},
-    dense::Product,
+    core::Core,
     driver::{Address, Buffer, Kernel, Kernels},
     matrix::Matrix,
+    product::Product,
     quantised::Inputs,
-    setup::Setup,
     tensor::{Rows, VECTOR, Vector, padded},
     weights,
 };
-use crate::{Error, Mixture, Result};
+use crate::{Error, Gate, Limits, MoeSpec, MoeWeights, Result};
 
 /// Each expert's counters have a cache line to themselves, so that appends to different lists do not queue.
 const COUNTER_BYTES: usize = 128;
@@ -37,6 +34,7 @@ const COMBINE_THREADS: usize = 128;
 
 /// One layer's experts: the routed ones that this device holds, then the parts of the shared one.
 pub struct Experts {
+    pub(super) spec: MoeSpec,
     router: Matrix,
     bias: Option<Vector>,
     held: Range<usize>,
@@ -44,8 +42,8 @@ pub struct Experts {
     down: Vec<Bank>,
 }
 
-pub(super) struct Mixer {
-    moe: Moe,
+pub(super) struct MoeKernel {
+    moe: MoeSpec,
     route: Kernel,
     combine: Kernel,
     arranger: Arranger,
@@ -65,11 +63,11 @@ pub(super) struct Mixer {
     outputs: Buffer,
 }
 
-impl Mixer {
-    fn shaped(setup: &Setup, moe: &Moe, source: Source) -> Source {
+impl MoeKernel {
+    fn shaped(moe: &MoeSpec, source: Source) -> Source {
         source
             .header("tiles.cuh", include_str!("tiles.cuh"))
-            .define("HIDDEN", setup.geometry.hidden)
+            .define("HIDDEN", moe.hidden)
             .define("WIDTH", moe.width)
             .define("ROUTED", moe.experts)
             .define("ACTIVE", moe.active)
@@ -78,7 +76,7 @@ impl Mixer {
             .define("COUNTER_BYTES", COUNTER_BYTES)
     }
 
-    pub(super) fn sources(setup: &Setup, moe: &Moe, target: Target) -> [Source; 3] {
+    pub(super) fn sources(moe: &MoeSpec, target: Target) -> [Source; 3] {
         let route = Source::new("route.cu", include_str!("route.cu"))
             .define("SIGMOID", moe.gate == Gate::BiasedSigmoid)
             .define("GROUPS", moe.groups.max(1))
@@ -92,27 +90,27 @@ impl Mixer {
         };
         let [bands, products] = [Source::new("bands.cu", include_str!("bands.cu")), products]
             .map(|source| source.header("bands.cuh", include_str!("bands.cuh")).define("PANEL_BYTES", PANEL_BYTES));
-        [route, bands, products].map(|source| Self::shaped(setup, moe, source))
+        [route, bands, products].map(|source| Self::shaped(moe, source))
     }
 
     /// What each scheme's suite compiles for the experts.
-    pub(super) fn quantised_source(setup: &Setup, moe: &Moe) -> Source {
-        Self::shaped(setup, moe, Source::new("products_quantised.cu", include_str!("products_quantised.cu")))
+    pub(super) fn quantised_source(moe: &MoeSpec) -> Source {
+        Self::shaped(moe, Source::new("products_quantised.cu", include_str!("products_quantised.cu")))
     }
 
-    pub(super) fn scratch(setup: &Setup, moe: &Moe) -> [usize; 7] {
-        let (rows, hidden, experts) = (setup.limits.rows, setup.geometry.hidden, moe.experts + moe.shared);
+    pub(super) fn scratch(moe: &MoeSpec, limits: Limits) -> [usize; 7] {
+        let (rows, hidden, experts) = (limits.rows, moe.hidden, moe.experts + moe.shared);
         let pairs = rows * (moe.active + moe.shared);
         let (logits, lists) = (4 * rows * padded(moe.experts), 4 * experts * rows);
         let outputs = Inputs::bytes(pairs, hidden).max(2 * pairs * hidden);
         [logits, COUNTER_BYTES * experts, lists, 4 * pairs, 4 * pairs, 2 * pairs * moe.width, outputs]
     }
 
-    pub(super) fn new(core: &Core, moe: &Moe, kernels: &Kernels) -> Result<Self> {
+    pub(super) fn new(core: &Core, moe: &MoeSpec, kernels: &Kernels) -> Result<Self> {
         let [logits, counts, lists, choices, shares, inner, outputs] =
-            Self::scratch(&core.setup, moe).map(|bytes| core.stream.zeroed("the experts' activations", bytes));
+            Self::scratch(moe, core.setup.limits).map(|bytes| core.stream.zeroed("the experts' activations", bytes));
         Ok(Self {
-            moe: moe.clone(),
+            moe: *moe,
             route: kernels.get("route")?,
             combine: kernels.get("combine")?,
             arranger: Arranger::new(kernels)?,
@@ -129,9 +127,14 @@ impl Mixer {
         })
     }
 
-    pub(super) fn load(&self, core: &mut Core, mixture: &Mixture) -> Result<Experts> {
-        self.check_shapes(mixture, core.setup.geometry.hidden)?;
+    pub(super) fn spec(&self) -> &MoeSpec {
+        &self.moe
+    }
+
+    pub(super) fn load(&self, core: &mut Core, mixture: &MoeWeights) -> Result<Experts> {
+        self.check_shapes(mixture)?;
         Ok(Experts {
+            spec: self.moe,
             router: core.load_plain_matrix(&mixture.router)?,
             bias: mixture.bias.as_ref().map(|bias| weights::vector(&core.stream, bias)).transpose()?,
             held: mixture.first_routed..mixture.first_routed + mixture.routed.len(),
@@ -140,8 +143,9 @@ impl Mixer {
         })
     }
 
-    fn check_shapes(&self, mixture: &Mixture, hidden: usize) -> Result<()> {
-        let (moe, Mixture { router, bias, first_routed, routed, shared }) = (&self.moe, mixture);
+    fn check_shapes(&self, mixture: &MoeWeights) -> Result<()> {
+        let (moe, MoeWeights { router, bias, first_routed, routed, shared, .. }) = (&self.moe, mixture);
+        let hidden = moe.hidden;
         let is = |mlp: &crate::Mlp, width| {
             [&mlp.gate, &mlp.up, &mlp.down].map(|part| (part.rows, part.columns))
                 == [(width, hidden), (width, hidden), (hidden, width)]
@@ -151,7 +155,7 @@ impl Mixer {
             && bias.as_ref().is_none_or(|bias| bias.rows * bias.columns == moe.experts)
             && routed.iter().all(|mlp| is(mlp, moe.width))
             && shared.as_ref().map_or(moe.shared == 0, |mlp| is(mlp, moe.shared * moe.width));
-        if matches { Ok(()) } else { Err(Error::Unsupported("a layer's experts are not the model's sizes".into())) }
+        if matches { Ok(()) } else { Err(Error::Unsupported("a layer's experts are not their spec's sizes".into())) }
     }
 
     /// Replaces each row of `x` that is not padding with the sum of those of its experts that this device holds.
@@ -163,7 +167,7 @@ impl Mixer {
         experts: &Experts,
         x: Rows,
     ) -> Result<()> {
-        let (hidden, capacity) = (core.setup.geometry.hidden, core.setup.limits.rows);
+        let (hidden, capacity) = (self.moe.hidden, core.setup.limits.rows);
         let [logits, counts, lists, choices, shares] =
             [&self.logits, &self.counts, &self.lists, &self.choices, &self.shares].map(|buffer| buffer.address);
         let (inner, outputs) = (Rows::new(self.inner.address, self.moe.width), Rows::new(self.outputs.address, hidden));

@@ -59,7 +59,9 @@ KERNEL(128) route(const Row* table, int rows, const float* logits, const float* 
     peak = unordered(__reduce_max_sync(WARP, ordered(peak)));
     UNROLL for (int i = 0; i < OWN; i++)
         sum += scores[i] = SIGMOID ? 1 / (1 + expf(-scores[i])) : expf(scores[i] - peak);
-    sum = SIGMOID ? 1.0f : warp_reduce(sum, Sum());
+    // Ranking passes over a NaN, which must still show in the result. So one NaN makes every score NaN.
+    UNROLL for (int i = 0; i < OWN; i++) sum = fmaf(biases[i], 0.0f, sum);
+    sum = !SIGMOID ? warp_reduce(sum, Sum()) : __any_sync(WARP, sum != sum) ? __int_as_float(0x7fffffff) : 1.0f;
     u32 keys[OWN];
     UNROLL for (int i = 0; i < OWN; i++) {
         scores[i] /= sum;

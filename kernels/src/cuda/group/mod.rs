@@ -13,11 +13,11 @@ use std::{
 
 use self::nccl::Communicator;
 use super::{
-    Core,
-    batch::PADDING,
+    core::Core,
     driver::{Buffer, Pinned, Stream},
-    experts::{Experts, Mixer},
+    experts::{Experts, MoeKernel},
     setup::Setup,
+    tables::PADDING,
     tensor::{Rows, Tensor},
 };
 use crate::{Error, Peers, RankStep, Result};
@@ -41,7 +41,8 @@ pub(super) struct Group {
 impl Group {
     pub(super) fn scratch(setup: &Setup, ranks: usize) -> [usize; 3] {
         let rows = ranks * setup.limits.rows;
-        [ROW_BYTES * rows, 2 * rows * setup.geometry.hidden, NCCL_BYTES]
+        let hidden = setup.spec.experts.iter().map(|moe| moe.hidden).max().unwrap_or(0);
+        [ROW_BYTES * rows, 2 * rows * hidden, NCCL_BYTES]
     }
 
     pub(super) fn join(Core { setup, stream, .. }: &Core, peers: &dyn Peers) -> Result<Self> {
@@ -76,18 +77,18 @@ impl Group {
     }
 
     /// Runs this rank's experts on every rank's rows, and replaces its own with the sum of what all ranks made of them.
-    pub(super) fn mix(&self, core: &mut Core, mixer: &Mixer, experts: &Experts, x: &mut Tensor) -> Result<()> {
-        let (hidden, block) = (core.setup.geometry.hidden, core.setup.limits.rows);
+    pub(super) fn mix(&self, core: &mut Core, kernel: &MoeKernel, experts: &Experts, x: &mut Tensor) -> Result<()> {
+        let (hidden, block) = (experts.spec.hidden, core.setup.limits.rows);
         if x.width != hidden {
             return Err(Error::Unsupported(format!("experts take rows of {hidden} values, not {}", x.width)));
         }
         let (own, all) = (x.input(hidden)?, Rows::new(self.gathered.address, hidden));
         let (rows, count) = (self.ranks * self.share, self.share * hidden);
         self.communicator.all_gather(&core.stream, own.address, all.address, count)?;
-        // In blocks, so that the mixer's scratch need not grow with the group.
+        // In blocks, so that the kernel's scratch need not grow with the group.
         for first in (0..rows).step_by(block) {
             let table = self.table.address + (ROW_BYTES * first) as u64;
-            mixer.mix(core, table, block.min(rows - first), experts, all.at(first, 0))?;
+            kernel.mix(core, table, block.min(rows - first), experts, all.at(first, 0))?;
         }
         self.communicator.reduce_scatter(&core.stream, all.address, own.address, count)
     }

@@ -73,7 +73,7 @@ struct alignas(16) Row {
     int pages;  // where its sequence starts in the page table
 };
 
-// baton_geometry::mix.
+// baton_pages::mix.
 INLINE u64 mix(u64 key, u64 counter) {
     u64 x = key + (counter + 1) * 0x9e3779b97f4a7c15ull;
     x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9ull;
@@ -133,6 +133,12 @@ INLINE Eight load8(const float* from) {
     return {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
 }
 INLINE void store8(bf16* to, const Eight& v) { *(uint4*)to = pack(v); }
+
+INLINE float sum_of_squares(const Eight& v) {
+    float sum = 0;
+    UNROLL for (int i = 0; i < 8; i++) sum += v[i] * v[i];
+    return sum;
+}
 
 // A flag for each row of the step, in host memory. The step's tables hold its address, so a graph serves any lane.
 struct Faults {
@@ -217,11 +223,22 @@ constexpr bool MLA = LATENT > 0;
 constexpr int FP8_TILE = 128;
 constexpr int FP8_ROPE_OFFSET = LATENT + LATENT / FP8_TILE * 4;
 constexpr int CACHED_VALUES = MLA ? LATENT + ROPE : 2 * KV_HEADS * ROPE;
-constexpr int CACHED_BYTES = FP8_CACHE ? FP8_ROPE_OFFSET + 2 * ROPE : 2 * CACHED_VALUES;
+// In FP8, GQA has each KV head's part together: its key, its value and their two scales.
+constexpr int FP8_HEAD_BYTES = 2 * ROPE + 16;
+constexpr int CACHED_BYTES = !FP8_CACHE ? 2 * CACHED_VALUES : MLA ? FP8_ROPE_OFFSET + 2 * ROPE : KV_HEADS * FP8_HEAD_BYTES;
+
+// Values 8 * vector and on of such a part, in bf16.
+INLINE uint4 head_vector(const u8* head, int vector) {
+    return dequantise(((const uint2*)head)[vector], ((const float*)(head + 2 * ROPE))[vector / (ROPE / 8)]);
+}
 
 // Values 8 * vector and on of a cached row, in bf16.
 INLINE uint4 cached_vector(const u8* row, int vector) {
     if (!FP8_CACHE) return ((const uint4*)row)[vector];
+    if (!MLA) {
+        const int head = vector / (ROPE / 8);
+        return head_vector(row + head % KV_HEADS * FP8_HEAD_BYTES, head / KV_HEADS * (ROPE / 8) + vector % (ROPE / 8));
+    }
     if (vector >= LATENT / 8) return ((const uint4*)(row + FP8_ROPE_OFFSET))[vector - LATENT / 8];
     return dequantise(((const uint2*)row)[vector], ((const float*)(row + LATENT))[vector / (FP8_TILE / 8)]);
 }

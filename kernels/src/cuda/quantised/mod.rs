@@ -1,23 +1,23 @@
 //! Quantised weights. They are repacked at load as `strips.cuh` describes, and never widened in memory.
 //!
-//! A geometry does not say how its weights are stored, so a scheme's kernels are compiled when its first weight comes.
+//! A spec does not say how its weights are stored, so a scheme's kernels are compiled when its first weight comes.
 
 mod pack;
 mod product;
 
 use std::sync::Arc;
 
-use baton_geometry::{Attention, Scheme};
+use baton_geometry::Scheme;
 
 pub(super) use self::{
     pack::Packed,
     product::{Inputs, Readers},
 };
 use super::{
-    Core,
     compile::{self, Source, Target},
+    core::Core,
     driver::{Buffer, Kernel, Kernels},
-    experts::Mixer,
+    experts::MoeKernel,
     setup::Setup,
 };
 use crate::Result;
@@ -99,18 +99,13 @@ impl Suite {
             .define("POWER_OF_TWO_SCALES", scheme == Scheme::Fp8 { power_of_two_scales: true });
         let mut sources = vec![pack, Source::new("linear.cu", include_str!("linear.cu"))];
         sources.extend(rounds_inputs(scheme, target).then_some(round));
-        sources.extend(setup.geometry.moe.iter().map(|moe| Mixer::quantised_source(setup, moe)));
+        sources.extend(setup.spec.experts.iter().map(MoeKernel::quantised_source));
         sources.into_iter().map(specialise).collect()
     }
 
-    pub(super) fn scratch(Setup { geometry, limits, .. }: &Setup) -> [usize; 3] {
-        let attention = match geometry.attention {
-            Attention::Gqa(gqa) => geometry.heads * gqa.head_size,
-            Attention::Mla(mla) => (geometry.heads * mla.value).max(mla.query_rank.unwrap_or(0)),
-        };
-        // A draft layer starts from two hidden states side by side.
-        let dense = Inputs::bytes(limits.rows, attention.max(geometry.dense_width).max(2 * geometry.hidden));
-        let pairs = geometry.moe.iter().map(|moe| Inputs::bytes(limits.rows * (moe.active + moe.shared), moe.width));
+    pub(super) fn scratch(Setup { spec, limits, .. }: &Setup) -> [usize; 3] {
+        let dense = Inputs::bytes(limits.rows, spec.widest_input);
+        let pairs = spec.experts.iter().map(|moe| Inputs::bytes(limits.rows * (moe.active + moe.shared), moe.width));
         let tasks = MAX_SPLIT_TASKS;
         [pairs.fold(dense, usize::max), 4 * tasks * TILE_ROWS * MANY_TOKENS, 4 * tasks * STRIPS]
     }
@@ -124,7 +119,7 @@ impl Suite {
             Kernels::load(&stream.context, compile::compile(&Self::sources(setup, *target, scheme), *target)?)?;
         let products = |tokens, linear, grouped: [_; 2]| -> Result<_> {
             let linear = kernels.get(linear)?;
-            let grouped = setup.geometry.moe.iter().flat_map(|_| grouped).map(|name| kernels.get(name));
+            let grouped = setup.spec.experts.iter().flat_map(|_| grouped).map(|name| kernels.get(name));
             let blocks = linear.resident_blocks(&stream.context)?;
             Ok(Products { tokens, blocks, linear, grouped: grouped.collect::<Result<_>>()? })
         };

@@ -8,7 +8,7 @@ use super::{STEP_COLUMNS, STRIP_ROWS, Suite, TILE_ROWS};
 use crate::{
     Result,
     cuda::{
-        Core,
+        core::Core,
         driver::{Address, Argument, Buffer, Stream},
         matrix::Block,
         tensor::VECTOR,

@@ -1,0 +1,103 @@
+//! Multi-head latent attention, dense or sparse. It caches the normalised latent and the rope key.
+
+use baton_kernels::{AttentionKind, AttentionSpec, Device, IndexQueries, Mla, Result, Rope};
+
+use super::Forward;
+use super::sparse::IndexerLayer;
+use crate::builder::{Builder, widen};
+use crate::parameters::{MatrixId, VectorId};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct MlaConfig {
+    pub heads: usize,
+    pub sizes: Mla,
+    pub softmax_scale: f32,
+    pub rope: Rope,
+    /// The size of the latent that queries are made from. An indexer needs one.
+    pub query_rank: Option<usize>,
+    /// Whether it attends to the tokens that the last indexer before it chose, and so has none of its own.
+    pub reuses_selection: bool,
+}
+
+pub(crate) struct MlaLayer {
+    cache: usize,
+    norm_eps: f32,
+    /// Gives `[queries or their latent | latent | rope key]`.
+    input: MatrixId,
+    latent_norm: VectorId,
+    /// The norm of the query latent, and what makes queries of it.
+    query: Option<(VectorId, MatrixId)>,
+    is_sparse: bool,
+    indexer: Option<IndexerLayer>,
+    up: MatrixId,
+    out: MatrixId,
+}
+
+impl MlaLayer {
+    pub(crate) fn declare(b: &mut Builder, config: &MlaConfig) -> Self {
+        let &MlaConfig { heads, sizes, softmax_scale, ref rope, query_rank, reuses_selection } = config;
+        let (queries, cached, values) =
+            (heads * (sizes.nope + sizes.rope), sizes.latent + sizes.rope, heads * sizes.value);
+        let first = match query_rank {
+            Some(rank) => ("self_attn.q_a_proj", rank),
+            None => ("self_attn.q_proj", queries),
+        };
+        widen(&mut b.widths.projected, first.1 + cached);
+        widen(&mut b.widths.inner, values);
+        let query = query_rank.map(|rank| {
+            widen(&mut b.widths.inner, rank);
+            widen(&mut b.widths.queries, queries);
+            (b.norm("self_attn.q_a_layernorm", rank), b.matrix(&[("self_attn.q_b_proj", queries)], rank))
+        });
+        let indexer = match (sizes.indexer, query_rank) {
+            (Some(indexer), Some(rank)) if !reuses_selection => Some(IndexerLayer::declare(b, indexer, rank)),
+            _ => None,
+        };
+
+        let norm_eps = b.norm_eps;
+        let spec =
+            AttentionSpec { heads, kind: AttentionKind::Mla(sizes), softmax_scale, rope: rope.clone(), norm_eps };
+        Self {
+            cache: b.device.add_layer(&spec, indexer.is_some()),
+            norm_eps,
+            input: b.matrix(&[first, ("self_attn.kv_a_proj_with_mqa", cached)], b.hidden),
+            latent_norm: b.vector("self_attn.kv_a_layernorm.weight", sizes.latent),
+            query,
+            is_sparse: sizes.indexer.is_some(),
+            indexer,
+            up: b.table("self_attn.kv_b_proj", heads * (sizes.nope + sizes.value), sizes.latent),
+            out: b.matrix(&[("self_attn.o_proj", b.hidden)], values),
+        }
+    }
+
+    pub(crate) fn store<D: Device>(&self, forward: &mut Forward<D>) -> Result<()> {
+        let Forward { device, batch, weights, t } = forward;
+        device.linear(batch, &t.x, &weights[self.input], &mut t.projected)?;
+        device.store_latent(batch, self.cache, &t.projected, &weights[self.latent_norm])?;
+        match &self.indexer {
+            Some(indexer) => indexer.store(forward, self.cache),
+            None => Ok(()),
+        }
+    }
+
+    pub(crate) fn attend<D: Device>(&self, forward: &mut Forward<D>) -> Result<()> {
+        if let Some((norm, up)) = self.query {
+            let Forward { device, batch, weights, t } = forward;
+            device.norm(batch, &t.projected, &weights[norm], self.norm_eps, &mut t.inner)?;
+            device.linear(batch, &t.inner, &weights[up], &mut t.queries)?;
+        }
+        if let Some(indexer) = &self.indexer {
+            indexer.project_queries(forward)?;
+        }
+        let Forward { device, batch, weights, t } = forward;
+        let queries = if self.query.is_some() { &mut t.queries } else { &mut t.projected };
+        if self.is_sparse {
+            let index =
+                self.indexer.as_ref().map(|_| IndexQueries { queries: &mut t.index_queries, head_weights: &t.index });
+            device.attend_sparse(batch, self.cache, queries, index, &weights[self.up], &mut t.inner)?;
+        } else {
+            device.attend_mla(batch, self.cache, queries, &weights[self.up], &mut t.inner)?;
+        }
+        device.linear(batch, &t.inner, &weights[self.out], &mut t.x)
+    }
+}

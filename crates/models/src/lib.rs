@@ -1,0 +1,31 @@
+//! Model families, and the layers that they are made of.
+//!
+//! ```text
+//! config.json ──family──▶ ModelConfig ──layers──▶ Network ──▶ a DeviceSpec, to set a device up
+//!                         (a list of                      ──▶ Parameters, to load weights and to plan memory
+//!                          layer configs)                 ──▶ the forward pass
+//! ```
+//!
+//! `docs/adding-a-model.md` walks through it.
+
+mod builder;
+mod config;
+mod families;
+mod identity;
+mod layers;
+mod network;
+mod parameters;
+mod pretrained;
+mod reader;
+#[cfg(test)]
+mod tests;
+
+pub use builder::{Activations, Sharding};
+pub use config::{AttentionConfig, FeedForwardConfig, LayerConfig, ModelConfig};
+pub use layers::Forward;
+pub use layers::gqa::GqaConfig;
+pub use layers::mla::MlaConfig;
+pub use layers::moe::MoeConfig;
+pub use network::{Network, Options, Progress};
+pub use parameters::{LoadError, Loaded, Parameters};
+pub use pretrained::Pretrained;

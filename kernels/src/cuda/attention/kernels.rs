@@ -1,0 +1,144 @@
+//! All that one attention spec needs. In dense attention decodes read the pages in place, and chunks read keys that
+//! were laid out for them first.
+
+use super::{
+    absorb::Absorber, chunks::ChunkAttention, decode::DecodeAttention, setup::AttentionSetup, sparse::Sparse,
+    store::CacheWriter,
+};
+use crate::{
+    Error, Result,
+    cuda::{
+        batch::{AttentionPlan, Batch},
+        compile::{Source, Target},
+        core::Core,
+        driver::{Buffer, Kernels},
+        tables::{SequenceRows, Tables},
+        tensor::{Plain, Rows, Tensor},
+    },
+};
+
+pub(in crate::cuda) struct Attention {
+    setup: AttentionSetup,
+    pub(in crate::cuda) writer: CacheWriter,
+    decode: DecodeAttention,
+    chunks: ChunkAttention,
+    /// Only for MLA.
+    absorber: Option<Absorber>,
+    sparse: Option<Sparse>,
+    /// The decodes' queries and results in the latent's space.
+    absorbed: Buffer,
+    mixed: Buffer,
+}
+
+impl Attention {
+    pub(in crate::cuda) fn sources(setup: &AttentionSetup, target: Target) -> Result<Vec<Source>> {
+        setup.check()?;
+        let mut sources = vec![
+            CacheWriter::source(setup),
+            DecodeAttention::source(setup, target),
+            ChunkAttention::source(setup, target)?,
+        ];
+        if setup.mla().is_ok() {
+            sources.push(Absorber::source());
+        }
+        if let Ok(indexer) = setup.spec.indexer() {
+            sources.extend(Sparse::sources(setup, indexer, target)?);
+        }
+        Ok(sources.into_iter().map(|source| setup.define(source)).collect())
+    }
+
+    /// The size of each buffer that `new` allocates.
+    pub(in crate::cuda) fn scratch(setup: &AttentionSetup) -> Vec<usize> {
+        let mut sizes = vec![CacheWriter::scratch(setup)];
+        sizes.extend(setup.latent_widths().map(|width| 2 * setup.limits.sequences * width));
+        sizes.extend(DecodeAttention::scratch(setup).into_iter().chain(ChunkAttention::scratch(setup)));
+        if let Ok(indexer) = setup.spec.indexer() {
+            sizes.extend(Sparse::scratch(setup, indexer));
+        }
+        sizes
+    }
+
+    /// The most that [`Attention::plan`] adds to a step's tables.
+    pub(in crate::cuda) fn table_words(setup: &AttentionSetup) -> usize {
+        DecodeAttention::table_words(setup) + ChunkAttention::table_words(setup)
+    }
+
+    pub(in crate::cuda) fn new(core: &Core, setup: AttentionSetup, kernels: &Kernels) -> Result<Self> {
+        let [absorbed, mixed] = setup
+            .latent_widths()
+            .map(|width| core.stream.zeroed("absorbed attention", 2 * setup.limits.sequences * width));
+        let writer = CacheWriter::new(core, &setup, kernels)?;
+        let absorber = setup.mla().ok().map(|_| Absorber::new(&setup, writer.cos_sin.address, kernels)).transpose()?;
+        let sparse = match (setup.spec.indexer(), &absorber) {
+            (Ok(indexer), Some(absorber)) => {
+                Some(Sparse::new(core, &setup, indexer, absorber, writer.cos_sin.address, kernels)?)
+            }
+            _ => None,
+        };
+        let (decode, chunks) =
+            (DecodeAttention::new(core, &setup, kernels)?, ChunkAttention::new(core, &setup, kernels)?);
+        Ok(Self { setup, writer, decode, chunks, absorber, sparse, absorbed: absorbed?, mixed: mixed? })
+    }
+
+    /// The decodes are padded to `rows`.
+    pub(in crate::cuda) fn plan(
+        &self,
+        decodes: &[SequenceRows],
+        rows: usize,
+        chunks: &[SequenceRows],
+        tables: &mut Tables,
+    ) -> AttentionPlan {
+        let splits = self.decode.plan(decodes, rows, tables);
+        let (passes, segments) = self.chunks.plan(chunks, tables);
+        AttentionPlan { splits, passes, segments }
+    }
+
+    pub(in crate::cuda) fn sparse(&self) -> Result<&Sparse> {
+        self.sparse.as_ref().ok_or_else(|| Error::Unsupported("this layer's attention is not sparse".into()))
+    }
+
+    pub(in crate::cuda) fn gqa(
+        &self,
+        core: &mut Core,
+        batch: &Batch,
+        layer: usize,
+        queries: &Tensor,
+        out: &mut Tensor,
+    ) -> Result<()> {
+        let width = self.setup.spec.heads * self.setup.spec.gqa()?.head_size;
+        let (queries, out) = (queries.input(width)?, out.output(width)?);
+        self.decode.attend(core, batch, layer, queries, out)?;
+        self.chunks.attend(core, batch, layer, queries, None, out)
+    }
+
+    fn latent_rows(&self) -> [Rows; 2] {
+        let [absorbed, mixed] = self.setup.latent_widths();
+        [Rows::new(self.absorbed.address, absorbed), Rows::new(self.mixed.address, mixed)]
+    }
+
+    /// The decodes' attention on the queries that [`Attention::mla`] last absorbed.
+    pub(in crate::cuda) fn attend_absorbed(&self, core: &Core, batch: &Batch, layer: usize) -> Result<()> {
+        let [absorbed, mixed] = self.latent_rows();
+        self.decode.attend(core, batch, layer, absorbed, mixed)
+    }
+
+    pub(in crate::cuda) fn mla(
+        &self,
+        core: &mut Core,
+        batch: &Batch,
+        layer: usize,
+        queries: &Tensor,
+        up: &Plain,
+        out: &mut Tensor,
+    ) -> Result<()> {
+        let (mla, heads) = (self.setup.mla()?, self.setup.spec.heads);
+        let absorber = self.absorber.as_ref().expect("MLA has an absorber");
+        let (queries, out) = (queries.input(heads * (mla.nope + mla.rope))?, out.output(heads * mla.value)?);
+        let [absorbed, mixed] = self.latent_rows();
+        absorber.absorb(core, 0..batch.decodes, queries, up, absorbed)?;
+        self.attend_absorbed(core, batch, layer)?;
+        absorber.unabsorb(core, batch.decodes, mixed, up, out)?;
+        self.writer.rotate_queries(core, batch.decodes..batch.rows, queries)?;
+        self.chunks.attend(core, batch, layer, queries, Some(up), out)
+    }
+}

@@ -1,0 +1,143 @@
+//! Sparse attention: an indexer picks the tokens that each query attends to.
+//!
+//! Decodes and chunks take one path. A step's rows go through the [`Stage`]s a *slab* at a time, so that scratch memory
+//! depends on the slab, never on the product of a prompt's length with itself. No launch depends on a context's length.
+
+mod attend;
+mod indexer;
+mod slab;
+#[cfg(all(test, feature = "gpu-tests"))]
+mod tests;
+
+use std::ops::Range;
+
+use self::{
+    attend::SelectedAttention,
+    indexer::Selector,
+    slab::{Operands, slab_rows, top_k},
+};
+use super::{absorb::Absorber, setup::AttentionSetup};
+use crate::{
+    Error, IndexQueries, Indexer, Result,
+    cuda::{
+        batch::Batch,
+        compile::{Source, Target},
+        core::Core,
+        driver::{Address, Kernels},
+        tensor::{Plain, Tensor, Vector},
+    },
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::cuda) enum Stage {
+    /// Quantises the index queries, and scores every key that they can see.
+    Score,
+    Select,
+    Absorb,
+    Attend,
+    Unabsorb,
+}
+
+impl Stage {
+    pub(in crate::cuda) const ALL: [Self; 5] = [Self::Score, Self::Select, Self::Absorb, Self::Attend, Self::Unabsorb];
+}
+
+pub(in crate::cuda) struct Sparse {
+    setup: AttentionSetup,
+    indexer: Indexer,
+    selector: Selector,
+    attention: SelectedAttention,
+}
+
+impl Sparse {
+    pub(super) fn sources(setup: &AttentionSetup, indexer: Indexer, target: Target) -> Result<Vec<Source>> {
+        indexer::check(indexer)?;
+        let sources = Selector::sources().into_iter().chain([SelectedAttention::source(setup, target)]);
+        Ok(sources.map(|source| indexer::define(setup, indexer, source)).collect())
+    }
+
+    /// The size of each buffer that `new` allocates.
+    pub(super) fn scratch(setup: &AttentionSetup, indexer: Indexer) -> Vec<usize> {
+        Selector::scratch(setup, indexer).into_iter().chain(SelectedAttention::scratch(setup)).collect()
+    }
+
+    /// The part of [`Sparse::scratch`] that is the indexer's.
+    pub(in crate::cuda) fn indexer_bytes(&self) -> usize {
+        Selector::scratch(&self.setup, self.indexer).iter().sum()
+    }
+
+    pub(super) fn new(
+        core: &Core,
+        setup: &AttentionSetup,
+        indexer: Indexer,
+        absorber: &Absorber,
+        cos_sin: Address,
+        kernels: &Kernels,
+    ) -> Result<Self> {
+        let attention = SelectedAttention::new(core, setup, top_k(setup, indexer), absorber.clone(), kernels)?;
+        let selector = Selector::new(core, setup, indexer, cos_sin, kernels)?;
+        Ok(Self { setup: setup.clone(), indexer, selector, attention })
+    }
+
+    pub(in crate::cuda) fn store_index_key(
+        &self,
+        core: &mut Core,
+        batch: &Batch,
+        layer: usize,
+        index: &Tensor,
+        norm: &Vector,
+        norm_bias: &Vector,
+    ) -> Result<()> {
+        if [norm.len, norm_bias.len] != [self.indexer.head_size; 2] {
+            return Err(Error::Unsupported("the index key's norm is not the layer's size".into()));
+        }
+        self.selector.store(core, batch, layer, index.input(self.indexer.head_size)?, [norm, norm_bias])
+    }
+
+    pub(in crate::cuda) fn operands<'a>(
+        &self,
+        batch: &'a Batch,
+        layer: usize,
+        queries: &Tensor,
+        index: Option<IndexQueries<'_, Tensor>>,
+        up: &'a Plain,
+        out: &mut Tensor,
+    ) -> Result<Operands<'a>> {
+        let (mla, heads, indexer) = (self.setup.mla()?, self.setup.spec.heads, self.indexer);
+        let index = match index {
+            Some(IndexQueries { queries, head_weights }) => Some([
+                queries.input(indexer.heads * indexer.head_size)?,
+                head_weights.input(indexer.heads)?.at(0, head_weights.width - indexer.heads),
+            ]),
+            None => None,
+        };
+        let (queries, out) = (queries.input(heads * (mla.nope + mla.rope))?, out.output(heads * mla.value)?);
+        Ok(Operands { batch, layer, queries, index, up, out })
+    }
+
+    /// Queues `stages` for each slab. A stage that is left out leaves the next what it last made.
+    pub(in crate::cuda) fn run(&self, core: &mut Core, operands: &Operands, stages: &[Stage]) -> Result<()> {
+        let Self { selector, attention, .. } = self;
+        for slab in self.slabs(operands.batch.rows) {
+            for stage in stages {
+                match stage {
+                    // The selection lists slots, which are the same in every layer.
+                    Stage::Score | Stage::Select if operands.index.is_none() => Ok(()),
+                    Stage::Score => selector.score(core, operands, &slab),
+                    Stage::Select => selector.select(core, operands.batch, &slab),
+                    Stage::Absorb => attention.absorb(core, operands, &slab),
+                    Stage::Attend => attention.attend(core, operands, &slab, selector.selected.address),
+                    Stage::Unabsorb => attention.unabsorb(core, operands, &slab),
+                }?;
+            }
+        }
+        Ok(())
+    }
+
+    /// If it takes several, each but the last is whole waves of attention.
+    fn slabs(&self, rows: usize) -> impl Iterator<Item = Range<usize>> + use<> {
+        let (most, wave) = (slab_rows(&self.setup), self.attention.wave);
+        let size = if rows > most && most > wave { most - most % wave } else { most };
+        (0..rows).step_by(size).map(move |first| first..rows.min(first + size))
+    }
+}

@@ -1,0 +1,132 @@
+// Rope, and writing a step's rows to the cache.
+#include "rope.cuh"
+
+constexpr int THREADS = 256;
+
+INLINE int thread_index() { return blockIdx.x * THREADS + threadIdx.x; }
+
+KERNEL(THREADS) compute_cos_sin(const Row* table, int rows, const float* frequencies, float2* cos_sin) {
+    await_inputs();
+    const int index = thread_index();
+    if (index >= rows * ROPE_PAIRS) return;
+    float sin, cos;
+    sincosf(table[index / ROPE_PAIRS].position * frequencies[index % ROPE_PAIRS], &sin, &cos);
+    cos_sin[index] = {cos * ROPE_AMPLITUDE, sin * ROPE_AMPLITUDE};
+}
+
+// Writes the codes of values that share a scale with those of LANES neighbours, and returns the scale.
+template <int LANES> INLINE float quantise(const Eight& values, u64& codes) {
+    float largest = 1e-4f;
+    UNROLL for (int i = 0; i < 8; i++) largest = fmaxf(largest, fabsf(values[i]));
+    const float scale = warp_reduce<LANES>(largest, Max()) / FP8_MAX;
+    codes = 0;
+    UNROLL for (int i = 0; i < 8; i++) codes |= u64(to_fp8(values[i] / scale)) << 8 * i;
+    return scale;
+}
+
+#if LATENT
+KERNEL(THREADS) rotate_queries(Rows queries, const float2* cos_sin, int first_row, int end_row) {
+    await_inputs();
+    const int unit = thread_index() % ROPE_UNITS, head = thread_index() / ROPE_UNITS % HEADS;
+    const int row = first_row + thread_index() / (ROPE_UNITS * HEADS);
+    if (row >= end_row) return;
+    bf16* rope = queries[row] + head * (NOPE + ROPE) + NOPE;
+    rotate_unit(rope, rope, cos_sin, row, unit);
+}
+
+// A warp caches each row.
+KERNEL(128) store(const Row* table, int rows, Rows projected, const float* norm, const float2* cos_sin, u8* cache,
+                  Faults faults) {
+    const int row = 4 * blockIdx.x + warp_id(), slot = row < rows ? table[row].slot : -1;
+    await_inputs();
+    if (slot < 0) return;
+    const bf16* fresh = projected[row];
+    u8* cached = cache + i64(slot) * CACHED_BYTES;
+
+    constexpr int VECTORS = div_ceil(LATENT, 8 * 32);
+    Eight values[VECTORS], weights[VECTORS];
+    const auto column = [](int vector) { return 8 * (32 * vector + lane_id()); };
+    float squares = 0;
+    UNROLL for (int v = 0; v < VECTORS; v++) {
+        if (column(v) >= LATENT) break;
+        values[v] = load8(fresh + column(v));
+        weights[v] = load8(norm + column(v));
+        squares += sum_of_squares(values[v]);
+    }
+    if (lane_id() < ROPE / 8) faults.check(row, load8(fresh + LATENT + 8 * lane_id()));
+    bf16* rope = (bf16*)(cached + CACHED_BYTES) - ROPE;
+    if (lane_id() < ROPE_UNITS) rotate_unit(fresh + LATENT, rope, cos_sin, row, lane_id());
+    const float scale = rsqrtf(warp_reduce(squares, Sum()) / LATENT + NORM_EPS);
+    UNROLL for (int v = 0; v < VECTORS; v++) {
+        if (column(v) >= LATENT) break;
+        UNROLL for (int i = 0; i < 8; i++) values[v][i] = values[v][i] * scale * weights[v][i];
+        faults.check(row, values[v]);
+        if (FP8_CACHE) {
+            // Half a warp holds one tile, and so shares its scale.
+            const float tile_scale = quantise<FP8_TILE / 8>(values[v], *(u64*)(cached + column(v)));
+            if (column(v) % FP8_TILE == 0) ((float*)(cached + LATENT))[column(v) / FP8_TILE] = tile_scale;
+        } else {
+            store8((bf16*)cached + column(v), values[v]);
+        }
+    }
+}
+#else
+// HEAD_LANES neighbours take one head of a row, 8 values each.
+constexpr int HEAD_SIZE = VALUE, ALL_HEADS = HEADS + 2 * KV_HEADS;
+
+// Every lane of the warp calls it. Those beyond the ROTATED values of their head, or not `wanted`, keep what they have.
+INLINE void rotate_head(Eight& values, const float2* cos_sin, int column, bool wanted) {
+    const bool second_half = column >= ROPE_PAIRS;
+    const int other_lane = lane_id() + (second_half ? -ROPE_UNITS : ROPE_UNITS);
+    Eight partner;
+    UNROLL for (int i = 0; i < 8; i++)
+        partner[i] = ROPE_INTERLEAVED ? values[i ^ 1] : __shfl_sync(WARP, values[i], other_lane & 31);
+    if (!wanted || column >= ROTATED) return;
+    const float* own = (const float*)(cos_sin + (ROPE_INTERLEAVED ? column / 2 : column % ROPE_PAIRS));
+    const Eight turn[2] = {load8(own), load8(own + (ROPE_INTERLEAVED ? 0 : 8))};
+    UNROLL for (int i = 0; i < 8; i++) {
+        const int pair = ROPE_INTERLEAVED ? i / 2 : i;
+        const float cos = turn[pair / 4][pair % 4 * 2], sin = turn[pair / 4][pair % 4 * 2 + 1];
+        const bool second = ROPE_INTERLEAVED ? i % 2 : second_half;
+        values[i] = values[i] * cos + (second ? partner[i] : -partner[i]) * sin;
+    }
+}
+
+// Adds the bias, normalises and rotates. Queries stay in place, and keys and values go to the cache. The bias and the
+// two norms may be null.
+KERNEL(THREADS) store(const Row* table, Rows qkv, const float* bias, const float* query_norm, const float* key_norm,
+                      const float2* cos_sin, u8* cache, Faults faults) {
+    const int row = blockIdx.x, index = blockIdx.y * THREADS + threadIdx.x, slot = table[row].slot;
+    const int head = index / HEAD_LANES, column = 8 * (index % HEAD_LANES), at = head * HEAD_SIZE + column;
+    const bool live = head < ALL_HEADS && column < HEAD_SIZE, is_value = head >= HEADS + KV_HEADS;
+    Eight added = {}, weights = {}, values = {};
+    if (live && bias) added = load8(bias + at);
+    if (live && query_norm) weights = load8((head < HEADS ? query_norm : key_norm) + column);
+    await_inputs();
+    if (slot < 0) return;
+
+    if (live) values = load8(qkv[row] + at);
+    UNROLL for (int i = 0; i < 8; i++) values[i] += added[i];
+    if (query_norm) {
+        const float scale = rsqrtf(warp_reduce<HEAD_LANES>(sum_of_squares(values), Sum()) / HEAD_SIZE + NORM_EPS);
+        if (!is_value) UNROLL for (int i = 0; i < 8; i++) values[i] *= scale * weights[i];
+    }
+    rotate_head(values, cos_sin + row * ROPE_PAIRS, column, live && !is_value);
+    u64 codes;
+    const float scale = FP8_CACHE ? quantise<HEAD_LANES>(values, codes) : 1.0f;
+    if (!live) return;
+    faults.check(row, values);
+
+    u8* cached = cache + i64(slot) * CACHED_BYTES;
+    if (head < HEADS) {
+        store8(qkv[row] + at, values);
+    } else if (!FP8_CACHE) {
+        store8((bf16*)cached + at - HEADS * HEAD_SIZE, values);
+    } else {
+        cached += (head - HEADS) % KV_HEADS * FP8_HEAD_BYTES;
+        *(u64*)(cached + is_value * HEAD_SIZE + column) = codes;
+        float* scales = (float*)(cached + 2 * HEAD_SIZE);
+        if (column == 0) scales[is_value] = scale, scales[2 + is_value] = 0;
+    }
+}
+#endif

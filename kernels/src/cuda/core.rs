@@ -1,0 +1,35 @@
+//! What every part of the device uses.
+
+use std::sync::Arc;
+
+use baton_pages::{BufferDescriptor, Pool};
+
+use super::{
+    compile::Target, dense::Dense, driver::Stream, pool::DevicePool, product::Product, quantised::Suite, setup::Setup,
+    weights::Loader,
+};
+use crate::{Error, Result};
+
+pub(super) struct Core {
+    pub(super) setup: Setup,
+    pub(super) target: Target,
+    pub(super) stream: Stream,
+    pub(super) loader: Loader,
+    pub(super) dense: Dense,
+    /// One for each quantisation scheme among the weights so far.
+    pub(super) suites: Vec<Arc<Suite>>,
+    pub(super) pool: Option<Arc<DevicePool>>,
+}
+
+impl Core {
+    pub(super) fn multiply(&mut self, product: &Product) -> Result<()> {
+        self.dense.multiply(&self.stream, product)
+    }
+
+    /// Buffer `index` of a layer's cache.
+    pub(super) fn cache(&self, layer: usize, index: usize) -> Result<BufferDescriptor> {
+        let buffers = self.pool.iter().flat_map(|pool| pool.buffers());
+        let buffer = buffers.filter(|buffer| buffer.layer == layer).nth(index);
+        buffer.copied().ok_or_else(|| Error::Unsupported(format!("layer {layer} has no buffer {index} in the cache")))
+    }
+}

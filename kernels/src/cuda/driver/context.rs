@@ -1,0 +1,83 @@
+//! A card that is open.
+
+use std::{ptr, sync::Arc};
+
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
+
+use super::{
+    discover::{attribute, capability, gpu_count, name, usable_device},
+    status::check,
+};
+use crate::Result;
+
+#[derive(Clone, Debug)]
+pub struct Gpu {
+    pub name: String,
+    /// What is left once a process has opened the card.
+    pub free_bytes: usize,
+    pub total_bytes: usize,
+}
+
+/// A claim on one card's primary context.
+pub(in crate::cuda) struct Context {
+    pub(super) device: sys::CUdevice,
+    raw: sys::CUcontext,
+    /// The compute capability: 90 for 9.0.
+    pub(in crate::cuda) capability: u32,
+    pub(in crate::cuda) processors: usize,
+}
+
+// SAFETY: a context may be current on any number of threads at once.
+unsafe impl Send for Context {}
+// SAFETY: as above.
+unsafe impl Sync for Context {}
+
+impl Context {
+    /// Opens a card, and binds it to this thread.
+    pub(in crate::cuda) fn open(ordinal: usize) -> Result<Arc<Self>> {
+        let device = usable_device(ordinal)?;
+        let capability = capability(device)?;
+        let processors = attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize;
+        let mut raw = ptr::null_mut();
+        // SAFETY: the driver is initialised and gave us `device`.
+        check(unsafe { sys::cuDevicePrimaryCtxRetain(&mut raw, device) }, "opening a context")?;
+        let context = Arc::new(Self { device, raw, capability, processors });
+        context.bind()?;
+        Ok(context)
+    }
+
+    /// Makes this the context of the calling thread.
+    pub(in crate::cuda) fn bind(&self) -> Result<()> {
+        // SAFETY: `self` keeps the context alive.
+        check(unsafe { sys::cuCtxSetCurrent(self.raw) }, "binding a context")
+    }
+
+    /// Frees something from a destructor. A failure means that the device has failed, which its user has been told.
+    pub(super) fn release(&self, free: impl FnOnce() -> CUresult) {
+        if let Err(error) = self.bind().and_then(|()| check(free(), "freeing a resource")) {
+            tracing::debug!(%error);
+        }
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: this matches the retain in `open`, and all that was made in the context held `self`.
+        unsafe { sys::cuDevicePrimaryCtxRelease_v2(self.device) };
+    }
+}
+
+/// Every card, by ordinal, or the reason why one cannot be used. Each is opened for a moment, to read its memory.
+pub fn gpus() -> Result<Vec<Gpu>> {
+    (0..gpu_count()).map(|ordinal| Context::open(ordinal)?.describe()).collect()
+}
+
+impl Context {
+    pub(in crate::cuda) fn describe(&self) -> Result<Gpu> {
+        self.bind()?;
+        let (mut free_bytes, mut total_bytes) = (0, 0);
+        // SAFETY: the context is bound.
+        check(unsafe { sys::cuMemGetInfo_v2(&mut free_bytes, &mut total_bytes) }, "measuring free memory")?;
+        Ok(Gpu { name: name(self.device)?, free_bytes, total_bytes })
+    }
+}

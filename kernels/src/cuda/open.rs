@@ -1,0 +1,138 @@
+//! The parts of a device, and bringing them up.
+
+use std::collections::HashMap;
+
+use baton_pages::CacheDtype;
+
+use super::{
+    attention::{Attention, AttentionSetup},
+    blas,
+    compile::{self, Source, Target},
+    core::Core,
+    dense::Dense,
+    driver::{self, Context, Graph, Kernels, Stream},
+    experts::MoeKernel,
+    group::Group,
+    pool::Copier,
+    quantised::Suite,
+    rows::RowKernels,
+    sample::Sampler,
+    setup::Setup,
+    timeline::Timeline,
+    upload::Uploader,
+    weights::Loader,
+};
+use crate::{DeviceSpec, Limits, Result};
+
+/// Device memory that the driver takes as it goes, for our code, cuBLASLt's and the graphs.
+const DRIVER_BYTES: usize = 256 << 20;
+
+pub struct Cuda {
+    /// Recorded passes by their program and rows, if graphs are on. They go first, since NCCL cannot close under them.
+    pub(super) graphs: Option<HashMap<(u8, usize), Graph>>,
+    pub(super) group: Option<Group>,
+    pub(super) core: Core,
+    pub(super) timeline: Timeline,
+    pub(super) uploader: Uploader,
+    pub(super) rows: RowKernels,
+    /// One for each spec, as is the next.
+    pub(super) attention: Vec<Attention>,
+    pub(super) moe: Vec<MoeKernel>,
+    pub(super) sampler: Sampler,
+    /// Until the pool takes it.
+    pub(super) copier: Option<Copier>,
+}
+
+/// The sources that every device has, then those of each attention spec, and then those of each spec of experts.
+/// Kernels of two specs have the same names, so each list is loaded apart.
+fn sources(setup: &Setup, target: Target) -> Result<Vec<Vec<Source>>> {
+    setup.check()?;
+    let common =
+        [Loader::source(), Copier::source(), Dense::source(), RowKernels::source(setup), Sampler::source(setup)];
+    let mut lists = vec![Vec::from(common)];
+    for attention in AttentionSetup::all(setup) {
+        lists.push(Attention::sources(&attention, target)?);
+    }
+    lists.extend(setup.spec.experts.iter().map(|moe| MoeKernel::sources(moe, target).into()));
+    Ok(lists)
+}
+
+impl Cuda {
+    /// Opens a card, compiles the kernels unless they are cached, and allocates all scratch memory. With `graphs`,
+    /// steps that only decode are recorded once for each size and then replayed.
+    pub fn new(ordinal: usize, spec: &DeviceSpec, dtype: CacheDtype, limits: Limits, graphs: bool) -> Result<Self> {
+        Self::with_target(ordinal, spec, dtype, limits, graphs, Target::best)
+    }
+
+    /// As [`Cuda::new`], with the kernels that `target` picks for the card's compute capability.
+    pub fn with_target(
+        ordinal: usize,
+        spec: &DeviceSpec,
+        dtype: CacheDtype,
+        limits: Limits,
+        graphs: bool,
+        target: fn(u32) -> Target,
+    ) -> Result<Self> {
+        let setup = Setup::new(spec, dtype, limits);
+        setup.check()?;
+        let context = Context::open(ordinal)?;
+        let target = target(context.capability);
+        let sources = sources(&setup, target)?;
+        let lengths = Vec::from_iter(sources.iter().map(Vec::len));
+        let mut cubins = compile::compile(&Vec::from_iter(sources.into_iter().flatten()), target)?.into_iter();
+        let load = |length| Kernels::load(&context, cubins.by_ref().take(length).collect());
+        let lists = lengths.into_iter().map(load).collect::<Result<Vec<_>>>()?;
+        let (common, (attention, moe)) = (&lists[0], lists[1..].split_at(spec.attention.len()));
+
+        let stream = Stream::for_steps(&context, target.hopper)?;
+        let (loader, dense) = (Loader::new(common)?, Dense::new(&stream, common)?);
+        let core = Core { setup, target, stream, loader, dense, suites: Vec::new(), pool: None };
+        let attention = AttentionSetup::all(&core.setup)
+            .zip(attention)
+            .map(|(setup, kernels)| Attention::new(&core, setup, kernels));
+        let moe = spec.experts.iter().zip(moe).map(|(spec, kernels)| MoeKernel::new(&core, spec, kernels));
+        Ok(Self {
+            timeline: Timeline::default(),
+            uploader: Uploader::new(&core)?,
+            rows: RowKernels::new(&core.setup, common)?,
+            attention: attention.collect::<Result<_>>()?,
+            moe: moe.collect::<Result<_>>()?,
+            sampler: Sampler::new(&core, common)?,
+            copier: Some(Copier::new(&context, common)?),
+            group: None,
+            graphs: graphs.then(HashMap::new),
+            core,
+        })
+    }
+
+    /// Every cubin that a spec needs on a kind of card. It takes NVRTC, but no GPU.
+    pub fn compile(spec: &DeviceSpec, dtype: CacheDtype, limits: Limits, target: Target) -> Result<Vec<Vec<u8>>> {
+        let sources = sources(&Setup::new(spec, dtype, limits), target)?;
+        compile::compile(&Vec::from_iter(sources.into_iter().flatten()), target)
+    }
+
+    /// The cubins that weights of `scheme` add to [`Cuda::compile`].
+    pub fn compile_quantised(
+        spec: &DeviceSpec,
+        scheme: baton_geometry::Scheme,
+        limits: Limits,
+        target: Target,
+    ) -> Result<Vec<Vec<u8>>> {
+        compile::compile(&Suite::sources(&Setup::new(spec, CacheDtype::Bf16, limits), target, scheme), target)
+    }
+
+    /// The most memory that a device takes beside its weights, its tensors and its pool. It needs no GPU.
+    pub fn scratch_bytes(spec: &DeviceSpec, dtype: CacheDtype, limits: Limits) -> usize {
+        let setup = &Setup::new(spec, dtype, limits);
+        let mut sizes = vec![DRIVER_BYTES, blas::WORKSPACE_BYTES, Uploader::scratch(setup)];
+        sizes.extend(Copier::SCRATCH.into_iter().chain(Sampler::scratch(setup)).chain(Suite::scratch(setup)));
+        sizes.extend(AttentionSetup::all(setup).flat_map(|attention| Attention::scratch(&attention)));
+        sizes.extend(spec.experts.iter().flat_map(|moe| MoeKernel::scratch(moe, limits)));
+        driver::footprint(sizes)
+    }
+
+    /// What joining a group of `ranks` adds to [`Cuda::scratch_bytes`].
+    pub fn group_bytes(spec: &DeviceSpec, dtype: CacheDtype, limits: Limits, ranks: usize) -> usize {
+        driver::footprint(Group::scratch(&Setup::new(spec, dtype, limits), ranks))
+    }
+}
