@@ -18,6 +18,7 @@ families! {
     mistral,
     qwen,
     granite,
+    deepseek_moe,
     deepseek,
     kimi,
     glm4,
