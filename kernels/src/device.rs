@@ -3,54 +3,11 @@
 use std::iter;
 use std::sync::Arc;
 
-use baton_geometry::Weight;
-use baton_pages::{Pool, PoolError};
+use baton_pages::Pool;
 use baton_protocol::{Sample, Sampling, Step};
+use baton_weights::Weight;
 
-use crate::{MoeSpec, Peers, RankStep};
-
-pub type Result<T, E = Error> = std::result::Result<T, E>;
-
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    /// The device cannot run this model or this setting. The text says what and, if it can, what would work.
-    #[error("{0}")]
-    Unsupported(String),
-    #[error("out of memory: {bytes} bytes for {what}")]
-    OutOfMemory { what: &'static str, bytes: usize },
-    #[error("a copy reaches outside the page pool, or its buffer has the wrong length")]
-    BadSpan,
-    #[error("a step cannot run: {0}")]
-    BadStep(String),
-    /// The driver or a library failed. The device must not be used again.
-    #[error("{0}")]
-    Driver(String),
-    /// Another rank has died, frozen or failed. The device must not be used again.
-    #[error("{0}")]
-    Group(String),
-}
-
-impl From<PoolError> for Error {
-    fn from(error: PoolError) -> Self {
-        match error {
-            PoolError::Unsupported(why) => Self::Unsupported(why),
-            PoolError::OutOfMemory { what, bytes } => Self::OutOfMemory { what, bytes },
-            PoolError::BadSpan => Self::BadSpan,
-            PoolError::Device(cause) => Self::Driver(cause),
-        }
-    }
-}
-
-impl From<Error> for PoolError {
-    fn from(error: Error) -> Self {
-        match error {
-            Error::Unsupported(why) => Self::Unsupported(why),
-            Error::OutOfMemory { what, bytes } => Self::OutOfMemory { what, bytes },
-            Error::BadSpan => Self::BadSpan,
-            Error::BadStep(cause) | Error::Driver(cause) | Error::Group(cause) => Self::Device(cause),
-        }
-    }
-}
+use crate::{MoeSpec, Peers, RankStep, Result};
 
 /// The largest step that a device is asked to run. Scratch memory is sized from it, once.
 #[derive(Clone, Copy, Debug)]
@@ -131,8 +88,8 @@ pub trait Device: Sized + Send + 'static {
     fn load_vector(&mut self, weight: &Weight) -> Result<Self::Vector>;
     fn load_experts(&mut self, weights: &MoeWeights) -> Result<Self::Experts>;
 
-    /// Loads the `up` of [`Device::attend_mla`], which a device may have to hold in another form than other matrices.
-    fn load_up(&mut self, weight: &Weight) -> Result<Self::Matrix> {
+    /// Loads a matrix that is read by rows or by columns, and not by [`Device::linear`]. A GPU holds it in floats.
+    fn load_floats(&mut self, weight: &Weight) -> Result<Self::Matrix> {
         self.load_matrix(std::slice::from_ref(weight))
     }
 

@@ -7,12 +7,14 @@ pub mod cpu;
 #[cfg(feature = "cuda")]
 pub mod cuda;
 mod device;
+mod error;
 mod flight;
 mod layout;
 mod peers;
 mod spec;
 
-pub use device::{Device, Error, GqaOptions, IndexQueries, Limits, Mlp, MoeWeights, Pass, PassOutput, Result};
+pub use device::{Device, GqaOptions, IndexQueries, Limits, Mlp, MoeWeights, Pass, PassOutput};
+pub use error::{Error, Result};
 pub use flight::MAX_IN_FLIGHT;
 pub use layout::FP8_LATENT_TILE;
 pub use peers::{Peers, RankStep};

@@ -2,21 +2,21 @@
 
 mod shapes;
 
-use baton_geometry::Scheme;
 use baton_kernels::{
     Limits,
     cuda::{Cuda, Target},
 };
 use baton_pages::CacheDtype;
+use baton_weights::Scheme;
 
 const LIMITS: Limits = Limits { rows: 8192, sequences: 256, context: 163_840 };
 
 #[test]
 fn every_shape_compiles_for_ampere_and_hopper() {
-    for (name, geometry, dtype) in shapes::all() {
+    for (name, shape, dtype) in shapes::all() {
         for target in [Target::best(80), Target::best(90)] {
-            let cubins = Cuda::compile(&geometry.spec(), dtype, LIMITS, target)
-                .unwrap_or_else(|error| panic!("{name}: {error}"));
+            let cubins =
+                Cuda::compile(&shape.spec(), dtype, LIMITS, target).unwrap_or_else(|error| panic!("{name}: {error}"));
             assert!(cubins.iter().all(|cubin| cubin.starts_with(b"\x7fELF")), "{name}");
         }
     }
@@ -24,13 +24,13 @@ fn every_shape_compiles_for_ampere_and_hopper() {
 
 #[test]
 fn every_scheme_compiles_for_ampere_and_hopper() {
-    let [geometry, _] = shapes::quantised();
+    let [shape, _] = shapes::quantised();
     let int4 = [(16, true), (32, false), (128, true)].map(|(group, zero_points)| Scheme::Int4 { group, zero_points });
     let others =
         [Scheme::Fp8 { power_of_two_scales: true }, Scheme::Fp8Rows, Scheme::Nvfp4, Scheme::Mxfp4, Scheme::Int8];
     for scheme in int4.into_iter().chain(others) {
         for target in [Target::portable(80), Target::best(90)] {
-            let cubins = Cuda::compile_quantised(&geometry.spec(), scheme, LIMITS, target)
+            let cubins = Cuda::compile_quantised(&shape.spec(), scheme, target)
                 .unwrap_or_else(|error| panic!("{scheme:?}: {error}"));
             assert!(cubins.iter().all(|cubin| cubin.starts_with(b"\x7fELF")), "{scheme:?}");
         }
@@ -39,8 +39,8 @@ fn every_scheme_compiles_for_ampere_and_hopper() {
 
 #[test]
 fn what_cannot_run_is_refused_with_its_cause() {
-    let refusal = |geometry: &shapes::Geometry, dtype| {
-        Cuda::compile(&geometry.spec(), dtype, LIMITS, Target::best(90)).unwrap_err().to_string()
+    let refusal = |shape: &shapes::Shape, dtype| {
+        Cuda::compile(&shape.spec(), dtype, LIMITS, Target::best(90)).unwrap_err().to_string()
     };
     let (fine, odd) = (shapes::named("llama").0, shapes::gqa(8, 2, 72));
     assert!(refusal(&fine, CacheDtype::Float32).contains("use --kv-cache-dtype bf16"));
@@ -49,7 +49,7 @@ fn what_cannot_run_is_refused_with_its_cause() {
 
 #[test]
 fn scratch_hardly_grows_with_the_context() {
-    let geometry = shapes::mla(128, [512, 128, 64, 128]);
-    let scratch = |context| Cuda::scratch_bytes(&geometry.spec(), CacheDtype::Bf16, Limits { context, ..LIMITS });
+    let shape = shapes::mla(128, [512, 128, 64, 128]);
+    let scratch = |context| Cuda::scratch_bytes(&shape.spec(), CacheDtype::Bf16, Limits { context, ..LIMITS });
     assert!(scratch(163_840) - scratch(4096) <= 4 << 20);
 }

@@ -6,7 +6,7 @@ use baton_kernels::cuda::{self, Cuda, Gpu};
 use baton_kernels::{DeviceSpec, Limits};
 use baton_models::Pretrained;
 
-use crate::load::Plan;
+use crate::load::DevicePlan;
 use crate::{Budget, DeviceChoice, Engine, Error, Placement, Settings};
 
 /// The cards that `choice` allows. None means the CPU.
@@ -68,7 +68,7 @@ fn share(
         let sharing = dealt().filter(|&other| other == ordinal).count();
         let usable = (gpus[ordinal].free_bytes as f64 * settings.gpu_memory_utilization) as usize;
         match plan(checkpoint, settings, ordinal, usable / sharing) {
-            Ok(Plan { device, .. }) => {
+            Ok(DevicePlan { device, .. }) => {
                 let gpu_memory_utilization = (usable / sharing) as f64 / gpus[ordinal].total_bytes as f64;
                 Ok(Placement { device, threads, gpu_memory_utilization })
             }
@@ -84,10 +84,10 @@ fn share(
     dealt().map(place).collect()
 }
 
-fn plan(checkpoint: &Pretrained, settings: &Settings, ordinal: usize, budget: usize) -> Result<Plan, Error> {
+fn plan(checkpoint: &Pretrained, settings: &Settings, ordinal: usize, budget: usize) -> Result<DevicePlan, Error> {
     let (budget, device) = (Budget::new(checkpoint, settings, budget)?, DeviceChoice::Cuda(ordinal));
     let max_model_len = budget.max_model_len(checkpoint, settings, &device.to_string())?;
-    Ok(Plan { device, pages: budget.pages, max_model_len })
+    Ok(DevicePlan { device, pages: budget.pages, max_model_len })
 }
 
 #[cfg(test)]

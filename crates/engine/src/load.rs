@@ -53,7 +53,7 @@ impl Engine {
         mut device: D,
         checkpoint: &Pretrained,
         settings: &Settings,
-        Plan { device: choice, pages, max_model_len }: Plan,
+        DevicePlan { device: choice, pages, max_model_len }: DevicePlan,
     ) -> Result<Self, Error> {
         let limits = settings.limits(choice, max_model_len);
         let weights = checkpoint.weights(settings.load_format)?.with_activation_scales(settings.activation_scales);
@@ -132,7 +132,7 @@ impl From<LoadError> for Error {
 
 /// A pool size that is known to fit.
 #[derive(Debug)]
-pub(crate) struct Plan {
+pub(crate) struct DevicePlan {
     pub device: DeviceChoice,
     pub pages: usize,
     pub max_model_len: usize,
@@ -154,7 +154,7 @@ pub fn place_workers(checkpoint: &Pretrained, settings: &Settings, workers: usiz
     if let ordinals @ [_, ..] = &cuda::ordinals(settings.device)?[..] {
         return cuda::place(checkpoint, settings, ordinals, workers, threads);
     }
-    let Plan { device, .. } = plan_cpu(checkpoint, settings, workers)?;
+    let DevicePlan { device, .. } = plan_cpu(checkpoint, settings, workers)?;
     // On the CPU this is a worker's share of the host's memory, from which its default pool follows.
     let gpu_memory_utilization = settings.gpu_memory_utilization / workers as f64;
     Ok(vec![Placement { device, threads, gpu_memory_utilization }; workers])
@@ -174,7 +174,7 @@ pub(crate) fn gpu_working_bytes(network: &Network, settings: &Settings, max_mode
     bytes
 }
 
-fn plan_cpu(checkpoint: &Pretrained, settings: &Settings, workers: usize) -> Result<Plan, Error> {
+fn plan_cpu(checkpoint: &Pretrained, settings: &Settings, workers: usize) -> Result<DevicePlan, Error> {
     if !matches!(settings.device, DeviceChoice::Auto | DeviceChoice::Cpu) {
         return Err(Error::NoDevice("this binary was built without the `cuda` feature: use --device cpu".into()));
     }
@@ -195,7 +195,7 @@ fn plan_cpu(checkpoint: &Pretrained, settings: &Settings, workers: usize) -> Res
         return Err(Error::WillNotFit(format!("{needs} will not fit the {} of free memory", Bytes(free))));
     }
     let max_model_len = memory::max_model_len(settings, checkpoint.max_model_len(), pages)?;
-    Ok(Plan { device: DeviceChoice::Cpu, pages, max_model_len })
+    Ok(DevicePlan { device: DeviceChoice::Cpu, pages, max_model_len })
 }
 
 fn cores() -> usize {

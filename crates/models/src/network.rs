@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use baton_checkpoint::Weights;
-use baton_geometry::Values;
 use baton_kernels::{Device, DeviceSpec, Result};
+use baton_weights::Values;
 
 use crate::builder::{Builder, widen};
 use crate::layers::decoder::DecoderLayer;

@@ -3,8 +3,8 @@
 use std::ops::{Index, Range};
 
 use baton_checkpoint::{Checkpoint, Weights};
-use baton_geometry::{Dtype, Values, Weight};
 use baton_kernels::{Device, Mlp, MoeSpec, MoeWeights};
+use baton_weights::{Dtype, Values, Weight};
 
 #[derive(Debug, thiserror::Error)]
 pub enum LoadError {
@@ -187,7 +187,7 @@ impl Parameters {
         for matrix in &self.matrices {
             let parts = matrix.parts.iter().map(|part| part.read(weights)).collect::<Result<Vec<_>, _>>()?;
             loaded.matrices.push(if matrix.in_floats {
-                device.load_up(&parts[0])?
+                device.load_floats(&parts[0])?
             } else {
                 device.load_matrix(&parts)?
             });

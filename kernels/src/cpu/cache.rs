@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use baton_geometry::Dtype;
 use baton_pages::{CacheDtype, HostPool, PageId, Pool};
+use baton_weights::Dtype;
 
 use super::batch::Slot;
 use super::fp8;

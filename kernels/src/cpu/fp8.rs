@@ -1,6 +1,6 @@
 //! FP8 in the e4m3 form: four exponent bits, three of mantissa, no infinities, and NaN where all seven are set.
 
-use baton_geometry::e4m3;
+use baton_weights::e4m3;
 
 const LARGEST: f32 = 448.0;
 const NAN: u8 = 0x7f;

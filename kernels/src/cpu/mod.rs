@@ -33,9 +33,9 @@ mod threads;
 use std::mem;
 use std::sync::Arc;
 
-use baton_geometry::Weight;
 use baton_pages::{CacheDtype, HostPool, Pool, Token};
 use baton_protocol::{Sampling, Step};
+use baton_weights::Weight;
 
 use crate::check::Bounds;
 use crate::flight::Flights;

@@ -18,7 +18,7 @@ const SHARED_WORK: usize = 1 << 17;
 const PATIENCE: Duration = Duration::from_micros(100);
 
 /// Claims and runs tasks until none is left.
-type Job<'a> = &'a (dyn Fn(&mut Scratch) + Sync);
+type Task<'a> = &'a (dyn Fn(&mut Scratch) + Sync);
 
 /// The calling thread and its helpers.
 pub(super) struct Threads {
@@ -30,7 +30,7 @@ pub(super) struct Threads {
 #[derive(Default)]
 struct Board {
     /// A helper holds a read lock while it works, so taking the job down waits for those that joined and no others.
-    job: RwLock<Option<Job<'static>>>,
+    job: RwLock<Option<Task<'static>>>,
     /// Counts the jobs posted.
     posted: AtomicUsize,
     panicked: AtomicBool,
@@ -70,14 +70,14 @@ impl Threads {
         });
     }
 
-    fn share(&mut self, work: usize, job: Job<'_>) {
+    fn share(&mut self, work: usize, job: Task<'_>) {
         if self.helpers.is_empty() || work < SHARED_WORK {
             return job(&mut self.scratch);
         }
         let posting = Posting(&self.board);
         // SAFETY: helpers use the job only under the board's lock, and `posting` takes it down before this function
         // returns or unwinds.
-        self.board.replace(Some(unsafe { mem::transmute::<Job<'_>, Job<'static>>(job) }));
+        self.board.replace(Some(unsafe { mem::transmute::<Task<'_>, Task<'static>>(job) }));
         self.wake();
         job(&mut self.scratch);
         drop(posting);
@@ -111,7 +111,7 @@ impl Drop for Posting<'_> {
 }
 
 impl Board {
-    fn replace(&self, job: Option<Job<'static>>) {
+    fn replace(&self, job: Option<Task<'static>>) {
         let start = Instant::now();
         let mut slot = loop {
             match self.job.try_write() {

@@ -28,7 +28,7 @@ pub(super) struct Blas {
     context: Arc<Context>,
     handle: sys::cublasLtHandle_t,
     workspace: Buffer,
-    plans: HashMap<Shape, Plan>,
+    plans: HashMap<Shape, MatmulPlan>,
 }
 
 // SAFETY: handles and descriptors belong to no thread.
@@ -48,9 +48,9 @@ impl Blas {
             if self.plans.len() == MAX_PLANS {
                 self.plans.clear();
             }
-            self.plans.insert(product.shape, Plan::new(self.handle, &product.shape)?);
+            self.plans.insert(product.shape, MatmulPlan::new(self.handle, &product.shape)?);
         }
-        let Plan { operation, layouts: [weights, x, out], algorithm } = &self.plans[&product.shape];
+        let MatmulPlan { operation, layouts: [weights, x, out], algorithm } = &self.plans[&product.shape];
         // SAFETY: the plan was made for this shape, and the caller owns the three matrices.
         check(unsafe {
             sys::cublasLtMatmul(
@@ -85,7 +85,7 @@ impl Drop for Blas {
 }
 
 /// The library is column-major, so it is asked for the transposed product, `outᵀ = W xᵀ`.
-struct Plan {
+struct MatmulPlan {
     operation: sys::cublasLtMatmulDesc_t,
     layouts: [sys::cublasLtMatrixLayout_t; 3],
     algorithm: sys::cublasLtMatmulAlgo_t,
@@ -99,7 +99,7 @@ macro_rules! set {
     }};
 }
 
-impl Plan {
+impl MatmulPlan {
     fn new(handle: sys::cublasLtHandle_t, shape: &Shape) -> Result<Self> {
         let bf16 = DataType::CUDA_R_16BF;
         let matrices = [
@@ -155,7 +155,7 @@ impl Plan {
     }
 }
 
-impl Drop for Plan {
+impl Drop for MatmulPlan {
     fn drop(&mut self) {
         // SAFETY: we own the descriptors, and queued products do not refer to them.
         unsafe {

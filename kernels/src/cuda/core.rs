@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use baton_pages::{BufferDescriptor, Pool};
+use baton_weights::Scheme;
 
 use super::{
-    compile::Target, dense::Dense, driver::Stream, pool::DevicePool, product::Product, quantised::Suite, setup::Setup,
-    weights::Loader,
+    compile::Target, dense::Dense, driver::Stream, pool::DevicePool, product::Product, quantised::QuantisedKernels,
+    setup::Setup, weights::Loader,
 };
 use crate::{Error, Result};
 
@@ -17,13 +18,24 @@ pub(super) struct Core {
     pub(super) loader: Loader,
     pub(super) dense: Dense,
     /// One for each quantisation scheme among the weights so far.
-    pub(super) suites: Vec<Arc<Suite>>,
+    pub(super) quantised: Vec<Arc<QuantisedKernels>>,
     pub(super) pool: Option<Arc<DevicePool>>,
 }
 
 impl Core {
     pub(super) fn multiply(&mut self, product: &Product) -> Result<()> {
         self.dense.multiply(&self.stream, product)
+    }
+
+    pub(super) fn quantised_kernels(&mut self, scheme: Scheme) -> Result<Arc<QuantisedKernels>> {
+        let scheme = scheme.packed();
+        if let Some(kernels) = self.quantised.iter().find(|kernels| kernels.scheme == scheme) {
+            return Ok(kernels.clone());
+        }
+        self.stream.context.bind()?;
+        let kernels = Arc::new(QuantisedKernels::new(&self.setup, self.target, &self.stream, scheme)?);
+        self.quantised.push(kernels.clone());
+        Ok(kernels)
     }
 
     /// Buffer `index` of a layer's cache.

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use baton_geometry::Weight;
 use baton_pages::{PAGE_TOKENS, Pool};
 use baton_protocol::{Sampling, Step};
+use baton_weights::Weight;
 
 use super::{
     attention::{Attention, Stage},
@@ -27,8 +27,8 @@ use crate::{
 const MAX_PAGES: usize = i32::MAX as usize / PAGE_TOKENS;
 
 /// The kernels for the experts of one spec.
-fn moe_kernel<'a>(kernels: &'a [MoeKernel], spec: &MoeSpec) -> Result<&'a MoeKernel> {
-    let kernel = kernels.iter().find(|kernel| kernel.spec() == spec);
+fn moe_kernel<'a>(kernels: &'a mut [MoeKernel], spec: &MoeSpec) -> Result<&'a mut MoeKernel> {
+    let kernel = kernels.iter_mut().find(|kernel| kernel.spec() == spec);
     kernel.ok_or_else(|| Error::Unsupported("the device was not set up for these experts".into()))
 }
 
@@ -103,11 +103,11 @@ impl Device for Cuda {
     type Batch = Batch;
 
     fn load_matrix(&mut self, parts: &[Weight]) -> Result<Matrix> {
-        self.core.load_matrix(parts)
+        Matrix::load(&mut self.core, parts)
     }
 
-    fn load_up(&mut self, weight: &Weight) -> Result<Matrix> {
-        self.core.load_plain_matrix(weight)
+    fn load_floats(&mut self, weight: &Weight) -> Result<Matrix> {
+        Matrix::load_floats(&mut self.core, weight)
     }
 
     fn load_vector(&mut self, weight: &Weight) -> Result<Vector> {
@@ -115,7 +115,7 @@ impl Device for Cuda {
     }
 
     fn load_experts(&mut self, weights: &MoeWeights) -> Result<Experts> {
-        moe_kernel(&self.moe, &weights.spec)?.load(&mut self.core, weights)
+        moe_kernel(&mut self.moe, &weights.spec)?.load(&mut self.core, weights)
     }
 
     fn tensor(&mut self, width: usize) -> Result<Tensor> {
@@ -205,7 +205,7 @@ impl Device for Cuda {
     }
 
     fn linear(&mut self, batch: &Batch, x: &Tensor, w: &Matrix, out: &mut Tensor) -> Result<()> {
-        self.core.linear(batch, x, w, out)
+        w.multiply(&mut self.core, batch, x, out)
     }
 
     fn swiglu(&mut self, batch: &Batch, gate_up: &Tensor, out: &mut Tensor) -> Result<()> {
@@ -213,7 +213,7 @@ impl Device for Cuda {
     }
 
     fn mix_experts(&mut self, batch: &Batch, experts: &Experts, x: &mut Tensor) -> Result<()> {
-        let kernel = moe_kernel(&self.moe, &experts.spec)?;
+        let kernel = moe_kernel(&mut self.moe, &experts.spec)?;
         match &self.group {
             Some(group) => group.mix(&mut self.core, kernel, experts, x),
             None => kernel.mix(&mut self.core, batch.row_table, batch.rows, experts, x.input(experts.spec.hidden)?),

@@ -1,6 +1,6 @@
 //! Matrices, whose stacked parts may each be bf16 or quantised.
 
-use baton_geometry::{Scheme, StaticScale, Weight};
+use baton_weights::Weight;
 
 use super::{
     batch::Batch,
@@ -9,7 +9,7 @@ use super::{
     product::Product,
     quantised::{Packed, STRIP_ROWS},
     tensor::{Plain, Rows, Tensor, VECTOR},
-    weights::{self, Window},
+    weights::{self, Block},
 };
 use crate::{Error, Result};
 
@@ -26,13 +26,6 @@ enum Part {
     Packed(Packed),
 }
 
-/// Rows to be loaded: a window of a weight and, if that is an expert's gate, the same window of its up.
-pub(super) struct Block<'a> {
-    pub(super) weight: &'a Weight,
-    pub(super) up: Option<&'a Weight>,
-    pub(super) window: Window,
-}
-
 impl Matrix {
     /// For the operations that read weights as rows of bf16.
     pub(super) fn plain(&self) -> Result<&Plain> {
@@ -41,37 +34,8 @@ impl Matrix {
             _ => Err(Error::Unsupported("on a GPU the embedding table and the head cannot be quantised".into())),
         }
     }
-}
 
-impl<'a> Block<'a> {
-    fn whole(weight: &'a Weight) -> Self {
-        Self { weight, up: None, window: Window { rows: 0..weight.rows, columns: 0..weight.columns } }
-    }
-
-    pub(super) fn weights(&self) -> impl Iterator<Item = &'a Weight> + use<'a> {
-        [self.weight].into_iter().chain(self.up)
-    }
-
-    pub(super) fn rows(&self) -> usize {
-        self.weights().count() * self.window.rows.len()
-    }
-
-    /// How it is quantised on the device. It is not if a gate and its up disagree, since one product makes both, or if
-    /// its scales would change in the middle of a step.
-    pub(super) fn format(&self) -> Option<(Scheme, Option<StaticScale>)> {
-        let of = |weight: &Weight| weight.quantised().map(|quantised| (quantised.scheme.packed(), quantised.input));
-        let (format, columns) = (of(self.weight)?, &self.window.columns);
-        let width = format.0.byte_group().unwrap_or(format.0.block(self.weight.columns).1);
-        let in_one_block = columns.start / width == (columns.end - 1) / width;
-        if !(columns.start.is_multiple_of(width) || in_one_block) || self.up.is_some_and(|up| of(up) != Some(format)) {
-            return None;
-        }
-        Some(format)
-    }
-}
-
-impl Core {
-    pub(super) fn load_matrix(&mut self, weights: &[Weight]) -> Result<Matrix> {
+    pub(super) fn load(core: &mut Core, weights: &[Weight]) -> Result<Self> {
         let (rows, columns) = stacked_shape(weights)?;
         let blocks: Vec<_> = weights.iter().map(Block::whole).collect();
         let joins = |above: &Block, below: &Block| {
@@ -85,62 +49,62 @@ impl Core {
                      {VECTOR} rows, and this starts at {above}"
                 )));
             }
-            parts.push(self.load_part(&Vec::from_iter(run))?);
+            parts.push(load_part(core, &Vec::from_iter(run))?);
             above += run.iter().map(Block::rows).sum::<usize>();
         }
-        Ok(Matrix { rows, columns, parts })
+        Ok(Self { rows, columns, parts })
     }
 
     /// Loads a weight in bf16, even if it is quantised.
-    pub(super) fn load_plain_matrix(&mut self, weight: &Weight) -> Result<Matrix> {
+    pub(super) fn load_floats(core: &mut Core, weight: &Weight) -> Result<Self> {
         let (rows, columns) = stacked_shape(std::slice::from_ref(weight))?;
-        Ok(Matrix { rows, columns, parts: vec![Part::Plain(self.load_plain(&[&Block::whole(weight)])?)] })
+        Ok(Self { rows, columns, parts: vec![Part::Plain(load_plain(core, &[&Block::whole(weight)])?)] })
     }
 
-    /// Stacks blocks of one width and scheme.
-    fn load_part(&mut self, blocks: &[&Block]) -> Result<Part> {
-        let Some((scheme, _)) = blocks[0].format() else { return self.load_plain(blocks).map(Part::Plain) };
-        let suite = self.suite(scheme)?;
-        Packed::load(self, suite, blocks, 1).map(Part::Packed)
-    }
-
-    fn load_plain(&mut self, blocks: &[&Block]) -> Result<Plain> {
-        let (rows, columns) = (blocks.iter().map(|block| block.rows()).sum(), blocks[0].window.columns.len());
-        let plain = Plain { buffer: Buffer::new(&self.stream.context, "weights", 2 * rows * columns)?, rows, columns };
-        let mut to = plain.view();
-        for block in blocks {
-            self.place_plain(block, to)?;
-            to = to.at(block.rows(), 0);
-        }
-        self.stream.finish().map(|()| plain)
-    }
-
-    /// Queues a block to be written in bf16, with its up under its gate. `to` is as wide as the block.
-    pub(super) fn place_plain(&mut self, block: &Block, mut to: Rows) -> Result<()> {
-        let window = &block.window;
-        for weight in block.weights() {
-            match weight.quantised() {
-                Some(quantised) => {
-                    self.suite(quantised.scheme)?.dequantise(&self.stream, weight, window, to.address)?
-                }
-                None => self.loader.place(&self.stream, weight, window, to.address)?,
-            }
-            to = to.at(window.rows.len(), 0);
-        }
-        Ok(())
-    }
-
-    pub(super) fn linear(&mut self, batch: &Batch, x: &Tensor, matrix: &Matrix, out: &mut Tensor) -> Result<()> {
-        let (x, mut out) = (x.input(matrix.columns)?, out.output(matrix.rows)?);
-        for part in &matrix.parts {
+    pub(super) fn multiply(&self, core: &mut Core, batch: &Batch, x: &Tensor, out: &mut Tensor) -> Result<()> {
+        let (x, mut out) = (x.input(self.columns)?, out.output(self.rows)?);
+        for part in &self.parts {
             let outputs = match part {
-                Part::Plain(plain) => self.multiply(&Product::new(batch.rows, x, plain, out)).map(|()| plain.rows),
-                Part::Packed(packed) => packed.multiply(&self.stream, batch.rows, x, out).map(|()| packed.rows),
+                Part::Plain(plain) => core.multiply(&Product::new(batch.rows, x, plain, out)).map(|()| plain.rows),
+                Part::Packed(packed) => packed.multiply(&core.stream, batch.rows, x, out).map(|()| packed.rows),
             };
             out = out.at(0, outputs?);
         }
         Ok(())
     }
+}
+
+/// Stacks blocks of one width and scheme.
+fn load_part(core: &mut Core, blocks: &[&Block]) -> Result<Part> {
+    let Some((scheme, _)) = blocks[0].format() else { return load_plain(core, blocks).map(Part::Plain) };
+    let kernels = core.quantised_kernels(scheme)?;
+    Packed::load(&core.stream, kernels, blocks, 1).map(Part::Packed)
+}
+
+fn load_plain(core: &mut Core, blocks: &[&Block]) -> Result<Plain> {
+    let (rows, columns) = (blocks.iter().map(|block| block.rows()).sum(), blocks[0].window.columns.len());
+    let plain = Plain { buffer: Buffer::new(&core.stream.context, "weights", 2 * rows * columns)?, rows, columns };
+    let mut to = plain.view();
+    for block in blocks {
+        place_plain(core, block, to)?;
+        to = to.at(block.rows(), 0);
+    }
+    core.stream.finish().map(|()| plain)
+}
+
+/// Queues a block to be written in bf16, with its up under its gate. `to` is as wide as the block.
+pub(super) fn place_plain(core: &mut Core, block: &Block, mut to: Rows) -> Result<()> {
+    let window = &block.window;
+    for weight in block.weights() {
+        match weight.quantised() {
+            Some(quantised) => {
+                core.quantised_kernels(quantised.scheme)?.dequantise(&core.stream, weight, window, to.address)?
+            }
+            None => core.loader.place(&core.stream, weight, window, to.address)?,
+        }
+        to = to.at(window.rows.len(), 0);
+    }
+    Ok(())
 }
 
 fn stacked_shape(weights: &[Weight]) -> Result<(usize, usize)> {

@@ -11,10 +11,10 @@ use super::{
     core::Core,
     dense::Dense,
     driver::{self, Context, Graph, Kernels, Stream},
-    experts::MoeKernel,
+    experts::{self, MoeKernel},
     group::Group,
     pool::Copier,
-    quantised::Suite,
+    quantised::QuantisedKernels,
     rows::RowKernels,
     sample::Sampler,
     setup::Setup,
@@ -53,7 +53,7 @@ fn sources(setup: &Setup, target: Target) -> Result<Vec<Vec<Source>>> {
     for attention in AttentionSetup::all(setup) {
         lists.push(Attention::sources(&attention, target)?);
     }
-    lists.extend(setup.spec.experts.iter().map(|moe| MoeKernel::sources(moe, target).into()));
+    lists.extend(setup.spec.experts.iter().map(|moe| experts::sources::floats(moe, target).into()));
     Ok(lists)
 }
 
@@ -86,7 +86,7 @@ impl Cuda {
 
         let stream = Stream::for_steps(&context, target.hopper)?;
         let (loader, dense) = (Loader::new(common)?, Dense::new(&stream, common)?);
-        let core = Core { setup, target, stream, loader, dense, suites: Vec::new(), pool: None };
+        let core = Core { setup, target, stream, loader, dense, quantised: Vec::new(), pool: None };
         let attention = AttentionSetup::all(&core.setup)
             .zip(attention)
             .map(|(setup, kernels)| Attention::new(&core, setup, kernels));
@@ -112,20 +112,18 @@ impl Cuda {
     }
 
     /// The cubins that weights of `scheme` add to [`Cuda::compile`].
-    pub fn compile_quantised(
-        spec: &DeviceSpec,
-        scheme: baton_geometry::Scheme,
-        limits: Limits,
-        target: Target,
-    ) -> Result<Vec<Vec<u8>>> {
-        compile::compile(&Suite::sources(&Setup::new(spec, CacheDtype::Bf16, limits), target, scheme), target)
+    pub fn compile_quantised(spec: &DeviceSpec, scheme: baton_weights::Scheme, target: Target) -> Result<Vec<Vec<u8>>> {
+        let mut sources = QuantisedKernels::sources(target, scheme);
+        sources.extend(spec.experts.iter().map(|moe| experts::sources::quantised(moe, target, scheme)));
+        compile::compile(&sources, target)
     }
 
     /// The most memory that a device takes beside its weights, its tensors and its pool. It needs no GPU.
     pub fn scratch_bytes(spec: &DeviceSpec, dtype: CacheDtype, limits: Limits) -> usize {
         let setup = &Setup::new(spec, dtype, limits);
         let mut sizes = vec![DRIVER_BYTES, blas::WORKSPACE_BYTES, Uploader::scratch(setup)];
-        sizes.extend(Copier::SCRATCH.into_iter().chain(Sampler::scratch(setup)).chain(Suite::scratch(setup)));
+        sizes
+            .extend(Copier::SCRATCH.into_iter().chain(Sampler::scratch(setup)).chain(QuantisedKernels::scratch(setup)));
         sizes.extend(AttentionSetup::all(setup).flat_map(|attention| Attention::scratch(&attention)));
         sizes.extend(spec.experts.iter().flat_map(|moe| MoeKernel::scratch(moe, limits)));
         driver::footprint(sizes)

@@ -44,11 +44,11 @@ pub(super) struct Copier {
     scatter: Kernel,
     gather_runs: Kernel,
     checksum: Kernel,
-    lanes: Vec<Mutex<Lane>>,
+    lanes: Vec<Mutex<CopyLane>>,
     turn: AtomicUsize,
 }
 
-struct Lane {
+struct CopyLane {
     stream: Stream,
     pieces: Pinned,
     host: Pinned,
@@ -64,7 +64,7 @@ impl Copier {
 
     pub(super) fn new(context: &Arc<Context>, kernels: &Kernels) -> Result<Self> {
         let lane = |bytes| {
-            Ok(Mutex::new(Lane {
+            Ok(Mutex::new(CopyLane {
                 stream: Stream::urgent(context)?,
                 pieces: Pinned::new(context, "page copies", MAX_PIECES * PIECE_WORDS)?,
                 host: Pinned::new(context, "page copies", bytes / 4)?,
@@ -82,7 +82,7 @@ impl Copier {
         })
     }
 
-    fn lane(&self) -> Result<MutexGuard<'_, Lane>> {
+    fn lane(&self) -> Result<MutexGuard<'_, CopyLane>> {
         self.context.bind()?;
         let wait = || self.lanes[self.turn.fetch_add(1, Ordering::Relaxed) % LANES].lock();
         let free = self.lanes.iter().find_map(|lane| lane.try_lock().ok());
@@ -90,7 +90,7 @@ impl Copier {
     }
 }
 
-impl Lane {
+impl CopyLane {
     /// Lists as many of `pieces` as one launch takes, and returns their number and their bytes.
     fn list(&mut self, pieces: &mut iter::Peekable<impl Iterator<Item = Span>>) -> (usize, usize) {
         let (mut count, mut bytes) = (0, 0);

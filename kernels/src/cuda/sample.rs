@@ -34,13 +34,13 @@ pub(super) struct Sampler {
     logit_rows: usize,
     /// The token of each decode that has last sampled.
     pub(super) drawn: Buffer,
-    lanes: Vec<Lane>,
+    lanes: Vec<SampleLane>,
     /// The lane of the pass that is being queued.
     current: usize,
 }
 
 /// The host memory of one pass, which is the kernels' until that has finished.
-struct Lane {
+struct SampleLane {
     /// These three have an entry for each row of the step.
     draws: Pinned,
     outcomes: Pinned,
@@ -58,7 +58,7 @@ fn logit_rows(setup: &Setup) -> usize {
     setup.limits.sequences.max(MIN_SCORED_ROWS)
 }
 
-impl Lane {
+impl SampleLane {
     /// Writes the `Draw` of `row`, which points at its `adjustments` and its mask of `allowed` tokens.
     fn set_draw(
         &mut self,
@@ -109,7 +109,7 @@ impl Sampler {
         let ([logits, drawn], limits, vocab) = (Self::scratch(setup), setup.limits, setup.spec.vocab);
         let pinned = |what, words| Pinned::new(&stream.context, what, words);
         let lane = |_| {
-            Ok(Lane {
+            Ok(SampleLane {
                 draws: pinned("samples", limits.rows * DRAW_WORDS)?,
                 outcomes: pinned("samples", limits.rows * OUTCOME_WORDS)?,
                 faults: pinned("samples", limits.rows)?,
@@ -194,7 +194,7 @@ impl Sampler {
 
     /// What the finished pass in `lane` wrote.
     pub(super) fn output(&mut self, lane: usize) -> PassOutput {
-        let Lane { outcomes, faults, alternatives, sampled, scored, .. } = &mut self.lanes[lane];
+        let SampleLane { outcomes, faults, alternatives, sampled, scored, .. } = &mut self.lanes[lane];
         let (outcomes, faults) = (&*outcomes.words().as_chunks_mut::<OUTCOME_WORDS>().0, faults.words());
         let read = |row: usize| {
             let top = outcomes[row].as_chunks().0.iter().skip(1).take(alternatives[row]);

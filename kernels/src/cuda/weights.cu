@@ -1,6 +1,6 @@
 #include "common.cuh"
 
-// Dummy weights: a window of a tensor whose elements are baton_geometry's Values::random.
+// Dummy weights: a window of a tensor whose elements are baton_weights's Values::random.
 KERNEL(256) fill_random(bf16* to, i64 vectors, int row_vectors, u64 first_index, u64 row_indices, u64 seed, float mean,
                         float deviation) {
     await_inputs();

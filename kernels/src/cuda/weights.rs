@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use baton_geometry::{Dtype, Values, Weight};
+use baton_weights::{Dtype, Scheme, StaticScale, Values, Weight};
 use half::bf16;
 
 use super::{
@@ -21,6 +21,40 @@ const FILL_THREADS: usize = 256;
 pub(super) struct Window {
     pub(super) rows: Range<usize>,
     pub(super) columns: Range<usize>,
+}
+
+/// Rows to be loaded: a window of a weight and, if that is an expert's gate, the same window of its up.
+pub(super) struct Block<'a> {
+    pub(super) weight: &'a Weight,
+    pub(super) up: Option<&'a Weight>,
+    pub(super) window: Window,
+}
+
+impl<'a> Block<'a> {
+    pub(super) fn whole(weight: &'a Weight) -> Self {
+        Self { weight, up: None, window: Window { rows: 0..weight.rows, columns: 0..weight.columns } }
+    }
+
+    pub(super) fn weights(&self) -> impl Iterator<Item = &'a Weight> + use<'a> {
+        [self.weight].into_iter().chain(self.up)
+    }
+
+    pub(super) fn rows(&self) -> usize {
+        self.weights().count() * self.window.rows.len()
+    }
+
+    /// How it is quantised on the device. It is not if a gate and its up disagree, since one product makes both, or if
+    /// its scales would change in the middle of a step.
+    pub(super) fn format(&self) -> Option<(Scheme, Option<StaticScale>)> {
+        let of = |weight: &Weight| weight.quantised().map(|quantised| (quantised.scheme.packed(), quantised.input));
+        let (format, columns) = (of(self.weight)?, &self.window.columns);
+        let width = format.0.byte_group().unwrap_or(format.0.block(self.weight.columns).1);
+        let in_one_block = columns.start / width == (columns.end - 1) / width;
+        if !(columns.start.is_multiple_of(width) || in_one_block) || self.up.is_some_and(|up| of(up) != Some(format)) {
+            return None;
+        }
+        Some(format)
+    }
 }
 
 pub(super) struct Loader {

@@ -8,29 +8,29 @@ mod sampling;
 mod shapes;
 mod steps;
 
-use baton_geometry::{Values, Weight};
 use baton_kernels::{
     Limits,
     cpu::Cpu,
     cuda::{Cuda, Target},
 };
 use baton_pages::CacheDtype;
+use baton_weights::{Values, Weight};
 
-use shapes::Geometry;
+use shapes::Shape;
 
 const LIMITS: Limits = Limits { rows: 700, sequences: 48, context: 9000 };
 
-fn cpu(geometry: &Geometry, dtype: CacheDtype) -> Cpu {
-    Cpu::new(4, &geometry.spec(), dtype, LIMITS).unwrap()
+fn cpu(shape: &Shape, dtype: CacheDtype) -> Cpu {
+    Cpu::new(4, &shape.spec(), dtype, LIMITS).unwrap()
 }
 
-fn gpu(geometry: &Geometry, dtype: CacheDtype) -> Cuda {
-    Cuda::new(0, &geometry.spec(), dtype, LIMITS, true).unwrap()
+fn gpu(shape: &Shape, dtype: CacheDtype) -> Cuda {
+    Cuda::new(0, &shape.spec(), dtype, LIMITS, true).unwrap()
 }
 
 /// What older cards run, and without graphs.
-fn portable_gpu(geometry: &Geometry, dtype: CacheDtype) -> Cuda {
-    Cuda::with_target(0, &geometry.spec(), dtype, LIMITS, false, Target::portable).unwrap()
+fn portable_gpu(shape: &Shape, dtype: CacheDtype) -> Cuda {
+    Cuda::with_target(0, &shape.spec(), dtype, LIMITS, false, Target::portable).unwrap()
 }
 
 fn random(seed: u64, rows: usize, columns: usize, deviation: f32) -> Weight {

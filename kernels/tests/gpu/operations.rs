@@ -3,15 +3,15 @@
 
 use std::sync::Arc;
 
-use baton_geometry::{Dtype, Values, Weight, e4m3};
 use baton_kernels::{AttentionKind, Device, GqaOptions, Mlp, MoeWeights, Result};
 use baton_pages::{CacheDtype, PAGE_TOKENS, Pool, Span, mix};
 use baton_protocol::{Scheduled, Step};
+use baton_weights::{Dtype, Values, Weight, e4m3};
 use half::{bf16, f16};
 
 use crate::{
     cpu, gpu, portable_gpu, projection, random,
-    shapes::{self, DENSE_WIDTH, Geometry},
+    shapes::{self, DENSE_WIDTH, Shape},
     steps::{self, PAGES, TOKENS},
 };
 
@@ -40,7 +40,7 @@ pub(crate) struct Case {
     pub table: Weight,
     /// The parts of a linear product's matrix, the MLP's two, or the latent's up projection.
     pub matrices: Vec<Vec<Weight>>,
-    pub mixture: Option<MoeWeights>,
+    pub moe_weights: Option<MoeWeights>,
     pub tolerance: f32,
 }
 
@@ -54,7 +54,7 @@ struct Parts<D: Device> {
     operation: Operation,
     tables: [D::Matrix; 2],
     matrices: Vec<D::Matrix>,
-    mixture: Option<D::Experts>,
+    moe_weights: Option<D::Experts>,
     norm: D::Vector,
     latent_norm: Option<D::Vector>,
     /// The bias, and the two norms.
@@ -76,8 +76,8 @@ pub(crate) fn stored(weight: Weight, dtype: Dtype) -> Weight {
     Weight { values: Values::Stored { dtype, bytes: bytes.into() }, ..weight }
 }
 
-fn mixture(geometry: &Geometry) -> Option<MoeWeights> {
-    let (moe, hidden) = (geometry.moe.as_ref()?, geometry.hidden);
+fn moe_weights(shape: &Shape) -> Option<MoeWeights> {
+    let (moe, hidden) = (shape.moe.as_ref()?, shape.hidden);
     let mlp = |seed, width| Mlp {
         gate: projection(seed, width, hidden),
         up: projection(seed + 1, width, hidden),
@@ -95,9 +95,9 @@ fn mixture(geometry: &Geometry) -> Option<MoeWeights> {
 }
 
 impl Case {
-    pub(crate) fn new(geometry: &Geometry, operation: Operation) -> Self {
-        let (hidden, heads) = (geometry.hidden, geometry.attention.heads);
-        let matrices = match (operation, geometry.attention.kind) {
+    pub(crate) fn new(shape: &Shape, operation: Operation) -> Self {
+        let (hidden, heads) = (shape.hidden, shape.attention.heads);
+        let matrices = match (operation, shape.attention.kind) {
             (Operation::Mlp, _) => {
                 let [gate, up] = [(3, Dtype::F16), (4, Dtype::F32)]
                     .map(|(seed, dtype)| stored(projection(seed, DENSE_WIDTH, hidden), dtype));
@@ -108,15 +108,15 @@ impl Case {
             }
             _ => Vec::new(),
         };
-        let mixture = mixture(geometry).filter(|_| operation == Operation::Experts);
-        Self { operation, table: random(2, TOKENS, hidden, 1.0), matrices, mixture, tolerance: TOLERANCE }
+        let moe_weights = moe_weights(shape).filter(|_| operation == Operation::Experts);
+        Self { operation, table: random(2, TOKENS, hidden, 1.0), matrices, moe_weights, tolerance: TOLERANCE }
     }
 }
 
 impl<D: Device> Rig<D> {
-    fn new(mut device: D, geometry: &Geometry, case: &Case) -> Result<Self> {
-        let (hidden, heads, operation) = (geometry.hidden, geometry.attention.heads, case.operation);
-        let (queries, cached, attended, mla) = match geometry.attention.kind {
+    fn new(mut device: D, shape: &Shape, case: &Case) -> Result<Self> {
+        let (hidden, heads, operation) = (shape.hidden, shape.attention.heads, case.operation);
+        let (queries, cached, attended, mla) = match shape.attention.kind {
             AttentionKind::Gqa(gqa) => {
                 (heads * gqa.head_size, 2 * gqa.kv_heads * gqa.head_size, heads * gqa.head_size, None)
             }
@@ -131,7 +131,7 @@ impl<D: Device> Rig<D> {
             Operation::Mlp | Operation::Experts => (hidden, hidden),
         };
         let matrices = case.matrices.iter().map(|parts| match operation {
-            Operation::Attention => device.load_up(&parts[0]),
+            Operation::Attention => device.load_floats(&parts[0]),
             _ => device.load_matrix(parts),
         });
         let matrices = matrices.collect::<Result<_>>()?;
@@ -146,7 +146,7 @@ impl<D: Device> Rig<D> {
                 device.load_matrix(std::slice::from_ref(&case.table))?,
             ],
             matrices,
-            mixture: case.mixture.as_ref().map(|mixture| device.load_experts(mixture)).transpose()?,
+            moe_weights: case.moe_weights.as_ref().map(|moe_weights| device.load_experts(moe_weights)).transpose()?,
             norm: device.load_vector(&gain(hidden))?,
             latent_norm: mla.map(|mla| device.load_vector(&gain(mla.latent))).transpose()?,
             gqa_options: [(9, projected), (10, queries / heads), (11, queries / heads)]
@@ -196,7 +196,7 @@ impl<D: Device> Parts<D> {
             }
             Operation::Experts => {
                 device.embed(batch, &self.tables[1], 1.0, out)?;
-                device.mix_experts(batch, self.mixture.as_ref().unwrap(), out)?;
+                device.mix_experts(batch, self.moe_weights.as_ref().unwrap(), out)?;
             }
             Operation::GqaWithOptions => {
                 let [bias, query_norm, key_norm] = &self.gqa_options;
@@ -232,8 +232,8 @@ enum RowForm {
 }
 
 impl RowForm {
-    fn new(geometry: &Geometry, dtype: CacheDtype) -> Self {
-        match (dtype, geometry.attention.kind) {
+    fn new(shape: &Shape, dtype: CacheDtype) -> Self {
+        match (dtype, shape.attention.kind) {
             (CacheDtype::Fp8, AttentionKind::Mla(_)) => Self::Fp8Latent,
             (CacheDtype::Fp8, AttentionKind::Gqa(gqa)) => Self::Fp8Heads(gqa.head_size),
             _ => Self::Bf16,
@@ -292,17 +292,17 @@ fn relative_error(got: &[f32], expected: &[f32]) -> f32 {
     if error == 0.0 { 0.0 } else { (error / expected.iter().map(|value| value * value).sum::<f32>()).sqrt() }
 }
 
-fn compare_shape(shape: &str, operation: Operation) {
-    let (geometry, dtype) = shapes::named(shape);
+fn compare_shape(name: &str, operation: Operation) {
+    let (shape, dtype) = shapes::named(name);
     let tolerance = if dtype == CacheDtype::Fp8 && operation != Operation::Store { FP8_TOLERANCE } else { TOLERANCE };
-    compare(&geometry, dtype, &Case { tolerance, ..Case::new(&geometry, operation) });
+    compare(&shape, dtype, &Case { tolerance, ..Case::new(&shape, operation) });
 }
 
-pub(crate) fn compare(geometry: &Geometry, dtype: CacheDtype, case: &Case) {
-    let mut twin = Rig::new(cpu(geometry, dtype), geometry, case).unwrap();
-    let mut rigs = [("best", gpu(geometry, dtype)), ("portable", portable_gpu(geometry, dtype))]
-        .map(|(kernels, device)| (kernels, Rig::new(device, geometry, case).unwrap()));
-    let form = RowForm::new(geometry, dtype);
+pub(crate) fn compare(shape: &Shape, dtype: CacheDtype, case: &Case) {
+    let mut twin = Rig::new(cpu(shape, dtype), shape, case).unwrap();
+    let mut rigs = [("best", gpu(shape, dtype)), ("portable", portable_gpu(shape, dtype))]
+        .map(|(kernels, device)| (kernels, Rig::new(device, shape, case).unwrap()));
+    let form = RowForm::new(shape, dtype);
     let (row_bytes, mut faults) = (twin.pool.buffers()[0].row_bytes, Vec::new());
     for (index, step) in steps::all().iter().enumerate() {
         let before = pasts(step, row_bytes, form);
@@ -350,25 +350,25 @@ twins!(experts_match_the_cpu, Experts: v2_lite, v3, glm, tiny_mla, thin_experts)
 twins!(attention_matches_the_cpu, Attention:
     v2_lite, v3, glm, few_heads, few_heads_fp8, tiny_mla, converted, tiny_gqa, smollm, llama, glm4_fp8, odd_heads_fp8);
 
-/// The first's shared experts are a second bank. The others have one, and in some steps no row chooses from it.
+/// The first's shared experts are a second expert group. The others have one, and in some steps no row chooses from it.
 #[test]
 fn experts_that_another_device_holds_add_nothing() {
-    for (shape, held) in [("tiny_mla", 6..12), ("glm", 16..32), ("glm", 63..64)] {
-        let (geometry, dtype) = shapes::named(shape);
-        let mut case = Case::new(&geometry, Operation::Experts);
-        let mixture = case.mixture.as_mut().unwrap();
-        (mixture.first_routed, mixture.routed) = (held.start, mixture.routed[held].to_vec());
-        compare(&geometry, dtype, &case);
+    for (name, held) in [("tiny_mla", 6..12), ("glm", 16..32), ("glm", 63..64)] {
+        let (shape, dtype) = shapes::named(name);
+        let mut case = Case::new(&shape, Operation::Experts);
+        let moe_weights = case.moe_weights.as_mut().unwrap();
+        (moe_weights.first_routed, moe_weights.routed) = (held.start, moe_weights.routed[held].to_vec());
+        compare(&shape, dtype, &case);
     }
 }
 
 #[test]
 fn only_the_rows_that_cache_a_nan_are_marked_in_graphs_and_out_of_them() {
-    for shape in ["llama", "glm4_fp8", "v2_lite", "few_heads_fp8"] {
-        let (geometry, dtype) = shapes::named(shape);
-        let mut rig = Rig::new(gpu(&geometry, dtype), &geometry, &Case::new(&geometry, Operation::Store)).unwrap();
-        let width = match geometry.attention.kind {
-            AttentionKind::Gqa(gqa) => (geometry.attention.heads + 2 * gqa.kv_heads) * gqa.head_size,
+    for name in ["llama", "glm4_fp8", "v2_lite", "few_heads_fp8"] {
+        let (shape, dtype) = shapes::named(name);
+        let mut rig = Rig::new(gpu(&shape, dtype), &shape, &Case::new(&shape, Operation::Store)).unwrap();
+        let width = match shape.attention.kind {
+            AttentionKind::Gqa(gqa) => (shape.attention.heads + 2 * gqa.kv_heads) * gqa.head_size,
             AttentionKind::Mla(mla) => mla.latent + mla.rope,
         };
         // Tokens 1 and 2 each have one NaN: near the start of the cached values, and at their end.
@@ -386,7 +386,7 @@ fn only_the_rows_that_cache_a_nan_are_marked_in_graphs_and_out_of_them() {
             [(decodes([0, 1, 0]), &[1][..]), (decodes([2, 0, 0]), &[0]), (decodes([0; 3]), &[]), (chunk, &[2, 3])]
         {
             let output = rig.device.step(&step, |device, batch| rig.parts.forward(device, batch)).unwrap();
-            assert_eq!(output.non_finite_rows, marked, "{shape}");
+            assert_eq!(output.non_finite_rows, marked, "{name}");
         }
     }
 }

@@ -35,8 +35,8 @@ fn round_trip(pool: &dyn Pool, base: u64, room: usize, seed: u64) {
 
 #[test]
 fn spans_survive_a_round_trip_from_many_threads_while_another_records_graphs() {
-    let geometry = shapes::gqa(16, 8, 128);
-    let mut device = gpu(&geometry, CacheDtype::Bf16);
+    let shape = shapes::gqa(16, 8, 128);
+    let mut device = gpu(&shape, CacheDtype::Bf16);
     let table = device.load_matrix(&[projection(1, TOKENS, 2048)]).unwrap();
     let matrix = device.load_matrix(&[projection(2, 2048, 2048)]).unwrap();
     let (mut x, mut out) = (device.tensor(2048).unwrap(), device.tensor(2048).unwrap());
@@ -124,7 +124,7 @@ fn runs_are_gathered_from_an_exported_pool_that_outlives_its_owner() {
 #[test]
 fn a_pool_larger_than_the_card_is_out_of_memory() {
     let total = cuda::gpus().unwrap()[0].total_bytes;
-    let geometry = shapes::gqa(16, 8, 128);
-    let pages = 2 * total / geometry.spec().layout(CacheDtype::Bf16).unwrap().pool_bytes(1);
-    assert!(matches!(gpu(&geometry, CacheDtype::Bf16).allocate_pool(pages), Err(Error::OutOfMemory { .. })));
+    let shape = shapes::gqa(16, 8, 128);
+    let pages = 2 * total / shape.spec().layout(CacheDtype::Bf16).unwrap().pool_bytes(1);
+    assert!(matches!(gpu(&shape, CacheDtype::Bf16).allocate_pool(pages), Err(Error::OutOfMemory { .. })));
 }

@@ -1,15 +1,15 @@
 //! Products with quantised weights, against the CPU's.
 
-use baton_geometry::{Codes, Dtype, FP8_BLOCK, Quantised, Scheme, StaticScale, Values, Weight};
 use baton_kernels::{Device, Mlp};
 use baton_pages::{CacheDtype, mix};
+use baton_weights::{Codes, Dtype, FP8_BLOCK, Quantised, Scheme, StaticScale, Values, Weight};
 use half::bf16;
 
 use crate::{
     gpu,
     operations::{Case, Operation, compare, stored},
     projection,
-    shapes::{self, Geometry},
+    shapes::{self, Shape},
     steps::TOKENS,
 };
 
@@ -71,35 +71,35 @@ fn quantised(scheme: Scheme, is_static: bool, seed: u64, rows: usize, columns: u
     }
 }
 
-fn case(geometry: &Geometry, scheme: Scheme, operation: Operation) -> Case {
-    let case = Case::new(geometry, operation);
+fn case(shape: &Shape, scheme: Scheme, operation: Operation) -> Case {
+    let case = Case::new(shape, operation);
     let tolerance = if operation == Operation::Experts { FP8_EXPERTS_TOLERANCE } else { case.tolerance };
     match scheme {
         Scheme::Fp8 { power_of_two_scales } => {
-            Case { table: exact_table(geometry.hidden, if power_of_two_scales { 5 } else { 7 }), tolerance, ..case }
+            Case { table: exact_table(shape.hidden, if power_of_two_scales { 5 } else { 7 }), tolerance, ..case }
         }
-        Scheme::Fp8Rows => Case { table: exact_table(geometry.hidden, 7), tolerance, ..case },
+        Scheme::Fp8Rows => Case { table: exact_table(shape.hidden, 7), tolerance, ..case },
         Scheme::Int4 { .. } | Scheme::Nvfp4 | Scheme::Mxfp4 | Scheme::Int8 => case,
     }
 }
 
 /// The second and third parts share a product, and the others cannot.
 fn compare_linear(scheme: Scheme, is_static: bool) {
-    for geometry in shapes::quantised() {
-        let part = |seed, rows| quantised(scheme, is_static, seed, rows, geometry.hidden);
-        let parts = vec![part(1, 40), part(10, 144), part(12, 376), projection(3, 24, geometry.hidden), part(23, 24)];
-        let case = Case { matrices: vec![parts], ..case(&geometry, scheme, Operation::Linear) };
-        compare(&geometry, CacheDtype::Bf16, &case);
+    for shape in shapes::quantised() {
+        let part = |seed, rows| quantised(scheme, is_static, seed, rows, shape.hidden);
+        let parts = vec![part(1, 40), part(10, 144), part(12, 376), projection(3, 24, shape.hidden), part(23, 24)];
+        let case = Case { matrices: vec![parts], ..case(&shape, scheme, Operation::Linear) };
+        compare(&shape, CacheDtype::Bf16, &case);
     }
 }
 
-/// As in Kimi, int4 is only for routed experts. One of those stays in bf16, so that banks follow one another.
+/// As in Kimi, int4 is only for routed experts. One of those stays in bf16, so that expert groups follow one another.
 fn compare_experts(scheme: Scheme, is_static: bool) {
-    for geometry in shapes::quantised() {
-        let mut case = case(&geometry, scheme, Operation::Experts);
-        let mixture = case.mixture.as_mut().unwrap();
-        let shared = mixture.shared.iter_mut().filter(|_| scheme != INT4);
-        for (expert, Mlp { gate, up, down }) in (0..).zip(mixture.routed.iter_mut().chain(shared)) {
+    for shape in shapes::quantised() {
+        let mut case = case(&shape, scheme, Operation::Experts);
+        let moe_weights = case.moe_weights.as_mut().unwrap();
+        let shared = moe_weights.shared.iter_mut().filter(|_| scheme != INT4);
+        for (expert, Mlp { gate, up, down }) in (0..).zip(moe_weights.routed.iter_mut().chain(shared)) {
             if expert == 2 {
                 continue;
             }
@@ -107,7 +107,7 @@ fn compare_experts(scheme: Scheme, is_static: bool) {
                 *weight = quantised(scheme, is_static, seed, weight.rows, weight.columns);
             }
         }
-        compare(&geometry, CacheDtype::Bf16, &case);
+        compare(&shape, CacheDtype::Bf16, &case);
     }
 }
 
@@ -135,22 +135,22 @@ each_scheme!(experts_match_the_cpu, compare_experts);
 
 #[test]
 fn attention_with_a_quantised_up_projection_matches_the_cpu() {
-    let (geometry, dtype) = shapes::named("tiny_mla");
+    let (shape, dtype) = shapes::named("tiny_mla");
     let with_group_bytes = [(int4_in(64, true), 3), (Scheme::Nvfp4, 1), (Scheme::Mxfp4, 2), (Scheme::Nvfp4, 0)];
     for (scheme, seed) in
         [(FP8, 2), (Scheme::Fp8Rows, 1), (INT4, 1), (Scheme::Int8, 0)].into_iter().chain(with_group_bytes)
     {
-        let mut case = Case::new(&geometry, Operation::Attention);
+        let mut case = Case::new(&shape, Operation::Attention);
         let up = &mut case.matrices[0][0];
         *up = quantised(scheme, false, seed, up.rows, up.columns);
-        compare(&geometry, dtype, &case);
+        compare(&shape, dtype, &case);
     }
 }
 
 #[test]
 fn weights_that_cannot_be_packed_are_refused_with_their_cause() {
-    let [_, geometry] = shapes::quantised();
-    let mut device = gpu(&geometry, CacheDtype::Bf16);
+    let [_, shape] = shapes::quantised();
+    let mut device = gpu(&shape, CacheDtype::Bf16);
     let mut refusal = |parts: &[Weight]| device.load_matrix(parts).err().unwrap().to_string();
     let part = quantised(FP8, false, 1, 20, 160);
     assert!(refusal(&[part.clone(), projection(1, 8, 160)]).contains("starts at 20"));

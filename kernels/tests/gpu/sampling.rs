@@ -4,21 +4,16 @@ use baton_kernels::{Device, Pass};
 use baton_pages::{CacheDtype, mix};
 use baton_protocol::{Adjustment, MAX_TOP_LOGPROBS, Sample, Sampling, Step, Work};
 
-use crate::shapes::Geometry;
+use crate::shapes::Shape;
 use crate::{
     LIMITS, cpu, gpu, random, shapes,
     steps::{self, PAGES, TOKENS},
 };
 
-fn samples<D: Device>(
-    mut device: D,
-    geometry: &Geometry,
-    deviation: f32,
-    steps: &[(Step, Vec<Sampling>)],
-) -> Vec<Sample> {
-    let table = device.load_matrix(&[random(1, TOKENS, geometry.hidden, 1.0)]).unwrap();
-    let head = device.load_matrix(&[random(2, geometry.vocab, geometry.hidden, deviation)]).unwrap();
-    let (mut x, _pool) = (device.tensor(geometry.hidden).unwrap(), device.allocate_pool(PAGES).unwrap());
+fn samples<D: Device>(mut device: D, shape: &Shape, deviation: f32, steps: &[(Step, Vec<Sampling>)]) -> Vec<Sample> {
+    let table = device.load_matrix(&[random(1, TOKENS, shape.hidden, 1.0)]).unwrap();
+    let head = device.load_matrix(&[random(2, shape.vocab, shape.hidden, deviation)]).unwrap();
+    let (mut x, _pool) = (device.tensor(shape.hidden).unwrap(), device.allocate_pool(PAGES).unwrap());
     let run = |(step, samplings): &(Step, Vec<Sampling>)| {
         let forward = |device: &mut D, batch: &D::Batch| {
             device.embed(batch, &table, 1.0, &mut x)?;
@@ -56,7 +51,7 @@ pub(crate) fn varied_step(vocab: usize, seed: u64, decodes: usize, adjusted: u32
 }
 
 fn assert_same_samples(vocab: usize, deviation: f32) {
-    let geometry = Geometry { vocab, ..shapes::gqa(6, 3, 16) };
+    let shape = Shape { vocab, ..shapes::gqa(6, 3, 16) };
     let sizes = [(1, 0), (3, 10), (13, 0), (13, 200), (LIMITS.sequences, 0), (LIMITS.sequences, vocab as u32), (40, 1)];
     let mut steps: Vec<_> =
         (1..).zip(sizes).map(|(seed, (decodes, adjusted))| varied_step(vocab, seed, decodes, adjusted)).collect();
@@ -64,8 +59,8 @@ fn assert_same_samples(vocab: usize, deviation: f32) {
     let chunks = &mut steps[2].0.sequences;
     chunks.extend(steps::step(9, &[], &[(0, 5), (3, 150), (0, 1)]).sequences);
     chunks.iter_mut().rev().take(2).for_each(|chunk| chunk.work = Work::Score { next: 7, top_logprobs: 3 });
-    let expected = samples(cpu(&geometry, CacheDtype::Bf16), &geometry, deviation, &steps);
-    let got = samples(gpu(&geometry, CacheDtype::Bf16), &geometry, deviation, &steps);
+    let expected = samples(cpu(&shape, CacheDtype::Bf16), &shape, deviation, &steps);
+    let got = samples(gpu(&shape, CacheDtype::Bf16), &shape, deviation, &steps);
     assert_eq!(got.len(), expected.len());
     for (index, (got, expected)) in got.iter().zip(&expected).enumerate() {
         let choices = |sample: &Sample| [&[(sample.token, sample.logprob)], &sample.top[..]].concat();
@@ -89,13 +84,9 @@ fn ties_are_kept_and_broken_as_on_the_cpu() {
 
 #[test]
 fn logits_that_are_not_numbers_give_tokens_of_the_vocabulary_and_logprobs_that_say_so() {
-    let geometry = shapes::gqa(6, 3, 16);
-    for sample in
-        samples(gpu(&geometry, CacheDtype::Bf16), &geometry, f32::NAN, &[varied_step(geometry.vocab, 1, 40, 10)])
-    {
+    let shape = shapes::gqa(6, 3, 16);
+    for sample in samples(gpu(&shape, CacheDtype::Bf16), &shape, f32::NAN, &[varied_step(shape.vocab, 1, 40, 10)]) {
         assert!(sample.logprob.is_nan());
-        assert!(
-            sample.top.iter().map(|top| top.0).chain([sample.token]).all(|token| (token as usize) < geometry.vocab)
-        );
+        assert!(sample.top.iter().map(|top| top.0).chain([sample.token]).all(|token| (token as usize) < shape.vocab));
     }
 }

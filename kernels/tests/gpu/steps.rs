@@ -6,7 +6,7 @@ use baton_kernels::{Device, Error, Pass};
 use baton_pages::{CacheDtype, PageId, mix, pages_for};
 use baton_protocol::{Input, Sample, Scheduled, Step};
 
-use crate::shapes::Geometry;
+use crate::shapes::Shape;
 use crate::{gpu, portable_gpu, projection, random, sampling::varied_step, shapes};
 
 /// A prime, so that stepping through the pool by any stride shuffles it.
@@ -109,9 +109,9 @@ fn chain<D: Device>(mut device: D, overlap: bool) -> Vec<Vec<Sample>> {
 
 #[test]
 fn queued_steps_with_carried_tokens_sample_just_what_steps_in_turn_do() {
-    let geometry = Geometry { vocab: TOKENS, ..shapes::gqa(6, 3, 16) };
+    let shape = Shape { vocab: TOKENS, ..shapes::gqa(6, 3, 16) };
     for open in [gpu, portable_gpu] {
-        let [queued, in_turn] = [true, false].map(|overlap| chain(open(&geometry, CacheDtype::Bf16), overlap));
+        let [queued, in_turn] = [true, false].map(|overlap| chain(open(&shape, CacheDtype::Bf16), overlap));
         assert_eq!(queued, in_turn);
     }
 }

@@ -5,14 +5,14 @@ use baton_pages::CacheDtype;
 
 pub(crate) const DENSE_WIDTH: usize = 160;
 
-pub(crate) struct Geometry {
+pub(crate) struct Shape {
     pub hidden: usize,
     pub vocab: usize,
     pub attention: AttentionSpec,
     pub moe: Option<MoeSpec>,
 }
 
-impl Geometry {
+impl Shape {
     /// Two layers of its attention.
     pub(crate) fn spec(&self) -> DeviceSpec {
         let (vocab, widest_norm, experts) = (self.vocab, self.hidden, Vec::from_iter(self.moe));
@@ -30,42 +30,42 @@ impl Geometry {
     }
 }
 
-fn geometry(heads: usize, kind: AttentionKind, head: usize, rotated: usize) -> Geometry {
+fn shape(heads: usize, kind: AttentionKind, head: usize, rotated: usize) -> Shape {
     let frequencies = (0..rotated / 2).map(|pair| 10_000f32.powf(-2.0 * pair as f32 / rotated as f32)).collect();
     let rope = Rope { frequencies, amplitude: 1.1, interleaved: matches!(kind, AttentionKind::Mla(_)) };
     let attention = AttentionSpec { heads, kind, softmax_scale: (head as f32).sqrt().recip(), rope, norm_eps: 1e-6 };
-    Geometry { hidden: 96, vocab: 5003, attention, moe: None }
+    Shape { hidden: 96, vocab: 5003, attention, moe: None }
 }
 
-pub(crate) fn gqa(heads: usize, kv_heads: usize, head_size: usize) -> Geometry {
-    geometry(heads, AttentionKind::Gqa(Gqa { kv_heads, head_size }), head_size, head_size)
+pub(crate) fn gqa(heads: usize, kv_heads: usize, head_size: usize) -> Shape {
+    shape(heads, AttentionKind::Gqa(Gqa { kv_heads, head_size }), head_size, head_size)
 }
 
-pub(crate) fn mla(heads: usize, [latent, nope, rope, value]: [usize; 4]) -> Geometry {
-    geometry(heads, AttentionKind::Mla(Mla { latent, nope, rope, value, indexer: None }), nope + rope, rope)
+pub(crate) fn mla(heads: usize, [latent, nope, rope, value]: [usize; 4]) -> Shape {
+    shape(heads, AttentionKind::Mla(Mla { latent, nope, rope, value, indexer: None }), nope + rope, rope)
 }
 
-fn with_partial_rope(mut geometry: Geometry, rotated: usize, interleaved: bool) -> Geometry {
-    geometry.attention.rope.frequencies.truncate(rotated / 2);
-    geometry.attention.rope.interleaved = interleaved;
-    geometry
+fn with_partial_rope(mut shape: Shape, rotated: usize, interleaved: bool) -> Shape {
+    shape.attention.rope.frequencies.truncate(rotated / 2);
+    shape.attention.rope.interleaved = interleaved;
+    shape
 }
 
-fn with_indexer(mut geometry: Geometry, heads: usize, top_k: usize, rope_interleaved: bool) -> Geometry {
-    if let AttentionKind::Mla(mla) = &mut geometry.attention.kind {
+fn with_indexer(mut shape: Shape, heads: usize, top_k: usize, rope_interleaved: bool) -> Shape {
+    if let AttentionKind::Mla(mla) = &mut shape.attention.kind {
         mla.indexer = Some(Indexer { heads, head_size: 128, top_k, rope_interleaved, power_of_two_scales: true });
     }
-    geometry
+    shape
 }
 
-fn with_experts(geometry: Geometry, hidden: usize, gate: Gate, sizes: [usize; 4], groups: [usize; 2]) -> Geometry {
+fn with_experts(shape: Shape, hidden: usize, gate: Gate, sizes: [usize; 4], groups: [usize; 2]) -> Shape {
     let ([experts, active, shared, width], [groups, groups_kept]) = (sizes, groups);
     let normalise = gate == Gate::BiasedSigmoid;
     let moe = MoeSpec { hidden, experts, active, width, shared, gate, groups, groups_kept, normalise, scale: 2.5 };
-    Geometry { hidden, moe: Some(moe), ..geometry }
+    Shape { hidden, moe: Some(moe), ..shape }
 }
 
-pub(crate) fn all() -> Vec<(&'static str, Geometry, CacheDtype)> {
+pub(crate) fn all() -> Vec<(&'static str, Shape, CacheDtype)> {
     use {CacheDtype::*, Gate::*};
     let deepseek = |heads| mla(heads, [512, 128, 64, 128]);
     vec![
@@ -89,13 +89,13 @@ pub(crate) fn all() -> Vec<(&'static str, Geometry, CacheDtype)> {
     ]
 }
 
-pub(crate) fn named(shape: &str) -> (Geometry, CacheDtype) {
-    all().into_iter().find(|(name, ..)| *name == shape).map(|(_, geometry, dtype)| (geometry, dtype)).unwrap()
+pub(crate) fn named(wanted: &str) -> (Shape, CacheDtype) {
+    all().into_iter().find(|(name, ..)| *name == wanted).map(|(_, shape, dtype)| (shape, dtype)).unwrap()
 }
 
 /// For quantised weights. The first has enough columns to split a product, and the second's shared experts straddle
 /// blocks of scales, and its routed ones are more tasks than a card has blocks. Both end in a partial step.
-pub(crate) fn quantised() -> [Geometry; 2] {
+pub(crate) fn quantised() -> [Shape; 2] {
     [(3104, [4, 2, 2, 128]), (160, [80, 3, 2, 224])]
         .map(|(hidden, sizes)| with_experts(gqa(6, 3, 16), hidden, Gate::Softmax, sizes, [1, 1]))
 }

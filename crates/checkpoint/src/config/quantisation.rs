@@ -8,7 +8,7 @@ mod pattern;
 
 use std::path::PathBuf;
 
-use baton_geometry::{SMALLEST_GROUP, Scheme};
+use baton_weights::{SMALLEST_GROUP, Scheme};
 use serde_json::Value;
 
 use crate::fields::{self, Fields, whole};

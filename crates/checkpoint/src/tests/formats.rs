@@ -1,6 +1,6 @@
 //! How each quantiser's settings and tensors are read. The reference checkpoints hold what their own libraries wrote.
 
-use baton_geometry::Scheme;
+use baton_weights::Scheme;
 
 use super::quantised::{compressed, config, floats, fp8, scheme_of, values, weights};
 use super::*;

@@ -13,7 +13,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use baton_geometry::{Values, Weight};
+use baton_weights::{Values, Weight};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 

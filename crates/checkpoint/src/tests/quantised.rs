@@ -1,4 +1,4 @@
-use baton_geometry::{Codes, Scheme, StaticScale};
+use baton_weights::{Codes, Scheme, StaticScale};
 
 use super::*;
 use crate::ActivationScales;

@@ -1,6 +1,6 @@
 use std::os::unix::fs::{FileExt, MetadataExt};
 
-use baton_geometry::Dtype;
+use baton_weights::Dtype;
 
 use super::*;
 use crate::sha256::{self, REMEMBERED_BYTES_MIN};

@@ -3,7 +3,7 @@
 use std::num::NonZero;
 use std::thread;
 
-use baton_geometry::{Codes, Quantised, Scheme, Values, Weight};
+use baton_weights::{Codes, Quantised, Scheme, Values, Weight};
 use bytes::Bytes;
 use safetensors::Dtype;
 

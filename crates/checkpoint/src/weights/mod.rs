@@ -11,8 +11,8 @@ use std::fmt;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use baton_geometry::{Values, Weight};
 use baton_pages::Digest;
+use baton_weights::{Values, Weight};
 
 use crate::config::quantisation::{Input, Quantisation};
 use crate::sha256::Sha256;

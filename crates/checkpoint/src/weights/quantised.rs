@@ -3,7 +3,7 @@
 use std::str::FromStr;
 use std::{fmt, iter};
 
-use baton_geometry::{Codes, Quantised, Scheme, StaticScale, Values, Weight};
+use baton_weights::{Codes, Quantised, Scheme, StaticScale, Values, Weight};
 use safetensors::Dtype;
 
 use super::shard::Tensor;
@@ -167,7 +167,7 @@ impl Parts<'_> {
 
 fn floats(rows: usize, columns: usize, values: impl Iterator<Item = f32>) -> Weight {
     let bytes = Vec::from_iter(values.map(f32::to_le_bytes)).into_flattened().into();
-    Weight { rows, columns, values: Values::Stored { dtype: baton_geometry::Dtype::F32, bytes } }
+    Weight { rows, columns, values: Values::Stored { dtype: baton_weights::Dtype::F32, bytes } }
 }
 
 fn scalar(tensor: &Tensor) -> Result<f32, Error> {

@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use baton_geometry::{Dtype, Values};
+use baton_weights::{Dtype, Values};
 use bytes::Bytes;
 use safetensors::tensor::{Metadata, TensorInfo};
 

@@ -4,13 +4,13 @@ use std::hint::black_box;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use baton_geometry::{Values, Weight};
 use baton_kernels::cpu::Cpu;
 #[cfg(feature = "cuda")]
 use baton_kernels::cuda::bench::Card;
 use baton_kernels::{Device, DeviceSpec, Limits};
 use baton_pages::{CacheDtype, PAGE_TOKENS, PageId};
 use baton_protocol::{Scheduled, Step};
+use baton_weights::{Values, Weight};
 use serde::Serialize;
 
 use super::floor::Work;

@@ -2,10 +2,10 @@
 //! first drafts, so this is what deeper ones are compared with. It shares nothing with the engine but the checkpoint.
 
 use baton_checkpoint::{LoadFormat, Weights};
-use baton_geometry::Weight;
 use baton_kernels::{Mla, MoeSpec};
 use baton_models::{AttentionConfig, MlaConfig, ModelConfig, Pretrained};
 use baton_pages::Token;
+use baton_weights::Weight;
 
 use crate::harness::Likeliest;
 

@@ -4,7 +4,7 @@ mod part;
 
 use std::iter;
 
-use baton_geometry::Weight;
+use baton_weights::Weight;
 
 use super::grid::{Grid, GridMut};
 use super::simd::{Isa, TILE_ROWS};

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use baton_geometry::{Codes, Dtype, Quantised, Scheme, StaticScale, Values, Weight};
+use baton_weights::{Codes, Dtype, Quantised, Scheme, StaticScale, Values, Weight};
 use bytes::Bytes;
 
 use crate::cpu::grid::{Grid, GridMut};

@@ -4,7 +4,7 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use baton_geometry::E2M1;
+use baton_weights::E2M1;
 
 use super::Vector;
 use super::avx2::{self, Avx2, detected};

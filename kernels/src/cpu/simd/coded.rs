@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use baton_geometry::{FP8_BLOCK, SMALLEST_GROUP, Scheme};
+use baton_weights::{FP8_BLOCK, SMALLEST_GROUP, Scheme};
 
 use super::combine::combine_as;
 use super::format::{F32, LINE_BYTES, Stored, widen};

@@ -1,6 +1,6 @@
 //! `out += x w`: weighted sums of the rows of `w`, each taken from the first row to the last.
 
-use baton_geometry::Dtype;
+use baton_weights::Dtype;
 
 use super::format::{Bf16, F16, F32, Format, LINE_BYTES, Stored};
 use super::product::runs;

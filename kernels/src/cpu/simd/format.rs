@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use baton_geometry::Dtype;
+use baton_weights::Dtype;
 
 use super::{Vector, prefetch};
 use crate::cpu::grid::Grid;

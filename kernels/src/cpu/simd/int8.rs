@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use baton_geometry::StaticScale;
+use baton_weights::StaticScale;
 
 use super::coded::Coded;
 use super::format::LINE_BYTES;

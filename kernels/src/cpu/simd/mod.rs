@@ -17,7 +17,7 @@ mod product;
 
 use std::ops::Range;
 
-use baton_geometry::StaticScale;
+use baton_weights::StaticScale;
 
 use super::grid::{Grid, GridMut};
 pub(super) use coded::Coded;

@@ -2,7 +2,7 @@
 
 use std::array;
 
-use baton_geometry::E2M1;
+use baton_weights::E2M1;
 
 use super::Vector;
 use super::format::{Bf16, F16, F32, Format};

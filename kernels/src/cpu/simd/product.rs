@@ -7,7 +7,7 @@
 use std::array;
 use std::ops::Range;
 
-use baton_geometry::Dtype;
+use baton_weights::Dtype;
 
 use super::format::{Bf16, F16, F32, Format, LINE_BYTES, Stored, widen};
 use super::{Vector, prefetch};

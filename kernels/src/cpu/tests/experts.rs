@@ -47,7 +47,7 @@ impl Layer {
     }
 
     fn run(&self, isa: Isa, threads: usize, x: &[Vec<f32>], rows_a_step: usize) -> Rows {
-        let mut cpu = cpu(isa, threads, &DeviceSpec { experts: vec![self.moe], ..small_geometry() });
+        let mut cpu = cpu(isa, threads, &DeviceSpec { experts: vec![self.moe], ..small_spec() });
         let experts = cpu.load_experts(&self.weights).unwrap();
         x.chunks(rows_a_step)
             .flat_map(|x| run(&mut cpu, x, |cpu, batch, x| cpu.mix_experts(batch, &experts, x)))

@@ -9,9 +9,9 @@ mod refusals;
 mod rig;
 mod sampling;
 
-use baton_geometry::{Dtype, Values, Weight};
 use baton_pages::CacheDtype;
 use baton_protocol::{Scheduled, Step};
+use baton_weights::{Dtype, Values, Weight};
 use half::{bf16, f16};
 
 use super::Cpu;
@@ -93,7 +93,7 @@ fn spec_with(attention: &AttentionSpec) -> DeviceSpec {
     spec
 }
 
-fn small_geometry() -> DeviceSpec {
+fn small_spec() -> DeviceSpec {
     spec_with(&small_attention())
 }
 

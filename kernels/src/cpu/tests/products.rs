@@ -19,7 +19,7 @@ fn a_stacked_product_is_right_for_every_type_and_awkward_size() {
     for (isa, columns) in isas().into_iter().flat_map(|isa| [1, 7, 16, 61, 769, 1613].map(|columns| (isa, columns))) {
         let (parts, exact): (Vec<_>, Vec<_>) =
             (0..3).map(|at| weight(at as u64, DTYPES[at], [17, 6, 3][at], columns)).unzip();
-        let (mut cpu, exact) = (cpu(isa, 2, &small_geometry()), exact.concat());
+        let (mut cpu, exact) = (cpu(isa, 2, &small_spec()), exact.concat());
         let w = cpu.load_matrix(&parts).unwrap();
         for rows in [1, 2, 3, 5, 14, 16] {
             // Inputs may be wider than the weights.
@@ -34,11 +34,11 @@ fn a_stacked_product_is_right_for_every_type_and_awkward_size() {
 #[test]
 fn a_row_of_a_product_is_the_same_in_any_batch_on_any_threads() {
     for (isa, dtype) in isas().into_iter().flat_map(|isa| DTYPES.map(|dtype| (isa, dtype))) {
-        let (x, mut alone) = (random_rows(1, 200, 1613), cpu(isa, 1, &small_geometry()));
+        let (x, mut alone) = (random_rows(1, 200, 1613), cpu(isa, 1, &small_spec()));
         let w = alone.load_matrix(&[weight(2, dtype, 87, 1613).0]).unwrap();
         let expected: Rows = x.chunks(1).flat_map(|x| linear(&mut alone, x, &w)).collect();
         for (threads, rows) in [(1, 200), (3, 200), (2, 1), (3, 5), (2, 64)] {
-            let mut cpu = cpu(isa, threads, &small_geometry());
+            let mut cpu = cpu(isa, threads, &small_spec());
             let found: Rows = x.chunks(rows).flat_map(|x| linear(&mut cpu, x, &w)).collect();
             assert!(found == expected, "{isa:?}, {dtype:?}, {rows} rows on {threads} threads");
         }
@@ -50,7 +50,7 @@ fn weighted_sums_of_rows_are_added_to_what_was_there() {
     for (isa, dtype) in isas().into_iter().flat_map(|isa| DTYPES.map(|dtype| (isa, dtype))) {
         for (rows, inner, columns) in [(1, 1, 3), (2, 19, 45), (7, 70, 83)] {
             let (w, exact) = weight(1, dtype, inner, columns);
-            let w = cpu(isa, 1, &small_geometry()).load_matrix(&[w]).unwrap();
+            let w = cpu(isa, 1, &small_spec()).load_matrix(&[w]).unwrap();
             let (x, mut out) = (random(2, 1.0, rows * inner), vec![0.5; rows * columns]);
             let out_grid = GridMut::new(&mut out, rows, columns, columns);
             w.whole(inner, columns).unwrap().combine(isa, Grid::new(&x, rows, inner, inner), out_grid);
@@ -64,7 +64,7 @@ fn weighted_sums_of_rows_are_added_to_what_was_there() {
 
 #[test]
 fn dummy_weights_are_the_shared_generator_rounded_to_bf16() {
-    let (mut cpu, columns) = (cpu(Isa::best(), 2, &small_geometry()), 1001);
+    let (mut cpu, columns) = (cpu(Isa::best(), 2, &small_spec()), 1001);
     let part = |seed, rows| Weight { rows, columns, values: Values::Random { seed, mean: 0.5, deviation: 0.1 } };
     let table = cpu.load_matrix(&[part(7, 80), part(8, 21)]).unwrap();
     let found = run(&mut cpu, &vec![vec![0.0; columns]; 101], |cpu, batch, x| cpu.embed(batch, &table, 1.0, x));
@@ -83,7 +83,7 @@ fn rounding_to_bf16_agrees_with_half_at_every_boundary() {
 
 #[test]
 fn add_norm_keeps_the_sum_and_normalises_it() {
-    let mut cpu = cpu(Isa::best(), 2, &small_geometry());
+    let mut cpu = cpu(Isa::best(), 2, &small_spec());
     let (x, before, (scales, exact)) =
         (random_rows(1, 100, 333), random_rows(2, 100, 333), weight(3, Dtype::F16, 1, 333));
     let (scales, mut residual) = (cpu.load_vector(&scales).unwrap(), tensor(&mut cpu, &before));
@@ -102,7 +102,7 @@ fn swiglu_is_right_from_tiny_gates_to_huge_ones() {
     let expected: Vec<f64> =
         gates.iter().zip(&ups).map(|(&g, &up)| reference::silu(g.into()) * f64::from(up)).collect();
     for isa in isas() {
-        let found = run(&mut cpu(isa, 1, &small_geometry()), &[[&gates[..], &ups].concat()], |cpu, batch, x| {
+        let found = run(&mut cpu(isa, 1, &small_spec()), &[[&gates[..], &ups].concat()], |cpu, batch, x| {
             let gate_up = mem::replace(x, cpu.tensor(gates.len())?);
             cpu.swiglu(batch, &gate_up, x)
         });

@@ -1,6 +1,6 @@
 use std::mem;
 
-use baton_geometry::{Codes, Quantised, Scheme, StaticScale};
+use baton_weights::{Codes, Quantised, Scheme, StaticScale};
 
 use super::*;
 use crate::cpu::grid::{Grid, GridMut};
@@ -66,7 +66,7 @@ fn stack(columns: usize) -> Vec<Weight> {
 }
 
 fn linear(isa: Isa, threads: usize, dtype: CacheDtype, parts: &[Weight], x: &[Vec<f32>], batch_rows: usize) -> Rows {
-    let mut cpu = Cpu::with_isa(isa, threads, &small_geometry(), dtype, LIMITS).unwrap();
+    let mut cpu = Cpu::with_isa(isa, threads, &small_spec(), dtype, LIMITS).unwrap();
     cpu.allocate_pool(4).unwrap();
     let w = cpu.load_matrix(parts).unwrap();
     let product = |cpu: &mut Cpu, batch: &Batch, x: &mut Tensor| {
@@ -118,7 +118,7 @@ fn a_head_of_the_up_projection_keeps_its_scales_across_a_block_edge() {
     let schemes = || FOUR_BITS.into_iter().chain([FP8, Scheme::Fp8Rows, Scheme::Int8]);
     for (isa, scheme) in isas().into_iter().flat_map(|isa| schemes().map(move |it| (isa, it))) {
         let w = [quantised(1, scheme, 160, columns, None)];
-        let (exact, w) = (exact(&w[0]), cpu(isa, 1, &small_geometry()).load_matrix(&w).unwrap());
+        let (exact, w) = (exact(&w[0]), cpu(isa, 1, &small_spec()).load_matrix(&w).unwrap());
         let (x, mut out) = (random(2, 1.0, head.len()), vec![0.5; columns]);
         let view = w.whole(160, columns).unwrap().slice_rows(head.clone());
         view.combine(isa, Grid::new(&x, 1, x.len(), x.len()), GridMut::new(&mut out, 1, columns, columns));
@@ -136,7 +136,7 @@ fn dummy_codes_are_those_of_the_shared_generator() {
         let group_bytes = scheme.byte_group().map(|_| Codes::Random { seed: 3 });
         let quantised = Quantised { scheme, codes: Codes::Random { seed: 2 }, scales, group_bytes, input: None };
         let w = [Weight { rows: 101, columns, values: Values::Quantised(quantised.into()) }];
-        let mut cpu = cpu(Isa::best(), 2, &small_geometry());
+        let mut cpu = cpu(Isa::best(), 2, &small_spec());
         let table = cpu.load_matrix(&w).unwrap();
         let found = run(&mut cpu, &vec![vec![0.0; columns]; 101], |cpu, batch, x| cpu.embed(batch, &table, 1.0, x));
         assert!(wide(&found.concat()) == exact(&w[0]).concat(), "{scheme:?}");
@@ -145,7 +145,7 @@ fn dummy_codes_are_those_of_the_shared_generator() {
 
 #[test]
 fn codes_or_scales_that_do_not_fit_the_shape_are_refused() {
-    let mut cpu = cpu(Isa::best(), 1, &small_geometry());
+    let mut cpu = cpu(Isa::best(), 1, &small_spec());
     let mut refusal = |weight| cpu.load_matrix(&[weight]).err().expect("a refusal").to_string();
     assert!(refusal(Weight { rows: 3, ..quantised(1, FP8, 2, 64, None) }).contains("not 3 rows of 64"));
     assert!(refusal(Weight { rows: 4, columns: 32, ..quantised(1, Scheme::Int8, 2, 64, None) }).contains("not 4 rows"));

@@ -11,7 +11,7 @@ fn assert_refused<T>(outcome: crate::Result<T>, cause: &str) {
 
 #[test]
 fn a_step_outside_the_limits_the_pool_or_the_vocabulary_never_runs() {
-    let mut cpu = cpu(Isa::best(), 1, &small_geometry());
+    let mut cpu = cpu(Isa::best(), 1, &small_spec());
     let mut step = |tokens: Vec<u32>, start, pages| {
         let step = Step::from(vec![Scheduled::prefill(&tokens, 0, start, pages)]);
         cpu.step(&step, |_, _| panic!("the step ran"))
@@ -25,7 +25,7 @@ fn a_step_outside_the_limits_the_pool_or_the_vocabulary_never_runs() {
 
 #[test]
 fn weights_that_are_misshapen_or_too_large_are_refused() {
-    let mut cpu = cpu(Isa::best(), 1, &small_geometry());
+    let mut cpu = cpu(Isa::best(), 1, &small_spec());
     let part = |columns| weight(0, Dtype::Bf16, 2, columns).0;
     assert_refused(cpu.load_matrix(&[part(4), part(5)]), "not 2 rows of 4 values");
     assert_refused(cpu.load_matrix(&[Weight { rows: 3, ..part(4) }]), "not 3 rows of 4 values");
@@ -50,7 +50,7 @@ fn a_model_that_the_operations_cannot_run_is_refused_with_the_reason() {
 
 #[test]
 fn the_pool_copies_spans_and_a_bad_copy_changes_nothing() {
-    let pool = cpu(Isa::best(), 1, &small_geometry()).allocate_pool(3).unwrap();
+    let pool = cpu(Isa::best(), 1, &small_spec()).allocate_pool(3).unwrap();
     let [first, last] = pool.buffers() else { panic!("a buffer a layer") };
     let spans = [last.span(2, 64), first.span(0, 1)];
     let bytes: Vec<u8> = (0..spans[0].len + spans[1].len).map(|index| (index % 251) as u8).collect();

@@ -161,7 +161,7 @@ fn each_decode_gets_its_own_sample_and_each_scored_row_the_logprob_of_its_next_t
         Vec::from_iter(logprobs.iter().map(|&logprob| logprob as f32))
     };
     for isa in isas() {
-        let mut cpu = cpu(isa, 2, &small_geometry());
+        let mut cpu = cpu(isa, 2, &small_spec());
         let (head, rows) = (cpu.load_matrix(std::slice::from_ref(&head)).unwrap(), tensor(&mut cpu, &x));
         cpu.forward(&step, Pass::default(), |cpu, batch| cpu.logits(batch, &rows, &head)).unwrap();
         cpu.sample(&samplings).unwrap();

@@ -1,8 +1,8 @@
 //! One attention layer whose pool is full of random rows.
 
-use baton_geometry::{Values, Weight};
 use baton_pages::{CacheDtype, PAGE_TOKENS, PageId, Token, mix, pages_for};
 use baton_protocol::{Scheduled, Step};
+use baton_weights::{Values, Weight};
 
 use super::stopwatch::Stopwatch;
 use crate::{

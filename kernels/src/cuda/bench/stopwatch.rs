@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use baton_geometry::Values;
+use baton_weights::Values;
 use half::bf16;
 
 use crate::{

@@ -8,7 +8,7 @@ using Busy = Ring<2, 2, 4>;
 constexpr int EARLY_BYTES_MAX = 24 << 20;
 
 // Memory is idle while the kernels before this one end, and shared experts are read whatever the rows choose. So one
-// warp of each block has L2 fetch a part of them. They are the last `shared` of the bank's `experts`.
+// warp of each block has L2 fetch a part of them. They are the last `shared` of the group's `experts`.
 template <class P> INLINE void fetch_shared(const Operands& operands, int experts, int shared) {
     const Panel* end = operands.band<P>(experts * P::EXPERT_BANDS);
     const int panels = min(shared * P::EXPERT_BANDS * BAND_PANELS<P>, EARLY_BYTES_MAX / PANEL_BYTES);

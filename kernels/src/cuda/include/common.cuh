@@ -81,7 +81,7 @@ INLINE u64 mix(u64 key, u64 counter) {
     return x ^ (x >> 31);
 }
 
-// baton_geometry::Values::random.
+// baton_weights::Values::random.
 INLINE float dummy_value(u64 seed, float mean, float deviation, u64 index) {
     const float unit = float(u32(mix(seed, index) >> 40)) * 0x1p-23f - 1.0f;
     return fmaf(unit, deviation * 1.7320508f, mean);

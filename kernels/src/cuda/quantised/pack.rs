@@ -2,17 +2,15 @@
 
 use std::{borrow::Cow, sync::Arc};
 
-use baton_geometry::{Codes, Dtype, Values, Weight};
+use baton_weights::{Codes, Dtype, Values, Weight};
 
-use super::{STEP_COLUMNS, STRIP_ROWS, Suite, TILE_ROWS};
+use super::kernels::{QuantisedKernels, STEP_COLUMNS, STRIP_ROWS, TILE_ROWS};
 use crate::{
     Result,
     cuda::{
-        core::Core,
         driver::{Address, Argument, Buffer, Stream},
-        matrix::Block,
         tensor::VECTOR,
-        weights::Window,
+        weights::{Block, Window},
     },
 };
 
@@ -21,7 +19,7 @@ const DEQUANTISE_THREADS: usize = 256;
 
 /// Quantised weights, as products read them.
 pub(in crate::cuda) struct Packed {
-    pub(in crate::cuda) suite: Arc<Suite>,
+    pub(in crate::cuda) kernels: Arc<QuantisedKernels>,
     pub(in crate::cuda) rows: usize,
     pub(super) columns: usize,
     /// The slabs and then the two tables below, where the scheme has them.
@@ -117,8 +115,13 @@ impl Staged {
 
 impl Packed {
     /// Stacks blocks, each padded to a multiple of `alignment` rows. All but the last must then be whole strips.
-    pub(in crate::cuda) fn load(core: &Core, suite: Arc<Suite>, blocks: &[&Block], alignment: usize) -> Result<Self> {
-        let (stream, columns) = (&core.stream, blocks[0].window.columns.len());
+    pub(in crate::cuda) fn load(
+        stream: &Stream,
+        kernels: Arc<QuantisedKernels>,
+        blocks: &[&Block],
+        alignment: usize,
+    ) -> Result<Self> {
+        let columns = blocks[0].window.columns.len();
         let height = |block: &&Block| block.rows().next_multiple_of(alignment);
         let rows: usize = blocks.iter().map(height).sum();
         let (tiles, steps) = (rows.div_ceil(TILE_ROWS), columns.div_ceil(STEP_COLUMNS));
@@ -127,7 +130,7 @@ impl Packed {
             .flatten()
             .collect();
 
-        let (slab_bytes, row_bytes) = suite.scheme.tile_and_row_bytes();
+        let (slab_bytes, row_bytes) = kernels.scheme.tile_and_row_bytes();
         let (slabs, scales) = (tiles * steps * slab_bytes, tiles * TILE_ROWS * row_bytes);
         let buffer = stream.zeroed("weights", slabs + scales + statics.len())?;
         let [row_scales, statics_at] = [slabs, slabs + scales].map(|offset| buffer.address + offset as u64);
@@ -143,11 +146,11 @@ impl Packed {
                 None => (staged.alternate(0), staged.alternate(1)),
             };
             let grid = [block.rows().div_ceil(STRIP_ROWS), steps, 1];
-            stream.launch(&suite.pack, grid, &[&even, &odd, &first_strip, &buffer.address, &row_scales])?;
+            stream.launch(&kernels.pack, grid, &[&even, &odd, &first_strip, &buffer.address, &row_scales])?;
             first_strip += height(block) / STRIP_ROWS;
         }
         stream.finish()?;
-        Ok(Self { suite, rows, columns, buffer, row_scales, statics: (!statics.is_empty()).then_some(statics_at) })
+        Ok(Self { kernels, rows, columns, buffer, row_scales, statics: (!statics.is_empty()).then_some(statics_at) })
     }
 
     pub(in crate::cuda) fn is_static(&self) -> bool {
@@ -155,7 +158,7 @@ impl Packed {
     }
 }
 
-impl Suite {
+impl QuantisedKernels {
     /// Writes a window of a quantised weight at `to`, in bf16 with no gaps between its rows.
     pub(in crate::cuda) fn dequantise(
         &self,

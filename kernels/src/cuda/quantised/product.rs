@@ -1,8 +1,11 @@
 //! Products with quantised weights: rounding their inputs, and cutting a dense one into tasks that fill the card.
 
-use baton_geometry::Scheme;
+use baton_weights::Scheme;
 
-use super::{FEW_TOKENS, MAX_SPLIT_TASKS, Packed, STEP_COLUMNS, TILE_ROWS};
+use super::{
+    kernels::{FEW_TOKENS, MAX_SPLIT_TASKS, STEP_COLUMNS, TILE_ROWS, rounded_bytes},
+    pack::Packed,
+};
 use crate::{
     Error, Result,
     cuda::{
@@ -11,8 +14,6 @@ use crate::{
     },
 };
 
-/// The size of a `Rounding`.
-const ROUNDING_BYTES: usize = 8;
 /// Steps that one block rounds to FP8.
 const ROUNDED_STEPS: usize = 8;
 /// Small tasks fill the card sooner, but each run of tokens reads the weights again. That pays up to this many bytes.
@@ -70,14 +71,6 @@ impl Readers {
     pub(in crate::cuda) const ONE: Self = Self { choices: 0, first: 0, count: 1, copies: 1, slots: 1, own_slots: 1 };
 }
 
-impl Inputs {
-    /// The room that rounded inputs take, in any scheme.
-    pub(in crate::cuda) fn bytes(rows: usize, columns: usize) -> usize {
-        let steps = columns.div_ceil(STEP_COLUMNS);
-        rows * (steps * STEP_COLUMNS + ROUNDING_BYTES.max(4 * steps))
-    }
-}
-
 impl Packed {
     /// `rows` inputs from `x`. If the scheme rounds them, that is queued, and they are in `space`.
     pub(in crate::cuda) fn inputs(
@@ -88,16 +81,16 @@ impl Packed {
         space: &Buffer,
         readers: Readers,
     ) -> Result<Inputs> {
-        let Some(round) = &self.suite.round else {
+        let Some(round) = &self.kernels.round else {
             return Ok(Inputs { data: x.address, stride_bytes: 2 * x.stride, scales: 0 });
         };
         let (columns, steps) = (self.columns, self.columns.div_ceil(STEP_COLUMNS));
-        if Inputs::bytes(rows, columns) > space.bytes {
+        if rounded_bytes(rows, columns) > space.bytes {
             return Err(Error::Unsupported(format!("this model has no quantised matrix of {columns} columns")));
         }
         let stride_bytes = steps * STEP_COLUMNS;
         let inputs = Inputs { data: space.address, stride_bytes, scales: space.address + (rows * stride_bytes) as u64 };
-        if self.suite.scheme == Scheme::Int8 {
+        if self.kernels.scheme == Scheme::Int8 {
             stream.launch(round, [rows, 1, 1], &[&x, &columns, &inputs, &self.statics.unwrap_or(0), &readers])?;
         } else {
             stream.launch(round, [(rows * steps).div_ceil(ROUNDED_STEPS), 1, 1], &[&x, &rows, &columns, &inputs])?;
@@ -113,15 +106,15 @@ impl Packed {
 
     /// `out = x Wᵀ`.
     pub(in crate::cuda) fn multiply(&self, stream: &Stream, rows: usize, x: Rows, out: Rows) -> Result<()> {
-        let suite = &self.suite;
-        let inputs = self.inputs(stream, x, rows, &suite.rounded, Readers::ONE)?;
+        let kernels = &self.kernels;
+        let inputs = self.inputs(stream, x, rows, &kernels.rounded, Readers::ONE)?;
         let (quiet_runs, tiles) = (rows.div_ceil(FEW_TOKENS), self.rows.div_ceil(TILE_ROWS));
         let busy = quiet_runs > 1 && quiet_runs * self.buffer.bytes > MAX_REREAD_BYTES;
-        let products = &suite.products[usize::from(busy)];
+        let products = &kernels.products[usize::from(busy)];
         let tasks = rows.div_ceil(products.tokens) * tiles;
         let room = stream.context.processors.min(MAX_SPLIT_TASKS) / tasks.max(1);
         let ways = room.min(self.columns.div_ceil(STEP_COLUMNS) / MIN_SPLIT_STEPS).clamp(1, MAX_WAYS);
-        let split = Split { sums: suite.split_sums.address, tickets: suite.tickets.address, ways };
+        let split = Split { sums: kernels.split_sums.address, tickets: kernels.tickets.address, ways };
         let grid = [products.blocks.min(tasks * ways), 1, 1];
         stream.launch(&products.linear, grid, &[&self.operands(inputs, out, self.rows), &rows, &split])
     }

@@ -1,6 +1,6 @@
 //! The `quant_method`s `awq` and `gptq`.
 
-use baton_geometry::Scheme;
+use baton_weights::Scheme;
 
 use super::{Form, Packing, Pattern, Rules, WHOLE_ROW, choice, ignored, int4_group, number, unsupported};
 use crate::Error;

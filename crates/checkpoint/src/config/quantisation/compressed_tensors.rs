@@ -1,6 +1,6 @@
 //! The `quant_method` `compressed-tensors`, which llm-compressor writes.
 
-use baton_geometry::Scheme;
+use baton_weights::Scheme;
 
 use super::{Form, Input, Packing, Pattern, Rules, WHOLE_ROW, choice, fp8, ignored, int4_group, unsupported};
 use crate::Error;

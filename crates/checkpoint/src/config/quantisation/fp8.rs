@@ -1,7 +1,7 @@
 //! The `quant_method`s `fp8` and `fbgemm_fp8`. Their static and bounded activation scales are not read: activations get
 //! a scale for each token and 128 channels, which clips nothing.
 
-use baton_geometry::{FP8_BLOCK, Scheme};
+use baton_weights::{FP8_BLOCK, Scheme};
 use serde_json::Value;
 
 use super::{Form, Packing, Pattern, Rules, choice, ignored, power_of_two_scales, unsupported};

@@ -1,7 +1,7 @@
 //! NVIDIA's ModelOpt. Its settings are the same in hf_quant_config.json and in config.json, but for the name of the list
 //! of modules in floats. Its activation scales are not read, because no activation is rounded to them.
 
-use baton_geometry::Scheme;
+use baton_weights::Scheme;
 
 use super::{Form, Packing, Pattern, Rules, fp8, ignored, number, unsupported};
 use crate::Error;

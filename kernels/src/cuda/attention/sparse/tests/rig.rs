@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use baton_geometry::{Dtype, Values, Weight};
 use baton_pages::{CacheDtype, PAGE_TOKENS, PageId, Pool, Span, mix, pages_for};
 use baton_protocol::{Scheduled, Step};
+use baton_weights::{Dtype, Values, Weight};
 use half::bf16;
 
 use crate::{AttentionKind, AttentionSpec, Device, DeviceSpec, Indexer, Limits, Mla, Result, Rope};

@@ -1,0 +1,303 @@
+//! Launching the grouped products. A launch takes a *group*: neighbouring experts whose weights have one format.
+
+use std::{ops::Range, sync::Arc};
+
+use baton_weights::Scheme;
+
+use super::{
+    bands::{Arranger, BAND_ROWS, Projection},
+    sources::{self, COUNTER_BYTES},
+};
+use crate::{
+    Mlp, MoeSpec, MoeWeights, Result,
+    cuda::{
+        compile::compile,
+        core::Core,
+        driver::{Address, Argument, Buffer, Kernel, Kernels},
+        quantised::{Packed, Readers},
+        tensor::Rows,
+        weights::{Block, Window, check_length},
+    },
+};
+
+/// With more rows than this for the average expert, arithmetic is the limit rather than reading bf16 weights.
+const BUSY_EXPERT_ROWS: usize = 56;
+/// With more than this, many experts would fill a quiet task and have their quantised weights read twice.
+const BUSY_QUANTISED_ROWS: usize = 28;
+
+/// The kernels that multiply rows by the experts of one spec.
+pub(super) struct GroupedProducts {
+    moe: MoeSpec,
+    pub(super) routing: Routing,
+    arranger: Arranger,
+    quiet: Products,
+    /// Only on Hopper.
+    busy: Option<Products>,
+    /// The quiet products in one launch, also only on Hopper.
+    both: Option<Kernel>,
+    /// For each scheme among the weights so far.
+    quantised: Vec<(Scheme, Arc<QuantisedProducts>)>,
+}
+
+/// The quiet and then the busy kernels, each by projection.
+type QuantisedProducts = [[Kernel; 2]; 2];
+
+/// What routing writes for the products, and where they leave their results.
+pub(super) struct Routing {
+    pub(super) counts: Buffer,
+    pub(super) lists: Buffer,
+    /// Each pair's expert.
+    pub(super) choices: Buffer,
+    /// Before there are outputs, it holds the first product's inputs if they are rounded.
+    pub(super) outputs: Buffer,
+}
+
+/// One layer's weights.
+pub(super) struct ExpertWeights {
+    gate_up: Vec<ExpertGroup>,
+    down: Vec<ExpertGroup>,
+}
+
+struct ExpertGroup {
+    projection: Projection,
+    experts: Range<usize>,
+    weights: Weights,
+}
+
+enum Weights {
+    /// bf16, in bands.
+    Plain(Buffer),
+    Packed(Packed, Arc<QuantisedProducts>),
+}
+
+/// What a bf16 product reads and writes.
+#[repr(C)]
+struct Operands {
+    weights: Address,
+    from: Rows,
+    to: Rows,
+}
+
+impl Argument for Operands {}
+
+/// A group's share of what routing wrote.
+#[repr(C)]
+struct Lists {
+    counters: Address,
+    pairs: Address,
+    experts: u32,
+    capacity: u32,
+}
+
+impl Argument for Lists {}
+
+/// Whether a launch runs beside its neighbours, as `common.cuh` describes.
+#[derive(Clone, Copy)]
+#[repr(u64)]
+enum Company {
+    Alone,
+    Leads,
+    Follows,
+}
+
+impl Argument for Company {}
+
+/// The two bf16 products, at one size of tile.
+struct Products {
+    /// By projection.
+    kernels: [Kernel; 2],
+    /// Blocks stay resident and take tiles in turn.
+    blocks: usize,
+}
+
+impl Products {
+    fn new(core: &Core, kernels: &Kernels, [gate_up, down]: [&'static str; 2]) -> Result<Self> {
+        let kernels = [kernels.get(gate_up)?, kernels.get(down)?];
+        let blocks = kernels[0].resident_blocks(&core.stream.context)?;
+        Ok(Self { kernels, blocks })
+    }
+}
+
+impl Projection {
+    /// Its weights for the `inner` values of an MLP.
+    fn block(self, mlp: &Mlp, inner: Range<usize>) -> Block<'_> {
+        let hidden = 0..mlp.down.rows;
+        match self {
+            Self::GateUp => {
+                Block { weight: &mlp.gate, up: Some(&mlp.up), window: Window { rows: inner, columns: hidden } }
+            }
+            Self::Down => Block { weight: &mlp.down, up: None, window: Window { rows: hidden, columns: inner } },
+        }
+    }
+}
+
+impl GroupedProducts {
+    pub(super) fn new(core: &Core, moe: &MoeSpec, kernels: &Kernels, routing: Routing) -> Result<Self> {
+        let (mut busy, mut both) = (None, None);
+        if core.target.hopper {
+            busy = Some(Products::new(core, kernels, ["busy_experts_gate_up", "busy_experts_down"])?);
+            both = Some(kernels.get("experts_both")?);
+        }
+        let quiet = Products::new(core, kernels, ["experts_gate_up", "experts_down"])?;
+        Ok(Self { moe: *moe, routing, arranger: Arranger::new(kernels)?, quiet, busy, both, quantised: Vec::new() })
+    }
+
+    fn quantised_products(&mut self, core: &Core, scheme: Scheme) -> Result<Arc<QuantisedProducts>> {
+        if let Some((_, products)) = self.quantised.iter().find(|(known, _)| *known == scheme) {
+            return Ok(products.clone());
+        }
+        let cubins = compile(&[sources::quantised(&self.moe, core.target, scheme)], core.target)?;
+        let kernels = Kernels::load(&core.stream.context, cubins)?;
+        let products = Arc::new([
+            [kernels.get("quiet_gate_up")?, kernels.get("quiet_down")?],
+            [kernels.get("busy_gate_up")?, kernels.get("busy_down")?],
+        ]);
+        self.quantised.push((scheme, products.clone()));
+        Ok(products)
+    }
+
+    pub(super) fn load(&mut self, core: &mut Core, layer: &MoeWeights) -> Result<ExpertWeights> {
+        Ok(ExpertWeights {
+            gate_up: self.load_groups(core, layer, Projection::GateUp)?,
+            down: self.load_groups(core, layer, Projection::Down)?,
+        })
+    }
+
+    fn load_groups(&mut self, core: &mut Core, layer: &MoeWeights, projection: Projection) -> Result<Vec<ExpertGroup>> {
+        let (moe, first) = (self.moe, layer.first_routed);
+        let routed = (first..).zip(&layer.routed).map(|(expert, mlp)| (expert, mlp, 0));
+        let parts = |mlp| (0..moe.shared).map(move |part| (moe.experts + part, mlp, part * moe.width));
+        let blocks: Vec<_> = (routed.chain(layer.shared.iter().flat_map(parts)))
+            .map(|(expert, mlp, start)| (expert, projection.block(mlp, start..start + moe.width)))
+            .collect();
+        blocks.iter().flat_map(|(_, block)| block.weights()).try_for_each(check_length)?;
+        // The experts of a group may have different static scales.
+        let kind = |block: &Block| block.format().map(|(scheme, input)| (scheme, input.is_some()));
+        let load = |run: &[(usize, Block)]| {
+            let blocks = Vec::from_iter(run.iter().map(|(_, block)| block));
+            let weights = match blocks[0].format() {
+                None => Weights::Plain(self.arranger.load(core, projection, &blocks)?),
+                Some((scheme, _)) => {
+                    let kernels = core.quantised_kernels(scheme)?;
+                    let packed = Packed::load(&core.stream, kernels, &blocks, BAND_ROWS)?;
+                    Weights::Packed(packed, self.quantised_products(core, scheme)?)
+                }
+            };
+            Ok(ExpertGroup { projection, experts: run[0].0..run[0].0 + run.len(), weights })
+        };
+        blocks.chunk_by(|a, b| a.0 + 1 == b.0 && kind(&a.1) == kind(&b.1)).map(load).collect()
+    }
+
+    /// Queues both projections for the pairs of `rows` routed rows.
+    pub(super) fn multiply(
+        &self,
+        core: &Core,
+        experts: &ExpertWeights,
+        rows: usize,
+        [x, inner, outputs]: [Rows; 3],
+    ) -> Result<()> {
+        if let (Some(both), [first], [second]) = (&self.both, &experts.gate_up[..], &experts.down[..])
+            && let (Weights::Plain(gate_up), Weights::Plain(down)) = (&first.weights, &second.weights)
+            && !self.exceeds(rows, BUSY_EXPERT_ROWS)
+        {
+            let gate_up = Operands { weights: gate_up.address, from: x, to: inner };
+            let down = Operands { weights: down.address, from: inner, to: outputs };
+            let (lists, shared) = (self.lists_of(core, first), self.shared_in(first));
+            return core.stream.launch(both, [self.quiet.blocks, 1, 1], &[&gate_up, &down, &lists, &shared]);
+        }
+        self.project(core, &experts.gate_up, rows, [x, inner])?;
+        self.project(core, &experts.down, rows, [inner, outputs])
+    }
+
+    /// Queues one projection. Later groups take up the processors that the first leaves idle, which hides bf16 shared
+    /// experts behind int4 routed ones.
+    fn project(&self, core: &Core, groups: &[ExpertGroup], rows: usize, ends: [Rows; 2]) -> Result<()> {
+        let rounds = |group: &ExpertGroup| matches!(&group.weights, Weights::Packed(weights, _) if weights.kernels.rounds_inputs());
+        // A group that rounds its inputs must wait for the kernel that does it, whose room all groups share.
+        let together = groups.len() > 1 && !groups.iter().any(rounds);
+        groups.iter().enumerate().try_for_each(|(index, group)| {
+            let company = match (together, index) {
+                (false, _) => Company::Alone,
+                (true, 0) => Company::Leads,
+                (true, _) => Company::Follows,
+            };
+            match &group.weights {
+                Weights::Plain(weights) => self.multiply_plain(core, group, weights, rows, ends, company),
+                Weights::Packed(weights, kernels) => {
+                    self.multiply_packed(core, group, (weights, kernels), rows, ends, company)
+                }
+            }
+        })
+    }
+
+    fn lists_of(&self, core: &Core, ExpertGroup { experts, .. }: &ExpertGroup) -> Lists {
+        let capacity = core.setup.limits.rows;
+        Lists {
+            counters: self.routing.counts.address + (COUNTER_BYTES * experts.start) as u64,
+            pairs: self.routing.lists.address + (4 * capacity * experts.start) as u64,
+            experts: experts.len() as u32,
+            capacity: capacity as u32,
+        }
+    }
+
+    fn shared_in(&self, ExpertGroup { experts, .. }: &ExpertGroup) -> usize {
+        (self.moe.experts.max(experts.start)..experts.end).len()
+    }
+
+    /// Whether the average expert has more than `limit` of these rows.
+    fn exceeds(&self, rows: usize, limit: usize) -> bool {
+        rows * self.moe.active > limit * self.moe.experts
+    }
+
+    fn multiply_plain(
+        &self,
+        core: &Core,
+        group: &ExpertGroup,
+        weights: &Buffer,
+        rows: usize,
+        [from, to]: [Rows; 2],
+        company: Company,
+    ) -> Result<()> {
+        let products = self.busy.as_ref().filter(|_| self.exceeds(rows, BUSY_EXPERT_ROWS)).unwrap_or(&self.quiet);
+        let (kernel, lists) = (&products.kernels[group.projection as usize], self.lists_of(core, group));
+        // Shared experts are fetched while the kernel waits for its inputs, and one that follows does not wait.
+        let shared = match company {
+            Company::Follows => 0,
+            Company::Alone | Company::Leads => self.shared_in(group),
+        };
+        let operands = Operands { weights: weights.address, from, to };
+        core.stream.launch(kernel, [products.blocks, 1, 1], &[&operands, &lists, &shared, &company])
+    }
+
+    fn multiply_packed(
+        &self,
+        core: &Core,
+        group: &ExpertGroup,
+        (weights, kernels): (&Packed, &QuantisedProducts),
+        rows: usize,
+        [from, to]: [Rows; 2],
+        company: Company,
+    ) -> Result<()> {
+        let (slots, lists) = (self.moe.active + self.moe.shared, self.lists_of(core, group));
+        let first = group.experts.start as u32;
+        let mut readers =
+            Readers { choices: self.routing.choices.address, first, count: lists.experts, ..Readers::ONE };
+        let (inputs, space, outputs) = match group.projection {
+            Projection::GateUp => {
+                // A row's experts share its rounding, unless each has a static scale of its own.
+                readers.copies = if weights.is_static() { slots as u32 } else { 1 };
+                (rows * readers.copies as usize, &self.routing.outputs, self.moe.width)
+            }
+            Projection::Down => {
+                (readers.slots, readers.own_slots) = (slots as u32, self.moe.active as u32);
+                (rows * slots, &weights.kernels.rounded, self.moe.hidden)
+            }
+        };
+        let by_pair = usize::from(readers.copies > 1);
+        let operands = weights.operands(weights.inputs(&core.stream, from, inputs, space, readers)?, to, outputs);
+        let busy = self.exceeds(rows, BUSY_QUANTISED_ROWS);
+        let products = &weights.kernels.products[usize::from(busy)];
+        let kernel = &kernels[usize::from(busy)][group.projection as usize];
+        core.stream.launch(kernel, [products.blocks, 1, 1], &[&operands, &lists, &by_pair, &company])
+    }
+}

@@ -1,0 +1,51 @@
+//! The experts' kernels, specialised for one spec.
+
+use baton_weights::Scheme;
+
+use super::bands::{BAND_ROWS, PANEL_BYTES};
+use crate::{
+    Gate, MoeSpec,
+    cuda::{
+        compile::{Source, Target},
+        quantised::QuantisedKernels,
+    },
+};
+
+/// Each expert's counters have a cache line to themselves, so that appends to different lists do not queue.
+pub(super) const COUNTER_BYTES: usize = 128;
+
+fn shaped(moe: &MoeSpec, source: Source) -> Source {
+    source
+        .header("tiles.cuh", include_str!("tiles.cuh"))
+        .define("HIDDEN", moe.hidden)
+        .define("WIDTH", moe.width)
+        .define("ROUTED", moe.experts)
+        .define("ACTIVE", moe.active)
+        .define("SHARED", moe.shared)
+        .define("BAND_ROWS", BAND_ROWS)
+        .define("COUNTER_BYTES", COUNTER_BYTES)
+}
+
+/// Routing, and the products with bf16 weights.
+pub(in crate::cuda) fn floats(moe: &MoeSpec, target: Target) -> [Source; 3] {
+    let route = Source::new("route.cu", include_str!("route.cu"))
+        .define("SIGMOID", moe.gate == Gate::BiasedSigmoid)
+        .define("GROUPS", moe.groups.max(1))
+        .define("GROUPS_KEPT", moe.groups_kept.max(1))
+        .define("NORMALISE", moe.normalise)
+        .define_float("ROUTED_SCALE", moe.scale);
+    let products = match target.hopper {
+        true => Source::new("products_hopper.cu", include_str!("products_hopper.cu"))
+            .header("ring.cuh", include_str!("ring.cuh")),
+        false => Source::new("products.cu", include_str!("products.cu")),
+    };
+    let [bands, products] = [Source::new("bands.cu", include_str!("bands.cu")), products]
+        .map(|source| source.header("bands.cuh", include_str!("bands.cuh")).define("PANEL_BYTES", PANEL_BYTES));
+    [route, bands, products].map(|source| shaped(moe, source))
+}
+
+/// The products with weights of one scheme.
+pub(in crate::cuda) fn quantised(moe: &MoeSpec, target: Target, scheme: Scheme) -> Source {
+    let source = Source::new("products_quantised.cu", include_str!("products_quantised.cu"));
+    QuantisedKernels::specialise(shaped(moe, source), target, scheme)
+}
