@@ -4,8 +4,9 @@
 //! the tiers have of it, and has the rest filled, all but the last position: by a source, or by this worker in small
 //! chunks. From then on it is one row of every step, and one more for each draft.
 //!
-//! Pages for its output are taken as it grows. When they run out, younger sequences are handed back to the router,
-//! which starts them again from their tokens. So the oldest can always finish.
+//! Pages for its output are taken as it grows. When they run out, junior sequences are handed back to the router,
+//! which starts them again from their tokens. So the oldest can always finish. A sequence is handed back as well when its
+//! request or tenant has several seats and another has none.
 //!
 //! A step may be planned while the one before runs, unless it has to verify that one's drafts.
 
@@ -15,14 +16,16 @@ mod sampler;
 mod sequence;
 
 use std::collections::{BTreeMap, VecDeque};
-use std::ops::{Bound, Range};
+use std::ops::Range;
 use std::time::Instant;
 
 use baton_cache::{PageTable, PendingPages};
 use baton_grammar::Masks;
 use baton_pages::Reserved;
 use baton_protocol::{Generate, Load, Outcome, Progress, Refusal, Sampling};
-use baton_worker::{Action, Batch, Context, Event, Failed, JobId, Policy, Queue, Received, Tally, TransferError};
+use baton_scheduler::{
+    Action, Admissible, Admission, Batch, Context, Event, Failed, JobId, Jobs, Policy, Received, Tally, divide_rows,
+};
 
 use rows::StepPlan;
 use sequence::Sequence;
@@ -34,9 +37,10 @@ pub struct Decode {
     context: Context,
     /// A tail this short after a cached prefix is computed here: asking a source would take longer.
     local_prefill_tokens: usize,
-    /// At most `max_num_seqs` beyond the free slots. The long queue is the router's.
-    waiting: Queue<Sequence>,
-    running: Queue<Sequence>,
+    /// At most `max_num_seqs` beyond the seats. The long queue is the router's.
+    sequences: Jobs<Sequence>,
+    /// The last sequence to lose its seat, until its task has let go of its pages. No other loses one meanwhile.
+    displaced: Option<JobId>,
     /// The full pages of sequences that are about to move here, at most `max_num_seqs`.
     prefetched: BTreeMap<JobId, PageTable>,
     /// The numbers of the steps that are planned and not complete.
@@ -47,8 +51,16 @@ pub struct Decode {
 
 impl Decode {
     pub fn new(context: Context, local_prefill_tokens: usize) -> Self {
-        let (waiting, running, prefetched, in_flight, actions) = Default::default();
-        Self { context, local_prefill_tokens, waiting, running, prefetched, in_flight, actions, draining: false }
+        Self {
+            context,
+            local_prefill_tokens,
+            sequences: Jobs::default(),
+            displaced: None,
+            prefetched: BTreeMap::new(),
+            in_flight: 0..0,
+            actions: VecDeque::new(),
+            draining: false,
+        }
     }
 
     fn reply(&mut self, job: JobId, progress: Progress) {
@@ -56,116 +68,134 @@ impl Decode {
     }
 
     fn refuse(&mut self, job: JobId, refusal: Refusal) {
-        self.running.retain(|&(_, id), _| id != job);
+        self.sequences.remove(job);
         self.reply(job, Progress::Refused(refusal));
     }
 
-    fn sequence(&mut self, job: JobId) -> Option<&mut Sequence> {
-        self.running.iter_mut().find_map(|(&(_, id), sequence)| (id == job).then_some(sequence))
-    }
-
     fn enqueue(&mut self, job: JobId, request: Generate, masks: Option<Box<Masks>>) {
-        let waiting = Sequence::new(&self.context, request, masks);
-        if self.draining || self.waiting.len() + self.running.len() >= 2 * self.context.capacity.max_num_seqs {
-            self.refuse(job, Refusal::Busy);
-        } else if waiting.request.moved {
-            self.adopt(job, waiting);
+        if self.draining {
+            return self.refuse(job, Refusal::Busy);
+        }
+        let sequence = Sequence::new(&self.context, request, masks);
+        if sequence.request.moved {
+            self.adopt(job, sequence);
         } else {
-            self.waiting.insert((waiting.request.arrival_us, job), waiting);
+            self.sequences.push_waiting(job, sequence);
+        }
+        let held = self.sequences.waiting().len() + self.sequences.running().len();
+        if held > 2 * self.context.capacity.max_num_seqs
+            && let Some(last) = self.sequences.last_in_line()
+        {
+            self.refuse(last, Refusal::Busy);
         }
     }
 
-    /// Oldest first. One whose next page is about to be cached waits for that, and lets others pass.
     fn admit(&mut self) {
-        for key @ (_, job) in Vec::from_iter(self.waiting.keys().copied()) {
-            let has_slot = self.running.len() < self.context.capacity.max_num_seqs;
-            let Some(mut sequence) = has_slot.then(|| self.waiting.remove(&key)).flatten() else { return };
-            sequence.pin_cached();
-            let follows = self.running.values().any(|running| running.leads(&sequence));
-            let Some(pages) = (!follows).then(|| self.reserve(&sequence.table, sequence.last() + 1)).flatten() else {
-                sequence.table.clear();
-                self.waiting.insert(key, sequence);
-                if follows { continue } else { return }
-            };
-            match sequence.load_prefix(&self.context, self.local_prefill_tokens, pages) {
-                Ok(prefix) => {
-                    self.actions.push_back(Action::LoadPrefix(job, prefix.into()));
-                    self.running.insert(key, sequence);
+        loop {
+            match self.sequences.admit(&self.context, |_, _| true) {
+                Admission::Admitted(job, pages) => self.load_prefix(job, pages),
+                Admission::NoRoom(job) if self.displaced.is_none() => {
+                    let Some(victim) = self.sequences.turns().victim_for(job) else { return };
+                    self.displaced = Some(victim);
+                    self.refuse(victim, Refusal::Preempted);
                 }
-                Err(pages) => self.start(job, sequence, pages),
+                Admission::NoRoom(_) | Admission::NobodyDue => return,
             }
         }
     }
 
-    /// Reserves the rest of a new sequence's pages, if there is a slot and that leaves the others room to grow.
-    fn reserve(&self, table: &PageTable, len: usize) -> Option<Vec<Reserved>> {
-        let Context { pages, capacity, .. } = &self.context;
-        let (missing, headroom) = (table.missing(len), self.running.values().map(Sequence::headroom).sum::<usize>());
-        (self.running.len() < capacity.max_num_seqs && missing + headroom <= pages.usage().available()).then_some(())?;
-        pages.reserve(missing)
-    }
-
-    fn start(&mut self, job: JobId, mut sequence: Sequence, pages: Vec<Reserved>) {
-        let action = match sequence.source_worth_asking(self.local_prefill_tokens) {
-            Some(source) => Action::Pull(job, sequence.start_pull(&self.context, source, pages).into()),
-            None => Action::Reply(job, sequence.fill_locally(pages)),
-        };
-        self.actions.push_back(action);
-        self.running.insert((sequence.request.arrival_us, job), sequence);
+    fn load_prefix(&mut self, job: JobId, pages: Vec<Reserved>) {
+        let Some(sequence) = self.sequences.get(job) else { return };
+        match sequence.load_prefix(&self.context, self.local_prefill_tokens, pages) {
+            Ok(prefix) => self.actions.push_back(Action::LoadPrefix(job, prefix.into())),
+            Err(pages) => self.start(job, pages),
+        }
     }
 
     fn prefix_loaded(&mut self, job: JobId, pending: PendingPages) {
-        let Some((_, mut sequence)) = self.running.extract_if(.., |&(_, id), _| id == job).next() else { return };
+        let Some(sequence) = self.sequences.get(job) else { return };
         let pages = sequence.prefix_loaded(pending);
-        self.start(job, sequence, pages);
+        self.start(job, pages);
+    }
+
+    fn start(&mut self, job: JobId, pages: Vec<Reserved>) {
+        let Some(sequence) = self.sequences.get(job) else { return };
+        self.actions.push_back(match sequence.source_worth_asking(self.local_prefill_tokens) {
+            Some(source) => Action::Pull(job, sequence.start_pull(&self.context, source, pages).into()),
+            None => Action::Reply(job, sequence.fill_locally(pages)),
+        });
     }
 
     fn pulled(&mut self, job: JobId, result: Result<Received, Failed>) {
-        let Some(sequence) = self.sequence(job) else { return self.prefetch_pulled(job, result) };
-        let started = match result {
+        let Some(sequence) = self.sequences.get(job) else { return self.prefetch_pulled(job, result) };
+        let replies = match result {
             Ok(received) => sequence.commit(received),
-            Err(Failed { error, .. }) if sequence.request.source_required => {
-                return self.refuse(job, refusal(&error));
-            }
-            Err(Failed { pages, .. }) => sequence.fill_locally(pages),
+            Err(Failed { refusal, .. }) if sequence.request.source_required => return self.refuse(job, refusal),
+            Err(Failed { pages, .. }) => vec![sequence.fill_locally(pages)],
         };
-        self.reply(job, started);
+        for progress in replies {
+            self.reply(job, progress);
+        }
     }
 
     /// Ends the sequences that are over, and says whether there were any.
     fn retire(&mut self) -> bool {
-        let before = self.running.len();
-        self.running.retain(|&(_, job), sequence| {
-            sequence.ending().map(|last| self.actions.push_back(Action::Reply(job, last))).is_none()
-        });
-        self.running.len() < before
+        let ended = self.sequences.retire(|sequence| sequence.ending());
+        let any_ended = !ended.is_empty();
+        for (job, last) in ended {
+            self.reply(job, last);
+        }
+        any_ended
     }
 
-    /// Gives each sequence a page for its next row, oldest first. One that finds no younger victim sits the step out.
+    /// Gives each sequence a page for its next row. One that finds no junior victim sits the step out.
     ///
     /// False if that has to wait for the step in flight, which would keep a victim's pages and may well free others.
     fn grow(&mut self) -> bool {
-        while let Some(key) = self.running.iter_mut().find_map(|(&key, sequence)| (!sequence.grow()).then_some(key)) {
-            let prefetch = self.prefetched.iter().find_map(|(&job, table)| table.lacking().is_empty().then_some(job));
-            let younger = self.running.range_mut((Bound::Excluded(key), Bound::Unbounded));
-            match (prefetch, younger.rev().find(|(_, sequence)| sequence.can_yield())) {
-                (None, None) => break,
+        if self.sequences.running_mut().all(|(_, sequence)| sequence.grow()) {
+            return true;
+        }
+        loop {
+            let mut by_seniority = self.sequences.turns().by_seniority().into_iter();
+            if by_seniority.all(|job| self.sequences.get(job).is_none_or(Sequence::grow)) {
+                return true;
+            }
+            // That stopped at the first to lack a page, so those that are left are its juniors.
+            let victim = by_seniority.rfind(|&job| self.sequences.get(job).is_some_and(|junior| junior.can_yield()));
+            let prefetch = self.prefetched.iter().find(|(_, table)| table.lacking().is_empty()).map(|(&job, _)| job);
+            match (prefetch, victim) {
+                (None, None) => return true,
                 _ if !self.in_flight.is_empty() => return false,
                 (Some(job), _) => drop(self.prefetched.remove(&job)),
-                // The router could not bring it back here, and may have nowhere else. It is computed again in place.
-                (None, Some((_, sequence))) if self.draining => sequence.table.clear(),
-                (None, Some((&(_, victim), _))) => self.refuse(victim, Refusal::Preempted),
+                (None, Some(victim)) => self.preempt(victim),
             }
         }
-        true
     }
-}
 
-/// A source that is merely full has not failed, and must not count against the sequence.
-fn refusal(error: &TransferError) -> Refusal {
-    match error {
-        TransferError::Refused(refusal @ (Refusal::Busy | Refusal::NonFinite)) => refusal.clone(),
-        error => Refusal::FillFailed(error.to_string()),
+    fn preempt(&mut self, job: JobId) {
+        match self.sequences.get(job) {
+            // The router could not bring it back here, and may have nowhere else. It is computed again in place.
+            Some(sequence) if self.draining => sequence.table.clear(),
+            _ => self.refuse(job, Refusal::Preempted),
+        }
+    }
+
+    fn plan_chunks(&mut self, plan: &mut StepPlan) {
+        if self.sequences.running().all(|(_, sequence)| sequence.computable() == 0) {
+            return;
+        }
+        let rows = self.context.capacity.max_num_batched_tokens;
+        let budget = match plan.decode_rows {
+            0 => rows,
+            // Never 0, or a prompt would wait for as long as others decode. Its own seat is room for one row.
+            decoding => (rows / CHUNK_DIVISOR).min(rows.saturating_sub(decoding)).max(1),
+        };
+        let prompts = Vec::from_iter(self.sequences.running().map(|(_, it)| (it.owner(), it.computable())));
+        for ((_, sequence), rows) in self.sequences.running_mut().zip(divide_rows(budget, &prompts)) {
+            if rows > 0 {
+                sequence.plan_chunk(rows, plan);
+            }
+        }
     }
 }
 
@@ -180,10 +210,10 @@ impl Policy for Decode {
             Event::Prefetch(job, request) => self.prefetch(job, *request),
             Event::Fill(job, fill) => self.supply(job, &fill),
             Event::Command(job, command) => self.command(job, command),
-            Event::Closed(closed) => {
-                self.waiting.retain(|&(_, job), _| job != closed);
-                self.running.retain(|&(_, job), _| job != closed);
-                self.prefetched.remove(&closed);
+            Event::Closed(job) => {
+                self.sequences.remove(job);
+                self.prefetched.remove(&job);
+                self.displaced.take_if(|displaced| *displaced == job);
             }
         }
     }
@@ -197,20 +227,14 @@ impl Policy for Decode {
 
         let capacity = self.context.capacity;
         // All wait for them. Were it left out instead, it would get only every other step.
-        if self.running.values().any(|sequence| sequence.awaits_drafts(&capacity)) {
+        if self.sequences.running().any(|(_, sequence)| sequence.awaits_drafts(&capacity)) {
             return None;
         }
         let mut plan = StepPlan { step: self.in_flight.end, batch: Batch::default(), decode_rows: 0 };
-        for sequence in self.running.values_mut() {
+        for (_, sequence) in self.sequences.running_mut() {
             sequence.plan_decode(&capacity, &mut plan);
         }
-        let rows = capacity.max_num_batched_tokens;
-        let mut budget = match plan.decode_rows {
-            0 => rows,
-            // Never 0, or a prompt would wait for as long as others decode. Its own slot is room for one row.
-            decoding => (rows / CHUNK_DIVISOR).min(rows.saturating_sub(decoding)).max(1),
-        };
-        self.running.values_mut().for_each(|sequence| sequence.plan_chunk(&mut budget, &mut plan));
+        self.plan_chunks(&mut plan);
         // A grammar can end a sequence without a step, and what that frees may admit another.
         match plan.batch.step.rows() {
             0 if self.retire() => self.plan(),
@@ -224,7 +248,7 @@ impl Policy for Decode {
 
     fn fill_samplings(&mut self, samplings: &mut [Sampling]) {
         let deadline = Instant::now() + sampler::MASK_WAIT;
-        for sequence in self.running.values_mut() {
+        for (_, sequence) in self.sequences.running_mut() {
             sequence.fill_samplings(self.context.capacity.vocab, deadline, samplings);
         }
     }
@@ -232,7 +256,7 @@ impl Policy for Decode {
     fn complete(&mut self, outcome: Outcome) -> Tally {
         let mut tally = Tally::default();
         let Some(step) = self.in_flight.next() else { return tally };
-        for (&(_, job), sequence) in &mut self.running {
+        for (job, sequence) in self.sequences.running_mut() {
             let report = |progress| self.actions.push_back(Action::Reply(job, progress));
             sequence.complete(step, &outcome, &mut tally, report);
         }
@@ -245,14 +269,9 @@ impl Policy for Decode {
     }
 
     fn load(&self) -> Load {
-        Load {
-            running: self.running.len(),
-            waiting: self.waiting.len(),
-            pages_in_use: self.context.pages.usage().in_use,
-            backlog_tokens: self.running.values().filter(|s| !s.is_fetching()).map(Sequence::unfilled).sum(),
-            draining: self.draining,
-            ..Load::default()
-        }
+        let computing = self.sequences.running().filter(|(_, sequence)| !sequence.is_fetching());
+        let backlog_tokens = computing.map(|(_, sequence)| sequence.unfilled()).sum();
+        Load { backlog_tokens, draining: self.draining, ..self.sequences.load(&self.context) }
     }
 }
 

@@ -5,22 +5,25 @@
 use baton_cache::PageTable;
 use baton_pages::PAGE_TOKENS;
 use baton_protocol::{Command, Fill, Prefetch, Progress, Refusal};
-use baton_worker::{Action, Failed, JobId, Pull, Received, Supply};
+use baton_scheduler::{Action, Admissible, Failed, JobId, Pull, Received, Supply};
 
+use crate::Decode;
 use crate::sequence::Sequence;
-use crate::{Decode, refusal};
 
 /// The worker that is leaving.
 impl Decode {
     pub(crate) fn drain(&mut self) {
         self.draining = true;
-        while let Some(((_, job), _)) = self.waiting.pop_first() {
+        for job in Vec::from_iter(self.sequences.waiting().map(|(job, _)| job)) {
             self.refuse(job, Refusal::Busy);
         }
     }
 
     pub(crate) fn offer_moves(&mut self) {
-        for (&(_, job), sequence) in self.running.iter_mut().filter(|_| self.draining) {
+        if !self.draining {
+            return;
+        }
+        for (job, sequence) in self.sequences.running_mut() {
             if sequence.offer_once() {
                 self.actions.push_back(Action::Reply(job, Progress::Leaving));
             }
@@ -28,7 +31,7 @@ impl Decode {
     }
 
     pub(crate) fn command(&mut self, job: JobId, command: Command) {
-        let Some(sequence) = self.sequence(job) else { return };
+        let Some(sequence) = self.sequences.get(job) else { return };
         sequence.paused = command == Command::Pause;
         if sequence.paused {
             // No token may follow the reply. Whoever carries it on samples these again.
@@ -40,7 +43,7 @@ impl Decode {
 
     /// Valid rows never change, so a sequence's pages can be read while it runs on.
     pub(crate) fn supply(&mut self, job: JobId, fill: &Fill) {
-        let supplies = match self.running.values().find_map(|sequence| sequence.pages_for(fill)) {
+        let supplies = match self.sequences.running().find_map(|(_, sequence)| sequence.pages_for(fill)) {
             Some(pages) => vec![Supply::Pages(pages), Supply::Done { cached_tokens: fill.tokens.len() }],
             None => vec![Supply::Refused(Refusal::Mismatch("no sequence here has those pages".into()))],
         };
@@ -54,7 +57,8 @@ impl Decode {
         let table = PageTable::new(&self.context.pages, namespace.chain(&fingerprint, &tokens));
         let len = table.keys().len() * PAGE_TOKENS;
         let has_room = !self.draining && self.prefetched.len() < self.context.capacity.max_num_seqs;
-        let Some(pages) = has_room.then(|| self.reserve(&table, len)).flatten() else {
+        let pages = if has_room { self.sequences.reserve(&self.context, table.missing(len)) } else { None };
+        let Some(pages) = pages else {
             return self.refuse(job, Refusal::Busy);
         };
         if pages.is_empty() {
@@ -70,26 +74,29 @@ impl Decode {
     pub(crate) fn prefetch_pulled(&mut self, job: JobId, result: Result<Received, Failed>) {
         let Some(table) = self.prefetched.get_mut(&job) else { return };
         match result {
-            Ok(Received { pages, cached_tokens }) => {
+            Ok(Received { pages, cached_tokens, .. }) => {
                 table.push_filled(pages, table.keys().len() * PAGE_TOKENS);
                 self.reply(job, Progress::Started { cached_tokens, pulled: true });
             }
-            Err(Failed { error, .. }) => {
+            Err(Failed { refusal, .. }) => {
                 self.prefetched.remove(&job);
-                self.refuse(job, refusal(&error));
+                self.refuse(job, refusal);
             }
         }
     }
 
     /// Its client is waiting with the source paused, so it starts now or not at all.
     pub(crate) fn adopt(&mut self, job: JobId, mut sequence: Sequence) {
-        sequence.pin_cached();
-        for prefetched in self.prefetched.values() {
-            sequence.table.pin_from(prefetched);
+        if sequence.uses_cache() {
+            sequence.table.pin_cached();
+            for prefetched in self.prefetched.values() {
+                sequence.table.pin_from(prefetched);
+            }
         }
-        match self.reserve(&sequence.table, sequence.last() + 1) {
-            Some(pages) => self.start(job, sequence, pages),
-            None => self.refuse(job, Refusal::Busy),
-        }
+        let Some(pages) = self.sequences.reserve(&self.context, sequence.missing_pages()) else {
+            return self.refuse(job, Refusal::Busy);
+        };
+        self.sequences.push_running(job, sequence);
+        self.start(job, pages);
     }
 }

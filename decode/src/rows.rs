@@ -12,8 +12,8 @@
 use std::time::Instant;
 
 use baton_pages::PAGE_TOKENS;
-use baton_protocol::{Capacity, Drafting, Input, Outcome, Output, Params, Progress, Sample, Sampling, Scheduled, Work};
-use baton_worker::{Batch, Tally};
+use baton_protocol::{Capacity, Drafting, Input, Outcome, Params, Progress, Sample, Sampling, Scheduled, Work};
+use baton_scheduler::{Batch, Tally};
 
 use crate::sequence::Sequence;
 
@@ -84,15 +84,15 @@ impl Sequence {
         plan.batch.step.sequences.push(Scheduled { tokens, start, pages, work });
     }
 
-    pub(crate) fn plan_chunk(&mut self, budget: &mut usize, plan: &mut StepPlan) {
-        let start = self.next_position();
-        let end = self.last().min(start + *budget);
-        if start < end && self.can_run() {
-            *budget -= end - start;
-            let scoring = self.scoring();
-            let index = plan.batch.push_chunk(&self.request.tokens, start..end, &mut self.table, scoring);
-            self.parts.push_back(Part { step: plan.step, index, end, first_row: None });
-        }
+    /// Positions of its prompt that the next step could compute.
+    pub(crate) fn computable(&self) -> usize {
+        if self.can_run() { self.last().saturating_sub(self.next_position()) } else { 0 }
+    }
+
+    pub(crate) fn plan_chunk(&mut self, rows: usize, plan: &mut StepPlan) {
+        let (start, scoring) = (self.next_position(), self.scoring());
+        let index = plan.batch.push_chunk(&self.request.tokens, start..start + rows, &mut self.table, scoring);
+        self.parts.push_back(Part { step: plan.step, index, end: start + rows, first_row: None });
     }
 
     /// Fills in its rows of the one step in flight. Those that its grammar rules out, or has no mask for by the
@@ -126,7 +126,8 @@ impl Sequence {
             self.sampler.prepare(&self.request.drafts);
         } else {
             if self.scoring().is_some() {
-                report(Progress::Prompt((start + 1..).zip(&computed.samples).map(output).collect()));
+                let samples = (start + 1..).zip(&computed.samples);
+                report(Progress::Prompt(samples.map(|(position, sample)| sample.output(position)).collect()));
             }
             self.table.advance(part.end);
         }
@@ -141,7 +142,7 @@ impl Sequence {
             self.sampler.accept(token);
             self.table.learn(&self.request.tokens);
             self.table.advance(position);
-            report(Progress::Token(output((position, sample))));
+            report(Progress::Token(sample.output(position)));
             tally.generated += 1;
             tally.accepted += u64::from(row > 0);
             if self.request.drafts.get(row) != Some(&token) || self.ending().is_some() {
@@ -149,8 +150,4 @@ impl Sequence {
             }
         }
     }
-}
-
-fn output((position, Sample { token, logprob, top }): (usize, &Sample)) -> Output {
-    Output { position, token: *token, logprob: *logprob, top: top.clone() }
 }

@@ -5,8 +5,8 @@ use std::collections::VecDeque;
 use baton_cache::{PageTable, PendingPages};
 use baton_grammar::Masks;
 use baton_pages::{Filled, PAGE_TOKENS, Reserved, pages_for};
-use baton_protocol::{Fill, Finish, Generate, Holder, Peer, Progress, Refusal};
-use baton_worker::{Context, PrefixLoad, Pull, Received, Wanted};
+use baton_protocol::{Fill, Finish, Generate, Holder, Peer, Progress, Refusal, SCORES_PER_MESSAGE};
+use baton_scheduler::{Admissible, Context, Owner, PrefixLoad, Pull, Received, Wanted};
 
 use crate::rows::Part;
 use crate::sampler::Sampler;
@@ -18,6 +18,7 @@ const HEADROOM_PAGES: usize = 2;
 pub(crate) struct Sequence {
     /// Its tokens grow with the output, and its drafts are those that the next step will verify.
     pub request: Generate,
+    owner: Owner,
     pub table: PageTable,
     pub sampler: Sampler,
     phase: Phase,
@@ -45,6 +46,7 @@ impl Sequence {
         let table = PageTable::empty(&context.pages, request.namespace.chain(&context.fingerprint, &request.tokens));
         let sampler = Sampler::new(&request, masks);
         Self {
+            owner: Owner::new(&request.namespace, request.priority, request.arrival_us),
             request,
             table,
             sampler,
@@ -57,22 +59,9 @@ impl Sequence {
     }
 
     /// How many alternatives to report for the prompt's own tokens, if that is wanted and still to be done. A cached
-    /// page has no logits, so such a prompt is computed whole, and here.
+    /// page has no logits, so such a prompt is computed whole.
     pub(crate) fn scoring(&self) -> Option<usize> {
         self.request.params.prompt_logprobs.filter(|_| self.request.tokens.len() == self.request.prompt_len)
-    }
-
-    pub(crate) fn pin_cached(&mut self) {
-        if self.scoring().is_none() {
-            self.table.pin_cached();
-        }
-    }
-
-    /// Whether `other` had better wait for this sequence's pages than get its own. A pull commits only at its end,
-    /// however little of it the two share, so there it is the source that avoids the second computation.
-    pub(crate) fn leads(&self, other: &Self) -> bool {
-        let publishes_soon = !matches!(self.phase, Phase::Pulling { .. }) && self.scoring().is_none();
-        publishes_soon && other.scoring().is_none() && self.table.leads(&other.table)
     }
 
     /// Positions before the last whose rows are not in place.
@@ -92,12 +81,6 @@ impl Sequence {
     /// The most positions that it can come to cache. The final token is sampled but never cached.
     pub(crate) fn positions_max(&self) -> usize {
         self.request.prompt_len + self.request.params.max_tokens - 1
-    }
-
-    /// The pages that admission should leave for this sequence.
-    pub(crate) fn headroom(&self) -> usize {
-        let held = if self.is_fetching() { pages_for(self.last() + 1) } else { self.table.pages().len() };
-        (pages_for(self.positions_max()) - held).min(HEADROOM_PAGES)
     }
 
     /// Sends `pages` round the tiers, or hands them back if that is of no use.
@@ -131,7 +114,7 @@ impl Sequence {
     /// After a cached prefix, `tail` tokens are sooner computed here.
     pub(crate) fn source_worth_asking(&self, tail: usize) -> Option<Peer> {
         let short_tail = self.table.valid() > 0 && self.unfilled() <= tail && !self.request.moved;
-        self.request.source.filter(|_| self.unfilled() > 0 && !short_tail && self.scoring().is_none())
+        self.request.source.filter(|_| self.unfilled() > 0 && !short_tail)
     }
 
     pub(crate) fn start_pull(&mut self, context: &Context, source: Peer, mut pages: Vec<Reserved>) -> Pull {
@@ -144,13 +127,30 @@ impl Sequence {
         Pull {
             source,
             pages,
-            fill: Fill { skip_pages, next, holder, priority, arrival_us, namespace: namespace.clone(), ..fill },
+            fill: Fill {
+                skip_pages,
+                next,
+                holder,
+                priority,
+                arrival_us,
+                namespace: namespace.clone(),
+                prompt_logprobs: self.scoring(),
+                ..fill
+            },
         }
     }
 
-    pub(crate) fn commit(&mut self, Received { pages, cached_tokens }: Received) -> Progress {
+    /// Takes a source's pages, and returns what the router is to hear of that.
+    pub(crate) fn commit(&mut self, Received { pages, cached_tokens, scores }: Received) -> Vec<Progress> {
+        if self.scoring().is_some() && scores.len() < self.last() {
+            // A source of release 59e794a cannot score. Nobody shares these pages yet, so they can be computed again.
+            self.table.push_filled(pages, 0);
+            return vec![self.started(0, false)];
+        }
         self.table.push_filled(pages, self.last());
-        self.started(cached_tokens, true)
+        let mut replies = vec![self.started(cached_tokens, true)];
+        replies.extend(scores.chunks(SCORES_PER_MESSAGE).map(|part| Progress::Prompt(part.to_vec())));
+        replies
     }
 
     pub(crate) fn fill_locally(&mut self, pages: Vec<Reserved>) -> Progress {
@@ -201,5 +201,34 @@ impl Sequence {
         }
         let by_grammar = self.sampler.ending().filter(|_| self.unfilled() == 0);
         by_grammar.or((output.len() >= params.max_tokens).then_some(Progress::Finished(Finish::Length)))
+    }
+}
+
+impl Admissible for Sequence {
+    fn owner(&self) -> Owner {
+        self.owner
+    }
+
+    fn table(&mut self) -> &mut PageTable {
+        &mut self.table
+    }
+
+    fn uses_cache(&self) -> bool {
+        self.scoring().is_none()
+    }
+
+    /// A pull commits only at its end, however little of it the two share, so there it is the source that avoids the
+    /// second computation.
+    fn leads(&self, waiting: &Self) -> bool {
+        !matches!(self.phase, Phase::Pulling { .. }) && self.table.leads(&waiting.table)
+    }
+
+    fn missing_pages(&self) -> usize {
+        self.table.missing(self.last() + 1)
+    }
+
+    fn headroom(&self) -> usize {
+        let held = if self.is_fetching() { pages_for(self.last() + 1) } else { self.table.pages().len() };
+        (pages_for(self.positions_max()) - held).min(HEADROOM_PAGES)
     }
 }

@@ -4,15 +4,21 @@ use std::collections::VecDeque;
 
 use baton_cache::{PageTable, PendingPages};
 use baton_pages::{Filled, PAGE_TOKENS, Reserved, Token};
-use baton_protocol::{Fill, Holder, Namespace, Outcome, Refusal};
-use baton_worker::{Batch, Context, PrefixLoad, Supply, Wanted};
+use baton_protocol::{Fill, Holder, Namespace, Outcome, Output, Refusal};
+use baton_scheduler::{Admissible, Batch, Context, Owner, PrefixLoad, Supply, Wanted};
 
-pub(crate) struct Job {
+pub(crate) struct FillJob {
     /// The fill's tokens, and the one after them.
     tokens: Vec<Token>,
     namespace: Namespace,
     holder: Option<Holder>,
-    pub table: PageTable,
+    owner: Owner,
+    /// Whether it was admitted ahead of a fill whose turn came first.
+    pub has_passed: bool,
+    table: PageTable,
+    /// How many alternatives to report, if its tokens are to be scored.
+    top_logprobs: Option<usize>,
+    scores: Vec<Output>,
     /// Positions that needed no computing, once every tier has had its turn.
     cached_tokens: Option<usize>,
     /// Pages that the receiver had already, or has been supplied with.
@@ -28,11 +34,22 @@ struct Chunk {
     end: usize,
 }
 
-impl Job {
+impl FillJob {
     pub(crate) fn new(context: &Context, fill: Fill) -> Self {
-        let (tokens, Fill { namespace, holder, skip_pages, .. }) = (fill.tokens_and_next(), fill);
-        let table = PageTable::empty(&context.pages, namespace.chain(&context.fingerprint, &tokens));
-        Self { tokens, namespace, holder, table, cached_tokens: None, supplied: skip_pages, chunks: VecDeque::new() }
+        let tokens = fill.tokens_and_next();
+        Self {
+            table: PageTable::empty(&context.pages, fill.namespace.chain(&context.fingerprint, &tokens)),
+            owner: Owner::new(&fill.namespace, fill.priority, fill.arrival_us),
+            has_passed: false,
+            tokens,
+            namespace: fill.namespace,
+            holder: fill.holder,
+            top_logprobs: fill.prompt_logprobs,
+            scores: Vec::new(),
+            cached_tokens: None,
+            supplied: fill.skip_pages,
+            chunks: VecDeque::new(),
+        }
     }
 
     fn len(&self) -> usize {
@@ -48,24 +65,33 @@ impl Job {
         self.chunks.back().map_or(self.table.valid(), |chunk| chunk.end)
     }
 
-    pub(crate) fn unplanned(&self) -> usize {
+    fn unplanned(&self) -> usize {
         self.len() - self.planned()
     }
 
-    pub(crate) fn missing_pages(&self) -> usize {
-        self.table.missing(self.len())
+    /// Positions that the next steps could compute.
+    pub(crate) fn computable(&self) -> usize {
+        if self.cached_tokens.is_some() { self.unplanned() } else { 0 }
     }
 
-    pub(crate) fn is_computing(&self) -> bool {
-        self.cached_tokens.is_some()
+    /// Whether it may share steps with a running fill, rather than wait for it.
+    pub(crate) fn may_pass(&self, running: &Self) -> bool {
+        self.owner.tenant != running.owner.tenant
+            || self.owner.priority < running.owner.priority
+            || 2 * self.unplanned() <= running.unplanned()
     }
 
     pub(crate) fn has_elsewhere_to_look(&self, context: &Context) -> bool {
-        context.tiers.may_have_more(&self.table) || context.holder_of_more(&self.table, self.holder).is_some()
+        let has_holder = context.holder_of_more(&self.table, self.holder).is_some();
+        self.uses_cache() && (has_holder || context.tiers.may_have_more(&self.table))
     }
 
     /// Takes the rest of its pages. It starts to compute at once, unless there is a prefix to look for first.
     pub(crate) fn load_prefix(&mut self, context: &Context, pages: Vec<Reserved>) -> Option<PrefixLoad> {
+        if !self.uses_cache() {
+            self.start_computing(pages);
+            return None;
+        }
         let wanted = Wanted { tokens: &self.tokens, namespace: &self.namespace, holder: self.holder };
         PrefixLoad::new(context, &self.table, wanted, pages).map_err(|pages| self.start_computing(pages)).ok()
     }
@@ -80,24 +106,28 @@ impl Job {
         self.cached_tokens = Some(self.table.valid());
     }
 
-    pub(crate) fn plan_chunk(&mut self, step: u64, budget: &mut usize, batch: &mut Batch) {
-        let (start, len) = (self.planned(), self.unplanned().min(*budget));
-        if len > 0 {
-            *budget -= len;
-            let index = batch.push_chunk(&self.tokens, start..start + len, &mut self.table, None);
-            self.chunks.push_back(Chunk { step, index, end: start + len });
-        }
+    pub(crate) fn plan_chunk(&mut self, step: u64, rows: usize, batch: &mut Batch) {
+        let start = self.planned();
+        let index = batch.push_chunk(&self.tokens, start..start + rows, &mut self.table, self.top_logprobs);
+        self.chunks.push_back(Chunk { step, index, end: start + rows });
     }
 
-    /// Takes its share of a finished step, and returns its last supply if it is over.
-    pub(crate) fn complete(&mut self, step: u64, outcome: &Outcome) -> Option<Supply> {
+    /// Takes its share of a finished step, and returns its last supplies if it is over.
+    pub(crate) fn complete(&mut self, step: u64, outcome: &Outcome) -> Option<Vec<Supply>> {
         let chunk = self.chunks.pop_front_if(|chunk| chunk.step == step)?;
-        if outcome.sequences[chunk.index].non_finite {
+        let computed = &outcome.sequences[chunk.index];
+        if computed.non_finite {
             // Pages that have left already are never committed without a `Done`.
-            return Some(Supply::Refused(Refusal::NonFinite));
+            return Some(vec![Supply::Refused(Refusal::NonFinite)]);
         }
+        let samples = (self.table.valid() + 1..).zip(&computed.samples);
+        self.scores.extend(samples.map(|(position, sample)| sample.output(position)));
         self.table.advance(chunk.end);
-        self.done()
+        let done = self.done()?;
+        if self.scores.is_empty() {
+            return Some(vec![done]);
+        }
+        Some(vec![Supply::Scores(std::mem::take(&mut self.scores)), done])
     }
 
     /// Claims the pages, not supplied yet, that have no row left to compute after the steps in flight.
@@ -110,5 +140,27 @@ impl Job {
 
     pub(crate) fn done(&self) -> Option<Supply> {
         self.cached_tokens.filter(|_| self.unfilled() == 0).map(|cached_tokens| Supply::Done { cached_tokens })
+    }
+}
+
+impl Admissible for FillJob {
+    fn owner(&self) -> Owner {
+        self.owner
+    }
+
+    fn table(&mut self) -> &mut PageTable {
+        &mut self.table
+    }
+
+    fn uses_cache(&self) -> bool {
+        self.top_logprobs.is_none()
+    }
+
+    fn leads(&self, waiting: &Self) -> bool {
+        self.table.leads(&waiting.table)
+    }
+
+    fn missing_pages(&self) -> usize {
+        self.table.missing(self.len())
     }
 }

@@ -1,8 +1,8 @@
 //! The prefill role: admits, orders and chunks fills.
 //!
-//! Fills run oldest first. One is admitted only when all of its pages can be reserved, so that it never stalls half
-//! way, and no sooner than it can use them: when the next step has room for it, or a tier may have its prefix. It lets
-//! others pass while a running fill is about to cache its next page, so a prefix is computed once.
+//! A fill is admitted no sooner than it can use its pages: when the next step has room for it, or a tier may have its
+//! prefix. It need not wait for a running fill that is another tenant's, less urgent, or at least twice as long, and
+//! then shares steps with that one.
 //!
 //! Pages are supplied with the step that completes them, so each layer crosses while later ones are computed.
 
@@ -12,16 +12,17 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use baton_cache::PendingPages;
-use baton_protocol::{Load, Outcome, Progress, Refusal};
-use baton_worker::{Action, Batch, Context, Event, JobId, Policy, Queue, Supply, Tally};
+use baton_protocol::{Fill, Load, Outcome, Progress, Refusal};
+use baton_scheduler::{
+    Action, Admissible, Admission, Batch, Context, Event, JobId, Jobs, Policy, Supply, Tally, divide_rows,
+};
 
-use job::Job;
+use job::FillJob;
 
 pub struct Prefill {
     context: Context,
-    /// At most `max_num_seqs`. The long queue is the router's.
-    waiting: Queue<Job>,
-    running: Queue<Job>,
+    /// At most `max_num_seqs` wait. The long queue is the router's.
+    jobs: Jobs<FillJob>,
     /// The numbers of the steps that are planned and not complete.
     in_flight: Range<u64>,
     actions: VecDeque<Action>,
@@ -30,68 +31,69 @@ pub struct Prefill {
 
 impl Prefill {
     pub fn new(context: Context) -> Self {
-        let (waiting, running, in_flight, actions) = Default::default();
-        Self { context, waiting, running, in_flight, actions, draining: false }
+        Self { context, jobs: Jobs::default(), in_flight: 0..0, actions: VecDeque::new(), draining: false }
+    }
+
+    fn enqueue(&mut self, id: JobId, fill: Fill) {
+        self.jobs.push_waiting(id, FillJob::new(&self.context, fill));
+        if self.jobs.waiting().len() > self.context.capacity.max_num_seqs
+            && let Some(last) = self.jobs.last_in_line()
+        {
+            self.refuse(last);
+        }
+    }
+
+    fn refuse(&mut self, id: JobId) {
+        self.jobs.remove(id);
+        self.actions.push_back(Action::Supply(id, Supply::Refused(Refusal::Busy)));
     }
 
     fn admit(&mut self) {
-        let capacity = self.context.capacity;
-        for key @ (_, id) in Vec::from_iter(self.waiting.keys().copied()) {
-            let has_slot = self.running.len() < capacity.max_num_seqs;
-            let Some(mut job) = has_slot.then(|| self.waiting.remove(&key)).flatten() else { return };
-            job.table.pin_cached();
-            let follows = self.running.values().any(|running| running.table.leads(&job.table));
-            let has_use =
-                self.computable() < capacity.max_num_batched_tokens || job.has_elsewhere_to_look(&self.context);
-            let pages = (has_use && !follows).then(|| self.context.pages.reserve(job.missing_pages())).flatten();
-            let Some(pages) = pages else {
-                job.table.clear();
-                self.waiting.insert(key, job);
-                if follows { continue } else { return }
+        loop {
+            let (context, mut is_first) = (&self.context, true);
+            let is_due = |job: &mut FillJob, running: &[(JobId, FillJob)]| {
+                // The first in line does not wait for those that have passed it, or a flow of them would starve it.
+                let running = running.iter().map(|(_, other)| other).filter(|other| !(is_first && other.has_passed));
+                let ahead: usize = running.filter(|other| !job.may_pass(other)).map(FillJob::computable).sum();
+                job.has_passed = !is_first;
+                is_first = false;
+                ahead < context.capacity.max_num_batched_tokens || job.has_elsewhere_to_look(context)
             };
-            match job.load_prefix(&self.context, pages) {
-                Some(prefix) => {
-                    self.actions.push_back(Action::LoadPrefix(id, prefix.into()));
-                    self.running.insert(key, job);
-                }
-                None => self.start(key, job),
+            let Admission::Admitted(id, pages) = self.jobs.admit(context, is_due) else { return };
+            match self.jobs.get(id).and_then(|job| job.load_prefix(context, pages)) {
+                Some(prefix) => self.actions.push_back(Action::LoadPrefix(id, prefix.into())),
+                None => self.start(id),
             }
         }
     }
 
     fn prefix_loaded(&mut self, id: JobId, pending: PendingPages) {
-        let Some((key, mut job)) = self.running.extract_if(.., |&(_, other), _| other == id).next() else { return };
-        job.prefix_loaded(pending);
-        self.start(key, job);
-    }
-
-    /// Supplies what needs no computing, which may be all.
-    fn start(&mut self, key @ (_, id): (u64, JobId), mut job: Job) {
-        self.actions.extend(job.newly_final().map(|pages| Action::Supply(id, Supply::Pages(pages))));
-        match job.done() {
-            Some(done) => self.actions.push_back(Action::Supply(id, done)),
-            None => drop(self.running.insert(key, job)),
+        if let Some(job) = self.jobs.get(id) {
+            job.prefix_loaded(pending);
+            self.start(id);
         }
     }
 
-    /// Positions that the next steps could compute.
-    fn computable(&self) -> usize {
-        self.running.values().filter(|job| job.is_computing()).map(Job::unplanned).sum()
+    /// Supplies what needs no computing, which may be all.
+    fn start(&mut self, id: JobId) {
+        let Some(job) = self.jobs.get(id) else { return };
+        if let Some(pages) = job.newly_final() {
+            self.actions.push_back(Action::Supply(id, Supply::Pages(pages)));
+        }
+        if let Some(done) = job.done() {
+            self.actions.push_back(Action::Supply(id, done));
+            self.jobs.remove(id);
+        }
     }
 }
 
 impl Policy for Prefill {
     fn handle(&mut self, event: Event) {
         match event {
-            Event::Fill(id, _) if self.draining || self.waiting.len() >= self.context.capacity.max_num_seqs => {
-                self.actions.push_back(Action::Supply(id, Supply::Refused(Refusal::Busy)));
-            }
-            Event::Fill(id, fill) => drop(self.waiting.insert((fill.arrival_us, id), Job::new(&self.context, *fill))),
+            Event::Fill(id, _) if self.draining => self.refuse(id),
+            Event::Fill(id, fill) => self.enqueue(id, *fill),
             Event::PrefixLoaded(id, pending) => self.prefix_loaded(id, pending),
-            Event::Closed(closed) => {
-                self.waiting.retain(|&(_, id), _| id != closed);
-                self.running.retain(|&(_, id), _| id != closed);
-            }
+            Event::Closed(id) => self.jobs.remove(id),
             Event::Drain => self.draining = true,
             // The router has not yet heard that this worker changed its role.
             Event::Generate(id, _) | Event::Constrained(id, ..) | Event::Prefetch(id, _) => {
@@ -103,10 +105,14 @@ impl Policy for Prefill {
 
     fn plan(&mut self) -> Option<Batch> {
         self.admit();
-        let (mut batch, mut budget) = (Batch::default(), self.context.capacity.max_num_batched_tokens);
-        for (&(_, id), job) in self.running.iter_mut().filter(|(_, job)| job.is_computing()) {
-            job.plan_chunk(self.in_flight.end, &mut budget, &mut batch);
-            self.actions.extend(job.newly_final().map(|pages| Action::SupplyPlanned(id, pages)));
+        let prompts = Vec::from_iter(self.jobs.running().map(|(_, job)| (job.owner(), job.computable())));
+        let shares = divide_rows(self.context.capacity.max_num_batched_tokens, &prompts);
+        let mut batch = Batch::default();
+        for ((id, job), rows) in self.jobs.running_mut().zip(shares).filter(|&(_, rows)| rows > 0) {
+            job.plan_chunk(self.in_flight.end, rows, &mut batch);
+            if let Some(pages) = job.newly_final() {
+                self.actions.push_back(Action::SupplyPlanned(id, pages));
+            }
         }
         if batch.step.sequences.is_empty() {
             return None;
@@ -117,11 +123,9 @@ impl Policy for Prefill {
 
     fn complete(&mut self, outcome: Outcome) -> Tally {
         let Some(step) = self.in_flight.next() else { return Tally::default() };
-        self.running.retain(|&(_, id), job| {
-            let Some(last) = job.complete(step, &outcome) else { return true };
-            self.actions.push_back(Action::Supply(id, last));
-            false
-        });
+        for (id, last) in self.jobs.retire(|job| job.complete(step, &outcome)) {
+            self.actions.extend(last.into_iter().map(|supply| Action::Supply(id, supply)));
+        }
         Tally::default()
     }
 
@@ -130,14 +134,8 @@ impl Policy for Prefill {
     }
 
     fn load(&self) -> Load {
-        Load {
-            running: self.running.len(),
-            waiting: self.waiting.len(),
-            pages_in_use: self.context.pages.usage().in_use,
-            backlog_tokens: self.running.values().chain(self.waiting.values()).map(Job::unfilled).sum(),
-            draining: self.draining,
-            ..Load::default()
-        }
+        let backlog_tokens = self.jobs.running().chain(self.jobs.waiting()).map(|(_, job)| job.unfilled()).sum();
+        Load { backlog_tokens, draining: self.draining, ..self.jobs.load(&self.context) }
     }
 }
 

@@ -3,8 +3,8 @@ use std::sync::Arc;
 
 use baton_cache::{Eviction, PagePool, Tiers};
 use baton_pages::{CacheDtype, Digest, Fingerprint, HostPool, Layout, ModelId, Region, Reserved, Token};
-use baton_protocol::{BootId, Capacity, Computed, Fill, Holder, Peer, Scheduled};
-use baton_worker::Received;
+use baton_protocol::{BootId, Capacity, Computed, Fill, Holder, Peer, Sample, Scheduled, Work};
+use baton_scheduler::Received;
 
 use super::*;
 
@@ -88,7 +88,7 @@ fn a_page_is_supplied_with_the_step_that_completes_it() {
 #[test]
 fn the_older_fill_goes_first_and_the_next_takes_up_the_rest_of_the_step() {
     let mut prefill = prefill(8, 50);
-    ask(&mut prefill, 2, 7, 30, 0);
+    ask(&mut prefill, 2, 7, 45, 0);
     ask(&mut prefill, 1, 8, 40, 0);
     assert_eq!(run(&mut prefill).0[..2], ["0..40 + 0..10", "1: 1 pages"]);
 }
@@ -129,6 +129,7 @@ fn a_prefix_is_fetched_while_others_compute_and_only_the_rest_is_computed() {
     prefix.holder_answered(Ok(Received {
         pages: pull.pages.into_iter().map(Reserved::commit).collect(),
         cached_tokens: 0,
+        scores: Vec::new(),
     }));
     prefill.handle(Event::PrefixLoaded(2, prefix.pending));
     assert_eq!(run(&mut prefill).0, ["128..150", "2: 2 cached pages", "2: 1 pages", "2: Done { cached_tokens: 128 }"]);
@@ -192,12 +193,12 @@ fn actions(prefill: &mut Prefill) -> impl Iterator<Item = String> {
 fn the_next_chunk_and_the_next_fill_are_queued_and_each_is_done_only_with_its_own_step() {
     let mut prefill = prefill(8, 100);
     ask(&mut prefill, 1, 7, 150, 0);
-    ask(&mut prefill, 2, 8, 70, 0);
+    ask(&mut prefill, 2, 8, 80, 0);
     let ((first, log), (second, queued_log)) = (queue(&mut prefill), queue(&mut prefill));
     assert_eq!([log, queued_log].concat(), ["0..100", "1: 1 pages", "100..150", "0..50", "1: 2 pages"]);
-    assert_eq!((finish(&mut prefill, first).len(), prefill.load().backlog_tokens), (0, 120));
+    assert_eq!((finish(&mut prefill, first).len(), prefill.load().backlog_tokens), (0, 130));
     let (third, log) = queue(&mut prefill);
-    assert_eq!(log, ["50..70", "2: 2 pages"]);
+    assert_eq!(log, ["50..80", "2: 2 pages"]);
     assert_eq!(finish(&mut prefill, second), ["1: Done { cached_tokens: 0 }"]);
     assert!(prefill.plan().is_none());
     assert_eq!(finish(&mut prefill, third), ["2: Done { cached_tokens: 0 }"]);
@@ -234,4 +235,52 @@ fn a_chunk_that_is_not_finite_refuses_its_fill_and_caches_nothing() {
     prefill.complete(Outcome { sequences: vec![Computed { non_finite: true, ..Computed::default() }] });
     assert_eq!(run(&mut prefill).0, ["1: 1 pages", "1: Refused(NonFinite)"]);
     assert_eq!((prefill.load(), prefill.context.pages.usage().cached), (Load::default(), 0));
+}
+
+#[test]
+fn a_short_fill_passes_a_long_one_between_its_chunks() {
+    let mut prefill = prefill(32, 100);
+    (1..=2).for_each(|job| ask(&mut prefill, job, job as Token, 500, 0));
+    let (first, _) = queue(&mut prefill);
+    finish(&mut prefill, first);
+    ask(&mut prefill, 3, 7, 5, 0);
+    let (second, log) = queue(&mut prefill);
+    assert_eq!(log[..2], ["100..195", "0..5"]);
+    assert_eq!(finish(&mut prefill, second), ["3: Done { cached_tokens: 0 }"]);
+    assert_eq!((prefill.load().running, prefill.load().waiting), (1, 1));
+}
+
+#[test]
+fn long_fills_finish_while_short_ones_never_stop_coming() {
+    let (mut prefill, mut done) = (prefill(64, 100), Vec::new());
+    (1..=2).for_each(|job| ask(&mut prefill, job, job as Token, 500, 0));
+    // At half of each step they need 20.
+    for job in 3..25 {
+        ask(&mut prefill, job, job as Token, 60, 0);
+        ask(&mut prefill, 100 + job, 100 + job as Token, 25, 0);
+        let (batch, _) = queue(&mut prefill);
+        done.extend(finish(&mut prefill, batch));
+    }
+    assert!(["1", "2"].iter().all(|job| done.contains(&format!("{job}: Done {{ cached_tokens: 0 }}"))), "{done:?}");
+}
+
+#[test]
+fn a_scored_fill_is_computed_whole_in_chunks_even_when_it_is_cached() {
+    let mut prefill = prefill(8, 100);
+    ask(&mut prefill, 1, 7, 150, 0);
+    run(&mut prefill);
+    let fill = Fill { prompt_logprobs: Some(2), ..Fill::new(prefill.context.fingerprint, vec![7; 150]) };
+    prefill.handle(Event::Fill(2, fill.into()));
+    while let Some(Batch { step, .. }) = prefill.plan() {
+        assert!(matches!(step.sequences[0].work, Work::Score { top_logprobs: 2, .. }));
+        let samples = vec![Sample { token: 7, logprob: 0.0, top: Vec::new() }; step.rows()];
+        prefill.complete(Outcome { sequences: vec![Computed { samples, ..Computed::default() }] });
+    }
+    let actions = Vec::from_iter(iter::from_fn(|| prefill.poll_action()));
+    let [.., Action::Supply(2, Supply::Scores(scores)), Action::Supply(2, Supply::Done { cached_tokens: 0 })] =
+        &actions[..]
+    else {
+        panic!("{actions:?}");
+    };
+    assert!(scores.iter().map(|score| score.position).eq(1..=150));
 }

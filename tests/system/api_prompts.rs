@@ -9,8 +9,20 @@ const COMPLETIONS: &str = "/v1/completions";
 /// A case's steps are transformers' logprobs after its prompt, so scoring the prompt and its answer must give them.
 #[test]
 fn prompt_logprobs_are_those_of_transformers_with_a_cold_and_a_warm_cache() {
-    let model = Model::small("deepseek_v32");
-    let (mesh, expected) = (Mesh::up(&model, "--max-num-batched-tokens 256"), model.json("expected.json"));
+    for (flags, scorer, other) in [("", "prefill", "decode"), ("--prefill 0", "decode", "prefill")] {
+        let model = Model::small("deepseek_v32");
+        let mesh = Mesh::up(&model, &format!("--max-num-batched-tokens 256 {flags}"));
+        assert_scores(&model, &mesh);
+        let computed =
+            |role| mesh.workers().iter().filter(|it| it.role == role).map(|it| it.tokens_prefilled).sum::<u64>();
+        // Each prompt was scored twice. A decode worker computes only the tails of the plain ones.
+        let lengths = model.cases.iter().map(|case| (case.prompt.len() + case.tokens.len() - 1) as u64);
+        assert!(computed(scorer) >= 2 * lengths.sum::<u64>() && computed(other) <= 2 * 64 * model.cases.len() as u64);
+    }
+}
+
+fn assert_scores(model: &Model, mesh: &Mesh) {
+    let expected = model.json("expected.json");
     let mut errors = Vec::new();
     for (case, fields) in model.cases.iter().zip(expected["cases"].as_array().unwrap()) {
         let tokens = [&case.prompt[..], &case.tokens].concat();

@@ -30,6 +30,7 @@ mod hang_up;
 mod hosts;
 #[cfg(feature = "kubernetes-tests")]
 mod kubernetes;
+mod non_finite;
 #[cfg(feature = "client-tests")]
 mod openai;
 mod overlap;
@@ -51,3 +52,4 @@ mod telemetry;
 mod telemetry_traces;
 mod tiers;
 mod transport;
+mod turns;

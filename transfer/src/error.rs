@@ -40,6 +40,14 @@ impl From<PoolError> for Error {
 }
 
 impl Error {
+    /// What a router is told. A source that is merely full has not failed, and must not count against the sequence.
+    pub fn refusal(&self) -> Refusal {
+        match self {
+            Self::Refused(refusal @ (Refusal::Busy | Refusal::NonFinite)) => refusal.clone(),
+            error => Refusal::FillFailed(error.to_string()),
+        }
+    }
+
     /// The message, for a place that names the transport already.
     pub(crate) fn reason(&self) -> String {
         match self {
@@ -56,5 +64,15 @@ impl Transport {
 
     pub(crate) fn failed(self, reason: impl ToString) -> Error {
         Error::Transport { transport: self, reason: reason.to_string() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_source_that_is_only_busy_is_no_failure() {
+        assert_eq!(Error::Refused(Refusal::Busy).refusal(), Refusal::Busy);
     }
 }

@@ -37,11 +37,12 @@ use baton_pages::{Pool, Reserved};
 use baton_protocol::{BytesReceived, Fill, LinkStatus, Peer};
 use tokio::sync::mpsc;
 
+pub use baton_protocol::Received;
 pub use config::{Config, Transport, Tuning};
 pub use error::Error;
 pub use link::{Probe, probe};
 pub use manifest::{Manifest, Range};
-pub use receiver::{Failed, Received};
+pub use receiver::Failed;
 pub use source::Supply;
 #[cfg(feature = "fuzz")]
 pub use wire::exercise::exercise;

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use baton_mesh::Stream;
-use baton_pages::{BufferDescriptor, Filled, PageId, Reserved, Span};
-use baton_protocol::{Fill, Peer, Request, now_us};
+use baton_pages::{BufferDescriptor, PageId, Reserved, Span};
+use baton_protocol::{Fill, Output, Peer, Received, Request, now_us};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 
@@ -20,14 +20,6 @@ use crate::{Error, Manifest, Range, Transport, lock};
 
 /// A receiver that is getting somewhere says so this often, so that no source takes it for stalled.
 const RECEIPTS_PER_STALL_TIMEOUT: u32 = 8;
-
-/// A committed fill.
-#[derive(Debug)]
-pub struct Received {
-    pub pages: Vec<Filled>,
-    /// Positions that the source found in its cache.
-    pub cached_tokens: usize,
-}
 
 /// A fill that failed hands its pages back, still unreadable.
 #[derive(Debug)]
@@ -48,13 +40,17 @@ pub(crate) async fn pull(
     let outcome = async {
         let link = links.get(node, source).await?;
         let agenda = Agenda::new(Manifest::new(&fill, node.pool.buffers()), ids)?;
+        let scores_max = if fill.prompt_logprobs.is_some() { fill.tokens.len() } else { 0 };
         let stream = node.endpoint.open(source, &Request::Fill(fill)).await?;
-        let outcome = Pull { node, link: &link, gate: &held.gate, agenda, stream, bytes: 0 }.run().await;
+        let outcome =
+            Pull { node, link: &link, gate: &held.gate, agenda, stream, bytes: 0, scores: Vec::new(), scores_max }
+                .run()
+                .await;
         outcome.inspect_err(|error| link.report(error))
     };
     match (outcome.await, held.into_claims()) {
-        (Ok(cached_tokens), pages) => {
-            Ok(Received { pages: pages.into_iter().map(Reserved::commit).collect(), cached_tokens })
+        (Ok((cached_tokens, scores)), pages) => {
+            Ok(Received { pages: pages.into_iter().map(Reserved::commit).collect(), cached_tokens, scores })
         }
         (Err(error), pages) => Err(Failed { pages, error }),
     }
@@ -112,11 +108,13 @@ struct Pull<'a> {
     agenda: Agenda,
     stream: Stream,
     bytes: u64,
+    scores: Vec<Output>,
+    scores_max: usize,
 }
 
 impl Pull<'_> {
-    /// Returns the source's cached tokens once the pages may be committed.
-    async fn run(mut self) -> Result<usize, Error> {
+    /// Returns the source's cached tokens and its scores, once the pages may be committed.
+    async fn run(mut self) -> Result<(usize, Vec<Output>), Error> {
         self.read_all().await?;
         // If this fails, the source has had its last word already, and that gives the better reason.
         self.stream.sender.send(&Receipt::All).await.ok();
@@ -126,15 +124,18 @@ impl Pull<'_> {
             let sums = self.gate.pass_blocking(move || Ok(pool.checksums(&spans)?)).await?;
             self.agenda.manifest.record(&whole, &sums);
         }
-        match self.stream.receiver.recv().await? {
-            Frame::Seal { checksums, cached_tokens } => {
-                self.agenda.manifest.verify(&checksums)?;
-                let (ticket, transport, bytes) = (self.agenda.ticket, self.link.reader.transport(), self.bytes);
-                tracing::debug!(ticket, %transport, bytes, committed_at_us = now_us(), "a fill is committed");
-                Ok(cached_tokens)
+        loop {
+            match self.stream.receiver.recv().await? {
+                Frame::Scores(scores) => self.add_scores(scores)?,
+                Frame::Seal { checksums, cached_tokens } => {
+                    self.agenda.manifest.verify(&checksums)?;
+                    let (ticket, transport, bytes) = (self.agenda.ticket, self.link.reader.transport(), self.bytes);
+                    tracing::debug!(ticket, %transport, bytes, committed_at_us = now_us(), "a fill is committed");
+                    return Ok((cached_tokens, self.scores));
+                }
+                Frame::Ready(_) => return Err(Error::BadRange),
+                Frame::Refused(refusal) => return Err(Error::Refused(refusal)),
             }
-            Frame::Ready(_) => Err(Error::BadRange),
-            Frame::Refused(refusal) => Err(Error::Refused(refusal)),
         }
     }
 
@@ -152,6 +153,7 @@ impl Pull<'_> {
             tokio::select! {
                 biased;
                 frame = self.stream.receiver.recv() => match frame? {
+                    Frame::Scores(scores) => self.add_scores(scores)?,
                     Frame::Ready(ready) => self.agenda.add(ready, appetite.piece_bytes)?,
                     // A word given before our receipt says nothing about the reads that follow it.
                     Frame::Seal { .. } => return Err(Error::Incomplete),
@@ -168,6 +170,14 @@ impl Pull<'_> {
                 }
             }
         }
+        Ok(())
+    }
+
+    fn add_scores(&mut self, scores: Vec<Output>) -> Result<(), Error> {
+        if self.scores.len() + scores.len() > self.scores_max {
+            return Err(Error::BadRange);
+        }
+        self.scores.extend(scores);
         Ok(())
     }
 

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use baton_mesh::{LinkError, Receiver, Sender, Stream};
 use baton_pages::{BufferDescriptor, Filled, PageId, Span};
-use baton_protocol::{Fill, Refusal, now_us, random_u64};
+use baton_protocol::{Fill, Output, Refusal, SCORES_PER_MESSAGE, now_us, random_u64};
 use tokio::sync::{mpsc, watch};
 use tokio::time::timeout;
 
@@ -24,6 +24,8 @@ pub enum Supply {
     /// The fill's next pages, which a step in flight computes. The watch counts the layers whose rows are final.
     /// If its sender is dropped before the last, the step has failed.
     Computing(Vec<Filled>, watch::Receiver<usize>),
+    /// The logprobs that the fill asked for.
+    Scores(Vec<Output>),
     Done {
         cached_tokens: usize,
     },
@@ -107,6 +109,12 @@ impl Source<'_> {
             let (claims, mut layers) = match supplies.recv().await.ok_or(Error::Incomplete)? {
                 Supply::Pages(claims) => (claims, watch::channel(usize::MAX).1),
                 Supply::Computing(claims, layers) => (claims, layers),
+                Supply::Scores(scores) => {
+                    for part in scores.chunks(SCORES_PER_MESSAGE) {
+                        self.send(sender, &Frame::Scores(part.to_vec())).await?;
+                    }
+                    continue;
+                }
                 Supply::Refused(refusal) => return Ok(Err(refusal)),
                 Supply::Done { cached_tokens } => {
                     tracing::debug!(ticket = self.ticket, started_at_us, computed_at_us, "a fill is computed");

@@ -2,7 +2,7 @@
 //! that one names is checked against the fill and the pool.
 
 use baton_pages::{BufferDescriptor, PageId, Span};
-use baton_protocol::{Peer, Refusal};
+use baton_protocol::{Output, Peer, Refusal};
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, Range, Transport};
@@ -23,6 +23,8 @@ pub(crate) enum Frame {
         cached_tokens: usize,
     },
     Refused(Refusal),
+    /// The next of the logprobs that the fill asked for. All come before the seal.
+    Scores(Vec<Output>),
 }
 
 /// The range's rows are final, and may be read.

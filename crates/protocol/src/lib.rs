@@ -12,7 +12,8 @@ mod system;
 pub use cache::{CacheEvents, Holder, Tier, TierStatus};
 pub use member::{BootId, Limits, Member, Peer, Provenance, Role};
 pub use message::{
-    Command, Fill, Finish, Generate, Grammar, Origin, Output, Params, Prefetch, Progress, Refusal, Request,
+    Command, Fill, Finish, Generate, Grammar, Origin, Output, Params, Prefetch, Progress, Received, Refusal, Request,
+    SCORES_PER_MESSAGE,
 };
 pub use namespace::Namespace;
 pub use responses::{ResponseCommand, ResponseKey, StoredResponse};

@@ -5,7 +5,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_pages::{Fingerprint, ModelId, Token};
+use baton_pages::{Filled, Fingerprint, ModelId, Token};
 use serde::{Deserialize, Serialize};
 
 use crate::{Holder, Member, Namespace, Peer, Role};
@@ -145,8 +145,8 @@ pub struct Params {
     pub logit_bias: Vec<(Token, f32)>,
     /// Alternatives to report with each token.
     pub top_logprobs: usize,
-    /// Asks for [`Progress::Prompt`], with this many alternatives, unless there is output already. The decode worker
-    /// then computes the whole prompt itself.
+    /// Asks for [`Progress::Prompt`], with this many alternatives, unless there is output already. The whole prompt is
+    /// then computed, since a cached page holds no logits.
     pub prompt_logprobs: Option<usize>,
     pub grammar: Option<Grammar>,
 }
@@ -190,6 +190,9 @@ pub struct Fill {
     pub next: Token,
     /// Refuse rather than compute. `tokens` then fill whole pages.
     pub cached_only: bool,
+    /// Asks for the logprob of each token after the first, with this many alternatives. Release 59e794a sends none.
+    #[serde(default)]
+    pub prompt_logprobs: Option<usize>,
     /// Where the source can fetch a prefix that it lacks.
     pub holder: Option<Holder>,
     /// How long the request has waited for the store already.
@@ -209,6 +212,7 @@ impl Fill {
             arrival_us: 0,
             next: 0,
             cached_only: false,
+            prompt_logprobs: None,
             holder: None,
             store_wait: Duration::ZERO,
             origin: None,
@@ -219,6 +223,19 @@ impl Fill {
         [&self.tokens[..], &[self.next]].concat()
     }
 }
+
+/// A committed fill.
+#[derive(Debug)]
+pub struct Received {
+    pub pages: Vec<Filled>,
+    /// Positions that the source found in its cache.
+    pub cached_tokens: usize,
+    /// What the source sent for [`Fill::prompt_logprobs`].
+    pub scores: Vec<Output>,
+}
+
+/// The most of a prompt's outputs in one message. With every alternative they come to less than 3 MiB.
+pub const SCORES_PER_MESSAGE: usize = 8192;
 
 /// A decode worker's replies to [`Generate`]. A stream that ends without `Finished` or `Refused` has failed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -4,6 +4,8 @@ use std::ops::Range;
 
 use baton_pages::{PageId, Token};
 
+use crate::Output;
+
 /// The most alternatives that a sample can report.
 pub const MAX_TOP_LOGPROBS: usize = 20;
 
@@ -136,6 +138,13 @@ pub struct Sample {
     pub logprob: f32,
     /// The likeliest tokens, best first.
     pub top: Vec<(Token, f32)>,
+}
+
+impl Sample {
+    /// As the token at `position` is reported.
+    pub fn output(&self, position: usize) -> Output {
+        Output { position, token: self.token, logprob: self.logprob, top: self.top.clone() }
+    }
 }
 
 impl Scheduled {

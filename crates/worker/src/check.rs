@@ -2,8 +2,7 @@
 
 use baton_pages::{Fingerprint, Token, pages_for};
 use baton_protocol::{Fill, Generate, MAX_TOP_LOGPROBS, Prefetch, Refusal};
-
-use crate::Context;
+use baton_scheduler::Context;
 
 pub(crate) fn generate(context: &Context, request: &Generate) -> Result<(), Refusal> {
     let Generate { model, tokens, prompt_len, params, drafts, .. } = request;
@@ -28,6 +27,7 @@ pub(crate) fn generate(context: &Context, request: &Generate) -> Result<(), Refu
 
 pub(crate) fn fill(context: &Context, request: &Fill) -> Result<(), Refusal> {
     require(request.skip_pages < pages_for(request.tokens.len()), "the fill has no pages")?;
+    require(request.prompt_logprobs.unwrap_or(0) <= MAX_TOP_LOGPROBS, "too many top logprobs")?;
     in_vocabulary(context, [&request.next])?;
     pages_of(context, &request.fingerprint, &request.tokens)
 }

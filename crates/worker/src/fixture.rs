@@ -10,12 +10,13 @@ use baton_grammar::Grammars;
 use baton_mesh::{Endpoint, EndpointConfig, Secret};
 use baton_models::Pretrained;
 use baton_protocol::{Role, Status};
+use baton_scheduler::Context;
 use baton_transfer::Transfer;
 use tokio::sync::mpsc;
 
 use crate::cache::Fetcher;
 use crate::state::State;
-use crate::{Context, Prefetching, StoreWait};
+use crate::{Prefetching, StoreWait};
 
 pub(crate) fn checkpoint() -> Pretrained {
     let model = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/reference/models/llama").into();

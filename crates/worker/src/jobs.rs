@@ -9,6 +9,7 @@ use baton_grammar::Masks;
 use baton_mesh::{Endpoint, LinkError, Stream};
 use baton_pages::pages_for;
 use baton_protocol::{Fill, Generate, LoadReport, Progress, Refusal, Request, Role, now_us};
+use baton_scheduler::{Event, Failed, JobId, PrefixLoad, Pull};
 use baton_telemetry::Span;
 use baton_transfer::Supply;
 use futures_util::future::{FusedFuture, FutureExt};
@@ -17,15 +18,15 @@ use tokio::task::{block_in_place, spawn_blocking};
 use tokio::time::timeout;
 use tracing::Instrument;
 
+use crate::check;
 use crate::report::{Attempt, log_span};
 use crate::state::{Change, State};
-use crate::step_loop::{Message, Order, Supplies, Waker};
-use crate::{Event, JobId, PrefixLoad, Pull, check};
+use crate::step_loop::{Message, Order, Supplies, Waker, for_transfer};
 
 /// Replies that may wait for a reader, beyond the stream's own window, before the sequence is given up.
 const UNREAD_REPLIES_MAX: usize = 256;
 /// How long a job that has ended waits to hear that its last message arrived, in case the worker is about to exit.
-pub(crate) const DELIVERY_PATIENCE: Duration = Duration::from_secs(1);
+pub(crate) const DELIVERY_TIMEOUT: Duration = Duration::from_secs(1);
 /// Load and cache changes are reported at most this often.
 const REPORT_INTERVAL: Duration = Duration::from_millis(5);
 
@@ -92,7 +93,7 @@ impl Job {
             self.post(Message::Event(Event::Closed(id))).await;
         }
         if !closed.is_terminated() {
-            drop(timeout(DELIVERY_PATIENCE, closed).await);
+            drop(timeout(DELIVERY_TIMEOUT, closed).await);
         }
     }
 
@@ -134,22 +135,37 @@ impl Job {
             Err(refusal) => drop(to_task.try_send(Order::Reply(Progress::Refused(refusal)))),
         }
         let mut store_wait = Duration::ZERO;
+        let mut next = None;
         loop {
-            tokio::select! {
-                command = receiver.recv() => self.post(Message::Event(Event::Command(self.id, command?))).await,
-                order = orders.recv() => match order {
-                    None => return Ok(()),
-                    Some(Order::Pull(pull)) => self.pull(*pull, store_wait, &attempt).await,
-                    Some(Order::LoadPrefix(prefix)) => self.load_prefix(*prefix, &mut store_wait).await,
-                    Some(Order::Reply(progress)) => {
-                        attempt.reply(&progress);
-                        sender.send(&progress).await?;
-                        if let Progress::Finished(_) | Progress::Refused(_) = progress {
-                            sender.finish();
-                            return Ok(());
-                        }
+            let order = match next.take() {
+                Some(order) => order,
+                None => tokio::select! {
+                    order = orders.recv() => order,
+                    command = receiver.recv() => {
+                        self.post(Message::Event(Event::Command(self.id, command?))).await;
+                        continue;
                     }
                 },
+            };
+            match order {
+                None => return Ok(()),
+                Some(Order::Pull(pull)) => {
+                    next = unless_refused(self.pull(*pull, store_wait, &attempt), &mut orders).await
+                }
+                Some(Order::LoadPrefix(prefix)) => {
+                    next = unless_refused(self.load_prefix(*prefix, &mut store_wait), &mut orders).await;
+                }
+                Some(Order::Reply(progress)) => {
+                    attempt.reply(&progress);
+                    if progress == Progress::Refused(Refusal::NonFinite) {
+                        self.state.report_non_finite();
+                    }
+                    sender.send(&progress).await?;
+                    if let Progress::Finished(_) | Progress::Refused(_) = progress {
+                        sender.finish();
+                        return Ok(());
+                    }
+                }
             }
         }
     }
@@ -163,7 +179,7 @@ impl Job {
                 self.state.reachability.lost(self.state.transfer.endpoint(), source);
             }
         }
-        self.post(Message::Event(Event::Pulled(self.id, result))).await;
+        self.post(Message::Event(Event::Pulled(self.id, result.map_err(for_policy)))).await;
     }
 
     async fn load_prefix(&self, prefix: PrefixLoad, store_wait: &mut Duration) {
@@ -175,15 +191,15 @@ impl Job {
         let mut span =
             Span::continuing("prefill", request.origin.as_ref().and_then(|origin| origin.traceparent.as_deref()));
         span.set("gen_ai.usage.input_tokens", request.tokens.len());
-        // Room for every page on its own and a last word, so that the step loop never has to wait.
-        let (sender, supplies) = mpsc::channel(pages_for(request.tokens.len()) + 1);
+        // Room for every page on its own, the scores and a last word, so that the step loop never has to wait.
+        let (sender, supplies) = mpsc::channel(pages_for(request.tokens.len()) + 2);
         let (done_us, (prefix, ordered)) = (Arc::new(OnceLock::new()), oneshot::channel());
         let to_task = Supplies { sender, prefix: Some(prefix), done_us: Arc::clone(&done_us) };
         match check::fill(&self.state.context, &request) {
             Ok(()) if request.cached_only => {
-                block_in_place(|| self.state.context.lend(&request))
-                    .into_iter()
-                    .for_each(|supply| drop(to_task.sender.try_send(supply)));
+                for supply in block_in_place(|| self.state.context.lend(&request)) {
+                    drop(to_task.sender.try_send(for_transfer(supply)));
+                }
             }
             Ok(()) => self.post(Message::Fill(self.id, Event::Fill(self.id, request.clone().into()), to_task)).await,
             Err(refusal) => drop(to_task.sender.try_send(Supply::Refused(refusal))),
@@ -262,6 +278,18 @@ impl Job {
     async fn report_status(&self, Stream { mut sender, .. }: Stream) -> Result<(), LinkError> {
         sender.send(&self.state.status()).await.map(|()| sender.finish())
     }
+}
+
+/// Runs a fetch, unless the step loop speaks first: the sequence has then lost its seat, and this returns that order.
+async fn unless_refused(fetch: impl Future<Output = ()>, orders: &mut mpsc::Receiver<Order>) -> Option<Option<Order>> {
+    tokio::select! {
+        () = fetch => None,
+        order = orders.recv() => Some(order),
+    }
+}
+
+pub(crate) fn for_policy(failed: baton_transfer::Failed) -> Failed {
+    Failed { pages: failed.pages, refusal: failed.error.refusal() }
 }
 
 #[cfg(test)]

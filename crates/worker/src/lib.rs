@@ -11,8 +11,6 @@ mod jobs;
 mod lifecycle;
 mod metrics;
 mod pace;
-mod policy;
-mod prefix_load;
 mod probes;
 mod ranks;
 mod reachability;
@@ -21,8 +19,6 @@ mod responses;
 mod state;
 mod step_loop;
 
-pub use baton_transfer::{Error as TransferError, Failed, Received, Supply};
+pub use baton_scheduler::Policy;
 pub use cache::{CacheConfig, Prefetching, Saver, StoreWait};
 pub use lifecycle::{Config, Error, run};
-pub use policy::{Action, Batch, Context, Event, JobId, Policy, Pull, Queue, Tally};
-pub use prefix_load::{PrefixLoad, Wanted};

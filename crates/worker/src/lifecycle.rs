@@ -11,6 +11,7 @@ use baton_mesh::Endpoint;
 use baton_mesh::directory::{self, DirectoryError, Location};
 use baton_models::Pretrained;
 use baton_protocol::{Capacity, Limits, Load, Member, Peer, Provenance, Role, Status, now_us};
+use baton_scheduler::{Context, Event, Policy};
 use baton_transfer::Transfer;
 use futures_util::FutureExt;
 use tokio::net::TcpListener;
@@ -22,13 +23,13 @@ use crate::cache::{Fetcher, Saver};
 use crate::ranks::Ranks;
 use crate::state::{Change, STEP_TIME_MAX, State};
 use crate::step_loop::{Message, StepLoop, Waker};
-use crate::{CacheConfig, Context, Event, Policy, jobs, probes};
+use crate::{CacheConfig, jobs, probes};
 
 /// Messages that may wait for the step loop. Beyond this, the streams' tasks wait instead.
 const INBOX_LEN: usize = 1024;
 const REJOIN_PAUSE: Duration = Duration::from_secs(1);
 /// How long a worker that has drained goes on storing pages.
-const SAVE_PATIENCE: Duration = Duration::from_secs(10);
+const SAVE_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Config {
     pub role: Role,
@@ -173,10 +174,10 @@ pub async fn run(
         drop(inbox.send(Message::Become(policy(role, context.clone()))).await);
     }
 
-    config.saver.finish(SAVE_PATIENCE).await;
+    config.saver.finish(SAVE_TIMEOUT).await;
     operator.map(|operator| operator.send(()));
     drop(asked);
-    drop(timeout(jobs::DELIVERY_PATIENCE, state.deliveries.closed()).await);
+    drop(timeout(jobs::DELIVERY_TIMEOUT, state.deliveries.closed()).await);
     drop(inbox.send(Message::Stop).await);
     // A rank whose drain ran out of time may be in a step that the others have left.
     from_engine_thread(stepping.await).or_else(|error| ranks.seat().map(drop).ok_or(error))
@@ -187,12 +188,12 @@ fn from_engine_thread<T>(result: Result<Result<T, baton_engine::Error>, JoinErro
 }
 
 /// The worker stays in the directory meanwhile, so that routers see its load and `status` shows it.
-async fn drain(state: &State, inbox: &mpsc::Sender<Message>, patience: Duration) {
+async fn drain(state: &State, inbox: &mpsc::Sender<Message>, drain_timeout: Duration) {
     tracing::info!("draining");
     let mut load = state.load.subscribe();
     let is_empty = |load: &Load| load.draining && load.running + load.waiting + load.pages_in_use == 0;
     drop(inbox.send(Message::Event(Event::Drain)).await);
-    if timeout(patience, load.wait_for(is_empty)).await.is_err() {
+    if timeout(drain_timeout, load.wait_for(is_empty)).await.is_err() {
         tracing::warn!("work was still running after --drain-timeout, and is left to other workers");
     }
 }

@@ -6,13 +6,13 @@ use std::time::{Duration, Instant};
 
 use baton_grammar::Grammars;
 use baton_protocol::{Load, Role, Status, Step};
+use baton_scheduler::{Context, Tally};
 use baton_telemetry::Latency;
 use baton_transfer::Transfer;
 use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 
 use crate::cache::Fetcher;
 use crate::reachability::Reachability;
-use crate::{Context, Tally};
 
 /// No step takes this long unless its device has hung. A long prompt is many steps, so busy is never taken for dead.
 pub(crate) const STEP_TIME_MAX: Duration = Duration::from_secs(300);
@@ -133,6 +133,11 @@ impl State {
         tally.generated += generated;
         tally.drafted += drafted;
         tally.accepted += accepted;
+    }
+
+    pub(crate) fn report_non_finite(&self) {
+        self.non_finite.fetch_add(1, Relaxed);
+        tracing::error!("a request failed on a NaN or an infinity: the weights may be damaged, or overflow their type");
     }
 
     pub(crate) fn is_healthy(&self) -> bool {

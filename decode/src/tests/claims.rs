@@ -33,11 +33,6 @@ fn a_failed_fill_goes_back_to_the_router_when_a_source_is_required() {
 }
 
 #[test]
-fn a_source_that_is_only_busy_is_no_failure() {
-    assert_eq!(refusal(&TransferError::Refused(Refusal::Busy)), Refusal::Busy);
-}
-
-#[test]
 fn a_stop_token_wins_over_the_length_even_as_the_first_token() {
     let mut world = World::new(4, 4);
     let mut first = request(vec![1, 2, 3], 1);
@@ -129,19 +124,25 @@ fn penalties_bias_and_min_tokens_follow_from_the_tokens_alone() {
 
 #[test]
 fn a_scored_prompt_reports_each_of_its_tokens_once_even_when_it_is_cached() {
-    let mut world = World::new(8, 4);
-    let prompt: Vec<Token> = (0..130).map(|position| position % 7).collect();
-    world.submit(request(prompt.clone(), 1));
-    world.settle();
-    let mut scored = request(prompt.clone(), 2);
-    scored.params.prompt_logprobs = Some(0);
-    world.submit(scored);
-    while world.step() {}
-    let outputs =
-        world.log.iter().flat_map(|(_, progress)| if let Progress::Prompt(all) = progress { &all[..] } else { &[] });
-    let reported: Vec<_> = outputs.map(|output| (output.position, output.token)).collect();
-    assert_eq!(reported, Vec::from_iter(prompt.iter().copied().enumerate().skip(1)));
-    assert_eq!(world.requests[1].tokens, reference(prompt, 2));
+    for (has_source, source_scores) in [(true, true), (true, false), (false, false)] {
+        let mut world = World { source_scores, ..World::new(8, 4) };
+        let prompt: Vec<Token> = (0..130).map(|position| position % 7).collect();
+        world.submit(request(prompt.clone(), 1));
+        world.settle();
+        let mut scored = Generate { source: has_source.then(|| peer(1)), ..request(prompt.clone(), 2) };
+        scored.params.prompt_logprobs = Some(0);
+        world.submit(scored);
+        world.tallies.clear();
+        world.settle();
+        let outputs = world
+            .log
+            .iter()
+            .flat_map(|(_, progress)| if let Progress::Prompt(all) = progress { &all[..] } else { &[] });
+        let reported: Vec<_> = outputs.map(|output| (output.position, output.token)).collect();
+        assert_eq!(reported, Vec::from_iter(prompt.iter().copied().enumerate().skip(1)));
+        assert_eq!(world.requests[1].tokens, reference(prompt, 2));
+        assert_eq!(world.tallies.len(), if source_scores { 2 } else { 4 }, "steps here");
+    }
 }
 
 #[test]

@@ -3,6 +3,7 @@
 mod claims;
 mod masks;
 mod overlap;
+mod turns;
 
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -14,7 +15,7 @@ use baton_pages::{CacheDtype, Digest, Fingerprint, HostPool, Layout, ModelId, Pa
 use baton_protocol::{
     BootId, Capacity, Computed, Generate, Input, Namespace, Params, Peer, Sample, Sampling, Scheduled, Work,
 };
-use baton_worker::{Pull, Supply};
+use baton_scheduler::{Pull, Supply};
 
 use super::*;
 
@@ -105,6 +106,7 @@ struct World {
     /// What the last step sampled.
     drawn: Vec<Sample>,
     starts_on_an_idle_device: usize,
+    source_scores: bool,
 }
 
 impl World {
@@ -145,12 +147,18 @@ impl World {
             samplings: Vec::new(),
             drawn: Vec::new(),
             starts_on_an_idle_device: 0,
+            source_scores: true,
         }
     }
 
     fn submit(&mut self, request: Generate) {
         let job = self.requests.len() as JobId;
-        self.requests.push(Generate { arrival_us: job, ..request });
+        self.submit_choice_of(job, request);
+    }
+
+    fn submit_choice_of(&mut self, arrival_us: u64, request: Generate) {
+        let job = self.requests.len() as JobId;
+        self.requests.push(Generate { arrival_us, ..request });
         self.decode.handle(Event::Generate(job, self.requests[job as usize].clone().into()));
     }
 
@@ -240,7 +248,10 @@ impl World {
                 assert_eq!(output.position, request.tokens.len());
                 request.tokens.push(output.token);
             }
-            Progress::Refused(Refusal::Preempted) => self.decode.handle(Event::Generate(job, request.clone().into())),
+            Progress::Refused(Refusal::Preempted) => {
+                self.decode.handle(Event::Closed(job));
+                self.decode.handle(Event::Generate(job, request.clone().into()));
+            }
             _ => {}
         }
         self.log.push((job, progress));
@@ -252,9 +263,12 @@ impl World {
         for (index, row) in rows(u64::from(!succeeds), &fill.tokens)[fill.skip_pages * 64..].iter().enumerate() {
             self.memory.insert((pages[index / 64].id(), index % 64), *row);
         }
+        let following = (1..).zip(fill.tokens_and_next().split_off(1));
+        let scored = following.filter(|_| fill.prompt_logprobs.is_some() && self.source_scores);
+        let scores = scored.map(|(position, token)| sample(token).output(position)).collect();
         let result = match succeeds {
-            true => Ok(Received { pages: pages.into_iter().map(Reserved::commit).collect(), cached_tokens: 0 }),
-            false => Err(Failed { pages, error: TransferError::Incomplete }),
+            true => Ok(Received { pages: pages.into_iter().map(Reserved::commit).collect(), cached_tokens: 0, scores }),
+            false => Err(Failed { pages, refusal: Refusal::FillFailed("cut".into()) }),
         };
         self.decode.handle(Event::Pulled(job, result));
         true

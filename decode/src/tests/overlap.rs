@@ -41,14 +41,14 @@ fn arrivals_and_closes_leave_the_device_busy_and_everyone_their_own_tokens() {
     let mut world = World::overlapping(8, 4);
     (0..2).for_each(|token| world.submit(local(vec![token], 30)));
     (0..3).for_each(|_| assert!(world.step()));
-    // The oldest leaves and an even older one comes, so that the rows in flight are in nobody's present order.
+    // The first leaves and another comes, so that a carried token's row moves between steps.
     world.decode.handle(Event::Closed(0));
     world.step();
     assert_eq!(world.queued(), [(Input::Carried(1), 3)]);
     world.requests.push(local(vec![2], 30));
     world.decode.handle(Event::Generate(2, local(vec![2], 30).into()));
     world.step();
-    assert_eq!(world.queued(), [(Input::Known(2), 0), (Input::Carried(0), 4)]);
+    assert_eq!(world.queued(), [(Input::Carried(0), 4), (Input::Known(2), 0)]);
     world.settle();
     assert_eq!(world.requests[0].tokens, reference(vec![0], 2));
     (1..3).for_each(|job| assert_eq!(world.requests[job].tokens, reference(vec![job as Token], 30)));
@@ -126,7 +126,7 @@ fn a_shortage_of_one_page_preempts_one_sequence_and_only_once_nothing_is_in_flig
         world.requests.push(Generate { arrival_us: job as u64, ..local(vec![job as Token; len], 20) });
         let mut sequence = Sequence::new(&world.decode.context, world.requests[job].clone(), None);
         sequence.fill_locally(world.decode.context.pages.reserve(1).unwrap());
-        world.decode.running.insert((job as u64, job as JobId), sequence);
+        world.decode.sequences.push_running(job as JobId, sequence);
     }
     world.settle();
     assert_eq!(world.replies(&Progress::Refused(Refusal::Preempted)), [2]);

@@ -121,9 +121,7 @@ impl Worker {
             Claim::Tenant => load.beyond_first_of_tenant,
             Claim::Request => load.beyond_first_of_request,
         };
-        self.paused_until.is_none_or(|until| until <= now)
-            && self.unstarted_claims < claimable
-            && self.all_sequences() < 2 * self.member.limits.max_num_seqs
+        self.paused_until.is_none_or(|until| until <= now) && self.unstarted_claims < claimable
     }
 
     pub(super) fn is_idle(&self) -> bool {

@@ -16,7 +16,13 @@ const PROMPT_MAX: usize = 3 * PAGE_TOKENS - 1;
 /// Steps that a client can leave unread before it is behind.
 const BACKLOG_MAX: usize = 4;
 
+#[derive(Clone)]
 pub(super) struct Client {
+    pub(super) choices: usize,
+    pub(super) namespace: Namespace,
+    pub(super) priority: i64,
+    /// Whether a check of fairness is waiting for it.
+    pub(super) is_watched: bool,
     pub(super) arrives: Tick,
     pub(super) hangs_up: Option<Tick>,
     /// When it arrived, or got its latest step.
@@ -26,7 +32,6 @@ pub(super) struct Client {
     unread: usize,
     prompt: Vec<Token>,
     params: Params,
-    salt: &'static str,
     open_ended: bool,
     answered: usize,
     /// The tokens so far, under each model that could have given them.
@@ -50,7 +55,7 @@ impl Client {
             max_tokens: dice.pick(&[1, brief, brief, brief, longest]),
             stop_tokens: if dice.one_in(3) { vec![0] } else { Vec::new() },
             seed: dice.below(usize::MAX) as u64,
-            prompt_logprobs: (len <= PAGE_TOKENS + 1 && dice.one_in(8)).then_some(0),
+            prompt_logprobs: dice.one_in(8).then_some(0),
             frequency_penalty: dice.one_in(8).into(),
             ..Params::default()
         };
@@ -63,12 +68,41 @@ impl Client {
             unread: 0,
             prompt: (0..len).map(token).collect(),
             params,
-            salt: dice.pick(&["", "", "tenant"]),
+            choices: dice.pick(&[1, 1, 1, 1, 1, 3]),
+            namespace: Namespace {
+                tenant: dice.pick(&["", "", "", "other"]).into(),
+                salt: dice.pick(&["", "", "", "", "salt"]).into(),
+                user: dice.pick(&["", "", "", "", "ann", "bob"]).into(),
+                shared_tokens: dice.pick(&[0, PAGE_TOKENS + 1]),
+            },
+            priority: dice.pick(&[0, 0, -1]),
+            is_watched: false,
             open_ended: dice.one_in(4),
             answered: 0,
             contexts: Vec::new(),
             models: models.to_vec(),
         }
+    }
+
+    /// One that reads all of its answer, and asks for nothing special.
+    pub(super) fn plain(dice: &mut Dice, models: &[ModelId], arrives: Tick, len: usize, max_tokens: usize) -> Self {
+        Self {
+            choices: 1,
+            namespace: Namespace::default(),
+            priority: 0,
+            hangs_up: None,
+            stalls: 0..0,
+            prompt: (0..len).map(|_| dice.below(POISON as usize) as Token).collect(),
+            params: Params { max_tokens, ..Params::default() },
+            open_ended: false,
+            ..Self::new(dice, models, arrives)
+        }
+    }
+
+    /// A client for each choice, which checks that choice alone.
+    pub(super) fn into_choices(self) -> impl Iterator<Item = Self> {
+        (0..self.choices as u32)
+            .map(move |choice| Self { params: Params { choice, ..self.params.clone() }, ..self.clone() })
     }
 
     /// Makes the request kill every worker that computes its prompt.
@@ -77,8 +111,8 @@ impl Client {
     }
 
     pub(super) fn job(&self) -> Job {
-        let prompt = Prompt::new(self.prompt.as_slice(), Namespace::salted(self.salt));
-        Job { prompt, params: self.params.clone(), priority: 0, open_ended: self.open_ended }
+        let prompt = Prompt::new(self.prompt.as_slice(), self.namespace.clone());
+        Job { prompt, params: self.params.clone(), priority: self.priority, open_ended: self.open_ended }
     }
 
     pub(super) fn has_output(&self) -> bool {

@@ -23,6 +23,10 @@ pub(super) enum Bug {
     ShortCommit,
     /// A step lets go of its pages as it starts.
     NoLease,
+    /// A router takes each choice for a request of its own, and all tenants for one.
+    NoTurns,
+    /// A router takes the newest request for the oldest.
+    NewestFirst,
 }
 
 pub(super) struct Env {
@@ -34,6 +38,7 @@ pub(super) struct Env {
     /// Fills that begin before this may be corrupted or cut short.
     pub(super) fills_damaged_until: Tick,
     pub(super) seen: BTreeMap<&'static str, u64>,
+    arrivals: u64,
     narrate: bool,
     epoch: Instant,
 }
@@ -43,11 +48,28 @@ impl Env {
         let mut dice = Dice { seed: mix(seed, 0), throws: 0 };
         let network = Network::new(dice.pick(&[0, 1, 4]));
         let (seen, disk) = Default::default();
-        Self { tick: 0, dice, network, disk, planted, fills_damaged_until: 0, seen, narrate, epoch: Instant::now() }
+        Self {
+            tick: 0,
+            dice,
+            network,
+            disk,
+            planted,
+            fills_damaged_until: 0,
+            seen,
+            arrivals: 0,
+            narrate,
+            epoch: Instant::now(),
+        }
     }
 
     pub(super) fn now(&self) -> Instant {
         self.epoch + TICK * self.tick as u32
+    }
+
+    /// Now, and never the same twice.
+    pub(super) fn next_arrival_us(&mut self) -> u64 {
+        self.arrivals += 1;
+        (TICK * self.tick as u32).as_micros() as u64 + self.arrivals
     }
 
     pub(super) fn note(&mut self, what: &'static str, detail: impl Display) {

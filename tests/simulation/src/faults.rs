@@ -9,7 +9,7 @@ use super::world::World;
 const STORM_STARTS: Tick = 16;
 
 #[derive(Clone, Copy)]
-enum Fault {
+pub(super) enum Fault {
     Kill,
     Freeze,
     Partition,
@@ -21,7 +21,7 @@ enum Fault {
 }
 
 pub(super) struct Storm {
-    kinds: Vec<Fault>,
+    pub(super) kinds: Vec<Fault>,
     /// The mean time between faults.
     interval: Tick,
     pub(super) ends: Tick,

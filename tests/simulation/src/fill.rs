@@ -3,9 +3,9 @@
 use std::collections::VecDeque;
 
 use baton_pages::{Filled, PageId, Pool, Reserved};
-use baton_protocol::{Fill, Peer, Request};
-use baton_transfer::{Error, Failed, Manifest, Received, Supply};
-use baton_worker::Pull;
+use baton_protocol::{Fill, Output, Peer, Request};
+use baton_scheduler::{Failed, Pull, Received, Supply};
+use baton_transfer::{Error, Manifest};
 
 use super::device::{BUFFERS, Device};
 use super::env::{Bug, Env, Tick};
@@ -15,12 +15,13 @@ pub(super) struct Receiver {
     socket: Socket,
     manifest: Manifest,
     pages: Vec<Reserved>,
+    scores: Vec<Output>,
 }
 
 impl Receiver {
     pub(super) fn new(env: &mut Env, here: Peer, Pull { source, fill, pages }: Pull) -> Self {
         let manifest = Manifest::new(&fill, &BUFFERS);
-        Self { socket: Socket::open(env, here, source, Request::Fill(fill)), manifest, pages }
+        Self { socket: Socket::open(env, here, source, Request::Fill(fill)), manifest, pages, scores: Vec::new() }
     }
 
     /// The outcome, once there is one.
@@ -33,12 +34,12 @@ impl Receiver {
             Err(_) => "fill failed",
         };
         env.note(what, format_args!("{outcome:?}"));
-        let pages = std::mem::take(&mut self.pages);
+        let (pages, scores) = (std::mem::take(&mut self.pages), std::mem::take(&mut self.scores));
         Some(match outcome {
             Ok(cached_tokens) => {
-                Ok(Received { pages: pages.into_iter().map(Reserved::commit).collect(), cached_tokens })
+                Ok(Received { pages: pages.into_iter().map(Reserved::commit).collect(), cached_tokens, scores })
             }
-            Err(error) => Err(Failed { pages, error }),
+            Err(error) => Err(Failed { pages, refusal: error.refusal() }),
         })
     }
 
@@ -51,6 +52,10 @@ impl Receiver {
                     let spans = self.manifest.spans(&range, &ids)?;
                     device.write(&spans, &bytes).unwrap();
                     self.manifest.record(&range, &device.checksums(&spans).unwrap());
+                }
+                Ok(Some(Message::Scores(scores))) => {
+                    env.note("prompt scored by a source", scores.len());
+                    self.scores = scores;
                 }
                 Ok(Some(Message::Seal { checksums, cached_tokens })) => {
                     return self.manifest.verify(&checksums).map(|()| Some(cached_tokens));
@@ -80,6 +85,7 @@ pub(super) struct Source {
     /// The claims on those from `sent` on.
     claims: VecDeque<Filled>,
     sent: usize,
+    scores: Vec<Output>,
     last: Option<Supply>,
     /// A page takes this long, on average.
     pace: Tick,
@@ -91,11 +97,24 @@ impl Source {
         let damage = (env.tick < env.fills_damaged_until && env.dice.one_in(2))
             .then(|| (env.dice.below(2), env.dice.pick(&[Damage::Flipped, Damage::Dropped, Damage::Truncated])));
         let (manifest, pace) = (Manifest::new(fill, &BUFFERS), env.dice.pick(&[1, 1, 6]));
-        Self { manifest, ids: Vec::new(), claims: VecDeque::new(), sent: 0, last: None, pace, damage }
+        Self {
+            manifest,
+            ids: Vec::new(),
+            claims: VecDeque::new(),
+            sent: 0,
+            scores: Vec::new(),
+            last: None,
+            pace,
+            damage,
+        }
     }
 
     pub(super) fn supply(&mut self, env: &Env, supply: Supply) {
-        let Supply::Pages(pages) = supply else { return self.last = Some(supply) };
+        let pages = match supply {
+            Supply::Pages(pages) => pages,
+            Supply::Scores(scores) => return self.scores = scores,
+            last => return self.last = Some(last),
+        };
         self.ids.extend(pages.iter().map(Filled::id));
         if env.planted != Some(Bug::EarlyFree) {
             self.claims.extend(pages);
@@ -112,6 +131,9 @@ impl Source {
                 return true;
             }
             self.send_page(env, socket, device, damage);
+        }
+        if !self.scores.is_empty() {
+            socket.send(env, Message::Scores(std::mem::take(&mut self.scores)));
         }
         let last = match self.last.take() {
             Some(Supply::Done { cached_tokens }) => {

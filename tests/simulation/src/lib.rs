@@ -8,10 +8,13 @@
 //! - every step reads only the rows of its own sequence's tokens, and its pages stay claimed until it ends;
 //! - once the faults are over, a new request succeeds and every page comes back.
 //!
+//! `crowd` has two more kinds of run, without faults, which check fairness and that nothing starves.
+//!
 //! `SEEDS=100000` runs more seeds. `SEED=17` runs that one and prints its story, or with `SEEDS` starts there.
 #![cfg(test)]
 
 mod client;
+mod crowd;
 mod device;
 mod env;
 mod faults;
@@ -29,9 +32,16 @@ use self::env::{Bug, Env};
 use self::world::World;
 
 const DEFAULT_SEEDS: u64 = 1000;
+const CROWD_SEEDS: u64 = 50;
+
+type Scenario = fn(Env) -> Env;
+
+fn storm(env: Env) -> Env {
+    World::new(env).run()
+}
 
 /// What must happen somewhere in the default seeds, or they would pass by testing nothing.
-const EXPECTED: [&str; 36] = [
+const EXPECTED: &[&str] = &[
     "kill",
     "freeze",
     "partition",
@@ -66,13 +76,23 @@ const EXPECTED: [&str; 36] = [
     "pause with a step in flight",
     "draft accepted",
     "draft rejected",
+    "prompt scored by a source",
+    "source cannot score",
     "request finished",
     "request failed",
 ];
 
+/// Those that `SEED` and `SEEDS` name, or else the first `default`.
+fn seeds(default: u64) -> std::ops::Range<u64> {
+    let number = |name| std::env::var(name).ok().map(|text| text.parse().unwrap_or_else(|_| panic!("bad {name}")));
+    let first: Option<u64> = number("SEED");
+    let count = number("SEEDS").unwrap_or(if first.is_some() { 1 } else { default });
+    first.unwrap_or(0)..first.unwrap_or(0) + count
+}
+
 /// The run's surroundings as they ended, or the claim that it broke.
-fn run(seed: u64, planted: Option<Bug>, narrate: bool) -> Result<Env, String> {
-    catch_unwind(|| World::new(Env::new(seed, planted, narrate)).run()).map_err(|panic| match panic.downcast() {
+fn run(scenario: Scenario, seed: u64, planted: Option<Bug>, narrate: bool) -> Result<Env, String> {
+    catch_unwind(|| scenario(Env::new(seed, planted, narrate))).map_err(|panic| match panic.downcast() {
         Ok(message) => *message,
         Err(panic) => panic.downcast_ref::<&str>().copied().unwrap_or("a panic").into(),
     })
@@ -80,16 +100,14 @@ fn run(seed: u64, planted: Option<Bug>, narrate: bool) -> Result<Env, String> {
 
 #[test]
 fn whatever_fails_every_request_ends_once_with_its_own_tokens_and_every_page_comes_back() {
-    let number = |name| std::env::var(name).ok().map(|text| text.parse().unwrap_or_else(|_| panic!("bad {name}")));
-    let first: Option<u64> = number("SEED");
-    let count = number("SEEDS").unwrap_or(if first.is_some() { 1 } else { DEFAULT_SEEDS });
+    let count = seeds(DEFAULT_SEEDS).count() as u64;
     let mut seen = BTreeMap::<&str, u64>::new();
-    for seed in (first.unwrap_or(0)..).take(count as usize) {
-        let env = run(seed, None, count == 1).unwrap_or_else(|claim| panic!("SEED={seed} fails: {claim}"));
+    for seed in seeds(DEFAULT_SEEDS) {
+        let env = run(storm, seed, None, count == 1).unwrap_or_else(|claim| panic!("SEED={seed} fails: {claim}"));
         env.seen.into_iter().for_each(|(what, times)| *seen.entry(what).or_default() += times);
     }
     println!("{count} seeds: {seen:#?}");
-    for what in EXPECTED.into_iter().filter(|_| count >= DEFAULT_SEEDS) {
+    for what in EXPECTED.iter().filter(|_| count >= DEFAULT_SEEDS) {
         assert!(seen.contains_key(what), "no seed had this: {what}");
     }
 }
@@ -97,30 +115,49 @@ fn whatever_fails_every_request_ends_once_with_its_own_tokens_and_every_page_com
 #[test]
 fn a_seed_gives_the_same_run_every_time() {
     for seed in 0..20 {
-        let [first, second] = [(); 2].map(|()| run(seed, None, false).map(|env| (env.tick, env.dice, env.seen)));
+        let [first, second] = [(); 2].map(|()| run(storm, seed, None, false).map(|env| (env.tick, env.dice, env.seen)));
         assert_eq!(first, second, "SEED={seed}");
     }
 }
 
 #[test]
 fn an_early_free_is_caught() {
-    assert_caught(Bug::EarlyFree, "rows that are not its own");
+    assert_caught(storm, Bug::EarlyFree, "rows that are not its own");
 }
 
 #[test]
 fn a_short_commit_is_caught() {
-    assert_caught(Bug::ShortCommit, "rows that are not its own");
+    assert_caught(storm, Bug::ShortCommit, "rows that are not its own");
 }
 
 #[test]
 fn a_step_that_does_not_keep_its_pages_is_caught() {
-    assert_caught(Bug::NoLease, "while a step had it");
+    assert_caught(storm, Bug::NoLease, "while a step had it");
 }
 
-fn assert_caught(bug: Bug, symptom: &str) {
-    let failure = (0..DEFAULT_SEEDS).find_map(|seed| Some((seed, run(seed, Some(bug), false).err()?)));
+#[test]
+fn a_greedy_client_keeps_no_bystander_waiting() {
+    assert_holds(crowd::bystander_is_served);
+    assert_caught(crowd::bystander_is_served, Bug::NoTurns, "a bystander waited");
+}
+
+#[test]
+fn short_requests_never_starve_a_long_one() {
+    assert_holds(crowd::long_request_finishes);
+    assert_caught(crowd::long_request_finishes, Bug::NewestFirst, "starved");
+}
+
+fn assert_holds(scenario: Scenario) {
+    for seed in seeds(CROWD_SEEDS) {
+        let narrate = seeds(CROWD_SEEDS).count() == 1;
+        run(scenario, seed, None, narrate).unwrap_or_else(|claim| panic!("SEED={seed} fails: {claim}"));
+    }
+}
+
+fn assert_caught(scenario: Scenario, bug: Bug, symptom: &str) {
+    let failure = (0..DEFAULT_SEEDS).find_map(|seed| Some((seed, run(scenario, seed, Some(bug), false).err()?)));
     let (seed, claim) = failure.expect("no seed noticed");
     println!("SEED={seed} catches it: {claim}");
     assert!(claim.contains(symptom), "SEED={seed} fails for another reason: {claim}");
-    assert!(run(seed, None, false).is_ok(), "SEED={seed} fails without the bug too");
+    assert!(run(scenario, seed, None, false).is_ok(), "SEED={seed} fails without the bug too");
 }

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 
 use baton_mesh::LinkError;
-use baton_protocol::{BootId, CacheEvents, Command, Load, Peer, Progress, Refusal, Request};
+use baton_protocol::{BootId, CacheEvents, Command, Load, Output, Peer, Progress, Refusal, Request};
 use baton_transfer::Range;
 
 use super::env::{Env, Tick};
@@ -20,6 +20,7 @@ pub(super) enum Message {
     Load(Load),
     Cache(CacheEvents),
     Range(Range, Vec<u8>),
+    Scores(Vec<Output>),
     Seal { checksums: Vec<u64>, cached_tokens: usize },
     Refused(Refusal),
 }

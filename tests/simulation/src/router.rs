@@ -8,7 +8,7 @@ use baton_router::placement::{Placement, Ticket, Verdict};
 use baton_router::sequence::{Action, Event, Failure, Sequence, StreamId};
 
 use super::client::Client;
-use super::env::{Env, Tick};
+use super::env::{Bug, Env, Tick};
 use super::network::{Message, Socket};
 
 const RECONNECT_PAUSE: Tick = 3;
@@ -52,9 +52,25 @@ impl Router {
         Self { peer, placement, changed: false, watches, tasks, serial: 0, failures }
     }
 
-    pub(super) fn admit(&mut self, env: &Env, client: Client) {
+    pub(super) fn admit(&mut self, env: &mut Env, mut client: Client) {
+        let mut arrival_us = env.next_arrival_us();
+        if env.planted == Some(Bug::NewestFirst) {
+            arrival_us = u64::from(u32::MAX) - arrival_us;
+        }
+        if env.planted == Some(Bug::NoTurns) {
+            client.namespace.tenant.clear();
+        }
+        for choice in client.into_choices() {
+            if env.planted == Some(Bug::NoTurns) {
+                arrival_us = env.next_arrival_us();
+            }
+            self.admit_choice(choice, arrival_us);
+        }
+    }
+
+    fn admit_choice(&mut self, client: Client, arrival_us: u64) {
         self.serial += 1;
-        let (job, ticket) = (client.job(), Ticket { arrival_us: env.tick as u64, serial: self.serial, attempt: 0 });
+        let (job, ticket) = (client.job(), Ticket { arrival_us, serial: self.serial, attempt: 0 });
         self.placement.enqueue(ticket, job.need(&[]));
         self.changed = true;
         // Simulated links that die together time out together.
@@ -75,6 +91,10 @@ impl Router {
 
     pub(super) fn has_requests(&self) -> bool {
         !self.tasks.is_empty()
+    }
+
+    pub(super) fn clients(&self) -> impl Iterator<Item = &Client> {
+        self.tasks.values().map(|task| &task.client)
     }
 
     pub(super) fn is_clean(&self) -> bool {

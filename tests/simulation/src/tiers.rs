@@ -7,8 +7,8 @@ use std::time::UNIX_EPOCH;
 
 use baton_cache::PendingPages;
 use baton_protocol::{Fill, Tier};
+use baton_scheduler::{Context, PrefixLoad, Supply};
 use baton_store::{Backend, Entry};
-use baton_worker::{Context, PrefixLoad, Supply};
 
 use super::device::Device;
 use super::env::{Dice, Env};

@@ -76,6 +76,37 @@ impl World {
         world
     }
 
+    /// A mesh with no faults and no clients yet, whose workers all pair and have room for several sequences.
+    pub(super) fn calm(env: Env) -> Self {
+        let mut world = Self::new(env);
+        world.storm.kinds.clear();
+        world.arriving.clear();
+        let fingerprint = world.slots[0].settings.fingerprint;
+        for host in 0..world.slots.len() {
+            world.slots[host].settings.fingerprint = fingerprint;
+            world.slots[host].settings = world.slots[host].settings.roomy();
+            world.start_worker(host);
+        }
+        world
+    }
+
+    /// It arrives at the next tick.
+    pub(super) fn add_plain_client(&mut self, prompt_len: usize, max_tokens: usize) -> &mut Client {
+        self.arriving.push_mut(Client::plain(&mut self.env.dice, &self.models, self.env.tick, prompt_len, max_tokens))
+    }
+
+    fn clients(&self) -> impl Iterator<Item = &Client> {
+        self.routers.iter().flat_map(Router::clients).chain(&self.arriving)
+    }
+
+    pub(super) fn open_sequences(&self) -> usize {
+        self.clients().count()
+    }
+
+    pub(super) fn has_watched_request(&self) -> bool {
+        self.clients().any(|client| client.is_watched)
+    }
+
     pub(super) fn run(mut self) -> Env {
         let is_over = |world: &Self| world.arriving.is_empty() && !world.routers.iter().any(Router::has_requests);
         self.run_until("every request to end", is_over);
@@ -89,7 +120,7 @@ impl World {
         self.env
     }
 
-    fn run_until(&mut self, what: &str, holds: impl Fn(&Self) -> bool) {
+    pub(super) fn run_until(&mut self, what: &str, holds: impl Fn(&Self) -> bool) {
         while !holds(self) {
             assert!(self.env.tick < TICKS_MAX, "waited in vain for {what}");
             self.env.tick += 1;
@@ -154,7 +185,7 @@ impl World {
         let tick = self.env.tick;
         for client in self.arriving.extract_if(.., |client| client.arrives <= tick) {
             let router = self.env.dice.below(self.routers.len());
-            self.routers[router].admit(&self.env, client);
+            self.routers[router].admit(&mut self.env, client);
         }
         for index in 0..self.routers.len() {
             // The directory changes only in a disturbance, and each router hears of it in its own time.

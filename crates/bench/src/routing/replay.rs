@@ -7,7 +7,7 @@ use baton_cache::Feed;
 use baton_pages::{Chain, Token, pages_for};
 use baton_protocol::{Member, Role};
 use baton_router::ReplayRouter;
-use baton_worker::Context;
+use baton_scheduler::Context;
 use serde::Serialize;
 
 use super::worker::{Fill, Rates, Totals, Worker};

@@ -10,8 +10,8 @@ use std::time::Duration;
 use anyhow::Result;
 use baton_cache::{Eviction, PagePool, PageTable, Tiers, WritePolicy};
 use baton_pages::{Chain, HostPool, Layout, PAGE_TOKENS, Region, Reserved, Token};
-use baton_protocol::{Capacity, Holder, Load, Member, Namespace};
-use baton_worker::{Context, Failed, PrefixLoad, Pull, Received, Supply, TransferError, Wanted};
+use baton_protocol::{Capacity, Holder, Load, Member, Namespace, Refusal};
+use baton_scheduler::{Context, Failed, PrefixLoad, Pull, Received, Supply, Wanted};
 
 /// In tokens a second.
 #[derive(Clone, Copy)]
@@ -158,8 +158,8 @@ impl Worker {
 fn transfer(peer: &Context, Pull { fill, pages, .. }: Pull) -> Result<Received, Failed> {
     match peer.lend(&fill).pop() {
         Some(Supply::Done { cached_tokens }) => {
-            Ok(Received { pages: pages.into_iter().map(Reserved::commit).collect(), cached_tokens })
+            Ok(Received { pages: pages.into_iter().map(Reserved::commit).collect(), cached_tokens, scores: Vec::new() })
         }
-        _ => Err(Failed { pages, error: TransferError::Incomplete }),
+        _ => Err(Failed { pages, refusal: Refusal::Mismatch("the pages have gone".into()) }),
     }
 }

@@ -10,16 +10,18 @@ use std::time::{Duration, Instant};
 use baton_cache::{PendingPages, Tiers};
 use baton_pages::{PAGE_TOKENS, PageKey};
 use baton_protocol::Tier;
+use baton_scheduler::{PrefixLoad, Pull};
 use baton_store::Store;
 use baton_telemetry::Latency;
+use baton_transfer::{Error as TransferError, Failed};
 use tokio::sync::{Semaphore, watch};
 use tokio::task::{block_in_place, spawn_blocking};
 use tokio::time::sleep;
 
 use super::{Prefetching, StoreWait};
+use crate::jobs::for_policy;
 use crate::pace::Pace;
 use crate::state::State;
-use crate::{Failed, PrefixLoad, Pull, TransferError};
 
 /// Calls to the store at once. One that hangs, as on a lost mount, keeps its place, so threads cannot pile up.
 const STORE_CALLS_MAX: usize = 8;
@@ -84,7 +86,7 @@ impl Fetcher {
             tracing::warn!("a prefix could not be fetched from {}: {error}", source.address);
             state.context.tiers.count(Tier::Peer, |counts| counts.errors += 1);
         }
-        let hits = prefix.holder_answered(pulled);
+        let hits = prefix.holder_answered(pulled.map_err(for_policy));
         state.context.tiers.count_lookup(Tier::Peer, asked, hits);
         if hits > 0 {
             self.peer_time.observe(started.elapsed());

@@ -6,11 +6,11 @@ use std::time::Duration;
 use baton_cache::WritePolicy;
 use baton_pages::PageKey;
 use baton_protocol::Tier;
+use baton_scheduler::Context;
 use tokio::sync::{mpsc, watch};
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
-use crate::Context;
 use crate::step_loop::Waker;
 
 /// Chains that may wait for the store. Later ones are not stored, and count as errors.

@@ -16,11 +16,11 @@ use std::time::{Duration, Instant};
 use baton_engine::{Engine, Error};
 use baton_group::Group;
 use baton_protocol::{Load, Outcome, Progress, Refusal, Sampling, now_us};
+use baton_scheduler::{Action, Batch, Event, JobId, Policy, PrefixLoad, Pull};
 use baton_transfer::Supply;
 use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::state::State;
-use crate::{Action, Batch, Event, JobId, Policy, PrefixLoad, Pull};
 
 /// What the streams' tasks send to the loop.
 pub(crate) enum Message {
@@ -211,7 +211,7 @@ impl StepLoop {
                     Some(task) => drop(task.send(prefix)),
                     None => self.order(job, Order::LoadPrefix(prefix)),
                 },
-                Action::Supply(job, supply) => self.supply(job, supply),
+                Action::Supply(job, supply) => self.supply(job, for_transfer(supply)),
                 Action::SupplyPlanned(job, pages) => {
                     self.supply(job, Supply::Computing(pages, self.layers_done.subscribe()));
                 }
@@ -224,8 +224,10 @@ impl StepLoop {
 
     fn supply(&self, job: JobId, supply: Supply) {
         let Some(task) = self.fills.get(&job) else { return };
-        if let Supply::Done { .. } = supply {
-            task.done_us.get_or_init(now_us);
+        match supply {
+            Supply::Done { .. } => drop(task.done_us.set(now_us())),
+            Supply::Refused(Refusal::NonFinite) => self.state.report_non_finite(),
+            _ => {}
         }
         drop(task.sender.try_send(supply));
     }
@@ -243,6 +245,15 @@ impl StepLoop {
             self.sequences.remove(&job);
             self.abandoned.push(job);
         }
+    }
+}
+
+pub(crate) fn for_transfer(supply: baton_scheduler::Supply) -> Supply {
+    match supply {
+        baton_scheduler::Supply::Pages(pages) => Supply::Pages(pages),
+        baton_scheduler::Supply::Scores(scores) => Supply::Scores(scores),
+        baton_scheduler::Supply::Done { cached_tokens } => Supply::Done { cached_tokens },
+        baton_scheduler::Supply::Refused(refusal) => Supply::Refused(refusal),
     }
 }
 

@@ -3,10 +3,11 @@
 use baton_cache::{PagePool, PageTable};
 use baton_pages::Chain;
 use baton_protocol::{Input, Scheduled, Step};
+use baton_scheduler::Tally;
 use tokio::task::spawn_blocking;
 
 use super::*;
-use crate::{Tally, fixture};
+use crate::fixture;
 
 /// Plans its steps, each with an action beside it, and writes down what is asked of it.
 struct Script {

@@ -10,11 +10,11 @@ use baton_decode::Decode;
 use baton_pages::{Fingerprint, PAGE_TOKENS};
 use baton_prefill::Prefill;
 use baton_protocol::{Capacity, Fill, Limits, Load, Member, Peer, Provenance, Refusal, Request, Role, Sample};
+use baton_scheduler::{Context, Event, JobId, Policy, Supply};
 use baton_store::Store;
-use baton_worker::{Context, Event, JobId, Policy, Supply};
 
 use self::steps::Running;
-use super::device::{Device, POISON};
+use super::device::{Device, PAGES_MAX, POISON};
 use super::env::{Dice, Env, Tick};
 use super::fill::{Receiver, Source};
 use super::network::{Health, Message, Socket, host_of};
@@ -34,6 +34,8 @@ pub(super) struct Settings {
     has_store: bool,
     write: WritePolicy,
     local_prefill_tokens: usize,
+    /// Like release 59e794a, it skips a fill's wish for logprobs.
+    cannot_score: bool,
 }
 
 impl Settings {
@@ -56,7 +58,17 @@ impl Settings {
             has_store: dice.one_in(2),
             write: dice.pick(&[WritePolicy::Through, WritePolicy::Through, WritePolicy::Back, WritePolicy::SecondHit]),
             local_prefill_tokens: dice.pick(&[0, 128]),
+            cannot_score: dice.one_in(4),
         }
+    }
+
+    /// The same, with several seats, room for several sequences, and answers that take many steps.
+    pub(super) fn roomy(mut self) -> Self {
+        let capacity = &mut self.capacity;
+        (capacity.pages, capacity.max_model_len) = (PAGES_MAX, PAGES_MAX * PAGE_TOKENS);
+        (capacity.max_num_seqs, capacity.num_speculative_tokens) = (capacity.max_num_seqs.max(2), 0);
+        self.fingerprint.draft_layer = false;
+        self
     }
 }
 
@@ -89,12 +101,22 @@ pub(super) struct Worker {
     drawn: Vec<Sample>,
     load: Load,
     drain_deadline: Option<Tick>,
+    cannot_score: bool,
 }
 
 impl Worker {
     pub(super) fn new(peer: Peer, settings: Settings, disk: &Disk) -> Self {
-        let Settings { role, fingerprint, capacity, eviction, host_pages, has_store, write, local_prefill_tokens } =
-            settings;
+        let Settings {
+            role,
+            fingerprint,
+            capacity,
+            eviction,
+            host_pages,
+            has_store,
+            write,
+            local_prefill_tokens,
+            cannot_score,
+        } = settings;
         let Capacity { pages, max_model_len, max_num_seqs, .. } = capacity;
         let (pool, device) = (PagePool::new(pages, eviction), Device::new(&fingerprint));
         let store = eviction
@@ -125,6 +147,7 @@ impl Worker {
             drawn: Vec::new(),
             load: Load::default(),
             drain_deadline: None,
+            cannot_score,
         }
     }
 
@@ -236,7 +259,10 @@ impl Worker {
         Task::Sequence(None)
     }
 
-    fn begin_fill(&mut self, env: &mut Env, id: JobId, fill: Fill) -> Source {
+    fn begin_fill(&mut self, env: &mut Env, id: JobId, mut fill: Fill) -> Source {
+        if self.cannot_score && fill.prompt_logprobs.take().is_some() {
+            env.note("source cannot score", &self.member.id);
+        }
         assert!(fill.fingerprint == self.member.fingerprint, "a fill crossed fingerprints");
         let mut source = Source::new(env, &fill);
         // A moving sequence can outgrow its source after they were paired.

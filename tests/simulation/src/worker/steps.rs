@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use baton_cache::Lease;
 use baton_pages::{Filled, PageId};
 use baton_protocol::{Command, Input, Progress, Sampling};
-use baton_worker::{Action, Batch, Event, JobId, Supply};
+use baton_scheduler::{Action, Batch, Event, JobId, Supply};
 
 use super::{Job, Task, Worker};
 use crate::env::{Bug, Env};

@@ -1,6 +1,5 @@
 //! What a role is told, and what it may ask for.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -8,17 +7,14 @@ use baton_cache::{Lease, PagePool, PageTable, PendingPages, Tiers};
 use baton_grammar::Masks;
 use baton_pages::{Filled, Fingerprint, Reserved, Token};
 use baton_protocol::{
-    Capacity, Command, Fill, Generate, Load, Outcome, Peer, Prefetch, Progress, Sampling, Scheduled, Step, Work,
+    Capacity, Command, Fill, Generate, Load, Outcome, Output, Peer, Prefetch, Progress, Received, Refusal, Sampling,
+    Scheduled, Step, Work,
 };
-use baton_transfer::{Failed, Received, Supply};
 
 use crate::PrefixLoad;
 
 /// Names one stream's request inside one worker.
 pub type JobId = u64;
-
-/// Jobs by their arrival at the router, oldest first.
-pub type Queue<Job> = BTreeMap<(u64, JobId), Job>;
 
 /// What a policy schedules.
 #[derive(Clone)]
@@ -66,6 +62,26 @@ pub struct Pull {
     pub source: Peer,
     pub fill: Fill,
     pub pages: Vec<Reserved>,
+}
+
+/// A pull that failed hands its pages back, still unreadable.
+#[derive(Debug)]
+pub struct Failed {
+    pub pages: Vec<Reserved>,
+    pub refusal: Refusal,
+}
+
+/// What a source has for one fill. The last is `Done` or `Refused`.
+#[derive(Debug)]
+pub enum Supply {
+    /// The fill's next pages, whose rows are final.
+    Pages(Vec<Filled>),
+    /// All the logprobs that the fill asked for.
+    Scores(Vec<Output>),
+    Done {
+        cached_tokens: usize,
+    },
+    Refused(Refusal),
 }
 
 /// A step, and its hold on the pages.

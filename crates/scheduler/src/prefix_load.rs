@@ -3,9 +3,8 @@
 use baton_cache::{PageTable, PendingPages};
 use baton_pages::{PAGE_TOKENS, Reserved, Token};
 use baton_protocol::{Fill, Holder, Namespace, Peer, Refusal};
-use baton_transfer::{Failed, Received, Supply};
 
-use crate::{Context, Pull};
+use crate::{Context, Failed, Pull, Received, Supply};
 
 /// A holder must find this many spare pages in its pool for what it has in its host tier.
 const PAGES_PER_PULL: usize = 128;
