@@ -6,7 +6,7 @@ use baton_pages::Token;
 use baton_protocol::Finish;
 
 use crate::markup::{End, Expected, Parser, Parts, Splitter};
-use crate::sequence::Step;
+use crate::sequence::Update;
 use crate::text::{Detokenizer, StopFilter, Vocabulary};
 
 /// How a request wants its text.
@@ -28,7 +28,7 @@ pub(crate) struct TextOptions {
 
 /// What one step adds to a choice.
 pub(crate) struct Delta {
-    pub(crate) step: Step,
+    pub(crate) step: Update,
     pub(crate) parts: Parts,
     /// Characters that the tokens before this one made.
     pub(crate) text_offset: usize,
@@ -67,7 +67,7 @@ impl Choice {
     }
 
     /// A stop string or a last call gives the step a `finish`, after which the sequence is to be dropped.
-    pub(crate) fn push(&mut self, mut step: Step) -> Delta {
+    pub(crate) fn push(&mut self, mut step: Update) -> Delta {
         if self.options.no_tokens {
             (step.output, step.finish) = (None, Some(Finish::Length));
         }

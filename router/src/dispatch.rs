@@ -31,13 +31,13 @@ pub(crate) struct QueueFull;
 pub(crate) struct Dispatcher {
     state: Mutex<State>,
     /// Tells an idle clock that there are sequences again.
-    seated: Notify,
+    queued_one: Notify,
 }
 
 struct State {
     placement: Placement,
     /// By serial. A sequence has two tickets at most, and a ticket gets few verdicts. Boxes keep idle channels small.
-    seats: HashMap<u64, mpsc::UnboundedSender<Box<(Ticket, Verdict)>>>,
+    handles: HashMap<u64, mpsc::UnboundedSender<Box<(Ticket, Verdict)>>>,
     serial: u64,
     /// The workers that have a task to follow their load.
     watched: HashSet<Peer>,
@@ -45,15 +45,15 @@ struct State {
 
 impl State {
     fn tell(&self, ticket: Ticket, verdict: Verdict) {
-        self.seats.get(&ticket.serial).and_then(|seat| seat.send(Box::new((ticket, verdict))).ok());
+        self.handles.get(&ticket.serial).and_then(|handle| handle.send(Box::new((ticket, verdict))).ok());
     }
 }
 
 impl Dispatcher {
     pub(crate) fn new(placement: Placement) -> Self {
         Self {
-            state: Mutex::new(State { placement, seats: HashMap::new(), serial: 0, watched: HashSet::new() }),
-            seated: Notify::new(),
+            state: Mutex::new(State { placement, handles: HashMap::new(), serial: 0, watched: HashSet::new() }),
+            queued_one: Notify::new(),
         }
     }
 
@@ -66,11 +66,11 @@ impl Dispatcher {
     }
 
     /// Admits all of a request's sequences, or none. They can then be queued at any time, and none is refused.
-    pub(crate) fn admit(self: &Arc<Self>, tenant: u64, sequences: usize) -> Result<Admission, QueueFull> {
+    pub(crate) fn admit(self: &Arc<Self>, tenant: u64, sequences: usize) -> Result<Reservation, QueueFull> {
         if !self.lock().placement.promise(tenant, sequences) {
             return Err(QueueFull);
         }
-        Ok(Admission { dispatcher: self.clone(), tenant, unqueued: sequences.into() })
+        Ok(Reservation { dispatcher: self.clone(), tenant, unqueued: sequences.into() })
     }
 
     pub(crate) fn readiness(&self) -> Result<(), String> {
@@ -84,7 +84,7 @@ impl Dispatcher {
     /// How many sequences there have been, if all of them have ended.
     pub(crate) fn idle_after(&self) -> Option<u64> {
         let state = self.lock();
-        state.seats.is_empty().then_some(state.serial)
+        state.handles.is_empty().then_some(state.serial)
     }
 
     /// How many sequences wait for workers, and their tokens.
@@ -137,7 +137,7 @@ impl Dispatcher {
         loop {
             ticks.tick().await;
             if self.idle_after().is_some() {
-                drop(timeout(IDLE_TICK, self.seated.notified()).await);
+                drop(timeout(IDLE_TICK, self.queued_one.notified()).await);
             }
             self.update(|state| {
                 for (ticket, reason) in state.placement.expire(Instant::now()) {
@@ -235,52 +235,52 @@ impl Dispatcher {
 }
 
 /// A request's places in the queue. Dropping it gives back those that were never used.
-pub(crate) struct Admission {
+pub(crate) struct Reservation {
     dispatcher: Arc<Dispatcher>,
     tenant: u64,
     unqueued: AtomicUsize,
 }
 
-impl Admission {
-    pub(crate) fn queue(&self, arrival_us: u64, needs: Vec<Need>) -> Vec<Seat> {
+impl Reservation {
+    pub(crate) fn queue(&self, arrival_us: u64, needs: Vec<Need>) -> Vec<PlacementHandle> {
         self.unqueued.fetch_sub(needs.len(), Relaxed);
         self.dispatcher.update(|state| {
             state.placement.settle(self.tenant, needs.len());
-            let mut seats = Vec::new();
+            let mut handles = Vec::new();
             for need in needs {
                 state.serial += 1;
                 let ticket = Ticket { arrival_us, serial: state.serial, attempt: 0 };
                 let (sender, verdicts) = mpsc::unbounded_channel();
-                state.seats.insert(ticket.serial, sender);
+                state.handles.insert(ticket.serial, sender);
                 state.placement.enqueue(ticket, need);
-                seats.push(Seat { dispatcher: self.dispatcher.clone(), ticket, verdicts });
+                handles.push(PlacementHandle { dispatcher: self.dispatcher.clone(), ticket, verdicts });
             }
-            self.dispatcher.seated.notify_one();
-            seats
+            self.dispatcher.queued_one.notify_one();
+            handles
         })
     }
 }
 
-impl Drop for Admission {
+impl Drop for Reservation {
     fn drop(&mut self) {
         self.dispatcher.lock().placement.settle(self.tenant, *self.unqueued.get_mut());
     }
 }
 
 /// A sequence's line to placement. Dropping it gives up the sequence's place in the queue, and its workers.
-pub(crate) struct Seat {
+pub(crate) struct PlacementHandle {
     dispatcher: Arc<Dispatcher>,
     ticket: Ticket,
     verdicts: mpsc::UnboundedReceiver<Box<(Ticket, Verdict)>>,
 }
 
-impl Seat {
+impl PlacementHandle {
     pub(crate) fn first_ticket(&self) -> Ticket {
         self.ticket
     }
 
     pub(crate) async fn verdict(&mut self) -> (Ticket, Verdict) {
-        *self.verdicts.recv().await.expect("a seat's sender lives until the seat is dropped")
+        *self.verdicts.recv().await.expect("a handle's sender lives until the handle is dropped")
     }
 
     /// Carries out all of the orders before anything is assigned.
@@ -296,10 +296,10 @@ impl Seat {
     }
 }
 
-impl Drop for Seat {
+impl Drop for PlacementHandle {
     fn drop(&mut self) {
         self.dispatcher.update(|state| {
-            state.seats.remove(&self.ticket.serial);
+            state.handles.remove(&self.ticket.serial);
             state.placement.cancel(self.ticket);
         });
     }

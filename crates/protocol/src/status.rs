@@ -19,6 +19,9 @@ pub struct Load {
     pub backlog_tokens: usize,
     /// It takes no new work, and exits once it has none.
     pub draining: bool,
+    /// It is `draining` because it has failed, and not because it was told to.
+    #[serde(default)]
+    pub failed: bool,
     /// How fast it has lately computed prompts, or 0 if it has not yet.
     pub prefill_tokens_per_s: u32,
     /// Sequences or fills beyond each tenant's first. A tenant that has none here goes before them.

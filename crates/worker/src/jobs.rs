@@ -8,27 +8,25 @@ use std::time::Duration;
 use baton_grammar::Masks;
 use baton_mesh::{Endpoint, LinkError, Stream};
 use baton_pages::pages_for;
-use baton_protocol::{Fill, Generate, LoadReport, Progress, Refusal, Request, Role, now_us};
+use baton_protocol::{Fill, Generate, Progress, Refusal, Request, Role, now_us};
 use baton_scheduler::{Event, Failed, JobId, PrefixLoad, Pull};
 use baton_telemetry::Span;
 use baton_transfer::Supply;
 use futures_util::future::{FusedFuture, FutureExt};
-use tokio::sync::{Notify, mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot};
 use tokio::task::{block_in_place, spawn_blocking};
 use tokio::time::timeout;
 use tracing::Instrument;
 
-use crate::check;
 use crate::report::{Attempt, log_span};
 use crate::state::{Change, State};
-use crate::step_loop::{Message, Order, Supplies, Waker, for_transfer};
+use crate::step_loop::{Message, Supplies, ToTask, Waker, for_transfer};
+use crate::{check, control};
 
 /// Replies that may wait for a reader, beyond the stream's own window, before the sequence is given up.
 const UNREAD_REPLIES_MAX: usize = 256;
 /// How long a job that has ended waits to hear that its last message arrived, in case the worker is about to exit.
 pub(crate) const DELIVERY_TIMEOUT: Duration = Duration::from_secs(1);
-/// Load and cache changes are reported at most this often.
-const REPORT_INTERVAL: Duration = Duration::from_millis(5);
 
 /// Serves streams until the endpoint closes.
 pub(crate) async fn accept(endpoint: Endpoint, state: Arc<State>, inbox: mpsc::Sender<Message>) {
@@ -38,18 +36,18 @@ pub(crate) async fn accept(endpoint: Endpoint, state: Arc<State>, inbox: mpsc::S
             Request::Generate(Generate { origin, .. }) | Request::Fill(Fill { origin, .. }) => origin.as_deref(),
             _ => None,
         });
-        let job = Job { id, state: Arc::clone(&state), inbox: inbox.clone() };
+        let job = StreamTask { id, state: Arc::clone(&state), inbox: inbox.clone() };
         tokio::spawn(job.serve(request, stream).instrument(log));
     }
 }
 
-struct Job {
+struct StreamTask {
     id: JobId,
     state: Arc<State>,
     inbox: mpsc::Sender<Message>,
 }
 
-impl Job {
+impl StreamTask {
     async fn serve(self, request: Request, stream: Stream) {
         let (id, context, mut closed) = (self.id, &self.state.context, pin!(stream.sender.closed().fuse()));
         let _delivering = (!matches!(request, Request::WatchLoad | Request::WatchCache | Request::Link))
@@ -70,10 +68,10 @@ impl Job {
                     self.state.transfer.serve_link(stream).await;
                     Ok(())
                 }
-                Request::WatchLoad => self.report_load(stream).await,
-                Request::WatchCache => self.report_cache(stream).await,
-                Request::ClearCache => self.clear_cache(stream).await,
-                Request::Status => self.report_status(stream).await,
+                Request::WatchLoad => control::report_load(&self.state, stream).await,
+                Request::WatchCache => control::report_cache(&self.state, stream).await,
+                Request::ClearCache => control::clear_cache(&self.state, stream).await,
+                Request::Status => control::report_status(&self.state, stream).await,
                 Request::Response(command) => crate::responses::serve(&self.state, command, stream).await,
                 Request::Drain => self.change(None, stream).await,
                 Request::Become(role) => self.change(Some(role), stream).await,
@@ -132,7 +130,7 @@ impl Job {
         let (to_task, mut orders) = mpsc::channel(UNREAD_REPLIES_MAX);
         match request {
             Ok(event) => self.post(Message::Sequence(self.id, event, to_task)).await,
-            Err(refusal) => drop(to_task.try_send(Order::Reply(Progress::Refused(refusal)))),
+            Err(refusal) => drop(to_task.try_send(ToTask::Reply(Progress::Refused(refusal)))),
         }
         let mut store_wait = Duration::ZERO;
         let mut next = None;
@@ -149,13 +147,13 @@ impl Job {
             };
             match order {
                 None => return Ok(()),
-                Some(Order::Pull(pull)) => {
+                Some(ToTask::Pull(pull)) => {
                     next = unless_refused(self.pull(*pull, store_wait, &attempt), &mut orders).await
                 }
-                Some(Order::LoadPrefix(prefix)) => {
+                Some(ToTask::LoadPrefix(prefix)) => {
                     next = unless_refused(self.load_prefix(*prefix, &mut store_wait), &mut orders).await;
                 }
-                Some(Order::Reply(progress)) => {
+                Some(ToTask::Reply(progress)) => {
                     attempt.reply(&progress);
                     if progress == Progress::Refused(Refusal::NonFinite) {
                         self.state.report_non_finite();
@@ -233,55 +231,15 @@ impl Job {
     async fn change(&self, role: Option<Role>, stream: Stream) -> Result<(), LinkError> {
         let (done, changed) = oneshot::channel();
         drop(self.state.changes.send(Change { role, done }).await);
-        if changed.await.is_ok() || role.is_none() { self.report_status(stream).await } else { Ok(()) }
-    }
-
-    async fn report_load(&self, Stream { mut sender, receiver: _open }: Stream) -> Result<(), LinkError> {
-        let mut loads = self.state.load.subscribe();
-        let mut sources = self.state.reachability.subscribe();
-        loop {
-            let report =
-                LoadReport { load: *loads.borrow_and_update(), unreachable: sources.borrow_and_update().clone() };
-            sender.send(&report).await?;
-            tokio::time::sleep(REPORT_INTERVAL).await;
-            // The state owns both senders, so neither closes.
-            tokio::select! {
-                _ = loads.changed() => {}
-                _ = sources.changed() => {}
-            }
-        }
-    }
-
-    /// Without prefix caching the stream just ends.
-    async fn report_cache(&self, Stream { mut sender, receiver: _open }: Stream) -> Result<(), LinkError> {
-        let changed = Arc::new(Notify::new());
-        let wake = Arc::clone(&changed);
-        let Some(mut feed) = self.state.context.tiers.feed(move || wake.notify_one()) else {
-            sender.finish();
-            return Ok(());
-        };
-        loop {
-            while let Some(events) = feed.poll() {
-                sender.send(&events).await?;
-            }
-            tokio::time::sleep(REPORT_INTERVAL).await;
-            changed.notified().await;
-        }
-    }
-
-    async fn clear_cache(&self, Stream { mut sender, .. }: Stream) -> Result<(), LinkError> {
-        let tiers = Arc::clone(&self.state.context.tiers);
-        let cleared = spawn_blocking(move || tiers.clear().map_err(|error| error.to_string())).await;
-        sender.send(&cleared.unwrap_or_else(|panic| Err(panic.to_string()))).await.map(|()| sender.finish())
-    }
-
-    async fn report_status(&self, Stream { mut sender, .. }: Stream) -> Result<(), LinkError> {
-        sender.send(&self.state.status()).await.map(|()| sender.finish())
+        if changed.await.is_ok() || role.is_none() { control::report_status(&self.state, stream).await } else { Ok(()) }
     }
 }
 
 /// Runs a fetch, unless the step loop speaks first: the sequence has then lost its seat, and this returns that order.
-async fn unless_refused(fetch: impl Future<Output = ()>, orders: &mut mpsc::Receiver<Order>) -> Option<Option<Order>> {
+async fn unless_refused(
+    fetch: impl Future<Output = ()>,
+    orders: &mut mpsc::Receiver<ToTask>,
+) -> Option<Option<ToTask>> {
     tokio::select! {
         () = fetch => None,
         order = orders.recv() => Some(order),
@@ -300,7 +258,7 @@ mod tests {
     use super::*;
     use crate::fixture;
 
-    fn constrained(job: &Job, pattern: String) -> Box<Generate> {
+    fn constrained(job: &StreamTask, pattern: String) -> Box<Generate> {
         Box::new(Generate {
             model: job.state.context.fingerprint.model,
             tokens: vec![7],
@@ -323,7 +281,7 @@ mod tests {
         let checkpoint = fixture::checkpoint();
         let (_engine, mut state) = fixture::worker(&checkpoint, false);
         state.grammars = Grammars::new(&checkpoint, checkpoint.config().vocab).compiling_within(Duration::ZERO);
-        let job = Job { id: 0, state: Arc::new(state), inbox: mpsc::channel(1).0 };
+        let job = StreamTask { id: 0, state: Arc::new(state), inbox: mpsc::channel(1).0 };
 
         // Folding the case of each class visits a million characters, so these pile up.
         for number in 0..1000 {

@@ -5,6 +5,7 @@
 
 mod cache;
 mod check;
+mod control;
 #[cfg(test)]
 mod fixture;
 mod jobs;

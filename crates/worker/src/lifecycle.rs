@@ -166,7 +166,7 @@ pub async fn run(
             () = until_hung(&state) => Err(Error::Hung),
         };
         // If the device has failed, routers must stop sending work now: leaving the directory can take a while.
-        state.load.send_modify(|load| load.draining = true);
+        state.load.send_modify(|load| (load.draining, load.failed) = (true, next.is_err()));
         registration.leave().await;
         let Some(next) = next? else { break };
         role = next;

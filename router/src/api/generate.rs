@@ -22,7 +22,7 @@ use super::prompts::Generation;
 use super::respond::{self, Encoder};
 use super::{check_model, observe};
 use crate::budget::Account;
-use crate::journey::Visit;
+use crate::stats::RequestSpan;
 use crate::{Service, Tenant};
 
 /// How long a grammar waits for its turn to be compiled.
@@ -105,7 +105,7 @@ impl Incoming {
         stored: Vec<Bytes>,
         read: impl FnOnce(&Self, &Fields) -> Result<(Generation, E), ApiError> + Send + 'static,
     ) -> Result<Response, ApiError> {
-        let visit = observe::visit(self);
+        let request_span = observe::request_span(self);
         let read_and_hash = move |incoming: &Self, fields: &Fields| {
             let (generation, encoder) = read(incoming, fields)?;
             incoming.service.dispatcher.hash(generation.jobs.iter().flatten().map(|job| &job.prompt));
@@ -119,25 +119,25 @@ impl Incoming {
                 let constrain = move || generation.constrained(&field, &grammar, &service.model);
                 generation = self.service.lanes.compile(GRAMMAR_TIMEOUT, constrain).await??;
             }
-            observe::describe(&visit, &generation, encoder.id());
+            observe::describe(&request_span, &generation, encoder.id());
             let Generation { options, jobs, .. } = generation;
-            let events = self.choices(&options, &visit).run(jobs)?;
+            let events = self.choices(&options, &request_span).run(jobs)?;
             respond::answer(encoder, events, &options, charge, self.arrival).await
         };
         let answer = answer.await;
         if let Err(error) = &answer {
-            visit.fail(error.status.as_str());
+            request_span.fail(error.status.as_str());
             self.service.metrics.rejected.add((error.status == StatusCode::TOO_MANY_REQUESTS).into());
         }
         answer
     }
 
-    fn choices(&self, options: &Options, visit: &Arc<Visit>) -> Choices {
+    fn choices(&self, options: &Options, request_span: &Arc<RequestSpan>) -> Choices {
         Choices {
             service: self.service.clone(),
             text: Arc::new(options.text.clone()),
             arrival_us: self.arrival_us,
-            visit: visit.clone(),
+            request_span: request_span.clone(),
             return_timing: options.return_timing,
         }
     }

@@ -7,9 +7,9 @@ use baton_telemetry::Span;
 use super::edge::REQUEST_ID;
 use super::generate::Incoming;
 use super::prompts::Generation;
-use crate::journey::Visit;
+use crate::stats::RequestSpan;
 
-pub(super) fn visit(Incoming { service, head, .. }: &Incoming) -> Arc<Visit> {
+pub(super) fn request_span(Incoming { service, head, .. }: &Incoming) -> Arc<RequestSpan> {
     let header = |name: &str| head.headers.get(name)?.to_str().ok();
     let operation = if matches!(head.uri.path(), "/v1/completions" | "/generate") { "text_completion" } else { "chat" };
     let (model, id) = (service.config.served_model_name.as_str(), header(REQUEST_ID.as_str()).unwrap_or_default());
@@ -19,16 +19,16 @@ pub(super) fn visit(Incoming { service, head, .. }: &Incoming) -> Arc<Visit> {
     span.set("gen_ai.request.model", model);
     span.set("gen_ai.response.model", model);
     span.set("baton.request_id", id);
-    Arc::new(Visit::new(id.into(), span, service.metrics.clone()))
+    Arc::new(RequestSpan::new(id.into(), span, service.metrics.clone()))
 }
 
-pub(super) fn describe(visit: &Visit, Generation { options, prompts, jobs, .. }: &Generation, id: &str) {
-    visit.set("gen_ai.response.id", id);
-    visit.set("gen_ai.usage.input_tokens", prompts.iter().map(|prompt| prompt.tokens.len()).sum::<usize>());
-    visit.set("gen_ai.request.choice.count", options.n);
+pub(super) fn describe(request_span: &RequestSpan, Generation { options, prompts, jobs, .. }: &Generation, id: &str) {
+    request_span.set("gen_ai.response.id", id);
+    request_span.set("gen_ai.usage.input_tokens", prompts.iter().map(|prompt| prompt.tokens.len()).sum::<usize>());
+    request_span.set("gen_ai.request.choice.count", options.n);
     if let Some(job) = jobs.iter().flatten().next() {
-        visit.set("gen_ai.request.max_tokens", job.params.max_tokens);
-        visit.set("gen_ai.request.temperature", job.params.temperature);
-        visit.set("gen_ai.request.top_p", job.params.top_p);
+        request_span.set("gen_ai.request.max_tokens", job.params.max_tokens);
+        request_span.set("gen_ai.request.temperature", job.params.temperature);
+        request_span.set("gen_ai.request.top_p", job.params.top_p);
     }
 }

@@ -39,7 +39,7 @@ impl Entry {
 }
 
 /// An assignment, and what its workers are thought to have cached.
-pub(super) struct Plan {
+pub(super) struct Pairing {
     pub(super) assignment: Assignment,
     pub(super) keys: Keys,
     pub(super) on_decode: Found,
@@ -48,7 +48,7 @@ pub(super) struct Plan {
     cost: f64,
 }
 
-impl Plan {
+impl Pairing {
     /// The leading pages that no worker should have to compute.
     pub(super) fn cached_pages(&self) -> usize {
         let chosen = self.on_decode.anywhere.max(self.on_source.anywhere);
@@ -117,7 +117,7 @@ impl Placement {
     }
 
     /// The best of `decoders` and its best source, among those that have room.
-    pub(super) fn plan(&self, decoders: &[&Worker], need: &Need, entry: Entry, now: Instant) -> Option<Plan> {
+    pub(super) fn plan(&self, decoders: &[&Worker], need: &Need, entry: Entry, now: Instant) -> Option<Pairing> {
         // Decode workers that have the same sources are planned together.
         let mut groups: Vec<Vec<&Worker>> = Vec::new();
         for &decode in decoders.iter().filter(|decode| entry.fits(decode, 0, now)) {
@@ -141,7 +141,7 @@ impl Placement {
     }
 
     /// Any source of one of `decoders` can fill them all, so the two are chosen apart.
-    fn plan_in_group(&self, mut decoders: Vec<&Worker>, need: &Need, entry: Entry, now: Instant) -> Option<Plan> {
+    fn plan_in_group(&self, mut decoders: Vec<&Worker>, need: &Need, entry: Entry, now: Instant) -> Option<Pairing> {
         let any = decoders[0];
         let fingerprint = &any.member.fingerprint;
         let keys = need.prompt.as_ref().map(|prompt| prompt.keys(fingerprint)).unwrap_or_default();
@@ -170,7 +170,7 @@ impl Placement {
         let holder = other.or(own_source.filter(|source| leads(source, on_decode.anywhere)));
         let source_required = self.without_prefill == WithoutPrefill::Wait;
         let assignment = Assignment { decode: decode.member.clone(), source, source_required, holder };
-        Some(Plan { assignment, keys, on_decode, on_source, is_claim: matches!(entry, Entry::Claiming(_)), cost })
+        Some(Pairing { assignment, keys, on_decode, on_source, is_claim: matches!(entry, Entry::Claiming(_)), cost })
     }
 
     /// The prefill worker for the sequence, and whether that has room now.

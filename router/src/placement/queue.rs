@@ -7,7 +7,7 @@ use baton_pages::{Fingerprint, pages_for};
 use baton_protocol::Role;
 use baton_scheduler::{Claim, Owner};
 
-use super::choose::{Entry, Plan, fingerprints};
+use super::choose::{Entry, Pairing, fingerprints};
 use super::holdings::Slot;
 use super::worker::Worker;
 use super::{Assignment, Need, Placement, Ticket, Unplaced};
@@ -137,7 +137,7 @@ impl Placement {
     }
 
     /// Tries the workers that nobody waits for, then to pass those that do wait, and last to claim another's seat.
-    fn find_room(&self, ticket: Ticket, round: &mut Round) -> Result<Plan, Unassigned> {
+    fn find_room(&self, ticket: Ticket, round: &mut Round) -> Result<Pairing, Unassigned> {
         let (need, now) = (&self.queue[&ticket].need, round.now);
         let may_pass =
             round.has_seats && !round.reserved.is_empty() && self.may_need_no_source(&round.fingerprints, need);
@@ -179,7 +179,7 @@ impl Placement {
         Some(claim)
     }
 
-    fn seat(&mut self, now: Instant, ticket: Ticket, plan: Plan) -> (Ticket, Assignment) {
+    fn seat(&mut self, now: Instant, ticket: Ticket, plan: Pairing) -> (Ticket, Assignment) {
         let tokens = self.queue.remove(&ticket).map_or(0, |waiting| waiting.need.tokens);
         self.turns.seat(ticket);
         self.charge(now, ticket, tokens, &plan);

@@ -6,7 +6,7 @@ use std::time::Instant;
 use baton_pages::{PAGE_TOKENS, pages_for};
 use baton_protocol::BootId;
 
-use super::choose::Plan;
+use super::choose::Pairing;
 use super::index::Found;
 use super::worker::{Work, Worker};
 use super::{Placement, Ticket, cost};
@@ -19,7 +19,7 @@ pub(super) struct Share {
 }
 
 impl Placement {
-    pub(super) fn charge(&mut self, now: Instant, ticket: Ticket, tokens: usize, plan: &Plan) {
+    pub(super) fn charge(&mut self, now: Instant, ticket: Ticket, tokens: usize, plan: &Pairing) {
         let (decode, source) = (plan.assignment.decode.peer.boot, plan.assignment.source.map(|peer| peer.boot));
         let mut add = |boot: BootId, found: Found, pages: usize, is_asked: bool| {
             let work = if is_asked {

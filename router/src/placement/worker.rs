@@ -30,7 +30,7 @@ pub(super) struct Worker {
     pub(super) listed: bool,
     /// Set when it said that it was busy.
     pub(super) paused_until: Option<Instant>,
-    /// Whether its last report said that it was draining.
+    /// Whether its last report said that it had been told to drain.
     pub(super) is_leaving: bool,
     /// The sources that it cannot reach.
     pub(super) unreachable: Vec<Peer>,
@@ -81,7 +81,7 @@ impl Worker {
         let load = report.unwrap_or_default();
         self.foreign_sequences = (load.running + load.waiting).saturating_sub(self.sequences);
         self.foreign_tokens = load.backlog_tokens.saturating_sub(self.unstarted_tokens);
-        self.is_leaving = report.map_or(self.is_leaving, |load| load.draining);
+        self.is_leaving = report.map_or(self.is_leaving, |load| load.draining && !load.failed);
         self.report = report;
     }
 

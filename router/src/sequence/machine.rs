@@ -10,7 +10,7 @@ use baton_protocol::{Peer, Progress, Refusal, Request};
 
 use super::moving::Move;
 use super::transcript::Transcript;
-use super::{Action, Detours, Event, Failure, Job, Step, StreamId};
+use super::{Action, Event, Failure, Job, Retries, StreamId, Update};
 use crate::placement::{Assignment, Need, Order, Ticket, Verdict};
 
 /// Failures in a row, with no new output between them, that end a sequence. It may be what kills the workers.
@@ -18,7 +18,7 @@ pub const FAILURES_MAX: usize = 4;
 /// The pause after the second failure in a row, which grows with each further one. The first has none.
 pub(super) const FAILURE_PAUSE: Duration = Duration::from_millis(200);
 /// How long a reader may be behind before its sequence gives up its worker.
-pub(super) const READER_PATIENCE: Duration = Duration::from_secs(1);
+pub(super) const READER_TIMEOUT: Duration = Duration::from_secs(1);
 /// The pause after a worker was too busy to compile the sequence's grammar.
 pub(super) const GRAMMAR_PAUSE: Duration = Duration::from_secs(1);
 /// Why an attempt fails whose assignment was withdrawn.
@@ -31,7 +31,7 @@ pub struct Sequence {
     pub(super) current: Option<Attempt>,
     /// Set while the current attempt's worker wants to be rid of it.
     pub(super) moving: Option<Move>,
-    pub(super) detours: Detours,
+    pub(super) retries: Retries,
     last_ticket: Ticket,
     /// The worker at fault in each failure since the last output.
     blamed: Vec<Peer>,
@@ -66,7 +66,7 @@ impl Sequence {
             actions: VecDeque::new(),
             current: Some(Attempt { ticket, assignment: None, started: false }),
             moving: None,
-            detours: Detours::default(),
+            retries: Retries::default(),
             last_ticket: ticket,
             blamed: Vec::new(),
             unready: None,
@@ -114,7 +114,7 @@ impl Sequence {
     }
 
     fn reader_deadline(&self) -> Option<Instant> {
-        self.current.as_ref().and(self.reader_behind_since).map(|since| since + READER_PATIENCE)
+        self.current.as_ref().and(self.reader_behind_since).map(|since| since + READER_TIMEOUT)
     }
 
     fn advance(&mut self, now: Instant) {
@@ -164,13 +164,13 @@ impl Sequence {
                 Err(gap) => self.fail(now, None, &gap.to_string()),
             },
             Progress::Token(output) => match self.transcript.accept(output, decode) {
-                Ok(Some(step)) => self.deliver(step),
+                Ok(Some(update)) => self.deliver(update),
                 Ok(None) => {}
                 Err(gap) => self.fail(now, None, &gap.to_string()),
             },
             Progress::Finished(finish) => {
-                let step = self.transcript.step(None, Some(finish));
-                self.deliver(step);
+                let update = self.transcript.update(None, Some(finish));
+                self.deliver(update);
             }
             Progress::Leaving => drop(self.moving.get_or_insert_with(|| Move::new(now))),
             Progress::Paused { drafts } => self.paused(now, drafts),
@@ -195,9 +195,9 @@ impl Sequence {
         }
     }
 
-    fn deliver(&mut self, step: Step) {
+    fn deliver(&mut self, update: Update) {
         self.blamed.clear();
-        if step.finish.is_some() { self.end(Ok(step)) } else { self.actions.push_back(Action::Step(step)) }
+        if update.finish.is_some() { self.end(Ok(update)) } else { self.actions.push_back(Action::Update(update)) }
     }
 
     /// Counts a failure against `culprit`, or else against the decode worker.
@@ -208,7 +208,7 @@ impl Sequence {
         if self.blamed.len() == FAILURES_MAX {
             return self.end(Err(Failure::Exhausted { worker: decode.id.clone(), cause: cause.into() }));
         }
-        self.detours.failovers += 1;
+        self.retries.failovers += 1;
         self.resting_until = Some(now + FAILURE_PAUSE * (self.blamed.len() as u32 - 1));
         self.give_up_workers();
     }
@@ -222,7 +222,7 @@ impl Sequence {
         }
     }
 
-    fn end(&mut self, last: Result<Step, Failure>) {
+    fn end(&mut self, last: Result<Update, Failure>) {
         self.give_up_workers();
         self.actions.push_back(Action::End(last));
         self.ended = true;

@@ -1,4 +1,4 @@
-//! Carries one sequence to its end, through as many workers as that takes. The reader of its steps sees none of that.
+//! Carries one sequence to its end, through as many workers as that takes. The reader of its updates sees none of that.
 //!
 //! [`Sequence`] decides and does no I/O: `machine` has its attempts and `moving` its moves off a draining worker.
 //! `transcript` accepts tokens by position, so none is lost or repeated. `shell` runs it all under tokio.
@@ -18,7 +18,7 @@ use baton_protocol::{Command, Finish, Output, Params, Peer, Progress, Request};
 use baton_scheduler::Owner;
 
 pub use self::machine::{FAILURES_MAX, Sequence};
-pub(crate) use self::shell::{Steps, spawn};
+pub(crate) use self::shell::{Updates, spawn};
 use crate::placement::{Need, Order, Prompt, Ticket, Unplaced, Verdict};
 
 /// What to generate.
@@ -53,8 +53,8 @@ impl Job {
 
 /// A token, the end, or both.
 #[derive(Debug)]
-pub struct Step {
-    /// In the first step, if `prompt_logprobs` was asked for: the prompt's tokens from position 1. Otherwise empty.
+pub struct Update {
+    /// In the first update, if `prompt_logprobs` was asked for: the prompt's tokens from position 1. Otherwise empty.
     pub prompt: Vec<Output>,
     pub output: Option<Output>,
     pub finish: Option<Finish>,
@@ -64,7 +64,7 @@ pub struct Step {
 
 /// How often a sequence has changed workers.
 #[derive(Clone, Copy, Default)]
-pub struct Detours {
+pub struct Retries {
     pub failovers: usize,
     pub moves: usize,
 }
@@ -94,7 +94,7 @@ pub enum Event {
     Verdict(Ticket, Verdict),
     Progress(StreamId, Progress),
     Broken(StreamId, LinkError),
-    /// There is no room for another step. No `Progress` may follow until `ReaderCaughtUp`.
+    /// There is no room for another update. No `Progress` may follow until `ReaderCaughtUp`.
     ReaderBehind,
     ReaderCaughtUp,
     /// [`Sequence::deadline`] has passed.
@@ -110,7 +110,7 @@ pub enum Action {
     Command(StreamId, Command),
     /// Cancels the stream's work, if it is open.
     Close(StreamId),
-    Step(Step),
+    Update(Update),
     /// The last action. Whatever the sequence held has been given up by then.
-    End(Result<Step, Failure>),
+    End(Result<Update, Failure>),
 }

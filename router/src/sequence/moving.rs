@@ -14,9 +14,9 @@ use super::{Action, StreamId};
 use crate::placement::{Assignment, Need, Order, Ticket, Verdict};
 
 /// How long a target may take over its prefetch. The client notices nothing of it.
-pub(super) const PREFETCH_PATIENCE: Duration = Duration::from_secs(60);
+pub(super) const PREFETCH_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long a sequence stays paused for a target that has not started it. The client waits meanwhile.
-pub(super) const HANDOVER_PATIENCE: Duration = Duration::from_secs(5);
+pub(super) const HANDOVER_TIMEOUT: Duration = Duration::from_secs(5);
 /// The pause before a move is tried again doubles between these.
 pub(super) const RETRY_PAUSE_MIN: Duration = Duration::from_millis(100);
 const RETRY_PAUSE_MAX: Duration = Duration::from_secs(5);
@@ -91,7 +91,7 @@ impl Sequence {
                 let Some(prefetch) = self.transcript.prefetch(assignment) else { return self.pause() };
                 let (stream, request) = (StreamId::Prefetch(ticket.attempt), Request::Prefetch(prefetch));
                 self.actions.push_back(Action::Open(stream, assignment.decode.peer, request.into()));
-                *stage = Stage::Prefetching { until: now + PREFETCH_PATIENCE };
+                *stage = Stage::Prefetching { until: now + PREFETCH_TIMEOUT };
             }
             Verdict::Unplaced(_) => self.retry_later(now),
             Verdict::Withdrawn(_) => self.target_failed(now, "a link was lost"),
@@ -134,7 +134,7 @@ impl Sequence {
                 Generate { moved: true, source_required: true, drafts, ..self.transcript.generate(assignment) };
             let request = Request::Generate(generate).into();
             self.actions.push_back(Action::Open(target.stream(), assignment.decode.peer, request));
-            moving.stage = Stage::HandingOver { until: now + HANDOVER_PATIENCE };
+            moving.stage = Stage::HandingOver { until: now + HANDOVER_TIMEOUT };
         }
     }
 
@@ -143,7 +143,7 @@ impl Sequence {
         self.give_up_workers();
         self.actions.push_back(Action::Close(StreamId::Prefetch(target.ticket.attempt)));
         self.actions.push_back(Action::Place(Order::Start(target.ticket)));
-        self.detours.moves += 1;
+        self.retries.moves += 1;
         self.current = Some(Attempt { started: true, ..target });
     }
 

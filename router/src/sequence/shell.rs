@@ -12,25 +12,25 @@ use tokio::sync::mpsc;
 use tokio::time::sleep_until;
 use tracing::Instrument;
 
-use super::{Action, Event, Failure, Job, Sequence, Step, StreamId};
-use crate::dispatch::Seat;
-use crate::journey::Journey;
+use super::{Action, Event, Failure, Job, Sequence, StreamId, Update};
+use crate::dispatch::PlacementHandle;
+use crate::stats::SequenceStats;
 
-/// Steps held for a client that is behind. It has caught up once it has read half of them.
+/// Updates held for a client that is behind. It has caught up once it has read half of them.
 const BACKLOG_MAX: usize = 256;
 
-/// Ends with a step that has a `finish`, or with a failure. Dropping it cancels the sequence.
+/// Ends with an update that has a `finish`, or with a failure. Dropping it cancels the sequence.
 /// They are boxed because a channel allocates room for 32 at a time, in every stream.
-pub(crate) type Steps = mpsc::Receiver<Box<Result<Step, Failure>>>;
+pub(crate) type Updates = mpsc::Receiver<Box<Result<Update, Failure>>>;
 
-pub(crate) fn spawn(job: Job, seat: Seat, endpoint: Endpoint, journey: Arc<Journey>) -> Steps {
-    let (reader, steps) = mpsc::channel(BACKLOG_MAX);
-    let sequence = Sequence::new(job, seat.first_ticket(), endpoint.loss_spread());
+pub(crate) fn spawn(job: Job, handle: PlacementHandle, endpoint: Endpoint, stats: Arc<SequenceStats>) -> Updates {
+    let (reader, updates) = mpsc::channel(BACKLOG_MAX);
+    let sequence = Sequence::new(job, handle.first_ticket(), endpoint.loss_spread());
     let shell = Shell {
         sequence,
-        seat,
+        handle,
         endpoint,
-        journey,
+        stats,
         reader: reader.clone(),
         reader_behind: false,
         exchanges: Vec::new(),
@@ -45,22 +45,22 @@ pub(crate) fn spawn(job: Job, seat: Seat, endpoint: Endpoint, journey: Arc<Journ
         reader.send(last.inspect_err(|failure| tracing::warn!("a request failed: {failure}")).into()).await.ok();
     };
     tokio::spawn(run.in_current_span());
-    steps
+    updates
 }
 
 struct Shell {
     sequence: Sequence,
-    seat: Seat,
+    handle: PlacementHandle,
     endpoint: Endpoint,
-    journey: Arc<Journey>,
-    reader: mpsc::Sender<Box<Result<Step, Failure>>>,
+    stats: Arc<SequenceStats>,
+    reader: mpsc::Sender<Box<Result<Update, Failure>>>,
     reader_behind: bool,
     /// One, or up to three in a move.
     exchanges: Vec<Exchange>,
 }
 
 impl Shell {
-    async fn run(mut self) -> Result<Step, Failure> {
+    async fn run(mut self) -> Result<Update, Failure> {
         loop {
             let event = self.next_event().await;
             let pulled = match event {
@@ -69,12 +69,12 @@ impl Shell {
             };
             self.sequence.handle(Instant::now(), event);
             if let Some((assignment, pulled)) = self.sequence.assignment().zip(pulled) {
-                self.journey.started(assignment, pulled);
+                self.stats.started(assignment, pulled);
             }
             if let Some(last) = self.act() {
                 return last;
             }
-            self.journey.follow(self.sequence.assignment(), self.sequence.detours);
+            self.stats.follow(self.sequence.assignment(), self.sequence.retries);
         }
     }
 
@@ -86,7 +86,7 @@ impl Shell {
         let deadline = self.sequence.deadline();
         tokio::select! {
             biased;
-            (ticket, verdict) = self.seat.verdict() => Event::Verdict(ticket, verdict),
+            (ticket, verdict) = self.handle.verdict() => Event::Verdict(ticket, verdict),
             event = next_reply(&mut self.exchanges), if !self.reader_behind => event,
             _ = self.reader.reserve_many(BACKLOG_MAX / 2), if self.reader_behind => {
                 self.reader_behind = false;
@@ -96,15 +96,15 @@ impl Shell {
         }
     }
 
-    /// Carries out the actions, and returns the last step if that is among them.
-    fn act(&mut self) -> Option<Result<Step, Failure>> {
+    /// Carries out the actions, and returns the last update if that is among them.
+    fn act(&mut self) -> Option<Result<Update, Failure>> {
         let (mut orders, mut last) = (Vec::new(), None);
         while let Some(action) = self.sequence.poll_action() {
             match action {
                 Action::Place(order) => orders.push(order),
                 Action::Open(id, peer, mut request) => {
                     if let Request::Generate(generate) = &mut *request {
-                        generate.origin = Some(self.journey.visit.origin.clone());
+                        generate.origin = Some(self.stats.request_span.origin.clone());
                     }
                     self.exchanges.push(Exchange::open(id, &self.endpoint, peer, request))
                 }
@@ -113,12 +113,12 @@ impl Shell {
                     exchange.and_then(|exchange| exchange.commands.send(command).ok());
                 }
                 Action::Close(id) => self.exchanges.retain(|exchange| exchange.id != id),
-                // There is room: a reply makes at most one step, and none is read while the reader is behind.
-                Action::Step(step) => drop(self.reader.try_send(Box::new(Ok(step)))),
+                // There is room: a reply makes at most one update, and none is read while the reader is behind.
+                Action::Update(update) => drop(self.reader.try_send(Box::new(Ok(update)))),
                 Action::End(end) => last = Some(end),
             }
         }
-        self.seat.place(orders);
+        self.handle.place(orders);
         last
     }
 }

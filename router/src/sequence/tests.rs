@@ -6,8 +6,8 @@ use baton_pages::{CacheDtype, Digest, Fingerprint, ModelId};
 use baton_protocol::{BootId, Limits, Member, Namespace, Refusal, Role};
 
 use super::StreamId::{Generate, Prefetch};
-use super::machine::{FAILURE_PAUSE, FAILURES_MAX, GRAMMAR_PAUSE, READER_PATIENCE};
-use super::moving::{HANDOVER_PATIENCE, PREFETCH_PATIENCE, RETRY_PAUSE_MIN};
+use super::machine::{FAILURE_PAUSE, FAILURES_MAX, GRAMMAR_PAUSE, READER_TIMEOUT};
+use super::moving::{HANDOVER_TIMEOUT, PREFETCH_TIMEOUT, RETRY_PAUSE_MIN};
 use super::*;
 use crate::placement::Assignment;
 
@@ -69,7 +69,7 @@ impl Conversation {
     fn handing_over() -> Self {
         let mut this = Self::prefetching();
         assert_eq!(this.reply(Prefetch(1), STARTED), "Pause");
-        assert_eq!(this.reply(Generate(0), Progress::Token(output(4))), "step 4");
+        assert_eq!(this.reply(Generate(0), Progress::Token(output(4))), "update 4");
         assert_eq!(this.reply(Generate(0), PAUSED), "move 5 to 2");
         this
     }
@@ -112,10 +112,12 @@ fn describe(action: Action) -> Option<String> {
             _ => format!("generate on {to}"),
         },
         Action::Command(_, command) => format!("{command:?}"),
-        Action::Step(Step { prompt, output, .. }) => {
-            prompt.iter().chain(&output).fold("step".into(), |text, output| format!("{text} {}", output.position))
+        Action::Update(Update { prompt, output, .. }) => {
+            prompt.iter().chain(&output).fold("update".into(), |text, output| format!("{text} {}", output.position))
         }
-        Action::End(last) => format!("end {:?}", last.map(|step| step.finish).map_err(|failure| failure.to_string())),
+        Action::End(last) => {
+            format!("end {:?}", last.map(|update| update.finish).map_err(|failure| failure.to_string()))
+        }
     })
 }
 
@@ -123,7 +125,7 @@ fn describe(action: Action) -> Option<String> {
 fn the_source_is_let_go_only_once_the_target_has_started() {
     let mut conversation = Conversation::handing_over();
     assert_eq!(conversation.reply(Generate(1), STARTED), "release 0");
-    assert_eq!(conversation.reply(Generate(1), Progress::Token(output(5))), "step 5");
+    assert_eq!(conversation.reply(Generate(1), Progress::Token(output(5))), "update 5");
     assert_eq!(conversation.sequence.deadline(), None);
 }
 
@@ -144,7 +146,7 @@ fn a_handover_that_fails_in_any_way_resumes_and_is_tried_again() {
         |conversation| conversation.cut(Prefetch(1)),
         |conversation| conversation.reply(Generate(1), Progress::Refused(Refusal::Busy)),
         |conversation| conversation.reply(Generate(1), Progress::Refused(Refusal::Invalid("no".into()))),
-        |conversation| conversation.wait(HANDOVER_PATIENCE),
+        |conversation| conversation.wait(HANDOVER_TIMEOUT),
     ];
     for fail in failures {
         let mut conversation = Conversation::handing_over();
@@ -156,7 +158,7 @@ fn a_handover_that_fails_in_any_way_resumes_and_is_tried_again() {
 
 #[test]
 fn a_prefetch_that_never_ends_is_given_up_without_a_pause() {
-    assert_eq!(Conversation::prefetching().wait(PREFETCH_PATIENCE), "release 1");
+    assert_eq!(Conversation::prefetching().wait(PREFETCH_TIMEOUT), "release 1");
 }
 
 #[test]
@@ -250,7 +252,7 @@ fn a_grammar_that_must_wait_prefers_another_worker_and_leaves_this_one_open() {
 fn a_reader_that_stays_behind_holds_no_worker() {
     let mut conversation = Conversation::prefetching();
     conversation.tell(Event::ReaderBehind);
-    assert_eq!(conversation.wait(READER_PATIENCE), "release 0, release 1");
+    assert_eq!(conversation.wait(READER_TIMEOUT), "release 0, release 1");
     assert_eq!(conversation.sequence.deadline(), None);
     assert_eq!(conversation.tell(Event::ReaderCaughtUp), "queue 2");
 }
@@ -265,6 +267,6 @@ fn each_position_of_a_prompt_is_scored_once_whatever_fails() {
     conversation.reply(Generate(1), scores(1..4));
     assert_eq!(conversation.cut(Generate(1)), "release 1, queue 2");
     assert_eq!(conversation.assign(2, 3, None), "generate on 3");
-    assert_eq!(conversation.reply(Generate(2), Progress::Token(output(4))), "step 1 2 3 4");
-    assert_eq!(conversation.reply(Generate(2), Progress::Token(output(5))), "step 5");
+    assert_eq!(conversation.reply(Generate(2), Progress::Token(output(4))), "update 1 2 3 4");
+    assert_eq!(conversation.reply(Generate(2), Progress::Token(output(5))), "update 5");
 }

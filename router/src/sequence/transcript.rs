@@ -5,14 +5,14 @@ use std::cmp::Ordering;
 use baton_pages::{ModelId, Token};
 use baton_protocol::{Finish, Generate, Member, Output, Params, Prefetch};
 
-use super::{Job, Step};
+use super::{Job, Update};
 use crate::placement::{Assignment, Need};
 
 pub(super) struct Transcript {
     job: Job,
     arrival_us: u64,
     generated: Vec<Token>,
-    /// The prompt's own outputs, until the first step takes them.
+    /// The prompt's own outputs, until the first update takes them.
     scored: Vec<Output>,
     /// Set by the first output, since the rest must come from the same weights.
     model: Option<ModelId>,
@@ -92,11 +92,11 @@ impl Transcript {
         Ok(self.scored.len() > before)
     }
 
-    /// Makes a step of a token, unless it is a repeat.
+    /// Makes an update of a token, unless it is a repeat.
     ///
-    /// The step says whether the token is the last. The worker is about to say so too, but it may die first, and the
+    /// The update says whether the token is the last. The worker is about to say so too, but it may die first, and the
     /// next one would carry on past the end.
-    pub(super) fn accept(&mut self, output: Output, worker: &Member) -> Result<Option<Step>, Gap> {
+    pub(super) fn accept(&mut self, output: Output, worker: &Member) -> Result<Option<Update>, Gap> {
         if !is_next(&output, self.len())? {
             return Ok(None);
         }
@@ -106,11 +106,11 @@ impl Transcript {
             true => Some(Finish::Stop),
             false => (self.len() >= self.length_on(worker)).then_some(Finish::Length),
         };
-        Ok(Some(self.step(Some(output), finish)))
+        Ok(Some(self.update(Some(output), finish)))
     }
 
-    pub(super) fn step(&mut self, output: Option<Output>, finish: Option<Finish>) -> Step {
-        Step {
+    pub(super) fn update(&mut self, output: Option<Output>, finish: Option<Finish>) -> Update {
+        Update {
             prompt: std::mem::take(&mut self.scored),
             output,
             finish,

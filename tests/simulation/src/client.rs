@@ -5,7 +5,7 @@ use std::ops::Range;
 use baton_pages::{ModelId, PAGE_TOKENS, Token};
 use baton_protocol::{Finish, Namespace, Output, Params, Sampling};
 use baton_router::placement::Prompt;
-use baton_router::sequence::{Job, Step};
+use baton_router::sequence::{Job, Update};
 
 use super::device::{Context, POISON};
 use super::env::{Dice, Tick};
@@ -13,7 +13,7 @@ use super::env::{Dice, Tick};
 /// The longest prompt and its longest answer fit in this many pages.
 pub(super) const SEQUENCE_PAGES_MAX: usize = 4;
 const PROMPT_MAX: usize = 3 * PAGE_TOKENS - 1;
-/// Steps that a client can leave unread before it is behind.
+/// Updates that a client can leave unread before it is behind.
 const BACKLOG_MAX: usize = 4;
 
 #[derive(Clone)]
@@ -129,7 +129,7 @@ impl Client {
         self.unread >= BACKLOG_MAX
     }
 
-    pub(super) fn check(&mut self, Step { prompt, output, finish, cached_tokens }: Step) {
+    pub(super) fn check(&mut self, Update { prompt, output, finish, cached_tokens }: Update) {
         assert!(!self.is_behind(), "a step came that the reader had no room for");
         assert!(cached_tokens <= self.prompt.len());
         let scored = self.params.prompt_logprobs.is_some() && self.answered == 0;

@@ -197,7 +197,7 @@ impl Router {
             task.sequence.handle(env.now(), event);
             let mut steps = 0;
             while let Some(action) = task.sequence.poll_action() {
-                steps += usize::from(matches!(action, Action::Step(_) | Action::End(Ok(_))));
+                steps += usize::from(matches!(action, Action::Update(_) | Action::End(Ok(_))));
                 self.act(env, task, action);
             }
             // The tokens after a repeat would follow from the repeat, and rounding may have made that another token.
@@ -223,7 +223,7 @@ impl Router {
                 socket.send(env, Message::Command(command));
             }
             Action::Close(id) => task.sockets.retain(|(open, _)| *open != id),
-            Action::Step(step) => {
+            Action::Update(step) => {
                 assert!(step.finish.is_none(), "a sequence finished without ending");
                 task.client.check(step);
                 task.client.waits_since = env.tick;

@@ -25,7 +25,7 @@ use crate::state::State;
 /// What the streams' tasks send to the loop.
 pub(crate) enum Message {
     /// A job's first event, and where its actions go.
-    Sequence(JobId, Event, mpsc::Sender<Order>),
+    Sequence(JobId, Event, mpsc::Sender<ToTask>),
     Fill(JobId, Event, Supplies),
     Event(Event),
     /// Replaces the policy, and drops whatever work it still had.
@@ -53,7 +53,7 @@ impl Waker {
 }
 
 /// What the loop sends to a sequence's task.
-pub(crate) enum Order {
+pub(crate) enum ToTask {
     Reply(Progress),
     Pull(Box<Pull>),
     LoadPrefix(Box<PrefixLoad>),
@@ -80,7 +80,7 @@ pub(crate) struct StepLoop {
     in_flight: VecDeque<Flight>,
     policy: Box<dyn Policy>,
     state: Arc<State>,
-    sequences: HashMap<JobId, mpsc::Sender<Order>>,
+    sequences: HashMap<JobId, mpsc::Sender<ToTask>>,
     fills: HashMap<JobId, Supplies>,
     /// Sequences that nobody reads. The policy hears of them at the next turn, which plans with what that frees.
     abandoned: Vec<JobId>,
@@ -205,11 +205,11 @@ impl StepLoop {
     fn dispatch(&mut self) {
         while let Some(action) = self.policy.poll_action() {
             match action {
-                Action::Reply(job, progress) => self.order(job, Order::Reply(progress)),
-                Action::Pull(job, pull) => self.order(job, Order::Pull(pull)),
+                Action::Reply(job, progress) => self.order(job, ToTask::Reply(progress)),
+                Action::Pull(job, pull) => self.order(job, ToTask::Pull(pull)),
                 Action::LoadPrefix(job, prefix) => match self.fills.get_mut(&job).and_then(|task| task.prefix.take()) {
                     Some(task) => drop(task.send(prefix)),
-                    None => self.order(job, Order::LoadPrefix(prefix)),
+                    None => self.order(job, ToTask::LoadPrefix(prefix)),
                 },
                 Action::Supply(job, supply) => self.supply(job, for_transfer(supply)),
                 Action::SupplyPlanned(job, pages) => {
@@ -232,16 +232,16 @@ impl StepLoop {
         drop(task.sender.try_send(supply));
     }
 
-    fn order(&mut self, job: JobId, order: Order) {
+    fn order(&mut self, job: JobId, order: ToTask) {
         let Some(task) = self.sequences.get(&job) else { return };
-        if matches!(order, Order::Reply(Progress::Refused(Refusal::Preempted))) {
+        if matches!(order, ToTask::Reply(Progress::Refused(Refusal::Preempted))) {
             self.state.preemptions.fetch_add(1, Relaxed);
         }
         if task.capacity() > 1 {
             drop(task.try_send(order));
         } else {
             // The last slot is kept for this. The router can start the sequence again once its client has caught up.
-            drop(task.try_send(Order::Reply(Progress::Refused(Refusal::Unread))));
+            drop(task.try_send(ToTask::Reply(Progress::Refused(Refusal::Unread))));
             self.sequences.remove(&job);
             self.abandoned.push(job);
         }

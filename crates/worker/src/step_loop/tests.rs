@@ -92,7 +92,7 @@ async fn an_unread_sequence_is_refused_and_then_closed() {
     let running = spawn_blocking(move || step_loop.run(messages));
 
     assert_heard(&mut heard, &["Drain", "plan", "complete", "Closed(0)"]).await;
-    assert!(matches!(orders.recv().await, Some(Order::Reply(Progress::Refused(Refusal::Unread)))));
+    assert!(matches!(orders.recv().await, Some(ToTask::Reply(Progress::Refused(Refusal::Unread)))));
     drop(inbox);
     running.await.unwrap().unwrap();
 }

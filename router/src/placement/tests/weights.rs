@@ -47,6 +47,7 @@ fn real_weights_and_those_of_the_routers_folder_win_over_earlier_ones() {
 #[test]
 fn a_stray_does_not_take_over_while_the_only_worker_restarts_after_a_crash() {
     let mut placement = mesh(Local, &[with_weights(1, "ours"), with_weights(2, "other")]);
+    placement.set_load(decode(1).peer, Some(Load { draining: true, failed: true, ..Load::default() }));
     join(&mut placement, &[with_weights(2, "other")]);
     let mismatched = Unplaced::Mismatched { worker: "decode-2".into(), fields: vec!["weights"] };
     assert_eq!(placement.readiness(), Err(mismatched.to_string()));

@@ -9,10 +9,10 @@ use serde_json::json;
 
 use crate::metrics::{Metrics, Outcome};
 use crate::placement::Assignment;
-use crate::sequence::{Detours, Job, Step};
+use crate::sequence::{Job, Retries, Update};
 
 /// One HTTP request. Its span ends when the last of its sequences has.
-pub(crate) struct Visit {
+pub(crate) struct RequestSpan {
     pub(crate) origin: Arc<Origin>,
     arrival: Instant,
     metrics: Arc<Metrics>,
@@ -23,11 +23,11 @@ pub(crate) struct Visit {
 struct Totals {
     span: Span,
     output_tokens: usize,
-    detours: Detours,
+    retries: Retries,
     reasons: Vec<&'static str>,
 }
 
-impl Visit {
+impl RequestSpan {
     pub(crate) fn new(request_id: String, span: Span, metrics: Arc<Metrics>) -> Self {
         let origin = Arc::new(Origin { request_id, traceparent: span.traceparent() });
         Self { origin, arrival: Instant::now(), metrics, totals: Mutex::new(Totals { span, ..Totals::default() }) }
@@ -46,19 +46,19 @@ impl Visit {
     }
 }
 
-impl Drop for Visit {
+impl Drop for RequestSpan {
     fn drop(&mut self) {
-        let Totals { span, output_tokens, detours, reasons } = &mut *lock(&self.totals);
+        let Totals { span, output_tokens, retries, reasons } = &mut *lock(&self.totals);
         span.set("gen_ai.usage.output_tokens", *output_tokens);
         span.set("gen_ai.response.finish_reasons", &reasons[..]);
-        span.set("baton.failovers", detours.failovers);
-        span.set("baton.moves", detours.moves);
+        span.set("baton.failovers", retries.failovers);
+        span.set("baton.moves", retries.moves);
     }
 }
 
 /// One sequence. Its task says where it is, and its reader what has come of it. It is counted when both let go.
-pub(crate) struct Journey {
-    pub(crate) visit: Arc<Visit>,
+pub(crate) struct SequenceStats {
+    pub(crate) request_span: Arc<RequestSpan>,
     log: tracing::Span,
     prompt_tokens: usize,
     stages: Mutex<Stages>,
@@ -77,24 +77,29 @@ struct Stages {
     /// The worker whose pages it started with, unless the decode worker needed none.
     source: Option<Peer>,
     decoders: Vec<String>,
-    detours: Detours,
+    retries: Retries,
     outcome: Outcome,
 }
 
-impl Journey {
-    pub(crate) fn new(visit: Arc<Visit>, job: &Job) -> Self {
-        let stages = Stages { queued: Some((Instant::now(), visit.queue_span())), ..Stages::default() };
-        Self { visit, log: tracing::Span::current(), prompt_tokens: job.prompt.len(), stages: Mutex::new(stages) }
+impl SequenceStats {
+    pub(crate) fn new(request_span: Arc<RequestSpan>, job: &Job) -> Self {
+        let stages = Stages { queued: Some((Instant::now(), request_span.queue_span())), ..Stages::default() };
+        Self {
+            request_span,
+            log: tracing::Span::current(),
+            prompt_tokens: job.prompt.len(),
+            stages: Mutex::new(stages),
+        }
     }
 
     /// Takes the sequence's state after each of its events. It has no assignment while it waits.
-    pub(crate) fn follow(&self, assignment: Option<&Assignment>, detours: Detours) {
-        let (stages, metrics) = (&mut *lock(&self.stages), &self.visit.metrics);
-        metrics.failovers.add(detours.failovers - stages.detours.failovers);
-        metrics.moves.add(detours.moves - stages.detours.moves);
-        stages.detours = detours;
+    pub(crate) fn follow(&self, assignment: Option<&Assignment>, retries: Retries) {
+        let (stages, metrics) = (&mut *lock(&self.stages), &self.request_span.metrics);
+        metrics.failovers.add(retries.failovers - stages.retries.failovers);
+        metrics.moves.add(retries.moves - stages.retries.moves);
+        stages.retries = retries;
         if assignment.is_none() {
-            stages.queued.get_or_insert_with(|| (Instant::now(), self.visit.queue_span()));
+            stages.queued.get_or_insert_with(|| (Instant::now(), self.request_span.queue_span()));
         } else if let Some((since, _)) = stages.queued.take().filter(|_| stages.first_token.is_none()) {
             stages.queue_time += since.elapsed();
             stages.assigned = Some(Instant::now());
@@ -111,10 +116,10 @@ impl Journey {
         }
     }
 
-    /// Takes a step as the client is about to see it.
-    pub(crate) fn step(&self, step: &Step) {
-        let (stages, metrics, now) = (&mut *lock(&self.stages), &self.visit.metrics, Instant::now());
-        let tokens = usize::from(step.output.is_some());
+    /// Takes an update as the client is about to see it.
+    pub(crate) fn update(&self, update: &Update) {
+        let (stages, metrics, now) = (&mut *lock(&self.stages), &self.request_span.metrics, Instant::now());
+        let tokens = usize::from(update.output.is_some());
         stages.tokens += tokens;
         metrics.generated_tokens.add(tokens);
         match stages.last_token.replace(now) {
@@ -122,23 +127,23 @@ impl Journey {
             Some(_) => {}
             None => {
                 stages.first_token = Some(now);
-                metrics.first_token.observe(now - self.visit.arrival);
+                metrics.first_token.observe(now - self.request_span.arrival);
                 metrics.queue.observe(stages.queue_time);
                 metrics.prefill.observe(stages.prefill_time());
                 metrics.prompt_tokens.add(self.prompt_tokens);
-                metrics.cached_tokens.add(step.cached_tokens);
+                metrics.cached_tokens.add(update.cached_tokens);
             }
         }
-        if let Some(finish) = step.finish {
+        if let Some(finish) = update.finish {
             stages.outcome = if finish == Finish::Stop { Outcome::Stop } else { Outcome::Length };
             metrics.decode.observe(stages.decode_time());
-            metrics.end_to_end.observe(now - self.visit.arrival);
+            metrics.end_to_end.observe(now - self.request_span.arrival);
         }
     }
 
     pub(crate) fn failed(&self, kind: &str) {
         lock(&self.stages).outcome = Outcome::Error;
-        self.visit.fail(kind);
+        self.request_span.fail(kind);
     }
 
     /// What `return_timing` adds to a choice.
@@ -169,13 +174,14 @@ impl Stages {
     }
 }
 
-impl Drop for Journey {
+impl Drop for SequenceStats {
     fn drop(&mut self) {
-        let (Stages { tokens, detours, outcome, .. }, totals) = (&*lock(&self.stages), &mut *lock(&self.visit.totals));
-        self.visit.metrics.finished[*outcome as usize].add(1);
+        let (Stages { tokens, retries, outcome, .. }, totals) =
+            (&*lock(&self.stages), &mut *lock(&self.request_span.totals));
+        self.request_span.metrics.finished[*outcome as usize].add(1);
         totals.output_tokens += tokens;
-        totals.detours.failovers += detours.failovers;
-        totals.detours.moves += detours.moves;
+        totals.retries.failovers += retries.failovers;
+        totals.retries.moves += retries.moves;
         totals.reasons.push(outcome.name());
         let (reason, prompt_tokens) = (outcome.name(), self.prompt_tokens);
         self.log.in_scope(|| tracing::debug!(reason, prompt_tokens, output_tokens = tokens, "a sequence has ended"));
