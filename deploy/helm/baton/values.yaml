@@ -21,8 +21,11 @@ model:
   # The model's folder within that volume.
   path: ""
 
-# The Secret with the bearer token that clients must send. Without one, the API is open to all who can reach it.
+# The Secret with the key that clients must send, or with lines of `TENANT KEY`. Routers follow changes to it. Without
+# one, the API is open to all who can reach it.
 apiKeySecret: {name: "", key: api-key}
+# A Secret with `tls.crt` and `tls.key`. The routers then serve HTTPS, and follow its renewals.
+tlsSecret: ""
 
 meshSecret:
   # The chart makes one random secret for each number, and keeps it while the number is listed. Pods prove the first
@@ -68,6 +71,7 @@ router:
   replicas: 1
   flags: {}
   env: {}
+  # Requests may hold up to `max-request-memory`, by default 512MiB, so a memory limit should be 1Gi or more.
   resources:
     requests: {cpu: 500m, memory: 512Mi}
   startupSeconds: 300
@@ -159,6 +163,10 @@ ingress:
 serviceMonitor:
   enabled: false
   interval: 15s
+  # A Secret with one key for Prometheus to send. It is needed if `apiKeySecret` lists tenants, and is otherwise that.
+  apiKeySecret: {name: "", key: api-key}
+  # With `tlsSecret`, how Prometheus checks the routers' certificate, such as `serverName: llm.example.com`.
+  tlsConfig: {}
   labels: {}
 
 networkPolicy:

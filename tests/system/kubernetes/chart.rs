@@ -29,7 +29,9 @@ fn mistaken_values_are_refused_by_name() {
 pub(super) fn assert_understood(container: &Value) {
     let expanded = |arg| text(arg).replace("$(BATON_ADVERTISE_ADDRESS)", "::1").replace("$(LWS_WORKER_INDEX)", "1");
     let args = items(&container["args"]).map(expanded);
-    let help = Process::spawn(Home::new().command(binary()).args(args).arg("--help")).wait().success();
+    let mut help = Process::spawn(Home::new().command(binary()).args(args).arg("--help")).wait().success();
+    // Some are for the commands that are run in a pod.
+    help += &Home::new().run("status --help").success();
     for name in items(&container["env"]).filter_map(|variable| text(&variable["name"]).strip_prefix("BATON_")) {
         assert!(help.contains(&format!("--{} ", name.to_lowercase().replace('_', "-"))), "BATON_{name} is no flag");
     }
@@ -97,4 +99,31 @@ fn the_optional_parts_fit_together() {
     assert!(scale.stderr.contains("ScaledObject llm-baton-decode sets this count, and will undo"), "{scale:?}");
     helm("upgrade");
     assert_eq!(namespace.get("deployments", text(&scaled["scaleTargetRef"]["name"]))["spec"]["replicas"], 5);
+}
+
+#[test]
+fn only_routers_get_the_keys_and_the_certificate_and_as_files_that_can_change() {
+    let namespace = Namespace::new("tls", "restricted");
+    namespace.define_loosely("ServiceMonitor", "monitoring.coreos.com", "v1");
+    let monitor = json!({"enabled": true, "apiKeySecret": {"name": "scraper"}, "tlsConfig": {"serverName": "llm"}});
+    let values = json!({"apiKeySecret": {"name": "api", "key": "tenants"}, "tlsSecret": "cert", "serviceMonitor": monitor});
+    namespace.helm("install", &["cpu"], &values).success();
+
+    for (role, scheme, secrets) in
+        [("router", "HTTPS", &["api", "llm-baton-mesh", "cert"][..]), ("decode", "HTTP", &["llm-baton-mesh"])]
+    {
+        let pod = namespace.get("deployments", &format!("llm-baton-{role}"))["spec"]["template"]["spec"].take();
+        let container = &pod["containers"][0];
+        assert_understood(container);
+        let mounted: Vec<_> = items(&pod["volumes"]).filter_map(|it| it["secret"]["secretName"].as_str()).collect();
+        assert_eq!(mounted, secrets);
+        let probes = ["startupProbe", "livenessProbe", "readinessProbe"];
+        assert_eq!(probes.map(|probe| &container[probe]["httpGet"]["scheme"]), [scheme; 3]);
+        for arg in ["--api-key-file=/secrets/api-keys/tenants", "--ssl-certfile=/secrets/tls/tls.crt"] {
+            assert_eq!(items(&container["args"]).any(|it| it == arg), role == "router", "{arg}");
+        }
+    }
+    let endpoints = namespace.object("servicemonitor/llm-baton")["spec"]["endpoints"].take();
+    assert_eq!([&endpoints[0]["scheme"], &endpoints[0]["authorization"]["credentials"]["name"]], ["https", "scraper"]);
+    assert_eq!([&endpoints[0]["relabelings"][0]["action"], &endpoints[1]["relabelings"][0]["action"]], ["keep", "drop"]);
 }

@@ -55,6 +55,12 @@ kv-store-max-size: {{ toJson . }}
 {{- if eq .role "router" -}}
   {{- /* `kubectl port-forward` arrives on loopback. */ -}}
   {{- $flags = dict "host" (ternary "::" "0.0.0.0" $values.ipv6) "served-model-name" $values.model.name -}}
+  {{- /* As arguments, these stop an image that is too old to know them. As variables, it would serve without them. */ -}}
+  {{- if $values.apiKeySecret.name }}{{ $_ := set $flags "api-key-file" (include "baton.apiKeyFile" .root) }}{{ end -}}
+  {{- if $values.tlsSecret -}}
+    {{- $_ := set $flags "ssl-certfile" "/secrets/tls/tls.crt" -}}
+    {{- $_ := set $flags "ssl-keyfile" "/secrets/tls/tls.key" -}}
+  {{- end -}}
 {{- else -}}
   {{- $flags = dict "host" "$(BATON_ADVERTISE_ADDRESS)" "device" (ternary "cuda" "cpu" .settings.gpu.enabled) -}}
   {{- $_ := set $flags "transport" (ternary "auto" "quic" .settings.rdma.enabled) -}}
@@ -99,7 +105,12 @@ step has run: the container then needs no token, and keeps its commit when it re
   {{- $_ := set $env "HF_TOKEN" (dict "secretKeyRef" $values.model.tokenSecret) -}}
 {{- end -}}
 {{- if and (eq .role "router") $values.apiKeySecret.name -}}
-  {{- $_ := set $env "BATON_API_KEY" (dict "secretKeyRef" $values.apiKeySecret) -}}
+  {{- $_ := set $env "BATON_API_KEY_FILE" (include "baton.apiKeyFile" .root) -}}
+{{- end -}}
+{{- if and (eq .role "router") $values.tlsSecret -}}
+  {{- /* A command in the pod reaches its router on loopback, which no certificate names. */ -}}
+  {{- $_ := set $env "BATON_URL" (print "https://127.0.0.1:" (include "baton.httpPort" .)) -}}
+  {{- $_ := set $env "BATON_INSECURE" "true" -}}
 {{- end -}}
 {{- if $etcd.caSecret -}}
   {{- $_ := set $env "BATON_ETCD_CA_FILE" "/secrets/etcd-ca/ca.crt" -}}
@@ -134,10 +145,21 @@ step has run: the container then needs no token, and keeps its commit when it re
 {{- end }}
 {{- end }}
 
-{{/* The Secrets that are mounted under /secrets, by folder. It takes the root alone. */}}
+{{- define "baton.apiKeyFile" }}/secrets/api-keys/{{ .Values.apiKeySecret.key }}{{ end }}
+
+{{/* The Secrets that are mounted under /secrets, by folder. The kubelet updates their files when they change. */}}
 {{- define "baton.secrets" -}}
-{{- $etcd := .Values.etcd -}}
-mesh: {secretName: {{ .Values.meshSecret.existingSecret | default (print (include "baton.name" .) "-mesh") | quote }}}
+{{- $values := .root.Values -}}
+{{- $etcd := $values.etcd -}}
+mesh: {secretName: {{ $values.meshSecret.existingSecret | default (print (include "baton.name" .root) "-mesh") | quote }}}
+{{- if eq .role "router" }}
+{{- with $values.apiKeySecret.name }}
+api-keys: {secretName: {{ quote . }}, items: [{{ dict "key" $values.apiKeySecret.key "path" $values.apiKeySecret.key | toJson }}]}
+{{- end }}
+{{- with $values.tlsSecret }}
+tls: {secretName: {{ quote . }}}
+{{- end }}
+{{- end }}
 {{- with $etcd.caSecret }}
 etcd-ca: {secretName: {{ quote . }}, items: [{key: ca.crt, path: ca.crt}]}
 {{- end }}
@@ -164,7 +186,7 @@ etcd-password: {secretName: {{ quote $etcd.passwordSecret.name }}}
 {{- with .root.Values.model.volume }}
 - {{ merge (dict "name" "model") . | toJson }}
 {{- end }}
-{{- range $folder, $source := include "baton.secrets" .root | fromYaml }}
+{{- range $folder, $source := include "baton.secrets" . | fromYaml }}
 {{- /* Mode 0440. Without a group, the files are root's and must stay readable by all. */}}
 {{- if $.root.Values.podSecurityContext.fsGroup }}{{ $_ := set $source "defaultMode" 288 }}{{ end }}
 - {name: {{ $folder }}, secret: {{ toJson $source }}}
@@ -182,7 +204,7 @@ etcd-password: {secretName: {{ quote $etcd.passwordSecret.name }}}
 {{- if .root.Values.model.volume }}
 - {name: model, mountPath: /model, readOnly: true}
 {{- end }}
-{{- range $folder, $_ := include "baton.secrets" .root | fromYaml }}
+{{- range $folder, $_ := include "baton.secrets" . | fromYaml }}
 - {name: {{ $folder }}, mountPath: /secrets/{{ $folder }}, readOnly: true}
 {{- end }}
 {{- range $path, $volume := include "baton.workerVolumes" . | fromYaml }}
@@ -204,6 +226,7 @@ etcd-password: {secretName: {{ quote $etcd.passwordSecret.name }}}
 {{- $values := .root.Values -}}
 {{- $settings := .settings -}}
 {{- $isRouter := eq .role "router" -}}
+{{- $scheme := and $isRouter $values.tlsSecret | empty | ternary "HTTP" "HTTPS" -}}
 {{- $isDummy := eq (get $settings.flags "load-format" | toString) "dummy" -}}
 {{- $downloads := not (or $isRouter $values.model.volume $isDummy) -}}
 {{- $locksMemory := or (and ($settings.rdma).enabled $settings.rdma.lockMemory) ($settings.hostCache).lockMemory -}}
@@ -285,17 +308,17 @@ spec:
         - {name: mesh, containerPort: {{ include "baton.meshPort" . }}, protocol: UDP}
       {{- /* A router is ready only once it has a worker, and must not be restarted for the lack of one. */}}
       startupProbe:
-        httpGet: {path: {{ ternary "/health" "/ready" $isRouter }}, port: http}
+        httpGet: {path: {{ ternary "/health" "/ready" $isRouter }}, port: http, scheme: {{ $scheme }}}
         periodSeconds: 2
         timeoutSeconds: 2
         failureThreshold: {{ div $settings.startupSeconds 2 }}
       livenessProbe:
-        httpGet: {path: /health, port: http}
+        httpGet: {path: /health, port: http, scheme: {{ $scheme }}}
         periodSeconds: 10
         timeoutSeconds: 5
         failureThreshold: 3
       readinessProbe:
-        httpGet: {path: /ready, port: http}
+        httpGet: {path: /ready, port: http, scheme: {{ $scheme }}}
         periodSeconds: 2
         timeoutSeconds: 2
         failureThreshold: 3
