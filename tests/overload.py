@@ -177,9 +177,9 @@ def main() -> int:
     parser.add_argument("--one-tenant", action="store_true", help="the flood has the bystander's key")
     options = parser.parse_args()
 
-    flags = "--port 0 --device cpu --threads 1 --peer-timeout 60s --api-key bystander --api-key flood".split()
+    flags = "--port 0 --device cpu --threads 1 --peer-timeout 60s --api-key bystander --api-key flood"
     with tempfile.TemporaryFile("w+") as log:
-        command = [options.baton.resolve(), "up", MODEL, *flags]
+        command = [options.baton.resolve(), "up", "--model", MODEL, *flags.split()]
         up = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True)
         try:
             assert up.stdout
@@ -197,8 +197,8 @@ def main() -> int:
         finally:
             up.kill()
             up.wait()
-        log.seek(0)
-        print(*[line for line in log if " INFO " not in line][:20], sep="", end="")
+            log.seek(0)
+            print(*[line for line in log if " INFO " not in line][:20], sep="", end="")
 
     for name in sorted({name for name, _ in run.outcomes}):
         counts = sorted((outcome, count) for (kind, outcome), count in run.outcomes.items() if kind == name)

@@ -36,7 +36,7 @@ use crate::demand::Estimator;
 pub use crate::demand::{Demand, Needed, Targets};
 use crate::dispatch::Dispatcher;
 pub use crate::markup::{ReasoningParser, ToolCallParser};
-pub use crate::members::{IndistinctModels, members_by_model};
+pub use crate::members::{RepeatedModel, members_by_model};
 use crate::metrics::Metrics;
 pub use crate::placement::ReplayRouter;
 use crate::placement::{Identity, Placement};

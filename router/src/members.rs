@@ -1,42 +1,74 @@
 //! Shares one directory's workers out among a router's models.
 
+use std::collections::HashSet;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use baton_mesh::Members;
 use baton_models::Pretrained;
-use baton_protocol::Member;
+use baton_pages::Digest;
+use baton_protocol::{Member, Provenance};
 use tokio::sync::watch;
 
 use crate::placement::Identity;
 
-/// A router loads no weights, so it tells models apart by their configs and tokenizers.
 #[derive(Debug, thiserror::Error)]
-#[error(
-    "{0} and {1} have the same config and tokenizer, so one router cannot tell their workers apart; give each its own \
-     router"
-)]
-pub struct IndistinctModels(String, String);
+#[error("{} is given twice as --model", .0.display())]
+pub struct RepeatedModel(PathBuf);
 
-/// The workers of each checkpoint. One that belongs to none goes with the first, where it shows as mismatched.
-pub fn members_by_model(all: Members, checkpoints: &[Pretrained]) -> Result<Vec<Members>, IndistinctModels> {
-    let identities: Vec<Identity> = checkpoints.iter().map(crate::identity).collect();
-    let folder = |index: usize| checkpoints[index].folder().display().to_string();
-    for (index, identity) in identities.iter().enumerate() {
-        let is_same = |other: &Identity| (other.config, other.tokenizer) == (identity.config, identity.tokenizer);
-        if let Some(earlier) = identities[..index].iter().position(is_same) {
-            return Err(IndistinctModels(folder(earlier), folder(index)));
-        }
-    }
-    Ok((0..identities.len()).map(|index| only_of(index, identities.clone(), all.clone())).collect())
+/// What a router, which loads no weights, knows a model's workers by.
+struct Marks {
+    identity: Identity,
+    folder: Digest,
 }
 
-fn only_of(index: usize, identities: Vec<Identity>, mut all: Members) -> Members {
-    let is_ours = move |member: &&Member| {
-        identities.iter().position(|identity| identity.differences(&member.fingerprint).is_empty()).unwrap_or(0)
-            == index
-    };
-    let select = move |all: &mut Members| Arc::new(all.borrow_and_update().iter().filter(&is_ours).cloned().collect());
-    let (ours, members) = watch::channel(select(&mut all));
-    tokio::spawn(async move { while all.changed().await.is_ok() && ours.send(select(&mut all)).is_ok() {} });
-    members
+/// The workers of each checkpoint.
+pub fn members_by_model(mut all: Members, checkpoints: &[Pretrained]) -> Result<Vec<Members>, RepeatedModel> {
+    let mut models: Vec<Marks> = Vec::new();
+    for checkpoint in checkpoints {
+        let folder = Provenance::hash_folder(checkpoint.folder());
+        if models.iter().any(|model| model.folder == folder) {
+            return Err(RepeatedModel(checkpoint.folder().into()));
+        }
+        models.push(Marks { identity: crate::identity(checkpoint), folder });
+    }
+    if models.len() == 1 {
+        return Ok(vec![all]);
+    }
+    let (senders, receivers): (Vec<_>, Vec<_>) = models.iter().map(|_| watch::channel(Arc::default())).unzip();
+    tokio::spawn(async move {
+        let mut left_out = HashSet::new();
+        loop {
+            let (mut lists, left_out_before) = (vec![Vec::new(); models.len()], std::mem::take(&mut left_out));
+            for member in all.borrow_and_update().iter() {
+                if let Some(index) = model_of(member, &models) {
+                    lists[index].push(member.clone());
+                } else if left_out.insert(member.peer) && !left_out_before.contains(&member.peer) {
+                    tracing::warn!(
+                        "{} gets no work: several models have its config and tokenizer, and none has its folder's path",
+                        member.id
+                    );
+                }
+            }
+            for (sender, list) in senders.iter().zip(lists) {
+                sender.send_replace(Arc::new(list));
+            }
+            if all.changed().await.is_err() {
+                return;
+            }
+        }
+    });
+    Ok(receivers)
+}
+
+fn model_of(member: &Member, models: &[Marks]) -> Option<usize> {
+    let fits = |index: &usize| models[*index].identity.differences(&member.fingerprint).is_empty();
+    let fitting: Vec<usize> = (0..models.len()).filter(fits).collect();
+    match fitting[..] {
+        // The first model shows it as mismatched.
+        [] => Some(0),
+        [only] => Some(only),
+        // Fine-tunes of one base model differ only in their weights.
+        _ => fitting.into_iter().find(|&index| member.provenance.folder == Some(models[index].folder)),
+    }
 }

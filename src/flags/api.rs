@@ -11,6 +11,9 @@ use clap::Args;
 
 use super::{ModelFlags, values};
 
+/// Large bodies have a quarter of it, which must hold more than the largest.
+const REQUEST_MEMORY_MIN: usize = 64 << 20;
+
 #[derive(Args)]
 #[command(next_help_heading = "API")]
 pub(crate) struct ApiFlags {
@@ -39,8 +42,9 @@ pub(crate) struct ApiFlags {
     #[arg(long, alias = "log-requests")]
     enable_log_requests: bool,
     /// The memory that all requests together may hold in the router: bodies, parsed values, grammars and answers
-    #[arg(long, default_value = "512MiB", value_name = "SIZE", value_parser = request_memory)]
-    pub max_request_memory: usize,
+    /// [default: 512MiB, or half of the free memory if that is less]
+    #[arg(long, value_name = "SIZE", value_parser = request_memory)]
+    max_request_memory: Option<usize>,
     /// Let pages from these origins call the API, or from any with '*'
     #[arg(long, value_name = "ORIGIN[,ORIGIN]", value_delimiter = ',', value_parser = origin)]
     pub allowed_origins: Vec<String>,
@@ -85,7 +89,7 @@ impl ApiFlags {
             keys: self.keys()?,
             allowed_origins: self.allowed_origins.clone(),
             is_on_loopback,
-            max_request_memory: self.max_request_memory,
+            max_request_memory: self.max_request_memory.unwrap_or_else(default_request_memory),
             log_requests: self.enable_log_requests,
         })
     }
@@ -128,13 +132,17 @@ fn lines(values: &[String]) -> Vec<String> {
     values.iter().flat_map(|value| value.trim().split('\n')).map(String::from).collect()
 }
 
-/// Bodies have a quarter of it, and the largest must fit.
+fn default_request_memory() -> usize {
+    let free = baton_engine::host_bytes_available().unwrap_or(usize::MAX);
+    (free / 2).clamp(REQUEST_MEMORY_MIN, EdgeConfig::default().max_request_memory)
+}
+
 fn request_memory(text: &str) -> Result<usize, String> {
-    let bytes = values::size(text)?;
-    if bytes < 64 << 20 {
+    let bytes = values::size(text)? as usize;
+    if bytes < REQUEST_MEMORY_MIN {
         return Err("it must be at least 64MiB".into());
     }
-    Ok(bytes as usize)
+    Ok(bytes)
 }
 
 /// vLLM takes its origins as a JSON list, so brackets and quotes around them are dropped.

@@ -18,7 +18,7 @@ pub(super) enum Treatment {
 use Treatment::{IgnoreOnly, IgnoreSwitch, IgnoreValue, Refuse};
 
 /// vLLM's abbreviations, which have one dash.
-pub(super) const SHORT_NAMES: [(&str, &str); 7] = [
+pub(super) const SHORT_NAMES: [(&str, &str); 11] = [
     ("-tp", "tensor-parallel-size"),
     ("-pp", "pipeline-parallel-size"),
     ("-dp", "data-parallel-size"),
@@ -26,6 +26,10 @@ pub(super) const SHORT_NAMES: [(&str, &str); 7] = [
     ("-ep", "enable-expert-parallel"),
     ("-q", "quantization"),
     ("-cc", "compilation-config"),
+    ("-O0", "enable-torch-compile"),
+    ("-O1", "enable-torch-compile"),
+    ("-O2", "enable-torch-compile"),
+    ("-O3", "enable-torch-compile"),
 ];
 
 const USE_EXPERT_PARALLELISM: &str = "use --expert-parallel-size N to spread a model's experts over N GPUs, or \
@@ -46,7 +50,9 @@ const TABLE: &[(&str, Treatment)] = &[
     (
         "trust-remote-code disable-log-requests disable-log-stats disable-uvicorn-access-log disable-fastapi-docs \
          disable-custom-all-reduce disable-frontend-multiprocessing disable-cascade-attn skip-server-warmup \
-         enable-torch-compile enable-p2p-check use-v2-block-manager use-tqdm-on-load language-model-only",
+         enable-torch-compile enable-p2p-check use-v2-block-manager use-tqdm-on-load language-model-only \
+         disable-hybrid-kv-cache-manager enable-server-load-tracking enable-dbo enable-two-batch-overlap show-time-cost \
+         disable-shared-experts-fusion disable-flashinfer-autotune enable-flashinfer-autotune enable-nccl-nvls",
         IgnoreSwitch,
     ),
     // They tune kernels, processes or logs that Baton does not have, and change no answer.
@@ -58,14 +64,16 @@ const TABLE: &[(&str, Treatment)] = &[
          decode-log-interval disable-access-log-for-endpoints schedule-conservativeness scheduling-policy \
          schedule-policy prefix-caching-hash-algo chat-template-content-format max-parallel-loading-workers \
          safetensors-load-strategy code-revision watchdog-timeout stream-interval sse-keep-alive-interval \
-         long-prefill-token-threshold max-num-partial-prefills limit-mm-per-prompt all2all-backend moe-a2a-backend",
+         long-prefill-token-threshold max-num-partial-prefills limit-mm-per-prompt all2all-backend moe-a2a-backend \
+         optimization-level moe-backend moe-runner-backend decode-attention-backend prefill-attention-backend nccl-port \
+         mm-processor-cache-gb mm-encoder-tp-mode model-loader-extra-config num-continuous-decode-steps",
         IgnoreValue,
     ),
     (
         "tensor-parallel-size tp-size tp pipeline-parallel-size pp-size decode-context-parallel-size",
         IgnoreOnly(&["1"], USE_EXPERT_PARALLELISM),
     ),
-    ("data-parallel-size dp-size dp", IgnoreOnly(&["1"], USE_EXPERT_PARALLELISM)),
+    ("data-parallel-size dp-size dp data-parallel-size-local", IgnoreOnly(&["1"], USE_EXPERT_PARALLELISM)),
     ("enable-expert-parallel enable-ep-moe", Refuse("use --expert-parallel-size N, where N is the number of GPUs")),
     (
         "dtype",
@@ -123,6 +131,10 @@ const TABLE: &[(&str, Treatment)] = &[
         "hf-overrides json-model-override-args rope-scaling rope-theta",
         Refuse("use --model with a folder whose config.json has those values"),
     ),
+    ("structured-outputs-config", Refuse("use `response_format` in each request; it needs no setting here")),
+    ("kv-events-config", Refuse("leave it out to use Baton's router, which follows the workers' caches itself")),
+    ("enable-eplb eplb-config", Refuse("experts are spread evenly and stay there; use --expert-parallel-size alone")),
+    ("max-queued-requests", Refuse("the queue has a fixed length; use --max-request-memory to bound what it holds")),
     ("download-dir", Refuse("use the variable HF_HUB_CACHE")),
     ("hf-token", Refuse("use the variable HF_TOKEN")),
     ("base-gpu-id", IgnoreOnly(&["0"], "use --device cuda:N, or the variable CUDA_VISIBLE_DEVICES")),
@@ -130,7 +142,7 @@ const TABLE: &[(&str, Treatment)] = &[
     ("default-chat-template-kwargs", Refuse("use `chat_template_kwargs` in each request, or --chat-template")),
     ("return-tokens-as-token-ids", Refuse("use `return_tokens_as_token_ids` in each request")),
     ("enable-force-include-usage", Refuse("use `stream_options.include_usage` in each request")),
-    ("allow-auto-truncate", Refuse("use `truncate_prompt_tokens` in each request")),
+    ("allow-auto-truncate", Refuse("a prompt is never cut; use /tokenize to shorten one yourself")),
     ("tool-parser-plugin reasoning-parser-plugin", Refuse("use --tool-call-parser or --reasoning-parser by name")),
     ("enable-log-outputs", Refuse("no prompt or answer is ever logged; use --enable-log-requests for the rest")),
     ("allowed-methods allowed-headers allow-credentials", Refuse("use --allowed-origins alone")),

@@ -134,7 +134,7 @@ fn translate(own: &Command, words: Vec<OsString>, ignored: &mut Vec<String>) -> 
             // Lists are of sizes. Any other word may be the model.
             while words.next_if(|next| next.to_str().is_some_and(|next| next.parse::<u32>().is_ok())).is_some() {}
         }
-        ignored.push(format!("--{name}"));
+        ignored.push(flag.to_owned());
     }
     Ok(kept)
 }

@@ -122,6 +122,8 @@ impl LocalRanks {
             ("port", 0.to_string()),
         ]);
         if let (Some(rank), DeviceChoice::Cuda(_)) = (rank, device) {
+            // Otherwise NCCL does not say why a call failed.
+            launch.default_variable("NCCL_DEBUG", "WARN");
             if mesh_bind.ip().is_loopback() {
                 // NCCL would listen on the first outward interface.
                 launch.default_variable("NCCL_SOCKET_IFNAME", "lo");

@@ -185,6 +185,17 @@ fn one_router_serves_each_request_from_the_model_that_it_names() {
 }
 
 #[test]
+fn models_that_differ_only_in_their_weights_are_told_apart_by_their_folders() {
+    let [tuned, base, stray] = [Model::small("llama").copy(), Model::small("llama"), Model::small("llama").copy()];
+    let mesh = Mesh::router(&base, &format!("--served-model-name tuned base --model {}", tuned.folder.display()));
+    let _worker = mesh.worker("decode", "");
+    let _stray = Process::spawn(mesh.worker_command("decode", "").arg("--model").arg(&stray.folder));
+    wait_until("the stray to be turned away", || mesh.process.log().contains("gets no work"));
+    wait_until("readiness", || mesh.passes("/ready?model=base"));
+    assert_eq!((mesh.passes("/ready?model=tuned"), mesh.workers().len()), (false, 1));
+}
+
+#[test]
 fn a_log_that_nobody_reads_loses_lines_and_stops_nothing() {
     let home = Home::new();
     let mut command = home.baton("router");

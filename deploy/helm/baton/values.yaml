@@ -20,6 +20,8 @@ model:
   volume: {}
   # The model's folder within that volume.
   path: ""
+  # Any text. Change it when the weights change while the values above do not, so that the new pods get work.
+  version: ""
 
 # The Secret with the key that clients must send, or with lines of `TENANT KEY`. Routers follow changes to it. Without
 # one, the API is open to all who can reach it.

@@ -91,17 +91,20 @@ fn check_model(service: &Service, name: &str) -> Result<(), ApiError> {
 }
 
 async fn models(State(service): Shared) -> Response {
-    json_response(&json!({"object": "list", "data": [model_card(&service)]}))
+    let names = std::iter::once(&service.config.served_model_name).chain(&service.config.model_aliases);
+    let cards: Vec<_> = names.map(|name| model_card(&service, name)).collect();
+    json_response(&json!({"object": "list", "data": cards}))
 }
 
 async fn model(State(service): Shared, name: Result<Path<String>, PathRejection>) -> Answer {
-    check_model(&service, &name.map_err(|error| ApiError::new(StatusCode::BAD_REQUEST, error))?)?;
-    Ok(json_response(&model_card(&service)))
+    let name = name.map_err(|error| ApiError::new(StatusCode::BAD_REQUEST, error))?;
+    check_model(&service, &name)?;
+    Ok(json_response(&model_card(&service, &name)))
 }
 
-fn model_card(service: &Service) -> Value {
+fn model_card(service: &Service, name: &str) -> Value {
     json!({
-        "id": service.config.served_model_name,
+        "id": name,
         "object": "model",
         "created": service.started_s,
         "owned_by": "baton",

@@ -106,7 +106,8 @@ fn only_routers_get_the_keys_and_the_certificate_and_as_files_that_can_change() 
     let namespace = Namespace::new("tls", "restricted");
     namespace.define_loosely("ServiceMonitor", "monitoring.coreos.com", "v1");
     let monitor = json!({"enabled": true, "apiKeySecret": {"name": "scraper"}, "tlsConfig": {"serverName": "llm"}});
-    let values = json!({"apiKeySecret": {"name": "api", "key": "tenants"}, "tlsSecret": "cert", "serviceMonitor": monitor});
+    let values =
+        json!({"apiKeySecret": {"name": "api", "key": "tenants"}, "tlsSecret": "cert", "serviceMonitor": monitor});
     namespace.helm("install", &["cpu"], &values).success();
 
     for (role, scheme, secrets) in
@@ -117,6 +118,7 @@ fn only_routers_get_the_keys_and_the_certificate_and_as_files_that_can_change() 
         assert_understood(container);
         let mounted: Vec<_> = items(&pod["volumes"]).filter_map(|it| it["secret"]["secretName"].as_str()).collect();
         assert_eq!(mounted, secrets);
+        assert_eq!(items(&container["env"]).any(|it| it["name"] == "BATON_WEIGHT_VERSION"), role == "decode");
         let probes = ["startupProbe", "livenessProbe", "readinessProbe"];
         assert_eq!(probes.map(|probe| &container[probe]["httpGet"]["scheme"]), [scheme; 3]);
         for arg in ["--api-key-file=/secrets/api-keys/tenants", "--ssl-certfile=/secrets/tls/tls.crt"] {
@@ -125,5 +127,8 @@ fn only_routers_get_the_keys_and_the_certificate_and_as_files_that_can_change() 
     }
     let endpoints = namespace.object("servicemonitor/llm-baton")["spec"]["endpoints"].take();
     assert_eq!([&endpoints[0]["scheme"], &endpoints[0]["authorization"]["credentials"]["name"]], ["https", "scraper"]);
-    assert_eq!([&endpoints[0]["relabelings"][0]["action"], &endpoints[1]["relabelings"][0]["action"]], ["keep", "drop"]);
+    assert_eq!(
+        [&endpoints[0]["relabelings"][0]["action"], &endpoints[1]["relabelings"][0]["action"]],
+        ["keep", "drop"]
+    );
 }

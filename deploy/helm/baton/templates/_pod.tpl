@@ -99,6 +99,10 @@ step has run: the container then needs no token, and keeps its commit when it re
 {{- if and $values.model.revision (not $values.model.volume) -}}
   {{- $_ := set $env "BATON_REVISION" $values.model.revision -}}
 {{- end -}}
+{{- if .isWorker -}}
+  {{- /* It changes with the model's values, which tells routers that the new weights are meant to serve. */ -}}
+  {{- $_ := set $env "BATON_WEIGHT_VERSION" (omit $values.model "tokenSecret" | toJson | sha256sum | trunc 12) -}}
+{{- end -}}
 {{- if .offline -}}
   {{- $_ := set $env "HF_HUB_OFFLINE" "1" -}}
 {{- else if $values.model.tokenSecret.name -}}
