@@ -20,10 +20,21 @@ groups:
         expr: sum by (namespace, job) (rate(baton_requests_rejected_total[5m])) > 0
         for: 10m
         labels: {severity: critical}
-        annotations: {summary: "Requests are turned away with a 429. Add workers."}
+        annotations: {summary: "Requests are turned away with a 429, for a full queue or a tenant's share of memory. Add workers or routers."}
+
+      - alert: BatonModelGivesNonFiniteValues
+        expr: sum by (namespace, job) (increase(baton_non_finite_failures_total[15m])) > 0
+        labels: {severity: critical}
+        annotations: {summary: "A worker computed NaN or infinity, and failed those requests. Check its weights and GPU."}
+
+      - alert: BatonRouterIsFull
+        expr: max by (namespace, job) (baton_request_memory_waiters) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "Requests wait for a router's memory. Add routers, or raise --max-request-memory."}
 
       - alert: BatonWorkerIsUnusable
-        expr: max by (namespace, job, role, state) (baton_workers{state=~"unreachable|mismatched"}) > 0
+        expr: max by (namespace, job, role, state) (baton_workers{state=~"unreachable|mismatched|degraded"}) > 0
         for: 5m
         labels: {severity: warning}
         annotations: {summary: "A {{ $labels.role }} worker is {{ $labels.state }}. Run baton status."}

@@ -7,7 +7,7 @@ use std::process::Stdio;
 
 use serde_json::{Value, json};
 
-use crate::harness::{Client, Home, Mesh, Model, PATIENCE, Process, wait_until};
+use crate::harness::{Client, Home, Mesh, Model, PATIENCE, Process, binary, wait_until};
 
 const COMPLETIONS: &str = "/v1/completions";
 
@@ -129,6 +129,29 @@ fn slow_uploads_give_their_memory_to_a_request_that_waits() {
     assert!(mesh.metric("request_memory_bytes") > f64::from(16 << 20), "a small request needs no room made for it");
     assert_eq!(mesh.try_post("/tokenize", r#"{"prompt": "a"}"#.to_owned() + &" ".repeat(2 << 20)).0, 200);
     wait_until("an upload to be dropped", || mesh.process.log().contains("status=408"));
+}
+
+#[test]
+fn with_every_connection_in_use_probes_pass_and_other_requests_are_told_to_come_back() {
+    let home = Home::new();
+    let mut command = home.command("sh");
+    command.args(["-c", r#"ulimit -n 96 && exec "$0" router --port 0 --model "$1""#]);
+    let router = Process::spawn(command.arg(binary()).arg(Model::small("llama").folder));
+    let client = Client::new(&router.printed("http address: "));
+    // The router asks for the body once it has taken the request in hand.
+    let begin_upload = || {
+        let mut upload = TcpStream::connect(client.address()).unwrap();
+        write!(upload, "POST /tokenize HTTP/1.1\r\nContent-Length: 9\r\nExpect: 100-continue\r\n\r\n").unwrap();
+        let mut status_line = [0; 12];
+        upload.read_exact(&mut status_line).unwrap();
+        status_line.ends_with(b"100").then_some(upload)
+    };
+    let uploads: Vec<_> = std::iter::from_fn(begin_upload).collect();
+    assert_eq!(uploads.len(), 64);
+    assert!(client.passes("/health"));
+    assert_eq!(client.try_post("/tokenize", json!({"prompt": "a"})).1["error"]["code"], "connections_full");
+    drop(uploads);
+    wait_until("there to be room again", || client.passes("/v1/models"));
 }
 
 #[test]

@@ -6,11 +6,14 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use http_body_util::BodyExt;
+use hyper::Request;
+use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::graceful::{GracefulShutdown, Watcher};
 use hyper_util::service::TowerToHyperService;
+use rustix::process::{Resource, getrlimit};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::task::{AbortHandle, Id, JoinSet};
@@ -20,6 +23,11 @@ use tokio_rustls::TlsAcceptor;
 
 use super::Tls;
 
+/// At this many, a new connection takes the place of idle ones, or else is an [`Overflow`].
+const CONNECTIONS_MAX: usize = 16_384;
+/// Room beyond the limit, for overflowing connections and the process's other files. Further clients wait in the backlog.
+const SPARE_MAX: usize = 256;
+const OVERFLOW_HEAD_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long an idle connection is kept, and how long a request's head may take. It is longer than proxies keep theirs,
 /// so that they never send a request on a connection that is just closing.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
@@ -31,9 +39,14 @@ const BUFFER_BYTES: usize = 16 << 10;
 /// A connection that has been idle for less may be about to send its request.
 const IDLE_BEFORE_EVICTION: Duration = Duration::from_secs(1);
 
+/// In a request's extensions: its connection is beyond the limit, and will be closed after it. Only a request that is
+/// answered at once should be served, so that there is always room for a health check.
+#[derive(Clone, Copy)]
+pub struct Overflow;
+
 /// Dropping this drops them all.
-#[derive(Default)]
 pub(super) struct Connections {
+    limit: usize,
     tasks: JoinSet<()>,
     open: HashMap<Id, (AbortHandle, IdleSince)>,
     graceful: GracefulShutdown,
@@ -47,11 +60,18 @@ struct IdleSince(Arc<Mutex<Option<Instant>>>);
 struct Busy(IdleSince);
 
 impl Connections {
-    pub(super) fn len(&self) -> usize {
-        self.open.len()
+    pub(super) fn new() -> Self {
+        let files = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |files| files as usize);
+        let limit = CONNECTIONS_MAX.min(files - SPARE_MAX.min(files / 3));
+        Self { limit, tasks: JoinSet::new(), open: HashMap::new(), graceful: GracefulShutdown::new() }
+    }
+
+    pub(super) fn is_full(&self) -> bool {
+        self.open.len() >= self.limit + SPARE_MAX
     }
 
     pub(super) fn add(&mut self, socket: TcpStream, tls: Option<&Tls>, app: axum::Router) {
+        let is_overflow = self.open.len() >= self.limit && !self.evict_idle();
         // A token is a small write that must not wait for the next. This fails only if the client has gone.
         socket.set_nodelay(true).ok();
         let mut socket = TimeoutStream::new(socket);
@@ -60,13 +80,13 @@ impl Connections {
         let idle_since = IdleSince(Arc::new(Mutex::new(Some(Instant::now()))));
         let shared = idle_since.clone();
         let task = match tls {
-            None => self.tasks.spawn(serve(socket, app, shared, watcher)),
+            None => self.tasks.spawn(serve(socket, app, is_overflow, shared, watcher)),
             Some(tls) => {
                 let acceptor = TlsAcceptor::from(tls.current.borrow().clone());
                 self.tasks.spawn(async move {
                     let handshake = acceptor.accept_with(socket, |tls| tls.set_buffer_limit(Some(BUFFER_BYTES)));
                     if let Ok(Ok(socket)) = timeout(HANDSHAKE_TIMEOUT, handshake).await {
-                        serve(socket, app, shared, watcher).await;
+                        serve(socket, app, is_overflow, shared, watcher).await;
                     }
                 })
             }
@@ -80,8 +100,9 @@ impl Connections {
         self.open.remove(&ended.map_or_else(|error| error.id(), |(id, ())| id));
     }
 
-    /// Makes room for new clients by closing up to a sixteenth of the connections, the longest idle first.
-    pub(super) fn evict_idle(&self) {
+    /// Makes room for new clients by closing up to a sixteenth of the connections, the longest idle first. Says
+    /// whether any was idle.
+    pub(super) fn evict_idle(&self) -> bool {
         let mut idle = Vec::new();
         for (task, idle_since) in self.open.values() {
             if let Some(since) = *idle_since.lock()
@@ -91,9 +112,10 @@ impl Connections {
             }
         }
         idle.sort_unstable_by_key(|(since, _)| *since);
-        for (_, task) in idle.into_iter().take(self.open.len().div_ceil(16)) {
+        for (_, task) in idle.iter().take(self.open.len().div_ceil(16)) {
             task.abort();
         }
+        !idle.is_empty()
     }
 
     /// Closes the idle ones, and waits for the open responses.
@@ -102,12 +124,15 @@ impl Connections {
     }
 }
 
-async fn serve<Socket>(socket: Socket, app: axum::Router, idle_since: IdleSince, watcher: Watcher)
+async fn serve<Socket>(socket: Socket, app: axum::Router, is_overflow: bool, idle_since: IdleSince, watcher: Watcher)
 where
     Socket: AsyncRead + AsyncWrite + Unpin + Send + 'static,
 {
     let app = TowerToHyperService::new(app);
-    let service = service_fn(move |request| {
+    let service = service_fn(move |mut request: Request<Incoming>| {
+        if is_overflow {
+            request.extensions_mut().insert(Overflow);
+        }
         *idle_since.lock() = None;
         let (busy, response) = (Busy(idle_since.clone()), app.call(request));
         async move {
@@ -121,6 +146,9 @@ where
     });
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT).max_buf_size(BUFFER_BYTES).half_close(false);
+    if is_overflow {
+        http.keep_alive(false).header_read_timeout(OVERFLOW_HEAD_TIMEOUT);
+    }
     // Whatever goes wrong with a connection concerns its client alone.
     watcher.watch(http.serve_connection(TokioIo::new(socket), service)).await.ok();
 }

@@ -13,10 +13,9 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 
 use self::connections::Connections;
+pub use self::connections::Overflow;
 pub use self::tls::{Tls, TlsError};
 
-/// Open connections. At this many, idle ones are closed, and further clients wait in the backlog.
-const CONNECTIONS_MAX: usize = 16_384;
 /// A benchmark's clients all connect at once, and one that overflows the backlog waits a second to try again.
 const BACKLOG: u32 = 4096;
 /// Out of file descriptors, `accept` fails at once until some connection closes.
@@ -69,10 +68,10 @@ pub async fn serve_with(
     shutdown: impl Future<Output = ()>,
 ) {
     let _renewal: JoinSet<()> = tls.clone().map(Tls::follow_files).into_iter().collect();
-    let (mut connections, mut shutdown) = (Connections::default(), pin!(shutdown));
+    let (mut connections, mut shutdown) = (Connections::new(), pin!(shutdown));
     let (mut paused_until, mut last_warning) = (None, None::<Instant>);
     loop {
-        if paused_until.is_none() && connections.len() >= CONNECTIONS_MAX {
+        if paused_until.is_none() && connections.is_full() {
             connections.evict_idle();
             paused_until = Some(Instant::now() + ACCEPT_PAUSE);
         }

@@ -15,6 +15,7 @@ use axum::http::request::Parts;
 use axum::http::{HeaderMap, Method, StatusCode, header};
 use axum::middleware;
 use axum::response::Response;
+use baton_mesh::http::Overflow;
 use baton_telemetry::Scrape;
 use bytes::Bytes;
 use futures_util::StreamExt;
@@ -109,6 +110,11 @@ fn is_probe(path: &str) -> bool {
 
 impl Edge {
     async fn admit(&self, mut head: Parts, body: Body, tenant: &Tenant) -> Result<Response, ApiError> {
+        if head.extensions.get::<Overflow>().is_some() {
+            body::discard(&head.headers, body).await;
+            let message = "the router has as many connections in use as it may; try again shortly";
+            return Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, message).code("connections_full"));
+        }
         let account = self.budget.open(tenant);
         let charge = match account.charge(REQUEST_BYTES).await {
             Ok(charge) => charge,
