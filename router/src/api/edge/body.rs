@@ -17,10 +17,14 @@ use crate::budget::{Account, Budget, Charge};
 const BODY_BYTES_MAX: usize = 8 << 20;
 /// How long a client has to send its body.
 const BODY_TIMEOUT: Duration = Duration::from_secs(60);
-/// While other requests wait for memory, an upload loses its own if it pauses for this long...
-const CONTENDED_PAUSE_MAX: Duration = Duration::from_secs(1);
-/// ...or falls that far behind this many bytes a second.
-const CONTENDED_RATE_MIN: f64 = (256 << 10) as f64;
+/// While other requests wait for memory, an upload loses its own if it falls this far behind...
+const LAG_MAX: Duration = Duration::from_secs(1);
+/// ...this many bytes a second.
+const RATE_MIN: f64 = (256 << 10) as f64;
+/// A busy router is late for its chunks, which is not the client's fault. So a wait counts in full only if nothing had
+/// come by its end, and otherwise as at most the second of these.
+const SILENCE_STEP: Duration = Duration::from_millis(100);
+const CHUNK_WAIT_MAX: Duration = Duration::from_millis(25);
 /// How much is expanded before other requests get a turn.
 const GZIP_BLOCK_BYTES: usize = 32 << 10;
 /// The decoder's window and tables, and one block.
@@ -75,7 +79,7 @@ fn awaits_permission(headers: &HeaderMap) -> bool {
 }
 
 async fn skip(mut chunks: BodyDataStream) {
-    let to_its_end = async { while let Ok(Some(Ok(_))) = timeout(CONTENDED_PAUSE_MAX, chunks.next()).await {} };
+    let to_its_end = async { while let Ok(Some(Ok(_))) = timeout(LAG_MAX, chunks.next()).await {} };
     timeout(BODY_TIMEOUT, to_its_end).await.ok();
 }
 
@@ -87,22 +91,24 @@ async fn receive(
 ) -> Result<(), ApiError> {
     // All at once, so that uploads do not each hold half of what they need and wait for the rest.
     buffer.reserve(declared.try_into().unwrap_or(usize::MAX)).await?;
-    let started = Instant::now();
+    let mut lag = Duration::ZERO;
     loop {
-        let paused = match timeout(CONTENDED_PAUSE_MAX, chunks.next()).await {
+        let (step, asked) = (if lag < LAG_MAX { SILENCE_STEP } else { LAG_MAX }, Instant::now());
+        match timeout(step, chunks.next()).await {
             Ok(None) => return Ok(()),
             Ok(Some(Ok(chunk))) => {
+                lag += asked.elapsed().min(CHUNK_WAIT_MAX);
+                lag = lag.saturating_sub(Duration::from_secs_f64(chunk.len() as f64 / RATE_MIN));
                 buffer.push(&chunk).await?;
-                false
             }
             Ok(Some(Err(error))) => {
                 return Err(ApiError::new(StatusCode::BAD_REQUEST, format!("broken body: {error}")));
             }
-            Err(_) => true,
-        };
-        let earned = CONTENDED_PAUSE_MAX + Duration::from_secs_f64(buffer.bytes.len() as f64 / CONTENDED_RATE_MIN);
+            Err(_) => lag += step,
+        }
+        lag = lag.min(LAG_MAX);
         let is_whole = buffer.bytes.len() as u64 == declared && declared > 0;
-        if (paused || started.elapsed() > earned) && !is_whole && budget.waiting() > 0 {
+        if lag == LAG_MAX && !is_whole && budget.waiting() > 0 {
             let message = "the body came too slowly while other requests waited for memory; send it again";
             return Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, message));
         }
