@@ -5,6 +5,9 @@
 #[allow(dead_code, unused_imports, reason = "which parts are used depends on the suites that are switched on")]
 mod harness;
 
+#[cfg(feature = "client-tests")]
+mod agent_clients;
+mod agents;
 mod api;
 mod api_grammars;
 mod api_prompts;

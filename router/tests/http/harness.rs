@@ -12,16 +12,26 @@ use baton_mesh::{Endpoint, EndpointConfig, Secret, Stream};
 use baton_models::Pretrained;
 use baton_pages::{CacheDtype, Digest, Fingerprint, ModelId, Token};
 use baton_protocol::{Finish, Generate, Limits, Load, Member, Output, Progress, Request, Role, Status};
+use baton_protocol::{ResponseCommand, ResponseKey, StoredResponse};
 use baton_router::{Config, Router};
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::runtime::Runtime;
 use tokio::sync::watch;
 
 pub(crate) const COMPLETIONS: &str = "/v1/completions";
 pub(crate) const CHAT: &str = "/v1/chat/completions";
+pub(crate) const MESSAGES: &str = "/v1/messages";
+pub(crate) const RESPONSES: &str = "/v1/responses";
 pub(crate) const EOS: Token = 1;
 /// Only a broken test waits this long.
 const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Shows every part of a conversation, and opens the reasoning if asked to.
+pub(crate) const PLAIN_TEMPLATE: &str = "{% for tool in tools or [] %}({{ tool.function.name }}){% endfor %}\
+    {% for m in messages %}[{{ m.role }}]{% if m.role == 'tool' %}{{ m.tool_call_id }}={% endif %}\
+    {% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content or '' }}\
+    {% for c in m.tool_calls or [] %}<tool_call>{{ c.function.name }}{{ c.function.arguments | tojson }}{% endfor %}\
+    {% endfor %}{% if add_generation_prompt %}[assistant]{% if enable_thinking %}<think>{% endif %}{% endif %}";
 
 pub(crate) fn llama() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/reference/models/llama")
@@ -76,6 +86,7 @@ pub(crate) struct Worker {
     pub(crate) member: Member,
     endpoint: Endpoint,
     attempts: Mutex<Vec<Generate>>,
+    stored: Mutex<Vec<(ResponseKey, StoredResponse)>>,
     cancelled: AtomicUsize,
     watchers: AtomicUsize,
     /// A change to this ends the load streams.
@@ -99,6 +110,24 @@ impl Worker {
         self.glitches.send_replace(());
     }
 
+    pub(crate) fn stored_responses(&self) -> usize {
+        self.stored.lock().unwrap().len()
+    }
+
+    fn hold(&self, command: ResponseCommand) -> Value {
+        let mut stored = self.stored.lock().unwrap();
+        let find = |key| stored.iter().position(|(other, _)| *other == key);
+        match command {
+            ResponseCommand::Put(key, response) => {
+                stored.push((key, response));
+                json!(true)
+            }
+            ResponseCommand::Find { key, .. } => json!(find(key).map(|at| stored[at].1.bytes())),
+            ResponseCommand::Get { key, .. } => json!(find(key).map(|at| &stored[at].1)),
+            ResponseCommand::Delete(key) => json!(find(key).map(|at| stored.remove(at)).is_some()),
+        }
+    }
+
     async fn answer(&self, request: Request, mut stream: Stream, script: &impl Fn(&Generate, usize) -> Script) {
         match request {
             Request::WatchLoad => {
@@ -108,6 +137,7 @@ impl Worker {
                 glitches.changed().await.ok();
             }
             Request::WatchCache => {}
+            Request::Response(command) => drop(stream.sender.send(&self.hold(command)).await),
             Request::Status => drop(stream.sender.send(&Status { pid: 7, pages_total: 9, ..Status::default() }).await),
             Request::Generate(generate) => {
                 let attempt = {
@@ -151,6 +181,31 @@ impl Mesh {
         let mesh = Self::new();
         let worker = mesh.decode(says(answer));
         (mesh, worker)
+    }
+
+    /// A mesh with this template and room for long prompts, whose model always says `text`.
+    pub(crate) fn speaking(template: &str, text: &str) -> (Self, Arc<Worker>) {
+        let mesh = Self::with(&llama(), |config| config.chat_template = Some(template.into()));
+        let worker = mesh.roomy(says([ids(text), vec![EOS]].concat()));
+        (mesh, worker)
+    }
+
+    /// A decode worker for sequences of up to 4,000 tokens.
+    pub(crate) fn roomy(&self, script: impl Fn(&Generate, usize) -> Script + Send + Sync + 'static) -> Arc<Worker> {
+        self.worker(Role::Decode, |member| member.limits.max_model_len = 4000, script)
+    }
+
+    /// Lists a worker of another router here too.
+    pub(crate) fn share(&self, worker: &Worker) {
+        let watchers = worker.watchers();
+        self.members.send_modify(|members| Arc::make_mut(members).push(worker.member.clone()));
+        eventually("the router watches the worker", || worker.watchers() > watchers);
+    }
+
+    /// The text of the newest prompt that reached the worker.
+    pub(crate) fn last_prompt(&self, worker: &Worker) -> String {
+        let tokens = worker.attempts().pop().unwrap().tokens;
+        self.ok("/detokenize", json!({"tokens": tokens}))["prompt"].as_str().unwrap().into()
     }
 
     pub(crate) fn with(folder: &Path, change: impl FnOnce(&mut Config)) -> Self {
@@ -207,6 +262,7 @@ impl Mesh {
             member: member.clone(),
             endpoint,
             attempts: Mutex::default(),
+            stored: Mutex::default(),
             cancelled: 0.into(),
             watchers: 0.into(),
             glitches: watch::Sender::default(),
@@ -261,9 +317,18 @@ impl Mesh {
         let response = self.send(path, &body.to_string());
         assert_eq!(response.headers()["content-type"], "text/event-stream");
         let lines = BufReader::new(response.into_body().into_reader()).lines().map(Result::unwrap);
-        lines.filter(|line| !line.is_empty()).map(|line| match line.strip_prefix("data: ").unwrap() {
-            "[DONE]" => "[DONE]".into(),
-            json => serde_json::from_str(json).unwrap(),
+        let mut name = None;
+        lines.filter_map(move |line| match line.split_once(": ")? {
+            ("data", "[DONE]") => Some("[DONE]".into()),
+            ("data", json) => {
+                let event: Value = serde_json::from_str(json).unwrap();
+                assert_eq!(event["type"].as_str(), name.take().as_deref(), "an event's name is its type");
+                Some(event)
+            }
+            (field, value) => {
+                name = (field == "event").then(|| value.to_owned());
+                None
+            }
         })
     }
 }
@@ -271,6 +336,19 @@ impl Mesh {
 pub(crate) fn read(response: ureq::http::Response<ureq::Body>) -> (u16, Value) {
     assert_eq!(response.headers()["content-type"], "application/json");
     (response.status().as_u16(), serde_json::from_reader(response.into_body().into_reader()).unwrap())
+}
+
+/// An object with further fields, which replace any of the same name.
+pub(crate) fn with(mut request: Value, fields: Value) -> Value {
+    request.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+    request
+}
+
+/// The `type` of each event, with repeats in a row left out.
+pub(crate) fn kinds(events: &[Value]) -> Vec<&str> {
+    let mut kinds: Vec<_> = events.iter().map(|event| event["type"].as_str().unwrap()).collect();
+    kinds.dedup();
+    kinds
 }
 
 /// The text of a completion's events.

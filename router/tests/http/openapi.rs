@@ -57,8 +57,10 @@ impl Document {
 fn every_route_answers_in_its_stated_shape() {
     let (document, mesh) = Document::served();
     assert_eq!(document.0["info"]["version"], env!("CARGO_PKG_VERSION"));
+    let stored = mesh.ok(RESPONSES, json!({"input": "Hi"}));
     for (path, operation) in document.operations("get") {
-        let (status, answer) = mesh.get(&path.replace("{name}", "org/tiny"));
+        let (status, answer) =
+            mesh.get(&path.replace("{name}", "org/tiny").replace("{id}", stored["id"].as_str().unwrap()));
         assert_eq!(status, 200, "{path}");
         document.check(&operation["responses"]["200"]["content"]["application/json"]["schema"], &answer, path);
     }
@@ -71,7 +73,8 @@ fn every_route_answers_in_its_stated_shape() {
             let each = mesh.stream(path, request["example"].clone()).filter(|event| event != "[DONE]");
             each.for_each(|event| document.check(&events["schema"], &event, path));
         }
-        document.check(&document.0["components"]["schemas"]["Error"], &mesh.post(path, json!({})).1, path);
+        let error = document.flat(&operation["responses"]["default"]);
+        document.check(&error["content"]["application/json"]["schema"], &mesh.post(path, json!({})).1, path);
     }
 }
 
@@ -95,6 +98,9 @@ fn every_field_is_read_and_every_range_is_the_routers() {
                 for rival in rivals.into_iter().flatten().chain(["echo", "prompt_logprobs", "max_tokens"]) {
                     body.as_object_mut().unwrap().remove(rival);
                 }
+                if path == MESSAGES {
+                    body["max_tokens"] = 8.into();
+                }
                 *name.split('.').fold(&mut body, |object, key| &mut object[key]) = value;
                 let response = mesh.send(path, &body.to_string());
                 (response.status() != 200).then(|| read(response).1["error"].take())
@@ -103,15 +109,16 @@ fn every_field_is_read_and_every_range_is_the_routers() {
                 let message = refusal(value).map(|error| error["message"].to_string()).unwrap_or_default();
                 message.contains(&format!("`{name}` must be a")) && !message.contains("must be at most")
             };
-            let error = refusal(if schema["type"] == "boolean" {
-                json!(7)
-            } else if schema["type"] == "integer" {
-                json!("a")
-            } else {
-                json!(true)
-            })
-            .unwrap_or_default();
-            assert!(error["param"].as_str().is_some_and(|param| name.ends_with(param)), "{path} {name}: {error}");
+            let wrong = match schema["type"].to_string() {
+                kinds if kinds.contains("boolean") => json!(7),
+                kinds if kinds.contains("integer") => json!("a"),
+                _ => json!(true),
+            };
+            // An error begins with the name of its field, which is all that Anthropic's shape has of it.
+            let error = refusal(wrong).unwrap_or_default();
+            let named = error["message"].as_str().and_then(|message| message.split('`').nth(1));
+            assert!(named.is_some_and(|named| name.ends_with(named)), "{path} {name}: {error}");
+            assert!(error.get("param").is_none_or(|param| param.as_str() == named), "{path} {name}: {error}");
 
             let step = if schema["type"] == "integer" { 1.0 } else { 0.001 };
             for (keyword, inside, outside) in

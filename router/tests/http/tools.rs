@@ -14,19 +14,6 @@ fn question() -> Value {
     json!({"messages": [{"role": "user", "content": "Q"}], "tools": tools})
 }
 
-fn with(mut request: Value, fields: Value) -> Value {
-    request.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
-    request
-}
-
-/// A mesh with room for long prompts, whose model always says `text`.
-fn saying(template: &str, text: &str) -> (Mesh, std::sync::Arc<Worker>) {
-    let mesh = Mesh::with(&llama(), |config| config.chat_template = Some(template.into()));
-    let script = says([ids(text), vec![EOS]].concat());
-    let worker = mesh.worker(baton_protocol::Role::Decode, |member| member.limits.max_model_len = 4000, script);
-    (mesh, worker)
-}
-
 fn prompt(mesh: &Mesh, request: Value) -> String {
     let tokens: Vec<Token> = serde_json::from_value(mesh.ok("/tokenize", request)["tokens"].take()).unwrap();
     mesh.ok("/detokenize", json!({"tokens": tokens}))["prompt"].as_str().unwrap().into()
@@ -47,7 +34,7 @@ fn follow_up() -> Value {
 
 #[test]
 fn reasoning_and_calls_are_the_same_whole_and_streamed() {
-    let (mesh, _) = saying("{{ '</think>' }}<think>", &format!("Hm</think>{CALLS}"));
+    let (mesh, _) = Mesh::speaking("{{ '</think>' }}<think>", &format!("Hm</think>{CALLS}"));
     let choice = mesh.ok(CHAT, question())["choices"][0].take();
     let call = |index: usize, arguments| {
         let id = &choice["message"]["tool_calls"][index]["id"];
@@ -76,7 +63,7 @@ fn reasoning_and_calls_are_the_same_whole_and_streamed() {
 
 #[test]
 fn calls_are_read_only_as_far_as_they_are_wanted() {
-    let (mesh, _) = saying("{{ messages | length }}", CALLS);
+    let (mesh, _) = Mesh::speaking("{{ messages | length }}", CALLS);
     let choice = |fields| mesh.ok(CHAT, with(question(), fields))["choices"][0].take();
     let one = choice(json!({"parallel_tool_calls": false}));
     assert_eq!(
@@ -96,7 +83,7 @@ fn a_template_gets_tools_and_calls_in_the_form_that_it_takes() {
         let template = format!(
             "{{{{ tools[0].function.name }}}}{{{{ messages[2].reasoning_content }}}}{each}{body}{{% endfor %}}"
         );
-        let (mesh, _) = saying(&template, "");
+        let (mesh, _) = Mesh::speaking(&template, "");
         assert_eq!(prompt(&mesh, follow_up()), format!("addR{calls}"));
         assert_eq!(mesh.post(CHAT, follow_up()).1["error"]["param"], "tool_choice");
         mesh.ok(CHAT, with(follow_up(), json!({"tool_choice": "required"})));
@@ -144,9 +131,9 @@ fn the_last_message_can_be_continued_even_if_it_is_part_of_the_closing_tag() {
     for last in ["A ", "|", "end", ">", ""] {
         assert_eq!(prompt(&mesh, continuing(last)), format!("<|bos|><|user|>Q<|end|><|assistant|>{last}"));
     }
-    let (trimming, _) = saying("A:\n{{ messages[-1].content | trim }}<|end|>", "");
+    let (trimming, _) = Mesh::speaking("A:\n{{ messages[-1].content | trim }}<|end|>", "");
     assert_eq!(["end \n", ""].map(|last| prompt(&trimming, continuing(last))), ["A:\nend", "A:\n"]);
-    let (deaf, _) = saying("{{ messages[0].content }}", "");
+    let (deaf, _) = Mesh::speaking("{{ messages[0].content }}", "");
     assert_eq!(deaf.post(CHAT, continuing("Q")).1["error"]["param"], "continue_final_message");
 }
 
@@ -160,7 +147,7 @@ fn a_continued_message_goes_on_with_the_reasoning_that_it_left_open() {
         ("", "a <think> tag", &closed),
     ];
     for (opening, last, wanted) in cases {
-        let (mesh, _) = saying(&[opening, "{{ messages[-1].content }}{# </think> #}"].concat(), "b</think>c");
+        let (mesh, _) = Mesh::speaking(&[opening, "{{ messages[-1].content }}{# </think> #}"].concat(), "b</think>c");
         let message = mesh.ok(CHAT, continuing(last))["choices"][0]["message"].take();
         assert_eq!(json!([message["reasoning"], message["content"]]), *wanted, "{last}");
     }
@@ -168,7 +155,7 @@ fn a_continued_message_goes_on_with_the_reasoning_that_it_left_open() {
 
 #[test]
 fn an_answer_that_stops_inside_a_calls_arguments_does_not_end_with_tool_calls() {
-    let (mesh, _) = saying("{{ messages | length }}", CALLS);
+    let (mesh, _) = Mesh::speaking("{{ messages | length }}", CALLS);
     let cases = [
         (json!({"stop": "1"}), r#"{"a":"#, "stop"),
         (json!({"stop_token_ids": ids("1")}), r#"{"a":"#, "stop"),
@@ -218,7 +205,7 @@ fn every_spelling_of_a_form_gives_the_worker_the_same_grammar() {
 
 #[test]
 fn a_bad_form_or_tool_is_named_and_never_reaches_a_worker() {
-    let (mesh, worker) = saying("{{ messages | length }}", "");
+    let (mesh, worker) = Mesh::speaking("{{ messages | length }}", "");
     let format = |schema| json!({"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}});
     let function = |function| json!([{"type": "function", "function": function}]);
     let cases = [
