@@ -26,8 +26,8 @@ pub(super) fn read(incoming: &Incoming, request: &Fields, sampling: &Fields) -> 
     let mut users = Vec::new();
     add_name(&mut users, request, "user", USER_BYTES_MAX)?;
     add_name(&mut users, request, "safety_identifier", USER_BYTES_MAX)?;
-    if let Some(metadata) = request.object("metadata")? {
-        add_name(&mut users, &metadata, "user_id", USER_BYTES_MAX)?;
+    if let Some(metadata) = request.get("metadata").filter(|metadata| metadata.is_object()) {
+        add_name(&mut users, &Fields::at("metadata", metadata)?, "user_id", USER_BYTES_MAX)?;
     }
     let tenant = incoming.tenant.cache_namespace().unwrap_or_default().to_owned();
     Ok(Namespace { tenant, salt: one_name(salts), user: one_name(users), shared_tokens: 0 })

@@ -13,7 +13,7 @@ const CHATS: [&str; 3] = [CHAT, MESSAGES, RESPONSES];
 /// Each API ignores the others' fields.
 fn saying(text: &str) -> Value {
     let messages = json!([{"role": "system", "content": "Rules"}, {"role": "user", "content": text}]);
-    json!({"messages": messages, "input": messages, "prompt": text, "max_tokens": 8, "store": false})
+    json!({"messages": messages, "input": messages, "max_tokens": 8, "store": false})
 }
 
 /// The message of an error, which must have the shape of its API.
@@ -31,7 +31,7 @@ fn the_salt_the_user_and_the_priority_reach_the_worker_under_each_of_their_names
     let (mesh, worker) = Mesh::saying(vec![EOS]);
     for path in [CHAT, MESSAGES, RESPONSES, COMPLETIONS, "/generate"] {
         let sent = |fields| {
-            let request = if path == "/generate" { json!({"text": "Hi"}) } else { saying("Hi") };
+            let request = if CHATS.contains(&path) { saying("Hi") } else { json!({"text": "Hi", "prompt": "Hi"}) };
             mesh.ok(path, with(request, fields));
             worker.attempts().pop().unwrap()
         };
@@ -66,7 +66,8 @@ fn a_field_that_another_server_acts_on_is_honoured_or_refused() {
         json!({"reasoning": {"enabled": true}}),
     ];
     for fields in switches {
-        assert_eq!(mesh.ok(CHAT, with(saying("Hi"), fields))["choices"][0]["message"]["reasoning"], "Hm");
+        let request = with(with(saying("Hi"), fields), json!({"max_tokens": 20}));
+        assert_eq!(mesh.ok(CHAT, request)["choices"][0]["message"]["reasoning"], "Hm");
     }
     let hidden = json!({"reasoning_effort": "high", "include_reasoning": false, "max_tokens": 20});
     let message = json!({"role": "assistant", "content": "A", "refusal": null});
@@ -81,7 +82,7 @@ fn a_field_that_another_server_acts_on_is_honoured_or_refused() {
     assert!(first.logit_bias == [(7, -100.0)] && first.seed != second.seed);
 
     let usage = json!({"stream_options": {"include_usage": true, "continuous_usage_stats": true}});
-    let chunk = mesh.stream(COMPLETIONS, with(saying("Hi"), usage)).nth(2).unwrap();
+    let chunk = mesh.stream(COMPLETIONS, with(json!({"prompt": "Hi"}), usage)).nth(2).unwrap();
     assert_eq!(chunk["usage"]["completion_tokens"], 3);
 }
 
@@ -150,7 +151,8 @@ fn an_overflow_has_the_words_that_clients_look_for() {
     // The longer text is refused before it is tokenized.
     for text in ["x".repeat(100), "x".repeat(600_000)] {
         for path in [CHAT, MESSAGES, RESPONSES, COMPLETIONS] {
-            let message = message_of(path, &mesh.post(path, saying(&text)).1);
+            let request = if path == COMPLETIONS { json!({"prompt": text}) } else { saying(&text) };
+            let message = message_of(path, &mesh.post(path, request).1);
             assert!(message.contains("This model's maximum context length is 100 tokens"), "{message}");
             assert_eq!(message.starts_with("prompt is too long: "), path == MESSAGES);
         }

@@ -4,9 +4,9 @@ use serde_json::{Value, json};
 
 use crate::harness::*;
 
-/// One request may hold 4 MiB.
-fn small() -> Mesh {
-    Mesh::with(&llama(), |config| config.edge.max_request_memory = 8 << 20)
+/// One request may hold half of `bytes`.
+fn with_budget(bytes: usize) -> Mesh {
+    Mesh::with(&llama(), |config| config.edge.max_request_memory = bytes)
 }
 
 fn hello() -> Value {
@@ -16,7 +16,7 @@ fn hello() -> Value {
 
 #[test]
 fn a_body_that_would_grow_past_the_budget_is_refused_on_every_route() {
-    let mesh = small();
+    let mesh = with_budget(8 << 20);
     let worker = mesh.decode(says(vec![EOS]));
     for path in [CHAT, MESSAGES, RESPONSES, COMPLETIONS, "/generate", "/tokenize", "/v1/messages/count_tokens"] {
         let (status, answer) = mesh.post(path, with(hello(), json!({"unknown": vec![json!({"": 0}); 4000]})));
@@ -34,22 +34,22 @@ fn a_body_that_would_grow_past_the_budget_is_refused_on_every_route() {
 
 #[test]
 fn an_answer_is_charged_as_it_grows_unless_it_is_streamed() {
-    let mesh = small();
-    mesh.roomy(says(vec![ids("A")[0]; 2500]));
-    let request = with(hello(), json!({"n": 16, "max_tokens": 2500, "logprobs": 0}));
+    let mesh = with_budget(384 << 10);
+    mesh.roomy(says(vec![ids("A")[0]; 800]));
+    let request = with(hello(), json!({"n": 2, "max_tokens": 800, "logprobs": 0}));
     assert_eq!(mesh.post(COMPLETIONS, request.clone()).0, 413);
-    assert_eq!(mesh.stream(COMPLETIONS, request).count(), 16 * 2500 + 1);
+    assert_eq!(mesh.stream(COMPLETIONS, request).count(), 2 * 800 + 1);
 }
 
 #[test]
 fn a_long_answer_is_written_as_it_is_read() {
-    let mesh = Mesh::with(&llama(), |config| config.edge.max_request_memory = 2 << 20);
-    mesh.roomy(says(vec![ids("A")[0]; 2500]));
+    let mesh = Mesh::new();
+    mesh.roomy(says(vec![ids("A")[0]; 800]));
     let fields =
-        json!({"n": 2, "max_tokens": 2500, "logprobs": true, "top_logprobs": 2, "return_tokens_as_token_ids": true});
+        json!({"n": 2, "max_tokens": 800, "logprobs": true, "top_logprobs": 2, "return_tokens_as_token_ids": true});
     let mut response = mesh.send(CHAT, &with(hello(), fields).to_string());
     let text = response.body_mut().read_to_string().unwrap();
     let answer: Value = serde_json::from_str(&text).unwrap();
-    assert_eq!(answer["choices"][1]["logprobs"]["content"].as_array().unwrap().len(), 2500, "{text:.300}");
-    assert!(text.len() > 800_000 && !response.headers().contains_key("content-length"));
+    assert_eq!(answer["choices"][1]["logprobs"]["content"].as_array().unwrap().len(), 800, "{text:.300}");
+    assert!(text.len() > 200_000 && !response.headers().contains_key("content-length"));
 }

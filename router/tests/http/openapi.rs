@@ -110,6 +110,7 @@ fn every_field_is_read_and_every_range_is_the_routers() {
                 message.contains(&format!("`{name}` must be a")) && !message.contains("must be at most")
             };
             let wrong = match schema["type"].to_string() {
+                _ if name == "metadata" => json!({"user_id": true}),
                 kinds if kinds.contains("boolean") => json!(7),
                 kinds if kinds.contains("integer") => json!("a"),
                 _ => json!(true),
@@ -117,7 +118,10 @@ fn every_field_is_read_and_every_range_is_the_routers() {
             // An error begins with the name of its field, which is all that Anthropic's shape has of it.
             let error = refusal(wrong).unwrap_or_default();
             let named = error["message"].as_str().and_then(|message| message.split('`').nth(1));
-            assert!(named.is_some_and(|named| name.ends_with(named)), "{path} {name}: {error}");
+            assert!(
+                named.is_some_and(|named| name.ends_with(named) || named == format!("{name}.user_id")),
+                "{path} {name}: {error}"
+            );
             assert!(error.get("param").is_none_or(|param| param.as_str() == named), "{path} {name}: {error}");
 
             let step = if schema["type"] == "integer" { 1.0 } else { 0.001 };

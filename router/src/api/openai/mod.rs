@@ -51,7 +51,7 @@ fn read_text_completion(incoming: &Incoming, request: &Fields) -> Result<(Genera
 }
 
 fn read_chat_completion(incoming: &Incoming, request: &Fields) -> Result<(Generation, Reply), ApiError> {
-    unsupported::refuse_these(request, &["echo"])?;
+    unsupported::refuse_these(request, &["echo", "input_ids"])?;
     let logprobs = match (request.flag("logprobs")?, request.integer("top_logprobs", 0..=TOP_LOGPROBS_MAX)?) {
         (Some(true), top) => Some(top.unwrap_or(0)),
         (_, None | Some(0)) => None,

@@ -104,7 +104,8 @@ impl Store {
         let request = &Request::Response(ResponseCommand::Find { key: self.key(id), with_input });
         let holders = self.holders(id);
         let (likely, others) = holders.split_at(COPIES.min(holders.len()));
-        let mut missing = if holders.is_empty() { Err(Unreachable) } else { Ok(None) };
+        // A router that has just started knows no worker yet, and must not tell an agent that its history is gone.
+        let mut missing = if holders.is_empty() && with_input { Err(Unreachable) } else { Ok(None) };
         for peers in [likely, others] {
             let mut answers = FuturesUnordered::new();
             for &peer in peers {
