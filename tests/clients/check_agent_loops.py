@@ -1,9 +1,10 @@
 """Each package, with its defaults, runs a call, its result and an answer. The model, `granite`, decides to call.
 
-The packages' own variables give the mesh's URL and its key.
+Usage: check_agent_loops.py PACKAGE. The packages' own variables give the mesh's URL and its key.
 """
 
 import json
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -53,10 +54,12 @@ def with_pydantic_ai() -> Any:
 
 
 if __name__ == "__main__":
-    loops: list[Callable[[], Any]] = [with_anthropic, with_openai, with_openai_agents, with_pydantic_ai]
-    for loop in loops:
-        cities.clear()
-        answer = loop()
-        print(f"{loop.__name__}: {answer}", flush=True)
-        assert cities == ["Oslo"] and "17" in answer, (loop.__name__, cities, answer)
+    loops: dict[str, Callable[[], Any]] = {
+        "anthropic": with_anthropic,
+        "openai": with_openai,
+        "openai-agents": with_openai_agents,
+        "pydantic-ai": with_pydantic_ai,
+    }
+    answer = loops[sys.argv[1]]()
+    assert cities == ["Oslo"] and "17" in answer, (cities, answer)
     print("passed")

@@ -4,10 +4,10 @@ use std::env;
 
 use crate::harness::{Mesh, Model, Process, repository};
 
-fn check(mesh: &Mesh, script: &str) {
+fn check(mesh: &Mesh, script: &str, arguments: &[&str]) {
     let python = env::var_os("CLIENT_PYTHON").map_or_else(|| repository("target/tests/venv/bin/python"), Into::into);
     let mut check = mesh.home.command(python);
-    check.arg(repository("tests/clients").join(script));
+    check.arg(repository("tests/clients").join(script)).args(arguments);
     // The packages are set up as their users do it, and send nothing anywhere else.
     check.env("ANTHROPIC_BASE_URL", &mesh.url).env("ANTHROPIC_API_KEY", "secret").env_remove("ANTHROPIC_AUTH_TOKEN");
     check.env("OPENAI_BASE_URL", format!("{}/v1", mesh.url)).env("OPENAI_API_KEY", "secret");
@@ -17,7 +17,7 @@ fn check(mesh: &Mesh, script: &str) {
 
 #[test]
 fn the_packages_read_streams_calls_forms_and_errors() {
-    check(&Mesh::up(&Model::small("llama"), "--served-model-name tiny --api-key secret"), "check_agents.py");
+    check(&Mesh::up(&Model::small("llama"), "--served-model-name tiny --api-key secret"), "check_agents.py", &[]);
 }
 
 #[cfg(feature = "hub-tests")]
@@ -37,5 +37,8 @@ fn granite_decides_to_call_and_answers_from_the_result_through_each_package() {
 
     let mut up =
         home.baton("up --served-model-name granite --api-key secret --max-model-len 512 --kv-cache-tokens 4096");
-    check(&Mesh::up_by(up.arg("--model").arg(folder), home), "check_agent_loops.py");
+    let mesh = Mesh::up_by(up.arg("--model").arg(folder), home);
+    for package in ["anthropic", "openai", "openai-agents", "pydantic-ai"] {
+        check(&mesh, "check_agent_loops.py", &[package]);
+    }
 }

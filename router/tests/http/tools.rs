@@ -57,7 +57,7 @@ fn reasoning_and_calls_are_the_same_whole_and_streamed() {
     assert_eq!(joined("/delta/tool_calls/0/function/arguments"), r#"{"a":1}{}"#);
     let parts: Vec<_> = chunks.iter().filter_map(|chunk| chunk.pointer("/delta/tool_calls/0")).collect();
     assert_eq!(parts[0]["function"]["name"], "add");
-    assert_eq!(*parts[1], json!({"function": {"arguments": "\""}, "index": 0}));
+    assert_eq!(*parts[1], json!({"function": {"arguments": "{"}, "index": 0}));
     assert_eq!(parts.last().unwrap()["index"], 1);
 }
 
