@@ -178,7 +178,9 @@ impl<D: Device> Parts<D> {
             Some(norm) => device.store_latent(batch, layer, rows, norm),
             None => device.store_gqa(batch, layer, rows, GqaOptions::default()),
         };
-        device.embed(batch, &self.tables[0], 0.75, x)?;
+        // Only a GPU rounds a scaled embedding, and whatever goes on to FP8 must start from equal inputs.
+        let scale = if self.operation == Operation::Mlp { 0.75 } else { 1.0 };
+        device.embed(batch, &self.tables[0], scale, x)?;
         match self.operation {
             Operation::Store => return store(device, SPARE_LAYER, x),
             Operation::Linear => {

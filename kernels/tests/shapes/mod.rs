@@ -85,7 +85,7 @@ pub(crate) fn all() -> Vec<(&'static str, Shape, CacheDtype)> {
         ("smollm", gqa(9, 3, 64), Bf16),
         ("llama", gqa(16, 2, 128), Bf16),
         ("glm4_fp8", with_partial_rope(gqa(24, 2, 128), 64, false), Fp8),
-        ("odd_heads_fp8", with_partial_rope(gqa(7, 1, 80), 48, true), Fp8),
+        ("odd_heads_fp8", with_partial_rope(gqa(21, 3, 80), 48, true), Fp8),
     ]
 }
 
