@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Write deepseek_v3_mtp, whose NextN layer drafts well, and only with its own cache of the prompt.
+"""Write checkpoints whose NextN layer drafts well, and only with its own cache of the prompt.
 
 One main layer does most of the work and the NextN layer is a copy of it, fed mostly the token
 embedding. Beside the fields described in make_reference.py, each case has:
@@ -11,13 +11,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from make_reference import PROMPT_LENGTHS, draft_logits, fits, load, make_case, seeded, set_up, write_expected
-from random_checkpoint import Json, make_config, make_weights, mute_specials, write_checkpoint
+from families import family_config
+from make_families import publish
+from make_reference import PROMPT_LENGTHS, draft_logits, fits, make_case, seeded, set_up, write_expected
+from random_checkpoint import Json, make_config, make_weights, mute_specials
 from torch import Tensor
 from torch.nn.functional import rms_norm
 from transformers import DynamicCache, PreTrainedModel
 
-NAME = "deepseek_v3_mtp"
+NAMES = ("deepseek_v3_mtp", "glm4_moe_mtp", "glm_moe_dsa_mtp")
 RULE = (
     "Prefill emits tokens[0]. With tokens[i] the last token emitted and more to come, a step verifies the one draft "
     "mtp_steps[i].top_ids[0] (drafted += 1). If it equals tokens[i + 1], accepted += 1 and the step emits two "
@@ -83,28 +85,28 @@ def count_drafts(model: PreTrainedModel, draft: PreTrainedModel, case: Json) -> 
     return len(case["prompt"]) == 1 or sum(zeroed.values()) <= sum(intact.values()) - 2
 
 
-def make_fixture(folder: Path, seed: int, vary: bool) -> None:
-    rng, pick = seeded(NAME, seed, vary)
+def make_fixture(folder: Path, name: str, seed: int, vary: bool) -> None:
+    rng, pick = seeded(name, seed, vary)
     while True:
-        config = make_config("deepseek_v3", pick)
+        config = make_config("deepseek_v3", pick) if name == "deepseek_v3_mtp" else family_config(name, pick)
         weights = make_weights(config)
         if fits(weights, vary):
             break
     copy_into_nextn(config, weights)
     mute_specials(weights)
-    write_checkpoint(folder, config, weights)
-    model, draft = load(folder, weights)
+    model, draft = publish(folder, config, weights)
     cases = [
-        make_case(model, draft, length, rng, wanted=lambda case: count_drafts(model, draft, case))
+        make_case(model, draft, length, rng, "index_topk" in config, lambda case: count_drafts(model, draft, case))
         for length in PROMPT_LENGTHS
     ]
     write_expected(folder, cases, mtp_counting_rule=RULE)
 
 
 def main() -> None:
-    args = set_up(__doc__, [NAME]).parse_args()
-    make_fixture(args.out_dir / NAME, args.seed, args.vary)
-    print("wrote", args.out_dir / NAME)
+    args = set_up(__doc__, NAMES).parse_args()
+    for name in [args.only] if args.only else NAMES:
+        make_fixture(args.out_dir / name, name, args.seed, args.vary)
+        print("wrote", args.out_dir / name, flush=True)
 
 
 if __name__ == "__main__":

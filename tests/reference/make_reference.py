@@ -27,11 +27,11 @@ from typing import Any
 
 import torch
 import transformers
+from indexer import align_indexer
 from random_checkpoint import (
     SPECIALS,
     VOCAB_SIZE,
     Json,
-    align_indexer,
     make_config,
     make_weights,
     mute_specials,
@@ -120,6 +120,8 @@ def load(folder: Path, weights: dict[str, Tensor]) -> tuple[PreTrainedModel, Pre
         return model, None
     config = copy.deepcopy(model.config)
     config.update(dict(num_hidden_layers=1, first_k_dense_replace=0, mlp_layer_types=["sparse"]))
+    if getattr(config, "indexer_types", None):
+        config.indexer_types = ["full"]
     if getattr(config, "layer_types", None):
         config.layer_types = config.layer_types[:1]
     state = {key.replace(prefix, "model.layers.0."): value for key, value in weights.items() if prefix in key}
@@ -156,10 +158,10 @@ def draft_logits(draft: PreTrainedModel, hidden: Tensor, ids: list[int], cache: 
 def score(model: PreTrainedModel, draft: PreTrainedModel | None, ids: list[int]) -> tuple[Json, set[int]]:
     """Logprobs of the model and its NextN layer over ids[:-1], and the positions with near ties."""
     with TieWatch() as watch:
-        hidden = model.model(torch.tensor([ids[:-1]]), use_cache=False).last_hidden_state
-        logits = {"steps": model.lm_head(hidden)[0]}
+        run = model(torch.tensor([ids[:-1]]), use_cache=False, output_hidden_states=True)
+        logits = {"steps": run.logits[0]}
         if draft is not None:
-            logits["mtp_steps"] = draft_logits(draft, hidden, ids)
+            logits["mtp_steps"] = draft_logits(draft, run.hidden_states[-1], ids)
     return {key: value.log_softmax(-1) for key, value in logits.items()}, watch.positions
 
 

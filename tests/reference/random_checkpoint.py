@@ -201,6 +201,11 @@ def widen(config: Json) -> None:
         config.update(index_n_heads=64, index_topk=256)
 
 
+def has_indexer(config: Json, layer: int) -> bool:
+    """Whether a layer selects keys itself. The NextN layer is past the end of `indexer_types`, and always does."""
+    return "index_topk" in config and config.get("indexer_types", [])[layer : layer + 1] != ["shared"]
+
+
 def make_weights(config: Json) -> dict[str, Tensor]:
     """Random tensors under the hub's names, scaled so that every branch moves the output."""
     weights: dict[str, Tensor] = {}
@@ -219,14 +224,19 @@ def make_weights(config: Json) -> dict[str, Tensor]:
         linear(name + ".up_proj", size, hidden)
         linear(name + ".down_proj", hidden, size, gain)
 
-    def attention(name: str) -> None:
-        if config["model_type"] == "llama":
-            size = config.get("head_dim", hidden // heads)
-            linear(name + ".q_proj", heads * size, hidden, q_gain)
-            linear(name + ".k_proj", config["num_key_value_heads"] * size, hidden)
-            linear(name + ".v_proj", config["num_key_value_heads"] * size, hidden)
-            linear(name + ".o_proj", hidden, heads * size)
-            return
+    def grouped_attention(name: str) -> None:
+        size, kv_heads = config.get("head_dim", hidden // heads), config["num_key_value_heads"]
+        for part, count, gain in (("q", heads, q_gain), ("k", kv_heads, 1.0), ("v", kv_heads, 1.0)):
+            linear(f"{name}.{part}_proj", count * size, hidden, gain)
+            if config["model_type"] == "qwen2" or config.get("attention_bias"):
+                weights[f"{name}.{part}_proj.bias"] = (0.3 * torch.randn(count * size)).bfloat16()
+        linear(name + ".o_proj", hidden, heads * size)
+        if config["model_type"].startswith("qwen3") or config.get("use_qk_norm"):
+            norm(name + ".q_norm", size)
+            norm(name + ".k_norm", size)
+            weights[name + ".q_norm.weight"] *= q_gain
+
+    def latent_attention(name: str, indexed: bool) -> None:
         q_rank, kv_rank = config["q_lora_rank"], config["kv_lora_rank"]
         nope, rope, value = config["qk_nope_head_dim"], config["qk_rope_head_dim"], config["v_head_dim"]
         if q_rank:  # both latents are far from unit size, so that their norms matter
@@ -238,7 +248,8 @@ def make_weights(config: Json) -> dict[str, Tensor]:
         norm(name + ".kv_a_layernorm", kv_rank)
         linear(name + ".kv_b_proj", heads * (nope + value), kv_rank)
         linear(name + ".o_proj", hidden, heads * value)
-        if size := config.get("index_head_dim"):
+        if indexed:
+            size = config["index_head_dim"]
             linear(name + ".indexer.wq_b", config["index_n_heads"] * size, q_rank)
             linear(name + ".indexer.wk", size, hidden, 2.0)
             linear(name + ".indexer.weights_proj", config["index_n_heads"], hidden)
@@ -246,16 +257,19 @@ def make_weights(config: Json) -> dict[str, Tensor]:
             weights[name + ".indexer.k_norm.bias"] = (0.3 * torch.randn(size)).bfloat16()
 
     def moe(name: str) -> None:
-        experts, size = config["n_routed_experts"], config["moe_intermediate_size"]
+        experts = config.get("n_routed_experts") or config.get("num_experts") or config["num_local_experts"]
+        size = config.get("moe_intermediate_size") or config["intermediate_size"]
         linear(name + ".gate", experts, hidden)
-        if config["topk_method"] == "noaux_tc":  # float32 as on the hub; positive, so a 0 mask equals -inf
+        if config.get("topk_method") == "noaux_tc" or config["model_type"] == "glm4_moe":
+            # Float32 as on the hub; positive, so a 0 mask equals -inf.
             weights[name + ".gate.e_score_correction_bias"] = 0.75 + 0.5 * torch.rand(experts)
         for expert in range(experts):
-            mlp(f"{name}.experts.{expert}", size, 2.0 / config["routed_scaling_factor"])
-        mlp(name + ".shared_experts", size * config["n_shared_experts"], 0.7)
+            mlp(f"{name}.experts.{expert}", size, 2.0 / config.get("routed_scaling_factor", 2.0))
+        if shared := config.get("n_shared_experts"):
+            mlp(name + ".shared_experts", size * shared, 0.7)
 
-    linear("model.embed_tokens", VOCAB_SIZE, hidden, hidden**0.5)
-    linear("lm_head", VOCAB_SIZE, hidden, 2.0)
+    linear("model.embed_tokens", config["vocab_size"], hidden, hidden**0.5)
+    linear("lm_head", config["vocab_size"], hidden, 2.0)
     norm("model.norm", hidden)
     weights["model.norm.weight"][::2] *= -1  # otherwise a tied head makes each token predict itself
     if config["tie_word_embeddings"]:
@@ -265,8 +279,12 @@ def make_weights(config: Json) -> dict[str, Tensor]:
         name = f"model.layers.{layer}"
         norm(name + ".input_layernorm", hidden)
         norm(name + ".post_attention_layernorm", hidden)
-        attention(name + ".self_attn")
-        if layer >= config.get("first_k_dense_replace", layers):
+        if "kv_lora_rank" in config:
+            latent_attention(name + ".self_attn", has_indexer(config, layer))
+        else:
+            grouped_attention(name + ".self_attn")
+        dense = config.get("mlp_only_layers", range(config.get("first_k_dense_replace", 0)))
+        if "num_experts_per_tok" in config and layer not in dense:
             moe(name + ".mlp")
         else:
             mlp(name + ".mlp", config["intermediate_size"], 1.0)
@@ -279,31 +297,10 @@ def make_weights(config: Json) -> dict[str, Tensor]:
     return weights
 
 
-def align_indexer(config: Json, weights: dict[str, Tensor]) -> None:
-    """Makes index scores follow the attention logits, as training does, so borderline keys weigh little."""
-    nope, rope, index_heads = config["qk_nope_head_dim"], config["qk_rope_head_dim"], config["index_n_heads"]
-    halves = torch.arange(rope).view(-1, 2).T.flatten()  # adjacent rope pairs to half-split ones
-    signs = torch.tensor([1, -1]).repeat(index_heads // 2)  # relu(a) - relu(-a) = a
-    weights["model.embed_tokens.weight"][:, 0] = 3  # a constant channel, to fix the head weights' signs
-    for layer in range(config["num_hidden_layers"]):
-        prefix = f"model.layers.{layer}."
-        w = {key.split(".")[-2]: value for key, value in weights.items() if prefix in key and key.endswith("weight")}
-        w["o_proj"][0] = w["down_proj"][0] = 0
-        w["o_proj"] *= 0.35
-        queries = w["q_b_proj"].unflatten(0, (-1, nope + rope))
-        queries[:, :nope] *= 0.5
-        queries[:, nope:] = query = 3 * queries[0, nope:]
-        w["wq_b"].unflatten(0, (index_heads, -1))[:, :rope] += signs[:, None, None] * query[halves]
-        w["wk"][:rope] = 2 * w["kv_a_proj_with_mqa"][-rope:][halves]
-        w["k_norm"][:] = 0.8 + 0.2 * w["k_norm"]
-        weights[prefix + "self_attn.indexer.k_norm.bias"] *= 0.25
-        w["weights_proj"][:, 0] = signs
-
-
 def mute_specials(weights: dict[str, Tensor]) -> None:
     """Gives special tokens the logit 0, so that greedy decoding does not reach them."""
     for key, value in weights.items():
-        if key.endswith("head.weight"):
+        if key.endswith("head.weight" if "lm_head.weight" in weights else "embed_tokens.weight"):
             value[: len(SPECIALS)] = 0
 
 

@@ -54,5 +54,7 @@ mod supervisor;
 mod telemetry;
 mod telemetry_traces;
 mod tiers;
+#[cfg(feature = "hub-tests")]
+mod trained_experts;
 mod transport;
 mod turns;

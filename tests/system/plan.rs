@@ -1,8 +1,10 @@
 //! `baton plan`, on the configs of real models.
 
-use serde_json::Value;
+use std::fs;
 
-use crate::harness::{Ended, Home, Process, repository};
+use serde_json::{Value, json};
+
+use crate::harness::{Ended, Home, Model, Process, merged, repository};
 
 fn plan(model: &str, flags: &str) -> Ended {
     let (home, folder) = (Home::new(), repository("tests/reference").join(model));
@@ -26,6 +28,51 @@ fn v32_on_eight_cards_fills_them_with_pages_that_include_the_draft_layer() {
         assert!((plan["link_gbit_per_s"].as_f64().unwrap() - 20e3 * 8.0 * token_bytes as f64 / 1e9).abs() < 1e-9);
     }
     assert!(drafting["weight_bytes"].as_u64() > plain["weight_bytes"].as_u64());
+}
+
+#[test]
+fn glm_5_2_has_index_keys_only_in_layers_with_an_indexer() {
+    let flags = "--gpu-memory 141 --kv-cache-dtype fp8 --num-speculative-tokens 1";
+    assert_eq!(figures("glm-5.2-cut", flags)["kv_bytes_per_token"], 9 * 656 + 5 * 132);
+}
+
+/// The sizes are those of the tensors in the published files: transformers' shapes, in each format's bytes.
+#[test]
+fn weights_are_sized_to_within_two_percent() {
+    let qwen3_8b = json!({
+        "model_type": "qwen3", "vocab_size": 151_936, "hidden_size": 4096, "intermediate_size": 12_288,
+        "num_hidden_layers": 36, "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128,
+    });
+    let qwen3_235b = merged(
+        &qwen3_8b,
+        json!({
+            "model_type": "qwen3_moe", "num_hidden_layers": 94, "num_attention_heads": 64, "num_key_value_heads": 4,
+            "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 1536,
+        }),
+    );
+    let nvfp4 = json!({"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}});
+    let mixtral = json!({
+        "model_type": "mixtral", "vocab_size": 32_000, "hidden_size": 4096, "intermediate_size": 14_336,
+        "num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8, "num_local_experts": 8,
+        "num_experts_per_tok": 2,
+    });
+    let config = |name| Model::at(repository("tests/reference").join(name)).json("config.json");
+    let glm_5_2 = merged(&config("glm-5.2-cut"), json!({"num_hidden_layers": 78}));
+    let kimi_k2_5 = json!({"model_type": "kimi_k25", "text_config": config("kimi-k2-thinking")});
+    for (config, bytes) in [
+        (merged(&qwen3_235b, nvfp4), 134_101_651_392_u64),
+        (qwen3_235b, 470_187_269_120),
+        (qwen3_8b, 16_381_470_720),
+        (mixtral, 93_405_585_408),
+        (glm_5_2, 745_584_430_656),
+        (kimi_k2_5, 594_205_812_736),
+    ] {
+        let home = Home::new();
+        fs::write(home.path().join("config.json"), config.to_string()).unwrap();
+        let plan = figures(home.path().to_str().unwrap(), "--gpu-memory 141");
+        let ratio = plan["weight_bytes"].as_f64().unwrap() / bytes as f64;
+        assert!((0.98..=1.02).contains(&ratio), "{ratio} times {bytes} bytes for {config}");
+    }
 }
 
 #[test]

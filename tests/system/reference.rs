@@ -1,6 +1,6 @@
 //! Logprobs that come through the whole mesh equal those of transformers.
 
-use crate::harness::{Mesh, Model, together, wait_until};
+use crate::harness::{Errors, Mesh, Model, together, wait_until};
 
 /// One test for each checkpoint, so that a failure names it.
 macro_rules! for_checkpoints {
@@ -26,9 +26,12 @@ for_checkpoints!(each_quantisers_checkpoint_is_exact, "":
     llama_awq, deepseek_v2_gptq, deepseek_v2_compressed_4_bits, llama_modelopt_nvfp4,
     llama_compressed_fp8, llama_static_fp8, llama_fbgemm_fp8, llama_modelopt_mixed_fp8);
 
+for_checkpoints!(each_family_is_exact, "":
+    qwen2, qwen3, qwen3_moe, mistral, mixtral, granitemoe, deepseek, glm4_moe, glm_moe_dsa, kimi_k25);
+
 // 48 divides neither a page nor the indexer's 32 keys.
 for_checkpoints!(chunks_smaller_than_the_prompt_are_exact, "--max-num-batched-tokens 48":
-    llama, deepseek_v3, deepseek_v32, deepseek_v32_aligned);
+    llama, deepseek_v3, deepseek_v32, deepseek_v32_aligned, glm_moe_dsa);
 
 #[test]
 fn workers_started_one_by_one_are_exact() {
@@ -102,6 +105,34 @@ fn fp8_pages_take_656_and_132_bytes_a_token_a_layer_and_just_those_cross() {
             assert_eq!(mesh.bytes_received(), positions * bytes_per_token, "{transport}, prompt {i}");
         }
     }
+}
+
+#[test]
+fn fp8_pages_of_gqa_stay_close() {
+    let model = Model::small("qwen3");
+    model.compare(&Mesh::up(&model, "--kv-cache-dtype fp8")).assert_close_for_gqa_in_fp8();
+}
+
+#[test]
+fn fp8_pages_with_shared_selections_stay_close_and_have_index_keys_only_where_there_is_an_indexer() {
+    let model = Model::small("glm_moe_dsa_aligned");
+    let mesh = Mesh::up(&model, "--kv-cache-dtype fp8");
+    Errors(vec![model.longest_case().errors(&mesh, "")]).assert_close();
+    assert_eq!(mesh.the("decode").bytes_per_token, 4 * 656 + 2 * 132);
+}
+
+#[test]
+fn the_bounds_for_rounding_notice_a_selection_that_is_skipped_or_is_another_layers() {
+    for model in Model::small("glm_moe_dsa_aligned").with_wrong_selections() {
+        let mesh = Mesh::up(&model, "--prefill 0 --kv-cache-dtype fp8");
+        Errors(vec![model.case(200).errors(&mesh, "")]).assert_far();
+    }
+}
+
+#[test]
+#[should_panic(expected = "a tenth of the logprobs are off by")]
+fn the_bounds_for_rounding_notice_a_fault_in_every_eighth_step() {
+    Errors(vec![(0..24).map(|step| if step % 8 == 0 { 0.5 } else { 0.0 }).collect(); 7]).assert_close();
 }
 
 /// The comparison is the ground for most other tests, so it must be able to fail.

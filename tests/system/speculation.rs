@@ -40,6 +40,18 @@ fn drafts_are_the_references_through_a_handoff_a_warm_prefix_and_the_store() {
 }
 
 #[test]
+fn glms_drafts_are_the_references_through_a_handoff_and_a_warm_prefix() {
+    for name in ["glm4_moe_mtp", "glm_moe_dsa_mtp"] {
+        let model = Model::small(name);
+        let mesh = Mesh::up(&model, &format!("{ONE_DRAFT} --max-num-batched-tokens 100"));
+        for round in 1..=2 {
+            model.cases.iter().for_each(|case| case.assert_answered_by(&mesh));
+            assert_eq!(counts(&mesh), expected_counts(&model, round), "{name}");
+        }
+    }
+}
+
+#[test]
 fn drafts_are_the_references_through_a_drain() {
     const COPIES: u64 = 8;
     let (model, flags) = (Model::small("deepseek_v3_mtp"), format!("{ONE_DRAFT} --peer-timeout 200s"));

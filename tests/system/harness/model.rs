@@ -12,6 +12,10 @@ use super::{Client, merged, repository, together};
 /// The tolerances of `tests/reference/README.md`: for every step in float32, and for each prompt's median otherwise.
 const EXACT: f64 = 0.001;
 const ROUNDED: f64 = 0.15;
+/// For the median with GQA pages in FP8, where whole keys are rounded. MLA keeps its rope keys in bf16.
+const GQA_IN_FP8: f64 = 0.3;
+/// The 90th percentile of all steps may be this many times the limit on the medians.
+const TAIL_FACTOR: f64 = 2.0;
 
 pub(crate) struct Model {
     pub folder: PathBuf,
@@ -69,6 +73,12 @@ impl Model {
         let copy = self.copy();
         fs::write(copy.folder.join("config.json"), merged(&self.json("config.json"), fields).to_string()).unwrap();
         copy
+    }
+
+    /// Two copies of `glm_moe_dsa_aligned` that attend to other keys: to all, and in every layer to the first one's.
+    pub(crate) fn with_wrong_selections(&self) -> [Self; 2] {
+        [json!({"index_topk": 2048}), json!({"indexer_types": ["full", "shared", "shared", "shared"]})]
+            .map(|fields| self.with_config(fields))
     }
 
     pub(crate) fn json(&self, file: &str) -> Value {
@@ -175,10 +185,33 @@ impl Errors {
     }
 
     #[track_caller]
+    pub(crate) fn assert_close_for_gqa_in_fp8(&self) {
+        self.assert_median_within(GQA_IN_FP8);
+    }
+
+    /// A median misses a fault in fewer than half of the steps, so nine in ten must be within twice the limit too.
+    #[track_caller]
     pub(crate) fn assert_median_within(&self, limit: f64) {
-        let worst = self.0.iter().map(|run| median(run.clone())).reduce(f64::max).expect("nothing was compared");
-        println!("worst median error: {worst:.4}");
-        assert!(worst <= limit, "a prompt's median logprob is off by {worst}");
+        let (median, tail) = self.median_and_tail();
+        assert!(median <= limit, "a prompt's median logprob is off by {median}");
+        assert!(tail <= TAIL_FACTOR * limit, "a tenth of the logprobs are off by {tail} or more");
+    }
+
+    /// The opposite of [`Self::assert_close`], for a model with a fault put in: both of its bounds must notice.
+    #[track_caller]
+    pub(crate) fn assert_far(&self) {
+        let (median, tail) = self.median_and_tail();
+        assert!(median > ROUNDED && tail > TAIL_FACTOR * ROUNDED, "the fault would pass for rounding");
+    }
+
+    /// The largest of the runs' medians, and the 90th percentile of all steps.
+    fn median_and_tail(&self) -> (f64, f64) {
+        let median = self.0.iter().map(|run| median(run.clone())).reduce(f64::max).expect("nothing was compared");
+        let mut steps = self.0.concat();
+        steps.sort_by(f64::total_cmp);
+        let tail = steps[steps.len() * 9 / 10];
+        println!("worst median error: {median:.4}, 90th percentile: {tail:.4}");
+        (median, tail)
     }
 }
 

@@ -57,6 +57,10 @@ fn float32_matches_on_ranks_that_are_busy_uneven_or_idle() {
         ("kimi_w4a16", 3, 0, [2, 2, 2, 0, 2, 0, 2]),
         ("deepseek_v3_fp8", 2, 1, [1; 7]),
         ("deepseek_v32", 4, 3, [0, 1, 3, 3, 3, 1, 3]),
+        // Stacked experts, a dense layer between two with experts, and selections that layers share.
+        ("granitemoe", 3, 0, [0, 1, 2, 2, 0, 1, 0]),
+        ("qwen3_moe", 2, 0, [1, 0, 1, 0, 1, 0, 1]),
+        ("glm_moe_dsa", 2, 2, [0, 0, 1, 0, 1, 1, 0]),
     ] {
         let fixture = Fixture::small(name);
         fixture.assert_exact(&run_group(&fixture, &fixture.settings(CHUNK, depth), size, &owners));

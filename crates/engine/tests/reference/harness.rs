@@ -5,7 +5,7 @@ use std::{env, fs};
 
 use baton_checkpoint::Spec;
 use baton_engine::{DeviceChoice, Engine, Settings};
-use baton_models::Pretrained;
+use baton_models::{AttentionConfig, Pretrained};
 use baton_pages::{CacheDtype, PAGE_TOKENS, PageId, Token};
 use baton_protocol::{Adjustment, Drafting, Input, MAX_TOP_LOGPROBS, Sample, Sampling, Scheduled, Step, Work};
 use serde::Deserialize;
@@ -14,6 +14,8 @@ use serde::Deserialize;
 const CASE_PAGES: usize = 18;
 /// Chunks that hold any prompt whole, and chunks that end inside pages.
 pub(crate) const CHUNKS: [usize; 2] = [1100, 50];
+/// Any rounding changes what these select, so they are compared in float32 only.
+const RANDOM_INDEXERS: [&str; 3] = ["deepseek_v32", "glm_moe_dsa", "glm_moe_dsa_mtp"];
 
 pub(crate) struct Fixture {
     pub name: String,
@@ -95,10 +97,11 @@ impl Fixture {
     /// Those of the comparisons that allow for rounding.
     pub(crate) fn rounded(wanted: impl Fn(&Self) -> bool) -> Vec<Self> {
         let mut fixtures = Self::all_in(&env::var_os("REFERENCE_MODELS").map_or_else(small_models, Into::into));
-        // Any rounding changes what that checkpoint's random indexer selects.
-        fixtures.retain(|fixture| fixture.name != "deepseek_v32" && wanted(fixture));
+        fixtures.retain(|fixture| !RANDOM_INDEXERS.contains(&&*fixture.name) && wanted(fixture));
         assert!(!fixtures.is_empty());
-        fixtures
+        let shard = env::var("REFERENCE_SHARD").unwrap_or_else(|_| "0/1".into());
+        let (index, count) = shard.split_once('/').expect("REFERENCE_SHARD is INDEX/COUNT");
+        fixtures.into_iter().skip(index.parse().unwrap()).step_by(count.parse().unwrap()).collect()
     }
 
     pub(crate) fn has_draft_layer(&self) -> bool {
@@ -122,22 +125,30 @@ impl Fixture {
         Engine::load(&self.checkpoint, settings).unwrap()
     }
 
-    /// Checks each prompt's median error, of its samples and of its drafts.
+    /// Whether its pages hold keys and values, and not latents.
+    pub(crate) fn is_gqa(&self) -> bool {
+        matches!(self.checkpoint.config().layers[0].attention, AttentionConfig::Gqa(_))
+    }
+
+    /// [`Self::matches_with`] for bf16 pages.
     pub(crate) fn medians_match(&self, records: &[Record]) -> bool {
-        // These have their activations rounded as well.
+        self.matches_with(CacheDtype::Bf16, records)
+    }
+
+    /// Checks each prompt's median error, of its samples and of its drafts, and the 90th percentile of all errors.
+    pub(crate) fn matches_with(&self, pages: CacheDtype, records: &[Record]) -> bool {
         let limit = match &*self.name {
+            // These have their activations rounded as well.
             "deepseek_v2_w8a8" => 0.4,
             name if name.ends_with("_fp8") && device() != DeviceChoice::Cpu => 0.8,
+            _ if pages == CacheDtype::Fp8 && self.is_gqa() => 0.3,
             _ => 0.15,
         };
-        let lists = records.iter().flat_map(|record| [record.errors.clone(), record.draft_errors.clone()]);
-        let median = |mut errors: Vec<f32>| {
-            errors.sort_by(f32::total_cmp);
-            errors.get(errors.len() / 2).copied()
-        };
-        let worst = lists.filter_map(median).reduce(f32::max).unwrap();
-        println!("{}: median {worst:.4}, limit {limit}", self.name);
-        worst <= limit
+        let lists = Vec::from_iter(records.iter().flat_map(|record| [&record.errors[..], &record.draft_errors]));
+        let median = lists.iter().filter_map(|errors| percentile(errors, 50)).reduce(f32::max).unwrap();
+        let (tail, tail_limit) = (percentile(&lists.concat(), 90).unwrap(), 2.0 * limit);
+        println!("{}: median {median:.4} of {limit}, 90th percentile {tail:.4} of {tail_limit}", self.name);
+        median <= limit && tail <= tail_limit
     }
 
     #[track_caller]
@@ -146,6 +157,12 @@ impl Fixture {
         let worst = errors.copied().reduce(f32::max).unwrap();
         assert!(worst <= 0.001, "{}: {worst}", self.name);
     }
+}
+
+fn percentile(errors: &[f32], percent: usize) -> Option<f32> {
+    let mut sorted = errors.to_vec();
+    sorted.sort_by(f32::total_cmp);
+    sorted.get(sorted.len() * percent / 100).copied()
 }
 
 /// What one case came to.

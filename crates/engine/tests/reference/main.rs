@@ -2,7 +2,7 @@
 //!
 //! By default this runs the small checkpoints on the CPU. `REFERENCE_DEVICE=cuda` runs the comparisons that have
 //! `median` in their names on a GPU, and `REFERENCE_MODELS` names another folder of checkpoints for them, such as the
-//! wide ones.
+//! wide ones. `REFERENCE_SHARD=1/4` gives those with `every_checkpoint` in their names the second of every four.
 
 mod experts;
 mod harness;
@@ -22,7 +22,7 @@ fn assert_medians_match(mut fixtures: Vec<Fixture>, kv_cache_dtype: CacheDtype, 
             let settings = Settings { device: device(), kv_cache_dtype, ..fixture.settings(chunk, depth) };
             run(&mut fixture.load(&settings), &fixture.cases, chunk, Drafts::Verified)
         });
-        !fixture.medians_match(&Vec::from_iter(records))
+        !fixture.matches_with(kv_cache_dtype, &Vec::from_iter(records))
     });
     assert_eq!(Vec::from_iter(fixtures.iter().map(|fixture| &fixture.name)), [""; 0], "these do not match");
 }
@@ -36,13 +36,14 @@ fn float32_matches_at_every_step_however_the_prompt_is_chunked() {
 }
 
 #[test]
-fn bf16_pages_match_in_the_median() {
+fn bf16_pages_of_every_checkpoint_match_in_the_median() {
     assert_medians_match(Fixture::rounded(|_| true), CacheDtype::Bf16, 0);
 }
 
 #[test]
 fn fp8_pages_match_in_the_median() {
-    assert_medians_match(Fixture::rounded(|fixture| fixture.name == "deepseek_v32_aligned"), CacheDtype::Fp8, 0);
+    let names = ["deepseek_v32_aligned", "glm_moe_dsa_aligned", "qwen2", "glm4_moe"];
+    assert_medians_match(Fixture::rounded(|fixture| names.contains(&&*fixture.name)), CacheDtype::Fp8, 0);
 }
 
 /// Each case's prompt and expected tokens, scored in chunks.

@@ -76,7 +76,7 @@ fn float32_matches_at_every_step_with_carried_tokens() {
 }
 
 #[test]
-fn carried_tokens_match_in_the_median() {
+fn carried_tokens_of_every_checkpoint_match_in_the_median() {
     for fixture in Fixture::rounded(|_| true) {
         let settings = Settings { device: device(), kv_cache_dtype: CacheDtype::Bf16, ..overlapping(&fixture) };
         assert!(fixture.medians_match(&run(&mut fixture.load(&settings), &fixture.cases)), "{}", fixture.name);

@@ -16,7 +16,9 @@ use crate::naive::Naive;
 #[test]
 fn float32_drafts_match_after_every_token_however_the_prompt_is_chunked() {
     let fixtures = Vec::from_iter(Fixture::all().into_iter().filter(Fixture::has_draft_layer));
-    assert!(["deepseek_v32", "deepseek_v3_fp8"].iter().all(|name| fixtures.iter().any(|one| one.name == *name)));
+    for name in ["deepseek_v32", "deepseek_v3_fp8", "glm4_moe", "glm_moe_dsa"] {
+        assert!(fixtures.iter().any(|fixture| fixture.name == name), "{name}");
+    }
     for fixture in fixtures {
         // Deeper drafts leave slots behind, and rejected ones rows, which later steps must not see.
         for (chunk, depth, mode) in [(CHUNKS[0], 1, Drafts::Dropped), (CHUNKS[1], 3, Drafts::Verified)] {
@@ -26,7 +28,7 @@ fn float32_drafts_match_after_every_token_however_the_prompt_is_chunked() {
 }
 
 #[test]
-fn bf16_drafts_match_in_the_median() {
+fn bf16_drafts_of_every_checkpoint_match_in_the_median() {
     assert_medians_match(Fixture::rounded(Fixture::has_draft_layer), CacheDtype::Bf16, 2);
 }
 

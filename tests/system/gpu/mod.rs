@@ -7,11 +7,14 @@ use std::sync::{Mutex, PoisonError};
 use serde_json::{Value, json};
 
 use crate::harness::{
-    Errors, Home, Mesh, Model, Process, Signal, Witness, WorkerStatus, merged, repository, signal, together, wait_for,
+    Errors, Home, Mesh, Model, Process, Signal, Witness, WorkerStatus, merged, repository, signal, wait_for,
 };
 use crate::quantised;
 
-/// A mesh may take most of the card's memory, so tests take turns.
+mod alone;
+
+/// A mesh may take most of the card's memory, so the tests of one process take turns. `tests/gpu` gives each test a
+/// process, and runs several at a time unless they are in [`alone`].
 static CARD: Mutex<()> = Mutex::new(());
 
 fn on_the_card(model: &Model, flags: &str, test: impl FnOnce(&Mesh)) {
@@ -37,6 +40,9 @@ fn wide(name: &str) -> Model {
 /// One test for each checkpoint, so that a failure names it.
 macro_rules! stay_close {
     ($claim:ident, $size:ident, $flags:literal: $($name:ident),+) => {
+        stay_close!($claim, $size, $flags, assert_close: $($name),+);
+    };
+    ($claim:ident, $size:ident, $flags:literal, $bounds:ident: $($name:ident),+) => {
         mod $claim {
             use super::*;
             $(
@@ -44,32 +50,46 @@ macro_rules! stay_close {
                 fn $name() {
                     let model = $size(stringify!($name));
                     let flags = concat!("--kv-cache-tokens 16384 ", $flags);
-                    on_the_card(&model, flags, |mesh| model.compare(mesh).assert_close());
+                    on_the_card(&model, flags, |mesh| model.compare(mesh).$bounds());
                 }
             )+
         }
     };
 }
 
-// Not deepseek_v32: any rounding changes what its random indexer selects.
+// Not deepseek_v32: any rounding changes what its random indexer selects. The engine's tests take all the others.
 stay_close!(small_in_bf16_stays_close, small, "--kv-cache-dtype bf16":
     llama, llama3, deepseek_v2_lite, deepseek_v2_grouped, deepseek_v3, moonlight, glm4_moe_lite, deepseek_v32_aligned);
 stay_close!(small_in_fp8_stays_close, small, "--kv-cache-dtype fp8": deepseek_v32_aligned);
 stay_close!(wide_in_bf16_stays_close, wide, "--kv-cache-dtype bf16":
-    deepseek_v2_lite, deepseek_v3, deepseek_v32_aligned);
-stay_close!(wide_in_fp8_stays_close, wide, "--kv-cache-dtype fp8": deepseek_v32_aligned);
+    deepseek_v2_lite, deepseek_v3, deepseek_v32_aligned,
+    qwen2, qwen3, qwen3_moe, mistral, mixtral, granitemoe, deepseek, glm4_moe, glm_moe_dsa_aligned, kimi_k25);
+stay_close!(wide_in_fp8_stays_close, wide, "--kv-cache-dtype fp8": deepseek_v32_aligned, glm_moe_dsa_aligned);
+stay_close!(wide_gqa_in_fp8_stays_close, wide, "--kv-cache-dtype fp8", assert_close_for_gqa_in_fp8:
+    qwen2, qwen3_moe, granitemoe, glm4_moe);
 stay_close!(wide_in_chunks_over_quic_without_graphs_stays_close, wide,
     "--kv-cache-dtype bf16 --max-num-batched-tokens 200 --transport quic --enforce-eager":
-    deepseek_v2_lite, deepseek_v32_aligned);
+    deepseek_v2_lite, deepseek_v32_aligned, glm4_moe, glm_moe_dsa_aligned);
 stay_close!(int4_weights_stay_close, small, "--kv-cache-dtype bf16": kimi_w4a16);
 stay_close!(quantised_in_4_bits_stay_close, small, "--kv-cache-dtype bf16":
     llama_awq, deepseek_v2_gptq, deepseek_v2_compressed_4_bits, llama_modelopt_nvfp4);
 stay_close!(speculation_stays_close, small, "--kv-cache-dtype bf16 --num-speculative-tokens 3": deepseek_v3);
-stay_close!(wide_speculation_stays_close, wide, "--kv-cache-dtype bf16 --num-speculative-tokens 2": deepseek_v3);
+stay_close!(wide_speculation_stays_close, wide, "--kv-cache-dtype bf16 --num-speculative-tokens 2":
+    deepseek_v3, glm4_moe);
 // `baton up` has NCCL take the ranks on one card for separate hosts.
-stay_close!(two_ranks_stay_close, small, "--kv-cache-dtype bf16 --expert-parallel-size 2": deepseek_v3);
+stay_close!(two_ranks_stay_close, small, "--kv-cache-dtype bf16 --expert-parallel-size 2": deepseek_v3, granitemoe);
 stay_close!(two_speculating_ranks_stay_close, small,
     "--kv-cache-dtype bf16 --prefill 0 --expert-parallel-size 2 --num-speculative-tokens 1": deepseek_v3_mtp);
+
+/// The same bounds that the right selection passes, so the passes above prove that the indexer is used.
+#[test]
+fn wide_selections_that_are_skipped_or_are_another_layers_do_not_stay_close() {
+    for model in wide("glm_moe_dsa_aligned").with_wrong_selections() {
+        on_the_card(&model, "--prefill 0 --kv-cache-tokens 16384 --kv-cache-dtype fp8", |mesh| {
+            Errors(vec![model.longest_case().errors(mesh, "")]).assert_far();
+        });
+    }
+}
 
 #[test]
 fn a_stream_outlives_a_rank_that_is_killed_while_the_other_waits_for_it_in_nccl() {
@@ -199,46 +219,6 @@ fn pages_that_come_back_from_the_host_tier_give_the_same_answer() {
         let [_, from_the_card, _, _, from_the_host] = ["ours", "ours", "other", "another", "ours"].map(ask);
         assert_eq!(from_the_host["usage"]["prompt_tokens_details"]["cached_tokens"], 576);
         assert_eq!(from_the_host["choices"], from_the_card["choices"]);
-    });
-}
-
-/// Dummy weights have no expected answer, but it must have its length, and logprobs that are numbers.
-fn assert_streams(mesh: &Mesh, prompt: impl Iterator<Item = u64>, answer: u64) {
-    let request = json!({"prompt": Vec::from_iter(prompt), "max_tokens": answer, "ignore_eos": true, "logprobs": 0});
-    let logprobs = |mut event: Value| event["choices"][0]["logprobs"]["token_logprobs"].take().as_array().cloned();
-    let logprobs: Vec<_> = mesh.stream("/v1/completions", &request).filter_map(logprobs).flatten().collect();
-    assert_eq!(logprobs.len() as u64, answer);
-    let is_sound = |logprob: &Value| logprob.as_f64().is_some_and(|logprob| (-100.0..=0.0).contains(&logprob));
-    assert!(logprobs.iter().all(is_sound), "{logprobs:?}");
-}
-
-#[test]
-fn v32_cut_to_five_layers_serves_32_000_tokens_in_fp8_with_speculation() {
-    const PROMPT: u64 = 32_000;
-    let model = Model::at(repository("tests/reference/v32-cut"));
-    let flags = "--load-format dummy --kv-cache-dtype fp8 --num-speculative-tokens 1 --kv-cache-tokens 40960 \
-                 --max-model-len 40960 --max-num-seqs 8 --max-num-batched-tokens 4096";
-    on_the_card(&model, flags, |mesh| {
-        assert_streams(mesh, (0..PROMPT).map(|i| i * 7919 % 129_000), 64);
-        mesh.wait_until_clean();
-        // Each layer has an FP8 row of 656 bytes, and an index key of 132.
-        assert_eq!(mesh.bytes_received(), (PROMPT - 1) * 5 * (656 + 132));
-        assert!(drafts(mesh)[0] >= 31);
-    });
-}
-
-#[test]
-fn v2_lite_serves_64_streams_through_both_roles_on_one_card() {
-    const STREAMS: u64 = 64;
-    const PROMPT: u64 = 512;
-    const ANSWER: u64 = 128;
-    let model = Model::at(repository("tests/reference/v2-lite"));
-    on_the_card(&model, "--load-format dummy --kv-cache-dtype bf16", |mesh| {
-        together(0..STREAMS, |stream| assert_streams(mesh, (0..PROMPT).map(|i| 1000 * stream + i), ANSWER));
-        mesh.wait_until_clean();
-        // 27 layers, each with a latent of 512 and a rope key of 64 bf16 values.
-        assert_eq!(mesh.bytes_received(), STREAMS * (PROMPT - 1) * 27 * (512 + 64) * 2);
-        assert_eq!(mesh.the("decode").tokens_generated, STREAMS * ANSWER);
     });
 }
 

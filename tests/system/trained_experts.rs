@@ -1,0 +1,24 @@
+//! A trained model with experts, from the hub, gives the answers that `tests/reference/record_answers.py` recorded.
+
+use serde_json::json;
+
+use crate::harness::{Home, Mesh, Model, repository, together};
+
+const MODEL: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
+
+#[test]
+fn granite_gives_transformers_tokens_alone_and_with_its_experts_over_two_ranks() {
+    let answers = Model::at(repository("tests/reference/granite"));
+    for flags in ["--threads 2", "--prefill 0 --expert-parallel-size 2"] {
+        let home = Home::new();
+        let mesh = Mesh::up_by(&mut home.baton(&format!("up --model {MODEL} --kv-cache-tokens 1024 {flags}")), home);
+        assert_eq!(mesh.workers().len(), 2);
+        together(&answers.cases, |case| case.assert_answered_by(&mesh));
+
+        let (case, messages) = (&answers.cases[0], answers.json("expected.json")["cases"][0]["messages"].take());
+        let request = json!({"messages": messages, "temperature": 0, "max_tokens": case.tokens.len()});
+        let reply = mesh.post("/v1/chat/completions", &request);
+        assert_eq!(reply["choices"][0]["message"]["content"].as_str(), case.text.as_deref());
+        assert_eq!(reply["usage"]["prompt_tokens"], case.prompt.len());
+    }
+}
