@@ -6,6 +6,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+use baton_checkpoint::WEIGHTS_CHANGED;
 use baton_engine::{Placement, Settings, place_workers};
 use baton_models::Pretrained;
 use baton_protocol::Role;
@@ -175,8 +176,13 @@ impl Monitor {
             if group.stop().await && !self.is_last_decoder() {
                 return;
             }
+            let death = format!("{death:#}");
+            // A new process would serve whatever the file holds now, under the model's name.
+            if death.contains(WEIGHTS_CHANGED) {
+                return tracing::error!("{death}. This worker is not started again: check the file, and restart Baton");
+            }
             self.change(|entry| entry.draining = false);
-            backoff.wait_after(&format!("{death:#}")).await;
+            backoff.wait_after(&death).await;
         }
     }
 

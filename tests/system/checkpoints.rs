@@ -1,11 +1,14 @@
 //! The forms that a checkpoint comes in.
 
 use std::fs;
+use std::io::Read;
+use std::net::TcpStream;
+use std::time::Duration;
 
 use safetensors::SafeTensors;
 use serde_json::{Map, json};
 
-use crate::harness::{Mesh, Model, wait_until};
+use crate::harness::{Mesh, Model, merged, wait_until};
 
 #[test]
 fn a_sharded_checkpoint_is_exact() {
@@ -31,6 +34,15 @@ fn a_sharded_checkpoint_is_exact() {
     model.compare(&Mesh::up(&model, "")).assert_exact();
 }
 
+/// Looks at what has come so far. The router would wait long for another worker before it gave up.
+fn assert_no_token(mut stream: TcpStream) {
+    let mut received = Vec::new();
+    stream.set_read_timeout(Some(Duration::from_millis(200))).unwrap();
+    drop(stream.read_to_end(&mut received));
+    let received = String::from_utf8_lossy(&received);
+    assert!(!received.contains("token_logprobs"), "{received}");
+}
+
 #[test]
 fn a_worker_whose_weights_are_overwritten_or_cut_short_stops_and_stores_nothing() {
     let model = Model::small("llama").copy();
@@ -46,15 +58,29 @@ fn a_worker_whose_weights_are_overwritten_or_cut_short_stops_and_stores_nothing(
         let mut worker = mesh.worker("decode", &flags).process;
         wait_until("the worker to be ready", || mesh.passes("/ready"));
         fs::write(&path, changed).unwrap();
-        let (status, reply) = mesh.try_post("/v1/completions", case.request(""));
-        assert!(status >= 500, "{reply}");
+        let stream = mesh.begin("/v1/completions", &merged(&case.request(""), json!({"stream": true})));
         let error = worker.wait().only_error();
+        assert_no_token(stream);
         assert!(error.contains("model.safetensors was overwritten"), "{error}");
         fs::write(&path, &original).unwrap();
     }
     let reply = Mesh::up(&model, &flags).post("/v1/completions", &case.request(""));
     assert_eq!(reply["usage"]["prompt_tokens_details"]["cached_tokens"], 0);
     case.assert_answer([reply]);
+}
+
+#[test]
+fn up_does_not_start_a_worker_again_on_weights_that_were_overwritten() {
+    let model = Model::small("llama").copy();
+    let mesh = Mesh::up(&model, "--prefill 0");
+    let path = model.folder.join("model.safetensors");
+    let mut other = fs::read(&path).unwrap();
+    *other.last_mut().unwrap() ^= 0x80;
+    fs::write(path, other).unwrap();
+    let stream = mesh.begin("/v1/completions", &merged(&model.case(5).request(""), json!({"stream": true})));
+    wait_until("the reason to be logged", || mesh.process.log().contains("is not started again"));
+    assert_no_token(stream);
+    wait_until("the router alone to be left", || mesh.process.children().len() == 1 && !mesh.passes("/ready"));
 }
 
 #[test]

@@ -3,6 +3,9 @@ use std::path::{Path, PathBuf};
 
 use crate::HubError;
 
+/// The words by which a supervisor knows [`Error::WeightsChanged`] in a worker's last message.
+pub const WEIGHTS_CHANGED: &str = "was overwritten while Baton was using it";
+
 /// Why a checkpoint cannot be used. The text is the whole message.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -31,7 +34,7 @@ pub enum Error {
     #[error("--activation-scales static needs a checkpoint with static input scales, and {0} has none; use auto")]
     NoStaticScales(PathBuf),
     #[error(
-        "{0} was overwritten while Baton was using it, so nothing computed since is served or stored; \
+        "{0} {WEIGHTS_CHANGED}, so nothing computed since is served or stored; \
          to replace weights, write a new file and rename it over the old one"
     )]
     WeightsChanged(PathBuf),

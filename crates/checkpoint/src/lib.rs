@@ -27,7 +27,7 @@ use baton_pages::{Digest, Token};
 use config::quantisation::Quantisation;
 pub use config::quantisation::power_of_two_scales;
 use environment::Environment;
-pub use error::Error;
+pub use error::{Error, WEIGHTS_CHANGED};
 pub use fields::{Fields, read_object};
 pub use generation::SamplingDefaults;
 pub use hub::HubError;
@@ -143,6 +143,11 @@ impl Checkpoint {
         let names = self.tensor_names.get_or_init(|| weights::shard::tensor_names(&self.folder));
         let form = quantisation.form(module, columns, weights::in_floats(module, |name| names.contains(name)));
         MatrixSize::new(form.map(|form| form.scheme), rows, columns)
+    }
+
+    /// Whether matrices are rewritten as they are read, and so take memory beside their files.
+    pub fn copies_weights(&self) -> bool {
+        self.quantisation.is_transposed()
     }
 
     /// Refuses a choice that this checkpoint cannot honour. It needs no weights.

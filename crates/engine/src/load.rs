@@ -181,16 +181,16 @@ fn plan_cpu(checkpoint: &Pretrained, settings: &Settings, workers: usize) -> Res
     let network = settings.network(checkpoint.config(), false);
     let layout = network.device.layout(settings.kv_cache_dtype)?;
     let pages = memory::pool_pages(settings, &layout, memory::cpu_pool_bytes(settings.gpu_memory_utilization));
-    // Stored weights are mapped from their files, so only dummy ones need memory of their own.
+    // Weights that stay mapped from their files need no memory of their own.
     let weights = match settings.load_format {
-        LoadFormat::Auto => 0,
-        LoadFormat::Dummy => network.parameters.gpu_bytes(checkpoint),
+        LoadFormat::Auto if !checkpoint.copies_weights() => 0,
+        LoadFormat::Auto | LoadFormat::Dummy => network.parameters.gpu_bytes(checkpoint),
     };
     let pool = layout.pool_bytes(pages);
     if let Some(free) = memory::host_bytes_available().filter(|&free| workers * weights + pool > free) {
         let needs = match weights {
             0 => format!("a KV pool of {}", Bytes(pool)),
-            _ => format!("{workers} x {} of dummy weights and a KV pool of {}", Bytes(weights), Bytes(pool)),
+            _ => format!("{workers} x {} of weights and a KV pool of {}", Bytes(weights), Bytes(pool)),
         };
         return Err(Error::WillNotFit(format!("{needs} will not fit the {} of free memory", Bytes(free))));
     }

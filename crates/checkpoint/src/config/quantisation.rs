@@ -156,6 +156,11 @@ impl Quantisation {
         Ok(())
     }
 
+    pub(crate) fn is_transposed(&self) -> bool {
+        let mut forms = self.rules.iter().filter_map(|(_, form)| *form);
+        forms.any(|form| matches!(form.packing, Packing::Awq | Packing::Gptq { .. }))
+    }
+
     pub(crate) fn has_static_scales(&self) -> bool {
         self.rules.iter().any(|(_, form)| form.is_some_and(|form| form.input != Input::Dynamic))
     }
