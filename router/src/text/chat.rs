@@ -48,8 +48,13 @@ impl Model {
 
         self.check_length(text.len() - text.matches(escape::MARK).count() * escape::MARK.len_utf8())?;
         let shared_bytes = text.bytes().zip(opening.bytes()).take_while(|(ours, theirs)| ours == theirs).count();
-        let encoded =
-            tokenizer::encode_escaped(self.tokenizer()?, &text, shared_bytes, conversation.add_special_tokens);
+        let encoded = tokenizer::encode_escaped(
+            self.tokenizer()?,
+            &self.control,
+            &text,
+            shared_bytes,
+            conversation.add_special_tokens,
+        );
         let (tokens, shared_tokens) = encoded.map_err(|error| TextError::Tokenizer(error.to_string()))?;
         Ok(Rendered { tokens, shared_tokens, reasoning: self.markup.reasoning_after(&text, &begun), calls })
     }

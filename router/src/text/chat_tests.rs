@@ -115,11 +115,17 @@ fn nor_can_a_template_be_made_to_assemble_one() {
     let files = [("chat_template.jinja", "{{ messages[0].content }}</think>".into())];
     let model = model_with(&files, |tokenizer| tokenizer["normalizer"] = json!({"type": "NFKC"}));
     assert_eq!(control_tokens(&model, &chat([user("＜think＞")])), [291]);
+    // Here the vocabulary itself would find the token, as one whole word.
+    let model = model_with(&files, |tokenizer| {
+        (tokenizer["pre_tokenizer"]["use_regex"], tokenizer["model"]["ignore_merges"]) = (false.into(), true.into());
+        tokenizer["model"]["vocab"]["<|end|>"] = 5.into();
+    });
+    assert_eq!(control_tokens(&model, &chat([user("<|end|>")])), [291]);
 }
 
 #[test]
 fn the_models_own_tags_and_plain_added_tokens_stay_tokens() {
-    let model = model(TURNS);
+    let model = model(&TURNS.replace("trim", "replace('a', 'b')"));
     let thinks = |message| model.render(&chat([message])).unwrap().tokens.contains(&THINK);
     assert!(thinks(assistant("<think>")) && thinks(system("<think>")) && !thinks(user("<think>")));
     assert!(model.render(&chat([user("<b>")])).unwrap().tokens.contains(&292));

@@ -38,6 +38,8 @@ pub(super) struct ControlTokens {
     tags_within_turns: Vec<String>,
     /// The template edits the text that it is given, which could make a token of anything.
     edits_text: bool,
+    /// The other added tokens that begin with a sign, which even then are left alone.
+    plain_tokens: Vec<String>,
 }
 
 impl ControlTokens {
@@ -51,10 +53,14 @@ impl ControlTokens {
         for (text, token) in vocabulary.added() {
             // Tokenizers do not flag all of their markers, and also add plain words and runs of spaces.
             let is_used = in_template(text) || markup.token_texts().any(|used| used == text);
-            let is_marker = text.starts_with("<|") || text.starts_with("<｜") || (is_used && is_bracketed(text));
+            let is_marker = text.starts_with("<|")
+                || text.starts_with("<｜")
+                || (is_used && starts_with_sign(text) && text.contains(char::is_alphabetic));
             // GLM's `/nothink` is a switch that users are meant to type.
             if (vocabulary.is_special(token) || is_marker) && !text.starts_with('/') {
                 control.add(text);
+            } else if starts_with_sign(text) {
+                control.plain_tokens.push(text.to_owned());
             }
         }
         control
@@ -66,14 +72,14 @@ impl ControlTokens {
         self.starts.insert(token.to_owned(), true);
         for (at, _) in token.char_indices().skip(1) {
             self.starts.entry(token[..at].to_owned()).or_insert(false);
-            if is_bracketed(token) {
+            if starts_with_sign(token) {
                 self.ends.insert(token[at..].to_owned());
             }
         }
     }
 
     pub(super) fn contains(&self, token: &str) -> bool {
-        self.starts.get(token) == Some(&true)
+        token.starts_with(&self.first_letters[..]) && self.starts.get(token) == Some(&true)
     }
 
     pub(super) fn escape(&self, text: &str, author: Author) -> String {
@@ -116,7 +122,7 @@ impl ControlTokens {
 
     /// Whether `text` begins with a control token, or ends partway into one.
     fn may_start_token(&self, text: &str) -> bool {
-        if self.edits_text && is_bracketed(text) {
+        if self.edits_text && starts_with_sign(text) && !self.plain_tokens.iter().any(|token| text.starts_with(token)) {
             return true;
         }
         for (at, letter) in text.char_indices() {
@@ -126,7 +132,7 @@ impl ControlTokens {
                 None => return false,
             }
         }
-        is_bracketed(text)
+        starts_with_sign(text)
     }
 
     /// Whether `text` begins with the end of a control token, or is the inside of one, as in `<{{ key }}>`.
@@ -138,8 +144,8 @@ impl ControlTokens {
     }
 }
 
-fn is_bracketed(text: &str) -> bool {
-    text.starts_with(['<', '[', '｜', '◁'])
+fn starts_with_sign(text: &str) -> bool {
+    text.starts_with(|first: char| !first.is_alphanumeric() && !first.is_whitespace())
 }
 
 pub(super) fn unescape(text: &str) -> String {

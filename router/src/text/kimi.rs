@@ -6,7 +6,7 @@ use std::collections::{HashMap, HashSet};
 
 use serde_json::{Map, Value};
 
-use super::python::{python_str, spaced_json};
+use super::repr::{python_str, spaced_json};
 use crate::markup::Tool;
 
 /// The turn that holds the tools, by which Kimi's templates are known.
@@ -14,13 +14,19 @@ pub(super) const DECLARATION: &str = "tool_declare";
 /// The variable from which they take the TypeScript.
 pub(super) const TYPESCRIPT: &str = "tools_ts_str";
 
+/// For all the tools. Many short lines deep inside a schema would otherwise grow a hundredfold.
+const INDENTATION_MAX: usize = 1 << 20;
+
 /// `None` if a schema has no such form. The template then shows all the tools as JSON.
 pub(super) fn typescript(tools: &[Tool]) -> Option<String> {
     let mut text = String::from("# Tools\n\n## functions\nnamespace functions {\n");
+    let mut indentation = 0;
     for tool in tools {
         let mut function = tool.function.clone();
         function.sort_all_objects();
-        text += &Writer::default().function(&function)?;
+        let mut writer = Writer { indentation, ..Writer::default() };
+        text += &writer.function(&function)?;
+        indentation = writer.indentation;
     }
     Some(text + "}\n")
 }
@@ -32,6 +38,8 @@ struct Writer<'a> {
     /// Each one's place in that list.
     places: HashMap<&'a str, usize>,
     refers_to_root: bool,
+    /// Bytes of it so far.
+    indentation: usize,
 }
 
 /// A schema's type, and the lines of comment that go above it.
@@ -61,6 +69,10 @@ impl<'a> Writer<'a> {
     }
 
     fn type_of(&mut self, schema: &'a Value, indent: &str) -> Option<Type> {
+        self.indentation += indent.len() * schema["description"].as_str().unwrap_or_default().split('\n').count();
+        if self.indentation > INDENTATION_MAX {
+            return None;
+        }
         let text = if let Some(allows) = schema.as_bool() {
             if allows { "any" } else { "null" }.into()
         } else if let Some(target) = schema.get("$ref") {

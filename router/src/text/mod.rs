@@ -12,6 +12,7 @@ mod literal;
 mod probe;
 mod python;
 mod repair;
+mod repr;
 mod stop;
 mod template;
 #[cfg(test)]
@@ -36,7 +37,7 @@ use tokenizers::Tokenizer;
 pub(crate) use self::chat::Rendered;
 pub(crate) use self::detokenize::Detokenizer;
 use self::escape::ControlTokens;
-pub(crate) use self::python::spaced_json;
+pub(crate) use self::repr::spaced_json;
 pub(crate) use self::stop::StopFilter;
 pub(crate) use self::template::Template;
 use self::template::Templates;

@@ -1,20 +1,65 @@
 //! What chat templates expect of Python and of transformers.
 
+use std::fmt;
 use std::sync::Arc;
 
-use minijinja::value::{Kwargs, Serde, ValueKind};
+use minijinja::value::{Kwargs, Object, ObjectRepr, Serde, ValueKind};
 use minijinja::{Environment, Error, ErrorKind, Value};
 use serde_json::Value as Json;
 use time::OffsetDateTime;
 
 use super::escape::{self, ControlTokens};
+use super::repr::{Layout, python_number, python_str};
+use super::template::OUTPUT_BYTES_MAX;
 
 /// The widest indent that `tojson` takes, since a template may pass on a number from the client.
 const INDENT_MAX: usize = 16;
+/// Beyond what a request may have. A template's own namespace could hold itself.
+const DEPTH_MAX: usize = 256;
+
+/// A float that Python writes with an exponent. minijinja's `~` would write one of its own in full.
+#[derive(Debug)]
+struct Exponential(serde_json::Number);
+
+impl Object for Exponential {
+    fn repr(self: &Arc<Self>) -> ObjectRepr {
+        ObjectRepr::Plain
+    }
+
+    fn render(self: &Arc<Self>, output: &mut fmt::Formatter) -> fmt::Result {
+        output.write_str(&python_number(&self.0))
+    }
+}
+
+pub(super) fn to_value(json: &Json) -> Value {
+    match json {
+        Json::Array(items) => items.iter().map(to_value).collect(),
+        Json::Object(fields) => Value::from_pairs(fields.iter().map(|(key, value)| (key.as_str(), to_value(value)))),
+        Json::Number(number) if number.is_f64() && python_number(number).contains('e') => {
+            Value::from_object(Exponential(number.clone()))
+        }
+        other => Value::from(Serde(other)),
+    }
+}
+
+fn to_json(value: &Value, depth: usize) -> Result<Json, Error> {
+    if let Some(Exponential(number)) = value.downcast_object_ref() {
+        return Ok(number.clone().into());
+    }
+    let entry = |key: Value| Ok((key.to_string(), to_json(&value.get_item(&key)?, depth + 1)?));
+    match value.kind() {
+        _ if depth > DEPTH_MAX => Err(invalid("the value is nested too deeply")),
+        ValueKind::Seq | ValueKind::Iterable => value.try_iter()?.map(|item| to_json(&item, depth + 1)).collect(),
+        ValueKind::Map => value.try_iter()?.map(entry).collect::<Result<_, Error>>().map(Json::Object),
+        _ => serde_json::to_value(value).map_err(invalid),
+    }
+}
 
 pub(super) fn install(environment: &mut Environment) {
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     environment.add_filter("tojson", tojson);
+    let is_exponential = |value: &Value| value.downcast_object_ref::<Exponential>().is_some();
+    environment.add_test("number", move |value: &Value| value.is_number() || is_exponential(value));
     environment.add_filter("string", |value: &Value| printed(value).unwrap_or_else(|| value.to_string()));
     environment.set_formatter(|output, state, value| match printed(value) {
         Some(text) => Ok(output.write_str(&text)?),
@@ -34,7 +79,7 @@ pub(super) fn install_from_json(environment: &mut Environment, control: Arc<Cont
     environment.add_filter("from_json", move |json: &str| -> Result<Value, Error> {
         // JSON's own escapes could spell a control token.
         let json: Json = serde_json::from_str(&escape::unescape(json)).map_err(invalid)?;
-        Ok(Value::from(Serde(control.escape_json(&json))))
+        Ok(to_value(&control.escape_json(&json)))
     });
 }
 
@@ -44,47 +89,7 @@ fn printed(value: &Value) -> Option<String> {
         ValueKind::Number => !value.is_integer(),
         kind => matches!(kind, ValueKind::Seq | ValueKind::Map),
     };
-    if differs { serde_json::to_value(value).ok().as_ref().map(python_str) } else { None }
-}
-
-/// Python's `str`.
-pub(super) fn python_str(json: &Json) -> String {
-    json.as_str().map_or_else(|| python_repr(json), str::to_owned)
-}
-
-fn python_repr(json: &Json) -> String {
-    match json {
-        Json::Null => "None".into(),
-        Json::Bool(yes) => if *yes { "True" } else { "False" }.into(),
-        Json::Number(number) => python_number(number),
-        Json::String(text) => string_repr(text),
-        Json::Array(items) => format!("[{}]", items.iter().map(python_repr).collect::<Vec<_>>().join(", ")),
-        Json::Object(fields) => {
-            let fields = fields.iter().map(|(key, value)| format!("{}: {}", string_repr(key), python_repr(value)));
-            format!("{{{}}}", fields.collect::<Vec<_>>().join(", "))
-        }
-    }
-}
-
-fn string_repr(text: &str) -> String {
-    let quote = if text.contains('\'') && !text.contains('"') { '"' } else { '\'' };
-    let letter = |letter: char| match letter {
-        '\n' | '\r' | '\t' | '\\' => letter.escape_default().to_string(),
-        _ if letter == quote => format!("\\{quote}"),
-        _ if letter.is_control() => format!("\\x{:02x}", u32::from(letter)),
-        _ => letter.to_string(),
-    };
-    format!("{quote}{}{quote}", text.chars().map(letter).collect::<String>())
-}
-
-/// Rust turns to an exponent where Python does, but Python's has a sign and two digits: `1e-05`.
-fn python_number(number: &serde_json::Number) -> String {
-    let Some(float) = number.as_f64().filter(|_| number.is_f64()) else { return number.to_string() };
-    let text = format!("{float:?}");
-    match text.split_once('e') {
-        Some((digits, exponent)) => format!("{digits}e{:+03}", exponent.parse::<i32>().unwrap_or(0)),
-        None => text,
-    }
+    if differs { to_json(value, 0).ok().as_ref().map(python_str) } else { None }
 }
 
 fn invalid(cause: impl ToString) -> Error {
@@ -98,19 +103,15 @@ fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
         Some(Serde(separators)) => separators,
         None => (if indent.is_some() { "," } else { ", " }.into(), ": ".into()),
     };
-    let mut json = serde_json::to_value(value).map_err(invalid)?;
+    let mut json = to_json(value, 0)?;
     if options.get::<Option<bool>>("sort_keys")? == Some(true) {
         json.sort_all_objects();
     }
-    let text = Layout { indent, comma, colon }.dump(&json, 0);
+    let layout = Layout { indent, comma, colon, bytes_max: OUTPUT_BYTES_MAX };
+    let text = layout.dump(&json).ok_or_else(|| invalid("the JSON is too long"))?;
     let ensure_ascii = options.get::<Option<bool>>("ensure_ascii")? == Some(true);
     options.assert_all_used()?;
     Ok(if ensure_ascii { text.chars().map(ascii_escape).collect() } else { text })
-}
-
-/// JSON as models have seen it: as `json.dumps` writes it, but in any alphabet.
-pub(crate) fn spaced_json(json: &Json) -> String {
-    Layout { indent: None, comma: ", ".into(), colon: ": ".into() }.dump(json, 0)
 }
 
 fn ascii_escape(letter: char) -> String {
@@ -118,31 +119,6 @@ fn ascii_escape(letter: char) -> String {
         return letter.into();
     }
     letter.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")).collect()
-}
-
-struct Layout {
-    indent: Option<usize>,
-    comma: String,
-    colon: String,
-}
-
-impl Layout {
-    fn dump(&self, json: &Json, depth: usize) -> String {
-        let entry = |(key, value): (&String, _)| {
-            format!("{}{}{}", Json::from(key.as_str()), self.colon, self.dump(value, depth + 1))
-        };
-        let (open, items, close): (_, Vec<String>, _) = match json {
-            Json::Array(items) if !items.is_empty() => {
-                ('[', items.iter().map(|item| self.dump(item, depth + 1)).collect(), ']')
-            }
-            Json::Object(entries) if !entries.is_empty() => ('{', entries.iter().map(entry).collect(), '}'),
-            Json::Number(number) => return python_number(number),
-            other => return other.to_string(),
-        };
-        let line = |depth| self.indent.map_or(String::new(), |width| format!("\n{}", " ".repeat(width * depth)));
-        let items = items.join(&format!("{}{}", self.comma, line(depth + 1)));
-        format!("{open}{}{items}{}{close}", line(depth + 1), line(depth))
-    }
 }
 
 pub(super) fn strftime(format: &str, time: OffsetDateTime) -> Result<String, Error> {

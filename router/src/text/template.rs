@@ -1,12 +1,12 @@
 //! Renders a conversation with the checkpoint's chat template, as transformers does.
 
 use std::collections::HashSet;
+use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
 use minijinja::machinery::{Instruction, get_compiled_template};
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::Serde;
 use minijinja::{Environment, Error, ErrorKind};
 use serde_json::{Map, Value};
 
@@ -17,6 +17,8 @@ use crate::StartError;
 
 /// Instructions that one rendering may run: a fraction of a second, and ample for thousands of messages.
 const FUEL: u64 = 10_000_000;
+/// A template may repeat a client's text for each message. This is twice what a million tokens of context allow.
+pub(super) const OUTPUT_BYTES_MAX: usize = 16 << 20;
 /// With no file extension, nothing is escaped.
 const NAME: &str = "chat_template";
 
@@ -145,8 +147,34 @@ impl Template {
     pub(crate) fn render(&self, variables: Map<String, Value>) -> Result<String, TextError> {
         let mut context = self.variables.clone();
         context.extend(variables);
-        let rendered = self.environment.get_template(NAME).and_then(|template| template.render(Serde(&context)));
-        rendered.map_err(|error| TextError::Template(error.to_string()))
+        let (context, mut output) = (python::to_value(&context.into()), Output::default());
+        let template = self.environment.get_template(NAME);
+        let rendered = template.and_then(|template| template.render_captured_to(context, &mut output).map(drop));
+        match rendered {
+            Ok(()) => Ok(String::from_utf8_lossy(&output.bytes).into_owned()),
+            Err(_) if output.wanted > OUTPUT_BYTES_MAX => {
+                Err(TextError::TooLong { bytes: output.wanted, limit: OUTPUT_BYTES_MAX })
+            }
+            Err(error) => Err(TextError::Template(error.to_string())),
+        }
+    }
+}
+
+/// What a template has written, up to the limit.
+#[derive(Default)]
+struct Output {
+    bytes: Vec<u8>,
+    wanted: usize,
+}
+
+impl io::Write for Output {
+    fn write(&mut self, more: &[u8]) -> io::Result<usize> {
+        self.wanted += more.len();
+        if self.wanted > OUTPUT_BYTES_MAX { Err(io::ErrorKind::FileTooLarge.into()) } else { self.bytes.write(more) }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 

@@ -108,7 +108,7 @@ fn the_settings_place_leading_spaces_and_add_tokens() {
 
 #[test]
 fn templates_render_as_in_transformers() {
-    let variables = json!({"x": {"b": [1, 2.5, null], "a": "<é>", "e": {}}});
+    let variables = json!({"x": {"b": [1, 2.5, null], "a": "<é>", "e": {}}, "y": 0.00001});
     let cases = [
         ("  {% if true %}\n<a>{{ '&' }}\n  {% endif %}\nb\n", "<a>&\nb"),
         ("a\n  {% generation %}\nb {%- endgeneration -%} c", "a\nbc"),
@@ -121,6 +121,7 @@ fn templates_render_as_in_transformers() {
         ("{{ [x.b[:1], x.e] | tojson(indent=2) }}", "[\n  [\n    1\n  ],\n  {}\n]"),
         ("{{ [0.00001, 1e16, 100000.0] | tojson }} {{ 0.00001 }}", "[1e-05, 1e+16, 100000.0] 1e-05"),
         ("{{ x }} {{ x.b | string }}", "{'b': [1, 2.5, None], 'a': '<é>', 'e': {}} [1, 2.5, None]"),
+        ("{{ 'a' ~ y }} {{ y is number }} {{ {'k': [y]} | tojson }}", r#"a1e-05 True {"k": [1e-05]}"#),
         ("{{ ('[7]' | from_json)[0] }}", "7"),
         ("{{ strftime_now('%d %b %Y') | length }}", "11"),
     ];
@@ -141,6 +142,11 @@ fn a_template_that_raises_or_never_ends_is_an_error() {
     let error = |source| render_source(source, json!({})).unwrap_err().to_string();
     assert!(error("{{ raise_exception('roles must alternate') }}").contains("roles must alternate"));
     assert!(error("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}").contains("fuel"));
+    assert!(error("{% set a = 'a' * 99999 %}{% for b in range(99999) %}{{ a }}{% endfor %}").contains("limit"));
+    let deep = (0..100).fold(json!(vec![0; 20_000]), |inner, _| json!([inner]));
+    assert!(
+        render_source("{{ x | tojson(indent=16) }}", json!({"x": deep})).unwrap_err().to_string().contains("too long")
+    );
 }
 
 #[test]

@@ -115,6 +115,7 @@ pub(super) fn match_exactly(tokenizer: &mut Tokenizer, control: &ControlTokens) 
 /// The tokens of an escaped text, and how many of them lie within its first `leading_bytes`.
 pub(super) fn encode_escaped(
     tokenizer: &Tokenizer,
+    control: &ControlTokens,
     text: &str,
     leading_bytes: usize,
     add_special_tokens: bool,
@@ -124,8 +125,28 @@ pub(super) fn encode_escaped(
     if let Some(pre_tokenizer) = tokenizer.get_pre_tokenizer() {
         pre_tokenizer.pre_tokenize(&mut pieces)?;
     }
-    pieces.tokenize(|piece| tokenizer.get_model().tokenize(piece.get()))?;
+    pieces.tokenize(|piece| tokenize_word(tokenizer.get_model(), control, piece.get()))?;
     let encoding = pieces.into_encoding(None, 0, OffsetType::Byte)?;
     let leading = encoding.get_offsets().iter().take_while(|&&(_, end)| end <= leading_bytes).count();
     Ok((tokenizer.post_process(encoding, None, add_special_tokens)?.get_ids().to_vec(), leading))
+}
+
+/// Some vocabularies can also reach a control token by their own merges. It is then spelled letter by letter.
+fn tokenize_word(
+    model: &ModelWrapper,
+    control: &ControlTokens,
+    word: &str,
+) -> tokenizers::Result<Vec<tokenizers::Token>> {
+    let mut tokens = Vec::new();
+    for token in model.tokenize(word)? {
+        if !control.contains(&token.value) || word.get(token.offsets.0..token.offsets.1) != Some(&token.value) {
+            tokens.push(token);
+            continue;
+        }
+        for letter in token.value.chars() {
+            let spelled = model.tokenize(letter.encode_utf8(&mut [0; 4]))?;
+            tokens.extend(spelled.into_iter().map(|part| tokenizers::Token { offsets: token.offsets, ..part }));
+        }
+    }
+    Ok(tokens)
 }
