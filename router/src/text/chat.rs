@@ -6,6 +6,7 @@ use serde_json::{Map, Value, json};
 
 use super::escape::{self, Author};
 use super::history::History;
+use super::probe::Abilities;
 use super::{Model, Template, TextError, kimi, repair, tokenizer};
 use crate::conversation::{Conversation, Ending};
 use crate::markup::Reasoning;
@@ -24,10 +25,27 @@ type Variables = Map<String, Value>;
 impl Model {
     pub(crate) fn render(&self, conversation: &Conversation) -> Result<Rendered, TextError> {
         let template = self.template(!conversation.tools.is_empty())?;
+        let can = template.abilities();
+        let has_calls = conversation.messages.iter().any(|message| !message.calls.is_empty());
+        match self.render_with(template, can, conversation) {
+            // The probe's chats may never have reached the part of the template that prints arguments.
+            Err(refusal @ TextError::Template(_)) if has_calls && can.object_arguments => {
+                self.render_with(template, Abilities { object_arguments: false, ..can }, conversation).or(Err(refusal))
+            }
+            rendered => rendered,
+        }
+    }
+
+    fn render_with(
+        &self,
+        template: &Template,
+        can: Abilities,
+        conversation: &Conversation,
+    ) -> Result<Rendered, TextError> {
         let mut common = self.switches(conversation);
         let instructions = self.declare_tools(conversation, template, &mut common);
         let History { mut messages, leading, calls, .. } =
-            History::new(&self.control, template.abilities(), self.markup.syntax, &conversation.messages, instructions);
+            History::new(&self.control, can, self.markup.syntax, &conversation.messages, instructions);
 
         let mut variables = self.control.escape_fields(&conversation.template_variables);
         for (name, value) in &common {

@@ -60,7 +60,14 @@ impl Abilities {
         let knows_developer = template.knows_role("developer");
         if !shows(&after(&[]), &[QUESTION]) {
             // It needs something that these chats lack, such as a variable of its own.
-            return Self { developer: knows_developer, later_developer: knows_developer, ..Self::ALL };
+            let (results, calls_with_text) = (template.knows_role("tool"), template.mentions("tool_calls"));
+            return Self {
+                developer: knows_developer,
+                later_developer: knows_developer,
+                results,
+                calls_with_text,
+                ..Self::ALL
+            };
         }
 
         let keeps = |role| {
