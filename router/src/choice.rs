@@ -5,7 +5,7 @@ use std::sync::Arc;
 use baton_pages::Token;
 use baton_protocol::Finish;
 
-use crate::markup::{End, Expected, Parser, Parts, Splitter};
+use crate::parsers::{AnswerParser, End, Expected, Parts, ReasoningSplitter};
 use crate::sequence::Update;
 use crate::text::{Detokenizer, StopFilter, Vocabulary};
 
@@ -44,10 +44,10 @@ pub(crate) struct Choice {
     options: Arc<TextOptions>,
     vocabulary: Arc<Vocabulary>,
     detokenizer: Detokenizer,
-    splitter: Splitter,
+    splitter: ReasoningSplitter,
     stop: StopFilter,
     /// Only if there are tools to call.
-    parser: Option<Parser>,
+    parser: Option<AnswerParser>,
     tokens: usize,
     characters: usize,
 }
@@ -56,9 +56,9 @@ impl Choice {
     pub(crate) fn new(vocabulary: Arc<Vocabulary>, options: Arc<TextOptions>) -> Self {
         Self {
             detokenizer: Detokenizer::new(vocabulary.clone(), options.skip_special_tokens, &options.kept_tokens),
-            splitter: Splitter::new(options.expected.as_deref()),
+            splitter: ReasoningSplitter::new(options.expected.as_deref()),
             stop: StopFilter::new(options.stop.clone(), options.include_stop),
-            parser: options.expected.clone().filter(|expected| !expected.tools.is_empty()).map(Parser::new),
+            parser: options.expected.clone().filter(|expected| !expected.tools.is_empty()).map(AnswerParser::new),
             options,
             vocabulary,
             tokens: 0,
@@ -113,10 +113,10 @@ impl Choice {
             None => Parts { content: answer, ..Parts::default() },
         };
         parts.reasoning = split.reasoning;
-        if self.parser.as_ref().is_some_and(Parser::is_done) {
+        if self.parser.as_ref().is_some_and(AnswerParser::is_done) {
             step.finish = Some(Finish::Stop);
         }
-        let has_whole_calls = self.parser.as_ref().is_some_and(Parser::has_whole_calls);
+        let has_whole_calls = self.parser.as_ref().is_some_and(AnswerParser::has_whole_calls);
         Delta { step, parts, text_offset, stop_string, has_whole_calls, timing: None }
     }
 }

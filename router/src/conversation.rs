@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value};
 
-use crate::markup::Tool;
+use crate::parsers::Tool;
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Conversation {

@@ -2,7 +2,7 @@
 //!
 //! A request is validated and tokenized once (`api`, `text`) and becomes a sequence for each choice. A sequence waits
 //! for workers (`placement`, driven by `dispatch`) and outlives any of them (`sequence`). Its tokens become text in
-//! `choice`, and its text becomes reasoning and tool calls in `markup`.
+//! `choice`, and its text becomes reasoning and tool calls in `parsers`.
 
 mod api;
 pub mod budget;
@@ -10,10 +10,10 @@ mod choice;
 mod conversation;
 mod demand;
 mod dispatch;
-mod markup;
 mod members;
 mod metrics;
 mod page;
+mod parsers;
 pub mod placement;
 pub mod sequence;
 mod stats;
@@ -35,9 +35,9 @@ pub use crate::api::edge::EdgeConfig;
 use crate::demand::Estimator;
 pub use crate::demand::{Demand, Needed, Targets};
 use crate::dispatch::Dispatcher;
-pub use crate::markup::{ReasoningParser, ToolCallParser};
 pub use crate::members::{RepeatedModel, members_by_model};
 use crate::metrics::Metrics;
+pub use crate::parsers::{ReasoningParser, ToolCallParser};
 pub use crate::placement::ReplayRouter;
 use crate::placement::{Identity, Placement};
 use crate::status::Survey;

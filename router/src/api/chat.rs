@@ -12,7 +12,7 @@ use super::parse;
 use super::prompts::{Generation, PromptReader, refused, unusable};
 use super::tools::Tools;
 use crate::conversation::{Conversation, Ending, Message};
-use crate::markup::{self, Answer, Calls, Expected, Reasoning, Unenforceable};
+use crate::parsers::{self, Answer, Calls, Expected, Reasoning, Unenforceable};
 use crate::text::Rendered;
 
 const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
@@ -78,14 +78,14 @@ impl Chat {
             _ if tools.are_enforced() => Some("tools".to_owned()),
             _ => None,
         };
-        if !model.markup.reads_calls && !tools.callable.is_empty() && tools.calls == Calls::Allowed {
+        if !model.parsers.reads_calls && !tools.callable.is_empty() && tools.calls == Calls::Allowed {
             let problem = "cannot be left to the model, because its chat template has a form of call that Baton does \
                            not know; force a call, or start Baton with --tool-call-parser and a --chat-template to match";
             return Err(ApiError::field("tool_choice", problem).code("unsupported_parameter"));
         }
         let expected = Expected {
             reasoning: rendered.reasoning,
-            syntax: model.markup.syntax,
+            syntax: model.parsers.syntax,
             tools: tools.callable,
             parallel_calls: tools.parallel,
             earlier_calls: rendered.calls,
@@ -96,14 +96,14 @@ impl Chat {
         if let Some(field) = enforcing {
             let written = match form {
                 Some(form) if is_plain => form.alone(),
-                form => markup::grammar(&model.markup, &expected, form, tools.calls).map_err(|error| {
+                form => parsers::grammar(&model.parsers, &expected, form, tools.calls).map_err(|error| {
                     refused(if matches!(error, Unenforceable::Grammar(_)) { &field } else { "tools" }, error)
                 })?,
             };
             grammar = Some((field, written));
         }
         if !is_plain {
-            options.text.kept_tokens = model.markup.tokens_for(&expected);
+            options.text.kept_tokens = model.parsers.tokens_for(&expected);
             options.text.expected = Some(Arc::new(expected));
         }
         options.check_reported_tokens(field, rendered.tokens.len())?;

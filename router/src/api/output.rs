@@ -7,7 +7,7 @@ use baton_protocol::{Finish, Output};
 use serde_json::Value;
 
 use crate::choice::Delta;
-use crate::markup::{CallPart, Parts};
+use crate::parsers::{CallPart, Parts};
 
 /// Why a choice ended.
 #[derive(Clone, Debug, PartialEq)]

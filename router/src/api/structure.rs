@@ -8,7 +8,7 @@ use super::error::ApiError;
 use super::fields::{Fields, at_most, expected};
 use super::prompts::refused;
 use super::{parse, unsupported};
-use crate::markup::Answer;
+use crate::parsers::Answer;
 
 /// The time to compile one can grow with the square of its length.
 const REGEX_BYTES_MAX: usize = 8 << 10;

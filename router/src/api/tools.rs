@@ -5,7 +5,7 @@ use serde_json::{Map, Value};
 use super::error::ApiError;
 use super::fields::{Fields, at_most, expected};
 use super::parse;
-use crate::markup::{Calls, Tool};
+use crate::parsers::{Calls, Tool};
 
 /// A grammar has a branch for each.
 pub(super) const TOOLS_MAX: usize = 512;

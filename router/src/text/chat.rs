@@ -5,11 +5,11 @@ use baton_protocol::random_u64;
 use serde_json::{Map, Value, json};
 
 use super::escape::{self, Author};
-use super::history::History;
+use super::history::TemplateMessages;
 use super::probe::Abilities;
 use super::{Model, Template, TextError, kimi, repair, tokenizer};
 use crate::conversation::{Conversation, Ending};
-use crate::markup::Reasoning;
+use crate::parsers::Reasoning;
 
 pub(crate) struct Rendered {
     pub(crate) tokens: Vec<Token>,
@@ -44,8 +44,8 @@ impl Model {
     ) -> Result<Rendered, TextError> {
         let mut common = self.switches(conversation);
         let instructions = self.declare_tools(conversation, template, &mut common);
-        let History { mut messages, leading, calls, .. } =
-            History::new(&self.control, can, self.markup.syntax, &conversation.messages, instructions);
+        let TemplateMessages { mut messages, leading, calls, .. } =
+            TemplateMessages::new(&self.control, can, self.parsers.syntax, &conversation.messages, instructions);
 
         let mut variables = self.control.escape_fields(&conversation.template_variables);
         for (name, value) in &common {
@@ -74,7 +74,7 @@ impl Model {
             conversation.add_special_tokens,
         );
         let (tokens, shared_tokens) = encoded.map_err(|error| TextError::Tokenizer(error.to_string()))?;
-        Ok(Rendered { tokens, shared_tokens, reasoning: self.markup.reasoning_after(&text, &begun), calls })
+        Ok(Rendered { tokens, shared_tokens, reasoning: self.parsers.reasoning_after(&text, &begun), calls })
     }
 
     /// The variables that hold no text of the client's.
@@ -88,8 +88,8 @@ impl Model {
         if let Some(effort) = conversation.reasoning_effort {
             // gpt-oss knows three levels, and its template prints whatever it is given.
             let effort = match effort {
-                "none" | "minimal" if self.markup.syntax.is_harmony() => "low",
-                "xhigh" | "max" if self.markup.syntax.is_harmony() => "high",
+                "none" | "minimal" if self.parsers.syntax.is_harmony() => "low",
+                "xhigh" | "max" if self.parsers.syntax.is_harmony() => "high",
                 effort => effort,
             };
             variables.insert("reasoning_effort".into(), effort.into());
@@ -110,7 +110,7 @@ impl Model {
         }
         let functions = tools.iter().map(|tool| self.control.escape_json(&tool.function));
         if !template.reads("tools") {
-            return Some(self.markup.syntax.instructions(&functions.collect::<Vec<_>>()));
+            return Some(self.parsers.syntax.instructions(&functions.collect::<Vec<_>>()));
         }
         let mut declared: Value = functions.map(|function| json!({"type": "function", "function": function})).collect();
         if template.mentions(kimi::DECLARATION) {

@@ -6,7 +6,7 @@ use serde_json::json;
 use super::tests::{references, variant};
 use super::*;
 use crate::conversation::{Call, Conversation, Message, Role};
-use crate::markup::Tool;
+use crate::parsers::Tool;
 
 const TURNS: &str = "{% for m in messages %}<|{{ m.role }}|>{{ m.content | trim }}<|end|>{% endfor %}";
 /// The ids of the reference tokenizer's special tokens, and then of those that [`model`] adds without that flag.
@@ -278,7 +278,7 @@ fn deepseeks_prompts_take_their_wording_from_the_checkpoints_encoder() {
             text(&model, &conversation),
             format!("<｜begin▁of▁sentence｜>{effort}{start}{calls}{results}<think>")
         );
-        assert!(model.markup.syntax.write(&[], 0).contains(block));
+        assert!(model.parsers.syntax.write(&[], 0).contains(block));
     }
     let error = variant("llama", &[("encoding/encoding_dsv4.py", "TOOLS_TEMPLATE = make()".into())]).err().unwrap();
     assert!(error.to_string().contains("encoding_dsv4.py: TOOLS_TEMPLATE"), "{error}");

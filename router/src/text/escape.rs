@@ -11,7 +11,7 @@ use serde_json::{Map, Value};
 use tokenizers::NormalizedString;
 
 use super::{Template, Vocabulary};
-use crate::markup::Markup;
+use crate::parsers::Parsers;
 
 /// Unicode sets these noncharacters aside for a program's own use. Where a client has sent one, it is quoted.
 pub(super) const MARK: char = '\u{fdd0}';
@@ -43,16 +43,16 @@ pub(super) struct ControlTokens {
 }
 
 impl ControlTokens {
-    pub(super) fn new(vocabulary: &Vocabulary, templates: &[&Template], markup: &Markup) -> Self {
+    pub(super) fn new(vocabulary: &Vocabulary, templates: &[&Template], parsers: &Parsers) -> Self {
         let in_template = |text: &str| templates.iter().any(|template| template.mentions(text));
         let mut control = Self {
-            tags_within_turns: markup.tags_within_turns(),
+            tags_within_turns: parsers.tags_within_turns(),
             edits_text: ["replace", "lower", "upper"].into_iter().any(in_template),
             ..Self::default()
         };
         for (text, token) in vocabulary.added() {
             // Tokenizers do not flag all of their markers, and also add plain words and runs of spaces.
-            let is_used = in_template(text) || markup.token_texts().any(|used| used == text);
+            let is_used = in_template(text) || parsers.token_texts().any(|used| used == text);
             let is_marker = text.starts_with("<|")
                 || text.starts_with("<｜")
                 || (is_used && starts_with_sign(text) && text.contains(char::is_alphabetic));

@@ -9,9 +9,9 @@ use serde_json::{Value, json};
 use super::escape::{Author, ControlTokens};
 use super::probe::Abilities;
 use crate::conversation::{Call, Message, Role};
-use crate::markup::{Ids, Syntax};
+use crate::parsers::{Ids, Syntax};
 
-pub(super) struct History<'a> {
+pub(super) struct TemplateMessages<'a> {
     control: &'a ControlTokens,
     can: Abilities,
     syntax: &'a Syntax,
@@ -26,7 +26,7 @@ pub(super) struct History<'a> {
     pending: Option<String>,
 }
 
-impl<'a> History<'a> {
+impl<'a> TemplateMessages<'a> {
     /// `instructions` go at the end of the leading system text.
     pub(super) fn new(
         control: &'a ControlTokens,

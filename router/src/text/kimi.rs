@@ -7,7 +7,7 @@ use std::collections::{HashMap, HashSet};
 use serde_json::{Map, Value};
 
 use super::repr::{python_str, spaced_json};
-use crate::markup::Tool;
+use crate::parsers::Tool;
 
 /// The turn that holds the tools, by which Kimi's templates are known.
 pub(super) const DECLARATION: &str = "tool_declare";

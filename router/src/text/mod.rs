@@ -42,7 +42,7 @@ pub(crate) use self::stop::StopFilter;
 pub(crate) use self::template::Template;
 use self::template::Templates;
 pub(crate) use self::vocabulary::Vocabulary;
-use crate::markup::{HARMONY_END_TOKENS, Markup};
+use crate::parsers::{HARMONY_END_TOKENS, Parsers};
 use crate::{Config, StartError};
 
 /// The tokenizer takes some 200 bytes of memory for each byte of text, so a text may have only this many for each
@@ -61,7 +61,7 @@ pub(crate) struct Model {
     pub(crate) eos_tokens: Vec<Token>,
     pub(crate) defaults: SamplingDefaults,
     pub(crate) vocabulary: Arc<Vocabulary>,
-    pub(crate) markup: Markup,
+    pub(crate) parsers: Parsers,
     pub(crate) grammars: Grammars,
     /// Those of `tokenizer_config.json`.
     pub(crate) settings: Map<String, Value>,
@@ -98,8 +98,8 @@ impl Model {
         let vocabulary = tokenizer.as_ref().map(|tokenizer| Vocabulary::new(tokenizer, vocab_size)).unwrap_or_default();
         let mut templates = Templates::load(config.chat_template.as_deref(), folder, &settings, model_type)?;
         let with_tools = templates.tool_use.as_ref().or(templates.default.as_ref());
-        let markup = Markup::new(with_tools, &vocabulary, config.tool_call_parser, config.reasoning_parser);
-        let control = Arc::new(ControlTokens::new(&vocabulary, &templates.all(), &markup));
+        let parsers = Parsers::new(with_tools, &vocabulary, config.tool_call_parser, config.reasoning_parser);
+        let control = Arc::new(ControlTokens::new(&vocabulary, &templates.all(), &parsers));
         templates.escape_with(&control);
         if let Some(tokenizer) = &mut tokenizer {
             tokenizer::match_exactly(tokenizer, &control).map_err(|error| unusable(folder, error))?;
@@ -112,7 +112,7 @@ impl Model {
         if vocabulary.added().any(|(text, _)| text == "<|im_middle|>") {
             unnamed.extend(["[EOS]", "<|im_end|>"]);
         }
-        if markup.syntax.is_harmony() {
+        if parsers.syntax.is_harmony() {
             unnamed.extend(HARMONY_END_TOKENS);
         }
         eos_tokens.extend(vocabulary.added().filter(|(text, _)| unnamed.contains(text)).map(|(_, token)| token));
@@ -124,7 +124,7 @@ impl Model {
             max_model_len: checkpoint.max_model_len(),
             eos_tokens,
             defaults: checkpoint.sampling_defaults(),
-            markup,
+            parsers,
             control,
             grammars: Grammars::new(checkpoint, vocab_size).compiling_within(COMPILE_TIME_MAX),
             vocabulary: Arc::new(vocabulary),

@@ -147,7 +147,7 @@ impl Template {
     pub(crate) fn render(&self, variables: Map<String, Value>) -> Result<String, TextError> {
         let mut context = self.variables.clone();
         context.extend(variables);
-        let (context, mut output) = (python::to_value(&context.into()), Output::default());
+        let (context, mut output) = (python::to_value(&context.into()), LimitedOutput::default());
         let template = self.environment.get_template(NAME);
         let rendered = template.and_then(|template| template.render_captured_to(context, &mut output).map(drop));
         match rendered {
@@ -162,12 +162,12 @@ impl Template {
 
 /// What a template has written, up to the limit.
 #[derive(Default)]
-struct Output {
+struct LimitedOutput {
     bytes: Vec<u8>,
     wanted: usize,
 }
 
-impl io::Write for Output {
+impl io::Write for LimitedOutput {
     fn write(&mut self, more: &[u8]) -> io::Result<usize> {
         self.wanted += more.len();
         if self.wanted > OUTPUT_BYTES_MAX { Err(io::ErrorKind::FileTooLarge.into()) } else { self.bytes.write(more) }

@@ -16,7 +16,7 @@ use super::prompts::Generation;
 use super::tools::{self, ToolChoice, Tools};
 use super::{json_response, structure, unsupported};
 use crate::conversation::{Ending, Role};
-use crate::markup::Tool;
+use crate::parsers::Tool;
 
 /// The start of every path whose errors have Anthropic's shape.
 pub(super) const PATH: &str = "/v1/messages";

@@ -14,7 +14,7 @@ use super::options::{Options, Reports, TOP_LOGPROBS_MAX};
 use super::prompts::{Generation, PromptReader};
 use super::tools::{self, ToolChoice, Tools};
 use super::{Answer, structure, unsupported};
-use crate::markup::Tool;
+use crate::parsers::Tool;
 
 /// OpenAI's default for a completion. A chat's answer may fill the context.
 const COMPLETION_TOKENS: usize = 16;

@@ -14,7 +14,7 @@ use crate::api::output::{StopReason, Tally, Tokens, random_id};
 use crate::api::prompts::{Generation, Prompt};
 use crate::api::respond::Encoder;
 use crate::choice::Delta;
-use crate::markup::{CallPart, Parts};
+use crate::parsers::{CallPart, Parts};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Route {

@@ -10,7 +10,7 @@ use crate::api::error::ApiError;
 use crate::api::fields::{Fields, at_most};
 use crate::api::parse::without_lone_surrogates;
 use crate::api::tools;
-use crate::markup::Tool;
+use crate::parsers::Tool;
 
 #[derive(Default)]
 pub(super) struct Declared {

@@ -4,8 +4,8 @@ use std::mem::take;
 use std::sync::Arc;
 
 use super::Expected;
-use super::call::{self, Call, Event};
-use super::object::ObjectCall;
+use super::call::{self, CallReader, Event};
+use super::object::ObjectReader;
 use super::scanner::{Piece, Scanner};
 
 /// What a piece of text adds to a message.
@@ -52,8 +52,8 @@ enum State {
     Content,
     /// After a marker or a call, where a JSON object is a call.
     List,
-    Call(Call),
-    Object(ObjectCall),
+    Call(CallReader),
+    Object(ObjectReader),
     /// The only call that was wanted is complete.
     Done,
 }
@@ -67,7 +67,7 @@ enum Tag {
     InCall(call::Tag),
 }
 
-pub(crate) struct Parser {
+pub(crate) struct AnswerParser {
     expected: Arc<Expected>,
     state: State,
     scanner: Scanner,
@@ -81,7 +81,7 @@ pub(crate) struct Parser {
     parts: Parts,
 }
 
-impl Parser {
+impl AnswerParser {
     pub(crate) fn new(expected: Arc<Expected>) -> Self {
         Self {
             expected,
@@ -162,8 +162,8 @@ impl Parser {
                 self.opening += text;
                 self.state = match tag {
                     Tag::Marker => State::List,
-                    _ if syntax.calls_are_objects() => State::Object(ObjectCall::new(false)),
-                    _ => State::Call(Call::new(syntax)),
+                    _ if syntax.calls_are_objects() => State::Object(ObjectReader::new(false)),
+                    _ => State::Call(CallReader::new(syntax)),
                 };
             }
             _ => {
@@ -205,7 +205,7 @@ impl Parser {
     }
 
     fn begin_object(&mut self, unannounced: bool) {
-        self.state = State::Object(ObjectCall::new(unannounced));
+        self.state = State::Object(ObjectReader::new(unannounced));
         self.letter('{');
     }
 

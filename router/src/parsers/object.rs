@@ -10,7 +10,7 @@ use super::Tool;
 use super::call::{Event, Nesting};
 
 #[derive(Default)]
-pub(super) struct ObjectCall {
+pub(super) struct ObjectReader {
     /// No tag has announced it, so it is a call only if it begins like one and names one of the tools.
     unannounced: bool,
     nesting: Nesting,
@@ -28,7 +28,7 @@ pub(super) struct ObjectCall {
     closed: bool,
 }
 
-impl ObjectCall {
+impl ObjectReader {
     pub(super) fn new(unannounced: bool) -> Self {
         Self { unannounced, ..Self::default() }
     }

@@ -1,17 +1,17 @@
 //! Tool and reasoning parsers: which markup a model uses, how to read it and how to enforce it.
 //!
 //! ```text
-//! text ──▶ Splitter ──▶ reasoning
-//!                   └─▶ answer ──▶ stop strings ──▶ Parser ──▶ content and calls
+//! text ──▶ ReasoningSplitter ──▶ reasoning
+//!                            └─▶ answer ──▶ stop strings ──▶ AnswerParser ──▶ content and calls
 //! ```
 
+mod answer;
 mod call;
 mod enforce;
 mod harmony;
 mod lark;
 mod names;
 mod object;
-mod parser;
 mod reasoning;
 mod scanner;
 mod signature;
@@ -23,12 +23,12 @@ mod write;
 
 use baton_pages::Token;
 
+pub(crate) use self::answer::{AnswerParser, CallPart, End, Parts};
 pub(crate) use self::enforce::{Answer, Calls, Unenforceable, grammar};
 use self::harmony::ANALYSIS;
 pub(crate) use self::harmony::END_TOKENS as HARMONY_END_TOKENS;
 pub use self::names::{ReasoningParser, ToolCallParser};
-pub(crate) use self::parser::{CallPart, End, Parser, Parts};
-pub(crate) use self::reasoning::{Reasoning, Splitter};
+pub(crate) use self::reasoning::{Reasoning, ReasoningSplitter};
 use self::reasoning::{THINK, Thought};
 use self::syntax::{HARMONY, HERMES};
 pub(crate) use self::syntax::{Ids, Syntax};
@@ -36,7 +36,7 @@ pub(crate) use self::tool::Tool;
 use crate::text::{Template, Vocabulary};
 
 /// What one model uses.
-pub(crate) struct Markup {
+pub(crate) struct Parsers {
     pub(crate) syntax: &'static Syntax,
     /// False if its template asks for calls in a form that we do not know. A forced call still works.
     pub(crate) reads_calls: bool,
@@ -58,7 +58,7 @@ pub(crate) struct Expected {
     pub(crate) constrained: bool,
 }
 
-impl Markup {
+impl Parsers {
     pub(crate) fn new(
         template: Option<&Template>,
         vocabulary: &Vocabulary,

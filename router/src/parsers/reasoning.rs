@@ -60,7 +60,7 @@ enum Tag {
     Calls,
 }
 
-pub(crate) struct Splitter {
+pub(crate) struct ReasoningSplitter {
     state: State,
     scanner: Scanner,
     thought: &'static Thought,
@@ -70,7 +70,7 @@ pub(crate) struct Splitter {
     constrained: bool,
 }
 
-impl Splitter {
+impl ReasoningSplitter {
     /// With nothing expected, all the text is the answer.
     pub(crate) fn new(expected: Option<&Expected>) -> Self {
         let mut splitter =

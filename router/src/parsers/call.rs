@@ -60,7 +60,7 @@ enum State {
     Value,
 }
 
-pub(super) struct Call {
+pub(super) struct CallReader {
     syntax: &'static Syntax,
     state: State,
     /// The name, key or value so far.
@@ -73,7 +73,7 @@ pub(super) struct Call {
     closing: &'static str,
 }
 
-impl Call {
+impl CallReader {
     pub(super) fn new(syntax: &'static Syntax) -> Self {
         let (field, name, key) = Default::default();
         Self { syntax, state: State::Name, field, name, key, skips_newline: false, closing: "{}" }

@@ -191,7 +191,7 @@ static MODELS: LazyLock<Vec<(Model, &str)>> = LazyLock::new(|| {
         [[tags, &[THINK.open, THINK.close]].concat(), Vec::new()].map(|tags| {
             let mut model = model(&tags, &config);
             // A vocabulary alone does not tell the syntaxes of one family apart.
-            model.markup.syntax = syntax;
+            model.parsers.syntax = syntax;
             (model, text)
         })
     };
@@ -216,8 +216,8 @@ fn parse<'a>(expected: Expected, pieces: impl IntoIterator<Item = &'a str>) -> P
 }
 
 fn parse_until<'a>(end: End, expected: Expected, pieces: impl IntoIterator<Item = &'a str>) -> Parts {
-    let mut splitter = Splitter::new(Some(&expected));
-    let (mut parser, mut parts) = (Parser::new(Arc::new(expected)), Parts::default());
+    let mut splitter = ReasoningSplitter::new(Some(&expected));
+    let (mut parser, mut parts) = (AnswerParser::new(Arc::new(expected)), Parts::default());
     for (piece, end) in pieces.into_iter().map(|piece| (piece, None)).chain([("", Some(end))]) {
         let split = splitter.push(piece, end.is_some());
         parts.reasoning += &split.reasoning;
@@ -237,7 +237,7 @@ fn answer(model: &Model, expected: Expected, stop: &[String], tokens: &[Token]) 
     let options = TextOptions {
         stop: stop.into(),
         skip_special_tokens: true,
-        kept_tokens: model.markup.tokens_for(&expected),
+        kept_tokens: model.parsers.tokens_for(&expected),
         expected: Some(Arc::new(expected)),
         ..TextOptions::default()
     };
@@ -271,7 +271,7 @@ fn calls_are_written_as_each_family_writes_them() {
     let calls = calls();
     let calls = [("get", &calls[0][1]), ("get_time", &calls[1][1])];
     for (model, text) in MODELS.iter() {
-        assert_eq!(model.markup.syntax.write(&calls, 3), *text);
+        assert_eq!(model.parsers.syntax.write(&calls, 3), *text);
     }
 }
 
@@ -288,21 +288,21 @@ fn the_parsers_are_chosen_from_the_template_or_else_the_vocabulary() {
         let chat_template = Some(format!("{{{{ tools }}}}{sign}{text}</think>"));
         for tool_call_parser in [None, Some(name.parse().unwrap())] {
             let config = Config { chat_template: chat_template.clone(), tool_call_parser, ..Config::default() };
-            let markup = model(&["<tool_call>"], &config).markup;
-            assert_eq!((markup.syntax, markup.reads_calls, markup.thought), (syntax, true, Some(&THINK)), "{name}");
+            let parsers = model(&["<tool_call>"], &config).parsers;
+            assert_eq!((parsers.syntax, parsers.reads_calls, parsers.thought), (syntax, true, Some(&THINK)), "{name}");
         }
     }
     for index in [0, 1, 3, 4, 5, 10, 11, 13] {
-        let markup = model(FAMILIES[index].1, &Config::default()).markup;
-        assert_eq!((markup.syntax, markup.thought), (SYNTAXES[index], None));
+        let parsers = model(FAMILIES[index].1, &Config::default()).parsers;
+        assert_eq!((parsers.syntax, parsers.thought), (SYNTAXES[index], None));
     }
     let config = Config {
         chat_template: Some("{{ tools }}".into()),
         reasoning_parser: "none".parse().ok(),
         ..Config::default()
     };
-    let markup = model(&["</think>"], &config).markup;
-    assert!(!markup.reads_calls && markup.thought.is_none());
+    let parsers = model(&["</think>"], &config).parsers;
+    assert!(!parsers.reads_calls && parsers.thought.is_none());
 }
 
 #[test]
@@ -370,7 +370,7 @@ fn kimi_numbers_its_calls_through_the_conversation() {
 fn a_grammar_allows_what_the_family_writes_and_no_wrong_argument() {
     for (model, text) in MODELS.iter() {
         let takes = |reasoning, calls, answer, text: &str| {
-            let grammar = grammar(&model.markup, &expected(model.markup.syntax, reasoning), answer, calls).unwrap();
+            let grammar = grammar(&model.parsers, &expected(model.parsers.syntax, reasoning), answer, calls).unwrap();
             allows(model, &grammar, text)
         };
         let forced = |reasoning, text: &str| takes(reasoning, Calls::Required, None, text);
@@ -383,7 +383,7 @@ fn a_grammar_allows_what_the_family_writes_and_no_wrong_argument() {
 
         let (wrong, strict) = (text.replace("2]", "22]"), |text: &str| takes(POSSIBLE, Calls::Allowed, None, text));
         assert!(!forced(Reasoning::Never, &wrong) && !strict(&wrong), "{text}");
-        let announced = announced(model.markup.syntax, text);
+        let announced = announced(model.parsers.syntax, text);
         assert!(strict("Hello <") && strict(text) && strict(&format!("<think>a</think>Hello{announced}")), "{text}");
 
         let object = |text: &str| takes(OPEN, Calls::Allowed, Some(Answer::Json(json!({"type": "object"}))), text);
@@ -400,11 +400,11 @@ fn a_grammar_allows_what_the_family_writes_and_no_wrong_argument() {
 fn tagged_grammars(
     parameters: &Value,
 ) -> impl Iterator<Item = (&'static Model, Result<baton_protocol::Grammar, Unenforceable>)> {
-    let tagged = MODELS.iter().filter(|(model, _)| matches!(model.markup.syntax.arguments, Arguments::Tagged(_)));
+    let tagged = MODELS.iter().filter(|(model, _)| matches!(model.parsers.syntax.arguments, Arguments::Tagged(_)));
     tagged.map(move |(model, _)| {
         let tools = vec![Tool { name: "get".into(), function: json!({"parameters": parameters, "strict": true}) }];
-        let expected = Expected { tools, ..expected(model.markup.syntax, Reasoning::Never) };
-        (model, grammar(&model.markup, &expected, None, Calls::Required))
+        let expected = Expected { tools, ..expected(model.parsers.syntax, Reasoning::Never) };
+        (model, grammar(&model.parsers, &expected, None, Calls::Required))
     })
 }
 
@@ -424,7 +424,7 @@ fn parameters_carry_only_the_definitions_that_they_reach() {
         for (model, grammar) in tagged_grammars(&parameters) {
             let grammar = grammar.unwrap();
             let takes = |digit: u8| {
-                let text = model.markup.syntax.write(&[("get", &json!({"p3": [[1]], "p19": [digit]}))], 0);
+                let text = model.parsers.syntax.write(&[("get", &json!({"p3": [[1]], "p19": [digit]}))], 0);
                 allows(model, &grammar, &text)
             };
             assert!(takes(2) && !takes(3));
@@ -444,7 +444,7 @@ fn unions_and_references_at_the_top_are_enforced_one_argument_at_a_time() {
     for parameters in schemas {
         for (model, grammar) in tagged_grammars(&parameters) {
             let grammar = grammar.unwrap();
-            let takes = |arguments| allows(model, &grammar, &model.markup.syntax.write(&[("get", &arguments)], 0));
+            let takes = |arguments| allows(model, &grammar, &model.parsers.syntax.write(&[("get", &arguments)], 0));
             assert!(takes(json!({"kind": "a", "n": 1})) && takes(json!({"kind": "b"})), "{parameters}");
             assert!(!takes(json!({"kind": "a"})) && !takes(json!({"kind": "b", "n": 1})), "{parameters}");
         }
@@ -471,10 +471,10 @@ fn strict_parameters_that_cannot_be_enforced_are_refused_while_the_grammar_is_wr
 #[test]
 fn a_loose_tool_beside_a_strict_one_takes_any_arguments() {
     for (model, _) in MODELS.iter() {
-        let syntax = model.markup.syntax;
+        let syntax = model.parsers.syntax;
         let mut expected = expected(syntax, Reasoning::Never);
         expected.tools[1].function = json!({"parameters": {"properties": {"a": {"type": "array", "contains": {}}}}});
-        let grammar = grammar(&model.markup, &expected, None, Calls::Allowed).unwrap();
+        let grammar = grammar(&model.parsers, &expected, None, Calls::Allowed).unwrap();
         let takes = |name| allows(model, &grammar, &syntax.write(&[(name, &json!({"a": "x", "b": [1]}))], 0));
         assert!(takes("get_time") && !takes("get"), "{syntax:?}");
     }
@@ -517,7 +517,7 @@ fn harmony_is_read_and_enforced_by_its_channels() {
     let call = r#"<|channel|>commentary to=functions.get <|constrain|>json<|message|>{"days": [1]}"#;
     let called = json!([["get", {"days": [1]}]]);
     for model in [model(&tags, &config), model(&[], &config)] {
-        let expected = || expected(&HARMONY, model.markup.reasoning_after("<|start|>assistant", ""));
+        let expected = || expected(&HARMONY, model.parsers.reasoning_after("<|start|>assistant", ""));
         let cases = [
             (format!("{thought}<|channel|>final<|message|>Hi <"), json!(["Hm", "Hi <", []])),
             (format!("{thought}{call}"), json!(["Hm", "", called])),
@@ -530,7 +530,7 @@ fn harmony_is_read_and_enforced_by_its_channels() {
             assert_eq!(answer(&model, expected(), &[], &model.encode(&text, false).unwrap()), wanted, "{text}");
         }
         let takes = |calls, answer, text: &str| {
-            let grammar = grammar(&model.markup, &expected(), answer, calls).unwrap();
+            let grammar = grammar(&model.parsers, &expected(), answer, calls).unwrap();
             allows(&model, &grammar, text) && allows(&model, &grammar, &format!("{thought}{text}"))
         };
         let object = || Some(Answer::Json(json!({"type": "object"})));
@@ -555,10 +555,10 @@ proptest! {
     ) {
         let (model, text) = model.get(&MODELS);
         let (opening, reasoning) = if opened { ("", OPEN) } else { (THINK.open, POSSIBLE) };
-        let text = announced(model.markup.syntax, text);
+        let text = announced(model.parsers.syntax, text);
         let text = format!("{opening}é </thin\n</think>\n\nOn it 🙂 <{text}{}", if stopped { "\nÉnd, never shown" } else { "" });
         let tokens: Vec<_> = pieces(&text, &cuts).iter().flat_map(|piece| model.encode(piece, false).unwrap()).collect();
-        let answer = answer(model, expected(model.markup.syntax, reasoning), &["Énd".into(), "北海".into()], &tokens);
+        let answer = answer(model, expected(model.parsers.syntax, reasoning), &["Énd".into(), "北海".into()], &tokens);
         prop_assert_eq!(answer, json!(["é </thin\n", "On it 🙂 <", calls()]));
     }
 
@@ -569,7 +569,7 @@ proptest! {
         words in prop::collection::vec(any::<Index>(), 0..30),
         cuts in prop::collection::vec(any::<Index>(), 0..40),
     ) {
-        let syntax = model.get(&MODELS).0.markup.syntax;
+        let syntax = model.get(&MODELS).0.parsers.syntax;
         let jumble = [syntax.pieces(), vec![THINK.open, THINK.close, "get", "{", "}", "\"", "\\", "<", "\n", "é"]].concat();
         let text: String = words.iter().map(|word| *word.get(&jumble)).collect();
         let [whole, split] = [vec![&*text], pieces(&text, &cuts)].map(|text| parse(expected(syntax, reasoning), text));
@@ -583,8 +583,8 @@ proptest! {
     #[test]
     fn whatever_a_forced_grammar_allows_is_a_valid_call(model: Index, mut seed: u64) {
         let (model, _) = model.get(&MODELS);
-        let expected = Expected { parallel_calls: false, constrained: true, ..expected(model.markup.syntax, OPEN) };
-        let grammar = grammar(&model.markup, &expected, None, Calls::Required).unwrap();
+        let expected = Expected { parallel_calls: false, constrained: true, ..expected(model.parsers.syntax, OPEN) };
+        let grammar = grammar(&model.parsers, &expected, None, Calls::Required).unwrap();
         let mut matcher = model.grammars.start(&grammar, &[EOS], &[]).unwrap();
         let Expected { syntax, .. } = expected;
         let value_end = if let Arguments::Tagged(tags) = &syntax.arguments { tags.end } else { "\"" };

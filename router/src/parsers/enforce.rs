@@ -10,7 +10,7 @@ use super::lark::{Lark, without};
 use super::signature::{signatures, standalone};
 use super::syntax::{Arguments, Ids, Syntax, Tags};
 use super::write::ARGUMENTS_FIRST;
-use super::{Expected, Markup, Reasoning, Tool, harmony};
+use super::{Expected, Parsers, Reasoning, Tool, harmony};
 
 /// Content that `object.rs` would take for a call that nothing announces.
 const LIKE_A_CALL: &str = r#"/\s*\{\s*"(name"|type"\s*:\s*"function")(?s:.*)/"#;
@@ -55,13 +55,13 @@ impl Answer {
 
 /// With no `answer` the content is free, unless calls are required.
 pub(crate) fn grammar(
-    markup: &Markup,
+    parsers: &Parsers,
     expected: &Expected,
     answer: Option<Answer>,
     calls: Calls,
 ) -> Result<Grammar, Unenforceable> {
     let syntax = expected.syntax;
-    let mut writer = Writer { lark: Lark::new(&markup.tokens), syntax, any_text: String::new(), any_arguments: None };
+    let mut writer = Writer { lark: Lark::new(&parsers.tokens), syntax, any_text: String::new(), any_arguments: None };
     let has_channels = syntax.is_harmony() && expected.reasoning != Reasoning::Never;
     let gap = if has_channels { "" } else { "GAP?" };
     let thought = match expected.reasoning {
