@@ -17,8 +17,8 @@ use crate::text::{Detokenizer, Model, TextError};
 
 /// A sequence's task, channel and place in the queue, and a backlog of steps for a client that reads slowly.
 const SEQUENCE_BYTES: usize = 8 << 10;
-/// A prompt's ids, and the copies that travel to a worker.
-const TOKEN_BYTES: usize = 16;
+/// A prompt's ids, and the copy that travels to a worker.
+const TOKEN_BYTES: usize = 8;
 
 /// A request that has passed every check but that of its grammar.
 pub(super) struct Generation {
