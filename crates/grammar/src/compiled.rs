@@ -15,7 +15,7 @@ use crate::memory::{Charge, Memory};
 
 /// What masks may add to one lexer. While grammars' memory is full, the second applies.
 const LEARNT_BYTES_MAX: usize = 32 << 20;
-const LEARNT_BYTES_MAX_WHEN_FULL: usize = 256 << 10;
+const LEARNT_BYTES_MAX_WHEN_FULL: usize = 2 << 20;
 
 pub(crate) struct Compiled {
     /// As it was compiled. It is only ever copied.

@@ -102,23 +102,30 @@ impl State {
     fn use_kept(&mut self, grammar: &Grammar) -> Option<Outcome> {
         let index = self.kept.iter().position(|(other, _)| other == grammar)?;
         self.kept.make_contiguous()[..=index].rotate_right(1);
-        Some(self.kept[0].1.clone())
+        let outcome = self.kept[0].1.clone();
+        let is_full = outcome.as_ref().is_ok_and(|compiled| compiled.memory.is_full());
+        self.keep_unused(if is_full { 0 } else { UNUSED_MAX });
+        Some(outcome)
     }
 
     fn overdue(&self, now: Instant) -> usize {
         self.running.iter().filter(|running| running.deadline <= now).count()
     }
 
-    /// Makes room for a new grammar and keeps it, or turns it away.
-    fn keep(&mut self, grammar: &Grammar, outcome: Outcome) -> Outcome {
-        let is_full = || outcome.as_ref().is_ok_and(|compiled| compiled.memory.is_full());
-        let mut unused = 1;
-        let unused_max = if is_full() { 0 } else { UNUSED_MAX };
+    /// Drops all but the latest `unused_max` of the grammars that no sequence uses.
+    fn keep_unused(&mut self, unused_max: usize) {
+        let mut unused = 0;
         self.kept.retain(|(_, kept)| {
             let is_in_use = kept.as_ref().is_ok_and(|compiled| Arc::strong_count(compiled) > 1);
             unused += usize::from(!is_in_use);
             is_in_use || unused <= unused_max
         });
+    }
+
+    /// Makes room for a new grammar and keeps it, or turns it away.
+    fn keep(&mut self, grammar: &Grammar, outcome: Outcome) -> Outcome {
+        let is_full = || outcome.as_ref().is_ok_and(|compiled| compiled.memory.is_full());
+        self.keep_unused(if is_full() { 0 } else { UNUSED_MAX - 1 });
         if is_full() && outcome.as_ref().is_ok_and(|compiled| compiled.charge.bytes() > SMALL_BYTES) {
             return Err(Error::Busy);
         }

@@ -65,6 +65,7 @@ fn what_cannot_be_enforced_refuses_a_strict_schema_by_its_path_and_leaves_the_re
         ["pattern", {"type": "string", "pattern": r"^(a)\1$", "maxLength": 2}, "aa", "aaa"],
         ["then", {"type": "integer", "if": {"minimum": 1}, "then": {"maximum": 5}}, 3, "a"],
         ["not", {"type": "integer", "not": {"multipleOf": 2}}, 3, "a"],
+        ["not", {"type": "string", "not": {"format": "date"}}, "a", 1],
         ["minimum", {"type": "integer", "minimum": 1e30}, 1, "a"],
         ["$ref", {"type": "integer", "$ref": "other.json"}, 1, "a"],
         ["patternProperties", {"type": "object", "patternProperties": {"a": {"type": "null"}, "b": {}}}, {"b": 1}, {"a": 1}],

@@ -134,7 +134,8 @@ impl<'a> Preparer<'a> {
         let keywords: Vec<_> =
             prepared.as_object().into_iter().flatten().map(|(keyword, _)| keyword.as_str()).collect();
         // Leaving out what cannot be enforced would make the negation forbid too much.
-        let is_whole = negated.as_object().is_none_or(|all| all.len() == keywords.len());
+        let is_whole =
+            negated.as_object().is_none_or(|all| all.keys().map(String::as_str).eq(keywords.iter().copied()));
         let (types, listed) = (stated_types(schema), self.survey.values(&schema["not"]).unwrap_or_default());
         match keywords[..] {
             [] if is_whole => return Ok(false),
