@@ -47,6 +47,8 @@ mod quantised;
 mod reference;
 mod released;
 mod scaling;
+#[cfg(feature = "client-tests")]
+mod schemas;
 mod secrets;
 mod speculation;
 mod streams;

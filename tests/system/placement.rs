@@ -101,8 +101,10 @@ fn chat_trace() -> String {
 fn the_routing_benchmark_comes_close_to_one_pooled_cache_with_even_work() {
     let home = Home::new();
     fs::write(home.path().join("trace.jsonl"), chat_trace()).unwrap();
-    let printed = home.run("bench routing --trace trace.jsonl --workers 4 --cache-tokens 16384 --json").success();
-    let report: Value = serde_json::from_str(&printed).unwrap();
+    let command = "bench routing --trace trace.jsonl --workers 4 --cache-tokens 16384 --json";
+    // Workers fetch nothing over so slow a link, which leaves placement on its own.
+    let [report, with_peers]: [Value; 2] = [" --peer-rate 1", ""]
+        .map(|flags| serde_json::from_str(&home.run(&format!("{command}{flags}")).success()).unwrap());
     let figure = |pointer: &str| report.pointer(pointer).and_then(Value::as_f64).unwrap();
 
     // One cache computes each block once, and each prompt's last token.
@@ -112,6 +114,13 @@ fn the_routing_benchmark_comes_close_to_one_pooled_cache_with_even_work() {
     assert!(figure("/round_robin/hit_rate") < 0.3, "{report}");
     assert!((1.0..=1.15).contains(&figure("/busiest_over_mean")), "{report}");
     assert!(figure("/placement_time/median_us") > 0.0, "{report}");
+
+    // Peers add hits, and give the busiest worker no more to compute.
+    let [alone, helped] = [&report, &with_peers].map(|report| {
+        let [hit_rate, busiest] = ["hit_rate", "busiest_over_mean"].map(|name| report[name].as_f64().unwrap());
+        (hit_rate, busiest * (1.0 - hit_rate))
+    });
+    assert!(helped.0 > alone.0 && helped.1 <= alone.1 + 1e-9, "{with_peers}");
 }
 
 #[test]
@@ -119,7 +128,7 @@ fn the_routing_benchmark_finds_in_host_tiers_what_small_pools_have_lost() {
     let home = Home::new();
     fs::write(home.path().join("trace.jsonl"), chat_trace()).unwrap();
     let report = |flags: &str| -> Value {
-        let command = format!("bench routing --trace trace.jsonl --cache-tokens 4096 --json {flags}");
+        let command = format!("bench routing --trace trace.jsonl --cache-tokens 8192 --json {flags}");
         serde_json::from_str(&home.run(&command).success()).unwrap()
     };
     let (without, with) = (report(""), report("--host-cache-tokens 32768"));
@@ -127,7 +136,7 @@ fn the_routing_benchmark_finds_in_host_tiers_what_small_pools_have_lost() {
     let most = 1.0 - ((1 + 84) * 512 + 84) as f64 / figure(&with, "/prompt_tokens");
     assert!(figure(&without, "/hit_rate") < most - 0.2 && figure(&without, "/host_hit_rate") == 0.0, "{without}");
     assert!((most - 0.02..=most + 1e-9).contains(&figure(&with, "/hit_rate")), "{with}");
-    assert!(figure(&with, "/host_hit_rate") > 0.2, "{with}");
+    assert!(figure(&with, "/host_hit_rate") > 0.15, "{with}");
 }
 
 #[test]

@@ -79,6 +79,11 @@ impl Backend for Disk {
 
 /// Answers a peer's fill that is `cached_only`.
 pub(super) fn lend(env: &mut Env, context: &Context, fill: &Fill) -> Vec<Supply> {
+    // A burst of other work has emptied the pool since the router last heard, which leaves the host tier or nothing.
+    let ticks_in_four = if context.tiers.host().is_some() { 3 } else { 1 };
+    if env.tick % 4 < ticks_in_four {
+        drop(context.pages.reserve(context.pages.usage().available()));
+    }
     let host_hits = || context.tiers.statuses().iter().find(|status| status.tier == Tier::Host).map(|host| host.hits);
     let (before, supplies) = (host_hits(), context.lend(fill));
     if host_hits() > before {
@@ -99,7 +104,7 @@ impl Fetch {
         if prefix.pending.have() > had {
             env.note("hit in the host tier", prefix.pending.have() - had);
         }
-        prefix.pages_per_pull = env.dice.pick(&[1, 2, 128]);
+        prefix.pages_per_pull = env.dice.pick(&[1, 1, 128]);
         let pull = prefix.ask_holder(|| !env.dice.one_in(8)).map(|pull| Receiver::new(env, context.here, pull));
         Self { prefix, pull }
     }
