@@ -87,7 +87,7 @@ impl Scrape {
     ) {
         let family = Family::<[(&'static str, String); N], Counter>::default();
         for (labels, count) in all {
-            family.get_or_create(&labels.map(|(label, value)| (label, escaped(value)))).inc_by(count);
+            family.get_or_create(&labels.map(|(label, value)| (label, value.to_owned()))).inc_by(count);
         }
         self.0.register(name, help, family);
     }
@@ -143,7 +143,7 @@ pub fn merge_scrapes(label: &str, scrapes: &[(String, String)]) -> String {
     metrics.iter().flat_map(|(description, series)| ["# HELP ", description, series]).collect()
 }
 
-/// The library writes a label's value as it is.
+/// A label's value, as the text format writes it.
 fn escaped(value: &str) -> String {
     value.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n")
 }
