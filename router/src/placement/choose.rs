@@ -150,7 +150,9 @@ impl Placement {
         let can_fill = !matches!(entry, Entry::Passing { .. }) && prefill.is_none_or(|(_, has_room)| has_room);
         decoders.retain(|decode| {
             let found = matches.of(decode.slot);
-            (can_fill || need.leaving.is_none() && leaves_short_tail(need.tokens, found.reported))
+            // The sequences that crowd a decode worker count against their source too, even before they have asked it.
+            let takes_a_seat = matches!(entry, Entry::Claiming(claim) if decode.honours(claim, now));
+            (can_fill || takes_a_seat || need.leaving.is_none() && leaves_short_tail(need.tokens, found.reported))
                 && entry.fits(decode, found.new_pages(need.tokens), now)
         });
 

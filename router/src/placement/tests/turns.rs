@@ -36,7 +36,6 @@ fn a_first_choice_is_sent_to_a_worker_that_another_requests_choices_fill() {
     (1..6).for_each(|age| (0..2).for_each(|serial| placement.enqueue(choice(age, serial), need(10))));
     assert!(ages(&mut placement).is_empty(), "a worker that reports nothing to claim would only queue them");
     placement.set_load(decode(1).peer, full(1));
-    placement.set_load(prefill(2).peer, full(1));
     assert_eq!(ages(&mut placement), [1, 2, 3]);
 }
 
