@@ -79,10 +79,11 @@ impl Backend for Disk {
 
 /// Answers a peer's fill that is `cached_only`.
 pub(super) fn lend(env: &mut Env, context: &Context, fill: &Fill) -> Vec<Supply> {
-    // A burst of other work has emptied the pool since the router last heard, which leaves the host tier or nothing.
+    // The pool has saved these pages and lost them since the router last heard, which leaves the host tier or nothing.
     let ticks_in_four = if context.tiers.host().is_some() { 3 } else { 1 };
     if env.tick % 4 < ticks_in_four {
-        drop(context.pages.reserve(context.pages.usage().available()));
+        context.tiers.save_to_host(fill.namespace.chain(&context.fingerprint, &fill.tokens_and_next()).keys());
+        context.pages.clear();
     }
     let host_hits = || context.tiers.statuses().iter().find(|status| status.tier == Tier::Host).map(|host| host.hits);
     let (before, supplies) = (host_hits(), context.lend(fill));
