@@ -114,6 +114,13 @@ impl Keys {
         Some(entry.tenant.clone())
     }
 
+    /// Whether it may learn who the other tenants are. Only the one that is listed first may.
+    pub(crate) fn is_operator(&self, tenant: &Tenant) -> bool {
+        let Some(sources) = &self.0 else { return true };
+        let entries = sources.current.read().unwrap_or_else(PoisonError::into_inner);
+        entries.first().is_some_and(|first| first.tenant.id == tenant.id)
+    }
+
     /// Follows changes to the file. While it cannot be used, the keys from before stay.
     pub(crate) async fn follow_file(self) {
         let Some(sources) = self.0.filter(|sources| sources.file.is_some()) else { return };

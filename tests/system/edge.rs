@@ -51,6 +51,8 @@ fn tenants_come_from_a_file_that_may_change_and_share_no_pages() {
     let (_, metrics) = exchange(&mesh, "GET /metrics HTTP/1.1\r\nx-api-key: k-ann", b"");
     let series = format!(r#"{{status="200",model_name="{}",tenant="ann"}} 2"#, model.folder.display());
     assert!(metrics.contains(&series) && metrics.contains(r#"{status="401",model_name="",tenant=""}"#), "{metrics}");
+    let (_, metrics) = exchange(&mesh, "GET /metrics HTTP/1.1\r\nx-api-key: k-cy", b"");
+    assert!(metrics.contains(r#"tenant="cy""#) && !metrics.contains(r#"tenant="ann""#), "{metrics}");
     wait_until("a refusal to be logged", || mesh.process.log().contains("GET /v1/models status=401"));
 }
 

@@ -53,17 +53,23 @@ impl Engine {
         mut device: D,
         checkpoint: &Pretrained,
         settings: &Settings,
-        DevicePlan { device: choice, pages, max_model_len }: DevicePlan,
+        DevicePlan { device: choice, mut pages, mut max_model_len }: DevicePlan,
     ) -> Result<Self, Error> {
         let limits = settings.limits(choice, max_model_len);
         let weights = checkpoint.weights(settings.load_format)?.with_activation_scales(settings.activation_scales);
         let model = checkpoint.config();
         let untied_head = model.tied_head && model.has_untied_head(&weights);
-        if untied_head {
-            tracing::info!("config.json ties the head to the embeddings, but the files have another, which is used");
-        }
         let network = settings.network(model, untied_head);
         let layout = network.device.layout(settings.kv_cache_dtype)?;
+        if untied_head {
+            tracing::info!("config.json ties the head to the embeddings, but the files have another, which is used");
+            // The plan was made from the config, so a pool that was to fill a GPU gives up the head's room.
+            if choice != DeviceChoice::Cpu && settings.kv_cache_tokens.is_none() {
+                let head_pages = (2 * model.vocab * model.hidden).div_ceil(layout.bytes_per_token() * PAGE_TOKENS);
+                pages = pages.saturating_sub(head_pages).max(1);
+                max_model_len = memory::max_model_len(settings, max_model_len, pages)?;
+            }
+        }
         let (tokenizer, config) = (checkpoint.tokenizer_digest(), checkpoint.config_digest());
         let fingerprint = Fingerprint {
             model: ModelId { weights: weights.digest(), tokenizer, config },

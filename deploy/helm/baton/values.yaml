@@ -166,6 +166,7 @@ serviceMonitor:
   enabled: false
   interval: 15s
   # A Secret with one key for Prometheus to send. It is needed if `apiKeySecret` lists tenants, and is otherwise that.
+  # Use a key of the first tenant, which sees the counts of all.
   apiKeySecret: {name: "", key: api-key}
   # With `tlsSecret`, how Prometheus checks the routers' certificate, such as `serverName: llm.example.com`.
   tlsConfig: {}

@@ -161,6 +161,17 @@ impl Quantisation {
         forms.any(|form| matches!(form.packing, Packing::Awq | Packing::Gptq { .. }))
     }
 
+    /// The settings that give the same files other values, and so are part of the weights' digest. Most have none.
+    pub(crate) fn readings(&self) -> impl Iterator<Item = &'static str> {
+        self.rules.iter().filter_map(|(_, form)| match (*form)? {
+            Form { scheme: Scheme::Int4 { zero_points: true, .. }, packing, .. } => Some(match packing {
+                Packing::Gptq { first_version: true } => "zero points less one",
+                _ => "zero points",
+            }),
+            _ => None,
+        })
+    }
+
     pub(crate) fn has_static_scales(&self) -> bool {
         self.rules.iter().any(|(_, form)| form.is_some_and(|form| form.input != Input::Dynamic))
     }

@@ -157,3 +157,19 @@ fn one_fp8_scale_serves_every_row_and_a_code_that_is_nan_is_refused() {
     assert_eq!(values(&read(0xfe).unwrap()), [3.0, -1344.0]);
     assert_refused(read(0xff), "a.weight holds a NaN");
 }
+
+#[test]
+fn settings_that_read_the_same_files_otherwise_change_the_digest() {
+    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/reference/models/deepseek_v2_gptq");
+    let digest = |format: &str, sym: bool| {
+        let settings = json!({"quant_method": "gptq", "checkpoint_format": format, "sym": sym});
+        let config = json!({"quantization_config": settings});
+        let fields = crate::Fields { path: &source, object: config.as_object().unwrap() };
+        let quantisation = crate::Quantisation::parse(fields).unwrap();
+        let hash = |_: &_| Ok(crate::sha256::Sha256::parse(&"0".repeat(64)).unwrap());
+        crate::Weights::map(&source, quantisation, hash).unwrap().digest()
+    };
+    let [first, second, symmetric] = [digest("gptq", false), digest("gptq_v2", false), digest("gptq", true)];
+    assert!(first != second && first != symmetric && second != symmetric);
+    assert_eq!(symmetric, digest("gptq_v2", true), "no zero point is read");
+}

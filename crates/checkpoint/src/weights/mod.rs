@@ -74,6 +74,9 @@ impl Weights {
         // No tensor is in two files, so neither the files' names nor their order can change a result.
         let mut sorted = Vec::from_iter(hashes.iter().map(Sha256::as_str));
         sorted.sort_unstable();
+        for reading in quantisation.readings() {
+            sorted.push(reading);
+        }
         let digest = Digest::of(sorted);
         let stored = Some(Stored { folder: folder.to_owned(), shards, hashes, shard_of });
         let weights = Self { digest, stored, quantisation, activation_scales: ActivationScales::Auto };

@@ -18,7 +18,7 @@ const EXPERTS_MAX: usize = 1 << 12;
 const WIDTH_MAX: usize = 1 << 20;
 const VOCAB_MAX: usize = 1 << 22;
 /// Rope takes positions in float32, which is exact up to here.
-const POSITIONS_MAX: usize = 1 << 24;
+pub(crate) const POSITIONS_MAX: usize = 1 << 24;
 
 /// A model's config.json, and the length that the user asks it to serve.
 #[derive(Clone, Copy)]
@@ -106,12 +106,17 @@ impl<'a> Reader<'a> {
     pub(crate) fn stop_at_sliding_window(&mut self, default: Option<usize>) -> Result<(), Error> {
         let unstated = if self.fields.is_null("sliding_window") { None } else { default };
         let Some(window) = self.fields.size("sliding_window", POSITIONS_MAX)?.or(unstated) else { return Ok(()) };
-        if let Some(asked) = self.asked_len.filter(|&asked| asked > window && asked <= self.limit) {
+        self.stop_at(window, "sliding_window")
+    }
+
+    /// For a setting that Baton lacks, and that changes nothing up to `length` tokens.
+    pub(crate) fn stop_at(&mut self, length: usize, key: &str) -> Result<(), Error> {
+        if let Some(asked) = self.asked_len.filter(|&asked| asked > length && asked <= self.limit) {
             return Err(self.fields.error(format!(
-                "--max-model-len {asked} is more than sliding_window {window}, and attention over a window is not supported"
+                "--max-model-len {asked} is more than {key} {length}, beyond which this model's attention is not supported"
             )));
         }
-        self.default_len = self.default_len.min(window);
+        self.default_len = self.default_len.min(length);
         Ok(())
     }
 
@@ -135,7 +140,10 @@ impl<'a> Reader<'a> {
             attention: attention.clone(),
             feed_forward: moe.map_or(FeedForwardConfig::Dense, FeedForwardConfig::Moe),
         };
-        let draft_layers = fields.count("num_nextn_predict_layers", LAYERS_MAX)?.unwrap_or(0);
+        let draft_layers = match fields.count("num_nextn_predict_layers", LAYERS_MAX)? {
+            Some(layers) => layers,
+            None => fields.count("num_mtp_layers", LAYERS_MAX)?.unwrap_or(0),
+        };
         Ok(ModelConfig {
             hidden,
             vocab: fields.size("vocab_size", VOCAB_MAX)?.unwrap_or(defaults.vocab),

@@ -51,6 +51,17 @@ fn a_model_with_a_sliding_window_is_served_only_as_far_as_that() {
     assert_eq!(length(family("mistral", json!({"sliding_window": null})), None).unwrap(), 131_072);
     assert_eq!(length(family("qwen2", json!({"sliding_window": 99})), None).unwrap(), 32768);
     assert_eq!(length(family("qwen2", json!({"sliding_window": 99, "use_sliding_window": true})), None).unwrap(), 99);
+    let unused = json!({"sliding_window": 99, "use_sliding_window": true, "max_window_layers": 32});
+    assert_eq!(length(family("qwen2", unused), None).unwrap(), 32768);
+    let chunks = json!({"dual_chunk_attention_config": {"chunk_size": 1000, "local_size": 100}});
+    assert_eq!(length(family("qwen3_moe", chunks), None).unwrap(), 900);
+}
+
+#[test]
+fn a_draft_layer_is_found_under_either_name() {
+    for key in ["num_nextn_predict_layers", "num_mtp_layers"] {
+        assert!(open(family("deepseek_v3", json!({key: 1}))).config().draft.is_some(), "{key}");
+    }
 }
 
 #[test]

@@ -68,9 +68,11 @@ impl ResponseCounts {
         *counts.entry((status, model.into(), tenant.into())).or_default() += 1;
     }
 
-    pub(super) fn report(&self, scrape: &mut Scrape) {
+    /// Every tenant's counts, or `only` those of one.
+    pub(super) fn report(&self, scrape: &mut Scrape, only: Option<&str>) {
         let counts = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let series = counts.iter().map(|((status, model, tenant), &count)| {
+        let shown = counts.iter().filter(|((_, _, tenant), _)| only.is_none_or(|only| only == tenant));
+        let series = shown.map(|((status, model, tenant), &count)| {
             ([("status", status.as_str()), ("model_name", model), ("tenant", tenant)], count)
         });
         scrape.named_counters("http_requests", "HTTP requests that were answered, apart from probes", series);

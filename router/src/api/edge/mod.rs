@@ -96,7 +96,7 @@ async fn answer(State(edge): State<Arc<Edge>>, request: Request) -> Response {
     };
     let mut response = if head.method == Method::GET && uri.path() == "/metrics" {
         // Nor does this wait for memory, since it is how an operator sees that there is none.
-        edge.metrics(head).await
+        edge.metrics(head, &tenant).await
     } else {
         edge.admit(head, body, &tenant).await.unwrap_or_else(|error| error.response_for(uri.path()))
     };
@@ -130,7 +130,7 @@ impl Edge {
     }
 
     /// The models' metrics, and then those that they share.
-    async fn metrics(&self, head: Parts) -> Response {
+    async fn metrics(&self, head: Parts, tenant: &Tenant) -> Response {
         let mut scrape = Scrape::new(None);
         for (name, help, value) in [
             ("request_memory_bytes", "The memory that requests hold", self.budget.used()),
@@ -139,7 +139,8 @@ impl Edge {
         ] {
             scrape.gauge(name, help, value as f64);
         }
-        self.responses.report(&mut scrape);
+        let only = if self.config.keys.is_operator(tenant) { None } else { Some(tenant.name()) };
+        self.responses.report(&mut scrape, only);
         scrape.dropped_log_lines();
         let (mut head, of_models) = self.models.answer(head, Bytes::new()).await.into_parts();
         let mut text = Vec::from(to_bytes(of_models, usize::MAX).await.unwrap_or_default());
