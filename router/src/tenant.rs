@@ -153,7 +153,11 @@ impl Sources {
         let Some(path) = &self.file else { return Ok(entries) };
         let unusable = |cause| KeyError::File { path: path.clone(), cause };
         let text = std::fs::read_to_string(path).map_err(|error| unusable(error.to_string()))?;
+        let current = self.current.read().unwrap_or_else(PoisonError::into_inner);
         for (name, key) in parse_key_file(&text).map_err(unusable)? {
+            if name == DEFAULT_NAME && current.iter().any(|entry| entry.tenant.name() == key) {
+                return Err(unusable("a tenant's name has no key after it".into()));
+            }
             entries.push(Entry { key: Digest::of([key]), tenant: Tenant::named(name) });
         }
         Ok(entries)
@@ -191,6 +195,7 @@ pub fn parse_key_file(text: &str) -> Result<Vec<(&str, &str)>, String> {
     let (mut pairs, mut owners) = (Vec::new(), HashMap::new());
     for &(number, line) in &lines {
         let (name, key) = match line.split_whitespace().collect::<Vec<_>>()[..] {
+            [_, key, ..] if key.starts_with('#') => return Err(format!("line {number} has a comment for its key")),
             [name, key] => (name, key),
             [name, key, comment, ..] if comment.starts_with('#') => (name, key),
             [key] if lines.len() == 1 => (DEFAULT_NAME, key),
@@ -241,6 +246,17 @@ mod tests {
         let sources = keys.0.as_ref().unwrap();
         assert!(sources.replace(sources.read().unwrap()));
         assert_eq!((keys.tenant(b"old"), namespace(&keys, "other").as_deref()), (None, Some("bob")));
+    }
+
+    #[test]
+    fn a_name_that_has_lost_its_key_does_not_become_one() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, "ann k1\n").unwrap();
+        let sources = Keys::new(&[], Some(file.path())).unwrap().0.unwrap();
+        for text in ["ann \n", "ann #revoked\n"] {
+            std::fs::write(&file, text).unwrap();
+            assert!(sources.read().is_err(), "{text}");
+        }
     }
 
     #[test]

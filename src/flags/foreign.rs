@@ -18,7 +18,7 @@ pub(super) enum Treatment {
 use Treatment::{IgnoreOnly, IgnoreSwitch, IgnoreValue, Refuse};
 
 /// vLLM's abbreviations, which have one dash.
-pub(super) const SHORT_NAMES: [(&str, &str); 11] = [
+pub(super) const SHORT_NAMES: [(&str, &str); 12] = [
     ("-tp", "tensor-parallel-size"),
     ("-pp", "pipeline-parallel-size"),
     ("-dp", "data-parallel-size"),
@@ -26,6 +26,7 @@ pub(super) const SHORT_NAMES: [(&str, &str); 11] = [
     ("-ep", "enable-expert-parallel"),
     ("-q", "quantization"),
     ("-cc", "compilation-config"),
+    ("-O", "optimization-level"),
     ("-O0", "enable-torch-compile"),
     ("-O1", "enable-torch-compile"),
     ("-O2", "enable-torch-compile"),
@@ -52,7 +53,8 @@ const TABLE: &[(&str, Treatment)] = &[
          disable-custom-all-reduce disable-frontend-multiprocessing disable-cascade-attn skip-server-warmup \
          enable-torch-compile enable-p2p-check use-v2-block-manager use-tqdm-on-load language-model-only \
          disable-hybrid-kv-cache-manager enable-server-load-tracking enable-dbo enable-two-batch-overlap show-time-cost \
-         disable-shared-experts-fusion disable-flashinfer-autotune enable-flashinfer-autotune enable-nccl-nvls",
+         disable-shared-experts-fusion disable-flashinfer-autotune enable-flashinfer-autotune enable-nccl-nvls \
+         stream-output enable-memory-saver",
         IgnoreSwitch,
     ),
     // They tune kernels, processes or logs that Baton does not have, and change no answer.
@@ -66,7 +68,8 @@ const TABLE: &[(&str, Treatment)] = &[
          safetensors-load-strategy code-revision watchdog-timeout stream-interval sse-keep-alive-interval \
          long-prefill-token-threshold max-num-partial-prefills limit-mm-per-prompt all2all-backend moe-a2a-backend \
          optimization-level moe-backend moe-runner-backend decode-attention-backend prefill-attention-backend nccl-port \
-         mm-processor-cache-gb mm-encoder-tp-mode model-loader-extra-config num-continuous-decode-steps",
+         mm-processor-cache-gb mm-encoder-tp-mode model-loader-extra-config num-continuous-decode-steps \
+         ignore-patterns mm-processor-cache-type",
         IgnoreValue,
     ),
     (
@@ -87,7 +90,13 @@ const TABLE: &[(&str, Treatment)] = &[
         ),
     ),
     ("seed random-seed", IgnoreOnly(&["0"], "use `seed` in each request")),
-    ("tokenizer-mode", IgnoreOnly(&["auto", "hf", "slow"], "leave it out to use the checkpoint's own tokenizer")),
+    (
+        "tokenizer-mode",
+        IgnoreOnly(
+            &["auto", "hf", "slow", "deepseek_v32", "deepseek_v4"],
+            "leave it out to use the checkpoint's own tokenizer",
+        ),
+    ),
     ("config-format", IgnoreOnly(&["auto", "hf"], "use a checkpoint that has a config.json")),
     ("model-impl", IgnoreOnly(&["auto", "vllm", "sglang"], "leave it out to use Baton's own engine")),
     ("task runner", IgnoreOnly(&["auto", "generate"], "Baton only generates text; use another server for the rest")),
@@ -149,6 +158,8 @@ const TABLE: &[(&str, Treatment)] = &[
     ("ssl-cert-reqs", IgnoreOnly(&["0"], "clients' certificates are not checked; use --api-key-file, or a proxy")),
     ("ssl-ca-certs ssl-ciphers", Refuse("use --ssl-certfile with the whole chain, and a proxy for anything more")),
     ("root-path middleware uds", Refuse("use a proxy in front of --host and --port")),
+    ("disable-sliding-window", Refuse("leave it out to use the window as the longest sequence, as Baton does")),
+    ("enable-prompt-embeds", Refuse("use text or token ids as prompts")),
     ("headless", Refuse("use `baton prefill` or `baton decode` with --join or --etcd")),
     ("enable-sleep-mode", Refuse("use `baton scale` to give a worker's GPU back")),
     ("nnodes node-rank dist-init-addr", Refuse("use it with `baton prefill` or `baton decode`, run on each node")),

@@ -86,7 +86,7 @@ pub(crate) struct EngineFlags {
     #[arg(long, alias = "max-total-tokens", value_name = "N", value_parser = values::tokens(1..=1 << 30))]
     kv_cache_tokens: Option<usize>,
     /// The share of a GPU's memory to use. `baton up` divides it among the workers on each card
-    #[arg(long, alias = "mem-fraction-static", default_value_t = 0.9, value_name = "F", value_parser = values::share)]
+    #[arg(long, aliases = ["mem-fraction-static", "mem-fraction"], default_value_t = 0.9, value_name = "F", value_parser = values::share)]
     gpu_memory_utilization: f64,
     /// Sequences that a worker runs at once [default: 256 on a GPU, 64 on the CPU]
     #[arg(long, alias = "max-running-requests", value_name = "N", value_parser = count(1..=2048))]

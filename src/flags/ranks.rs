@@ -19,7 +19,7 @@ const SIZE_MAX: u64 = RANKS_MAX as u64;
 #[command(next_help_heading = "Expert parallelism")]
 pub(crate) struct GroupFlags {
     /// Spread the routed experts over this many ranks, each a process with its own GPU
-    #[arg(long, alias = "ep-size", default_value_t = 1, value_name = "N", value_parser = count(1..=SIZE_MAX))]
+    #[arg(long, aliases = ["ep-size", "ep"], default_value_t = 1, value_name = "N", value_parser = count(1..=SIZE_MAX))]
     pub expert_parallel_size: usize,
     /// How long ranks may take to meet, and to finish a collective. Loading weights does not count
     #[arg(long, default_value = "240s", value_name = "TIME", value_parser = values::duration(0.1))]

@@ -70,6 +70,12 @@ fn a_worker_whose_weights_are_overwritten_or_cut_short_stops_and_stores_nothing(
 }
 
 #[test]
+fn a_head_in_the_files_is_used_although_the_config_ties_it() {
+    let model = Model::small("deepseek_v3").with_config(json!({"tie_word_embeddings": true}));
+    model.compare(&Mesh::up(&model, "--prefill 0")).assert_exact();
+}
+
+#[test]
 fn up_does_not_start_a_worker_again_on_weights_that_were_overwritten() {
     let model = Model::small("llama").copy();
     let mesh = Mesh::up(&model, "--prefill 0");

@@ -88,6 +88,7 @@ impl Chat {
             syntax: model.parsers.syntax,
             tools: tools.callable,
             parallel_calls: tools.parallel,
+            forced: tools.calls == Calls::Required,
             earlier_calls: rendered.calls,
             constrained: enforcing.is_some(),
         };

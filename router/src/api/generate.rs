@@ -27,8 +27,6 @@ use crate::{Service, Tenant};
 
 /// How long a grammar waits for its turn to be compiled.
 const GRAMMAR_TIMEOUT: Duration = Duration::from_secs(30);
-/// The tokenizer's working memory for each byte of text.
-const TOKENIZER_BYTES: usize = 200;
 
 /// A request that has passed the edge.
 pub(super) struct Incoming {
@@ -76,14 +74,15 @@ impl Incoming {
             let add = |a: Size, b: Size| Size { parsed: a.parsed + b.parsed, text: a.text + b.text };
             texts.iter().map(|text| parse::measure(text)).fold(Size::default(), add)
         };
-        // A short request must not keep its lane waiting for memory, nor a long one hold memory while it waits.
+        // No request keeps its lane waiting for memory, and a long one holds none while its tenant's others go first.
         let (turn, charge) = if length <= SHORT_BODY_BYTES {
             let charge = self.account.charge(measure().parsed).await?;
-            (lane.turn().await, charge)
+            (lane.turn(&self.tenant).await, charge)
         } else {
-            let (turn, size) = lanes::run_in(lane.turn().await, measure).await?;
-            let tokenizing = (size.text * TOKENIZER_BYTES).min(self.account.bytes_max() / 2);
-            (turn, self.account.charge(size.parsed + tokenizing).await?)
+            let (turn, size) = lanes::run_in(lane.turn(&self.tenant).await, measure).await?;
+            let tokenizing = crate::text::tokenizing_bytes(size.text).min(self.account.bytes_max() / 2);
+            let (turn, charge) = lane.step_aside(turn, self.account.charge(size.parsed + tokenizing)).await;
+            (turn, charge?)
         };
         let incoming = self.clone();
         let work = move || {
@@ -117,7 +116,7 @@ impl Incoming {
             if let Some((field, grammar)) = generation.grammar.take() {
                 let service = self.service.clone();
                 let constrain = move || generation.constrained(&field, &grammar, &service.model);
-                generation = self.service.lanes.compile(GRAMMAR_TIMEOUT, constrain).await??;
+                generation = self.service.lanes.compile(&self.tenant, GRAMMAR_TIMEOUT, constrain).await??;
             }
             observe::describe(&request_span, &generation, encoder.id());
             let Generation { options, jobs, .. } = generation;

@@ -71,11 +71,14 @@ impl<'a> History<'a> {
     pub(super) fn read(&mut self, fields: &Fields) -> Result<(), ApiError> {
         let role = role(fields)?;
         let Content { texts, reasoning, mut calls, results, refusal } = Content::read(fields, "content", role)?;
-        for (index, value) in fields.list("tool_calls")?.unwrap_or_default().iter().enumerate() {
+        // PHP and Lua write an empty list as an empty object.
+        let is_empty = fields.get("tool_calls").is_some_and(|calls| *calls == json!({}));
+        let tool_calls = if is_empty { None } else { fields.list("tool_calls")? };
+        for (index, value) in tool_calls.unwrap_or_default().iter().enumerate() {
             let listed = Fields::at(&format!("{}[{index}]", fields.path("tool_calls")), value)?;
             let function = listed.object(listed.spelling(&["function", "custom"]))?;
             let function = function.or_else(|| listed.get("name").map(|_| listed.clone()));
-            calls.push(call(&function.ok_or_else(|| listed.missing("function"))?, listed.text("id")?)?);
+            calls.push(call(&function.ok_or_else(|| listed.missing("function"))?, id(&listed, "id").as_deref())?);
         }
         // OpenAI's older form of a call. Some servers write an empty one into every message.
         if let Some(function) = fields.object("function_call")?
@@ -102,7 +105,7 @@ impl<'a> History<'a> {
             content,
             reasoning: stated.map(str::to_owned).or(joined(reasoning)),
             calls,
-            call_id: fields.get("tool_call_id").and_then(Value::as_str).map(str::to_owned),
+            call_id: id(fields, "tool_call_id"),
             ..Message::default()
         };
         for (name, value) in fields.entries().take(FIELDS_MAX) {
@@ -114,7 +117,7 @@ impl<'a> History<'a> {
         let follows_result = self.messages.last().is_some_and(|last| last.role == Role::Tool);
         self.push(message);
         if role == Role::User && !follows_result {
-            self.refusal = refusal;
+            self.refusal = self.refusal.take().or(refusal);
         }
         Ok(())
     }
@@ -131,10 +134,11 @@ impl<'a> History<'a> {
     }
 
     pub(super) fn push(&mut self, message: Message) {
-        if !matches!(message.role, Role::System | Role::Developer) {
+        let joins = self.joins_turns && matches!(message.role, Role::User | Role::Assistant);
+        // Where a user's messages in a row are one turn, it is refused for any of them.
+        if !(matches!(message.role, Role::System | Role::Developer) || (joins && message.role == Role::User)) {
             self.refusal = None;
         }
-        let joins = self.joins_turns && matches!(message.role, Role::User | Role::Assistant);
         match self.messages.last_mut() {
             Some(last) if joins && last.role == message.role => {
                 extend(&mut last.content, message.content);
@@ -154,6 +158,15 @@ impl<'a> History<'a> {
     }
 }
 
+/// Some gateways number their calls.
+fn id(fields: &Fields, name: &str) -> Option<String> {
+    match fields.get(name)? {
+        Value::String(id) => Some(id.clone()),
+        Value::Number(number) => Some(number.to_string()),
+        _ => None,
+    }
+}
+
 fn role(fields: &Fields) -> Result<Role, ApiError> {
     match fields.text("role")?.ok_or_else(|| fields.missing("role"))?.to_ascii_lowercase().as_str() {
         "system" => Ok(Role::System),
@@ -168,7 +181,6 @@ fn role(fields: &Fields) -> Result<Role, ApiError> {
 impl Content {
     fn read(fields: &Fields, name: &str, role: Role) -> Result<Self, ApiError> {
         let (mut content, path) = (Self::default(), fields.path(name));
-        let is_part = |part: &Value| part.is_string() || part["type"].is_string() || part["text"].is_string();
         match fields.get(name) {
             None => {}
             Some(Value::String(text)) => content.texts.push(text.clone()),
@@ -195,6 +207,7 @@ impl Content {
         }
         let part = Fields::at(path, value)?;
         match part.text("type")?.unwrap_or("text") {
+            "text" | "output_text" if role == Role::Assistant && part.get("text").is_none() => {}
             "text" | "input_text" | "output_text" => {
                 self.texts.push(part.text("text")?.ok_or_else(|| part.missing("text"))?.to_owned());
             }
@@ -222,6 +235,23 @@ impl Content {
         }
         Ok(())
     }
+}
+
+/// Whether an element of a tool's result is a part of a message. The tool's own rows may have a `type` or a `text` too.
+fn is_part(value: &Value) -> bool {
+    let Some(fields) = value.as_object() else { return value.is_string() };
+    let payloads: &[&str] = match value["type"].as_str() {
+        None => return fields.len() == 1 && value["text"].is_string(),
+        Some("text" | "input_text" | "output_text") => &["text"],
+        Some("image" | "document" | "audio" | "video") => &["source", "data", "image", "audio", "video"],
+        Some("image_url" | "input_image") => &["image_url", "file_id"],
+        Some("file" | "input_file") => &["file", "file_data", "file_id", "file_url"],
+        Some("search_result" | "tool_result") => &["content"],
+        Some("tool_reference") => &["tool_name", "name"],
+        Some(kind @ ("input_audio" | "audio_url" | "video_url")) => return fields.contains_key(kind),
+        Some(_) => &[],
+    };
+    payloads.iter().any(|&name| fields.contains_key(name))
 }
 
 /// A string, or the texts of a list of parts.

@@ -1,6 +1,7 @@
 //! Runs slow work where it cannot delay other clients' tokens.
 
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::Duration;
 
 use axum::http::StatusCode;
@@ -8,6 +9,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
 use super::error::ApiError;
+use crate::Tenant;
 
 /// Jobs that one lane runs at once. A long prompt takes a core and much memory.
 const LANE_WIDTH: usize = 4;
@@ -30,33 +32,67 @@ impl Lanes {
     /// Waits no longer than `limit` for a turn.
     pub(super) async fn compile<T: Send + 'static>(
         &self,
+        tenant: &Tenant,
         limit: Duration,
         work: impl FnOnce() -> T + Send + 'static,
     ) -> Result<T, ApiError> {
-        let turn = timeout(limit, self.grammars.turn()).await.map_err(|_| ApiError::grammars_busy())?;
+        let turn = timeout(limit, self.grammars.turn(tenant)).await.map_err(|_| ApiError::grammars_busy())?;
         Ok(run_in(turn, work).await?.1)
     }
 }
 
-pub(super) struct Lane(Arc<Semaphore>);
+pub(super) struct Lane {
+    places: Arc<Semaphore>,
+    /// A tenant's jobs first queue among themselves, so only a few of them are ever ahead of another tenant's.
+    tenants: Mutex<HashMap<String, Weak<Semaphore>>>,
+}
+
+/// A place in a lane, until it is dropped.
+pub(super) struct Turn {
+    own: OwnedSemaphorePermit,
+    shared: OwnedSemaphorePermit,
+}
 
 impl Default for Lane {
     fn default() -> Self {
-        Self(Arc::new(Semaphore::new(LANE_WIDTH)))
+        Self { places: Arc::new(Semaphore::new(LANE_WIDTH)), tenants: Mutex::default() }
     }
 }
 
 impl Lane {
-    pub(super) async fn turn(&self) -> OwnedSemaphorePermit {
-        self.0.clone().acquire_owned().await.expect("a lane is never closed")
+    pub(super) async fn turn(&self, tenant: &Tenant) -> Turn {
+        let own = self.queue_of(tenant).acquire_owned().await.expect("a lane is never closed");
+        self.enter(own).await
+    }
+
+    /// Lets other tenants use a turn's place until `wait` has ended.
+    pub(super) async fn step_aside<T>(&self, Turn { own, shared }: Turn, wait: impl Future<Output = T>) -> (Turn, T) {
+        drop(shared);
+        let result = wait.await;
+        (self.enter(own).await, result)
+    }
+
+    async fn enter(&self, own: OwnedSemaphorePermit) -> Turn {
+        Turn { own, shared: self.places.clone().acquire_owned().await.expect("a lane is never closed") }
+    }
+
+    fn queue_of(&self, tenant: &Tenant) -> Arc<Semaphore> {
+        let mut tenants = self.tenants.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(queue) = tenants.get(tenant.id()).and_then(Weak::upgrade) {
+            return queue;
+        }
+        tenants.retain(|_, queue| queue.strong_count() > 0);
+        let queue = Arc::new(Semaphore::new(LANE_WIDTH));
+        tenants.insert(tenant.id().into(), Arc::downgrade(&queue));
+        queue
     }
 }
 
 /// The thread holds the turn, since it goes on even if the client hangs up. It is handed back with the result.
 pub(super) async fn run_in<T: Send + 'static>(
-    turn: OwnedSemaphorePermit,
+    turn: Turn,
     work: impl FnOnce() -> T + Send + 'static,
-) -> Result<(OwnedSemaphorePermit, T), ApiError> {
+) -> Result<(Turn, T), ApiError> {
     let span = tracing::Span::current();
     let task = tokio::task::spawn_blocking(move || (turn, span.in_scope(work)));
     task.await.map_err(|_| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "the router failed on this request"))
@@ -66,6 +102,7 @@ pub(super) async fn run_in<T: Send + 'static>(
 mod tests {
     use std::sync::Barrier;
 
+    use futures_util::FutureExt;
     use futures_util::future::join_all;
 
     use super::*;
@@ -74,13 +111,15 @@ mod tests {
     #[tokio::test]
     async fn long_prompts_hold_up_neither_the_runtime_nor_other_lanes() {
         let (lanes, gate) = (Lanes::default(), Arc::new(Barrier::new(LANE_WIDTH + 1)));
-        let run =
-            async |bytes, gate: Arc<Barrier>| run_in(lanes.for_body(bytes).turn().await, move || gate.wait()).await;
+        let tenant = Tenant::default();
+        let run = async |bytes, gate: Arc<Barrier>| {
+            run_in(lanes.for_body(bytes).turn(&tenant).await, move || gate.wait()).await
+        };
         let long = (0..LANE_WIDTH).map(|_| run(1 << 20, gate.clone()));
         let others = async {
-            assert_eq!(lanes.long.0.available_permits(), 0);
+            assert_eq!(lanes.long.places.available_permits(), 0);
             assert!(run(100, Arc::new(Barrier::new(1))).await.is_ok());
-            lanes.compile(Duration::ZERO, || ()).await.unwrap();
+            lanes.compile(&tenant, Duration::ZERO, || ()).await.unwrap();
             gate.wait();
         };
         let (ended, ()) = tokio::join!(biased; join_all(long), others);
@@ -88,10 +127,30 @@ mod tests {
     }
 
     #[tokio::test]
+    async fn a_tenant_passes_all_that_another_has_waiting() {
+        let (lane, ann, bob) = (Lane::default(), Tenant::named("ann"), Tenant::named("bob"));
+        let mut running = join_all((0..LANE_WIDTH).map(|_| lane.turn(&ann))).await;
+        let (mut earlier, mut later) = (Box::pin(lane.turn(&ann)), Box::pin(lane.turn(&bob)));
+        assert!(earlier.as_mut().now_or_never().is_none() && later.as_mut().now_or_never().is_none());
+        running.pop();
+        assert!(earlier.as_mut().now_or_never().is_none());
+        assert!(later.now_or_never().is_some());
+    }
+
+    #[tokio::test]
+    async fn jobs_that_wait_for_memory_leave_the_lane_to_other_tenants() {
+        let (lane, ann) = (Lane::default(), Tenant::named("ann"));
+        let turns = join_all((0..LANE_WIDTH).map(|_| lane.turn(&ann))).await;
+        let mut waiting = join_all(turns.into_iter().map(|turn| lane.step_aside(turn, std::future::pending::<()>())));
+        assert!((&mut waiting).now_or_never().is_none());
+        assert!(lane.turn(&Tenant::named("bob")).now_or_never().is_some());
+    }
+
+    #[tokio::test]
     async fn a_grammar_that_gets_no_turn_is_told_to_try_again() {
-        let lanes = Lanes::default();
-        let _taken = join_all((0..LANE_WIDTH).map(|_| lanes.grammars.turn())).await;
-        let refusal = lanes.compile(Duration::from_millis(1), || ()).await.unwrap_err();
+        let (lanes, tenant) = (Lanes::default(), Tenant::default());
+        let _taken = join_all((0..LANE_WIDTH).map(|_| lanes.grammars.turn(&tenant))).await;
+        let refusal = lanes.compile(&tenant, Duration::from_millis(1), || ()).await.unwrap_err();
         assert_eq!(refusal.body()["error"]["code"], "grammars_busy");
     }
 }

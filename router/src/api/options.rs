@@ -60,7 +60,7 @@ pub(super) struct Options {
     seed: Option<u64>,
     priority: i64,
     /// All but `shared_tokens`, which is the prompt's.
-    namespace: Namespace,
+    pub(super) namespace: Namespace,
     /// All but `max_tokens`, `seed` and `choice`, which differ among the sequences, and `grammar`.
     params: Params,
 }

@@ -19,11 +19,12 @@ const OPTIONS: &[&str] = &[
     // SGLang
     "ebnf", "stop_regex", "lora_path", "input_embeds", "image_data", "video_data", "audio_data", "token_ids_logprob",
     "return_hidden_states", "return_routed_experts", "custom_logit_processor", "session_params", "separate_reasoning",
-    "watermark",
+    "watermark", "stream_reasoning",
     // llama.cpp
     "grammar", "lora", "n_probs", "post_sampling_probs", "typical_p", "tfs_z", "top_n_sigma", "mirostat",
     "dynatemp_range", "dry_multiplier", "xtc_probability", "adaptive_target", "repeat_last_n", "n_indent",
     "t_max_predict_ms", "reasoning_format", "reasoning_budget", "thinking_budget_tokens", "reasoning_budget_tokens",
+    "min_keep", "response_fields",
 ];
 
 pub(super) fn refuse(fields: &Fields) -> Result<(), ApiError> {
@@ -41,7 +42,7 @@ pub(super) fn refuse_these(fields: &Fields, names: &[&str]) -> Result<(), ApiErr
 fn asks_nothing(name: &str, value: &Value, fields: &Fields) -> bool {
     let number = value.as_f64();
     match (name, value) {
-        ("separate_reasoning", _) => value == true,
+        ("separate_reasoning" | "stream_reasoning", _) => value == true,
         (_, Value::Bool(on)) => !on,
         (_, Value::Array(items)) if items.is_empty() => true,
         (_, Value::Object(fields)) if fields.is_empty() => name != "web_search_options",
@@ -50,6 +51,7 @@ fn asks_nothing(name: &str, value: &Value, fields: &Fields) -> bool {
         ("top_logprobs" | "n_probs" | "mirostat" | "dynatemp_range" | "dry_multiplier" | "xtc_probability", _) => {
             number == Some(0.0)
         }
+        ("min_keep", _) => number.is_some_and(|number| number <= 1.0),
         ("top_n_sigma" | "n_indent" | "t_max_predict_ms", _) => number.is_some_and(|number| number <= 0.0),
         ("adaptive_target" | "thinking_token_budget" | "reasoning_budget", _) => number == Some(-1.0),
         ("thinking_budget_tokens" | "reasoning_budget_tokens", _) => number == Some(-1.0),

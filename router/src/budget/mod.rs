@@ -132,7 +132,8 @@ impl State {
         let (ceiling, bodies_ceiling) =
             if held <= SMALL_REQUEST_BYTES { (8 * eighth, 3 * eighth) } else { (6 * eighth, 2 * eighth) };
         let of_tenant = self.by_tenant.get(&account.0.tenant).copied().unwrap_or(0);
-        if of_tenant > eighth && self.used + bytes > ceiling - eighth {
+        let crowds_bodies = kind == Kind::Body && self.bodies + bytes > bodies_ceiling - eighth / 2;
+        if of_tenant > eighth && (self.used + bytes > ceiling - eighth || crowds_bodies) {
             return Err(OverBudget::TenantFull);
         }
         if self.used + bytes > ceiling || (kind == Kind::Body && self.bodies + bytes > bodies_ceiling) {

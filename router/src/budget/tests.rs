@@ -77,3 +77,14 @@ async fn requests_that_would_wait_for_each_other_do_not_both_wait() {
     drop(greedy);
     assert_eq!(waiting.await, Ok(()));
 }
+
+#[test]
+fn a_tenants_uploads_leave_room_for_anothers() {
+    let budget = Budget::new(64 * MIB);
+    let upload = |tenant| {
+        let mut body = account(&budget, tenant).empty_body();
+        body.try_grow(2 * MIB).is_ok().then_some(body)
+    };
+    let held = Vec::from_iter(std::iter::from_fn(|| upload("a")));
+    assert_eq!((held.len(), upload("b").is_some()), (6, true));
+}

@@ -151,7 +151,7 @@ impl AnswerParser {
         let syntax = self.expected.syntax;
         match (tag, &mut self.state) {
             (Tag::InCall(tag), State::Call(call)) => {
-                let event = call.tag(tag, text, &self.expected.tools);
+                let event = call.tag(tag, text, &self.expected.tools, self.expected.forced);
                 self.call_event(event);
             }
             (Tag::InCall(_), State::Object(call)) => {

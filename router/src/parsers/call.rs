@@ -123,7 +123,7 @@ impl CallReader {
         event
     }
 
-    pub(super) fn tag(&mut self, tag: Tag, text: &str, tools: &[Tool]) -> Event {
+    pub(super) fn tag(&mut self, tag: Tag, text: &str, tools: &[Tool], forced: bool) -> Event {
         let mut event = Event::default();
         if self.state == State::Name {
             let Some(name) = self.bare_name().filter(|name| !name.is_empty()) else {
@@ -141,7 +141,7 @@ impl CallReader {
                 let key = field.trim();
                 self.key = key.strip_suffix(tags.key.1.trim()).unwrap_or(key).trim().to_owned();
                 let is_text = match tags.text == tags.json {
-                    true => tool.is_some_and(|tool| tool.is_text(&self.key)),
+                    true => tool.is_some_and(|tool| tool.is_text(&self.key, forced || tool.is_strict())),
                     false => text == tags.text,
                 };
                 let before = if self.closing == "{}" { "{" } else { ", " };

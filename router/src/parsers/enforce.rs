@@ -206,7 +206,7 @@ impl Writer<'_> {
             let mut arguments = vec![if signature.is_open { self.any_arguments()? } else { self.lark.literal("") }];
             for parameter in signature.parameters {
                 let key = [tags.key.0, parameter.name, tags.key.1].concat();
-                let argument = if !tool.is_text(parameter.name) {
+                let argument = if !tool.is_text(parameter.name, true) {
                     // Parameters that are alike share a rule, and so one copy of their definitions.
                     let schema = parameter.schema();
                     let value = match values.entry(schema.to_string()) {

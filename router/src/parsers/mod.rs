@@ -52,6 +52,8 @@ pub(crate) struct Expected {
     /// With none, whatever looks like a call is content.
     pub(crate) tools: Vec<Tool>,
     pub(crate) parallel_calls: bool,
+    /// A call is required, so every tool is held to its schema.
+    pub(crate) forced: bool,
     /// Calls in the conversation so far.
     pub(crate) earlier_calls: usize,
     /// A grammar decides where reasoning ends, and no space may be trimmed from what follows.

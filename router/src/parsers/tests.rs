@@ -199,7 +199,15 @@ static MODELS: LazyLock<Vec<(Model, &str)>> = LazyLock::new(|| {
 });
 
 fn expected(syntax: &'static Syntax, reasoning: Reasoning) -> Expected {
-    Expected { reasoning, syntax, tools: tools(), parallel_calls: true, earlier_calls: 3, constrained: false }
+    Expected {
+        reasoning,
+        syntax,
+        tools: tools(),
+        parallel_calls: true,
+        forced: true,
+        earlier_calls: 3,
+        constrained: false,
+    }
 }
 
 /// The reasoning, the content, and each call's name and arguments.

@@ -31,13 +31,17 @@ impl Tool {
         schema.into()
     }
 
-    /// Whether this parameter is a string that is written bare.
-    pub(super) fn is_text(&self, name: &str) -> bool {
+    /// Whether this parameter is a string that is written bare. Only a grammar that holds the call to its schema makes a
+    /// model write a string with rules as JSON.
+    pub(super) fn is_text(&self, name: &str, is_held: bool) -> bool {
         let parts = self.parts(self.parameter(name));
         let has_rules = parts.iter().any(|part| STRING_RULES.iter().any(|rule| part.get(rule).is_some()));
         let mut kinds = parts.iter().flat_map(|part| kinds_of(part)).peekable();
         let is_stated = |part: &&Value| part.get("$ref").is_some() || !kinds_of(part).is_empty();
-        !has_rules && parts.iter().all(is_stated) && kinds.peek().is_some() && kinds.all(|kind| kind == "string")
+        !(is_held && has_rules)
+            && parts.iter().all(is_stated)
+            && kinds.peek().is_some()
+            && kinds.all(|kind| kind == "string")
     }
 
     /// Whether `value` is what the model meant, and not a bare string that happens to be JSON, such as a postcode.
@@ -97,5 +101,18 @@ fn kind_of(value: &Value) -> &'static str {
         Value::String(_) => "string",
         Value::Array(_) => "array",
         Value::Object(_) => "object",
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_string_with_rules_is_bare_unless_a_grammar_holds_it() {
+        let properties = serde_json::json!({"code": {"type": "string", "minLength": 1}});
+        let tool =
+            Tool { name: "edit".into(), function: serde_json::json!({"parameters": {"properties": properties}}) };
+        assert_eq!([false, true].map(|is_held| tool.is_text("code", is_held)), [true, false]);
     }
 }

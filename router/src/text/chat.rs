@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 use super::escape::{self, Author};
 use super::history::TemplateMessages;
 use super::probe::Abilities;
-use super::{Model, Template, TextError, kimi, repair, tokenizer};
+use super::{Model, Template, TextError, kimi, long, repair, tokenizer};
 use crate::conversation::{Conversation, Ending};
 use crate::parsers::Reasoning;
 
@@ -66,14 +66,12 @@ impl Model {
 
         self.check_length(text.len() - text.matches(escape::MARK).count() * escape::MARK.len_utf8())?;
         let shared_bytes = text.bytes().zip(opening.bytes()).take_while(|(ours, theirs)| ours == theirs).count();
-        let encoded = tokenizer::encode_escaped(
-            self.tokenizer()?,
-            &self.control,
-            &text,
-            shared_bytes,
-            conversation.add_special_tokens,
-        );
-        let (tokens, shared_tokens) = encoded.map_err(|error| TextError::Tokenizer(error.to_string()))?;
+        let tokenizer = self.tokenizer()?;
+        let encode = |part: &str| tokenizer::encode_escaped(tokenizer, &self.control, part);
+        let (mut tokens, shared_tokens) = long::encode_in_parts(&text, shared_bytes, encode)?;
+        if conversation.add_special_tokens {
+            long::add_special_tokens(tokenizer, &mut tokens)?;
+        }
         Ok(Rendered { tokens, shared_tokens, reasoning: self.parsers.reasoning_after(&text, &begun), calls })
     }
 

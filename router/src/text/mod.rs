@@ -9,6 +9,7 @@ mod escape;
 mod history;
 mod kimi;
 mod literal;
+mod long;
 mod probe;
 mod python;
 mod repair;
@@ -37,6 +38,7 @@ use tokenizers::Tokenizer;
 pub(crate) use self::chat::Rendered;
 pub(crate) use self::detokenize::Detokenizer;
 use self::escape::ControlTokens;
+pub(crate) use self::long::tokenizing_bytes;
 pub(crate) use self::repr::spaced_json;
 pub(crate) use self::stop::StopFilter;
 pub(crate) use self::template::Template;
@@ -45,8 +47,8 @@ pub(crate) use self::vocabulary::Vocabulary;
 use crate::parsers::{HARMONY_END_TOKENS, Parsers};
 use crate::{Config, StartError};
 
-/// The tokenizer takes some 200 bytes of memory for each byte of text, so a text may have only this many for each
-/// token of the model's context. Prose and code have about four.
+/// Tokenizing takes time, so a text may have only this many bytes for each token of the model's context.
+/// Prose and code have about four.
 const TEXT_BYTES_PER_TOKEN: usize = 8;
 /// What is allowed however short the context is.
 const TEXT_BYTES_ALWAYS: usize = 512 << 10;
@@ -136,8 +138,12 @@ impl Model {
 
     pub(crate) fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<Token>, TextError> {
         self.check_length(text.len())?;
-        let encoding = self.tokenizer()?.encode_fast(text, add_special_tokens);
-        Ok(encoding.map_err(|error| TextError::Tokenizer(error.to_string()))?.get_ids().to_vec())
+        let tokenizer = self.tokenizer()?;
+        let (mut tokens, _) = long::encode_in_parts(text, 0, |part| tokenizer.encode_fast(part, false))?;
+        if add_special_tokens {
+            long::add_special_tokens(tokenizer, &mut tokens)?;
+        }
+        Ok(tokens)
     }
 
     pub(crate) fn decode(&self, tokens: &[Token]) -> Result<String, TextError> {

@@ -1,13 +1,12 @@
 //! Loads a tokenizer with the settings that lie outside its own file, and tokenizes a rendered chat.
 
 use baton_checkpoint::VocabularyFile;
-use baton_pages::Token;
 use serde_json::{Map, Value};
 use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
 use tokenizers::processors::template::{SpecialToken, TemplateProcessing};
 use tokenizers::{
-    AddedToken, Model, ModelWrapper, NormalizedString, Normalizer, NormalizerWrapper, OffsetType, PreTokenizer,
-    Tokenizer,
+    AddedToken, Encoding, Model, ModelWrapper, NormalizedString, Normalizer, NormalizerWrapper, OffsetType,
+    PreTokenizer, Tokenizer,
 };
 
 use super::escape::{self, ControlTokens};
@@ -112,23 +111,19 @@ pub(super) fn match_exactly(tokenizer: &mut Tokenizer, control: &ControlTokens) 
     tokenizer.add_tokens(exact).map(drop)
 }
 
-/// The tokens of an escaped text, and how many of them lie within its first `leading_bytes`.
+/// The tokens of an escaped text, with their offsets in bytes.
 pub(super) fn encode_escaped(
     tokenizer: &Tokenizer,
     control: &ControlTokens,
     text: &str,
-    leading_bytes: usize,
-    add_special_tokens: bool,
-) -> tokenizers::Result<(Vec<Token>, usize)> {
+) -> tokenizers::Result<Encoding> {
     let mut pieces = tokenizer.get_added_vocabulary().extract_and_normalize(tokenizer.get_normalizer(), text);
     pieces.normalize(escape::unescape_piece)?;
     if let Some(pre_tokenizer) = tokenizer.get_pre_tokenizer() {
         pre_tokenizer.pre_tokenize(&mut pieces)?;
     }
     pieces.tokenize(|piece| tokenize_word(tokenizer.get_model(), control, piece.get()))?;
-    let encoding = pieces.into_encoding(None, 0, OffsetType::Byte)?;
-    let leading = encoding.get_offsets().iter().take_while(|&&(_, end)| end <= leading_bytes).count();
-    Ok((tokenizer.post_process(encoding, None, add_special_tokens)?.get_ids().to_vec(), leading))
+    pieces.into_encoding(None, 0, OffsetType::Byte)
 }
 
 /// Some vocabularies can also reach a control token by their own merges. It is then spelled letter by letter.

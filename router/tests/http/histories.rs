@@ -32,6 +32,10 @@ fn other_servers_parts_and_fields_are_read_or_passed_over() {
         (tool(json!(null)), "[tool]c="),
         (tool(json!({"rows": 2})), r#"[tool]c={"rows":2}"#),
         (tool(json!([1, 2])), "[tool]c=[1,2]"),
+        (tool(json!([{"type": "file", "name": "a"}])), r#"[tool]c=[{"type":"file","name":"a"}]"#),
+        (tool(json!([{"id": 7, "text": "hi"}])), r#"[tool]c=[{"id":7,"text":"hi"}]"#),
+        (assistant(json!({"content": [{"type": "text", "text": null}, "A"], "tool_calls": {}})), "[assistant]A"),
+        (assistant(json!({"tool_calls": [{"id": 1, "function": {"name": "f"}}]})), "[assistant]<tool_call>f{}"),
         (
             tool(json!([{"type": "image_url", "image_url": {}}])),
             "[tool]c=[image_url omitted: this model reads only text]",
@@ -41,6 +45,14 @@ fn other_servers_parts_and_fields_are_read_or_passed_over() {
         assert_eq!(rendered(&mesh, &worker, &message.to_string()), expected);
     }
     assert_eq!(rendered(&mesh, &worker, r#"{"role": "assistant", "content": "a\ud83d"}"#), "[assistant]a\u{fffd}");
+}
+
+#[test]
+fn an_image_is_refused_anywhere_in_the_newest_turn() {
+    let (mesh, _worker) = Mesh::speaking(PLAIN_TEMPLATE, "A");
+    let messages =
+        [json!([{"type": "image", "source": {}}]), json!("Q")].map(|part| json!({"role": "user", "content": part}));
+    assert_eq!(mesh.post(MESSAGES, json!({"messages": messages, "max_tokens": 1})).0, 400);
 }
 
 #[test]

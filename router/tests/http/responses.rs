@@ -115,6 +115,17 @@ fn two_workers_hold_a_response_and_it_is_found_after_others_have_joined() {
 }
 
 #[test]
+fn a_conversation_keeps_its_salt_and_its_user() {
+    let (mesh, worker) = Mesh::speaking(PLAIN_TEMPLATE, "A");
+    let mut response = mesh.ok(RESPONSES, json!({"input": "1", "cache_salt": "s", "user": "ann"}));
+    for _ in 0..2 {
+        response = mesh.ok(RESPONSES, json!({"input": "2", "previous_response_id": response["id"]}));
+        let namespace = worker.attempts().pop().unwrap().namespace;
+        assert_eq!([namespace.salt, namespace.user], ["s", "ann"]);
+    }
+}
+
+#[test]
 fn a_stored_response_is_only_its_tenants() {
     let mesh = Mesh::with(&llama(), |config| config.edge.keys = Keys::new(&["a".into(), "b".into()], None).unwrap());
     let worker = mesh.decode(says(vec![EOS]));

@@ -120,6 +120,7 @@ impl<'a> Input<'a> {
                     history.push(Message { calls: vec![call], ..assistant });
                 }
                 kind if kind.ends_with("_output") => history.read_result(&item, "output", call_id)?,
+                _ if item.get("role").is_some() && item.get("content").is_some() => history.read(&item)?,
                 // What only another server can read is passed over, unless it is what this one is asked about.
                 kind if index + 1 == self.items.len() => {
                     let problem = format!("has the type {kind:.32}, which is not supported");

@@ -11,6 +11,7 @@ use axum::extract::Path;
 use axum::extract::rejection::PathRejection;
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
+use baton_protocol::Namespace;
 use bytes::Bytes;
 use serde_json::{Map, Value, json};
 
@@ -85,7 +86,9 @@ fn read(incoming: &Incoming, request: &Fields, earlier: &Earlier) -> Result<(Gen
         let problem = "asks for logprobs, which only /v1/chat/completions gives";
         return Err(ApiError::field("include", problem).code("unsupported_parameter"));
     }
-    let options = Options::read_for_agent(incoming, request)?;
+    request.object("metadata")?;
+    let mut options = Options::read_for_agent(incoming, request)?;
+    let privacy = Privacy::inherit(&mut options.namespace, earlier);
     let input = Input::read(request, earlier)?;
     let mut declared = Declared::default();
     declared.read(request)?;
@@ -105,12 +108,35 @@ fn read(incoming: &Incoming, request: &Fields, earlier: &Earlier) -> Result<(Gen
     }
     let generation = chat.into_generation(incoming, options)?;
     let to_store = if request.flag("store")? == Some(false) { None } else { Some(input.to_json()) };
-    let reply = Reply::new(incoming, &generation, settings(request, &generation)?, origins, to_store);
+    let reply = Reply::new(incoming, &generation, settings(request, &generation, privacy)?, origins, to_store);
     Ok((generation, reply))
 }
 
+/// Whose cached pages a conversation is in. A response repeats it, so that the next turn stays as private.
+#[derive(Default, serde::Deserialize)]
+#[serde(default)]
+struct Privacy {
+    cache_salt: String,
+    cache_user: String,
+}
+
+impl Privacy {
+    /// Fills in what a request leaves out from the response that it follows.
+    fn inherit(namespace: &mut Namespace, earlier: &Earlier) -> Self {
+        let previous = earlier.previous.as_ref().and_then(|stored| serde_json::from_slice(&stored.response).ok());
+        let Self { cache_salt, cache_user } = previous.unwrap_or_default();
+        if namespace.salt.is_empty() {
+            namespace.salt = cache_salt;
+        }
+        if namespace.user.is_empty() {
+            namespace.user = cache_user;
+        }
+        Self { cache_salt: namespace.salt.clone(), cache_user: namespace.user.clone() }
+    }
+}
+
 /// The fields of a request that its response repeats, as a JSON object.
-fn settings(request: &Fields, generation: &Generation) -> Result<String, ApiError> {
+fn settings(request: &Fields, generation: &Generation, privacy: Privacy) -> Result<String, ApiError> {
     let params = &generation.jobs[0][0].params;
     let defaults = [
         ("instructions", Value::Null),
@@ -135,6 +161,11 @@ fn settings(request: &Fields, generation: &Generation) -> Result<String, ApiErro
         let value = request.get(name).unwrap_or(&default);
         parse::check_copied(name, parse::size_of(value))?;
         settings.insert(name.into(), value.clone());
+    }
+    for (name, value) in [("cache_salt", privacy.cache_salt), ("cache_user", privacy.cache_user)] {
+        if !value.is_empty() {
+            settings.insert(name.into(), value.into());
+        }
     }
     Ok(Value::Object(settings).to_string())
 }

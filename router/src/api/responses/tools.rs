@@ -72,25 +72,23 @@ fn qualified(namespace: Option<&str>, name: &str) -> String {
 }
 
 fn custom(name: String, tool: &Fields) -> Result<Tool, ApiError> {
-    let (mut input, mut is_strict) = (json!({"type": "string"}), false);
+    let mut input = json!({"type": "string"});
     if let Some(format) = tool.object("format")?
         && let Some(definition) = format.text("definition")?
     {
         if format.text("syntax")? == Some("regex") {
             input["pattern"] = format!("^(?:{})$", definition.trim_start_matches('^')).into();
-            is_strict = true;
         } else {
             input["description"] = format!("Text that follows this Lark grammar:\n{definition}").into();
         }
     }
-    let mut function = json!({
+    // Strict, since its client gets only the one string, and any other argument would be lost.
+    let function = json!({
         "name": name,
         "description": tool.text("description")?.unwrap_or_default(),
         "parameters": {"type": "object", "properties": {"input": input}, "required": ["input"]},
+        "strict": true,
     });
-    if is_strict {
-        function["strict"] = true.into();
-    }
     Ok(Tool { name, function })
 }
 
