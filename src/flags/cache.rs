@@ -20,7 +20,7 @@ pub(crate) struct CacheFlags {
     pub local_prefill_tokens: usize,
     /// Which cached page makes room first: the least recently or the least frequently used
     #[arg(long, alias = "radix-eviction-policy", default_value = "lru", value_name = "ORDER")]
-    cache_eviction: Order,
+    cache_eviction: EvictionOrder,
     /// Each worker keeps this many more tokens' pages in host memory
     #[arg(long, default_value_t = 0, value_name = "N", value_parser = count(0..=1 << 30))]
     host_cache_tokens: usize,
@@ -49,7 +49,7 @@ pub(crate) struct CacheFlags {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Order {
+enum EvictionOrder {
     Lru,
     Lfu,
 }
@@ -80,8 +80,8 @@ impl CacheFlags {
             "--host-cache-tokens and --kv-store keep cached prefixes, which --no-enable-prefix-caching turns off"
         );
         let eviction = match self.cache_eviction {
-            Order::Lru => Eviction::Lru,
-            Order::Lfu => Eviction::Lfu,
+            EvictionOrder::Lru => Eviction::Lru,
+            EvictionOrder::Lfu => Eviction::Lfu,
         };
         let write = match self.cache_write_policy {
             Write::Through => WritePolicy::Through,

@@ -27,7 +27,7 @@ fn up_takes_every_flag_of_the_roles() {
     let up = flags("up");
     let mut others = [flags("router"), flags("prefill"), flags("decode")].concat();
     others.retain(|flag| !up.contains(flag));
-    assert_eq!(others, [["join", "nnodes", "node_rank", "dist_init_addr"]; 2].concat());
+    assert_eq!(others, [["join", "weight_version", "nnodes", "node_rank", "dist_init_addr"]; 2].concat());
 }
 
 #[test]

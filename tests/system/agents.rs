@@ -53,7 +53,7 @@ impl LongCall {
         self.seen.iter().filter_map(|event| places.iter().find_map(|place| event.pointer(place)?.as_str())).collect()
     }
 
-    /// Every event, without its random ids and its times.
+    /// Every event, without its random ids, its times, and the salt by which the requests differ.
     fn finish(mut self) -> Vec<Value> {
         for event in self.events.by_ref() {
             let is_last = event["type"] == "message_stop" || event["type"] == "response.completed";
@@ -74,7 +74,8 @@ fn blank_ids(value: &mut Value) {
         Value::Array(items) => items.iter_mut().for_each(blank_ids),
         Value::Object(fields) => {
             fields.retain(|name, _| {
-                !["id", "item_id", "call_id", "created", "created_at", "completed_at"].contains(&name.as_str())
+                !["id", "item_id", "call_id", "created", "created_at", "completed_at", "cache_salt"]
+                    .contains(&name.as_str())
             });
             fields.values_mut().for_each(blank_ids);
         }
