@@ -107,7 +107,7 @@ LOOSER: dict[str, Any] = {
 
 
 def pattern(_validator: object, expected: str, value: object, _schema: object) -> Iterator[jsonschema.ValidationError]:
-    """Python's own `re` has no Unicode properties. `regex` is pinned to a release with the same Unicode version as ours."""
+    """Python's own `re` has no Unicode properties. `regex` is pinned to a release with our Unicode version."""
     if isinstance(value, str) and not regex.search(expected, value):
         yield jsonschema.ValidationError(f"{value!r} does not match {expected}")
 
