@@ -27,6 +27,9 @@ use logging::LogFormat;
 const WORKER_IO_THREADS: usize = 4;
 
 fn main() -> ExitCode {
+    if let Some(commit) = option_env!("BUILT_FROM_COMMIT") {
+        baton_protocol::COMMIT.get_or_init(|| commit);
+    }
     let Parsed { matches, ignored } = flags::parse(std::env::args_os()).unwrap_or_else(|error| error.exit());
     let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     let (supervised, log_format) = (cli.supervised, cli.log_format);
@@ -57,7 +60,8 @@ fn run(Cli { command, supervised, .. }: Cli, matches: &ArgMatches) -> Result<()>
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let io_threads = cores.min(WORKER_IO_THREADS);
     let is_role = matches!(command, Command::Router(_) | Command::Prefill(_) | Command::Decode(_));
-    let _exporter = matches.subcommand_name().filter(|_| is_role).map(Exporter::start).transpose()?;
+    let exporter = matches.subcommand_name().filter(|_| is_role).map(Exporter::start).transpose();
+    let _exporter = exporter.map_err(anyhow::Error::from_boxed)?;
     match command {
         Command::Up(flags) => block_on(1, up::run(flags, matches)),
         Command::Router(flags) => block_on(cores, roles::router(flags, supervised)),

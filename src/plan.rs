@@ -12,6 +12,9 @@ use serde::Serialize;
 
 use crate::flags::{EngineFlags, ModelFlags, count, size};
 
+/// A pool that is of use holds a long prompt, or some thirty chats of ordinary length.
+const USEFUL_TOKENS: usize = 131_072;
+
 #[derive(Args)]
 pub(crate) struct Flags {
     /// The memory of one card, in GiB or with a unit, such as the 81559MiB that nvidia-smi shows
@@ -20,6 +23,9 @@ pub(crate) struct Flags {
     /// GPUs that share the routed experts
     #[arg(long, alias = "ep-size", default_value_t = 1, value_name = "N", value_parser = count(1..=RANKS_MAX as u64))]
     expert_parallel_size: usize,
+    /// Cards in one host. The group that is advised takes whole hosts, or an even share of one
+    #[arg(long, default_value_t = 8, value_name = "N", value_parser = count(1..=RANKS_MAX as u64))]
+    gpus_per_node: usize,
     /// Prompt tokens a second that one rank prefills, and whose pages its link must carry
     #[arg(long, default_value_t = 10_000, value_name = "N", value_parser = count(1..=1 << 30))]
     prefill_rate: usize,
@@ -40,6 +46,8 @@ struct Plan {
     link_gbit_per_s: f64,
     /// Looked for only if the group that was asked for does not fit.
     smallest_group: Option<Rank>,
+    /// The smallest that suits the hosts and has a useful pool. Looked for only if the one asked for has no such pool.
+    advised_group: Option<Rank>,
 }
 
 /// Each rank of a group of one size. One that does not fit has no pool.
@@ -60,10 +68,15 @@ pub(crate) fn run(flags: &Flags) -> Result<()> {
     let checkpoint = flags.model.open()?;
     let rank = flags.rank(&checkpoint, flags.expert_parallel_size)?;
     let fitting = |ranks| flags.rank(&checkpoint, ranks).ok().filter(|rank| rank.fits);
+    let useful_tokens = flags.engine.settings(&flags.model).kv_cache_tokens.unwrap_or(USEFUL_TOKENS);
+    let is_useful = |rank: &Rank| rank.kv_tokens >= useful_tokens;
+    let node = flags.gpus_per_node;
+    let even_sizes = (1..=RANKS_MAX).filter(|ranks| ranks.is_multiple_of(node) || node.is_multiple_of(*ranks));
     let plan = Plan {
         prefill_tokens_per_s: flags.prefill_rate,
         link_gbit_per_s: flags.prefill_rate as f64 * rank.kv_bytes_per_token as f64 * 8.0 / 1e9,
         smallest_group: if rank.fits { None } else { (1..=RANKS_MAX).find_map(fitting) },
+        advised_group: if is_useful(&rank) { None } else { even_sizes.filter_map(fitting).find(is_useful) },
         rank,
     };
     let text = if flags.json { serde_json::to_string(&plan)? } else { report(&plan) };
@@ -92,18 +105,24 @@ impl Flags {
     }
 }
 
-fn report(Plan { rank, prefill_tokens_per_s, link_gbit_per_s, smallest_group }: &Plan) -> String {
+fn report(Plan { rank, prefill_tokens_per_s, link_gbit_per_s, smallest_group, advised_group }: &Plan) -> String {
     let Rank { expert_parallel_size: ranks, kv_bytes_per_token, kv_tokens, max_model_len, .. } = rank;
     let [usable, weights, working, pool] =
         [rank.usable_bytes, rank.weight_bytes, rank.working_bytes, kv_tokens * kv_bytes_per_token].map(Bytes);
-    let verdict = match (&rank.problem, smallest_group) {
-        (None, _) => format!("It fits, with sequences of up to {max_model_len} tokens."),
-        (Some(problem), None) => format!("{problem}.\nNo group fits such cards."),
-        (Some(problem), Some(Rank { expert_parallel_size, kv_tokens, .. })) => format!(
-            "{problem}.\nThe smallest group that fits is --expert-parallel-size {expert_parallel_size}, \
-             with {kv_tokens} tokens on each rank."
-        ),
+    let group = |rank: &Rank| {
+        format!("--expert-parallel-size {}, with {} tokens on each rank", rank.expert_parallel_size, rank.kv_tokens)
     };
+    let mut verdict = match &rank.problem {
+        None => format!("It fits, with sequences of up to {max_model_len} tokens."),
+        Some(problem) => format!("{problem}."),
+    };
+    if let Some(advised) = advised_group {
+        verdict += &format!("\nFor a pool that is of use, take {}.", group(advised));
+    } else if let Some(smallest) = smallest_group {
+        verdict += &format!("\nThe smallest group that fits is {}.", group(smallest));
+    } else if !rank.fits {
+        verdict += "\nNo group fits such cards.";
+    }
     format!(
         "Ranks           {ranks}, each with:\n\
          Usable memory   {usable}\n\

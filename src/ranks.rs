@@ -63,7 +63,8 @@ async fn node(role: Role, flags: flags::Worker, ranks: Range<usize>, launch: Lau
     let mut group = WorkerGroup::new(&launch, &local);
     let serve = async {
         let addresses = group.start(role).await?;
-        probed.get_or_init(|| ranks.zip(addresses.iter().map(|address| Client::new(address))).collect());
+        let clients = addresses.iter().map(|address| Client::new(address)).collect::<Result<Vec<_>>>()?;
+        probed.get_or_init(|| ranks.zip(clients).collect());
         loop {
             report(group.next_report().await?);
         }
@@ -114,7 +115,7 @@ fn routes(probed: &Probed) -> axum::Router {
 /// What each rank answers, if it is a success.
 async fn ask(probed: &Probed, path: &'static str) -> Vec<(usize, Option<String>)> {
     let ask = async |(rank, client): (usize, Client)| {
-        (rank, spawn_blocking(move || client.get(path).ok()?.read_to_string().ok()).await.ok().flatten())
+        (rank, spawn_blocking(move || client.get(path).ok()).await.ok().flatten())
     };
     join_all(probed.get().cloned().unwrap_or_default().into_iter().map(ask)).await
 }

@@ -77,6 +77,10 @@ impl Dispatcher {
         self.lock().placement.readiness()
     }
 
+    pub(crate) fn is_cut_off(&self) -> bool {
+        self.lock().placement.is_cut_off()
+    }
+
     pub(crate) fn longest_sequence(&self) -> Option<usize> {
         self.lock().placement.longest_sequence()
     }

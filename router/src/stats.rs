@@ -33,7 +33,7 @@ impl RequestSpan {
         Self { origin, arrival: Instant::now(), metrics, totals: Mutex::new(Totals { span, ..Totals::default() }) }
     }
 
-    pub(crate) fn set(&self, key: &str, value: impl Into<Value>) {
+    pub(crate) fn set(&self, key: &'static str, value: impl Into<Value>) {
         lock(&self.totals).span.set(key, value);
     }
 

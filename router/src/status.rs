@@ -26,8 +26,9 @@ const IDLE_ROUNDS: u64 = 5;
 pub struct MeshStatus {
     /// Prefill workers first, and then by id, with the ranks of a group together and in order.
     pub workers: Vec<WorkerStatus>,
-    #[serde(default)]
     pub needed: Demand,
+    /// Sequences in this router's queue. A router of release 59e794a does not say.
+    pub queued: Option<usize>,
 }
 
 /// What the latest round of questions found.
@@ -43,6 +44,8 @@ pub struct WorkerStatus {
     pub id: String,
     pub role: Role,
     pub state: WorkerState,
+    /// The model that it serves, by its name in the API. A mismatched worker serves none.
+    pub model: Option<String>,
     /// All zeros when the worker did not answer.
     #[serde(flatten)]
     pub status: Status,
@@ -141,6 +144,7 @@ pub(crate) async fn gather(endpoint: &Endpoint, dispatcher: &Dispatcher) -> Vec<
                 Some(status) if !status.unreachable.is_empty() => WorkerState::Degraded,
                 Some(_) => WorkerState::Ready,
             },
+            model: None,
             status: answer.unwrap_or_default(),
             address: member.peer.address,
             boot: member.peer.boot,

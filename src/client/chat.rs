@@ -65,7 +65,7 @@ pub(crate) fn chat(ChatFlags { text, model_name, system, max_tokens, temperature
 /// Prints an answer as it comes, and returns it.
 fn stream(client: &Client, request: &Value) -> Result<String> {
     let (mut answer, mut out) = (String::new(), io::stdout());
-    for line in BufReader::new(client.post("/v1/chat/completions", request)?.into_reader()).lines() {
+    for line in BufReader::new(client.post("/v1/chat/completions", request)?).lines() {
         let line = line.context("the answer was cut off")?;
         let Some(data) = line.strip_prefix("data:").map(str::trim) else { continue };
         if data == "[DONE]" {

@@ -13,7 +13,7 @@ use crate::flags;
 
 #[derive(Args)]
 pub(crate) struct DrainFlags {
-    /// The worker's id, as `baton status` shows it
+    /// The worker's id as `baton status` shows it, or the name of its pod or host
     worker: String,
     #[command(flatten)]
     client: ClientFlags,

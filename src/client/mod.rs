@@ -7,6 +7,7 @@ mod release;
 mod scale;
 mod status;
 
+use std::io::Read;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -17,11 +18,11 @@ use baton_mesh::{Endpoint, EndpointConfig, Secret};
 use baton_protocol::{Peer, Request};
 use baton_router::{MeshStatus, WorkerStatus, parse_key_file};
 use clap::Args;
+use reqwest::blocking::{ClientBuilder, RequestBuilder, Response};
+use reqwest::header::CONTENT_TYPE;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use ureq::http::Response;
-use ureq::tls::{RootCerts, TlsConfig};
-use ureq::{Agent, Body, RequestBuilder};
+use tokio::task::block_in_place;
 
 pub(crate) use cache::{CacheCommand, cache};
 pub(crate) use chat::{ChatFlags, chat};
@@ -34,6 +35,8 @@ pub(crate) use status::{StatusFlags, status};
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 /// A generation may wait this long for its next token, its time in the queue included.
 const TOKEN_TIMEOUT: Duration = Duration::from_secs(600);
+/// Of any reply but a generation. The status of a thousand workers is well under it.
+const REPLY_BYTES_MAX: u64 = 64 << 20;
 
 #[derive(Args)]
 pub(crate) struct ClientFlags {
@@ -82,9 +85,10 @@ impl SecretFlags {
     }
 }
 
+/// Its calls block. reqwest allows that on a runtime's thread only inside `block_in_place`.
 #[derive(Clone)]
 pub(crate) struct Client {
-    agent: Agent,
+    http: reqwest::blocking::Client,
     url: String,
     api_key: ApiKey,
     /// The `kubectl port-forward` behind `url`, for a release.
@@ -132,48 +136,44 @@ impl ClientFlags {
     pub(crate) fn client(self) -> Result<Client> {
         let key = ApiKey { key: self.api_key, file: self.api_key_file };
         let Some(release) = self.release.release() else {
-            return Ok(Client::with(&self.url, key, if self.insecure { Verify::Nothing } else { Verify::Name }));
+            return Client::with(&self.url, key, if self.insecure { Verify::Nothing } else { Verify::Name });
         };
         // The cluster has proved itself to kubectl, and no certificate names this end of the tunnel.
         let (url, forward) = release.forward()?;
-        Ok(Client { forward: Some(Arc::new(forward)), ..Client::with(&url, key, Verify::Nothing) })
+        Ok(Client { forward: Some(Arc::new(forward)), ..Client::with(&url, key, Verify::Nothing)? })
     }
 }
 
 impl Client {
     /// For a port that needs no key.
-    pub(crate) fn new(url: &str) -> Self {
+    pub(crate) fn new(url: &str) -> Result<Self> {
         Self::with(url, ApiKey { key: None, file: None }, Verify::Name)
     }
 
     /// Takes the URL as OpenAI's clients do too, with `/v1`, and without a scheme.
-    pub(crate) fn with(url: &str, api_key: ApiKey, verify: Verify) -> Self {
+    pub(crate) fn with(url: &str, api_key: ApiKey, verify: Verify) -> Result<Self> {
         let url = url.trim_end_matches('/').trim_end_matches("/v1");
         let url = if url.contains("://") { url.into() } else { format!("http://{url}") };
-        #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds with only a C compiler")]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
-        let tls =
-            TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).unversioned_rustls_crypto_provider(provider);
-        let mut config = Agent::config_builder()
-            .tls_config(tls.disable_verification(verify == Verify::Nothing).build())
-            .http_status_as_error(false)
-            .timeout_connect(Some(REQUEST_TIMEOUT))
-            .timeout_per_read(Some(TOKEN_TIMEOUT));
+        let mut builder = ClientBuilder::from(baton_http::builder(&url))
+            .tls_danger_accept_invalid_certs(verify == Verify::Nothing)
+            .connect_timeout(REQUEST_TIMEOUT)
+            .timeout(TOKEN_TIMEOUT);
         if ["://127.", "://localhost", "://[::1]"].iter().any(|loopback| url.contains(loopback)) {
             // A proxy from the environment cannot reach this host's loopback.
-            config = config.proxy(None);
+            builder = builder.no_proxy();
         }
-        Self { agent: config.build().into(), url, api_key, forward: None }
+        let http = block_in_place(|| builder.build()).with_context(|| format!("cannot make a client for {url}"))?;
+        Ok(Self { http, url, api_key, forward: None })
     }
 
-    pub(crate) fn get(&self, path: &str) -> Result<Body> {
-        let request = self.authorised(self.agent.get(format!("{}{path}", self.url)))?;
-        self.body(request.config().timeout_global(Some(REQUEST_TIMEOUT)).build().call())
+    pub(crate) fn get(&self, path: &str) -> Result<String> {
+        let request = self.http.get(format!("{}{path}", self.url)).timeout(REQUEST_TIMEOUT);
+        block_in_place(|| read(self.send(request)?))
     }
 
     pub(crate) fn status<T: DeserializeOwned>(&self) -> Result<T> {
-        let reply = self.get("/status")?.read_to_vec()?;
-        serde_json::from_slice(&reply).with_context(|| format!("what answers at {} is not a Baton router", self.url))
+        let reply = self.get("/status")?;
+        serde_json::from_str(&reply).with_context(|| format!("what answers at {} is not a Baton router", self.url))
     }
 
     /// Waits for the router to see a change that has been made.
@@ -186,49 +186,63 @@ impl Client {
         Ok(())
     }
 
-    /// Looks a worker up by its id.
-    pub(crate) fn find(&self, id: &str) -> Result<Peer> {
+    /// Looks a worker up by its id, or by the name of its host or pod.
+    pub(crate) fn find(&self, name: &str) -> Result<Peer> {
         let MeshStatus { workers, .. } = self.status()?;
-        let ids: Vec<&str> = workers.iter().map(|worker| worker.id.as_str()).collect();
-        match workers.iter().find(|worker| worker.id == id) {
-            Some(worker) => Ok(Peer { boot: worker.boot, address: worker.address }),
-            None => bail!("there is no worker {id:?}; the router has [{}]", printable(&ids.join(", "))),
-        }
-    }
-
-    fn post(&self, path: &str, body: &Value) -> Result<Body> {
-        let request = self.authorised(self.agent.post(format!("{}{path}", self.url)))?;
-        self.body(request.content_type("application/json").send(body.to_string()))
-    }
-
-    fn authorised<B>(&self, request: RequestBuilder<B>) -> Result<RequestBuilder<B>> {
-        Ok(match self.api_key.read()? {
-            Some(key) => request.header("Authorization", format!("Bearer {key}")),
-            None => request,
-        })
-    }
-
-    fn body(&self, response: Result<Response<Body>, ureq::Error>) -> Result<Body> {
-        let unreachable = |error: ureq::Error| match self.forward {
-            None if error.to_string().contains("certificate") => {
-                anyhow!("cannot trust {} ({error}): name its authority in SSL_CERT_FILE, or use --insecure", self.url)
-            }
-            None => anyhow!(
-                "no router answers at {} ({error}): start `baton up`, or set --url, with https:// if it has TLS",
-                self.url
-            ),
-            Some(_) => anyhow!("the release's router does not answer ({error}): `kubectl get pods` shows its state"),
+        let is_named = |worker: &&WorkerStatus| worker.id == name || worker.status.host.as_deref() == Some(name);
+        let named: Vec<&WorkerStatus> = workers.iter().filter(is_named).collect();
+        let Some(first) = named.first() else {
+            bail!("there is no worker {name:?}; the router has [{}]", ids(&workers));
         };
-        let (head, mut body) = response.map_err(unreachable)?.into_parts();
-        if head.status.is_success() {
-            return Ok(body);
+        // Any rank speaks for its group.
+        if !named.iter().all(|worker| worker.is_with(first)) {
+            bail!("{name:?} runs several workers; name one of [{}]", ids(named));
         }
-        let reply: Value = serde_json::from_slice(&body.read_to_vec().unwrap_or_default()).unwrap_or_default();
+        Ok(Peer { boot: first.boot, address: first.address })
+    }
+
+    fn post(&self, path: &str, body: &Value) -> Result<Response> {
+        let request = self.http.post(format!("{}{path}", self.url));
+        block_in_place(|| self.send(request.header(CONTENT_TYPE, "application/json").body(body.to_string())))
+    }
+
+    fn send(&self, mut request: RequestBuilder) -> Result<Response> {
+        if let Some(key) = self.api_key.read()? {
+            request = request.bearer_auth(key);
+        }
+        let response = request.send().map_err(|error| self.unreachable(&anyhow!(error).root_cause().to_string()))?;
+        let status = response.status();
+        if status.is_success() {
+            return Ok(response);
+        }
+        let reply: Value = serde_json::from_str(&read(response).unwrap_or_default()).unwrap_or_default();
         match reply["error"]["message"].as_str() {
-            Some(message) => bail!("{} ({})", printable(message), head.status),
-            None => bail!("{} answered {}", self.url, head.status),
+            Some(message) => bail!("{} ({status})", printable(message)),
+            None => bail!("{} answered {status}", self.url),
         }
     }
+
+    fn unreachable(&self, cause: &str) -> anyhow::Error {
+        let url = &self.url;
+        if self.forward.is_some() {
+            anyhow!("the release's router does not answer ({cause}): `kubectl get pods` shows its state")
+        } else if cause.contains("certificate") {
+            anyhow!("cannot trust {url} ({cause}): name its authority in SSL_CERT_FILE, or use --insecure")
+        } else {
+            anyhow!("no router answers at {url} ({cause}): start `baton up`, or set --url, with https:// if it has TLS")
+        }
+    }
+}
+
+fn read(response: Response) -> Result<String> {
+    let mut bytes = Vec::new();
+    response.take(REPLY_BYTES_MAX).read_to_end(&mut bytes).context("the reply was cut off")?;
+    Ok(String::from_utf8_lossy(&bytes).into())
+}
+
+fn ids<'a>(workers: impl IntoIterator<Item = &'a WorkerStatus>) -> String {
+    let ids: Vec<&str> = workers.into_iter().map(|worker| worker.id.as_str()).collect();
+    printable(&ids.join(", "))
 }
 
 /// Drops the characters that would command a terminal rather than show on it.
@@ -248,7 +262,7 @@ mod tests {
     #[test]
     fn a_url_may_be_written_as_other_clients_take_it() {
         for url in ["http://127.0.0.1:9", "http://127.0.0.1:9/", "http://127.0.0.1:9/v1/", "127.0.0.1:9"] {
-            assert_eq!(Client::new(url).url, "http://127.0.0.1:9");
+            assert_eq!(Client::new(url).unwrap().url, "http://127.0.0.1:9");
         }
     }
 }

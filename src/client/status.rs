@@ -11,10 +11,13 @@ use serde_json::Value;
 
 use super::{ClientFlags, printable};
 
-const HEADINGS: [&str; 12] = [
+const HEADINGS: [&str; 15] = [
     "WORKER",
     "GROUP/RANK",
     "STATE",
+    "HOST",
+    "MODEL",
+    "VERSION",
     "DEVICE",
     "RUNNING",
     "WAITING",
@@ -25,6 +28,8 @@ const HEADINGS: [&str; 12] = [
     "GENERATED",
     "KV RECEIVED",
 ];
+
+type Row = [String; HEADINGS.len()];
 
 #[derive(Args)]
 pub(crate) struct StatusFlags {
@@ -41,14 +46,20 @@ pub(crate) fn status(StatusFlags { json, client }: StatusFlags) -> Result<()> {
     Ok(io::stdout().write_all(text.as_bytes())?)
 }
 
-fn report(MeshStatus { workers, .. }: &MeshStatus) -> String {
+fn report(MeshStatus { workers, queued, .. }: &MeshStatus) -> String {
     if workers.is_empty() {
         return "The router has no workers.\n".into();
     }
     let rows: Vec<_> = [HEADINGS.map(String::from)].into_iter().chain(workers.iter().map(row)).collect();
-    // A column that no worker has a value for is left out.
-    let shown: Vec<_> =
-        (0..HEADINGS.len()).filter(|&column| rows[1..].iter().any(|row| !row[column].is_empty())).collect();
+    // A column that no worker has a value for is left out, and so are a model and a version that all share.
+    let is_shown = |&column: &usize| {
+        let is_telling = |row: &Row| match HEADINGS[column] {
+            "MODEL" | "VERSION" => row[column] != rows[1][column],
+            _ => !row[column].is_empty(),
+        };
+        rows[1..].iter().any(is_telling)
+    };
+    let shown: Vec<_> = (0..HEADINGS.len()).filter(is_shown).collect();
     let width = |&column: &usize| rows.iter().map(|row| row[column].len()).max().unwrap_or(0);
     let widths: Vec<usize> = shown.iter().map(width).collect();
     let mut text = String::new();
@@ -56,6 +67,13 @@ fn report(MeshStatus { workers, .. }: &MeshStatus) -> String {
         let cells: Vec<_> =
             shown.iter().zip(&widths).map(|(&column, &width)| format!("{:width$}", row[column])).collect();
         text.extend([cells.join("  ").trim_end(), "\n"]);
+    }
+    let first = version(&workers[0]);
+    if !first.is_empty() && workers.iter().all(|worker| version(worker) == first) {
+        text += &format!("Every worker runs Baton {first}\n");
+    }
+    if let Some(queued @ 1..) = queued {
+        text += &format!("Sequences in the router's queue: {queued}\n");
     }
     for worker in workers {
         for LinkStatus { peer, transport, reason } in &worker.status.links {
@@ -72,7 +90,15 @@ fn report(MeshStatus { workers, .. }: &MeshStatus) -> String {
     printable(&text)
 }
 
-fn row(WorkerStatus { id, state, status, .. }: &WorkerStatus) -> [String; HEADINGS.len()] {
+/// Empty if the worker does not say.
+fn version(WorkerStatus { status, .. }: &WorkerStatus) -> String {
+    match (&status.version, &status.commit) {
+        (Some(version), Some(commit)) => format!("{version} ({commit})"),
+        (version, _) => version.clone().unwrap_or_default(),
+    }
+}
+
+fn row(worker @ WorkerStatus { id, state, status, model, .. }: &WorkerStatus) -> Row {
     let Status { device, load, bytes_received: BytesReceived { quic, rdma, local }, .. } = status;
     let used = [("quic", quic), ("rdma", rdma), ("local", local)].into_iter().filter(|(_, bytes)| **bytes > 0);
     let received: Vec<_> =
@@ -81,6 +107,9 @@ fn row(WorkerStatus { id, state, status, .. }: &WorkerStatus) -> [String; HEADIN
         id.clone(),
         status.group.map(|seat| format!("{:06x}/{}", seat.group.0 >> 40, seat.rank)).unwrap_or_default(),
         state.to_string(),
+        status.host.clone().unwrap_or_default(),
+        model.clone().unwrap_or_default(),
+        version(worker),
         device.clone(),
         load.running.to_string(),
         load.waiting.to_string(),

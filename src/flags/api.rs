@@ -51,10 +51,10 @@ pub(crate) struct ApiFlags {
     /// A Jinja file, or a template itself, in place of the checkpoint's
     #[arg(long, value_name = "FILE")]
     pub chat_template: Option<String>,
-    /// deepseek_v3, deepseek_v31, deepseek_v32, kimi_k2, glm47 or hermes [default: from the checkpoint]
+    /// The format of calls, by its name in vLLM or SGLang, such as hermes, kimi_k2 or deepseek_v32 [default: from the checkpoint]
     #[arg(long, value_name = "NAME")]
     pub tool_call_parser: Option<ToolCallParser>,
-    /// deepseek_r1, deepseek_v3, kimi_k2, glm45, qwen3 or none [default: from the checkpoint]
+    /// The format of reasoning, likewise, such as deepseek_r1, qwen3 or mistral, or none [default: from the checkpoint]
     #[arg(long, value_name = "NAME")]
     pub reasoning_parser: Option<ReasoningParser>,
     /// While no prefill worker is alive: compute prompts on decode workers, or wait

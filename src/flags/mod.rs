@@ -5,6 +5,8 @@ mod cache;
 mod config;
 mod foreign;
 mod groups;
+#[cfg(test)]
+mod page;
 mod parse;
 mod ranks;
 #[cfg(test)]
@@ -33,7 +35,7 @@ pub(crate) const WORKERS_MAX: u64 = 256;
 
 /// A disaggregated LLM serving mesh. Start with `baton up`.
 #[derive(Parser)]
-#[command(name = "baton", version, arg_required_else_help = true)]
+#[command(name = "baton", version = env!("VERSION_AND_COMMIT"), arg_required_else_help = true)]
 pub(crate) struct Cli {
     #[command(subcommand)]
     pub command: Command,

@@ -127,7 +127,7 @@ async fn serve(
 
     // It is our own child at that address, whatever name its certificate has.
     let key = ApiKey { key: api.api_key.first().cloned(), file: api.api_key_file.clone() };
-    let (has_key, client) = (key.is_set(), Client::with(&url, key, Verify::Nothing));
+    let (has_key, client) = (key.is_set(), Client::with(&url, key, Verify::Nothing)?);
     let start = async {
         supervisor.start(&spec, workers).await?;
         until_ready(&client).await

@@ -5,7 +5,7 @@ use std::net::UdpSocket;
 
 use serde_json::{Value, json};
 
-use crate::harness::{Client, Home, Mesh, Model, Process, binary, wait_for, wait_until};
+use crate::harness::{Client, Home, Mesh, Model, Process, binary, repository, wait_for, wait_until};
 
 #[test]
 fn variables_stand_for_flags_in_every_child_and_flags_win() {
@@ -50,6 +50,32 @@ fn status_counts_what_each_worker_did() {
     // Three layers, each with a key and a value for two heads of 16 floats.
     assert_eq!(workers[1]["bytes_received"]["quic"], 199 * 3 * 2 * 2 * 16 * 4);
     wait_until("the table to show those bytes", || mesh.run("status").success().contains("149.2 KiB by quic"));
+}
+
+#[test]
+fn workers_are_known_by_their_build_their_model_and_their_host() {
+    let mesh = Mesh::router(&Model::small("llama"), "--served-model-name tiny");
+    let (mut prefill, mut decode) = (mesh.worker("prefill", ""), mesh.worker("decode", ""));
+    let (build, host) = (mesh.get("/version"), rustix::system::uname().nodename().to_str().unwrap().to_owned());
+    let version = build["version"].as_str().unwrap();
+    let long = build["commit"].as_str().map_or(version.into(), |commit| format!("{version} ({commit})"));
+    assert_eq!(mesh.home.run("--version").success(), format!("baton {long}\n"));
+    assert_eq!(build["commit"].is_string(), repository(".git").exists(), "{build}");
+    for worker in mesh.workers() {
+        let known = json!(["version", "commit", "model", "host"].map(|field| &worker.rest[field]));
+        assert_eq!(known, json!([version, build["commit"], "tiny", host]));
+    }
+    wait_until("the table to show both", || {
+        let table = mesh.run("status").success();
+        table.contains(&host) && table.contains(&format!("Every worker runs Baton {long}"))
+    });
+
+    assert!(mesh.run(&format!("drain {host}")).only_error().contains("runs several workers"));
+    mesh.run(&format!("drain {}", mesh.the("prefill").id)).success();
+    prefill.process.wait().success();
+    wait_until("one worker to be left", || mesh.workers().len() == 1);
+    mesh.run(&format!("drain {host}")).success();
+    decode.process.wait().success();
 }
 
 #[test]

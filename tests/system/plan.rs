@@ -81,10 +81,27 @@ fn a_model_that_does_not_fit_is_given_the_smallest_group_that_does() {
     assert_eq!((&alone["fits"], &alone["kv_tokens"]), (&false.into(), &0.into()));
     let size = alone["smallest_group"]["expert_parallel_size"].as_u64().unwrap();
     let text = plan("kimi-k2-thinking", "--gpu-memory 141 --expert-parallel-size 4").success();
-    assert!(text.contains("will not fit") && text.contains(&format!("--expert-parallel-size {size},")), "{text}");
+    assert!(text.contains("will not fit") && text.contains("--expert-parallel-size 8,"), "{text}");
     let text = plan("kimi-k2-thinking", &format!("--gpu-memory 141 --expert-parallel-size {size}")).success();
     assert!(text.contains("It fits"), "{text}");
     assert!(plan("kimi-k2-thinking", "--gpu-memory 16").success().contains("No group fits"));
+}
+
+#[test]
+fn the_advice_is_whole_hosts_with_a_pool_that_is_of_use() {
+    let alone = figures("v32", "--gpu-memory 80");
+    let size = |group: &Value| group["expert_parallel_size"].as_u64().unwrap();
+    let (smallest, advised) = (&alone["smallest_group"], &alone["advised_group"]);
+    assert!(
+        smallest["kv_tokens"].as_u64() < Some(131_072) && advised["kv_tokens"].as_u64() >= Some(131_072),
+        "{alone}"
+    );
+    assert_eq!(size(advised), 24);
+    assert_eq!(size(&figures("v32", "--gpu-memory 80 --gpus-per-node 7")["advised_group"]), 21);
+
+    let barely = plan("v32", &format!("--gpu-memory 80 --expert-parallel-size {}", size(smallest))).success();
+    assert!(barely.contains("It fits") && barely.contains("take --expert-parallel-size 24,"), "{barely}");
+    assert!(figures("v32", "--gpu-memory 80 --expert-parallel-size 24")["advised_group"].is_null());
 }
 
 #[test]

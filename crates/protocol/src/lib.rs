@@ -8,6 +8,7 @@ mod responses;
 mod status;
 mod step;
 mod system;
+mod version;
 
 pub use cache::{CacheEvents, Holder, Tier, TierStatus};
 pub use member::{BootId, Limits, Member, Peer, Provenance, Role};
@@ -22,3 +23,4 @@ pub use step::{
     Adjustment, Capacity, Computed, Drafting, Input, MAX_TOP_LOGPROBS, Outcome, Sample, Sampling, Scheduled, Step, Work,
 };
 pub use system::{now_us, random_bytes, random_u64};
+pub use version::{COMMIT, VERSION};

@@ -1,6 +1,7 @@
 //! What peers say to each other. Every exchange is one stream, and closing it cancels its work.
 //!
-//! Messages are CBOR maps: a reader skips fields that it does not know, so a new field needs only a default.
+//! Messages are CBOR maps: a reader skips fields that it does not know, so a new field needs only a default. The
+//! exception is [`Params`].
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -123,7 +124,10 @@ pub enum Grammar {
     Lark(Arc<str>),
 }
 
+/// Every field here changes the answer, so a worker refuses a request with one that it does not know. Leave a new field
+/// out of the message while it has its neutral value, and older workers still serve the requests that do not use it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Params {
     /// Counts from the end of the prompt, as `min_tokens` does. At least 1.
     pub max_tokens: usize,
@@ -302,4 +306,19 @@ pub enum Refusal {
     /// No worker with these weights will serve it.
     #[error("the model computed NaN or infinite values; its weights may be damaged")]
     NonFinite,
+}
+
+#[cfg(test)]
+mod tests {
+    use ciborium::Value;
+
+    use super::*;
+
+    #[test]
+    fn a_parameter_from_a_later_version_is_refused_by_name() {
+        let mut params = Value::serialized(&Params::default()).unwrap();
+        assert_eq!(params.deserialized::<Params>().unwrap(), Params::default());
+        params.as_map_mut().unwrap().push(("typical_p".into(), 0.5.into()));
+        assert!(params.deserialized::<Params>().unwrap_err().to_string().contains("typical_p"));
+    }
 }

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{BootId, Peer, TierStatus};
+use crate::{BootId, COMMIT, Peer, TierStatus, VERSION};
 
 /// What a worker is doing for all routers together.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -45,6 +45,11 @@ pub struct LoadReport {
 /// A worker's live state. Counters run from its start.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Status {
+    /// These three are unknown for a worker of release 59e794a.
+    pub version: Option<String>,
+    pub commit: Option<String>,
+    /// The host's name, which in Kubernetes is the pod's.
+    pub host: Option<String>,
     pub pid: u32,
     /// The `baton up` that started it.
     pub supervisor: Option<Peer>,
@@ -70,6 +75,19 @@ pub struct Status {
     pub unreachable: Vec<Peer>,
     pub tiers: Vec<TierStatus>,
     pub group: Option<Seat>,
+}
+
+impl Status {
+    /// What any worker can say before it has loaded a model.
+    pub fn of_this_process() -> Self {
+        Self {
+            version: Some(VERSION.into()),
+            commit: COMMIT.get().map(|&commit| commit.into()),
+            host: Some(rustix::system::uname().nodename().to_string_lossy().into()),
+            pid: std::process::id(),
+            ..Self::default()
+        }
+    }
 }
 
 /// A rank's place among those that share one model's experts.

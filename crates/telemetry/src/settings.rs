@@ -1,36 +1,30 @@
-//! The standard `OTEL_*` variables. Errors name a variable but never quote it, since it may hold a key.
+//! The standard `OTEL_*` variables. The SDK passes over a value that it cannot use, so those that matter are checked here.
+//!
+//! Errors name a variable but never quote it, since it may hold a key.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use opentelemetry_otlp::{OTEL_EXPORTER_OTLP_TIMEOUT_DEFAULT, Protocol};
+use opentelemetry_sdk::trace::Sampler;
 use percent_encoding::percent_decode_str;
-use ureq::http::{HeaderMap, HeaderName, HeaderValue, Uri};
 
-/// The specification's defaults.
-const TIMEOUT_MS: u32 = 10_000;
-const SCHEDULE_DELAY_MS: u32 = 5000;
+/// Stands for the timeout 0, by which the specification means none.
+const NO_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
 
 #[derive(Debug, thiserror::Error)]
 #[error("{name} {problem}")]
-pub struct SettingError {
+pub(crate) struct SettingError {
     name: String,
     problem: &'static str,
 }
 
 pub(crate) struct Settings {
-    pub url: Uri,
-    pub headers: HeaderMap,
+    pub protocol: Protocol,
+    pub url: String,
     pub timeout: Duration,
-    /// How long a span waits for others to share its request.
-    pub delay: Duration,
     pub resource: BTreeMap<String, String>,
     pub sampler: Sampler,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Sampler {
-    pub follows_parent: bool,
-    pub ratio: f64,
 }
 
 struct Variable {
@@ -68,63 +62,68 @@ impl Settings {
         if let Some(other) = variable("TRACES_EXPORTER").filter(|found| !found.value.eq_ignore_ascii_case("otlp")) {
             return Err(other.error("must be otlp or none"));
         }
-        if let Some(other) = exporter("PROTOCOL").filter(|found| found.value != "http/protobuf") {
-            return Err(other.error("must be http/protobuf, which a collector takes at port 4318"));
+        let protocol = match exporter("PROTOCOL") {
+            Some(found) if found.value == "grpc" => Protocol::Grpc,
+            Some(found) if found.value != "http/protobuf" => return Err(found.error("must be http/protobuf or grpc")),
+            _ => Protocol::HttpBinary,
+        };
+        if let Some(headers) = exporter("HEADERS") {
+            headers.pairs()?;
         }
         if let Some(file) = exporter("CERTIFICATE").or_else(|| exporter("CLIENT_CERTIFICATE")) {
             return Err(file.error("is not supported: name a CA in SSL_CERT_FILE, and send a key as a header"));
         }
 
         let mut resource = BTreeMap::from([("service.name".into(), format!("baton-{role}"))]);
-        resource.insert("service.version".into(), env!("CARGO_PKG_VERSION").into());
+        resource.insert("service.version".into(), baton_protocol::VERSION.into());
         resource.insert("service.instance.id".into(), format!("{:016x}", baton_protocol::random_u64()));
         resource.insert("baton.role".into(), role.into());
         resource.extend(variable("RESOURCE_ATTRIBUTES").map_or(Ok(Vec::new()), |list| list.pairs())?);
         resource.extend(variable("SERVICE_NAME").map(|name| ("service.name".into(), name.value)));
+        let sampler = sampler(variable("TRACES_SAMPLER"), variable("TRACES_SAMPLER_ARG"))?;
         Ok(Some(Self {
-            url: url(&endpoint)?,
-            headers: exporter("HEADERS").map_or(Ok(HeaderMap::new()), |list| headers(&list))?,
-            timeout: milliseconds(exporter("TIMEOUT"), TIMEOUT_MS)?,
-            delay: milliseconds(variable("BSP_SCHEDULE_DELAY"), SCHEDULE_DELAY_MS)?,
+            protocol,
+            url: url(&endpoint, protocol)?,
+            timeout: timeout(exporter("TIMEOUT"))?,
             resource,
-            sampler: sampler(variable("TRACES_SAMPLER"), variable("TRACES_SAMPLER_ARG"))?,
+            // The router decides for the whole mesh.
+            sampler: if role == "router" { sampler } else { Sampler::ParentBased(Box::new(Sampler::AlwaysOff)) },
         }))
     }
 }
 
-fn url(endpoint: &Variable) -> Result<Uri, SettingError> {
-    let whole = match endpoint.name.contains("TRACES") {
-        true => endpoint.value.clone(),
-        false => format!("{}/v1/traces", endpoint.value.trim_end_matches('/')),
-    };
-    let url = whole.parse().ok().filter(|url: &Uri| matches!(url.scheme_str(), Some("http" | "https")));
-    url.ok_or_else(|| endpoint.error("must be an http or https URL, such as http://collector:4318"))
+fn url(endpoint: &Variable, protocol: Protocol) -> Result<String, SettingError> {
+    let url = reqwest::Url::parse(&endpoint.value).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+    let url = url.ok_or_else(|| endpoint.error("must be an http or https URL, such as http://collector:4318"))?;
+    if protocol == Protocol::Grpc || endpoint.name.contains("TRACES") {
+        return Ok(url.into());
+    }
+    Ok(format!("{}/v1/traces", url.as_str().trim_end_matches('/')))
 }
 
-fn headers(list: &Variable) -> Result<HeaderMap, SettingError> {
-    let header = |(name, value)| HeaderName::try_from(name).ok().zip(HeaderValue::try_from(value).ok());
-    list.pairs()?.into_iter().map(header).collect::<Option<_>>().ok_or_else(|| list.error("has a malformed header"))
-}
-
-fn milliseconds(variable: Option<Variable>, default: u32) -> Result<Duration, SettingError> {
-    let parse = |found: Variable| found.value.parse().map_err(|_| found.error("must be a number of milliseconds"));
-    Ok(Duration::from_millis(variable.map_or(Ok(default), parse)?.into()))
+fn timeout(variable: Option<Variable>) -> Result<Duration, SettingError> {
+    let Some(variable) = variable else { return Ok(OTEL_EXPORTER_OTLP_TIMEOUT_DEFAULT) };
+    match variable.value.parse::<u32>() {
+        Ok(0) => Ok(NO_TIMEOUT),
+        Ok(ms) => Ok(Duration::from_millis(ms.into())),
+        Err(_) => Err(variable.error("must be a number of milliseconds")),
+    }
 }
 
 fn sampler(name: Option<Variable>, argument: Option<Variable>) -> Result<Sampler, SettingError> {
-    let Some(name) = name else { return Ok(Sampler { follows_parent: true, ratio: 1.0 }) };
+    let Some(name) = name else { return Ok(Sampler::ParentBased(Box::new(Sampler::AlwaysOn))) };
     let lower = name.value.to_ascii_lowercase();
     let root = lower.strip_prefix("parentbased_");
-    let ratio = match (root.unwrap_or(&lower), argument) {
-        ("always_on", _) | ("traceidratio", None) => 1.0,
-        ("always_off", _) => 0.0,
+    let sampler = match (root.unwrap_or(&lower), argument) {
+        ("always_on", _) | ("traceidratio", None) => Sampler::AlwaysOn,
+        ("always_off", _) => Sampler::AlwaysOff,
         ("traceidratio", Some(argument)) => {
             let ratio = argument.value.parse().ok().filter(|ratio| (0.0..=1.0).contains(ratio));
-            ratio.ok_or_else(|| argument.error("must be a number from 0 to 1"))?
+            Sampler::TraceIdRatioBased(ratio.ok_or_else(|| argument.error("must be a number from 0 to 1"))?)
         }
         _ => return Err(name.error("must be always_on, always_off or traceidratio, with or without parentbased_")),
     };
-    Ok(Sampler { follows_parent: root.is_some(), ratio })
+    Ok(if root.is_some() { Sampler::ParentBased(Box::new(sampler)) } else { sampler })
 }
 
 #[cfg(test)]
@@ -152,11 +151,10 @@ mod tests {
 
     #[test]
     fn the_more_specific_variable_wins() {
-        let general = [ENDPOINT, "RESOURCE_ATTRIBUTES=service.name=a, team=b%2Cc", "EXPORTER_OTLP_HEADERS=key=a%20b="];
+        let general = [ENDPOINT, "RESOURCE_ATTRIBUTES=service.name=a, team=b%2Cc"];
         let settings = read(&general).unwrap().unwrap();
         assert_eq!(settings.url, "http://127.0.0.1:4318/v1/traces");
         assert_eq!([&settings.resource["service.name"], &settings.resource["team"]], ["a", "b,c"]);
-        assert_eq!(settings.headers["key"], "a b=");
 
         let specific = ["EXPORTER_OTLP_TRACES_ENDPOINT=http://127.0.0.1/in", "SERVICE_NAME=d"];
         let settings = read(&[&general[..], &specific].concat()).unwrap().unwrap();
@@ -167,7 +165,7 @@ mod tests {
     #[test]
     fn a_setting_that_cannot_be_honoured_is_named_and_not_quoted() {
         for bad in [
-            "EXPORTER_OTLP_PROTOCOL=grpc",
+            "EXPORTER_OTLP_PROTOCOL=http/json",
             "EXPORTER_OTLP_ENDPOINT=localhost:4317",
             "EXPORTER_OTLP_HEADERS=hunter2",
             "EXPORTER_OTLP_TIMEOUT=5s",

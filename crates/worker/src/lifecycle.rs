@@ -206,12 +206,11 @@ async fn until_hung(state: &State) {
 
 fn fixed_status(engine: &Engine) -> Status {
     Status {
-        pid: std::process::id(),
         device: engine.device().to_string(),
         max_num_seqs: engine.capacity().max_num_seqs,
         pages_total: engine.capacity().pages,
         bytes_per_token: engine.pool().buffers().iter().map(|buffer| buffer.row_bytes).sum(),
-        ..Status::default()
+        ..Status::of_this_process()
     }
 }
 

@@ -41,12 +41,13 @@ use axum::extract::{Path, State};
 use axum::http::{Method, StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
+use baton_protocol::{COMMIT, VERSION};
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use self::error::ApiError;
 pub(crate) use self::lanes::Lanes;
-use crate::{Service, page, status};
+use crate::{Service, WorkerState, page, status};
 
 type Shared = State<Arc<Service>>;
 type Answer = Result<Response, ApiError>;
@@ -65,7 +66,7 @@ fn routes(service: Arc<Service>) -> axum::Router {
         .route("/tokenizer_info", get(tokens::tokenizer_info))
         .route("/v1/models", get(models))
         .route("/v1/models/{*name}", get(model))
-        .route("/version", get(async || json_response(&json!({"version": env!("CARGO_PKG_VERSION")}))))
+        .route("/version", get(async || json_response(&json!({"version": VERSION, "commit": COMMIT.get()}))))
         .route("/openapi.json", get(([(header::CONTENT_TYPE, "application/json")], include_str!("openapi.json"))))
         .route("/status", get(mesh_status))
         .route("/metrics", get(metrics))
@@ -112,15 +113,25 @@ fn model_card(service: &Service, name: &str) -> Value {
     })
 }
 
-async fn ready(State(service): Shared) -> Answer {
+/// With `?scope=router` it passes unless another router might serve where this one cannot. That suits a load balancer:
+/// when the whole mesh has no worker, clients should get a 503 that says so, and not a refused connection.
+async fn ready(State(service): Shared, uri: Uri) -> Answer {
+    let is_for_router = uri.query().is_some_and(|query| query.split('&').any(|pair| pair == "scope=router"));
+    if is_for_router && !service.dispatcher.is_cut_off() {
+        return Ok(json_response(&json!({"status": "ready"})));
+    }
     let readiness = service.dispatcher.readiness();
     readiness.map_err(|reason| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, reason).code("no_worker"))?;
     Ok(json_response(&json!({"status": "ready"})))
 }
 
 async fn mesh_status(State(service): Shared) -> Response {
-    let workers = status::gather(&service.endpoint, &service.dispatcher).await;
-    json_response(&status::MeshStatus { workers, needed: service.survey.borrow().needed })
+    let mut workers = status::gather(&service.endpoint, &service.dispatcher).await;
+    for worker in workers.iter_mut().filter(|worker| worker.state != WorkerState::Mismatched) {
+        worker.model = Some(service.config.served_model_name.clone());
+    }
+    let (queued, _) = service.dispatcher.queued();
+    json_response(&status::MeshStatus { workers, needed: service.survey.borrow().needed, queued: Some(queued) })
 }
 
 async fn metrics(State(service): Shared) -> impl IntoResponse {

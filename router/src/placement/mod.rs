@@ -282,6 +282,11 @@ impl Placement {
         })
     }
 
+    /// Whether there are decode workers that another router may be able to use, and this one cannot.
+    pub fn is_cut_off(&self) -> bool {
+        matches!(self.decoders_for(&Need::default()), Err(Unplaced::Unreachable | Unplaced::Mismatched { .. }))
+    }
+
     /// A worker whose link is down still counts: a request that only it can hold is not the client's mistake.
     pub fn longest_sequence(&self) -> Option<usize> {
         let serving = self.of_role(Role::Decode).filter(|worker| self.weights.serves(&worker.member));

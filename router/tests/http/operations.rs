@@ -16,8 +16,10 @@ fn with_no_usable_decode_worker_a_request_is_told_why() {
         answer["error"]["message"].as_str().unwrap().to_owned()
     };
     assert!(why().contains("no decode worker has joined"));
+    assert_eq!(mesh.get("/ready?scope=router").0, 200, "no other router could do better");
     mesh.worker(Role::Decode, |member| member.fingerprint.model.tokenizer = Digest::of(["other"]), says(vec![EOS]));
     assert!(why().contains("decode-0 differs in tokenizer"));
+    assert_eq!(mesh.get("/ready?scope=router").0, 503);
 }
 
 #[test]

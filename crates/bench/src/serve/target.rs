@@ -1,20 +1,13 @@
 //! The server under test, and the HTTP that reaches it.
 
 use std::error::Error;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::{Args, ValueEnum};
-use http_body_util::{BodyExt, Limited};
-use hyper::body::{Bytes, Incoming};
-use hyper::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue};
-use hyper::{Method, Uri};
-use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
-use hyper_util::client::legacy::Client;
-use hyper_util::client::legacy::connect::HttpConnector;
-use hyper_util::rt::TokioExecutor;
-use rustls_platform_verifier::BuilderVerifierExt;
+use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue};
+use reqwest::redirect::Policy;
+use reqwest::{Client, RequestBuilder, Response, Url};
 use serde_json::{Map, Value, json};
 use tokio::time::{Instant, timeout, timeout_at};
 
@@ -84,9 +77,8 @@ enum Backend {
 
 pub(super) struct Target {
     pub(super) model: String,
-    client: Client<HttpsConnector<HttpConnector>, String>,
-    uri: Uri,
-    headers: HeaderMap,
+    client: Client,
+    url: Url,
     is_chat: bool,
     flags: TargetFlags,
     /// For each token.
@@ -100,15 +92,17 @@ impl Target {
         let is_chat = flags.backend.map_or(names_chat, |backend| backend == Backend::OpenaiChat);
         let path =
             flags.endpoint.as_deref().unwrap_or(if is_chat { "/v1/chat/completions" } else { "/v1/completions" });
-        let (uri, models) = (flags.uri(path)?, flags.uri("/v1/models")?);
+        let (url, models) = (flags.url(path)?, flags.url("/v1/models")?);
 
         let mut headers = HeaderMap::from_iter([(CONTENT_TYPE, HeaderValue::from_static("application/json"))]);
         if let Some(key) = &flags.api_key {
             let bearer = format!("Bearer {key}").parse().context("--api-key has a character that no header may")?;
             headers.insert(AUTHORIZATION, bearer);
         }
-        let mut target =
-            Self { model: String::new(), client: client(&uri)?, uri, headers, is_chat, flags, token_timeout };
+        let client = baton_http::builder(url.as_str()).default_headers(headers).no_proxy().redirect(Policy::none());
+        let client = client.connect_timeout(SETUP_TIMEOUT).pool_idle_timeout(IDLE_MAX).build();
+        let client = client.context("cannot load this system's root certificates")?;
+        let mut target = Self { model: String::new(), client, url, is_chat, flags, token_timeout };
         target.model = match target.flags.served_model_name.as_ref().or(target.flags.model.as_ref()) {
             Some(name) => name.clone(),
             None => target.first_model(&models).await.map_err(|Failure { cause, message }| {
@@ -120,8 +114,8 @@ impl Target {
         Ok(target)
     }
 
-    async fn first_model(&self, models: &Uri) -> Result<String, Failure> {
-        let list = async { whole(self.call(Method::GET, models, String::new()).await?).await };
+    async fn first_model(&self, models: &Url) -> Result<String, Failure> {
+        let list = async { whole(call(self.client.get(models.clone())).await?).await };
         let list = timeout(SETUP_TIMEOUT, list).await.map_err(|_| silence(SETUP_TIMEOUT))??;
         let json: Value = serde_json::from_slice(&list).unwrap_or_default();
         json["data"][0]["id"].as_str().map(Into::into).ok_or_else(|| Failure::told("it answered", &list))
@@ -155,30 +149,15 @@ impl Target {
     ) -> Result<(), Failure> {
         let limit = self.token_timeout;
         let mut deadline = Instant::now() + limit;
-        let response = timeout_at(deadline, self.call(Method::POST, &self.uri, body));
+        let response = timeout_at(deadline, call(self.client.post(self.url.clone()).body(body)));
         let mut response = response.await.map_err(|_| silence(limit))??;
-        while let Some(frame) = timeout_at(deadline, response.frame()).await.map_err(|_| silence(limit))? {
+        loop {
+            let chunk = timeout_at(deadline, response.chunk()).await.map_err(|_| silence(limit))?;
+            let Some(bytes) = chunk.map_err(|error| failure("cut off", &error))? else { return Ok(()) };
             let now = Instant::now();
-            let bytes = frame.map_err(|error| failure("cut off", &error))?.into_data().unwrap_or_default();
             if let chunks @ 1.. = reader.read((now - epoch).as_secs_f64(), &bytes)? {
                 on_tokens(chunks);
                 deadline = now + limit;
-            }
-        }
-        Ok(())
-    }
-
-    async fn call(&self, method: Method, uri: &Uri, body: String) -> Result<Incoming, Failure> {
-        let mut request = hyper::Request::new(body);
-        (*request.method_mut(), *request.uri_mut(), *request.headers_mut()) =
-            (method, uri.clone(), self.headers.clone());
-        let response = self.client.request(request).await;
-        let response =
-            response.map_err(|error| failure(if error.is_connect() { "no connection" } else { "cut off" }, &error))?;
-        match (response.status(), response.into_body()) {
-            (status, body) if status.is_success() => Ok(body),
-            (status, body) => {
-                Err(Failure::told(format!("HTTP {}", status.as_u16()), &whole(body).await.unwrap_or_default()))
             }
         }
     }
@@ -186,7 +165,7 @@ impl Target {
 
 impl TargetFlags {
     /// Takes the URL as OpenAI's clients do too, with `/v1`, and without a scheme.
-    fn uri(&self, path: &str) -> Result<Uri> {
+    fn url(&self, path: &str) -> Result<Url> {
         let host = self.host.trim_matches(['[', ']']);
         let host = if host.contains(':') { format!("[{host}]") } else { host.into() };
         let url = self.url.clone().unwrap_or(format!("{host}:{}", self.port));
@@ -194,33 +173,32 @@ impl TargetFlags {
         let (base, path) = (url.trim_end_matches('/'), path.trim_start_matches('/'));
         let base = base.strip_suffix("/v1").filter(|_| path.starts_with("v1/")).unwrap_or(base);
         let text = format!("{scheme}{base}/{path}");
-        let uri: Uri = text.parse().with_context(|| format!("{text:?} is not a URL"))?;
-        ensure!(matches!(uri.scheme_str(), Some("http" | "https")), "--url must begin with http:// or https://");
-        Ok(uri)
+        let url: Url = text.parse().with_context(|| format!("{text:?} is not a URL"))?;
+        ensure!(matches!(url.scheme(), "http" | "https"), "--url must begin with http:// or https://");
+        Ok(url)
     }
 }
 
-fn client(uri: &Uri) -> Result<Client<HttpsConnector<HttpConnector>, String>> {
-    #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds with only a C compiler")]
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
-    let tls = rustls::ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
-    let tls = match uri.scheme_str() {
-        Some("https") => tls.with_platform_verifier().context("cannot load this system's root certificates")?,
-        // Plain HTTP must work on a host that has no certificates.
-        _ => tls.with_root_certificates(rustls::RootCertStore::empty()),
-    };
-    let mut tcp = HttpConnector::new();
-    tcp.enforce_http(false);
-    tcp.set_nodelay(true);
-    tcp.set_connect_timeout(Some(SETUP_TIMEOUT));
-    let connector = HttpsConnectorBuilder::new().with_tls_config(tls.with_no_client_auth());
-    let connector = connector.https_or_http().enable_http1().wrap_connector(tcp);
-    Ok(Client::builder(TokioExecutor::new()).pool_idle_timeout(IDLE_MAX).build(connector))
+async fn call(request: RequestBuilder) -> Result<Response, Failure> {
+    let response = request.send().await;
+    let response =
+        response.map_err(|error| failure(if error.is_connect() { "no connection" } else { "cut off" }, &error))?;
+    let status = response.status();
+    if !status.is_success() {
+        return Err(Failure::told(format!("HTTP {}", status.as_u16()), &whole(response).await.unwrap_or_default()));
+    }
+    Ok(response)
 }
 
-async fn whole(body: Incoming) -> Result<Bytes, Failure> {
-    let collected = Limited::new(body, REPLY_BYTES_MAX).collect().await;
-    Ok(collected.map_err(|error| failure("cut off", &*error))?.to_bytes())
+async fn whole(mut response: Response) -> Result<Vec<u8>, Failure> {
+    let mut bytes = Vec::new();
+    while let Some(chunk) = response.chunk().await.map_err(|error| failure("cut off", &error))? {
+        bytes.extend(chunk);
+        if bytes.len() > REPLY_BYTES_MAX {
+            return Err(Failure::new("cut off", "the reply is too long"));
+        }
+    }
+    Ok(bytes)
 }
 
 /// The innermost error is the one that says what happened.
