@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::harness::{Client, Home, Mesh, Model, Process};
+use crate::harness::{Client, Home, Mesh, Model, Process, Signal, wait_until};
 
 const MARKUP: &str = "<img/src=x><b>bold</b>";
 
@@ -41,9 +41,24 @@ impl Browser {
 
     /// Types a line into a field, and presses Enter.
     fn enter(&self, selector: &str, line: &str) {
-        let found = self.call("element", json!({"using": "css selector", "value": selector}));
+        let found = self.element(selector);
         let id = found.as_object().unwrap().values().next().unwrap().as_str().unwrap();
         self.call(&format!("element/{id}/value"), json!({"text": format!("{line}\u{e007}")}));
+    }
+
+    fn element(&self, selector: &str) -> Value {
+        self.call("element", json!({"using": "css selector", "value": selector}))
+    }
+
+    fn text(&self, selector: &str) -> String {
+        self.run(&format!("return document.querySelector('{selector}').innerText")).as_str().unwrap().into()
+    }
+
+    /// Waits until the page has asked `/ready` twice more, so that a whole poll has been drawn.
+    fn wait_for_a_poll(&self) {
+        self.run("performance.clearResourceTimings()");
+        let polls = "return performance.getEntriesByName(origin + '/ready').length";
+        wait_until("two polls", || self.run(polls).as_u64() >= Some(2));
     }
 
     fn wait_to_see(&self, selector: &str, text: &str) {
@@ -61,6 +76,8 @@ fn the_page_asks_for_the_key_shows_the_mesh_and_keeps_markup_as_text() {
     assert_eq!(["/", "/metrics", "/page/other"].map(|path| mesh.try_get(path).unwrap().0), [200, 401, 401]);
     let browser = Browser::open(&mesh.url);
     browser.wait_to_see("#unlock", "needs its API key");
+    browser.wait_for_a_poll();
+    browser.wait_to_see("#health", "Serving");
     browser.enter("#key", "wrong");
     browser.wait_to_see("#unlock", "refused");
     browser.enter("#key", "sesame");
@@ -84,4 +101,69 @@ fn the_page_asks_for_the_key_shows_the_mesh_and_keeps_markup_as_text() {
     let foreign = "return performance.getEntriesByType('resource').filter(it => !it.name.startsWith(origin)).length";
     assert_eq!(browser.run(foreign), 0);
     assert_eq!(browser.run("try { document.body.innerHTML = '<p>' } catch (error) { return error.name }"), "TypeError");
+}
+
+#[test]
+fn the_page_tells_a_sick_mesh_from_a_well_one() {
+    let mesh = Mesh::router(&Model::small("llama"), "--without-prefill wait");
+    let browser = Browser::open(&mesh.url);
+    browser.wait_to_see("#health", "Not serving: no decode worker has joined");
+    // A decode worker that is ready is not enough here.
+    let _decode = mesh.worker("decode", "");
+    browser.wait_to_see("#decode small", "1 up");
+    browser.wait_to_see("#health", "prefill");
+    assert!(!mesh.passes("/ready"));
+
+    let prefill = mesh.worker("prefill", "--max-num-seqs 1");
+    browser.wait_to_see("#health", "Serving");
+    browser.run("getSelection().selectAllChildren(document.querySelector('#decode .id'))");
+    browser.wait_for_a_poll();
+    assert!(browser.run("return getSelection().toString()").as_str().unwrap().starts_with("decode-"));
+
+    // A frozen worker keeps its link for a while, so it is given what it has room for, and the rest wait.
+    prefill.signal(Signal::STOP);
+    let prompts: Vec<_> = (0..40).map(|token| vec![token; 200]).collect();
+    let _request = mesh.begin("/v1/completions", &json!({"prompt": prompts, "max_tokens": 1}));
+    browser.wait_to_see("#prefill small", "0 of 1 up");
+    browser.wait_to_see("#prefill .tag", "unreachable");
+    wait_until("the queue to show", || browser.text("#queue b").parse::<u32>().is_ok_and(|queued| queued > 0));
+
+    mesh.process.signal(Signal::KILL);
+    browser.wait_to_see("#health", "The router does not answer");
+    let shown = browser.text(".column");
+    assert!(["/s", "up", "running", "queue"].iter().all(|figure| !shown.contains(figure)), "{shown}");
+}
+
+#[test]
+fn the_chat_box_loses_nothing_and_says_what_happened() {
+    let mesh = Mesh::router(&Model::small("llama"), "");
+    let browser = Browser::open(&mesh.url);
+    browser.wait_to_see("#chat", "Temperature");
+    browser.enter("#prompt", "Keep me");
+    browser.wait_to_see(".error", "no decode worker");
+    assert_eq!(browser.run("return document.querySelector('#prompt').value"), "Keep me");
+
+    // The request is held until the test lets it go, and its answer begins with the comment that a long wait brings.
+    let _decode = mesh.worker("decode", "");
+    browser.wait_to_see("#health", "Serving");
+    browser.run(
+        "const real = fetch, held = new Promise((resolve) => window.release = resolve);
+        window.fetch = async (path, options) => {
+            if (!options.body) return real(path, options);
+            window.sent = JSON.parse(options.body);
+            await held;
+            const body = JSON.stringify({...sent, max_tokens: 3, ignore_eos: true});
+            return new Response(': keep-alive\\n\\n' + await (await real(path, {...options, body})).text());
+        };
+        document.querySelector('#clear').click();",
+    );
+    let (down, up) = (json!({"type": "pointerDown", "button": 0}), json!({"type": "pointerUp", "button": 0}));
+    let to_button = json!({"type": "pointerMove", "origin": browser.element("#send"), "x": 0, "y": 0});
+    let double_click = json!({"type": "pointer", "id": "mouse", "actions": [to_button, down, up, down, up]});
+    browser.call("actions", json!({"actions": [double_click]}));
+    browser.wait_to_see(".answer", "Waiting for the first token");
+    assert_eq!(browser.run("release(); return sent.temperature"), 0.2);
+    browser.wait_to_see(".answer", "3 out");
+    let answer = browser.text(".answer");
+    assert!(answer.contains("Cut off at the limit") && !answer.contains("Waiting"), "{answer}");
 }

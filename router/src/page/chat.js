@@ -5,7 +5,7 @@ import { api, bar, element, find } from "./common.js";
 /** How near the end a reader must be for the view to follow new text. */
 const FOLLOW_PIXELS = 60;
 
-const [messages, prompt, send] = ["#messages", "#prompt", "#send"].map(find);
+const [messages, prompt, send, temperature] = ["#messages", "#prompt", "#send", "#temperature"].map(find);
 let conversation = [];
 /** Set while an answer streams. */
 let running = null;
@@ -17,7 +17,8 @@ async function* events(response) {
     if (done) throw new Error("The answer was cut off.");
     const whole = (rest + value).split("\n\n");
     rest = whole.pop();
-    for (const data of whole.map((event) => event.slice("data: ".length))) {
+    // The rest are comments, which keep a silent stream open.
+    for (const data of whole.filter((event) => event.startsWith("data: ")).map((event) => event.slice("data: ".length))) {
       if (data === "[DONE]") return;
       const event = JSON.parse(data);
       if (event.error) throw new Error(event.error.message);
@@ -53,11 +54,18 @@ function following(change) {
 
 async function ask(question, signal) {
   const [reasoning, text] = [element("div", "reasoning"), element("div", "text")];
-  const answer = element("div", "answer", reasoning, text);
+  const waiting = element("p", "note waiting", "Waiting for the first token");
+  const answer = element("div", "answer", waiting, reasoning, text);
   messages.append(element("div", "question", question), answer);
   messages.scrollTop = messages.scrollHeight;
   const [turns, asked] = [conversation, { role: "user", content: question }];
-  const request = { messages: [...turns, asked], stream: true, stream_options: { include_usage: true }, return_timing: true };
+  const request = {
+    messages: [...turns, asked],
+    temperature: temperature.value ? temperature.valueAsNumber : null,
+    stream: true,
+    stream_options: { include_usage: true },
+    return_timing: true,
+  };
   try {
     let timing;
     const response = await api("v1/chat/completions", { method: "POST", body: JSON.stringify(request), signal });
@@ -66,14 +74,26 @@ async function ask(question, signal) {
       following(() => {
         if (choice?.delta.reasoning_content) reasoning.append(choice.delta.reasoning_content);
         if (choice?.delta.content) text.append(choice.delta.content);
+        if (reasoning.hasChildNodes() || text.hasChildNodes()) waiting.remove();
+        if (choice?.finish_reason === "length") answer.append(element("p", "error", "Cut off at the limit on its length."));
         if (usage) answer.append(receipt(timing, usage));
       });
     }
   } catch (error) {
-    following(() => answer.append(signal.aborted ? element("p", "note", "Stopped") : element("p", "error", error.message)));
+    // A network failure is a TypeError, whose message differs from browser to browser.
+    const message = error instanceof TypeError ? "The router does not answer." : error.message;
+    following(() => answer.append(signal.aborted ? element("p", "note", "Stopped") : element("p", "error", message)));
+    // The question is in no history, so it goes back to where it can be sent again.
+    if (!signal.aborted && !text.textContent) prompt.value = [question, prompt.value].filter(Boolean).join("\n");
   }
+  waiting.remove();
   if (text.textContent) turns.push(asked, { role: "assistant", content: text.textContent });
 }
+
+// The second click of a double click would find the button saying "Stop".
+send.onclick = (event) => {
+  if (event.detail > 1) event.preventDefault();
+};
 
 find("#ask").onsubmit = async (event) => {
   event.preventDefault();

@@ -8,6 +8,29 @@ export function element(tag, className, ...children) {
   return node;
 }
 
+/** Gives `parent` these children, changing only what differs, so that a selection survives. */
+export function update(parent, children) {
+  for (const [index, wanted] of children.entries()) {
+    const shown = parent.childNodes[index];
+    if (!shown) {
+      parent.append(wanted);
+    } else if (shown.nodeName !== wanted.nodeName) {
+      shown.replaceWith(wanted);
+    } else if (shown.nodeType === Node.TEXT_NODE) {
+      if (shown.data !== wanted.data) shown.data = wanted.data;
+    } else {
+      for (const name of ["class", "points"].filter((name) => wanted.hasAttribute(name))) {
+        shown.setAttribute(name, wanted.getAttribute(name));
+      }
+      shown.style.width = wanted.style.width;
+      update(shown, [...wanted.childNodes]);
+    }
+  }
+  while (parent.childNodes.length > children.length) parent.lastChild.remove();
+}
+
+export const setText = (selector, text) => update(find(selector), [new Text(text)]);
+
 /** Lives in this tab's memory only. */
 export const credentials = { key: "" };
 

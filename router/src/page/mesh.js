@@ -1,9 +1,12 @@
 // The workers and the rates, from /status once a second while the tab is visible.
 
-import { api, bar, bytes, count, credentials, element, find } from "./common.js";
+import { api, bar, bytes, count, credentials, element, find, setText, update } from "./common.js";
 
 const POLL_MS = 1000;
-const POLL_PATIENCE_MS = 15000;
+/** The router itself waits two seconds for a worker. */
+const POLL_TIMEOUT_MS = 6000;
+/** A locked page tries its key again after this many polls. Each refusal is a line in the router's log. */
+const LOCKED_POLLS = 10;
 /** Rates are over this many polls, since a step can take longer than one. */
 const RATE_POLLS = 5;
 const HISTORY_POINTS = 40;
@@ -19,6 +22,8 @@ const rates = [
 
 /** Oldest first, each with the workers that answered. */
 let polls = [];
+/** Polls to go until the key is tried again. */
+let lockedFor = 0;
 
 /** How fast a counter grows. */
 function perSecond(worker, read, now) {
@@ -52,73 +57,101 @@ function meter(title, text, parts) {
 /** As `baton status` prints it. These first digits survive the rounding of a 64-bit number. */
 const groupName = ({ group }) => `group ${Math.floor(group / 2 ** 40).toString(16).padStart(6, "0")}`;
 
-function workerRow(worker, now) {
+const takesWork = (worker) => ["ready", "degraded"].includes(worker.state);
+
+function workerRow(worker, now, hasModels) {
   const name = element("div", "id", worker.id);
-  if (worker.state !== "ready") name.append(element("span", "tag", worker.state));
-  const transports = new Set(worker.links.map((link) => link.transport));
+  if (worker.state !== "ready") name.append(element("span", `tag ${worker.state}`, worker.state));
+  const transports = [...new Set(worker.links.map((link) => `${link.transport} transport`))];
   const seat = worker.group && `rank ${worker.group.rank} of ${worker.group.size} in ${groupName(worker.group)}`;
-  const facts = [seat, worker.device, ...[...transports].map((transport) => `${transport} transport`)].filter(Boolean);
+  const facts = [hasModels && worker.model, worker.host, seat, worker.device, ...transports].filter(Boolean);
+  const title = element("div", "", name, element("div", "note", facts.join(" · ") || worker.address));
+  if (worker.state === "unreachable") return element("div", "worker", title);
   const busy = Math.min(1, perSecond(worker, (status) => status.busy_us / 1e6, now));
   const [used, cached] = [worker.pages_in_use, worker.pages_cached].map((pages) => pages / worker.pages_total);
   const percent = (share) => `${Math.round(100 * (share || 0))}%`;
-  return element("div", "worker",
-    element("div", "", name, element("div", "note", facts.join(" · ") || worker.address)),
+  return element("div", "worker", title,
     meter(`${worker.running} running, ${worker.waiting} waiting`, `${percent(busy)} busy`, [["", busy]]),
     meter(`KV ${percent(cached)} cached`, `${percent(used)} in use`, [["", used], ["faint", cached]]));
 }
 
-function render({ workers, needed }) {
+function render({ workers, needed, queued }, hasModels) {
   const now = performance.now();
-  find("#rates").replaceChildren(...rates.map((rate) => rateCard(rate, workers, now)));
+  update(find("#rates"), rates.map((rate) => rateCard(rate, workers, now)));
+  setText("#queue b", count(queued ?? 0));
   for (const role of ["prefill", "decode"]) {
-    const rows = workers.filter((worker) => worker.role === role).map((worker) => workerRow(worker, now));
+    const rows = workers.filter((worker) => worker.role === role).map((worker) => workerRow(worker, now, hasModels));
     const whole = workers.filter((worker) => worker.role === role && !worker.group?.rank);
+    const up = whole.filter(takesWork).length;
     const wanted = needed[role].workers + needed[role].for_queue;
-    find(`#${role} small`).textContent = `${whole.length} up · load calls for ${wanted.toFixed(1)}`;
-    find(`#${role} .workers`).replaceChildren(...(rows.length ? rows : [element("p", "note", "No workers")]));
+    setText(`#${role} small`, `${up < whole.length ? `${up} of ${whole.length}` : up} up · load calls for ${wanted.toFixed(1)}`);
+    update(find(`#${role} .workers`), rows.length ? rows : [element("p", "note", "No workers")]);
   }
   const answered = workers.filter((worker) => worker.state !== "unreachable");
   polls = [...polls, { at: now, workers: new Map(answered.map((worker) => [worker.id, worker])) }].slice(-RATE_POLLS);
-  const serving = workers.some((worker) => worker.role === "decode" && ["ready", "degraded"].includes(worker.state));
-  say(serving ? "Serving" : "Waiting for a decode worker", serving);
 }
 
-function say(text, isGood) {
-  const health = find("#health");
-  if (health.textContent !== text) Object.assign(health, { textContent: text, className: isGood ? "good" : "" });
+function say(text, className) {
+  setText("#health", text);
+  find("#health").className = className;
 }
 
-function askForKey() {
-  say("Locked", false);
+function lock() {
+  lockedFor = LOCKED_POLLS;
+  setText("#key-note", credentials.key ? "That key was refused." : "It stays in this tab's memory.");
+  if (!find("#unlock").hidden) return;
   [find("main").hidden, find("#unlock").hidden] = [true, false];
-  find("#key-note").textContent = credentials.key ? "That key was refused." : "It stays in this tab's memory.";
   find("#key").select();
-  return new Promise((resolve) => {
-    find("#unlock").onsubmit = (event) => {
-      event.preventDefault();
-      credentials.key = find("#key").value.trim();
-      resolve();
-    };
-  });
+}
+
+find("#unlock").onsubmit = (event) => {
+  event.preventDefault();
+  credentials.key = find("#key").value.trim();
+  lockedFor = 0;
+  setText("#key-note", "Checking");
+  find("#key").select();
+};
+
+const get = async (path) => (await api(path, { signal: AbortSignal.timeout(POLL_TIMEOUT_MS) })).json();
+
+/** Why the router cannot serve, in its own words, or nothing. This needs no key. */
+async function hindrance() {
+  try {
+    await get("ready");
+  } catch (error) {
+    if (error.status !== 503) throw error;
+    return error.message;
+  }
 }
 
 async function poll() {
-  const get = async (path) => (await api(path, { signal: AbortSignal.timeout(POLL_PATIENCE_MS) })).json();
-  const [status, models] = await Promise.all([get("status"), get("v1/models")]);
-  if (find("#model").textContent !== models.data[0].id) find("#model").textContent = models.data[0].id;
-  render(status);
-  [find("main").hidden, find("#unlock").hidden] = [false, true];
+  const reason = await hindrance();
+  if (lockedFor > 0) {
+    lockedFor -= 1;
+  } else {
+    const key = credentials.key;
+    try {
+      const [status, models] = await Promise.all([get("status"), get("v1/models")]);
+      setText("#model", models.data[0].id);
+      render(status, new Set(status.workers.map((worker) => worker.model).filter(Boolean)).size > 1);
+      [find("main").hidden, find("main").className, find("#unlock").hidden] = [false, "", true];
+    } catch (error) {
+      if (error.status !== 401) throw error;
+      // A key that was typed meanwhile has not been refused.
+      if (key === credentials.key) lock();
+    }
+  }
+  say(reason ? `Not serving: ${reason}` : "Serving", reason ? "" : "good");
 }
 
 for (;;) {
   try {
     if (!document.hidden) await poll();
   } catch (error) {
-    if (error.status === 401) {
-      await askForKey();
-      continue;
-    }
-    say("The router does not answer", false);
+    say(error.status ? `The router answers: ${error.message}` : "The router does not answer", "bad");
+    find("main").className = "stale";
+    [polls, lockedFor] = [[], 0];
+    for (const rate of rates) rate.history.fill(0);
   }
   await new Promise((resolve) => setTimeout(resolve, POLL_MS));
 }
