@@ -1,12 +1,25 @@
 # docs/deploy.md is the guide, and examples/ has complete files to start from.
 
+# Objects are named RELEASE-baton-*. The first replaces `baton` in that, and the second all of it. Set them before the install.
+nameOverride: ""
+fullnameOverride: ""
+
 image:
   # Where you pushed the images of deploy/Dockerfile.
   repository: baton
   # By default VERSION-cuda for workers with a GPU, and VERSION-cpu for the rest. A role may set its own `image`.
   tag: ""
+  # sha256:..., which wins over the tag. The two images differ, so with GPUs give `workers.image` a digest of its own.
+  digest: ""
   pullPolicy: IfNotPresent
 imagePullSecrets: []
+
+# The account of routers and workers. It needs no rights, but a cloud may tie its own roles to it by annotations.
+serviceAccount:
+  create: false
+  # By default the release's name if it is created, and otherwise the namespace's default account.
+  name: ""
+  annotations: {}
 
 model:
   # A Hugging Face id. With `volume` it is only the model's name in the API.
@@ -66,8 +79,10 @@ drainSeconds: 120
 # Set this where the pods' first address is IPv6.
 ipv6: false
 
-# A role takes these too: `image`, `podLabels`, `podAnnotations`, `nodeSelector`, `tolerations`, `affinity`,
-# `topologySpreadConstraints`, `priorityClassName`, `runtimeClassName`, `serviceAccountName`, `volumes`, `volumeMounts`.
+# These go at the top, for routers and workers alike, or under a role: `image`, `envFrom`, `initContainers`,
+# `extraContainers`, `volumes`, `volumeMounts`, `podLabels`, `podAnnotations`, `nodeSelector`, `tolerations`, `affinity` and
+# `priorityClassName`. A role's maps are merged in, and its lists replace the others. Only a role takes
+# `topologySpreadConstraints`, `runtimeClassName` and `serviceAccountName`.
 router:
   # Applies at the install and whenever it changes. Otherwise an upgrade keeps the count that it finds.
   replicas: 1
@@ -161,6 +176,22 @@ ingress:
   host: ""
   tlsSecret: ""
   annotations: {}
+
+# The same through the Gateway API.
+httpRoute:
+  enabled: false
+  # The Gateways to attach to, such as [{name: public, namespace: gateways}].
+  parentRefs: []
+  hostnames: []
+  # For a whole answer. 0s is no limit, and "" leaves it to the Gateway, whose own may cut long answers off.
+  timeout: 0s
+  annotations: {}
+
+# Makes the routers an InferencePool, to which `httpRoute` then leads. It needs the Gateway API's inference extension.
+inferencePool:
+  enabled: false
+  # The Service of an endpoint picker that you run. Versions of the extension before 1.6 require one.
+  endpointPicker: {name: "", port: 9002, failureMode: FailOpen}
 
 serviceMonitor:
   enabled: false

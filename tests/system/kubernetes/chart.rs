@@ -18,6 +18,9 @@ fn mistaken_values_are_refused_by_name() {
         (json!({"decode": {"autoscaling": {"enabled": true}}}), "serviceMonitor.enabled"),
         (json!({"decode": {"expertParallel": {"size": 4, "nodes": 3}}}), "multiple of expertParallel.nodes"),
         (json!({"kvStore": {"s3": {"url": "s3://pages"}}}), "kvStore.s3.secret"),
+        (json!({"image": {"digest": "latest"}}), "digest"),
+        (json!({"httpRoute": {"enabled": true}}), "httpRoute.parentRefs"),
+        (json!({"inferencePool": {"enabled": true}, "tlsSecret": "cert"}), "tlsSecret"),
     ];
     for (values, name) in mistakes {
         let refused = namespace.helm("template", &[], &values);
@@ -131,4 +134,68 @@ fn only_routers_get_the_keys_and_the_certificate_and_as_files_that_can_change() 
         [&endpoints[0]["relabelings"][0]["action"], &endpoints[1]["relabelings"][0]["action"]],
         ["keep", "drop"]
     );
+}
+
+#[test]
+fn the_values_that_most_charts_take_reach_the_pods() {
+    let namespace = Namespace::new("usual", "baseline");
+    let digest = format!("sha256:{}", "ab".repeat(32));
+    let container = |name| json!([{"name": name, "image": "tools"}]);
+    let values = json!({
+        "fullnameOverride": "mine", "image": {"digest": digest},
+        "serviceAccount": {"create": true, "annotations": {"cloud.example.com/role": "reader"}},
+        "initContainers": container("first"), "envFrom": [{"configMapRef": {"name": "settings"}}],
+        "podLabels": {"team": "a"}, "nodeSelector": {"pool": "any"},
+        "decode": {"image": {"tag": "other"}, "extraContainers": container("beside"), "nodeSelector": {"pool": "big"}},
+    });
+    namespace.helm("install", &[], &values).success();
+    let account = namespace.get("serviceaccounts", "mine");
+    assert_eq!(account["metadata"]["annotations"]["cloud.example.com/role"], "reader");
+
+    let names = |containers: &Value| items(containers).map(|it| it["name"].clone()).collect::<Value>();
+    for (role, expected) in [
+        ("router", json!([format!("baton@{digest}"), ["first"], ["baton"], "any"])),
+        ("decode", json!(["baton:other", ["first", "download"], ["baton", "beside"], "big"])),
+    ] {
+        let pod = namespace.get("deployments", &format!("mine-{role}"))["spec"]["template"].take();
+        let (spec, baton) = (&pod["spec"], &pod["spec"]["containers"][0]);
+        let (before, during) = (names(&spec["initContainers"]), names(&spec["containers"]));
+        assert_eq!(json!([baton["image"], before, during, spec["nodeSelector"]["pool"]]), expected);
+        assert_eq!([&spec["serviceAccountName"], &pod["metadata"]["labels"]["team"]], ["mine", "a"]);
+        assert_eq!(baton["envFrom"], values["envFrom"]);
+    }
+    // The commands find a release by its labels, whatever its objects are named.
+    Node::pretending(&namespace).during(&mut namespace.baton("scale decode 2")).success();
+}
+
+/// With `GATEWAY_CRDS`, a folder of the two kinds' published definitions, the API server holds the objects to those.
+#[test]
+fn a_gateway_reaches_the_routers_by_their_service_or_as_a_pool() {
+    let namespace = Namespace::new("gateway", "restricted");
+    if let Ok(folder) = std::env::var("GATEWAY_CRDS") {
+        namespace.kubectl(&format!("create --filename={folder}")).success();
+        namespace.kubectl(&format!("wait --for=condition=Established --filename={folder}")).success();
+    } else {
+        namespace.define_loosely("HTTPRoute", "gateway.networking.k8s.io", "v1");
+        namespace.define_loosely("InferencePool", "inference.networking.k8s.io", "v1");
+    }
+    let route = json!({"enabled": true, "parentRefs": [{"name": "public"}], "hostnames": ["llm.example.com"]});
+    namespace.helm("install", &[], &json!({"httpRoute": route, "service": {"port": 80}})).success();
+    let rule = || namespace.object("httproute/llm-baton")["spec"]["rules"][0].take();
+    let paths: Value = items(&rule()["matches"]).map(|it| json!([it["path"]["value"], it["path"]["type"]])).collect();
+    let exact = |path| json!([path, "Exact"]);
+    assert_eq!(paths, json!([exact("/detokenize"), exact("/generate"), exact("/tokenize"), ["/v1", "PathPrefix"]]));
+    let backend = rule()["backendRefs"][0].take();
+    assert_eq!(namespace.get("services", text(&backend["name"]))["spec"]["ports"][0]["port"], backend["port"]);
+    assert_eq!(rule()["timeouts"]["request"], "0s");
+
+    let pool = json!({"enabled": true, "endpointPicker": {"name": "picker"}});
+    namespace.helm("upgrade", &[], &json!({"httpRoute": route, "inferencePool": pool})).success();
+    let backend = rule()["backendRefs"][0].take();
+    let pool = namespace.object(&format!("{}/{}", text(&backend["kind"]), text(&backend["name"])))["spec"].take();
+    let routers = namespace.get("deployments", "llm-baton-router")["spec"].take();
+    assert_eq!(pool["selector"], routers["selector"]);
+    let http = &routers["template"]["spec"]["containers"][0]["ports"][0];
+    assert_eq!(pool["targetPorts"], json!([{"number": http["containerPort"]}]));
+    assert_eq!(pool["endpointPickerRef"]["port"]["number"], 9002);
 }

@@ -137,7 +137,10 @@ impl Namespace {
             "group": group, "scope": "Namespaced", "names": {"kind": kind, "plural": plural},
             "versions": [merged(version, json!({"served": true, "storage": true}))],
         });
-        let definition = json!({"metadata": {"name": format!("{plural}.{group}")}, "spec": spec});
+        // The API server asks for this in groups under k8s.io.
+        let annotations = json!({"api-approved.kubernetes.io": "unapproved, for a test"});
+        let definition =
+            json!({"metadata": {"name": format!("{plural}.{group}"), "annotations": annotations}, "spec": spec});
         let path = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
         let (status, reply) = self.cluster.api.call("POST", path, Some(&definition)).unwrap();
         assert!(matches!(status, 201 | 409), "{reply}");

@@ -1,7 +1,8 @@
 {{/* What every object's name begins with. It leaves room for the longest suffix in 63 characters. */}}
 {{- define "baton.name" -}}
-{{- $name := ternary .Release.Name (print .Release.Name "-baton") (contains "baton" .Release.Name) -}}
-{{- $name | replace "." "-" | trunc 55 | trimSuffix "-" -}}
+{{- $chart := .Values.nameOverride | default "baton" -}}
+{{- $name := ternary .Release.Name (print .Release.Name "-" $chart) (contains $chart .Release.Name) -}}
+{{- .Values.fullnameOverride | default $name | replace "." "-" | trunc 55 | trimSuffix "-" -}}
 {{- end }}
 
 {{/* Selects the routers and workers. `baton --release` finds them by these labels and the component. */}}
@@ -15,10 +16,26 @@ app.kubernetes.io/name: baton-etcd
 app.kubernetes.io/instance: {{ quote .Release.Name }}
 {{- end }}
 
+{{- define "baton.test" -}}
+app.kubernetes.io/name: baton-test
+app.kubernetes.io/instance: {{ quote .Release.Name }}
+{{- end }}
+
 {{- define "baton.labels" -}}
 {{ include "baton.members" . }}
 app.kubernetes.io/version: {{ quote .Chart.AppVersion }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end }}
+
+{{/* Empty for the namespace's default account. */}}
+{{- define "baton.serviceAccount" -}}
+{{- $account := .Values.serviceAccount | default dict -}}
+{{- $account.name | default (empty $account.create | ternary "" (include "baton.name" .)) -}}
+{{- end }}
+
+{{/* As JSON: the routes that an Ingress or a Gateway passes on. */}}
+{{- define "baton.publicPaths" -}}
+{"/v1": "Prefix", "/generate": "Exact", "/tokenize": "Exact", "/detokenize": "Exact"}
 {{- end }}
 
 {{- define "baton.httpPort" }}8000{{ end }}
@@ -32,9 +49,17 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{/* As JSON: the values that apply to a `role`, with the `nodes` of one replica and the `ranks` in one pod. */}}
 {{- define "baton.settings" -}}
 {{- $values := .root.Values -}}
-{{- $settings := deepCopy (pick $values "image" "flags" "env") -}}
-{{- if ne .role "router" }}{{ $settings = mergeOverwrite $settings (deepCopy $values.workers) }}{{ end -}}
-{{- $settings = mergeOverwrite $settings (deepCopy (get $values .role)) -}}
+{{- $settings := deepCopy (pick $values
+  "image" "flags" "env" "envFrom" "initContainers" "extraContainers" "volumes" "volumeMounts" "podLabels" "podAnnotations"
+  "nodeSelector" "tolerations" "affinity" "priorityClassName"
+) -}}
+{{- $_ := set $settings "serviceAccountName" (include "baton.serviceAccount" .root) -}}
+{{- range eq .role "router" | ternary (list .role) (list "workers" .role) -}}
+  {{- $narrower := deepCopy (get $values .) -}}
+  {{- /* A digest names one image, so it must not outlast a change of image. */ -}}
+  {{- if or ($narrower.image).repository ($narrower.image).tag }}{{ $_ := unset $settings.image "digest" }}{{ end -}}
+  {{- $settings = mergeOverwrite $settings $narrower -}}
+{{- end -}}
 {{- $group := $settings.expertParallel | default (dict "size" 1 "nodes" 1) -}}
 {{- if mod $group.size $group.nodes -}}
   {{- fail (printf "%s: expertParallel.size must be a multiple of expertParallel.nodes" .role) -}}

@@ -3,7 +3,7 @@
 {{- define "baton.image" -}}
 {{- $image := .settings.image -}}
 {{- $tag := $image.tag | default (print .root.Chart.AppVersion (empty (.settings.gpu).enabled | ternary "-cpu" "-cuda")) -}}
-image: {{ printf "%s:%s" $image.repository $tag | quote }}
+image: {{ print $image.repository (empty $image.digest | ternary (print ":" $tag) (print "@" $image.digest)) | quote }}
 imagePullPolicy: {{ $image.pullPolicy }}
 {{- end }}
 
@@ -273,13 +273,21 @@ spec:
           app.kubernetes.io/component: {{ .role }}
     {{- end }}
   volumes: {{- include "baton.volumes" . | nindent 4 }}
-  {{- if $downloads }}
+  {{- if or $downloads $settings.initContainers }}
   initContainers:
+  {{- end }}
+    {{- range $settings.initContainers }}
+    - {{ toJson . }}
+    {{- end }}
+  {{- if $downloads }}
     - name: download
       {{- include "baton.image" . | nindent 6 }}
       command: [baton]
       args: [download]
       env: {{- include "baton.env" . | trim | nindent 8 }}
+      {{- with $settings.envFrom }}
+      envFrom: {{ toJson . }}
+      {{- end }}
       volumeMounts: {{- include "baton.mounts" . | nindent 8 }}
       resources: {{ toJson $settings.resources }}
       securityContext: {{- include "baton.confined" . | nindent 8 }}
@@ -304,13 +312,15 @@ spec:
       {{- end }}
       args: {{- include "baton.args" . | nindent 8 }}
       env: {{- include "baton.env" (merge (dict "offline" $downloads "isWorker" (not $isRouter)) .) | trim | nindent 8 }}
+      {{- with $settings.envFrom }}
+      envFrom: {{ toJson . }}
+      {{- end }}
       volumeMounts: {{- include "baton.mounts" . | nindent 8 }}
       resources: {{ include "baton.resources" . }}
       terminationMessagePolicy: FallbackToLogsOnError
       ports:
         - {name: http, containerPort: {{ include "baton.httpPort" . }}, protocol: TCP}
         - {name: mesh, containerPort: {{ include "baton.meshPort" . }}, protocol: UDP}
-      {{- /* A router is ready only once it has a worker, and must not be restarted for the lack of one. */}}
       startupProbe:
         httpGet: {path: {{ ternary "/health" "/ready" $isRouter }}, port: http, scheme: {{ $scheme }}}
         periodSeconds: 2
@@ -321,14 +331,21 @@ spec:
         periodSeconds: 10
         timeoutSeconds: 5
         failureThreshold: 3
+      {{- /*
+      A router with no worker stays in the Service, to answer 503. Its threshold outlasts the 8 s for which etcd lists a
+      worker that was killed.
+      */}}
       readinessProbe:
-        httpGet: {path: /ready, port: http, scheme: {{ $scheme }}}
+        httpGet: {path: {{ ternary "/ready?scope=router" "/ready" $isRouter | quote }}, port: http, scheme: {{ $scheme }}}
         periodSeconds: 2
         timeoutSeconds: 2
-        failureThreshold: 3
+        failureThreshold: {{ ternary 6 3 $isRouter }}
       {{- with $settings.lingerSeconds }}
       lifecycle:
         preStop:
           sleep: {seconds: {{ int . }}}
       {{- end }}
+    {{- range $settings.extraContainers }}
+    - {{ toJson . }}
+    {{- end }}
 {{- end }}

@@ -19,7 +19,7 @@ spec:
     - host: {{ quote $ingress.host }}
       http:
         paths:
-          {{- range $path, $type := dict "/v1" "Prefix" "/generate" "Exact" "/tokenize" "Exact" "/detokenize" "Exact" }}
+          {{- range $path, $type := include "baton.publicPaths" . | fromJson }}
           - path: {{ $path }}
             pathType: {{ $type }}
             backend:

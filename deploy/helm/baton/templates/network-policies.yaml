@@ -63,7 +63,7 @@ spec:
     - ports:
         - {protocol: TCP, port: http}
       {{- with .Values.networkPolicy.clients }}
-      from: {{ toJson . }}
+      from: {{ dict "podSelector" (dict "matchLabels" (include "baton.test" $ | fromYaml)) | append . | toJson }}
       {{- end }}
 {{- with .Values.networkPolicy.egress }}
 ---
