@@ -1,4 +1,4 @@
-//! Arbitrary bytes from a peer. `docs/transfer.md` says how to run it.
+//! Arbitrary bytes from a peer. `tests/README.md` says how to run it.
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| baton_transfer::exercise(bytes));
