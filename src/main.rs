@@ -72,6 +72,9 @@ fn run(Cli { command, supervised, .. }: Cli, matches: &ArgMatches) -> Result<()>
         Command::Scale(flags) => block_on(1, client::scale(flags)),
         Command::Role(flags) => block_on(1, client::role(flags)),
         Command::Drain(flags) => block_on(1, client::drain(flags)),
+        Command::Update(flags) => block_on(1, client::update(flags)),
+        Command::Sleep(flags) => block_on(1, client::sleep(flags)),
+        Command::Wake(flags) => block_on(1, client::wake(flags)),
         Command::Cache(command) => block_on(1, client::cache(command, matches)),
         Command::Doctor(flags) => block_on(io_threads, doctor::run(flags)),
         Command::Download(flags) => {

@@ -64,8 +64,12 @@ pub(crate) async fn router(flags: flags::Router, supervised: bool) -> Result<()>
 /// Lists the workers that come with `--join`, if this router holds the directory.
 async fn admit_workers(endpoint: Endpoint, embedded: Option<Embedded>) {
     while let Some((request, stream)) = endpoint.accept().await {
-        if let (Request::Join(member), Some(directory)) = (request, embedded.clone()) {
-            tokio::spawn(async move { directory.serve(member, stream).await });
+        match (request, embedded.clone()) {
+            (Request::Join(member), Some(directory)) => {
+                drop(tokio::spawn(async move { directory.serve(member, stream).await }))
+            }
+            (Request::List, Some(directory)) => drop(tokio::spawn(async move { directory.list(stream).await })),
+            _ => {}
         }
     }
 }
@@ -95,6 +99,7 @@ pub(crate) async fn worker(role: Role, flags: flags::Worker, group: Option<Group
             supervisor,
             listener,
             weight_version,
+            weights_from_peers: engine.weights_from == "auto",
             drain_timeout: mesh.drain_timeout,
         };
         let policy = |role, context| -> Box<dyn Policy> {

@@ -93,7 +93,8 @@ impl Estimator {
         for &(boot, role, status) in workers {
             let (now, load) = (counters(status), status.load);
             let before = last.get(&boot).unwrap_or(&now);
-            let busy_s = now.busy_s - before.busy_s;
+            // Counters start again after a sleep or an update.
+            let busy_s = (now.busy_s - before.busy_s).max(0.0);
             if role == Role::Prefill {
                 let busy = ratio(busy_s, (now.at - before.at).as_secs_f64()).min(1.0) / PREFILL_BUSY;
                 raw.prefill.workers +=

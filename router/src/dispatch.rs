@@ -6,9 +6,9 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use baton_mesh::{Endpoint, LinkError, Members};
-use baton_protocol::{Load, LoadReport, Member, Peer, Request};
-use tokio::sync::{Notify, mpsc};
+use baton_mesh::{Endpoint, LinkError, Members, Sender, Stream};
+use baton_protocol::{Load, LoadReport, Member, Pause, Peer, Request};
+use tokio::sync::{Notify, mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
 
@@ -79,6 +79,11 @@ impl Dispatcher {
 
     pub(crate) fn is_cut_off(&self) -> bool {
         self.lock().placement.is_cut_off()
+    }
+
+    /// Why placement sends a worker no new request, which it may learn a moment after the worker knows.
+    pub(crate) fn pause_of(&self, peer: Peer) -> Option<Pause> {
+        self.lock().placement.pause_of(peer)
     }
 
     pub(crate) fn longest_sequence(&self) -> Option<usize> {
@@ -157,11 +162,13 @@ impl Dispatcher {
         loop {
             let mut last: Option<Load> = None;
             let reports = async {
-                let mut stream = endpoint.open(peer, &Request::WatchLoad).await?;
+                let Stream { sender, mut receiver } = endpoint.open(peer, &Request::WatchLoad).await?;
+                let retiring = watch::Sender::new(false);
                 let loads = async {
                     loop {
-                        let report: LoadReport = stream.receiver.recv().await?;
+                        let report: LoadReport = receiver.recv().await?;
                         last = Some(report.load);
+                        retiring.send_replace(report.load.pause.is_some() && !report.load.draining);
                         if !self.report(peer, Some(report)) {
                             return Ok::<_, LinkError>(());
                         }
@@ -170,6 +177,7 @@ impl Dispatcher {
                 tokio::select! {
                     ended = loads => ended,
                     never = self.watch_cache(&endpoint, peer) => match never {},
+                    never = self.hold_back(peer, sender, retiring.subscribe()) => match never {},
                 }
             };
             let Err(error) = reports.await else { return };
@@ -191,6 +199,21 @@ impl Dispatcher {
         }
     }
 
+    /// Tells a worker that is about to give up its weights whether any sequence here still needs them.
+    async fn hold_back(&self, peer: Peer, mut sender: Sender, mut retiring: watch::Receiver<bool>) -> Infallible {
+        let mut said = false;
+        loop {
+            drop(retiring.wait_for(|&is_retiring| is_retiring || said).await);
+            let is_retiring = *retiring.borrow();
+            let is_needed = is_retiring && self.lock().placement.needs_weights_of(peer);
+            if std::mem::replace(&mut said, is_needed) != is_needed {
+                // The stream's other half reports a link that has failed.
+                drop(sender.send(&is_needed).await);
+            }
+            sleep(TICK).await;
+        }
+    }
+
     /// Each stream begins with a snapshot, so a new one mends a gap. The events make no room, so nobody is woken.
     async fn watch_cache(&self, endpoint: &Endpoint, peer: Peer) -> Infallible {
         let mut pause = RECONNECT_MIN;
@@ -209,9 +232,11 @@ impl Dispatcher {
 
     /// Passes on a worker's load, or the loss of its link, and says whether to go on watching it.
     fn report(&self, peer: Peer, report: Option<LoadReport>) -> bool {
+        let weights = report.as_ref().and_then(|report| report.weights);
         let (load, unreachable) = report.map(|report| (report.load, report.unreachable)).unzip();
         self.update(|state| {
             state.placement.set_unreachable(peer, unreachable.unwrap_or_default());
+            state.placement.set_weights(peer, weights);
             for ticket in state.placement.set_load(peer, load) {
                 state.tell(ticket, Verdict::Withdrawn(peer));
             }

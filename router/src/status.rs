@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use baton_mesh::Endpoint;
 use baton_pages::Fingerprint;
-use baton_protocol::{BootId, Member, Peer, Request, Role, Status};
+use baton_protocol::{BootId, Member, Pause, Peer, Request, Role, Status};
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
@@ -85,11 +85,22 @@ pub enum WorkerState {
     /// Its config or tokenizer is not the router's, or its weights are not the mesh's, so it gets no work.
     Mismatched,
     Unreachable,
+    /// It is finishing its requests, or loading the weights of a `baton update`.
+    Updating,
+    /// `baton sleep` has freed its device's memory.
+    Asleep,
 }
 
 impl WorkerState {
-    pub(crate) const ALL: [Self; 5] =
-        [Self::Ready, Self::Draining, Self::Degraded, Self::Mismatched, Self::Unreachable];
+    pub(crate) const ALL: [Self; 7] = [
+        Self::Ready,
+        Self::Draining,
+        Self::Degraded,
+        Self::Mismatched,
+        Self::Unreachable,
+        Self::Updating,
+        Self::Asleep,
+    ];
 
     /// Whether it is given new requests.
     pub fn takes_work(self) -> bool {
@@ -103,6 +114,8 @@ impl WorkerState {
             Self::Degraded => "degraded",
             Self::Mismatched => "mismatched",
             Self::Unreachable => "unreachable",
+            Self::Updating => "updating",
+            Self::Asleep => "asleep",
         }
     }
 }
@@ -134,12 +147,15 @@ pub(crate) async fn gather(endpoint: &Endpoint, dispatcher: &Dispatcher) -> Vec<
         if let Some(status) = &mut answer {
             status.unreachable.retain(|&source| live.contains(&(source, Role::Prefill)));
         }
+        let pause = answer.as_ref().and_then(|status| status.load.pause).or(dispatcher.pause_of(member.peer));
         workers.push(WorkerStatus {
             id: member.id.clone(),
             role: member.role,
             state: match &answer {
                 None => WorkerState::Unreachable,
-                Some(status) if status.load.draining => WorkerState::Draining,
+                Some(_) if pause == Some(Pause::Update) => WorkerState::Updating,
+                Some(_) if pause == Some(Pause::Asleep) => WorkerState::Asleep,
+                Some(status) if status.load.draining || pause.is_some() => WorkerState::Draining,
                 Some(_) if !differences.is_empty() => WorkerState::Mismatched,
                 Some(status) if !status.unreachable.is_empty() => WorkerState::Degraded,
                 Some(_) => WorkerState::Ready,

@@ -6,6 +6,7 @@ mod drain;
 mod release;
 mod scale;
 mod status;
+mod weights;
 
 use std::io::Read;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
@@ -30,6 +31,7 @@ pub(crate) use drain::{DrainFlags, RoleFlags, drain, role};
 use release::{ReleaseFlags, Running};
 pub(crate) use scale::{ScaleFlags, scale};
 pub(crate) use status::{StatusFlags, status};
+pub(crate) use weights::{OrderFlags, UpdateFlags, sleep, update, wake};
 
 /// For connecting, and for the whole of any request but a generation.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);

@@ -22,7 +22,7 @@ const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Model")]
 pub(crate) struct ModelFlags {
-    /// A Hugging Face model id, or a folder
+    /// A Hugging Face model id, a folder, or s3://BUCKET/PREFIX
     #[arg(long, alias = "model-path", default_value = DEFAULT_MODEL, value_name = "ID_OR_FOLDER")]
     pub model: String,
     /// A branch, tag or commit of a hub model
@@ -44,7 +44,7 @@ impl ModelFlags {
 #[derive(Args)]
 #[command(next_help_heading = "Model")]
 pub(crate) struct RouterModelFlags {
-    /// A Hugging Face model id, or a folder. Repeat it to serve several, which requests choose by `model`
+    /// A Hugging Face model id, a folder, or s3://BUCKET/PREFIX. Repeat it to serve several, which requests choose by `model`
     #[arg(long, alias = "model-path", default_value = DEFAULT_MODEL, value_name = "ID_OR_FOLDER")]
     model: Vec<String>,
     /// A branch, tag or commit of a hub model. With several models, give one for each
@@ -79,6 +79,9 @@ pub(crate) struct EngineFlags {
     /// dummy makes random weights from config.json alone
     #[arg(long, default_value = "auto", value_name = "FORMAT", value_parser = values::load_format())]
     load_format: LoadFormat,
+    /// auto takes weights from other workers where that is quicker. files never does
+    #[arg(long, default_value = "auto", value_name = "SOURCE", value_parser = ["auto", "files"])]
+    pub weights_from: String,
     /// auto is bf16. float32 is for exact comparisons on the CPU
     #[arg(long, default_value = "auto", value_name = "TYPE", value_parser = values::cache_dtype())]
     kv_cache_dtype: CacheDtype,

@@ -72,6 +72,12 @@ pub(crate) enum Command {
     Drain(DrainFlags),
     /// Change a worker's role, keeping its weights and cache
     Role(RoleFlags),
+    /// Change a running mesh to other weights of the same shape, with no request lost
+    Update(crate::client::UpdateFlags),
+    /// Finish the running requests, and free every worker's device memory
+    Sleep(crate::client::OrderFlags),
+    /// Take that memory back, and serve again
+    Wake(crate::client::OrderFlags),
     /// Manage the cached pages
     #[command(subcommand)]
     Cache(crate::client::CacheCommand),

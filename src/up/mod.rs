@@ -116,7 +116,11 @@ async fn serve(
     let mesh_bind = SocketAddr::new(mesh.mesh_bind.ip(), mesh_address.port());
     let relaunch = launch.with([("port", http_address.port().to_string()), ("mesh-bind", mesh_bind.to_string())]);
     let load_format = settings[&Role::Decode].load_format;
-    let checkpoint = spawn_blocking(move || checkpoint.weights(load_format).map(|_| checkpoint)).await??;
+    // In a mesh of its own no peer can have the weights, so they are downloaded here, with one progress bar.
+    let checkpoint = match join {
+        Some(_) => spawn_blocking(move || checkpoint.open_weights(load_format).map(|_| checkpoint)).await??,
+        None => checkpoint,
+    };
 
     // The ports and the public address that were asked for are the router's.
     mesh.mesh_bind.set_port(0);

@@ -60,3 +60,4 @@ mod tiers;
 mod trained_experts;
 mod transport;
 mod turns;
+mod weights;

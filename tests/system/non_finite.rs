@@ -11,7 +11,7 @@ const COMPLETIONS: &str = "/v1/completions";
 const DAMAGED_TOKEN: u32 = 9;
 
 /// A copy in which the first value of one row of a tensor is NaN.
-fn with_nan(model: &Model, tensor: &str, row: usize) -> Model {
+pub(crate) fn with_nan(model: &Model, tensor: &str, row: usize) -> Model {
     let copy = model.copy();
     let file = copy.folder.join("model.safetensors");
     let mut bytes = fs::read(&file).unwrap();

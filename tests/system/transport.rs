@@ -99,15 +99,17 @@ mod softroce {
     }
 
     #[test]
-    fn a_request_over_rdma_is_exact() {
+    fn weights_and_a_request_over_rdma_are_exact() {
         let model = Model::small("deepseek_v32");
         let mesh = Mesh::router(&model, "");
-        let _workers = ["prefill", "decode"].map(|role| rdma_worker(&mesh, &model, role));
+        let bare = model.without_weights();
+        let _workers = [(&model, "prefill"), (&bare, "decode")].map(|(model, role)| rdma_worker(&mesh, model, role));
         wait_until("both workers to be ready", || {
             mesh.status().iter().filter(|worker| worker.state == "ready").count() == 2
         });
         model.case(65).assert_answered_by(&mesh);
         assert_all_came_by(&mesh, "rdma");
+        assert_eq!(mesh.the("decode").rest["weights_from"], "peer");
     }
 
     #[test]

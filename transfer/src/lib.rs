@@ -1,4 +1,5 @@
-//! The transfer engine: moves KV pages between pools by buffer descriptors. Nothing here knows about models.
+//! The transfer engine: moves KV pages between pools by buffer descriptors, and weights likewise.
+//! Nothing here knows about models.
 //!
 //! ```text
 //! receiver                                 source
@@ -21,6 +22,7 @@ mod local;
 mod manifest;
 mod node;
 mod piece;
+mod ports;
 mod quic;
 #[cfg_attr(not(feature = "rdma"), path = "rdma/absent.rs")]
 mod rdma;
@@ -28,6 +30,7 @@ mod receiver;
 mod runs;
 mod source;
 mod staging;
+mod weights;
 mod wire;
 
 use std::sync::Arc;
@@ -42,8 +45,10 @@ pub use config::{Config, Transport, Tuning};
 pub use error::Error;
 pub use link::{Probe, probe};
 pub use manifest::{Manifest, Range};
+pub use ports::Ports;
 pub use receiver::Failed;
 pub use source::Supply;
+pub use weights::WeightLender;
 #[cfg(feature = "fuzz")]
 pub use wire::exercise::exercise;
 
@@ -58,7 +63,7 @@ use node::Node;
 pub struct Transfer {
     node: Arc<Node>,
     links: Links,
-    _lanes: Arc<quic::Running>,
+    ports: Ports,
 }
 
 impl Transfer {
@@ -68,8 +73,7 @@ impl Transfer {
     }
 
     pub fn tuned(config: Config, tuning: Tuning, endpoint: Endpoint, pool: Arc<dyn Pool>) -> Result<Self, Error> {
-        let (node, lanes) = Node::start(config, tuning, endpoint, pool)?;
-        Ok(Self { node, links: Links::default(), _lanes: Arc::new(lanes) })
+        Ports::open(config, tuning, endpoint)?.transfer(pool)
     }
 
     /// Fills `pages`, one for each page of `fill` that is not skipped.
@@ -84,7 +88,7 @@ impl Transfer {
 
     /// Answers a `Request::Link`, which may last as long as the peer does.
     pub async fn serve_link(&self, stream: Stream) {
-        link::answer(Arc::clone(&self.node), stream).await;
+        link::answer(Arc::clone(&self.ports.nodes), stream).await;
     }
 
     pub fn endpoint(&self) -> &Endpoint {

@@ -9,13 +9,32 @@ use baton_protocol::{BytesReceived, random_u64};
 
 use crate::source::Offered;
 use crate::staging::Slots;
-use crate::wire::{Extent, Offer, Ticket};
-use crate::{Config, Error, Transport, Tuning, link, local, quic, rdma};
+use crate::wire::{Ask, Extent, Offer, Ticket};
+use crate::{Config, Error, Ports, Transport, Tuning, local, quic, rdma};
 
 /// Half of a pool's spare bytes are for peers to read, and half for our own test reads to land in.
 pub(crate) const PROOF_BYTES: usize = SPARE_BYTES / 2;
 
+/// What a pool is for. A worker has at most one of each.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Cargo {
+    Pages,
+    Weights,
+}
+
+impl Cargo {
+    /// Addresses a question to the peer's pool of this kind.
+    pub(crate) fn ask(self, ask: Ask) -> Ask {
+        if self == Self::Weights { Ask::Weights(ask.into()) } else { ask }
+    }
+
+    pub(crate) fn name(self) -> &'static str {
+        if self == Self::Weights { "weights" } else { "pages" }
+    }
+}
+
 pub(crate) struct Node {
+    pub(crate) cargo: Cargo,
     pub(crate) config: Config,
     pub(crate) tuning: Tuning,
     pub(crate) endpoint: Endpoint,
@@ -34,24 +53,19 @@ pub(crate) struct Node {
 }
 
 impl Node {
-    pub(crate) fn start(
-        config: Config,
-        tuning: Tuning,
-        endpoint: Endpoint,
-        pool: Arc<dyn Pool>,
-    ) -> Result<(Arc<Self>, quic::Running), Error> {
+    pub(crate) fn start(ports: &Ports, cargo: Cargo, pool: Arc<dyn Pool>) -> Result<Arc<Self>, Error> {
+        let Ports { config, tuning, endpoint, lanes, .. } = ports.clone();
         let proof: Vec<u8> = (0..PROOF_BYTES / 8).flat_map(|_| random_u64().to_le_bytes()).collect();
         if let Some(extent) = pool.extent() {
             pool.write(&[spare(extent)[0]], &proof)?;
         }
-        let lane_count = if config.allows(Transport::Quic) { tuning.lanes.get() } else { 0 };
-        let (lanes, running) = quic::start(&endpoint, lane_count)?;
         let node = Arc::new(Self {
-            slots: Slots::new(&*pool, lane_count)?,
+            slots: Slots::new(&*pool, lanes.len())?,
             cards: rdma::Cards::default(),
             offered: Mutex::default(),
             received: Mutex::default(),
             landing: tokio::sync::Mutex::default(),
+            cargo,
             config,
             tuning,
             endpoint,
@@ -64,11 +78,7 @@ impl Node {
             Some(Transport::Rdma) => rdma::check(&node)?,
             Some(Transport::Quic) | None => {}
         }
-        for lane in &node.lanes {
-            let node = Arc::clone(&node);
-            lane.serve(move |stream| link::answer(Arc::clone(&node), stream));
-        }
-        Ok((node, running))
+        Ok(node)
     }
 
     pub(crate) fn on_gpu(&self) -> bool {

@@ -12,7 +12,7 @@ use futures_util::stream::FuturesUnordered;
 
 use crate::gate::{Gate, Held};
 use crate::link::{Link, Links};
-use crate::node::Node;
+use crate::node::{Cargo, Node};
 use crate::piece::Piece;
 use crate::runs::total_len;
 use crate::wire::{Frame, Ready, Receipt, Target, Ticket};
@@ -41,7 +41,8 @@ pub(crate) async fn pull(
         let link = links.get(node, source).await?;
         let agenda = Agenda::new(Manifest::new(&fill, node.pool.buffers()), ids)?;
         let scores_max = if fill.prompt_logprobs.is_some() { fill.tokens.len() } else { 0 };
-        let stream = node.endpoint.open(source, &Request::Fill(fill)).await?;
+        let request = if node.cargo == Cargo::Weights { Request::ReadWeights(fill) } else { Request::Fill(fill) };
+        let stream = node.endpoint.open(source, &request).await?;
         let outcome =
             Pull { node, link: &link, gate: &held.gate, agenda, stream, bytes: 0, scores: Vec::new(), scores_max }
                 .run()

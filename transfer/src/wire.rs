@@ -58,6 +58,8 @@ pub(crate) enum Ask {
     Read(Target),
     /// Answered with where an RDMA READ will find the bytes for as long as the stream is open.
     Stage(Target),
+    /// The same, of the pool through which weights pass.
+    Weights(Box<Ask>),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

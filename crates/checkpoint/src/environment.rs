@@ -18,6 +18,8 @@ pub(crate) struct Environment {
     pub(crate) no_proxy: String,
     /// Where the hashes of weight files are remembered.
     pub(crate) hash_records: PathBuf,
+    /// Where the small files of checkpoints in buckets are kept.
+    pub(crate) bucket_cache: PathBuf,
     pub(crate) patience: Patience,
 }
 
@@ -31,6 +33,8 @@ pub(crate) struct Patience {
     pub(crate) silence: Duration,
     /// The pause before the first retry. Each further one is twice as long.
     pub(crate) pause: Duration,
+    /// How long a request waits out the hub's rate limit, which counts over five minutes.
+    pub(crate) rate_limit: Duration,
     /// How long another process may hold a file's lock without adding to the file. Longer than all of its retries.
     pub(crate) idle_lock: Duration,
 }
@@ -40,7 +44,8 @@ const PATIENCE: Patience = Patience {
     connect: Duration::from_secs(10),
     silence: Duration::from_secs(30),
     pause: Duration::from_secs(1),
-    idle_lock: Duration::from_secs(600),
+    rate_limit: Duration::from_secs(660),
+    idle_lock: Duration::from_secs(1800),
 };
 
 impl Environment {
@@ -70,6 +75,7 @@ impl Environment {
             proxy: text(&proxy).or_else(|| text(&["all_proxy", "ALL_PROXY"])),
             no_proxy: text(&["no_proxy", "NO_PROXY"]).unwrap_or_default(),
             hash_records: cache.join("baton/sha256"),
+            bucket_cache: cache.join("baton/s3"),
             patience: PATIENCE,
         }
     }

@@ -17,6 +17,8 @@ pub enum Error {
     NoConfig(PathBuf),
     #[error(transparent)]
     Hub(#[from] HubError),
+    #[error("{0}")]
+    Bucket(String),
     #[error("{path}: {cause}")]
     Io { path: PathBuf, cause: io::Error },
     /// A file is corrupt, or describes something that Baton cannot run correctly.

@@ -15,6 +15,22 @@ pub(crate) const WEIGHTS: &str = "model.safetensors";
 pub(crate) const SHARD_INDEX: &str = "model.safetensors.index.json";
 /// Files that hold a vocabulary. The first that exists counts.
 pub(crate) const VOCABULARIES: [&str; 2] = ["tokenizer.json", "tiktoken.model"];
+/// Fetched along with config.json, where the model has them.
+pub(crate) const SMALL_FILES: [&str; 13] = [
+    GENERATION_CONFIG,
+    MODEL_OPT_CONFIG,
+    SHARD_INDEX,
+    VOCABULARIES[0],
+    VOCABULARIES[1],
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/default.jinja",
+    "additional_chat_templates/tool_use.jinja",
+    "encoding/encoding_dsv32.py",
+    "encoding/encoding_dsv4.py",
+];
 
 /// The most that is read into memory. The largest tokenizers and shard indexes are under 50 MB.
 pub(crate) const SMALL_FILE_BYTES_MAX: u64 = 256 << 20;

@@ -3,6 +3,7 @@
 //! Opening a [`Checkpoint`] reads only its small files, which is all that a router needs. Workers go on to
 //! [`Checkpoint::weights`]. Every call blocks.
 
+mod bucket;
 mod config;
 mod environment;
 mod error;
@@ -12,6 +13,7 @@ mod generation;
 mod hub;
 mod json;
 mod parallel;
+mod progress;
 mod sha256;
 #[cfg(test)]
 mod tests;
@@ -23,7 +25,9 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use baton_pages::{Digest, Token};
+use bytes::Bytes;
 
+use bucket::Objects;
 use config::quantisation::Quantisation;
 pub use config::quantisation::power_of_two_scales;
 use environment::Environment;
@@ -32,13 +36,16 @@ pub use fields::{Fields, read_object};
 pub use generation::SamplingDefaults;
 pub use hub::HubError;
 use hub::Snapshot;
+pub use progress::Progress;
+use sha256::Stamp;
 pub use vocabulary::{Vocabulary, VocabularyFile};
-pub use weights::{ActivationScales, MatrixSize, WeightFiles, Weights};
+use weights::shard::{self, Content};
+pub use weights::{ActivationScales, Formats, MatrixSize, ReadPlan, WeightFiles, Weights};
 
 /// A model as the user names it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Spec {
-    /// A folder, or a hub id such as `owner/name`.
+    /// A folder, a hub id such as `owner/name`, or `s3://BUCKET/PREFIX`.
     pub model: String,
     /// A branch, tag or commit on the hub; `main` if none. A folder has no use for it.
     pub revision: Option<String>,
@@ -55,11 +62,25 @@ pub enum LoadFormat {
     Dummy,
 }
 
+/// Where a checkpoint's weights are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    Folder,
+    Hub,
+    Bucket,
+}
+
+#[derive(Debug)]
+enum Origin {
+    Folder,
+    Hub(Box<Snapshot>),
+    Bucket(Objects),
+}
+
 #[derive(Debug)]
 pub struct Checkpoint {
     folder: PathBuf,
-    /// `None` for a folder of the user's.
-    snapshot: Option<Snapshot>,
+    origin: Origin,
     hash_records: PathBuf,
     /// Read when a quantised matrix is first sized.
     tensor_names: OnceLock<HashSet<String>>,
@@ -70,7 +91,7 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
-    /// Opens a folder or a hub id. Fetches the config, tokenizer, templates and shard index, but never weights.
+    /// Fetches the config, tokenizer, templates and shard index, but never weights.
     pub fn open(spec: &Spec) -> Result<Self, Error> {
         Self::open_in(spec, &Environment::of_process())
     }
@@ -90,12 +111,16 @@ impl Checkpoint {
         read: impl FnOnce(Fields) -> Result<T, Error>,
     ) -> Result<(Self, T), Error> {
         let path = PathBuf::from(&spec.model);
-        let (folder, snapshot) = match path.metadata() {
-            Ok(found) if found.is_dir() => (path, None),
+        let (folder, origin) = match path.metadata() {
+            _ if let Some(location) = bucket::location(&spec.model) => {
+                let objects = Objects::open(location, environment)?;
+                (objects.folder.clone(), Origin::Bucket(objects))
+            }
+            Ok(found) if found.is_dir() => (path, Origin::Folder),
             Ok(_) => return Err(Error::NotAFolder(path)),
             Err(_) if hub::is_id(&spec.model) => {
                 let snapshot = Snapshot::open(&spec.model, spec.revision.as_deref().unwrap_or("main"), environment)?;
-                (snapshot.folder(), Some(snapshot))
+                (snapshot.folder(), Origin::Hub(snapshot.into()))
             }
             Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => return Err(Error::NoFolder(path)),
             Err(cause) => return Err(Error::Io { path, cause }),
@@ -118,7 +143,7 @@ impl Checkpoint {
             tensor_names: OnceLock::new(),
             quantisation,
             folder,
-            snapshot,
+            origin,
         };
         Ok((checkpoint, model))
     }
@@ -140,14 +165,14 @@ impl Checkpoint {
         if quantisation.stated.is_none() {
             return MatrixSize::new(None, rows, columns);
         }
-        let names = self.tensor_names.get_or_init(|| weights::shard::tensor_names(&self.folder));
+        let names = self.tensor_names.get_or_init(|| shard::tensor_names(&self.folder));
         let form = quantisation.form(module, columns, weights::in_floats(module, |name| names.contains(name)));
         MatrixSize::new(form.map(|form| form.scheme), rows, columns)
     }
 
-    /// Whether matrices are rewritten as they are read, and so take memory beside their files.
+    /// Whether matrices take memory beside the system's cache of files: they are rewritten, or come from a bucket.
     pub fn copies_weights(&self) -> bool {
-        self.quantisation.is_transposed()
+        self.quantisation.is_transposed() || self.source() == Source::Bucket
     }
 
     /// Refuses a choice that this checkpoint cannot honour. It needs no weights.
@@ -173,21 +198,88 @@ impl Checkpoint {
         self.tokenizer_digest
     }
 
-    /// Brings the weights into the cache. A folder has nothing to fetch.
-    pub fn download_weights(&self) -> Result<(), Error> {
-        self.snapshot.as_ref().map_or(Ok(()), Snapshot::fetch_weights)
+    pub fn source(&self) -> Source {
+        match self.origin {
+            Origin::Folder => Source::Folder,
+            Origin::Hub(_) => Source::Hub,
+            Origin::Bucket(_) => Source::Bucket,
+        }
     }
 
-    /// Downloads the weights if need be, checks each file's header against its length, and maps them.
+    /// The hub's commit that was opened.
+    pub fn commit(&self) -> Option<&str> {
+        if let Origin::Hub(snapshot) = &self.origin { Some(snapshot.commit()) } else { None }
+    }
+
+    /// Whether `other` is quantised in the same way, so that this one's config can read its weights.
+    pub fn is_quantised_as(&self, other: &Self) -> bool {
+        let settings = |it: &Self| it.quantisation.stated.as_deref().map(|text| text.parse::<serde_json::Value>().ok());
+        settings(self) == settings(other)
+    }
+
+    /// Names the weights' files by where they are and when they were written, without reading them. Two workers with the
+    /// same listing would load the same weights. `None` if some file is missing.
+    pub fn listing(&self) -> Option<Digest> {
+        match &self.origin {
+            Origin::Hub(snapshot) => Some(Digest::of([format!("{snapshot:?}")])),
+            Origin::Bucket(objects) => objects.listing(),
+            Origin::Folder => {
+                let line = |name: String| {
+                    let path = self.folder.join(name).canonicalize().ok()?;
+                    let Stamp { len, modified, changed, .. } = path.metadata().ok()?.into();
+                    Some(format!("{} {len} {modified:?} {changed:?}", path.display()))
+                };
+                shard::names(&self.folder).ok()?.into_iter().map(line).collect::<Option<Vec<_>>>().map(Digest::of)
+            }
+        }
+    }
+
+    /// Whether the weights can be mapped from a file system, with nothing to fetch.
+    pub fn has_weights_on_disk(&self) -> bool {
+        match &self.origin {
+            Origin::Folder => self.listing().is_some(),
+            Origin::Hub(snapshot) => snapshot.missing_weights().is_ok_and(|missing| missing.is_empty()),
+            Origin::Bucket(_) => false,
+        }
+    }
+
+    /// Brings the weights of a model on the hub into the cache.
+    pub fn download_weights(&self) -> Result<(), Error> {
+        if let Origin::Hub(snapshot) = &self.origin { snapshot.fetch_weights() } else { Ok(()) }
+    }
+
+    /// As [`Self::open_weights`], and takes their digest.
     pub fn weights(&self, format: LoadFormat) -> Result<Weights, Error> {
+        let weights = self.open_weights(format)?;
+        weights.digest().map(|_| weights)
+    }
+
+    /// Downloads the weights if need be, and checks each file's header against its length. It reads no tensor.
+    pub fn open_weights(&self, format: LoadFormat) -> Result<Weights, Error> {
         let quantisation = self.quantisation.clone();
         if format == LoadFormat::Dummy {
             return Ok(Weights::dummy(quantisation));
         }
         self.download_weights()?;
-        Weights::map(&self.folder, quantisation, |shard| {
-            let listed = self.snapshot.as_ref().and_then(|snapshot| snapshot.sha256(&shard.path, shard.stamp));
-            listed.map_or_else(|| sha256::of_file(&shard.path, &shard.file, &self.hash_records), Ok)
+        let (folder, files) = match &self.origin {
+            Origin::Bucket(objects) => (objects.url(), objects.shards()?),
+            Origin::Folder | Origin::Hub(_) => {
+                let paths = shard::names(&self.folder)?.into_iter().map(|name| self.folder.join(name));
+                let files = paths.map(|path| Content::map(&path).map(|content| (path, content)));
+                (self.folder(), files.collect::<Result<_, _>>()?)
+            }
+        };
+        Weights::open(folder, &files, quantisation, &self.hash_records, |path, content| match (&self.origin, content) {
+            (Origin::Hub(snapshot), Content::File(mapped)) => snapshot.sha256(path, mapped.stamp),
+            _ => None,
         })
+    }
+
+    /// Weights for this config, from what [`Weights::contents`] gave in another process.
+    pub fn weights_in(&self, contents: Vec<Bytes>) -> Result<Weights, Error> {
+        let folder = Path::new("the copy from a peer");
+        let file = |(index, bytes): (usize, Bytes)| (folder.join(format!("{index:05}")), Content::Memory(bytes));
+        let files = Vec::from_iter(contents.into_iter().enumerate().map(file));
+        Weights::open(folder, &files, self.quantisation.clone(), &self.hash_records, |_, _| None)
     }
 }

@@ -7,7 +7,7 @@ use baton_kernels::{DeviceSpec, Limits};
 use baton_models::Pretrained;
 
 use crate::load::DevicePlan;
-use crate::{Budget, DeviceChoice, Engine, Error, Placement, Settings};
+use crate::{Budget, DeviceChoice, Engine, Error, Placement, Settings, SupplyWeights};
 
 /// The cards that `choice` allows. None means the CPU.
 pub(crate) fn ordinals(choice: DeviceChoice) -> Result<Vec<usize>, Error> {
@@ -22,14 +22,24 @@ pub(crate) fn ordinals(choice: DeviceChoice) -> Result<Vec<usize>, Error> {
     }
 }
 
-pub(crate) fn load(checkpoint: &Pretrained, settings: &Settings, ordinal: usize) -> Result<Engine, Error> {
-    let gpu = &cuda::gpus()?[ordinal];
+/// What fits the card now.
+pub(crate) fn plan_on(checkpoint: &Pretrained, settings: &Settings, ordinal: usize) -> Result<DevicePlan, Error> {
+    let gpu = cuda::keep_open(ordinal)?;
     let budget = gpu.free_bytes.min((gpu.total_bytes as f64 * settings.gpu_memory_utilization) as usize);
-    let plan = plan(checkpoint, settings, ordinal, budget)?;
+    plan(checkpoint, settings, ordinal, budget)
+}
+
+pub(crate) fn load(
+    checkpoint: &Pretrained,
+    settings: &Settings,
+    ordinal: usize,
+    supply: SupplyWeights,
+) -> Result<Engine, Error> {
+    let plan = plan_on(checkpoint, settings, ordinal)?;
     let limits = settings.limits(plan.device, plan.max_model_len);
     let spec = settings.network(checkpoint.config(), false).device;
     let device = Cuda::new(ordinal, &spec, settings.kv_cache_dtype, limits, settings.cuda_graphs)?;
-    Engine::assemble(device, checkpoint, settings, plan)
+    Engine::assemble(device, checkpoint, settings, plan, supply)
 }
 
 pub(crate) fn scratch_bytes(spec: &DeviceSpec, settings: &Settings, limits: Limits) -> usize {

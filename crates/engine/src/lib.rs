@@ -13,6 +13,7 @@ mod group;
 mod load;
 mod memory;
 mod settings;
+mod weights;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -28,9 +29,10 @@ pub use bench::{Rates, Workload, bench_model};
 pub use draft::MAX_SPECULATIVE_TOKENS;
 use forward::Program;
 use load::gpu_working_bytes;
-pub use load::{Placement, place_workers};
+pub use load::{Placement, SupplyWeights, place_workers, planned_pages, token_bytes};
 pub use memory::{Budget, Bytes, host_bytes_available};
 pub use settings::{DeviceChoice, Settings};
+pub use weights::{FillImage, Outline, Parked, Resident, WeightSink, check_weights};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -46,6 +48,8 @@ pub enum Error {
     NoDevice(String),
     #[error("{0}")]
     WillNotFit(String),
+    #[error("{0}")]
+    Weights(String),
     #[error("a step is malformed: {0}")]
     BadStep(&'static str),
 }
@@ -57,6 +61,7 @@ pub struct Engine {
     capacity: Capacity,
     fingerprint: Fingerprint,
     weight_files: WeightFiles,
+    resident: Resident,
     device: DeviceChoice,
     group: Option<Group>,
     in_flight: VecDeque<Started>,
@@ -94,6 +99,10 @@ impl Engine {
         self.device
     }
 
+    pub fn resident(&self) -> Resident {
+        self.resident.clone()
+    }
+
     pub fn pool(&self) -> Arc<dyn Pool> {
         Arc::clone(&self.pool)
     }
@@ -110,6 +119,15 @@ impl Engine {
         self.forward(step, None)?;
         self.sample(samplings)?;
         self.finish()
+    }
+
+    /// Tries the weights on a short prompt. It is for an engine whose pool holds nothing yet.
+    pub fn computes_finite_values(&mut self) -> Result<bool, Error> {
+        let Capacity { vocab, max_model_len, max_num_batched_tokens, .. } = self.capacity;
+        let len = baton_pages::PAGE_TOKENS.min(max_model_len - 1).min(max_num_batched_tokens);
+        let tokens = (0..len).map(|at| Input::Known((at * vocab / len) as u32)).collect();
+        let prompt = Scheduled { tokens, start: 0, pages: vec![0], work: Work::Score { next: 0, top_logprobs: 0 } };
+        Ok(!self.step(&Step { sequences: vec![prompt] }, &[])?.sequences[0].non_finite)
     }
 
     /// Queues a step's forward pass. Its pages are in use until it has been finished. If it has prompts, `progress`

@@ -8,10 +8,9 @@ use std::thread;
 
 use baton_checkpoint::LoadFormat;
 use baton_group::Group;
-use baton_kernels::Device;
 use baton_kernels::cpu::Cpu;
 use baton_models::{LoadError, Network, Pretrained};
-use baton_pages::{Fingerprint, ModelId, PAGE_TOKENS};
+use baton_pages::{Digest, Fingerprint, ModelId, PAGE_TOKENS};
 use baton_protocol::Capacity;
 
 #[cfg(feature = "cuda")]
@@ -19,19 +18,28 @@ use crate::cuda;
 use crate::forward::Runner;
 use crate::group::{self, Links};
 use crate::memory::{self, Bytes};
-use crate::{DeviceChoice, Engine, Error, Settings};
+use crate::weights::{Held, HoldsWeights, Recipe, Sink};
+use crate::{DeviceChoice, Engine, Error, Settings, WeightSink};
 
 /// What a process takes on a card without asking: its context, modules, graphs and cuBLAS's own kernels.
 const CONTEXT_BYTES: usize = 5 << 28;
 
+/// Gives a device its weights, from wherever they are.
+pub type SupplyWeights<'a> = &'a mut dyn FnMut(&mut dyn WeightSink) -> Result<(), Error>;
+
 impl Engine {
-    /// In a group it returns once every rank has loaded, and one rank's failure is that of all.
+    /// Loads the checkpoint's own weights.
     pub fn load(checkpoint: &Pretrained, settings: &Settings) -> Result<Self, Error> {
-        let fail_group = |error: &Error| settings.group.iter().for_each(|group| group.fail(error));
-        Self::load_rank(checkpoint, settings).inspect_err(fail_group)
+        Self::load_from(checkpoint, settings, &mut |sink| sink.read(checkpoint.open_weights(settings.load_format)?))
     }
 
-    fn load_rank(checkpoint: &Pretrained, settings: &Settings) -> Result<Self, Error> {
+    /// In a group it returns once every rank has loaded, and one rank's failure is that of all.
+    pub fn load_from(checkpoint: &Pretrained, settings: &Settings, supply: SupplyWeights) -> Result<Self, Error> {
+        let fail_group = |error: &Error| settings.group.iter().for_each(|group| group.fail(error));
+        Self::load_rank(checkpoint, settings, supply).inspect_err(fail_group)
+    }
+
+    fn load_rank(checkpoint: &Pretrained, settings: &Settings, supply: SupplyWeights) -> Result<Self, Error> {
         settings.check(checkpoint)?;
         let (asked, found) = (settings.expert_parallel_size, settings.group.as_ref().map_or(1, Group::size));
         if asked != found {
@@ -39,28 +47,43 @@ impl Engine {
         }
         #[cfg(feature = "cuda")]
         if let Some(&ordinal) = cuda::ordinals(settings.device)?.first() {
-            return cuda::load(checkpoint, settings, ordinal);
+            return cuda::load(checkpoint, settings, ordinal, supply);
         }
         let plan = plan_cpu(checkpoint, settings, 1)?;
         let limits = settings.limits(plan.device, plan.max_model_len);
         let threads = settings.threads.unwrap_or_else(cores);
         let device =
             Cpu::new(threads, &settings.network(checkpoint.config(), false).device, settings.kv_cache_dtype, limits)?;
-        Self::assemble(device, checkpoint, settings, plan)
+        Self::assemble(device, checkpoint, settings, plan, supply)
     }
 
-    pub(crate) fn assemble<D: Device>(
+    pub(crate) fn assemble<D: HoldsWeights>(
         mut device: D,
         checkpoint: &Pretrained,
         settings: &Settings,
         DevicePlan { device: choice, mut pages, mut max_model_len }: DevicePlan,
+        supply: SupplyWeights,
     ) -> Result<Self, Error> {
         let limits = settings.limits(choice, max_model_len);
-        let weights = checkpoint.weights(settings.load_format)?.with_activation_scales(settings.activation_scales);
-        let model = checkpoint.config();
-        let untied_head = model.tied_head && model.has_untied_head(&weights);
-        let network = settings.network(model, untied_head);
-        let layout = network.device.layout(settings.kv_cache_dtype)?;
+        let (model, group) = (checkpoint.config(), settings.group.clone().filter(|group| group.size() > 1));
+        let layout = settings.network(model, false).device.layout(settings.kv_cache_dtype)?;
+        let (tokenizer, config) = (checkpoint.tokenizer_digest(), checkpoint.config_digest());
+        let fingerprint_with = |weights| Fingerprint {
+            model: ModelId { weights, tokenizer, config },
+            kv_cache_dtype: settings.kv_cache_dtype,
+            layout: layout.digest(),
+            draft_layer: settings.draft_layer(),
+        };
+        // All but the weights themselves is compared before the time that they take.
+        if let Some(group) = &group {
+            group::check_ranks(group, settings, fingerprint_with(Digest::of(["any"])), choice, limits)?;
+            let _watch = group.watch();
+            device.join(Arc::new(Links(group.clone())))?;
+        }
+        let mut sink = Sink { device: &mut device, recipe: Recipe { checkpoint, settings }, held: None };
+        supply(&mut sink)?;
+        let Held { network, untied_head, loaded, files: weight_files, resident } =
+            sink.held.ok_or_else(|| Error::Weights("no weights were given".into()))?;
         if untied_head {
             tracing::info!("config.json ties the head to the embeddings, but the files have another, which is used");
             // The plan was made from the config, so a pool that was to fill a GPU gives up the head's room.
@@ -70,29 +93,11 @@ impl Engine {
                 max_model_len = memory::max_model_len(settings, max_model_len, pages)?;
             }
         }
-        let (tokenizer, config) = (checkpoint.tokenizer_digest(), checkpoint.config_digest());
-        let fingerprint = Fingerprint {
-            model: ModelId { weights: weights.digest(), tokenizer, config },
-            kv_cache_dtype: settings.kv_cache_dtype,
-            layout: layout.digest(),
-            draft_layer: settings.draft_layer(),
-        };
-        let group = settings.group.clone().filter(|group| group.size() > 1);
-        if let Some(group) = &group {
-            group::check_ranks(group, settings, fingerprint, choice, limits)?;
-            let _watch = group.watch();
-            device.join(Arc::new(Links(group.clone())))?;
-        }
-        let mut weight_files = weights.files();
-        let loaded = network.parameters.load(&mut device, &weights);
-        // A GPU has its own copy now, so this is the last time that its files matter.
-        drop(weights);
-        weight_files.check()?;
-        let loaded = loaded?;
+        let fingerprint = fingerprint_with(resident.outline().weights);
         let activations = network.widths.allocate(|width| device.tensor(width))?;
         let pool = device.allocate_pool(pages)?;
         // A rank that served now would wait in its first step for the slowest to load.
-        group.iter().try_for_each(|group| group.exchange_patiently(&()).map(drop))?;
+        group.iter().try_for_each(|group| group::check_ranks(group, settings, fingerprint, choice, limits))?;
 
         let (tokens, size) = (pages * PAGE_TOKENS, Bytes(layout.pool_bytes(pages)));
         tracing::info!("loaded on {choice}, with a {} KV pool of {tokens} tokens ({size})", settings.kv_cache_dtype);
@@ -114,6 +119,7 @@ impl Engine {
             },
             fingerprint,
             weight_files,
+            resident,
             device: choice,
             group,
             in_flight: VecDeque::new(),
@@ -164,6 +170,20 @@ pub fn place_workers(checkpoint: &Pretrained, settings: &Settings, workers: usiz
     // On the CPU this is a worker's share of the host's memory, from which its default pool follows.
     let gpu_memory_utilization = settings.gpu_memory_utilization / workers as f64;
     Ok(vec![Placement { device, threads, gpu_memory_utilization }; workers])
+}
+
+/// The pages that an engine would have if it were loaded on a GPU now, or why it would not fit. `None` on a CPU.
+pub fn planned_pages(checkpoint: &Pretrained, settings: &Settings) -> Result<Option<usize>, Error> {
+    #[cfg(feature = "cuda")]
+    if let Some(&ordinal) = cuda::ordinals(settings.device)?.first() {
+        return Ok(Some(cuda::plan_on(checkpoint, settings, ordinal)?.pages));
+    }
+    plan_cpu(checkpoint, settings, 1).map(|_| None)
+}
+
+/// What a token takes in the KV cache.
+pub fn token_bytes(checkpoint: &Pretrained, settings: &Settings) -> Result<usize, Error> {
+    Ok(settings.network(checkpoint.config(), false).device.layout(settings.kv_cache_dtype)?.bytes_per_token())
 }
 
 /// What a worker takes on a card beside its weights and its pool. It needs no GPU, but a build without the `cuda`

@@ -12,7 +12,10 @@ use crate::{Error, Group};
 /// What to do after a drain. Of several orders in one term, the greatest holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Order {
+    Wake,
     Become(Role),
+    Update,
+    Sleep,
     Exit,
 }
 
@@ -23,9 +26,9 @@ impl Group {
         self.shared.announce(Note::Order(term, order));
     }
 
-    /// Resolves once any rank has been given an order in this term. Cancel-safe.
-    pub async fn ordered(&self) {
-        self.shared.until(|progress| progress.orders.contains_key(&progress.term).then_some(())).await;
+    /// Resolves once any rank has been given an order in this term. A greater one may still follow. Cancel-safe.
+    pub async fn ordered(&self) -> Order {
+        self.shared.until(|progress| progress.orders.get(&progress.term).copied()).await
     }
 
     /// Waits until every rank has called this as often, for as long as they all live.

@@ -198,6 +198,13 @@ impl Parameters {
         Ok(loaded)
     }
 
+    /// Asks for what [`Self::load`] would, in the same order, and keeps nothing.
+    pub fn visit(&self, weights: &Weights) -> Result<(), baton_checkpoint::Error> {
+        self.vectors.iter().try_for_each(|vector| vector.read(weights).map(drop))?;
+        self.matrices.iter().flat_map(|matrix| &matrix.parts).try_for_each(|part| part.read(weights).map(drop))?;
+        self.experts.iter().try_for_each(|experts| experts.read(weights).map(drop))
+    }
+
     /// What the matrices take on a GPU. Vectors are too small to count.
     pub fn gpu_bytes(&self, checkpoint: &Checkpoint) -> usize {
         let experts =
@@ -225,6 +232,16 @@ impl Parameters {
     /// Each layer of experts, and how many routed ones this rank holds of it.
     pub fn held_experts(&self) -> impl Iterator<Item = (MoeSpec, usize)> {
         self.experts.iter().map(|experts| (experts.spec, experts.held.len()))
+    }
+}
+
+type Parts<'a, D> = (&'a [<D as Device>::Matrix], &'a [<D as Device>::Vector], &'a [<D as Device>::Experts]);
+
+impl<D: Device> Loaded<D> {
+    /// Everything that the device holds of the weights.
+    pub fn parts(&self) -> Parts<'_, D> {
+        let Self { matrices, vectors, experts } = self;
+        (matrices, vectors, experts)
     }
 }
 

@@ -11,6 +11,7 @@ mod key;
 mod layout;
 mod mix;
 mod pool;
+mod weights;
 
 pub use checksum::checksum;
 pub use digest::Digest;
@@ -21,6 +22,7 @@ pub use key::{Chain, PageKey};
 pub use layout::{BufferDescriptor, Layout, Memory, Region, Span};
 pub use mix::mix;
 pub use pool::{Mapping, Pool, PoolError, Run, SPARE_BYTES, Staging};
+pub use weights::WeightImage;
 
 /// Tokens in a page.
 pub const PAGE_TOKENS: usize = 64;

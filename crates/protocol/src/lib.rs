@@ -9,6 +9,7 @@ mod status;
 mod step;
 mod system;
 mod version;
+mod weights;
 
 pub use cache::{CacheEvents, Holder, Tier, TierStatus};
 pub use member::{BootId, Limits, Member, Peer, Provenance, Role};
@@ -24,3 +25,4 @@ pub use step::{
 };
 pub use system::{now_us, random_bytes, random_u64};
 pub use version::{COMMIT, VERSION};
+pub use weights::{Listing, ModelSource, Pause, UpdateOrder, WeightUpdate, WeightsFrom, update_turn};

@@ -7,6 +7,8 @@ use std::path::Path;
 use baton_pages::{Digest, Fingerprint};
 use serde::{Deserialize, Serialize};
 
+use crate::WeightUpdate;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Role {
@@ -63,11 +65,25 @@ pub struct Provenance {
     pub dummy: bool,
     /// `--weight-version`, by which an operator says that these weights are meant to serve.
     pub version: Option<String>,
+    /// Names the weights' files by their places and times, which a worker can compare without reading them.
+    #[serde(default)]
+    pub files: Option<Digest>,
+    /// Names the weights that it was started with. Workers that start with those later take this one's instead.
+    #[serde(default)]
+    pub origins: Vec<Digest>,
+    /// The update that brought these weights.
+    #[serde(default)]
+    pub update: Option<WeightUpdate>,
 }
 
 impl Provenance {
     fn is_unknown(&self) -> bool {
         *self == Self::default()
+    }
+
+    /// When its weights came by an update.
+    pub fn updated_us(&self) -> Option<u64> {
+        self.update.as_ref().map(|update| update.at_us)
     }
 
     /// The same for every spelling of one folder's path.

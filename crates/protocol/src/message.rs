@@ -6,10 +6,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_pages::{Filled, Fingerprint, ModelId, Token};
+use baton_pages::{Digest, Filled, Fingerprint, ModelId, Token};
 use serde::{Deserialize, Serialize};
 
-use crate::{Holder, Member, Namespace, Peer, Role};
+use crate::{Holder, Member, ModelSource, Namespace, Pause, Peer, Role, UpdateOrder};
 
 /// The first message on a stream.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -27,8 +27,12 @@ pub enum Request {
     /// Operator to worker: drain, and take up this role. Answered likewise once it is listed again.
     Become(Role),
     /// Operator to `baton up`. Answered when done, with a `Result<bool, String>`: whether `--autoscale` is on.
-    Scale { role: Role, count: usize },
+    Scale {
+        role: Role,
+        count: usize,
+    },
     /// Router to worker. Answered with a [`LoadReport`](crate::LoadReport) at once, and again soon after each change.
+    /// During a [`Request::Retire`] the router says, with a `bool`, whether it has sequences on the worker's weights.
     WatchLoad,
     /// Router to worker. Answered with [`CacheEvents`](crate::CacheEvents): a snapshot, and then each change.
     WatchCache,
@@ -42,6 +46,25 @@ pub enum Request {
     Join(Member),
     /// Rank to rank, on the endpoints of their group. Goes on in the group's own messages.
     Rank,
+    /// Worker to a router that holds the directory. Answered with a [`Listing`](crate::Listing).
+    List,
+    /// Worker to worker: offer these weights, in this layout. Answered with a `Result` of their outline, or of why not.
+    Weights {
+        model: ModelId,
+        layout: Digest,
+    },
+    /// Worker to worker: one batch of weights that were offered. Answered in the fill protocol.
+    ReadWeights(Fill),
+    /// Operator to worker: read this checkpoint and change nothing. Answered with a `Result<WeightUpdate, String>`.
+    CheckWeights(ModelSource),
+    /// Operator to worker: take no new request while this stream is open. Answered with a `Result<(), String>` once it
+    /// has none left. The next three are answered likewise, when they are done.
+    Retire(Pause),
+    /// Operator to worker: drain, and load other weights.
+    Update(UpdateOrder),
+    /// Operator to worker: drain, and free the device's memory.
+    Sleep,
+    Wake,
 }
 
 /// A sequence is its tokens and its parameters, so any decode worker of the same model can carry it on.

@@ -2,9 +2,10 @@
 
 use std::net::SocketAddr;
 
+use baton_pages::Digest;
 use serde::{Deserialize, Serialize};
 
-use crate::{BootId, COMMIT, Peer, TierStatus, VERSION};
+use crate::{BootId, COMMIT, Pause, Peer, TierStatus, VERSION, WeightsFrom};
 
 /// What a worker is doing for all routers together.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -17,11 +18,13 @@ pub struct Load {
     pub pages_in_use: usize,
     /// Prompt positions that this worker has accepted and not yet computed.
     pub backlog_tokens: usize,
-    /// It takes no new work, and exits once it has none.
+    /// It takes no new work, and exits once it has none unless it has a `pause`.
     pub draining: bool,
     /// It is `draining` because it has failed, and not because it was told to.
     #[serde(default)]
     pub failed: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pause: Option<Pause>,
     /// How fast it has lately computed prompts, or 0 if it has not yet.
     pub prefill_tokens_per_s: u32,
     /// Sequences or fills beyond each tenant's first. A tenant that has none here goes before them.
@@ -40,6 +43,9 @@ pub struct LoadReport {
     /// As in [`Status`].
     #[serde(default)]
     pub unreachable: Vec<Peer>,
+    /// Those that it has now. After an update the directory may still list the old ones.
+    #[serde(default)]
+    pub weights: Option<Digest>,
 }
 
 /// A worker's live state. Counters run from its start.
@@ -75,6 +81,8 @@ pub struct Status {
     pub unreachable: Vec<Peer>,
     pub tiers: Vec<TierStatus>,
     pub group: Option<Seat>,
+    #[serde(default)]
+    pub weights_from: Option<WeightsFrom>,
 }
 
 impl Status {

@@ -68,15 +68,9 @@ impl Store {
     }
 
     fn start(access: Arc<Access>, config: &Config, format: Format) -> Result<Self, Error> {
-        use ErrorKind::{AlreadyExists, InvalidInput, NotADirectory, NotFound, PermissionDenied, ReadOnlyFilesystem};
         let cap = Cap::new(access.clone(), config.max_bytes, format.stored_bytes() as u64)?;
-        if let Err(error) = access.call(|backend| backend.prepare()) {
-            match error.kind() {
-                AlreadyExists | InvalidInput | NotADirectory | NotFound | PermissionDenied | ReadOnlyFilesystem => {
-                    return Err(Error::Refused(config.location.clone(), error));
-                }
-                _ => access.lost(error),
-            }
+        if let Some(error) = prepare(&access, &config.location)? {
+            access.lost(error);
         }
         cap.sweep_if_due();
         Ok(Self { access, format, cap: Some(cap), awaited: Uses::default() })
@@ -189,6 +183,11 @@ impl Store {
 }
 
 impl Location {
+    /// Finds the mistakes that [`Store::open`] would, but for a cap that is too small.
+    pub fn check(&self) -> Result<(), Error> {
+        prepare(&Access::threaded(self.backend(|name| std::env::var(name).ok())?, access::PATIENCE), self).map(drop)
+    }
+
     /// Removes every page, of any fingerprint. It is an error if other accounts' pages remain.
     pub fn clear(&self) -> Result<Cleared, Error> {
         let cleared = clear(&Access::threaded(self.backend(|name| std::env::var(name).ok())?, access::PATIENCE))?;
@@ -196,6 +195,18 @@ impl Location {
         let Some(other) = folder::Folder::new(named).another_accounts() else { return Ok(cleared) };
         let why = format!("this account's pages are gone, but {} is another's: clear it as that user", other.display());
         Err(Error::Clear(io::Error::other(why)))
+    }
+}
+
+/// Says why the store is away, if it is.
+fn prepare(access: &Arc<Access>, location: &Location) -> Result<Option<io::Error>, Error> {
+    use ErrorKind::{AlreadyExists, InvalidInput, NotADirectory, NotFound, PermissionDenied, ReadOnlyFilesystem};
+    let Err(error) = access.call(|backend| backend.prepare()) else { return Ok(None) };
+    match error.kind() {
+        AlreadyExists | InvalidInput | NotADirectory | NotFound | PermissionDenied | ReadOnlyFilesystem => {
+            Err(Error::Refused(location.clone(), error))
+        }
+        _ => Ok(Some(error)),
     }
 }
 

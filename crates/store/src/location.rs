@@ -56,18 +56,7 @@ fn file(rest: &str) -> Result<Location, String> {
 }
 
 fn s3(rest: &str) -> Result<Location, String> {
-    let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
-    let allowed = |c: char| c.is_ascii_alphanumeric() || "-._".contains(c);
-    if !bucket.starts_with(|c: char| c.is_ascii_alphanumeric()) || !bucket.chars().all(allowed) {
-        return Err("s3:// is followed by a bucket's name, of letters, digits, dots and hyphens; a server goes in \
-                    AWS_ENDPOINT_URL, and keys in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
-            .into());
-    }
-    let parts: Vec<&str> = prefix.split('/').filter(|part| !part.is_empty()).collect();
-    if parts.iter().any(|part| [".", ".."].contains(part) || part.contains(char::is_control)) {
-        return Err("a bucket's prefix cannot hold `.`, `..` or control characters".into());
-    }
-    Ok(Location::S3 { bucket: bucket.into(), prefix: parts.join("/") })
+    baton_bucket::parse_location(rest).map(|(bucket, prefix)| Location::S3 { bucket, prefix })
 }
 
 impl fmt::Display for Location {

@@ -2,7 +2,7 @@
 
 use baton_pages::mix;
 use bytes::Bytes;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::Weight;
 
@@ -17,7 +17,7 @@ const TILE: usize = 128;
 pub const E2M1: [f32; 16] = [0., 0.5, 1., 1.5, 2., 3., 4., 6., -0., -0.5, -1., -1.5, -2., -3., -4., -6.];
 
 /// Codes of four bits lie two to a byte, with the even column in the low half. Blocks at the edges may be partial.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Scheme {
     /// e4m3 codes, and a scale for each block of 128 by 128.
     Fp8 {
@@ -58,7 +58,7 @@ pub enum Codes {
 }
 
 /// An activation `x` becomes `clamp(round(x / scale) + zero_point, -128, 127)`, with ties going to even.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct StaticScale {
     pub scale: f32,
     pub zero_point: i8,

@@ -16,6 +16,7 @@ use tokio::sync::mpsc;
 
 use crate::cache::Fetcher;
 use crate::state::State;
+use crate::worker::Worker;
 use crate::{Prefetching, StoreWait};
 
 pub(crate) fn checkpoint() -> Pretrained {
@@ -34,7 +35,7 @@ pub(crate) fn worker(checkpoint: &Pretrained, overlap: bool) -> (Engine, State) 
     let context = Context { pages, tiers, capacity, fingerprint, here: endpoint.peer() };
     let fetcher = Fetcher::new(Prefetching { wait: StoreWait::BestEffort, min_tokens: 0 });
     let transfer = Transfer::new(baton_transfer::Config::default(), endpoint, engine.pool()).unwrap();
-    let (grammars, changes) = (Grammars::new(checkpoint, capacity.vocab), mpsc::channel(1).0);
-    let state = State::new(Role::Decode, context, transfer, fetcher, grammars, changes, Status::default());
+    let (grammars, worker) = (Grammars::new(checkpoint, capacity.vocab), Worker::new(Role::Decode, mpsc::channel(1).0));
+    let state = State::new(&worker, context, transfer, fetcher, grammars, Status::default());
     (engine, state)
 }

@@ -1,4 +1,4 @@
-//! One task for each stream that a peer opens.
+//! The task of each stream that needs the engine.
 
 use std::future::pending;
 use std::pin::pin;
@@ -6,9 +6,9 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use baton_grammar::Masks;
-use baton_mesh::{Endpoint, LinkError, Stream};
+use baton_mesh::{LinkError, Stream};
 use baton_pages::pages_for;
-use baton_protocol::{Fill, Generate, Progress, Refusal, Request, Role, now_us};
+use baton_protocol::{Fill, Generate, Progress, Refusal, Request, now_us};
 use baton_scheduler::{Event, Failed, JobId, PrefixLoad, Pull};
 use baton_telemetry::Span;
 use baton_transfer::Supply;
@@ -16,11 +16,12 @@ use futures_util::future::{FusedFuture, FutureExt};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::{block_in_place, spawn_blocking};
 use tokio::time::timeout;
-use tracing::Instrument;
 
-use crate::report::{Attempt, log_span};
-use crate::state::{Change, State};
+use crate::report::Attempt;
+use crate::state::State;
 use crate::step_loop::{Message, Supplies, ToTask, Waker, for_transfer};
+use crate::weights::Lender;
+use crate::worker::Serving;
 use crate::{check, control};
 
 /// Replies that may wait for a reader, beyond the stream's own window, before the sequence is given up.
@@ -28,29 +29,21 @@ const UNREAD_REPLIES_MAX: usize = 256;
 /// How long a job that has ended waits to hear that its last message arrived, in case the worker is about to exit.
 pub(crate) const DELIVERY_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// Serves streams until the endpoint closes.
-pub(crate) async fn accept(endpoint: Endpoint, state: Arc<State>, inbox: mpsc::Sender<Message>) {
-    for id in 0.. {
-        let Some((request, stream)) = endpoint.accept().await else { return };
-        let log = log_span(match &request {
-            Request::Generate(Generate { origin, .. }) | Request::Fill(Fill { origin, .. }) => origin.as_deref(),
-            _ => None,
-        });
-        let job = StreamTask { id, state: Arc::clone(&state), inbox: inbox.clone() };
-        tokio::spawn(job.serve(request, stream).instrument(log));
-    }
-}
-
-struct StreamTask {
+pub(crate) struct StreamTask {
     id: JobId,
     state: Arc<State>,
     inbox: mpsc::Sender<Message>,
+    lender: Option<Arc<Lender>>,
 }
 
 impl StreamTask {
-    async fn serve(self, request: Request, stream: Stream) {
+    pub(crate) fn new(id: JobId, Serving { state, inbox, lender }: Serving) -> Self {
+        Self { id, state, inbox, lender }
+    }
+
+    pub(crate) async fn serve(self, request: Request, stream: Stream) {
         let (id, context, mut closed) = (self.id, &self.state.context, pin!(stream.sender.closed().fuse()));
-        let _delivering = (!matches!(request, Request::WatchLoad | Request::WatchCache | Request::Link))
+        let _delivering = (!matches!(request, Request::WatchCache | Request::Link | Request::ReadWeights(_)))
             .then(|| self.state.deliveries.subscribe());
         let has_pages = matches!(request, Request::Generate(_) | Request::Prefetch(_) | Request::Fill(_));
         let work = async {
@@ -68,18 +61,16 @@ impl StreamTask {
                     self.state.transfer.serve_link(stream).await;
                     Ok(())
                 }
-                Request::WatchLoad => control::report_load(&self.state, stream).await,
                 Request::WatchCache => control::report_cache(&self.state, stream).await,
                 Request::ClearCache => control::clear_cache(&self.state, stream).await,
-                Request::Status => control::report_status(&self.state, stream).await,
-                Request::Response(command) => crate::responses::serve(&self.state, command, stream).await,
-                Request::Drain => self.change(None, stream).await,
-                Request::Become(role) => self.change(Some(role), stream).await,
-                Request::Scale { .. } | Request::Rank => Ok(()),
-                Request::Join(_) => {
-                    tracing::warn!("a worker tried to join through this worker: --join takes a router's address");
+                Request::Weights { model, layout } if let Some(lender) = &self.lender => {
+                    lender.offer(model, layout, stream).await
+                }
+                Request::ReadWeights(fill) if let Some(lender) = &self.lender => {
+                    lender.serve(&fill, stream).await;
                     Ok(())
                 }
+                _ => Ok(()),
             }
         };
         // A link's error is the peer's to report. Either way the work is dropped here, with the pages that it held.
@@ -226,13 +217,6 @@ impl StreamTask {
         }
         Ok(())
     }
-
-    /// If the worker exits before this order's turn, a drain has had its way but a change of role has not.
-    async fn change(&self, role: Option<Role>, stream: Stream) -> Result<(), LinkError> {
-        let (done, changed) = oneshot::channel();
-        drop(self.state.changes.send(Change { role, done }).await);
-        if changed.await.is_ok() || role.is_none() { control::report_status(&self.state, stream).await } else { Ok(()) }
-    }
 }
 
 /// Runs a fetch, unless the step loop speaks first: the sequence has then lost its seat, and this returns that order.
@@ -281,7 +265,7 @@ mod tests {
         let checkpoint = fixture::checkpoint();
         let (_engine, mut state) = fixture::worker(&checkpoint, false);
         state.grammars = Grammars::new(&checkpoint, checkpoint.config().vocab).compiling_within(Duration::ZERO);
-        let job = StreamTask { id: 0, state: Arc::new(state), inbox: mpsc::channel(1).0 };
+        let job = StreamTask { id: 0, state: Arc::new(state), inbox: mpsc::channel(1).0, lender: None };
 
         // Folding the case of each class visits a million characters, so these pile up.
         for number in 0..1000 {

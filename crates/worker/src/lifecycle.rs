@@ -1,35 +1,38 @@
-//! A worker from start to exit: load, then join, serve, drain and leave, once for each role that it is given.
+//! A worker from start to exit: load, then join, serve and drain, once for each role and each version of the weights.
 
 use std::future::pending;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use baton_checkpoint::LoadFormat;
-use baton_engine::{Bytes, Engine, Settings};
-use baton_grammar::Grammars;
+use baton_engine::{Bytes, Settings};
+use baton_group::Order;
 use baton_mesh::Endpoint;
-use baton_mesh::directory::{self, DirectoryError, Location};
+use baton_mesh::directory::{self, DirectoryError, Location, Registration};
 use baton_models::Pretrained;
-use baton_protocol::{Capacity, Limits, Load, Member, Peer, Provenance, Role, Status, now_us};
-use baton_scheduler::{Context, Event, Policy};
-use baton_transfer::Transfer;
+use baton_protocol::{Member, Pause, Peer, Provenance, Role, Status, now_us};
+use baton_scheduler::{Context, Policy};
+use baton_transfer::{Ports, Tuning};
 use futures_util::FutureExt;
+use futures_util::future::Shared;
 use tokio::net::TcpListener;
-use tokio::sync::{mpsc, oneshot};
+use tokio::runtime::Handle;
+use tokio::sync::mpsc;
 use tokio::task::{JoinError, spawn_blocking};
 use tokio::time::{sleep, timeout};
 
-use crate::cache::{Fetcher, Saver};
+use crate::cache::Saver;
+use crate::jobs::DELIVERY_TIMEOUT;
+use crate::life::Life;
 use crate::ranks::Ranks;
-use crate::state::{Change, STEP_TIME_MAX, State};
-use crate::step_loop::{Message, StepLoop, Waker};
-use crate::{CacheConfig, jobs, probes};
+use crate::running::Setup;
+use crate::state::STEP_TIME_MAX;
+use crate::weights::{Loader, Own};
+use crate::worker::{Change, Worker};
+use crate::{CacheConfig, accept, probes};
 
-/// Messages that may wait for the step loop. Beyond this, the streams' tasks wait instead.
-const INBOX_LEN: usize = 1024;
 const REJOIN_PAUSE: Duration = Duration::from_secs(1);
-/// How long a worker that has drained goes on storing pages.
-const SAVE_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Config {
     pub role: Role,
@@ -45,6 +48,8 @@ pub struct Config {
     /// Serves `/health`, `/ready` and `/metrics`.
     pub listener: TcpListener,
     pub weight_version: Option<String>,
+    /// Whether weights may come from other workers, and not only from files.
+    pub weights_from_peers: bool,
     /// How long a drain may take.
     pub drain_timeout: Duration,
 }
@@ -53,6 +58,10 @@ pub struct Config {
 pub enum Error {
     #[error("{0}")]
     Engine(baton_engine::Error),
+    #[error(transparent)]
+    Checkpoint(#[from] baton_checkpoint::Error),
+    #[error("{0}")]
+    Weights(String),
     #[error("{0}")]
     Directory(DirectoryError),
     #[error("{0}")]
@@ -78,144 +87,187 @@ pub async fn run(
     report: impl Fn(Option<Role>),
     leave: impl Future<Output = ()>,
 ) -> Result<(), Error> {
-    let Config { mut role, checkpoint, engine, cache, endpoint, directory, drain_timeout, .. } = config;
-    let (leave, ranks) = (leave.shared(), Ranks(engine.group.clone()));
-    let probed = Arc::new(OnceLock::new());
-    tokio::spawn(baton_mesh::http::serve(config.listener, probes::routes(&probed), pending()));
-
-    let provenance = Provenance {
-        started_us: now_us(),
-        folder: Some(Provenance::hash_folder(checkpoint.folder())),
-        dummy: engine.load_format == LoadFormat::Dummy,
-        version: config.weight_version,
-    };
-    let grammars = Grammars::new(&checkpoint, checkpoint.config().vocab);
-    let (write_policy, fetcher) = (cache.write, Fetcher::new(cache.prefetch));
-    let load = move || {
-        let engine = Engine::load(&checkpoint, &engine).map_err(Error::Engine)?;
-        Ok((cache.open(&engine)?, engine))
-    };
-    let loading = async {
-        // A mistyped address should not cost a download.
-        directory::reach(&directory, &endpoint).await.map_err(Error::Directory)?;
-        ranks.meet().await?;
-        spawn_blocking(load).await.map_err(Error::Crashed)?
-    };
-    let ((pages, tiers), engine) = tokio::select! {
-        loaded = loading => loaded?,
+    let (leave, ranks, (changes, mut asked)) = (leave.shared(), Ranks(config.engine.group.clone()), mpsc::channel(1));
+    let worker = Arc::new(Worker::new(config.role, changes));
+    let mut life = tokio::select! {
+        life = start(config, &worker, &ranks, &policy) => life?,
         error = ranks.failed() => return Err(error),
         () = leave.clone() => return Ok(()),
     };
+    let loader = Arc::clone(&life.setup.loader);
+    tokio::spawn(accept::accept(loader.endpoint.clone(), Arc::clone(&worker), Arc::clone(&loader)));
 
-    let (capacity, fingerprint) = (engine.capacity(), engine.fingerprint());
-    let context = Context { pages, tiers, capacity, fingerprint, here: endpoint.peer() };
-    let transfer = Transfer::new(config.transfer, endpoint.clone(), engine.pool()).map_err(Error::Transfer)?;
-    let (changes, mut asked) = mpsc::channel(1);
-    let fixed = Status { supervisor: config.supervisor, group: ranks.seat(), ..fixed_status(&engine) };
-    let state = Arc::new(State::new(role, context.clone(), transfer, fetcher, grammars, changes, fixed));
-    let (inbox, messages) = mpsc::channel(INBOX_LEN);
-    let waker = Waker::new(&inbox);
-    config.saver.start(&context, write_policy, waker.clone());
-    engine.group().inspect(|group| group.on_call(move || waker.wake()));
-    let step_loop = StepLoop::new(engine, policy(role, context.clone()), Arc::clone(&state));
-    let mut stepping = spawn_blocking(move || step_loop.run(messages));
-    tokio::spawn(jobs::accept(endpoint.clone(), Arc::clone(&state), inbox.clone()));
-
-    // A group is listed only once all of it can step, and is ready only once all of it is listed.
-    ranks.meet().await?;
-    let mut operator: Option<oneshot::Sender<()>> = None;
-    loop {
-        let member = member(role, endpoint.peer(), &context, provenance.clone());
-        let id = member.id.clone();
-        let registration = loop {
-            let registering = directory::register(&directory, &endpoint, member.clone());
-            match tokio::select! { result = registering => result, () = leave.clone() => return Ok(()) } {
-                Ok(registration) => break registration,
-                // A directory that has answered before is only away, and a worker that changes role outlasts that.
-                Err(error) if probed.get().is_some() => tracing::warn!("{error}; still trying"),
-                Err(error) => return Err(Error::Directory(error)),
-            }
-            sleep(REJOIN_PAUSE).await;
-        };
+    let mut listed: Option<(Member, Registration)> = None;
+    let (mut operator, mut outcome) = (None::<Change>, Ok(()));
+    let ended = loop {
+        // A group is listed only once all of it can step, and is ready only once all of it is listed.
         ranks.meet().await?;
-        probed.get_or_init(|| Arc::clone(&state));
-        tracing::info!("{id} is ready at {}", endpoint.peer().address);
-        report(Some(role));
-        operator.take().map(|operator| operator.send(()));
+        tokio::select! {
+            joined = join(&life, &mut listed) => joined?,
+            () = leave.clone() => return Ok(()),
+        }
+        ranks.meet().await?;
+        worker.has_joined.store(true, Relaxed);
+        worker.set_pause(life.running.is_none().then_some(Pause::Asleep));
+        report(Some(*worker.role.borrow()));
+        if let Some(Change { done, .. }) = operator.take() {
+            drop(done.send(outcome));
+        }
 
-        let order = async {
-            tokio::select! {
-                () = leave.clone() => None,
-                Some(Change { role, done }) = asked.recv() => {
-                    operator = Some(done);
-                    role
-                }
-            }
+        let order = match serve(&mut life, &mut asked, &mut operator, &report, &leave).await {
+            Ok(Order::Exit) => break Ok(()),
+            Ok(order) => order,
+            Err(error) => break Err(error),
         };
-        let draining = async {
-            report(None);
-            drain(&state, &inbox, drain_timeout).await;
-            // A signal that came during a change of role.
-            if leave.clone().now_or_never().is_some() {
-                ranks.order_exit();
-            }
+        let obeyed = tokio::select! {
+            obeyed = obey(&mut life, order, operator.as_mut(), &mut listed) => obeyed,
+            error = ranks.failed() => Err(error),
+            () = leave.clone(), if !matches!(order, Order::Become(_)) => return Ok(()),
         };
-        let next = tokio::select! {
-            next = ranks.serve(order, draining) => next,
-            stepped = &mut stepping => from_engine_thread(stepped).map(|()| None),
-            () = until_hung(&state) => Err(Error::Hung),
+        outcome = match obeyed {
+            Ok(_) if operator.as_ref().is_some_and(|it| it.order != order) => Err("another order came first".into()),
+            Ok(outcome) => outcome.map_err(|error| error.to_string()),
+            Err(error) => break Err(error),
         };
-        // If the device has failed, routers must stop sending work now: leaving the directory can take a while.
-        state.load.send_modify(|load| (load.draining, load.failed) = (true, next.is_err()));
+    };
+
+    // If the device has failed, routers must stop sending work now: leaving the directory can take a while.
+    worker.load.send_modify(|load| (load.draining, load.failed, load.pause) = (true, ended.is_err(), None));
+    if let Some((_, registration)) = listed {
         registration.leave().await;
-        let Some(next) = next? else { break };
-        role = next;
-        state.role.send_replace(role);
-        drop(inbox.send(Message::Become(policy(role, context.clone()))).await);
     }
-
-    config.saver.finish(SAVE_TIMEOUT).await;
-    operator.map(|operator| operator.send(()));
-    drop(asked);
-    drop(timeout(jobs::DELIVERY_TIMEOUT, state.deliveries.closed()).await);
-    drop(inbox.send(Message::Stop).await);
+    ended?;
+    let stopped = match &mut life.running {
+        Some(running) => running.stop(&life.setup).await,
+        None => Ok(()),
+    };
+    drop((operator, asked));
+    drop(timeout(DELIVERY_TIMEOUT, worker.deliveries.closed()).await);
     // A rank whose drain ran out of time may be in a step that the others have left.
-    from_engine_thread(stepping.await).or_else(|error| ranks.seat().map(drop).ok_or(error))
+    stopped.or_else(|error| ranks.seat().map(drop).ok_or(error))
 }
 
-fn from_engine_thread<T>(result: Result<Result<T, baton_engine::Error>, JoinError>) -> Result<T, Error> {
-    result.map_err(Error::Crashed)?.map_err(Error::Engine)
+/// Checks every setting that can be checked, and only then loads the weights.
+async fn start<'a>(
+    config: Config,
+    worker: &Arc<Worker>,
+    ranks: &'a Ranks,
+    policy: &'a dyn Fn(Role, Context) -> Box<dyn Policy>,
+) -> Result<Life<'a>, Error> {
+    let Config { checkpoint, engine: settings, cache, saver, endpoint, directory, drain_timeout, .. } = config;
+    tokio::spawn(baton_mesh::http::serve(config.listener, probes::routes(worker), pending()));
+    let started_us = now_us();
+    directory::reach(&directory, &endpoint).await.map_err(Error::Directory)?;
+    let check = move || {
+        let ports = Ports::open(config.transfer, Tuning::default(), endpoint.clone()).map_err(Error::Transfer)?;
+        ports.check().map_err(Error::Transfer)?;
+        cache.check(baton_engine::token_bytes(&checkpoint, &settings).map_err(Error::Engine)?)?;
+        let dummy = settings.load_format == LoadFormat::Dummy;
+        let files = if dummy { Some(checkpoint.weights(LoadFormat::Dummy)?.digest()?) } else { checkpoint.listing() };
+        let (folder, version) = (Some(Provenance::hash_folder(checkpoint.folder())), config.weight_version);
+        let provenance = Provenance { started_us, folder, dummy, version, files, ..Provenance::default() };
+        let own = Own { tokenizer: checkpoint.tokenizer_digest(), config: checkpoint.config_digest(), provenance };
+        let (uses_peers, runtime) = (config.weights_from_peers, Handle::current());
+        let loader =
+            Loader { checkpoint, settings, own, uses_peers, endpoint, ports, directory, drain_timeout, runtime };
+        Ok::<_, Error>((Arc::new(loader), cache))
+    };
+    let (loader, cache) = spawn_blocking(check).await.map_err(Error::Crashed)??;
+    ranks.meet().await?;
+    let fixed = Status { supervisor: config.supervisor, ..Status::of_this_process() };
+    Life::begin(Setup { worker: Arc::clone(worker), loader, cache, saver, policy }, ranks, fixed).await
 }
 
-/// The worker stays in the directory meanwhile, so that routers see its load and `status` shows it.
-async fn drain(state: &State, inbox: &mpsc::Sender<Message>, drain_timeout: Duration) {
-    tracing::info!("draining");
-    let mut load = state.load.subscribe();
-    let is_empty = |load: &Load| load.draining && load.running + load.waiting + load.pages_in_use == 0;
-    drop(inbox.send(Message::Event(Event::Drain)).await);
-    if timeout(drain_timeout, load.wait_for(is_empty)).await.is_err() {
-        tracing::warn!("work was still running after --drain-timeout, and is left to other workers");
+/// Lists the worker as it is now, unless it is listed so already.
+async fn join(life: &Life<'_>, listed: &mut Option<(Member, Registration)>) -> Result<(), Error> {
+    let (member, Loader { directory, endpoint, .. }) = (life.member(), &*life.setup.loader);
+    let has_joined = life.setup.worker.has_joined.load(Relaxed);
+    if let Some((_, registration)) = listed.take_if(|(old, _)| *old != member) {
+        registration.leave().await;
+    }
+    while listed.is_none() {
+        match directory::register(directory, endpoint, member.clone()).await {
+            Ok(registration) => *listed = Some((member.clone(), registration)),
+            // A directory that has answered before is only away, and a worker that changes outlasts that.
+            Err(error) if has_joined => {
+                tracing::warn!("{error}; still trying");
+                sleep(REJOIN_PAUSE).await;
+            }
+            Err(error) => return Err(Error::Directory(error)),
+        }
+    }
+    if life.running.is_some() {
+        tracing::info!("{} is ready at {}", member.id, member.peer.address);
+    }
+    Ok(())
+}
+
+/// Serves, or sleeps, until there is an order. Returns it once every rank has drained. If it was given to this rank, it
+/// is left in `operator`.
+async fn serve(
+    life: &mut Life<'_>,
+    asked: &mut mpsc::Receiver<Change>,
+    operator: &mut Option<Change>,
+    report: impl Fn(Option<Role>),
+    leave: &Shared<impl Future<Output = ()>>,
+) -> Result<Order, Error> {
+    let (ranks, worker, drain_timeout) = (life.ranks, Arc::clone(&life.setup.worker), life.setup.loader.drain_timeout);
+    let draining = life.running.as_ref().map(|running| running.drain(drain_timeout));
+    let needless = if life.running.is_some() { Order::Wake } else { Order::Sleep };
+    let order = async {
+        loop {
+            tokio::select! {
+                () = leave.clone() => return Order::Exit,
+                Some(change) = asked.recv() => match change.order {
+                    order if order == needless => drop(change.done.send(Ok(()))),
+                    _ => return operator.insert(change).order,
+                },
+            }
+        }
+    };
+    let drain = async |order| {
+        match order {
+            Order::Update => worker.set_pause(Some(Pause::Update)),
+            Order::Sleep => worker.set_pause(Some(Pause::Sleep)),
+            Order::Wake => {}
+            Order::Become(_) | Order::Exit => report(None),
+        }
+        if let Some(draining) = draining {
+            draining.await;
+        }
+        // A signal that came during another order's drain.
+        if leave.clone().now_or_never().is_some() {
+            ranks.order_exit();
+        }
+    };
+    tokio::select! {
+        order = ranks.serve(order, drain) => order,
+        error = life.failed() => Err(error),
     }
 }
 
-async fn until_hung(state: &State) {
-    while state.is_healthy() {
-        sleep(STEP_TIME_MAX / 30).await;
+/// The inner error is the operator's to hear of, and the worker goes on.
+async fn obey(
+    life: &mut Life<'_>,
+    order: Order,
+    given: Option<&mut Change>,
+    listed: &mut Option<(Member, Registration)>,
+) -> Result<Result<(), Error>, Error> {
+    match order {
+        Order::Become(role) => {
+            // No router may send the old role's work to the new one.
+            if let Some((_, registration)) = listed.take() {
+                registration.leave().await;
+            }
+            life.setup.worker.role.send_replace(role);
+            if let Some(running) = &life.running {
+                running.take_up(&life.setup, role).await;
+            }
+            Ok(Ok(()))
+        }
+        Order::Update => life.update(given.and_then(|change| change.update.take())).await,
+        Order::Sleep => life.sleep().await.map(Ok),
+        Order::Wake => life.wake().await,
+        Order::Exit => Ok(Ok(())),
     }
-}
-
-fn fixed_status(engine: &Engine) -> Status {
-    Status {
-        device: engine.device().to_string(),
-        max_num_seqs: engine.capacity().max_num_seqs,
-        pages_total: engine.capacity().pages,
-        bytes_per_token: engine.pool().buffers().iter().map(|buffer| buffer.row_bytes).sum(),
-        ..Status::of_this_process()
-    }
-}
-
-fn member(role: Role, peer: Peer, context: &Context, provenance: Provenance) -> Member {
-    let Context { capacity: Capacity { pages, max_model_len, max_num_seqs, .. }, fingerprint, .. } = *context;
-    let id = format!("{role}-{:06x}", peer.boot.0 >> 40);
-    Member { id, role, peer, fingerprint, limits: Limits { max_model_len, max_num_seqs, pages }, provenance }
 }

@@ -3,7 +3,7 @@
 use std::future::pending;
 
 use baton_group::{Group, Order};
-use baton_protocol::{Role, Seat};
+use baton_protocol::Seat;
 
 use crate::Error;
 
@@ -29,33 +29,34 @@ impl Ranks {
         self.0.iter().for_each(|group| group.order(Order::Exit));
     }
 
-    /// Serves until this rank is `asked` for another role or none, or any other rank is. Then it drains, and steps on
-    /// until all have. Gives the role that they all take up.
+    pub(crate) fn has_failed(&self) -> bool {
+        self.0.as_ref().is_some_and(|group| group.check().is_err())
+    }
+
+    /// Serves until this rank is `asked` for a change, or any other rank is. Then it drains, and steps on until all
+    /// have. Gives the order that they all follow.
     pub(crate) async fn serve(
         &self,
-        asked: impl Future<Output = Option<Role>>,
-        drain: impl Future<Output = ()>,
-    ) -> Result<Option<Role>, Error> {
+        asked: impl Future<Output = Order>,
+        drain: impl AsyncFnOnce(Order),
+    ) -> Result<Order, Error> {
         let Some(group) = &self.0 else {
-            let next = asked.await;
-            drain.await;
-            return Ok(next);
+            let order = asked.await;
+            drain(order).await;
+            return Ok(order);
         };
         let drained = async {
             tokio::select! {
                 biased;
-                next = asked => group.order(next.map_or(Order::Exit, Order::Become)),
-                () = group.ordered() => {}
+                order = asked => group.order(order),
+                _ = group.ordered() => {}
             }
-            drain.await;
+            drain(group.ordered().await).await;
         };
         tokio::select! {
             () = drained => {}
             error = self.failed() => return Err(error),
         }
-        match group.settle().await.map_err(Error::Group)? {
-            Order::Become(role) => Ok(Some(role)),
-            Order::Exit => Ok(None),
-        }
+        group.settle().await.map_err(Error::Group)
     }
 }

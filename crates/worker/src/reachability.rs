@@ -12,7 +12,7 @@ const PROBE_PAUSE: Duration = Duration::from_millis(500);
 /// How long a lost source is tried. Most have died. If this one has not, the next fill from it starts the tries again.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(600);
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Reachability(watch::Sender<Vec<Peer>>);
 
 impl Reachability {

@@ -9,7 +9,7 @@ use baton_pages::Digest;
 use baton_protocol::{ResponseCommand, ResponseKey, StoredResponse};
 use serde::Serialize;
 
-use crate::state::State;
+use crate::worker::Worker;
 
 /// What one worker holds at most.
 const HELD_BYTES_MAX: usize = 128 << 20;
@@ -17,10 +17,10 @@ const AGE_MAX: Duration = Duration::from_secs(24 * 3600);
 /// What an entry takes besides its text.
 const ENTRY_BYTES: usize = 256;
 
-pub(crate) async fn serve(state: &State, command: ResponseCommand, mut stream: Stream) -> Result<(), LinkError> {
-    let is_leaving = state.load.borrow().draining;
+pub(crate) async fn serve(worker: &Worker, command: ResponseCommand, mut stream: Stream) -> Result<(), LinkError> {
+    let is_leaving = worker.load.borrow().draining;
     let answer =
-        state.responses.lock().unwrap_or_else(PoisonError::into_inner).handle(Instant::now(), command, is_leaving);
+        worker.responses.lock().unwrap_or_else(PoisonError::into_inner).handle(Instant::now(), command, is_leaving);
     stream.sender.send(&answer).await?;
     stream.sender.finish();
     Ok(())

@@ -1,4 +1,4 @@
-//! What the step loop and the servers share.
+//! What one engine's step loop and the servers share.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -9,10 +9,11 @@ use baton_protocol::{Load, Role, Status, Step};
 use baton_scheduler::{Context, Tally};
 use baton_telemetry::Latency;
 use baton_transfer::Transfer;
-use tokio::sync::{Semaphore, mpsc, oneshot, watch};
+use tokio::sync::{Semaphore, watch};
 
 use crate::cache::Fetcher;
 use crate::reachability::Reachability;
+use crate::worker::Worker;
 
 /// No step takes this long unless its device has hung. A long prompt is many steps, so busy is never taken for dead.
 pub(crate) const STEP_TIME_MAX: Duration = Duration::from_secs(300);
@@ -27,7 +28,6 @@ pub(crate) struct State {
     pub fetcher: Fetcher,
     pub grammars: Grammars,
     pub compiling: Arc<Semaphore>,
-    pub changes: mpsc::Sender<Change>,
     pub load: watch::Sender<Load>,
     pub reachability: Reachability,
     pub preemptions: AtomicU64,
@@ -35,16 +35,9 @@ pub(crate) struct State {
     pub transfer_time: Latency,
     /// Each stream that has something to deliver holds a receiver, so an exit can wait for them all.
     pub deliveries: watch::Sender<()>,
-    pub responses: Mutex<crate::responses::HeldResponses>,
     /// The fields of a status that never change.
     fixed: Status,
     steps: Mutex<Steps>,
-}
-
-/// An operator's order to drain, and then to take up `role` or else to exit.
-pub(crate) struct Change {
-    pub role: Option<Role>,
-    pub done: oneshot::Sender<()>,
 }
 
 #[derive(Default)]
@@ -77,32 +70,27 @@ impl Steps {
 
 impl State {
     pub(crate) fn new(
-        role: Role,
+        worker: &Worker,
         context: Context,
         transfer: Transfer,
         fetcher: Fetcher,
         grammars: Grammars,
-        changes: mpsc::Sender<Change>,
         fixed: Status,
     ) -> Self {
-        let (load, preemptions, transfer_time, deliveries, steps) = Default::default();
-        let compiling = Arc::new(Semaphore::new(COMPILING_MAX));
-        let role = watch::Sender::new(role);
+        let (preemptions, transfer_time, deliveries, steps) = Default::default();
         Self {
-            role,
+            role: worker.role.clone(),
             context,
             transfer,
             fetcher,
             grammars,
-            compiling,
-            changes,
-            load,
-            reachability: Reachability::default(),
+            compiling: Arc::new(Semaphore::new(COMPILING_MAX)),
+            load: worker.load.clone(),
+            reachability: worker.reachability.clone(),
             preemptions,
             non_finite: AtomicU64::new(0),
             transfer_time,
             deliveries,
-            responses: Mutex::default(),
             fixed,
             steps,
         }

@@ -22,10 +22,13 @@ serviceAccount:
   annotations: {}
 
 model:
-  # A Hugging Face id. With `volume` it is only the model's name in the API.
+  # A Hugging Face id, or s3://BUCKET/PREFIX. With `volume` it is only the model's name in the API.
   name: HuggingFaceTB/SmolLM2-135M-Instruct
   # Name a commit, or pods that start later may fetch other weights.
   revision: ""
+  # Whether an init container downloads the weights. Without it a worker takes them from its peers if it can, and
+  # `baton update` can reach the hub.
+  downloadFirst: true
   # The Secret with a hub token, for gated and private models.
   tokenSecret: {name: "", key: token}
   # Any volume source that holds the model, such as `persistentVolumeClaim: {claimName: weights}`. Every pod mounts it

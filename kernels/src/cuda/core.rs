@@ -7,7 +7,7 @@ use baton_weights::Scheme;
 
 use super::{
     compile::Target, dense::Dense, driver::Stream, pool::DevicePool, product::Product, quantised::QuantisedKernels,
-    setup::Setup, weights::Loader,
+    setup::Setup, stager::Stager, weights::Loader,
 };
 use crate::{Error, Result};
 
@@ -16,6 +16,7 @@ pub(super) struct Core {
     pub(super) target: Target,
     pub(super) stream: Stream,
     pub(super) loader: Loader,
+    pub(super) stager: Stager,
     pub(super) dense: Dense,
     /// One for each quantisation scheme among the weights so far.
     pub(super) quantised: Vec<Arc<QuantisedKernels>>,

@@ -8,6 +8,7 @@ use super::{
     driver::Buffer,
     product::Product,
     quantised::{Packed, STRIP_ROWS},
+    stager::Upload,
     tensor::{Plain, Rows, Tensor, VECTOR},
     weights::{self, Block},
 };
@@ -33,6 +34,13 @@ impl Matrix {
             [Part::Plain(plain)] => Ok(plain),
             _ => Err(Error::Unsupported("on a GPU the embedding table and the head cannot be quantised".into())),
         }
+    }
+
+    pub(super) fn buffers(&self) -> impl Iterator<Item = &Buffer> {
+        self.parts.iter().map(|part| match part {
+            Part::Plain(plain) => &plain.buffer,
+            Part::Packed(packed) => &packed.buffer,
+        })
     }
 
     pub(super) fn load(core: &mut Core, weights: &[Weight]) -> Result<Self> {
@@ -78,29 +86,30 @@ impl Matrix {
 fn load_part(core: &mut Core, blocks: &[&Block]) -> Result<Part> {
     let Some((scheme, _)) = blocks[0].format() else { return load_plain(core, blocks).map(Part::Plain) };
     let kernels = core.quantised_kernels(scheme)?;
-    Packed::load(&core.stream, kernels, blocks, 1).map(Part::Packed)
+    Packed::load(core, kernels, blocks, 1).map(Part::Packed)
 }
 
 fn load_plain(core: &mut Core, blocks: &[&Block]) -> Result<Plain> {
     let (rows, columns) = (blocks.iter().map(|block| block.rows()).sum(), blocks[0].window.columns.len());
     let plain = Plain { buffer: Buffer::new(&core.stream.context, "weights", 2 * rows * columns)?, rows, columns };
-    let mut to = plain.view();
+    let (mut to, mut uploads) = (plain.view(), Vec::new());
     for block in blocks {
-        place_plain(core, block, to)?;
+        place_plain(core, block, to, &mut uploads)?;
         to = to.at(block.rows(), 0);
     }
+    core.stager.upload(uploads)?;
     core.stream.finish().map(|()| plain)
 }
 
-/// Queues a block to be written in bf16, with its up under its gate. `to` is as wide as the block.
-pub(super) fn place_plain(core: &mut Core, block: &Block, mut to: Rows) -> Result<()> {
+/// Has a block written in bf16, with its up under its gate, once `uploads` are done too. `to` is as wide as the block.
+pub(super) fn place_plain(core: &mut Core, block: &Block, mut to: Rows, uploads: &mut Vec<Upload>) -> Result<()> {
     let window = &block.window;
     for weight in block.weights() {
         match weight.quantised() {
             Some(quantised) => {
-                core.quantised_kernels(quantised.scheme)?.dequantise(&core.stream, weight, window, to.address)?
+                core.quantised_kernels(quantised.scheme)?.dequantise(core, weight, window, to.address)?
             }
-            None => core.loader.place(&core.stream, weight, window, to.address)?,
+            None => core.loader.place(&core.stream, weight, window, to.address, uploads)?,
         }
         to = to.at(window.rows.len(), 0);
     }

@@ -14,6 +14,7 @@ mod device;
 mod driver;
 mod experts;
 mod group;
+mod image;
 mod matrix;
 mod open;
 mod pool;
@@ -22,6 +23,7 @@ mod quantised;
 mod rows;
 mod sample;
 mod setup;
+mod stager;
 mod tables;
 mod tensor;
 mod timeline;
@@ -31,8 +33,9 @@ mod weights;
 pub use self::{
     batch::Batch,
     compile::Target,
-    driver::{Gpu, gpu_count, gpus},
+    driver::{Gpu, gpu_count, gpus, keep_open},
     experts::Experts,
+    image::Image,
     matrix::Matrix,
     open::Cuda,
     pool::bare_pool,

@@ -18,6 +18,7 @@ use super::{
     rows::RowKernels,
     sample::Sampler,
     setup::Setup,
+    stager::Stager,
     timeline::Timeline,
     upload::Uploader,
     weights::Loader,
@@ -86,7 +87,8 @@ impl Cuda {
 
         let stream = Stream::for_steps(&context, target.hopper)?;
         let (loader, dense) = (Loader::new(common)?, Dense::new(&stream, common)?);
-        let core = Core { setup, target, stream, loader, dense, quantised: Vec::new(), pool: None };
+        let stager = Stager::new(&context);
+        let core = Core { setup, target, stream, loader, stager, dense, quantised: Vec::new(), pool: None };
         let attention = AttentionSetup::all(&core.setup)
             .zip(attention)
             .map(|(setup, kernels)| Attention::new(&core, setup, kernels));

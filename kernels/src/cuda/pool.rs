@@ -82,6 +82,21 @@ impl Copier {
         })
     }
 
+    /// The spans are whole words of memory that the caller owns.
+    pub(super) fn checksums(&self, spans: &[Span]) -> Result<Vec<u64>> {
+        let (lane, mut sums) = (&mut *self.lane()?, Vec::with_capacity(spans.len()));
+        for spans in spans.chunks(MAX_PIECES) {
+            for (record, span) in lane.pieces.words().as_chunks_mut().0.iter_mut().zip(spans) {
+                *record = [span.address as u32, (span.address >> 32) as u32, span.len as u32, (span.len >> 32) as u32];
+            }
+            lane.launch(&self.checksum, spans.len())?;
+            let staged = &mut lane.host.bytes()[..8 * spans.len()];
+            lane.stream.download(lane.device.address, staged)?;
+            sums.extend(staged.as_chunks().0.iter().map(|&sum| u64::from_le_bytes(sum)));
+        }
+        Ok(sums)
+    }
+
     fn lane(&self) -> Result<MutexGuard<'_, CopyLane>> {
         self.context.bind()?;
         let wait = || self.lanes[self.turn.fetch_add(1, Ordering::Relaxed) % LANES].lock();
@@ -117,7 +132,7 @@ fn pieces(spans: &[Span]) -> iter::Peekable<impl Iterator<Item = Span>> {
 }
 
 /// The spans' bytes, if all are whole words inside `extent`.
-fn measure(extent: Span, spans: impl IntoIterator<Item = Span>) -> Result<usize> {
+pub(super) fn measure(extent: Span, spans: impl IntoIterator<Item = Span>) -> Result<usize> {
     spans.into_iter().try_fold(0, |bytes, span| {
         let room = span.address.checked_sub(extent.address).and_then(|at| extent.len.checked_sub(at as usize));
         let inside =
@@ -145,9 +160,13 @@ pub(super) struct DevicePool {
 
 /// A pool on a card that runs no model.
 pub fn bare_pool(ordinal: usize, layout: &Layout, pages: usize) -> Result<Arc<dyn Pool>> {
-    let context = Context::open(ordinal)?;
-    let kernels = Kernels::load(&context, compile(&[Copier::source()], Target::best(context.capability))?)?;
-    Ok(Arc::new(DevicePool::new(Copier::new(&context, &kernels)?, &Stream::urgent(&context)?, layout, pages)?))
+    pool_in(&Context::open(ordinal)?, layout, pages)
+}
+
+pub(super) fn pool_in(context: &Arc<Context>, layout: &Layout, pages: usize) -> Result<Arc<dyn Pool>> {
+    context.bind()?;
+    let kernels = Kernels::load(context, compile(&[Copier::source()], Target::best(context.capability))?)?;
+    Ok(Arc::new(DevicePool::new(Copier::new(context, &kernels)?, &Stream::urgent(context)?, layout, pages)?))
 }
 
 impl DevicePool {
@@ -230,17 +249,7 @@ impl Pool for DevicePool {
 
     fn checksums(&self, spans: &[Span]) -> Result<Vec<u64>, PoolError> {
         self.measure(spans)?;
-        let (lane, mut sums) = (&mut *self.copier.lane()?, Vec::with_capacity(spans.len()));
-        for spans in spans.chunks(MAX_PIECES) {
-            for (record, span) in lane.pieces.words().as_chunks_mut().0.iter_mut().zip(spans) {
-                *record = [span.address as u32, (span.address >> 32) as u32, span.len as u32, (span.len >> 32) as u32];
-            }
-            lane.launch(&self.copier.checksum, spans.len())?;
-            let staged = &mut lane.host.bytes()[..8 * spans.len()];
-            lane.stream.download(lane.device.address, staged)?;
-            sums.extend(staged.as_chunks().0.iter().map(|&sum| u64::from_le_bytes(sum)));
-        }
-        Ok(sums)
+        Ok(self.copier.checksums(spans)?)
     }
 
     fn staging(&self, bytes: usize) -> Result<Box<dyn Staging>, PoolError> {

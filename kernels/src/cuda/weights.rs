@@ -2,18 +2,16 @@
 
 use std::ops::Range;
 
-use baton_weights::{Dtype, Scheme, StaticScale, Values, Weight};
-use half::bf16;
+use baton_weights::{Scheme, StaticScale, Values, Weight};
 
 use super::{
     compile::Source,
     driver::{Address, Buffer, Kernel, Kernels, Stream},
+    stager::Upload,
     tensor::{VECTOR, Vector},
 };
 use crate::{Error, Result};
 
-/// Weights that need converting pass through host memory this many at a time.
-const CONVERTED_VALUES: usize = 1 << 22;
 /// Vectors that one block of `fill_random` writes.
 const FILL_THREADS: usize = 256;
 
@@ -70,8 +68,16 @@ impl Loader {
         Ok(Self { fill_random: kernels.get("fill_random")? })
     }
 
-    /// Queues a window of an unquantised `weight` to be written at `to` in bf16 with no gaps between its rows.
-    pub(super) fn place(&self, stream: &Stream, weight: &Weight, window: &Window, mut to: Address) -> Result<()> {
+    /// Has a window of an unquantised `weight` written at `to` in bf16 with no gaps between its rows. Dummy values are
+    /// queued, and stored ones are added to `uploads`.
+    pub(super) fn place(
+        &self,
+        stream: &Stream,
+        weight: &Weight,
+        window: &Window,
+        to: Address,
+        uploads: &mut Vec<Upload>,
+    ) -> Result<()> {
         let Window { rows, columns } = window;
         let index = |row: usize| row * weight.columns + columns.start;
         match &weight.values {
@@ -92,20 +98,17 @@ impl Loader {
                     ],
                 )
             }
-            Values::Stored { dtype: Dtype::Bf16, bytes } if columns.len() == weight.columns => {
-                stream.upload(to, &bytes[2 * index(rows.start)..2 * index(rows.end)])
-            }
-            _ => {
-                let batch = CONVERTED_VALUES.div_ceil(columns.len());
-                for first in rows.clone().step_by(batch) {
-                    let indices =
-                        (first..rows.end.min(first + batch)).flat_map(|row| index(row)..index(row) + columns.len());
-                    let converted: Vec<_> = indices.map(|at| bf16::from_f32(weight.value(at)).to_le_bytes()).collect();
-                    stream.upload(to, converted.as_flattened())?;
-                    to += 2 * converted.len() as u64;
-                }
+            &Values::Stored { dtype, ref bytes } => {
+                let range =
+                    |row: usize, values: usize| dtype.bytes() * index(row)..dtype.bytes() * (index(row) + values);
+                let bytes = match columns.len() == weight.columns {
+                    true => bytes.slice(range(rows.start, rows.len() * columns.len())),
+                    false => Vec::from_iter(rows.clone().map(|row| &bytes[range(row, columns.len())])).concat().into(),
+                };
+                uploads.push(Upload { to, bytes, dtype });
                 Ok(())
             }
+            Values::Quantised(_) => unreachable!("quantised weights have kernels of their own"),
         }
     }
 }

@@ -34,7 +34,9 @@ pub(super) struct Choices {
 
 impl Choices {
     /// `prompts` has the jobs of each prompt.
-    pub(super) fn run(&self, prompts: Vec<Vec<Job>>) -> Result<Events, ApiError> {
+    pub(super) fn run(&self, mut prompts: Vec<Vec<Job>>) -> Result<Events, ApiError> {
+        let shared_model = prompts.iter().flatten().nth(1).map(|_| Arc::default());
+        prompts.iter_mut().flatten().for_each(|job| job.shared_model = shared_model.clone());
         let tenant = prompts.iter().flatten().next().map_or(0, Job::tenant);
         let reservation = Arc::new(self.service.dispatcher.admit(tenant, prompts.iter().map(Vec::len).sum())?);
         let (mut first, mut later, mut index) = (Vec::new(), Vec::new(), 0..);

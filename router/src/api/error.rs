@@ -105,6 +105,7 @@ impl From<Failure> for ApiError {
             Failure::Unplaced(Unplaced::TooLong { length, limit }) => {
                 return Self::overflow(length, limit, format_args!("the request needs {length} tokens"));
             }
+            Failure::Unplaced(Unplaced::Asleep) => (StatusCode::SERVICE_UNAVAILABLE, "asleep"),
             Failure::Unplaced(_) => (StatusCode::SERVICE_UNAVAILABLE, "no_worker"),
             Failure::Invalid(_) => (StatusCode::BAD_REQUEST, "refused_by_worker"),
             Failure::Model(_) => (StatusCode::INTERNAL_SERVER_ERROR, "non_finite"),

@@ -172,6 +172,7 @@ impl Options {
             params: Params { max_tokens, seed, choice, ..self.params.clone() },
             priority: self.priority,
             open_ended,
+            shared_model: None,
         };
         Ok((0..self.n as u32).map(job).collect())
     }

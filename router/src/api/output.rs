@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use baton_pages::Token;
+use baton_pages::{Digest, Token};
 use baton_protocol::{Finish, Output};
 use serde_json::Value;
 
@@ -29,6 +29,7 @@ pub(super) struct Tally {
     pub(super) reasoning_tokens: usize,
     pub(super) cached_tokens: usize,
     pub(super) stop_reason: Option<StopReason>,
+    pub(super) weights: Option<Digest>,
 }
 
 impl Tally {
@@ -39,6 +40,7 @@ impl Tally {
             self.reasoning_tokens = self.tokens;
         }
         self.cached_tokens = delta.step.cached_tokens;
+        self.weights = delta.step.weights;
         self.stop_reason = match (delta.step.finish, &delta.stop_string) {
             (None, _) => None,
             (Some(Finish::Length), _) => Some(StopReason::Length),

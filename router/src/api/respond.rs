@@ -8,6 +8,7 @@ use std::time::Duration;
 use axum::body::Body;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
+use baton_pages::Digest;
 use baton_protocol::Output;
 use futures_util::stream::{self, ReadyChunks, StreamExt};
 use tokio::time::{Instant, timeout_at};
@@ -71,7 +72,7 @@ pub(super) async fn answer<E: Encoder>(
             let batch = reply.batches.next().await;
             reply.encode(batch).await?;
         }
-        return Ok(reply.out.into_response(reply.charge));
+        return Ok((version_header(reply.weights), reply.out.into_response(reply.charge)).into_response());
     }
     // The status line waits for the first token or comment, so that what nobody can serve gets an HTTP error.
     match timeout_at(arrival + KEEP_ALIVE, reply.batches.next()).await {
@@ -79,12 +80,18 @@ pub(super) async fn answer<E: Encoder>(
         Ok(batch) => reply.encode_or_fail(batch).await,
         Err(_) => reply.keep_alive(),
     }
+    let version = version_header(reply.weights);
     let writes = stream::unfold(reply, |mut reply| async {
         let text = reply.next_write().await?;
         Some((Ok::<_, Infallible>(text), reply))
     });
     let headers = [("content-type", "text/event-stream"), ("x-accel-buffering", "no")];
-    Ok((headers, [(header::CACHE_CONTROL, "no-cache")], Body::from_stream(writes)).into_response())
+    Ok((headers, version, [(header::CACHE_CONTROL, "no-cache")], Body::from_stream(writes)).into_response())
+}
+
+/// A stream whose head left before its first token has none.
+fn version_header(weights: Option<Digest>) -> Option<[(&'static str, String); 1]> {
+    weights.map(|weights| [("x-weight-version", weights.to_string())])
 }
 
 struct Reply<E> {
@@ -101,6 +108,7 @@ struct Reply<E> {
     last_write: Instant,
     /// Since the last step.
     comments: usize,
+    weights: Option<Digest>,
 }
 
 impl<E: Encoder> Reply<E> {
@@ -115,6 +123,7 @@ impl<E: Encoder> Reply<E> {
             charge,
             last_write: arrival,
             comments: 0,
+            weights: None,
         }
     }
 
@@ -145,6 +154,7 @@ impl<E: Encoder> Reply<E> {
         let Some(encoder) = &mut self.encoder else { return Ok(()) };
         for event in batch {
             let (index, delta) = event?;
+            self.weights = self.weights.or(delta.step.weights);
             if self.keeps_output {
                 self.needed += bytes_to_keep(&delta, self.keeps_logprobs);
             }

@@ -253,7 +253,7 @@ fn answer(model: &Model, expected: Expected, stop: &[String], tokens: &[Token]) 
     for &token in tokens.iter().chain([&EOS]) {
         let output = Some(Output { position: 0, token, logprob: 0.0, top: Vec::new() });
         let finish = (token == EOS).then_some(Finish::Stop);
-        let delta = choice.push(Update { prompt: Vec::new(), output, finish, cached_tokens: 0 });
+        let delta = choice.push(Update { prompt: Vec::new(), output, finish, cached_tokens: 0, weights: None });
         parts.append(&delta.parts);
         if delta.step.finish.is_some() {
             break;

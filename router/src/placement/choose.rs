@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use baton_pages::{Fingerprint, pages_for};
-use baton_protocol::{Holder, Peer, Role};
+use baton_protocol::{Holder, Pause, Peer, Role};
 use baton_scheduler::Claim;
 
 use super::cost::{Prices, leaves_short_tail, pages_for_short_tail};
@@ -69,11 +69,12 @@ impl Placement {
     pub(super) fn decoders_for(&self, need: &Need) -> Result<Vec<&Worker>, Unplaced> {
         let mut workers: Vec<&Worker> = self.of_role(Role::Decode).collect();
         // An answer that has begun is bound to its own weights instead.
-        workers.retain(|worker| need.model.is_some() || self.weights.serves(&worker.member));
+        let model = need.bound_model();
+        workers.retain(|worker| model.is_some() || self.weights.serves(&worker.member));
         if workers.is_empty() {
             return Err(self.why_no_decoder());
         }
-        workers.retain(|worker| need.model.is_none_or(|model| model == worker.member.fingerprint.model));
+        workers.retain(|worker| model.is_none_or(|model| model == worker.member.fingerprint.model));
         let limit = workers.iter().map(|worker| worker.member.limits.max_model_len).max().ok_or(Unplaced::ModelGone)?;
         if limit < need.length {
             return Err(Unplaced::TooLong { length: need.length, limit });
@@ -82,10 +83,16 @@ impl Placement {
         if workers.is_empty() {
             return Err(Unplaced::Unreachable);
         }
+        let pauses = Vec::from_iter(workers.iter().filter_map(|worker| worker.pause()));
+        workers.retain(|worker| model.is_some() || worker.pause().is_none());
         // A sequence can hear that its worker is leaving before that worker's report says so.
         workers.retain(|worker| worker.takes_work() && need.leaving.is_none_or(|(peer, _)| peer != worker.member.peer));
         if workers.is_empty() {
-            return Err(Unplaced::Draining);
+            return Err(match pauses[..] {
+                [] => Unplaced::Draining,
+                _ if pauses.contains(&Pause::Update) => Unplaced::Updating,
+                _ => Unplaced::Asleep,
+            });
         }
         let filled = fingerprints(self.sources_for(need));
         let can_copy = |decode: &Worker| copy_source(&decode.member.fingerprint, need).is_some();
@@ -100,7 +107,11 @@ impl Placement {
         prefer(&mut workers, |worker| !need.avoid.contains(&worker.member.peer));
         prefer(&mut workers, can_copy);
         prefer(&mut workers, has_source);
-        if workers.is_empty() { Err(Unplaced::NoPrefill) } else { Ok(workers) }
+        if !workers.is_empty() {
+            return Ok(workers);
+        }
+        let is_updating = self.workers.values().any(|worker| worker.pause() == Some(Pause::Update));
+        Err(if is_updating { Unplaced::Updating } else { Unplaced::NoPrefill })
     }
 
     fn why_no_decoder(&self) -> Unplaced {

@@ -23,7 +23,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use baton_pages::{Digest, Fingerprint, ModelId};
-use baton_protocol::{BootId, CacheEvents, Load, Member, Peer, Role};
+use baton_protocol::{BootId, CacheEvents, Load, Member, Pause, Peer, Role};
 use baton_scheduler::FairQueue;
 
 use self::index::Index;
@@ -33,7 +33,7 @@ pub use self::queue::QUEUE_MAX;
 use self::queue::Waiting;
 pub use self::replay::ReplayRouter;
 use self::share::Share;
-pub use self::terms::{Assignment, Need, Order, Ticket, Unplaced, Verdict};
+pub use self::terms::{Assignment, Need, Order, SharedModel, Ticket, Unplaced, Verdict};
 use self::weights::ServedWeights;
 use self::worker::Worker;
 use crate::WithoutPrefill;
@@ -73,6 +73,8 @@ pub struct Placement {
     /// By tenant, the sequences of admitted requests that are still to be queued.
     promised: BTreeMap<u64, usize>,
     shares: BTreeMap<Ticket, Share>,
+    /// By serial, the weights that each open sequence is on. It stays bound to them while it has no ticket.
+    sequence_weights: BTreeMap<u64, Digest>,
     index: Index,
     /// Prompt tokens that the index had found, over all first attempts.
     predicted_hits: u64,
@@ -92,6 +94,7 @@ impl Placement {
             turns: FairQueue::default(),
             promised: BTreeMap::new(),
             shares: BTreeMap::new(),
+            sequence_weights: BTreeMap::new(),
             index: Index::new(),
             predicted_hits: 0,
         }
@@ -128,6 +131,13 @@ impl Placement {
         }
     }
 
+    /// Takes the weights that a worker says it has. It gets no work until the directory agrees.
+    pub fn set_weights(&mut self, peer: Peer, weights: Option<Digest>) {
+        if let Some(worker) = self.workers.get_mut(&peer.boot) {
+            worker.weights = weights;
+        }
+    }
+
     /// Takes the directory's list. It can be empty or stale while etcd recovers, so it only introduces workers: one
     /// that it leaves out stays for as long as its link is up.
     pub fn set_members(&mut self, members: &[Member]) {
@@ -147,6 +157,10 @@ impl Placement {
 
     pub fn members(&self) -> impl Iterator<Item = &Member> {
         self.workers.values().map(|worker| &worker.member).chain(&self.mismatched)
+    }
+
+    pub fn pause_of(&self, peer: Peer) -> Option<Pause> {
+        self.workers.get(&peer.boot)?.pause()
     }
 
     pub fn knows(&self, peer: Peer) -> bool {
@@ -264,6 +278,18 @@ impl Placement {
         let queued = self.queue.range(all.clone()).map(|(&ticket, _)| ticket);
         let held: Vec<Ticket> = queued.chain(self.shares.range(all).map(|(&ticket, _)| ticket)).collect();
         held.into_iter().for_each(|ticket| self.release(ticket));
+        self.forget(first);
+    }
+
+    /// Notes that a sequence has ended.
+    pub fn forget(&mut self, first: Ticket) {
+        self.sequence_weights.remove(&first.serial);
+    }
+
+    /// Whether a sequence may yet need this worker's weights. One whose reader is slow can be on no worker for a while.
+    pub fn needs_weights_of(&self, peer: Peer) -> bool {
+        let Some(worker) = self.workers.get(&peer.boot) else { return false };
+        self.sequence_weights.values().any(|&weights| weights == worker.member.fingerprint.model.weights)
     }
 
     /// Whether no ticket is left, and no worker is charged for one.
@@ -276,7 +302,11 @@ impl Placement {
 
     /// Whether a request could be served, or else why not.
     pub fn readiness(&self) -> Result<(), String> {
-        self.decoders_for(&Need::default()).map_err(|reason| reason.to_string())?;
+        match self.decoders_for(&Need::default()) {
+            // Requests wait for an update.
+            Ok(_) | Err(Unplaced::Updating) => {}
+            Err(reason) => return Err(reason.to_string()),
+        }
         self.expected.map_or(Ok(()), |(prefill, decode)| {
             Err(format!("still waiting for all of {prefill} prefill and {decode} decode workers"))
         })

@@ -20,13 +20,15 @@ const TENANT_QUEUE_MIN: usize = 1024;
 pub(super) const ARRIVAL_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long a sequence waits for a worker that it has lost, or for a prefill worker: enough for a restart.
 pub(super) const RESTART_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long a sequence waits for a worker that is loading new weights.
+pub(super) const UPDATE_TIMEOUT: Duration = Duration::from_secs(600);
 /// Requests that one round looks past for another that suits an idle worker. This bounds the round's cost.
 const LOOKAHEAD_MAX: usize = 256;
 
 pub(super) struct Waiting {
     need: Need,
-    /// Since when there has been no worker to wait for. Waiting for room has no clock.
-    stranded_since: Option<Instant>,
+    /// Since when there has been no worker to wait for, and how long that may last. Waiting for room has no clock.
+    stranded_since: Option<(Instant, Duration)>,
 }
 
 /// One walk through the queue.
@@ -79,6 +81,9 @@ impl Placement {
     pub fn enqueue(&mut self, ticket: Ticket, mut need: Need) {
         self.release(ticket);
         need.under_way |= self.decoders_for(&need).is_ok();
+        if need.bound_model().is_none() {
+            self.sequence_weights.remove(&ticket.serial);
+        }
         if need.leaving.is_some() {
             self.moves.insert(ticket);
         } else {
@@ -180,7 +185,12 @@ impl Placement {
     }
 
     fn seat(&mut self, now: Instant, ticket: Ticket, plan: Pairing) -> (Ticket, Assignment) {
-        let tokens = self.queue.remove(&ticket).map_or(0, |waiting| waiting.need.tokens);
+        let Need { tokens, shared_model, .. } =
+            self.queue.remove(&ticket).map(|waiting| waiting.need).unwrap_or_default();
+        if let Some(model) = shared_model {
+            model.get_or_init(|| plan.assignment.decode.fingerprint.model);
+        }
+        self.sequence_weights.insert(ticket.serial, plan.assignment.decode.fingerprint.model.weights);
         self.turns.seat(ticket);
         self.charge(now, ticket, tokens, &plan);
         (ticket, plan.assignment)
@@ -195,9 +205,16 @@ impl Placement {
                 (need.under_way, *stranded_since) = (true, None);
                 continue;
             };
-            let awaits_restart = need.under_way || reason == Unplaced::NoPrefill;
-            let timeout = if awaits_restart { RESTART_TIMEOUT } else { ARRIVAL_TIMEOUT };
-            if now >= *stranded_since.get_or_insert(now) + timeout {
+            need.under_way |= reason == Unplaced::Updating;
+            let timeout = match reason {
+                Unplaced::Updating => UPDATE_TIMEOUT,
+                Unplaced::Asleep if need.bound_model().is_none() => Duration::ZERO,
+                _ if need.under_way || reason == Unplaced::NoPrefill => RESTART_TIMEOUT,
+                _ => ARRIVAL_TIMEOUT,
+            };
+            // The wait for an update is no part of the wait for a restart.
+            stranded_since.take_if(|&mut (_, before)| (before == UPDATE_TIMEOUT) != (timeout == UPDATE_TIMEOUT));
+            if now >= stranded_since.get_or_insert((now, timeout)).0 + timeout {
                 expired.push((ticket, reason));
             }
         }

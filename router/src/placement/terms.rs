@@ -1,6 +1,6 @@
 //! What sequences and placement say to each other.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use baton_pages::{Fingerprint, ModelId};
 use baton_protocol::{Holder, Member, Peer};
@@ -16,6 +16,9 @@ pub struct Ticket {
     pub attempt: u32,
 }
 
+/// The model of all of a request's sequences. The first to be assigned sets it.
+pub type SharedModel = Arc<OnceLock<ModelId>>;
+
 /// What a sequence asks of its next workers.
 #[derive(Clone, Debug, Default)]
 pub struct Need {
@@ -30,12 +33,21 @@ pub struct Need {
     pub length: usize,
     /// Set once there is output.
     pub model: Option<ModelId>,
+    /// `None` for a request's only sequence.
+    pub shared_model: Option<SharedModel>,
     /// Workers that have just failed it. They get it again only if there is no other.
     pub avoid: Vec<Peer>,
     /// Whether the mesh has had a decode worker for it, so that a missing one is likely to be restarting.
     pub under_way: bool,
     /// The draining worker that still runs it, and is the source for any other of the same fingerprint.
     pub leaving: Option<(Peer, Fingerprint)>,
+}
+
+impl Need {
+    /// The only model that it may go to, once its answer has begun.
+    pub(super) fn bound_model(&self) -> Option<ModelId> {
+        self.model.or_else(|| self.shared_model.as_ref()?.get().copied())
+    }
 }
 
 #[derive(Debug)]
@@ -79,6 +91,10 @@ pub enum Unplaced {
     Unreachable,
     #[error("every decode worker that could serve the request is draining")]
     Draining,
+    #[error("the workers that could serve the request are still loading new weights")]
+    Updating,
+    #[error("the mesh is asleep; `baton wake` wakes it")]
+    Asleep,
     #[error("no prefill worker matches a decode worker and can take the prompt, and --without-prefill is wait")]
     NoPrefill,
 }

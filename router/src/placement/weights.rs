@@ -1,12 +1,15 @@
 //! Which weights are the mesh's. A router cannot hash them itself, so it goes by what decode workers say of theirs.
 //!
-//! The mesh's weights are those of the worker that ranks first: real weights before dummy ones, then those from the
-//! router's own model folder, then the longest running. That needs no agreement between routers, and a restart of one
-//! changes nothing. Other weights get work in only two cases, which are both an operator's doing:
+//! The mesh's weights are those of the worker that ranks first: real weights before dummy ones, then those of the latest
+//! `baton update`, then those from the router's own model folder, then the longest running. That needs no agreement
+//! between routers, and a restart of one changes nothing. Other weights get work in only three cases, which are all an
+//! operator's doing:
 //!
 //! - They carry a `--weight-version` of their own. They are then served beside the mesh's.
+//! - The latest update replaces them, and has yet to reach a worker that was running when it began.
 //! - Every decode worker with the mesh's weights has been drained. After a crash, a worker that was turned away stays so.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use baton_pages::Digest;
@@ -37,9 +40,10 @@ impl ServedWeights {
         let is_handed_over = !is_kept && draining.iter().any(is_current);
         let may_lead = |worker: &&Member| {
             let is_heir = is_handed_over && !worker.provenance.dummy;
-            is_heir || !self.rejected.contains(&worker.peer.boot)
+            is_heir || worker.provenance.update.is_some() || !self.rejected.contains(&worker.peer.boot)
         };
-        if let Some(first) = staying.iter().copied().filter(may_lead).min_by_key(|worker| self.rank(worker)) {
+        let leader = staying.iter().copied().filter(may_lead).min_by_key(|worker| self.rank(worker));
+        if let Some(first) = leader {
             self.current = Some((weights(first), self.since_us(first)));
         }
 
@@ -56,12 +60,24 @@ impl ServedWeights {
             }
         }
         self.served = versions.into_values().map(weights).chain(self.current.map(|current| current.0)).collect();
+        if let Some(update) = leader.and_then(|leader| leader.provenance.update.as_ref()) {
+            let predates = |worker: &&Member| worker.provenance.started_us < update.at_us;
+            self.served.extend(
+                staying.iter().copied().filter(predates).map(weights).filter(|it| update.replaces.contains(it)),
+            );
+        }
         self.rejected = staying.iter().filter(|worker| !self.serves(worker)).map(|worker| worker.peer.boot).collect();
     }
 
-    fn rank(&self, worker: &Member) -> (bool, bool, u64, BootId) {
+    fn rank(&self, worker: &Member) -> (bool, Reverse<Option<u64>>, bool, u64, BootId) {
         let is_ours = self.folder.is_some() && worker.provenance.folder == self.folder;
-        (worker.provenance.dummy, !is_ours, self.since_us(worker), worker.peer.boot)
+        (
+            worker.provenance.dummy,
+            Reverse(worker.provenance.updated_us()),
+            !is_ours,
+            self.since_us(worker),
+            worker.peer.boot,
+        )
     }
 
     /// A worker that restarts with the mesh's weights does not become younger than a stray.

@@ -5,7 +5,8 @@
 
 use std::time::Instant;
 
-use baton_protocol::{Load, Member, Peer, Role};
+use baton_pages::Digest;
+use baton_protocol::{Load, Member, Pause, Peer, Role};
 use baton_scheduler::Claim;
 
 use super::holdings::Slot;
@@ -34,6 +35,8 @@ pub(super) struct Worker {
     pub(super) is_leaving: bool,
     /// The sources that it cannot reach.
     pub(super) unreachable: Vec<Peer>,
+    /// The weights that it last said it has.
+    pub(super) weights: Option<Digest>,
     /// The latest report, while the link is up.
     report: Option<Load>,
     /// This router's sequences here: all on a decode worker, those being filled on a prefill worker.
@@ -58,6 +61,7 @@ impl Worker {
             paused_until: None,
             is_leaving: false,
             unreachable: Vec::new(),
+            weights: None,
             report: None,
             sequences: 0,
             unstarted_tokens: 0,
@@ -74,14 +78,23 @@ impl Worker {
     }
 
     pub(super) fn takes_work(&self) -> bool {
-        self.report.is_some_and(|load| !load.draining)
+        self.report.is_some_and(|load| !load.draining) && !self.is_listed_with_old_weights()
+    }
+
+    fn is_listed_with_old_weights(&self) -> bool {
+        self.is_up() && self.weights.is_some_and(|weights| weights != self.member.fingerprint.model.weights)
+    }
+
+    /// Why it takes no sequence that could as well start on other weights.
+    pub(super) fn pause(&self) -> Option<Pause> {
+        if self.is_listed_with_old_weights() { Some(Pause::Update) } else { self.report?.pause }
     }
 
     pub(super) fn set_report(&mut self, report: Option<Load>) {
         let load = report.unwrap_or_default();
         self.foreign_sequences = (load.running + load.waiting).saturating_sub(self.sequences);
         self.foreign_tokens = load.backlog_tokens.saturating_sub(self.unstarted_tokens);
-        self.is_leaving = report.map_or(self.is_leaving, |load| load.draining && !load.failed);
+        self.is_leaving = report.map_or(self.is_leaving, |load| load.draining && !load.failed && load.pause.is_none());
         self.report = report;
     }
 

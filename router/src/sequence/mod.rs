@@ -13,13 +13,13 @@ mod transcript;
 use std::sync::Arc;
 
 use baton_mesh::LinkError;
-use baton_pages::Token;
+use baton_pages::{Digest, Token};
 use baton_protocol::{Command, Finish, Output, Params, Peer, Progress, Request};
 use baton_scheduler::Owner;
 
 pub use self::machine::{FAILURES_MAX, Sequence};
 pub(crate) use self::shell::{Updates, spawn};
-use crate::placement::{Need, Order, Prompt, Ticket, Unplaced, Verdict};
+use crate::placement::{Need, Order, Prompt, SharedModel, Ticket, Unplaced, Verdict};
 
 /// What to generate.
 pub struct Job {
@@ -29,6 +29,8 @@ pub struct Job {
     pub priority: i64,
     /// The client named no `max_tokens`, so a worker with a shorter limit may serve it and stop sooner.
     pub open_ended: bool,
+    /// Keeps the sequences of one request on one version of the weights.
+    pub shared_model: Option<SharedModel>,
 }
 
 impl Job {
@@ -47,7 +49,8 @@ impl Job {
             _ => Some(Prompt::new([prompt, generated].concat(), prompt.namespace.clone())),
         };
         let (tokens, length) = (prompt.len() + generated.len(), prompt.len() + output);
-        Need { tenant: self.tenant(), priority: self.priority, tokens, prompt: reusable, length, ..Need::default() }
+        let (tenant, priority, shared_model) = (self.tenant(), self.priority, self.shared_model.clone());
+        Need { tenant, priority, tokens, prompt: reusable, length, shared_model, ..Need::default() }
     }
 }
 
@@ -60,6 +63,8 @@ pub struct Update {
     pub finish: Option<Finish>,
     /// Prompt tokens that no worker had to compute.
     pub cached_tokens: usize,
+    /// Those that the output came from, once there is any.
+    pub weights: Option<Digest>,
 }
 
 /// How often a sequence has changed workers.

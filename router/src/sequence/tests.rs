@@ -50,8 +50,13 @@ impl Conversation {
 
     fn started_with(prompt_logprobs: Option<usize>, loss_spread: Duration) -> Self {
         let params = Params { max_tokens: 100, prompt_logprobs, ..Params::default() };
-        let job =
-            Job { prompt: Prompt::new([1; PROMPT_LEN], Namespace::default()), params, priority: 0, open_ended: false };
+        let job = Job {
+            prompt: Prompt::new([1; PROMPT_LEN], Namespace::default()),
+            params,
+            priority: 0,
+            open_ended: false,
+            shared_model: None,
+        };
         let mut this = Self { sequence: Sequence::new(job, ticket(0), loss_spread), now: Instant::now() };
         this.assign(0, 1, None);
         this.reply(Generate(0), STARTED);

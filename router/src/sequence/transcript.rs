@@ -115,6 +115,7 @@ impl Transcript {
             output,
             finish,
             cached_tokens: self.cached_tokens.unwrap_or(0),
+            weights: self.model.map(|model| model.weights),
         }
     }
 }

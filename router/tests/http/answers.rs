@@ -21,6 +21,7 @@ fn a_chat_has_openais_shape() {
     let message = json!({"role": "assistant", "content": "OK", "refusal": null});
     let expected = json!({
         "id": answer["id"], "object": "chat.completion", "created": answer["created"].as_u64(), "model": "org/tiny",
+        "system_fingerprint": worker.attempts()[0].model.weights.to_string(),
         "choices": [{"index": 0, "message": message, "logprobs": null, "finish_reason": "stop"}],
         "usage": {
             "prompt_tokens": 6, "completion_tokens": 3, "total_tokens": 9, "prompt_tokens_details": {"cached_tokens": 0},

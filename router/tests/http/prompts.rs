@@ -75,7 +75,10 @@ fn generate_answers_as_sglang_does() {
     let mut answer = mesh.ok("/generate", json!({"text": "AB", "sampling_params": {"stop": "E", "sampling_seed": 5}}));
     answer["meta_info"].as_object_mut().unwrap().remove("id").unwrap();
     let finish = json!({"type": "stop", "matched": "E"});
-    let meta = json!({"finish_reason": finish, "prompt_tokens": 2, "completion_tokens": 3, "cached_tokens": 0});
+    let meta = json!({
+        "finish_reason": finish, "prompt_tokens": 2, "completion_tokens": 3, "cached_tokens": 0,
+        "weight_version": worker.attempts()[0].model.weights.to_string(),
+    });
     assert_eq!(answer, json!({"text": "CD", "output_ids": ids("CDE"), "meta_info": meta}));
     assert_eq!(worker.attempts()[0].params.seed, 5);
 

@@ -58,11 +58,26 @@ impl Release {
         let routers = self.workload("router")?;
         // An order may take as long as a drain, which the chart's grace period covers.
         let grace = routers["spec"]["template"]["spec"]["terminationGracePeriodSeconds"].as_u64().unwrap_or(0);
-        let routers = reference(&routers);
-        let command: Vec<&str> = command.split(' ').collect();
-        let arguments =
-            [&["exec", &routers, "--container=baton", "--", "baton"], &command[..], &["--"], operands].concat();
-        let report = self.kubectl.run(&arguments, CALL_TIMEOUT.saturating_add(Duration::from_secs(grace)))?;
+        let words = command.split(' ').chain(["--"]).chain(operands.iter().copied());
+        self.exec(&routers, &Vec::from_iter(words), Duration::from_secs(grace))
+    }
+
+    /// Likewise, with options of the form `--NAME=VALUE`, for a command that has its own limit on its time.
+    pub(super) fn order_within(
+        &self,
+        command: &str,
+        options: impl Iterator<Item = String>,
+        limit: Duration,
+    ) -> Result<()> {
+        let options = Vec::from_iter(options);
+        let words = [command].into_iter().chain(options.iter().map(String::as_str));
+        self.exec(&self.workload("router")?, &Vec::from_iter(words), limit)
+    }
+
+    fn exec(&self, routers: &Value, words: &[&str], limit: Duration) -> Result<()> {
+        let routers = reference(routers);
+        let arguments = [&["exec", &routers, "--container=baton", "--", "baton"], words].concat();
+        let report = self.kubectl.run(&arguments, CALL_TIMEOUT.saturating_add(limit))?;
         Ok(io::stdout().write_all(printable(&report).as_bytes())?)
     }
 

@@ -1,10 +1,11 @@
 //! One request, and the check of every step of its answer against the model.
 
 use std::ops::Range;
+use std::sync::{Arc, OnceLock};
 
-use baton_pages::{ModelId, PAGE_TOKENS, Token};
+use baton_pages::{Digest, ModelId, PAGE_TOKENS, Token};
 use baton_protocol::{Finish, Namespace, Output, Params, Sampling};
-use baton_router::placement::Prompt;
+use baton_router::placement::{Prompt, SharedModel};
 use baton_router::sequence::{Job, Update};
 
 use super::device::{Context, POISON};
@@ -33,6 +34,9 @@ pub(super) struct Client {
     prompt: Vec<Token>,
     params: Params,
     open_ended: bool,
+    shared_model: Option<SharedModel>,
+    /// The weights that the request's choices say they came from.
+    weights: Arc<OnceLock<Digest>>,
     answered: usize,
     /// The tokens so far, under each model that could have given them.
     contexts: Vec<Context>,
@@ -78,6 +82,8 @@ impl Client {
             priority: dice.pick(&[0, 0, -1]),
             is_watched: false,
             open_ended: dice.one_in(4),
+            shared_model: None,
+            weights: Arc::default(),
             answered: 0,
             contexts: Vec::new(),
             models: models.to_vec(),
@@ -100,7 +106,8 @@ impl Client {
     }
 
     /// A client for each choice, which checks that choice alone.
-    pub(super) fn into_choices(self) -> impl Iterator<Item = Self> {
+    pub(super) fn into_choices(mut self) -> impl Iterator<Item = Self> {
+        self.shared_model = (self.choices > 1).then(Arc::default);
         (0..self.choices as u32)
             .map(move |choice| Self { params: Params { choice, ..self.params.clone() }, ..self.clone() })
     }
@@ -112,7 +119,21 @@ impl Client {
 
     pub(super) fn job(&self) -> Job {
         let prompt = Prompt::new(self.prompt.as_slice(), self.namespace.clone());
-        Job { prompt, params: self.params.clone(), priority: self.priority, open_ended: self.open_ended }
+        Job {
+            prompt,
+            params: self.params.clone(),
+            priority: self.priority,
+            open_ended: self.open_ended,
+            shared_model: self.shared_model.clone(),
+        }
+    }
+
+    pub(super) fn bound_weights(&self) -> Option<Digest> {
+        self.weights.get().copied().or_else(|| Some(self.shared_model.as_ref()?.get()?.weights))
+    }
+
+    pub(super) fn accept_only(&mut self, weights: Digest) {
+        self.models.retain(|model| model.weights == weights);
     }
 
     pub(super) fn has_output(&self) -> bool {
@@ -129,13 +150,15 @@ impl Client {
         self.unread >= BACKLOG_MAX
     }
 
-    pub(super) fn check(&mut self, Update { prompt, output, finish, cached_tokens }: Update) {
+    pub(super) fn check(&mut self, Update { prompt, output, finish, cached_tokens, weights }: Update) {
+        let weights = weights.expect("a token names its weights");
+        assert_eq!(*self.weights.get_or_init(|| weights), weights, "one answer mixes two versions");
         assert!(!self.is_behind(), "a step came that the reader had no room for");
         assert!(cached_tokens <= self.prompt.len());
         let scored = self.params.prompt_logprobs.is_some() && self.answered == 0;
         assert_eq!(prompt.len(), if scored { self.prompt.len() - 1 } else { 0 }, "the prompt's outputs are miscounted");
         if self.answered == 0 {
-            self.check_prompt(&prompt);
+            self.check_prompt(&prompt, weights);
         }
 
         let (output, position) =
@@ -154,8 +177,8 @@ impl Client {
         assert_eq!(finish, expected, "the answer ends in the wrong place");
     }
 
-    fn check_prompt(&mut self, outputs: &[Output]) {
-        self.contexts = self.models.iter().map(Context::new).collect();
+    fn check_prompt(&mut self, outputs: &[Output], weights: Digest) {
+        self.contexts = self.models.iter().filter(|model| model.weights == weights).map(Context::new).collect();
         for (position, token) in self.prompt.clone().into_iter().enumerate() {
             if position > 0 && !outputs.is_empty() {
                 self.expect(&outputs[position - 1], position, |_| token);

@@ -18,7 +18,7 @@ const PASSERS_MAX: u64 = 20 * FLOOD as u64;
 
 /// One request's choices, or one tenant's requests, take every seat for a long time. Another request comes.
 pub(super) fn bystander_is_served(env: Env) -> Env {
-    let mut world = World::calm(env);
+    let mut world = World::calm(env, false);
     world.run_until("the links", |world| world.env.tick >= SETTLED);
     let by_tenant = world.env.dice.one_in(2);
     let (requests, choices) = if by_tenant { (CROWD, 1) } else { (1, CROWD) };
@@ -41,7 +41,7 @@ pub(super) fn bystander_is_served(env: Env) -> Env {
 
 /// Short requests of two tenants never stop coming. A long prompt with several choices comes among them.
 pub(super) fn long_request_finishes(env: Env) -> Env {
-    let mut world = World::calm(env);
+    let mut world = World::calm(env, false);
     world.run_until("the links", |world| world.env.tick >= SETTLED);
     let arrives = SETTLED + HEAD_START;
     while world.env.tick <= arrives || world.has_watched_request() {

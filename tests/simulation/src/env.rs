@@ -27,6 +27,8 @@ pub(super) enum Bug {
     NoTurns,
     /// A router takes the newest request for the oldest.
     NewestFirst,
+    /// An update stops the last decode worker of the old weights like any other.
+    NoRetirement,
 }
 
 pub(super) struct Env {

@@ -8,7 +8,8 @@
 //! - every step reads only the rows of its own sequence's tokens, and its pages stay claimed until it ends;
 //! - once the faults are over, a new request succeeds and every page comes back.
 //!
-//! `crowd` has two more kinds of run, without faults, which check fairness and that nothing starves.
+//! `crowd` has two more kinds of run, without faults, which check fairness and that nothing starves. `update` changes the
+//! weights under load.
 //!
 //! `SEEDS=100000` runs more seeds. `SEED=17` runs that one and prints its story, or with `SEEDS` starts there.
 #![cfg(test)]
@@ -22,6 +23,7 @@ mod fill;
 mod network;
 mod router;
 mod tiers;
+mod update;
 mod worker;
 mod world;
 
@@ -33,6 +35,7 @@ use self::world::World;
 
 const DEFAULT_SEEDS: u64 = 1000;
 const CROWD_SEEDS: u64 = 50;
+const UPDATE_SEEDS: u64 = 100;
 
 type Scenario = fn(Env) -> Env;
 
@@ -145,6 +148,22 @@ fn a_greedy_client_keeps_no_bystander_waiting() {
 fn short_requests_never_starve_a_long_one() {
     assert_holds(crowd::long_request_finishes);
     assert_caught(crowd::long_request_finishes, Bug::NewestFirst, "starved");
+}
+
+#[test]
+fn an_update_fails_no_request_and_with_kills_too_every_answer_is_of_one_version() {
+    let (count, mut seen) = (seeds(UPDATE_SEEDS).count() as u64, BTreeMap::<&str, u64>::new());
+    for seed in seeds(UPDATE_SEEDS) {
+        let env = run(update::update_under_load, seed, None, count == 1);
+        let env = env.unwrap_or_else(|claim| panic!("SEED={seed} fails: {claim}"));
+        env.seen.into_iter().for_each(|(what, times)| *seen.entry(what).or_default() += times);
+    }
+    println!("{count} seeds: {seen:#?}");
+    for what in ["retirement", "busy worker updated", "move with pages", "kill in a worker's turn", "hit in the store"]
+    {
+        assert!(seen.contains_key(what) || count < UPDATE_SEEDS, "no seed had this: {what}");
+    }
+    assert_caught(update::update_under_load, Bug::NoRetirement, "failed for no good reason");
 }
 
 fn assert_holds(scenario: Scenario) {

@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 
 use baton_mesh::LinkError;
+use baton_pages::Digest;
 use baton_protocol::{BootId, CacheEvents, Command, Load, Output, Peer, Progress, Refusal, Request};
 use baton_transfer::Range;
 
@@ -17,11 +18,15 @@ pub(super) enum Message {
     Request(Box<Request>),
     Command(Command),
     Progress(Progress),
-    Load(Load),
+    /// With the weights that the worker has.
+    Load(Load, Digest),
     Cache(CacheEvents),
     Range(Range, Vec<u8>),
     Scores(Vec<Output>),
-    Seal { checksums: Vec<u64>, cached_tokens: usize },
+    Seal {
+        checksums: Vec<u64>,
+        cached_tokens: usize,
+    },
     Refused(Refusal),
 }
 

@@ -97,6 +97,10 @@ impl Router {
         self.tasks.values().map(|task| &task.client)
     }
 
+    pub(super) fn needs_weights_of(&self, worker: Peer) -> bool {
+        self.placement.needs_weights_of(worker)
+    }
+
     pub(super) fn is_clean(&self) -> bool {
         self.placement.is_idle()
     }
@@ -141,7 +145,10 @@ impl Router {
         loop {
             let load = match link.as_mut().map(|socket| socket.recv(env)) {
                 Ok(Ok(None)) => return true,
-                Ok(Ok(Some(Message::Load(load)))) => Some(load),
+                Ok(Ok(Some(Message::Load(load, weights)))) => {
+                    self.placement.set_weights(*worker, Some(weights));
+                    Some(load)
+                }
                 Ok(Ok(Some(other))) => panic!("a worker reported {other:?}"),
                 Ok(Err(_)) => {
                     (*link, *cache) = (Err(env.tick + RECONNECT_PAUSE), Err(0));
@@ -247,6 +254,7 @@ impl Router {
     }
 
     fn retire(&mut self, env: &mut Env, Task { client, ticket, end, .. }: Task) {
+        self.placement.forget(ticket);
         match end {
             Some(Ok(())) => env.note("request finished", format_args!("{ticket:?}")),
             Some(Err(failure)) => self.failures.push((client, failure)),

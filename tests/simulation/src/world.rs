@@ -1,9 +1,9 @@
 //! One run: a mesh and its clients drawn from the dice, a storm, and the calm after it.
 
 use baton_pages::{CacheDtype, Digest, Fingerprint, ModelId};
-use baton_protocol::{Member, Role};
+use baton_protocol::{Member, Peer, Provenance, Role};
 use baton_router::WithoutPrefill;
-use baton_router::placement::{Identity, Placement};
+use baton_router::placement::{Identity, Placement, Unplaced};
 use baton_router::sequence::{FAILURES_MAX, Failure};
 
 use super::client::{Client, SEQUENCE_PAGES_MAX};
@@ -12,6 +12,7 @@ use super::env::{Dice, Env, Tick};
 use super::faults::Storm;
 use super::network::{Health, PEER_TIMEOUT};
 use super::router::Router;
+use super::update::Rollout;
 use super::worker::{Settings, Worker};
 
 /// How long after its end a fault can still explain an error: it has to be noticed, and a link made anew.
@@ -22,7 +23,7 @@ const TICKS_MAX: Tick = 10_000;
 /// A host that keeps a worker running. Workers have the first hosts, and routers the rest.
 pub(super) struct Slot {
     pub(super) worker: Option<Worker>,
-    settings: Settings,
+    pub(super) settings: Settings,
     /// When a worker that is not up thaws or restarts.
     recovers: Tick,
 }
@@ -35,11 +36,12 @@ pub(super) struct World {
     pub(super) directory_wrong_until: Tick,
     /// Every worker that there has been.
     history: Vec<Member>,
-    models: [ModelId; 2],
+    pub(super) models: [ModelId; 2],
+    pub(super) rollout: Option<Rollout>,
     without_prefill: WithoutPrefill,
     arriving: Vec<Client>,
     /// The last tick at which a fault could break an attempt.
-    harmed: Option<Tick>,
+    pub(super) harmed: Option<Tick>,
     /// The last tick at which a worker was missing for any reason, the start and drains included.
     disturbed: Tick,
 }
@@ -66,6 +68,7 @@ impl World {
             directory_wrong_until: 0,
             history,
             models,
+            rollout: None,
             without_prefill,
             arriving,
             harmed: None,
@@ -77,8 +80,9 @@ impl World {
     }
 
     /// A mesh with no faults and no clients yet, whose workers all pair and have room for several sequences.
-    pub(super) fn calm(env: Env) -> Self {
+    pub(super) fn calm(env: Env, has_update: bool) -> Self {
         let mut world = Self::new(env);
+        world.rollout = has_update.then(|| Rollout::new(&mut world.env.dice, &world.models));
         world.storm.kinds.clear();
         world.arriving.clear();
         let fingerprint = world.slots[0].settings.fingerprint;
@@ -93,6 +97,10 @@ impl World {
     /// It arrives at the next tick.
     pub(super) fn add_plain_client(&mut self, prompt_len: usize, max_tokens: usize) -> &mut Client {
         self.arriving.push_mut(Client::plain(&mut self.env.dice, &self.models, self.env.tick, prompt_len, max_tokens))
+    }
+
+    pub(super) fn add_client(&mut self, arrives: Tick) -> &mut Client {
+        self.arriving.push_mut(Client::new(&mut self.env.dice, &self.models, arrives))
     }
 
     fn clients(&self) -> impl Iterator<Item = &Client> {
@@ -125,6 +133,7 @@ impl World {
             assert!(self.env.tick < TICKS_MAX, "waited in vain for {what}");
             self.env.tick += 1;
             self.maybe_inject_fault();
+            self.tick_rollout();
             (0..self.slots.len()).for_each(|host| self.tick_worker(host));
             self.weigh_faults();
             self.tick_routers();
@@ -132,7 +141,28 @@ impl World {
     }
 
     fn start_worker(&mut self, host: usize) {
-        let worker = Worker::new(self.env.network.boot(host), self.slots[host].settings, &self.env.disk);
+        let peer = self.env.network.boot(host);
+        self.load_weights(host, peer);
+    }
+
+    /// Gives a host's process a new engine, and lists it.
+    pub(super) fn load_weights(&mut self, host: usize, peer: Peer) {
+        let mut settings = self.slots[host].settings;
+        let update = self.rollout.as_ref().and_then(Rollout::in_force);
+        if let Some(update) = update {
+            settings.fingerprint.model.weights = update.weights;
+        }
+        let mut worker = Worker::new(peer, settings, &self.env.disk);
+        if self.rollout.is_some() {
+            let started_us = self.env.tick as u64;
+            worker.member.provenance = Provenance { started_us, update: update.cloned(), ..Provenance::default() };
+        }
+        if let Some(old) = self.slots[host].worker.take_if(|old| old.member.peer == peer) {
+            worker.member.provenance.started_us = old.member.provenance.started_us;
+            worker.succeed(old);
+            self.history.retain(|member| member.peer != peer);
+            self.disturbed = self.env.tick;
+        }
         self.env.note("start", format_args!("{} with {:?}", worker.member.id, worker.member.limits));
         self.history.push(worker.member.clone());
         self.slots[host].worker = Some(worker);
@@ -217,6 +247,11 @@ impl World {
         // An attempt that is on its way to a worker as that one exits fails too.
         let exits = self.env.seen.get("drained worker exits").map_or(0, |&exits| exits as usize);
         match failure {
+            // An update is no excuse. But an answer cannot go on once a kill has taken the last of its weights.
+            _ if self.rollout.is_some() && self.harmed.is_none() => false,
+            Failure::Unplaced(Unplaced::ModelGone | Unplaced::NoPrefill) if self.rollout.is_some() => {
+                client.bound_weights().is_some_and(|weights| weights == self.models[0].weights)
+            }
             Failure::Exhausted { .. } if exits >= FAILURES_MAX => is_in_its_wait(self.disturbed),
             Failure::Exhausted { .. } => self.harmed.is_some_and(is_in_its_wait),
             Failure::Unplaced(_) => !client.has_output() && self.disturbed > 0 && is_recent(self.disturbed),

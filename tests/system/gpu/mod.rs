@@ -230,3 +230,24 @@ fn weights_that_will_not_fit_are_refused_before_any_are_looked_for() {
     let message = Process::spawn(command.arg("--model").arg(repository("tests/reference/v2-lite"))).wait().only_error();
     assert!(message.contains("29.3 GiB of weights") && message.contains("will not fit"), "{message}");
 }
+
+/// Packed weights are copied as the card holds them, over dummy ones that must be laid out alike.
+#[test]
+fn weights_from_a_peer_and_after_a_sleep_give_the_same_answer() {
+    for name in ["deepseek_v3", "deepseek_v3_fp8", "deepseek_v2_w8a8", "deepseek_v2_compressed_4_bits"] {
+        let model = small(name);
+        on_the_card(&model, "--prefill 0 --kv-cache-dtype bf16 --kv-cache-tokens 16384", |mesh| {
+            let answer = || mesh.post("/v1/completions", &model.case(63).request(""))["choices"].take();
+            let (before, first) = (answer(), mesh.the("decode").id);
+            for order in ["scale decode 2", &format!("drain {first}")] {
+                mesh.run(order).success();
+            }
+            assert_eq!((&mesh.the("decode").rest["weights_from"], answer()), (&json!("peer"), before.clone()));
+            for order in ["sleep", "wake"] {
+                mesh.run(order).success();
+            }
+            assert_eq!(answer(), before, "{name}");
+            assert!(!mesh.process.log().contains("cannot be used"), "{name} was read from its files again");
+        });
+    }
+}

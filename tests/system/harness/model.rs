@@ -75,6 +75,13 @@ impl Model {
         copy
     }
 
+    /// A temporary copy with only the config and the tokenizer.
+    pub(crate) fn without_weights(&self) -> Self {
+        let copy = self.copy();
+        fs::remove_file(copy.folder.join("model.safetensors")).unwrap();
+        copy
+    }
+
     /// Two copies of `glm_moe_dsa_aligned` that attend to other keys: to all, and in every layer to the first one's.
     pub(crate) fn with_wrong_selections(&self) -> [Self; 2] {
         [json!({"index_topk": 2048}), json!({"indexer_types": ["full", "shared", "shared", "shared"]})]

@@ -68,6 +68,11 @@ impl S3 {
         variables(self.port)
     }
 
+    /// Writes an object through the filer.
+    pub(crate) fn put(&self, key: &str, bytes: &[u8]) {
+        agent().put(format!("http://127.0.0.1:{}/buckets/{}/{key}", self.port + 2, Self::BUCKET)).send(bytes).unwrap();
+    }
+
     /// The status that a stranger gets for an object.
     pub(crate) fn unsigned_get(&self, key: &str) -> Option<u16> {
         match agent().get(format!("http://127.0.0.1:{}/{}/{key}", self.port, Self::BUCKET)).call() {

@@ -49,6 +49,11 @@ fn the_containers_answer_and_take_orders() {
     let prefill = router.workers().remove(0).id;
     assert!(run(&namespace, &node, "status").success().contains(&prefill));
     run(&namespace, &node, "chat hello --max-tokens 2").success();
+    assert!(run(&namespace, &node, "sleep").success().contains("asleep: 3"));
+    assert!(run(&namespace, &node, "wake").success().contains("awake: 3"));
+    let other = Model::small("deepseek_v3_mtp");
+    run(&namespace, &node, &format!("update --model {}", other.folder.display())).success();
+    other.case(65).assert_answered_by(&router);
     assert!(run(&namespace, &node, &format!("role {prefill} decode")).success().contains("pod restarts"));
     let prefill = router.the("prefill").id;
     assert!(run(&namespace, &node, &format!("drain {prefill}")).success().contains("will start it again"));

@@ -24,7 +24,7 @@ pub(crate) async fn ask(endpoint: &Endpoint, peer: Peer, ask: &Ask) -> Result<St
 
 /// The source's offer, and a stream that ends when the source does.
 pub(super) async fn offer(node: &Node, source: Peer) -> Result<(Offer, Stream), Error> {
-    let mut lifeline = ask(&node.endpoint, source, &Ask::Offer).await?;
+    let mut lifeline = ask(&node.endpoint, source, &node.cargo.ask(Ask::Offer)).await?;
     let offer = timeout(node.tuning.stall_timeout, lifeline.receiver.recv()).await.map_err(|_| Error::Stalled)??;
     Ok((offer, lifeline))
 }

@@ -96,7 +96,7 @@ async fn renew(node: &Arc<Node>, source: Peer, publisher: &watch::Sender<Latest>
         };
         if logged.replace(link.status.clone()).as_ref() != Some(&link.status) {
             let LinkStatus { peer, transport, reason } = &link.status;
-            tracing::info!("pages from {peer} travel by {transport}: {reason}");
+            tracing::info!("{} from {peer} travel by {transport}: {reason}", node.cargo.name());
         }
         publisher.send_replace(Some(Ok(Arc::clone(&link))));
         let mut failure = link.failure.subscribe();

@@ -1,15 +1,14 @@
 //! Trying every transport to a worker, for diagnosis.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use baton_mesh::{Endpoint, Path};
-use baton_pages::{HostPool, Layout, Region};
 use baton_protocol::Peer;
 
 use super::choose::{offer, prove};
-use crate::node::Node;
-use crate::{Config, Error, Transport, Tuning};
+use crate::node::{Cargo, Node};
+use crate::ports::small_pool;
+use crate::{Config, Error, Ports, Transport, Tuning};
 
 /// With the pauses between them, enough for the search for the packet size to end on a data centre's network.
 const ROUND_TRIPS: usize = 50;
@@ -24,8 +23,8 @@ pub struct Probe {
 
 /// Makes a test read from `worker` by each transport, into a small pool in host memory. `config.transport` is ignored.
 pub async fn probe(config: Config, endpoint: Endpoint, worker: Peer) -> Result<Probe, Error> {
-    let pool = Arc::new(HostPool::new(&Layout { regions: vec![Region { layer: 0, row_bytes: vec![4] }] }, 1)?);
-    let (node, _lanes) = Node::start(Config { transport: None, ..config }, Tuning::default(), endpoint, pool)?;
+    let ports = Ports::open(Config { transport: None, ..config }, Tuning::default(), endpoint)?;
+    let node = Node::start(&ports, Cargo::Pages, small_pool()?)?;
     for _ in 0..ROUND_TRIPS {
         offer(&node, worker).await?;
         tokio::time::sleep(PAUSE).await;

@@ -81,7 +81,7 @@ pub(crate) struct Reader {
 
 impl Reader {
     pub(crate) async fn connect(node: &Arc<Node>, source: Peer, theirs: &Extent) -> Result<Self, Error> {
-        let mut stream = ask(&node.endpoint, source, &Ask::Local).await?;
+        let mut stream = ask(&node.endpoint, source, &node.cargo.ask(Ask::Local)).await?;
         let door: Result<Door, Declined> = stream.receiver.recv().await?;
         let door = door.map_err(|declined| declined.into_error(Local))?;
         let socket = async { UnixStream::connect_addr(&address(&door)?.into()).await }.await;

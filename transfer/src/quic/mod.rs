@@ -19,7 +19,7 @@ pub(crate) use lanes::{Lane, Running, start};
 use crate::gate::joined;
 use crate::item_pool::ItemPool;
 use crate::link::ask;
-use crate::node::{Node, PROOF_BYTES};
+use crate::node::{Cargo, Node, PROOF_BYTES};
 use crate::piece::{Piece, Sums};
 use crate::runs::{Cursor, total_len};
 use crate::wire::{Ask, Offer, Target};
@@ -33,6 +33,7 @@ const READS_PER_LANE: usize = 3;
 struct Route {
     ours: Lane,
     theirs: Peer,
+    cargo: Cargo,
 }
 
 pub(crate) struct Reader {
@@ -45,7 +46,7 @@ pub(crate) struct Reader {
 impl Reader {
     /// Makes a test read on each lane. If a firewall hides them all, pages share the link that carries control.
     pub(crate) async fn connect(node: &Node, source: Peer, offer: &Offer) -> Result<Self, Error> {
-        let pair = |(ours, &theirs): (&Lane, &Peer)| Route { ours: ours.clone(), theirs };
+        let pair = |(ours, &theirs): (&Lane, &Peer)| Route { ours: ours.clone(), theirs, cargo: node.cargo };
         let routes: Vec<Route> = node.lanes.iter().zip(&offer.lanes).map(pair).collect();
         let outcomes = join_all(routes.iter().map(|route| route.run(route.clone().test_read(offer.proof)))).await;
         let (mut proven, mut unreachable) = (Vec::new(), Vec::new());
@@ -54,8 +55,11 @@ impl Reader {
         }
         let lanes = proven.len();
         if proven.is_empty() {
-            let control =
-                Route { ours: Lane { endpoint: node.endpoint.clone(), runtime: Handle::current() }, theirs: source };
+            let control = Route {
+                ours: Lane { endpoint: node.endpoint.clone(), runtime: Handle::current() },
+                theirs: source,
+                cargo: node.cargo,
+            };
             control.clone().test_read(offer.proof).await?;
             proven.push(control);
         }
@@ -106,7 +110,8 @@ impl Route {
     }
 
     async fn request(&self, target: Target) -> Result<Receiver, Error> {
-        let Stream { sender, receiver } = ask(&self.ours.endpoint, self.theirs, &Ask::Read(target)).await?;
+        let Stream { sender, receiver } =
+            ask(&self.ours.endpoint, self.theirs, &self.cargo.ask(Ask::Read(target))).await?;
         sender.finish();
         Ok(receiver)
     }

@@ -97,7 +97,7 @@ impl Reader {
         let nics = cards.nics.clone();
         let offer = move || (0..QUEUES).map(|_| nics.offer().map_err(failure)).collect::<Result<(Vec<_>, Vec<_>), _>>();
         let (pending, offers) = blocking(offer).await?;
-        let mut session = ask(&node.endpoint, source, &Ask::Rdma).await?;
+        let mut session = ask(&node.endpoint, source, &node.cargo.ask(Ask::Rdma)).await?;
         // A source without RDMA declines without reading them.
         session.sender.send(&offers).await.ok();
         let welcome: Result<Welcome, Declined> = session.receiver.recv().await?;
@@ -138,7 +138,8 @@ impl Reader {
         let (base, runs, _staged) = match self.source_pool {
             Some(base) => (base, runs(&piece.from, into), None),
             None => {
-                let mut staged = ask(&piece.node.endpoint, self.source, &Ask::Stage(piece.target.clone())).await?;
+                let stage = piece.node.cargo.ask(Ask::Stage(piece.target.clone()));
+                let mut staged = ask(&piece.node.endpoint, self.source, &stage).await?;
                 let base = timeout(patience, staged.receiver.recv()).await.map_err(|_| Error::Stalled)??;
                 (base, runs(&[Span { address: 0, len }], into), Some(staged))
             }

@@ -1,59 +1,45 @@
 //! Sets up HTTP: the endpoint, the token, TLS, the proxy and timeouts.
 
-use std::sync::Arc;
-
-use ureq::http::{HeaderValue, Uri};
-use ureq::tls::{RootCerts, TlsConfig};
-use ureq::{Agent, Proxy, ProxyProtocol};
+use reqwest::blocking::{Client, ClientBuilder};
+use reqwest::header::HeaderValue;
+use reqwest::redirect::Policy;
+use reqwest::{NoProxy, Proxy, Url};
 
 use super::HubError;
 use crate::environment::Environment;
 
-pub(super) fn new(environment: &Environment) -> Result<Agent, HubError> {
-    #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds with only a C compiler")]
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
-    let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).unversioned_rustls_crypto_provider(provider);
-    let patience = environment.patience;
-    let config = Agent::config_builder()
-        .tls_config(tls.build())
-        .proxy(environment.proxy.as_ref().map(|url| proxy(url, &environment.no_proxy)).transpose()?)
-        .user_agent(concat!("baton/", env!("CARGO_PKG_VERSION")))
-        // Sizes and ranges must be those of the file itself.
-        .accept_encoding("identity")
-        .http_status_as_error(false)
+pub(super) fn new(environment: &Environment) -> Result<Client, HubError> {
+    // A mirror on plain HTTP may send us on to a CDN, so there are always authorities to trust.
+    let mut builder = ClientBuilder::from(baton_http::builder("https://"))
+        .no_proxy()
+        // Many connections carry more than one that is shared.
+        .http1_only()
         // The hub describes a file in the redirect to it, so the client follows them itself.
-        .max_redirects(0)
-        .timeout_resolve(Some(patience.connect))
-        .timeout_connect(Some(patience.connect))
-        .timeout_per_write(Some(patience.silence))
-        .timeout_per_read(Some(patience.silence));
-    Ok(config.build().new_agent())
+        .redirect(Policy::none())
+        .connect_timeout(environment.patience.connect)
+        // This limits the wait for the headers, and then for each read of the body.
+        .timeout(environment.patience.silence);
+    if let Some(url) = &environment.proxy {
+        builder = builder.proxy(proxy(url)?.no_proxy(NoProxy::from_string(&environment.no_proxy)));
+    }
+    let untrusted = |error| HubError::Untrusted { endpoint: environment.endpoint.clone(), cause: innermost(&error) };
+    builder.build().map_err(untrusted)
 }
 
-fn proxy(url: &str, exceptions: &str) -> Result<Proxy, HubError> {
-    let unusable = || HubError::Setting { name: "the proxy setting", problem: "it must be an http or https URL" };
-    let parsed = Proxy::new(url).map_err(|_| unusable())?;
-    if !matches!(parsed.protocol(), ProxyProtocol::Http | ProxyProtocol::Https) {
-        return Err(unusable());
-    }
-    // Only the builder takes exceptions, and only `new` takes a URL.
-    let mut builder = Proxy::builder(parsed.protocol()).host(parsed.host()).port(parsed.port());
-    if let Some(username) = parsed.username() {
-        builder = builder.username(username).password(parsed.password().unwrap_or_default());
-    }
-    for exception in exceptions.split(',').map(str::trim).filter(|exception| !exception.is_empty()) {
-        // To curl and Python, a domain stands for its subdomains too.
-        builder = builder.no_proxy(exception).no_proxy(&format!(".{exception}"));
-    }
-    builder.build().map_err(|_| unusable())
+fn proxy(url: &str) -> Result<Proxy, HubError> {
+    let is_http = url.split_once("://").is_none_or(|(scheme, _)| matches!(scheme, "http" | "https"));
+    let proxy = Proxy::all(url).ok().filter(|_| is_http);
+    proxy.ok_or(HubError::Setting { name: "the proxy setting", problem: "it must be an http or https URL" })
 }
 
-pub(super) fn endpoint(environment: &Environment) -> Result<Uri, HubError> {
-    let usable = |uri: &Uri| {
-        matches!(uri.scheme_str(), Some("http" | "https"))
-            && uri.query().is_none()
-            && uri.authority().is_some_and(|authority| !authority.as_str().contains('@'))
-    };
+/// Such as "Connection refused". The layers around it quote the URL, which may be a signed one.
+pub(super) fn innermost(error: &(dyn std::error::Error + 'static)) -> String {
+    std::iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error).to_string()
+}
+
+pub(super) fn endpoint(environment: &Environment) -> Result<Url, HubError> {
+    let usable =
+        |url: &Url| matches!(url.scheme(), "http" | "https") && url.query().is_none() && !url.authority().contains('@');
     environment.endpoint.parse().ok().filter(usable).ok_or(HubError::Setting {
         name: "HF_ENDPOINT",
         problem: "it must be an http or https URL, with no query and no password",

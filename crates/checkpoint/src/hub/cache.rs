@@ -18,6 +18,7 @@ use indicatif::DecimalBytes;
 
 use super::HubError;
 use super::client::{Remote, is_commit};
+use crate::progress::WORTH_SHOWING_BYTES;
 use crate::{Error, files};
 
 const LOCK_POLL: Duration = Duration::from_millis(50);
@@ -118,9 +119,32 @@ impl Cache {
         copies.filter_map(|entry| Some(entry.metadata().ok()?.len())).sum()
     }
 
+    /// How much of all files is here.
+    fn arrived_in_all(&self) -> u64 {
+        let entries = fs::read_dir(self.model.join("blobs")).into_iter().flatten().flatten();
+        entries.filter_map(|entry| Some(entry.metadata().ok()?.len())).sum()
+    }
+
     /// Waits for the sole right to download a file, for as long as its holder gets on. Dropping the result frees it.
     pub(super) fn lock(&self, file: &Remote, idle_max: Duration) -> Result<File, Error> {
-        let path = self.locks.join(format!("{}.lock", file.etag));
+        let what = (file.size >= WORTH_SHOWING_BYTES).then_some(file.name.as_str());
+        self.wait_for_lock(&file.etag, what, idle_max, || self.arrived(file))
+    }
+
+    /// Likewise for all the weights of a commit. Ranks that wait for this one ask the hub nothing.
+    pub(super) fn lock_weights(&self, commit: &str, idle_max: Duration) -> Result<File, Error> {
+        self.prepare(&[])?;
+        self.wait_for_lock(commit, Some("the weights"), idle_max, || self.arrived_in_all())
+    }
+
+    fn wait_for_lock(
+        &self,
+        name: &str,
+        what: Option<&str>,
+        idle_max: Duration,
+        progress: impl Fn() -> u64,
+    ) -> Result<File, Error> {
+        let path = self.locks.join(format!("{name}.lock"));
         let (mut arrived, mut since) = (None, Instant::now());
         loop {
             // In a shared cache the file may be another user's, and reading is enough to lock it.
@@ -134,9 +158,9 @@ impl Cache {
                 Err(TryLockError::Error(_)) => return Ok(lock),
                 Err(TryLockError::WouldBlock) => {}
             }
-            let now = Some(self.arrived(file));
-            if arrived.is_none() && file.size >= super::progress::WORTH_SHOWING_BYTES {
-                tracing::info!("waiting for another process that is downloading {}", file.name);
+            let now = Some(progress());
+            if let (None, Some(what)) = (arrived, what) {
+                tracing::info!("waiting for another process that is downloading {what}");
             }
             if now != arrived {
                 (arrived, since) = (now, Instant::now());

@@ -4,8 +4,9 @@ use std::fmt::Display;
 use std::io::Read;
 use std::time::{Duration, Instant};
 
-use ureq::http::{HeaderValue, Request, Response, Uri};
-use ureq::{Agent, Body};
+use reqwest::blocking::{RequestBuilder, Response};
+use reqwest::header::HeaderValue;
+use reqwest::{Method, Url};
 
 use super::{HubError, agent};
 use crate::environment::{Environment, Patience};
@@ -33,8 +34,8 @@ pub(super) enum Lookup {
 }
 
 pub(super) struct Client {
-    agent: Agent,
-    endpoint: Uri,
+    agent: reqwest::blocking::Client,
+    endpoint: Url,
     authorisation: Option<HeaderValue>,
     model: String,
     pub(super) patience: Patience,
@@ -56,21 +57,23 @@ impl Client {
     }
 
     pub(super) fn look_up(&self, revision: &str, name: &str) -> Result<Lookup, HubError> {
+        let ask = || self.within_rate_limit(|| self.look_up_once(revision, name, self.patience.silence));
         for attempt in 0..LOOKUP_ATTEMPTS - 1 {
-            match self.look_up_once(revision, name, self.patience.silence) {
+            match ask() {
                 Err(HubError::Unreachable { .. }) => self.pause(attempt),
                 settled => return settled,
             }
         }
-        self.look_up_once(revision, name, self.patience.silence)
+        ask()
     }
 
     pub(super) fn look_up_once(&self, revision: &str, name: &str, within: Duration) -> Result<Lookup, HubError> {
         let deadline = Instant::now() + within;
         let (mut commit, mut etag, mut size) = (None, None, None);
-        let mut uri = self.file_uri(revision, name)?;
+        let mut url = self.file_url(revision, name)?;
         for _ in 0..=REDIRECTS_MAX {
-            let response = self.send(name, Request::head(&uri), Some(deadline))?;
+            let time_left = deadline.saturating_duration_since(Instant::now());
+            let response = self.send(name, self.request(Method::HEAD, &url).timeout(time_left))?;
             let field = |name| header(&response, name).map(str::to_owned);
             if response.status() == 404 {
                 return match header(&response, "x-error-code") {
@@ -90,7 +93,7 @@ impl Client {
             } else if !response.status().is_redirection() {
                 return Err(self.refusal(name, &response));
             } else if commit.is_none() || etag.is_none() || size.is_none() {
-                uri = self.redirect(name, &uri, &response)?;
+                url = self.redirect(name, &url, &response)?;
                 continue;
             }
             let remote = describe(name, commit, etag, size).map(Lookup::Found);
@@ -103,23 +106,38 @@ impl Client {
     /// Asks for a file from `offset` on. Returns where the body really starts: some servers ignore ranges.
     pub(super) fn get(&self, file: &Remote, offset: u64) -> Result<(u64, impl Read), HubError> {
         let name = &file.name;
-        let mut uri = self.file_uri(&file.commit, name)?;
+        let mut url = self.file_url(&file.commit, name)?;
         for _ in 0..=REDIRECTS_MAX {
-            let request = Request::get(&uri);
+            let request = self.request(Method::GET, &url);
             let request = if offset > 0 { request.header("range", format!("bytes={offset}-")) } else { request };
-            let response = self.send(name, request, None)?;
+            let response = self.send(name, request)?;
             let range = header(&response, "content-range").unwrap_or_default();
             match response.status().as_u16() {
-                200 => return Ok((0, response.into_body().into_reader())),
-                206 if range.starts_with(&format!("bytes {offset}-")) => {
-                    return Ok((offset, response.into_body().into_reader()));
-                }
+                200 => return Ok((0, response)),
+                206 if range.starts_with(&format!("bytes {offset}-")) => return Ok((offset, response)),
                 206 => return Err(self.protocol(name, "the reply holds another range than was asked for")),
-                300..400 => uri = self.redirect(name, &uri, &response)?,
+                300..400 => url = self.redirect(name, &url, &response)?,
                 _ => return Err(self.refusal(name, &response)),
             }
         }
         Err(self.protocol(name, "too many redirects"))
+    }
+
+    /// Repeats a request for as long as the hub's rate limit turns it away, up to the limit on that wait.
+    pub(super) fn within_rate_limit<T>(&self, request: impl Fn() -> Result<T, HubError>) -> Result<T, HubError> {
+        let (started, mut refusals) = (Instant::now(), 0);
+        loop {
+            match request() {
+                Err(HubError::RateLimited { wait, .. }) if started.elapsed() < self.patience.rate_limit => {
+                    let backoff = self.patience.pause * (1 << refusals.min(6));
+                    let wait = wait.unwrap_or_default().max(backoff).min(self.patience.rate_limit);
+                    tracing::warn!("{} limits the rate of requests, so this one waits {wait:?}", self.endpoint());
+                    std::thread::sleep(wait);
+                    refusals += 1;
+                }
+                settled => return settled,
+            }
+        }
     }
 
     pub(super) fn pause(&self, earlier_retries: u32) {
@@ -137,48 +155,44 @@ impl Client {
         HubError::Protocol { what, endpoint: self.endpoint(), problem: problem.to_string() }
     }
 
-    fn file_uri(&self, revision: &str, name: &str) -> Result<Uri, HubError> {
+    fn file_url(&self, revision: &str, name: &str) -> Result<Url, HubError> {
         let path: Vec<String> = name.split('/').map(escape).collect();
         let url = format!("{}/{}/resolve/{}/{}", self.endpoint(), self.model, escape(revision), path.join("/"));
         url.parse().map_err(|cause| self.protocol(name, cause))
     }
 
-    fn send(
-        &self,
-        name: &str,
-        mut request: ureq::http::request::Builder,
-        deadline: Option<Instant>,
-    ) -> Result<Response<Body>, HubError> {
-        let to_hub = request.uri_ref().is_some_and(|uri| origin(uri) == origin(&self.endpoint));
-        if let Some(authorisation) = self.authorisation.as_ref().filter(|_| to_hub) {
-            request = request.header("authorization", authorisation);
+    fn request(&self, method: Method, url: &Url) -> RequestBuilder {
+        // Sizes and ranges must be those of the file itself.
+        let request = self.agent.request(method, url.clone()).header("accept-encoding", "identity");
+        match &self.authorisation {
+            Some(token) if url.origin() == self.endpoint.origin() => request.header("authorization", token),
+            _ => request,
         }
-        let request = request.body(()).map_err(|cause| self.protocol(name, cause))?;
-        let time_left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-        let request = self.agent.configure_request(request).timeout_global(time_left).build();
-        self.agent.run(request).map_err(|error| match error {
-            ureq::Error::Io(cause) if is_about_certificate(&cause) => self.untrusted(cause),
-            ureq::Error::Rustls(cause) => self.untrusted(cause),
-            ureq::Error::Io(cause) => self.unreachable(name, cause),
-            cause => self.unreachable(name, cause),
+    }
+
+    fn send(&self, name: &str, request: RequestBuilder) -> Result<Response, HubError> {
+        request.send().map_err(|error| {
+            let error = error.without_url();
+            let cause = agent::innermost(&error);
+            if is_about_certificate(&error) {
+                return HubError::Untrusted { endpoint: self.endpoint(), cause };
+            }
+            self.unreachable(name, cause)
         })
     }
 
-    fn untrusted(&self, cause: impl Display) -> HubError {
-        HubError::Untrusted { endpoint: self.endpoint(), cause: cause.to_string() }
-    }
-
-    fn redirect(&self, name: &str, from: &Uri, response: &Response<Body>) -> Result<Uri, HubError> {
+    fn redirect(&self, name: &str, from: &Url, response: &Response) -> Result<Url, HubError> {
         let target = header(response, "location").and_then(|location| follow(from, location));
         target.ok_or_else(|| self.protocol(name, "a redirect is malformed, or leads from https to plain http"))
     }
 
-    fn refusal(&self, name: &str, response: &Response<Body>) -> HubError {
+    fn refusal(&self, name: &str, response: &Response) -> HubError {
         let (model, endpoint, status) = (self.model.clone(), self.endpoint(), response.status());
         match status.as_u16() {
             401 => HubError::Unauthorised { model, endpoint, token_sent: self.authorisation.is_some() },
             403 => HubError::Forbidden { model, endpoint },
-            408 | 429 | 500.. => self.unreachable(name, format!("it answers {status}")),
+            429 => HubError::RateLimited { endpoint, wait: wait_asked_for(response) },
+            408 | 500.. => self.unreachable(name, format!("it answers {status}")),
             _ => self.protocol(name, format!("it answers {status}")),
         }
     }
@@ -196,24 +210,20 @@ fn describe(name: &str, commit: Option<String>, etag: Option<String>, size: Opti
     plain.then_some(Remote { name: name.to_owned(), commit, etag, size: size?.parse().ok()? })
 }
 
-fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
+fn header<'a>(response: &'a Response, name: &str) -> Option<&'a str> {
     response.headers().get(name)?.to_str().ok()
 }
 
-fn origin(uri: &Uri) -> (Option<&str>, Option<&ureq::http::uri::Authority>) {
-    (uri.scheme_str(), uri.authority())
+/// The hub says `RateLimit: "resolvers";r=0;t=SECONDS`, and other servers `Retry-After: SECONDS`.
+fn wait_asked_for(response: &Response) -> Option<Duration> {
+    let limit = header(response, "ratelimit").unwrap_or_default();
+    let reset = limit.split([';', ',']).find_map(|part| part.trim().strip_prefix("t="));
+    reset.or(header(response, "retry-after"))?.parse().ok().map(Duration::from_secs)
 }
 
 /// Where a `Location` header leads, unless that is out of TLS.
-fn follow(from: &Uri, location: &str) -> Option<Uri> {
-    let (scheme, host) = (from.scheme_str()?, from.authority()?);
-    let url = match location {
-        _ if location.starts_with("https://") || location.starts_with("http://") => location.to_owned(),
-        _ if location.starts_with("//") => format!("{scheme}:{location}"),
-        _ if location.starts_with('/') => format!("{scheme}://{host}{location}"),
-        _ => format!("{scheme}://{host}{}/{location}", from.path().rsplit_once('/')?.0),
-    };
-    url.parse().ok().filter(|to: &Uri| scheme == "http" || to.scheme_str() == Some("https"))
+fn follow(from: &Url, location: &str) -> Option<Url> {
+    from.join(location).ok().filter(|to| to.scheme() == "https" || to.scheme() == from.scheme())
 }
 
 fn escape(segment: &str) -> String {
@@ -221,8 +231,14 @@ fn escape(segment: &str) -> String {
     segment.bytes().map(|byte| if plain(byte) { char::from(byte).into() } else { format!("%{byte:02X}") }).collect()
 }
 
-fn is_about_certificate(error: &std::io::Error) -> bool {
-    matches!(error.get_ref().and_then(|inner| inner.downcast_ref()), Some(rustls::Error::InvalidCertificate(_)))
+fn is_about_certificate(error: &(dyn std::error::Error + 'static)) -> bool {
+    // An I/O error's `source` skips the error that it wraps.
+    let inner = match error.downcast_ref::<std::io::Error>() {
+        Some(error) => error.get_ref().map(|inner| inner as _),
+        None => error.source(),
+    };
+    matches!(error.downcast_ref(), Some(rustls::Error::InvalidCertificate(_)))
+        || inner.is_some_and(is_about_certificate)
 }
 
 #[cfg(test)]
@@ -231,8 +247,8 @@ mod tests {
 
     #[test]
     fn redirects_may_be_relative_but_never_leave_tls() {
-        let from = Uri::from_static("https://hub.test/a/b");
-        let to = |location| follow(&from, location).map(|uri| uri.to_string());
+        let from = Url::parse("https://hub.test/a/b").unwrap();
+        let to = |location| follow(&from, location).map(|url| url.to_string());
         assert_eq!(to("/c?d=1").unwrap(), "https://hub.test/c?d=1");
         assert_eq!(to("c").unwrap(), "https://hub.test/a/c");
         assert_eq!(to("//cdn.test/c").unwrap(), "https://cdn.test/c");

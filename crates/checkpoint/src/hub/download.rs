@@ -9,10 +9,11 @@ use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
 use super::HubError;
+use super::agent::innermost;
 use super::cache::Cache;
 use super::client::{Client, Remote};
-use super::progress::Progress;
 use crate::Error;
+use crate::progress::Progress;
 use crate::sha256::Sha256;
 
 /// Retries in a row that bring no new byte. Progress starts the count again, so a flaky link gets there in the end.
@@ -102,7 +103,7 @@ impl Download<'_> {
     /// One request for all that is missing.
     fn request(&mut self) -> Result<(), Error> {
         let Remote { name, size, .. } = self.remote;
-        let (mut offset, mut body) = self.client.get(self.remote, self.have)?;
+        let (mut offset, mut body) = self.client.within_rate_limit(|| self.client.get(self.remote, self.have))?;
         let mut buffer = vec![0; BUFFER_BYTES];
         loop {
             let read = match body.read(&mut buffer) {
@@ -111,7 +112,7 @@ impl Download<'_> {
                     return Err(self.client.unreachable(name, format!("it ends at byte {offset} of {size}")).into());
                 }
                 Ok(read) => read,
-                Err(cause) => return Err(self.client.unreachable(name, cause).into()),
+                Err(cause) => return Err(self.client.unreachable(name, innermost(&cause)).into()),
             };
             if offset + read as u64 > *size {
                 return Err(self.client.protocol(name, format!("it is longer than the {size} bytes listed")).into());

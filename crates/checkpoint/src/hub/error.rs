@@ -1,4 +1,5 @@
 use std::path::PathBuf;
+use std::time::Duration;
 
 /// Why the hub, or its cache, could not supply a model.
 #[derive(Debug, thiserror::Error)]
@@ -10,6 +11,8 @@ pub enum HubError {
          or give --model a folder"
     )]
     Unreachable { what: String, endpoint: String, cause: String },
+    #[error("{endpoint} keeps answering 429, too many requests; HF_TOKEN raises its limit, or give --model a folder")]
+    RateLimited { endpoint: String, wait: Option<Duration> },
     #[error("cannot trust {endpoint}: {cause}; if a proxy or mirror has its own authority, name it in SSL_CERT_FILE")]
     Untrusted { endpoint: String, cause: String },
     #[error(

@@ -5,38 +5,21 @@ mod cache;
 mod client;
 mod download;
 mod error;
-mod progress;
 
 use std::fmt;
 use std::path::{Path, PathBuf};
 
 use crate::environment::Environment;
+use crate::progress::Progress;
 use crate::sha256::{Sha256, Stamp};
 use crate::weights::shard;
 use crate::{Error, files, parallel};
 use cache::Cache;
 use client::{Client, Lookup, Remote};
 pub use error::HubError;
-use progress::Progress;
 
 /// Connections at once. One is rarely enough to fill a fast link, and many draw the hub's rate limit.
 const CONNECTIONS: usize = 4;
-/// Fetched along with config.json, where the model has them.
-const SMALL_FILES: [&str; 13] = [
-    files::GENERATION_CONFIG,
-    files::MODEL_OPT_CONFIG,
-    files::SHARD_INDEX,
-    files::VOCABULARIES[0],
-    files::VOCABULARIES[1],
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "additional_chat_templates/default.jinja",
-    "additional_chat_templates/tool_use.jinja",
-    "encoding/encoding_dsv32.py",
-    "encoding/encoding_dsv4.py",
-];
 
 /// Whether `model` has the form `owner/name`. Anything else can only be a path.
 pub(crate) fn is_id(model: &str) -> bool {
@@ -101,15 +84,27 @@ impl Snapshot {
         self.cache.snapshot(&self.commit)
     }
 
+    pub(crate) fn commit(&self) -> &str {
+        &self.commit
+    }
+
+    fn is_sharded(&self) -> bool {
+        !self.has(files::WEIGHTS) && self.has(files::SHARD_INDEX)
+    }
+
+    pub(crate) fn missing_weights(&self) -> Result<Vec<String>, Error> {
+        let all = if self.is_sharded() { shard::names(&self.folder())? } else { [files::WEIGHTS.to_owned()].into() };
+        Ok(all.into_iter().filter(|name| !self.has(name)).collect())
+    }
+
     pub(crate) fn fetch_weights(&self) -> Result<(), Error> {
-        let mut missing = vec![files::WEIGHTS.to_owned()];
-        let sharded = !self.has(files::WEIGHTS) && self.has(files::SHARD_INDEX);
-        if sharded {
-            missing = shard::names(&self.folder())?.into_iter().collect();
+        let Some(first) = self.missing_weights()?.pop() else { return Ok(()) };
+        let patience = self.client(&first)?.patience;
+        let _turn = self.cache.lock_weights(&self.commit, patience.idle_lock)?;
+        let (missing, sharded) = (self.missing_weights()?, self.is_sharded());
+        if missing.is_empty() {
+            return Ok(());
         }
-        missing.retain(|name| !self.has(name));
-        let Some(first) = missing.first() else { return Ok(()) };
-        self.client(first)?;
         // A single file wins over shards here as it does in a folder, so that both give the same digest.
         match self.look_up(files::WEIGHTS)? {
             Some(single) => return self.fetch(&[single]),
@@ -132,7 +127,7 @@ impl Snapshot {
     }
 
     fn fetch_small_files(&self, config: Remote) -> Result<(), Error> {
-        let missing: Vec<&str> = SMALL_FILES.into_iter().filter(|name| !self.has(name)).collect();
+        let missing: Vec<&str> = files::SMALL_FILES.into_iter().filter(|name| !self.has(name)).collect();
         let found = parallel::map(&missing, CONNECTIONS, |name| self.look_up(name))?;
         let found: Vec<Remote> = found.into_iter().flatten().collect();
         if let Some(file) = found.iter().chain([&config]).find(|file| file.size > files::SMALL_FILE_BYTES_MAX) {
@@ -177,7 +172,8 @@ impl Snapshot {
         let Some(first) = files.first() else { return Ok(()) };
         let client = self.client(&first.name)?;
         self.cache.prepare(files)?;
-        let progress = Progress::new(&self.model, files.iter().map(|file| file.size).fold(0, u64::saturating_add));
+        let bytes = files.iter().map(|file| file.size).fold(0, u64::saturating_add);
+        let progress = Progress::new(format!("downloading {}", self.model), bytes);
         parallel::map(files, CONNECTIONS, |file| download::fetch(client, &self.cache, file, &progress)).map(drop)
     }
 }

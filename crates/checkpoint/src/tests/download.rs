@@ -78,7 +78,7 @@ fn leftovers_are_used_if_sound_and_replaced_if_not() {
 }
 
 #[test]
-fn three_that_start_together_download_once() {
+fn three_that_start_together_look_up_and_download_once() {
     let (hub, home) = faulty(&[]);
     std::thread::scope(|scope| {
         for _ in 0..3 {
@@ -86,6 +86,18 @@ fn three_that_start_together_download_once() {
         }
     });
     assert_eq!(hub.offsets(), [0]);
+    assert_eq!(hub.state().seen.iter().filter(|seen| seen.method == "HEAD" && seen.path.ends_with(WEIGHTS)).count(), 1);
+}
+
+#[test]
+fn a_rate_limit_is_waited_out_for_as_long_as_the_hub_says() {
+    let (hub, home) = faulty(&[Fault::Status(429); 9]);
+    hub.state().limits.extend(["ratelimit: \"resolvers\";r=0;t=1\r\n", "retry-after: 1\r\n", "", "", ""]);
+    let (mut environment, started) = (hub.environment(&home, &[]), std::time::Instant::now());
+    environment.patience.rate_limit = Duration::from_secs(600);
+    open_in(&environment, None).unwrap().download_weights().unwrap();
+    assert!(started.elapsed() >= Duration::from_secs(2));
+    assert_eq!(published(&home), Some(weights_file("a")));
 }
 
 #[test]

@@ -164,10 +164,8 @@ fn settings_that_read_the_same_files_otherwise_change_the_digest() {
     let digest = |format: &str, sym: bool| {
         let settings = json!({"quant_method": "gptq", "checkpoint_format": format, "sym": sym});
         let config = json!({"quantization_config": settings});
-        let fields = crate::Fields { path: &source, object: config.as_object().unwrap() };
-        let quantisation = crate::Quantisation::parse(fields).unwrap();
-        let hash = |_: &_| Ok(crate::sha256::Sha256::parse(&"0".repeat(64)).unwrap());
-        crate::Weights::map(&source, quantisation, hash).unwrap().digest()
+        let content = fs::read(source.join("model.safetensors")).unwrap();
+        open(config).weights_in(vec![content.into()]).unwrap().digest().unwrap()
     };
     let [first, second, symmetric] = [digest("gptq", false), digest("gptq_v2", false), digest("gptq", true)];
     assert!(first != second && first != symmetric && second != symmetric);

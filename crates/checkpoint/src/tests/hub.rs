@@ -45,23 +45,23 @@ fn shards_from_the_hub_and_from_a_folder_have_one_digest() {
     }
     let weights = hub.weights(&home).unwrap();
     assert_eq!(stored(weights.vector("b", 2048).unwrap())[..3], [0, 1, 2]);
-    assert_eq!(weights.digest(), home.weights().unwrap().digest());
+    assert_eq!(weights.digest().unwrap(), home.weights().unwrap().digest().unwrap());
 
     hub.push(&[&shards()[..], &[(WEIGHTS, weights_file("c"))]].concat());
     home.write("model/model.safetensors", weights_file("c"));
-    assert_eq!(hub.weights(&home).unwrap().digest(), home.weights().unwrap().digest());
+    assert_eq!(hub.weights(&home).unwrap().digest().unwrap(), home.weights().unwrap().digest().unwrap());
 }
 
 #[test]
 fn a_blob_that_was_overwritten_in_the_cache_is_not_trusted_by_its_name() {
     let (hub, home) = (Hub::new(), Home::new());
-    let digest = hub.weights(&home).unwrap().digest();
+    let digest = hub.weights(&home).unwrap().digest().unwrap();
     let blob = hub.open(&home).unwrap().folder().join(WEIGHTS);
     let linked = blob.symlink_metadata().unwrap().modified().unwrap();
     while blob.metadata().unwrap().modified().unwrap() <= linked {
         fs::write(&blob, weights_file("b")).unwrap();
     }
-    assert_ne!(hub.weights(&home).unwrap().digest(), digest);
+    assert_ne!(hub.weights(&home).unwrap().digest().unwrap(), digest);
 }
 
 #[test]
@@ -110,22 +110,22 @@ fn offline_uses_the_cache_alone_and_says_what_it_lacks() {
     assert_refused(offline(), "HF_HUB_OFFLINE is set, and owner/name at main is not in the cache");
     hub.open(&home).unwrap();
     assert_refused(offline(), "model.safetensors of owner/name is not in the cache");
-    assert_eq!(hub.weights(&home).unwrap().digest(), offline().unwrap().digest());
+    assert_eq!(hub.weights(&home).unwrap().digest().unwrap(), offline().unwrap().digest().unwrap());
 }
 
 #[test]
 fn the_cache_stands_in_for_a_hub_that_fails_or_says_nothing() {
     let (hub, home) = (Hub::new(), Home::new());
-    let digest = hub.weights(&home).unwrap().digest();
+    let digest = hub.weights(&home).unwrap().digest().unwrap();
     hub.state().answer = Some((502, String::new()));
     hub.state().seen.clear();
-    assert_eq!(hub.weights(&home).unwrap().digest(), digest);
+    assert_eq!(hub.weights(&home).unwrap().digest().unwrap(), digest);
     assert_eq!(hub.state().seen.len(), 1);
 
     hub.state().silent = true;
     let mut environment = hub.environment(&home, &[]);
     environment.patience.with_cache = Duration::from_millis(50);
-    assert_eq!(open_in(&environment, None).unwrap().weights(LoadFormat::Auto).unwrap().digest(), digest);
+    assert_eq!(open_in(&environment, None).unwrap().weights(LoadFormat::Auto).unwrap().digest().unwrap(), digest);
 }
 
 #[test]
@@ -135,7 +135,7 @@ fn each_refusal_says_what_to_do() {
         (401, String::new(), "or set HF_TOKEN"),
         (403, String::new(), "ask for access"),
         (404, String::new(), "no such model"),
-        (429, String::new(), "it answers 429"),
+        (429, String::new(), "keeps answering 429"),
         (200, String::new(), "is it a hub?"),
         (200, format!("x-repo-commit: {}\r\netag: ../up\r\n", commit(0)), "is it a hub?"),
         (200, "x-repo-commit: ..\r\netag: abc\r\n".into(), "is it a hub?"),

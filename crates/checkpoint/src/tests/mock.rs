@@ -39,6 +39,8 @@ pub(super) struct State {
     /// The status and headers that answer every request, if set.
     pub(super) answer: Option<(u16, String)>,
     pub(super) silent: bool,
+    /// Each of the next requests gets a 429 with these headers.
+    pub(super) limits: VecDeque<&'static str>,
     pub(super) seen: Vec<Seen>,
     cdn: String,
 }
@@ -134,13 +136,10 @@ fn serve(mut stream: &TcpStream, at_cdn: bool, state: &Mutex<State>) -> io::Resu
     while let Some(first) = lines.next() {
         let words: Vec<&str> = first.split(' ').collect();
         let headers = lines.by_ref().map_while(|line| line.split_once(": ").map(|(k, v)| (k.to_lowercase(), v.into())));
-        let seen = Seen { at_cdn, method: words[0].into(), path: words[1].into(), headers: headers.collect() };
+        // As a proxy it is given a whole URL, and plays the far end itself.
+        let path = words[1].strip_prefix("http://").map_or(words[1], |rest| &rest[rest.find('/').unwrap()..]);
+        let seen = Seen { at_cdn, method: words[0].into(), path: path.into(), headers: headers.collect() };
         state.lock().unwrap().seen.push(seen.clone());
-        // As a proxy it opens no tunnel, but plays the far end itself.
-        if seen.method == "CONNECT" {
-            stream.write_all(b"HTTP/1.1 200 OK\r\n\r\n")?;
-            continue;
-        }
         let reply = state.lock().unwrap().reply(&seen);
         stream.write_all(&reply.bytes)?;
         if !reply.stall {
@@ -159,6 +158,9 @@ impl State {
     fn reply(&mut self, seen: &Seen) -> Reply {
         if self.silent {
             return Reply { stall: true, ..Reply::default() };
+        }
+        if let Some(headers) = self.limits.pop_front() {
+            return head(429, headers, 0);
         }
         if let Some((status, headers)) = &self.answer {
             return head(*status, headers, 0);

@@ -40,6 +40,7 @@ impl Home {
         let variable = |name: &str| variables.iter().find(|(key, _)| *key == name).map(|(_, value)| value.into());
         let mut environment = Environment::read(self.0.path().to_owned(), variable);
         environment.patience.pause = Duration::ZERO;
+        environment.patience.rate_limit = Duration::from_millis(100);
         environment
     }
 

@@ -4,8 +4,6 @@ use std::time::UNIX_EPOCH;
 
 use super::*;
 use crate::WeightFiles;
-use crate::config::quantisation::Quantisation;
-use crate::sha256::Sha256;
 
 const FILE: &str = "model/model.safetensors";
 const OVERWRITTEN: &str = "model.safetensors was overwritten while Baton was using it";
@@ -107,10 +105,8 @@ fn a_file_that_is_no_longer_mapped_is_checked_once_more_and_then_may_change() {
 fn a_file_that_changes_while_it_is_hashed_is_refused() {
     let home = Home::new();
     write(&home);
-    let weights = Weights::map(&home.path("model"), Quantisation::default(), |shard| {
-        let hash = Sha256::of(&shard.file).unwrap();
-        home.write(FILE, content(2));
-        Ok(hash)
-    });
-    assert_refused(weights, OVERWRITTEN);
+    home.write("model/config.json", llama().to_string());
+    let weights = home.open(home.path("model"), None).unwrap().open_weights(LoadFormat::Auto).unwrap();
+    home.write(FILE, content(2));
+    assert_refused(weights.digest(), OVERWRITTEN);
 }

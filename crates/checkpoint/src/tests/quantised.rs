@@ -150,7 +150,7 @@ fn a_role_may_pass_over_static_scales_without_changing_the_digest() {
         let weights = weights(settings.clone(), &tensors).with_activation_scales(scales);
         let a = weights.matrix("a.weight", 1, 2).unwrap();
         assert_eq!(values(&a), [-256.0, 6.0]);
-        (a.quantised().unwrap().input, weights.digest())
+        (a.quantised().unwrap().input, weights.digest().unwrap())
     };
     let (auto, dynamic) = (load(ActivationScales::Auto), load(ActivationScales::Dynamic));
     assert_eq!(auto, (Some(StaticScale { scale: 0.25, zero_point: -5 }), dynamic.1));
@@ -190,7 +190,7 @@ fn a_matrix_that_the_quantiser_skipped_is_read_as_floats() {
 #[test]
 fn dummy_weights_follow_the_scheme_and_keep_their_size() {
     let ue8m0 = with(fp8(), json!({"scale_fmt": "ue8m0"}));
-    let mut digests = vec![open(v3()).weights(LoadFormat::Dummy).unwrap().digest()];
+    let mut digests = vec![open(v3()).weights(LoadFormat::Dummy).unwrap().digest().unwrap()];
     let older = [fp8(), ue8m0, w4a16(json!({})), w8a8(json!({"dynamic": false}))];
     let model_opt = ["FP8", "NVFP4", "MXFP4"].map(|algorithm| json!({"quant_algo": algorithm}));
     for quantisation in older.into_iter().chain(model_opt).chain([json!({"quant_method": "awq"})]) {
@@ -203,7 +203,7 @@ fn dummy_weights_follow_the_scheme_and_keep_their_size() {
         assert_eq!(quantised.input.is_some(), quantised.scheme == Scheme::Int8);
         let gain = values(&a).iter().map(|value| value * value).sum::<f32>() / 200.0;
         assert!((0.5..2.0).contains(&gain), "{:?}: {gain}", quantised.scheme);
-        assert!(!digests.contains(&weights.digest()));
-        digests.push(weights.digest());
+        assert!(!digests.contains(&weights.digest().unwrap()));
+        digests.push(weights.digest().unwrap());
     }
 }

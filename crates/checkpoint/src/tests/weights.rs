@@ -2,8 +2,10 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 
 use baton_weights::Dtype;
 
+use baton_pages::Digest;
+
 use super::*;
-use crate::sha256::{self, REMEMBERED_BYTES_MIN};
+use crate::weights::REMEMBERED_BYTES_MIN;
 
 const SINGLE: &str = "model/model.safetensors";
 const INDEX: &str = "model/model.safetensors.index.json";
@@ -89,7 +91,7 @@ fn the_digest_follows_the_content_and_not_the_place() {
     let digest = |value| {
         let home = Home::new();
         home.write(SINGLE, safetensors(&[("a", "BF16", &[1], &[0, value])]));
-        home.weights().unwrap().digest()
+        home.weights().unwrap().digest().unwrap()
     };
     assert_eq!(digest(1), digest(1));
     assert_ne!(digest(1), digest(2));
@@ -98,32 +100,59 @@ fn the_digest_follows_the_content_and_not_the_place() {
 #[test]
 fn a_hash_is_remembered_until_the_file_changes_even_if_its_mtime_is_put_back() {
     let home = Home::new();
-    let file = fs::File::create(home.path("big")).unwrap();
-    file.set_len(REMEMBERED_BYTES_MIN).unwrap();
-    let opened = fs::File::open(home.path("big")).unwrap();
-    let hash = |records| sha256::of_file(&home.path("big"), &opened, &home.path(records)).unwrap().as_str().to_owned();
-    let zeros = "080acf35a507ac9849cfcba47dc2ad83e01b75663a516279c8b9d243b719643e";
-    assert_eq!(hash("big/cannot be written"), zeros);
-    assert_eq!(hash("records"), zeros);
+    let content = safetensors(&[("a", "BF16", &[REMEMBERED_BYTES_MIN / 2], &vec![0; REMEMBERED_BYTES_MIN])]);
+    home.write(SINGLE, &content);
+    let file = fs::File::options().write(true).open(home.path(SINGLE)).unwrap();
+    let digest = || home.weights().unwrap().digest().unwrap();
+    let (hash, records) = (mock::sha256(&content), ".cache/baton/sha256");
+    let zeros = Digest::of([&hash]);
+    home.write(records, "a file, so that no record can be written");
+    assert_eq!(digest(), zeros);
+    fs::remove_file(home.path(records)).unwrap();
+    assert_eq!(digest(), zeros);
 
     // An altered record comes back, which shows that the file is not read again. A broken one is ignored.
-    let mut files = fs::read_dir(home.path("records")).unwrap().map(|entry| entry.unwrap().path());
+    let mut files = fs::read_dir(home.path(records)).unwrap().map(|entry| entry.unwrap().path());
     let record = files.find(|path| path.extension() != Some("lock".as_ref())).unwrap();
     let line = fs::read_to_string(&record).unwrap();
-    fs::write(&record, line.replace(zeros, &"a".repeat(64))).unwrap();
-    assert_eq!(hash("records"), "a".repeat(64));
+    fs::write(&record, line.replace(&hash, &"a".repeat(64))).unwrap();
+    assert_eq!(digest(), Digest::of(["a".repeat(64)]));
     fs::write(&record, &line[..line.len() - 1]).unwrap();
-    assert_eq!(hash("records"), zeros);
+    assert_eq!(digest(), zeros);
 
     let before = file.metadata().unwrap();
     let ctime = |it: &fs::Metadata| (it.ctime(), it.ctime_nsec());
-    file.write_all_at(&[1], 0).unwrap();
+    file.write_all_at(&[1], 1000).unwrap();
     file.set_modified(before.modified().unwrap()).unwrap();
     // Some file systems count whole seconds.
     while ctime(&file.metadata().unwrap()) == ctime(&before) {
         file.set_modified(before.modified().unwrap()).unwrap();
     }
-    assert_ne!(hash("records"), zeros);
+    assert_ne!(digest(), zeros);
+}
+
+#[test]
+fn a_plan_names_only_what_is_asked_for_and_a_stream_gives_its_bytes_in_any_order() {
+    const LEN: usize = 3 << 20;
+    let (home, content) = (Home::new(), Vec::from_iter((0..2 * LEN).map(|index| (index % 251) as u8)));
+    let vectors = ["a", "b", "c"].into_iter().zip(0..);
+    let mut tensors = Vec::from_iter(vectors.map(|(name, at)| (name, "BF16", &[LEN / 2][..], &content[at..at + LEN])));
+    tensors.push(("stack", "BF16", &[2, LEN / 4, 2], &content));
+    home.write(SINGLE, safetensors(&tensors));
+    let weights = home.weights().unwrap();
+    let read = |name| match name {
+        "stack" => weights.stacked_matrix(name, [2, LEN / 4, 2], 1, 0..LEN / 4),
+        _ => weights.vector(name, LEN / 2),
+    };
+    let plan = |names: &[&'static str]| weights.plan(|_| names.iter().try_for_each(|&name| read(name).map(drop)));
+    assert_refused(plan(&["a", "d"]).map(drop), "no tensor d");
+    let plan = plan(&["c", "stack", "a", "c"]).unwrap();
+    assert_eq!(plan.bytes(), 3 * LEN);
+    weights.stream(plan, || {
+        for (name, at) in [("c", 2), ("b", 1), ("a", 0), ("stack", LEN), ("c", 2)] {
+            assert!(stored(read(name).unwrap()) == content[at..at + LEN], "{name}");
+        }
+    });
 }
 
 #[test]
@@ -139,7 +168,7 @@ fn dummy_weights_need_only_a_config_and_depend_on_the_name() {
     assert_eq!(parts(weights.vector("model.layers.1.mlp.gate.e_score_correction_bias", 4)).1, (0.0, 0.0));
 
     let other = open(v3()).weights(LoadFormat::Dummy).unwrap();
-    assert_eq!(weights.digest(), other.digest());
+    assert_eq!(weights.digest().unwrap(), other.digest().unwrap());
     assert_eq!(parts(weights.matrix("a", 1, 1)), parts(other.matrix("a", 1, 1)));
     assert_ne!(parts(weights.matrix("a", 1, 1)), parts(weights.matrix("b", 1, 1)));
 }

@@ -1,100 +1,144 @@
 //! A checkpoint's tensors, by name.
 
+mod hashing;
 mod int4;
 mod mapping;
+mod plan;
 mod quantised;
+mod read_ahead;
 pub(crate) mod shard;
+mod tensor;
 mod watch;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use baton_pages::Digest;
-use baton_weights::{Values, Weight};
+use baton_weights::{Scheme, StaticScale, Values, Weight};
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
 
-use crate::config::quantisation::{Input, Quantisation};
+use crate::config::quantisation::{Form, Input, Packing, Quantisation};
 use crate::sha256::Sha256;
-use crate::{Error, parallel};
+use crate::{Error, Progress, parallel};
+use hashing::Hasher;
+#[cfg(test)]
+pub(crate) use hashing::REMEMBERED_BYTES_MIN;
+use plan::Mode;
+pub use plan::ReadPlan;
 use quantised::Parts;
 pub(crate) use quantised::in_floats;
 pub use quantised::{ActivationScales, MatrixSize};
-use shard::{Shard, Tensor};
+use read_ahead::{Extent, READERS, lock};
+use shard::{Content, Shard};
+use tensor::Tensor;
 use watch::Watched;
 pub use watch::WeightFiles;
 
-/// Enough to keep up with a fast disk.
-const HASHING_THREADS: usize = 8;
-
-/// Mapped or dummy weights. A [`Weight`] keeps its file mapped after this is dropped.
+/// Stored or dummy weights. A [`Weight`] keeps its bytes after this is dropped.
 pub struct Weights {
-    digest: Digest,
+    digest: OnceLock<Digest>,
     stored: Option<Stored>,
     quantisation: Quantisation,
     activation_scales: ActivationScales,
+    /// Of the stored matrices that have been read, or those that dummy ones must have.
+    formats: Mutex<Formats>,
 }
+
+/// How each quantised matrix is held, by its module. With the config, this decides where a device puts every byte.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Formats(BTreeMap<String, (Scheme, Option<StaticScale>)>);
 
 struct Stored {
     folder: PathBuf,
-    shards: Vec<Shard>,
-    /// By shard.
-    hashes: Vec<Sha256>,
+    shards: Arc<[Shard]>,
     shard_of: HashMap<String, usize>,
+    /// Locked while it is at work.
+    hasher: Arc<Mutex<Hasher>>,
+    mode: Mutex<Mode>,
 }
 
 impl Weights {
-    pub(crate) fn dummy(quantisation: Quantisation) -> Self {
-        let digest = Digest::of(["dummy weights"].into_iter().chain(quantisation.stated.as_deref()));
-        Self { digest, stored: None, quantisation, activation_scales: ActivationScales::Auto }
+    fn new(stored: Option<Stored>, quantisation: Quantisation) -> Self {
+        let (digest, activation_scales, formats) = Default::default();
+        Self { digest, stored, quantisation, activation_scales, formats }
     }
 
-    /// Maps the weights in `folder`. `hash` is asked about each file once all of them have proved well formed.
-    pub(crate) fn map(
+    pub(crate) fn dummy(quantisation: Quantisation) -> Self {
+        Self::new(None, quantisation)
+    }
+
+    /// Dummy weights that a device lays out just as it does those with these formats, to copy those over.
+    pub fn blank(formats: Formats) -> Self {
+        Self { formats: Mutex::new(formats), ..Self::dummy(Quantisation::default()) }
+    }
+
+    /// Checks each file's header against its length. `listed` gives a file's hash, if that is known without reading.
+    pub(crate) fn open(
         folder: &Path,
+        files: &[(PathBuf, Content)],
         quantisation: Quantisation,
-        hash: impl Fn(&Shard) -> Result<Sha256, Error> + Sync,
+        records: &Path,
+        listed: impl Fn(&Path, &Content) -> Option<Sha256>,
     ) -> Result<Self, Error> {
-        let paths: Vec<PathBuf> = shard::names(folder)?.iter().map(|name| folder.join(name)).collect();
-        let shards: Vec<Shard> = paths.iter().cloned().map(Shard::open).collect::<Result<_, _>>()?;
+        let mut shards = parallel::map(files, READERS, |(path, content)| Shard::open(path.clone(), content.clone()))?;
+        shards.sort_by(|a, b| a.path.cmp(&b.path));
         let mut shard_of = HashMap::new();
         for (index, shard) in shards.iter().enumerate() {
             for name in shard.header.offset_keys() {
-                if let Some(&other) = shard_of.get(&name) {
-                    let other: &PathBuf = &paths[other];
-                    return Err(Error::invalid(&shard.path, format!("tensor {name} is in {} too", other.display())));
+                if let Some(other) = shard_of.insert(name.clone(), index) {
+                    let other = shards[other].path.display();
+                    return Err(Error::invalid(&shard.path, format!("tensor {name} is in {other} too")));
                 }
-                shard_of.insert(name, index);
+            }
+            if let Some(hash) = listed(&shard.path, &shard.content) {
+                shard.hash.get_or_init(|| hash);
             }
         }
-        let numbered = Vec::from_iter(shards.iter().enumerate());
-        let mut hashes = parallel::map(&numbered, HASHING_THREADS, |&(index, shard)| Ok((index, hash(shard)?)))?;
-        hashes.sort_unstable();
-        let hashes = Vec::from_iter(hashes.into_iter().map(|(_, hash)| hash));
-        // No tensor is in two files, so neither the files' names nor their order can change a result.
-        let mut sorted = Vec::from_iter(hashes.iter().map(Sha256::as_str));
-        sorted.sort_unstable();
-        for reading in quantisation.readings() {
-            sorted.push(reading);
-        }
-        let digest = Digest::of(sorted);
-        let stored = Some(Stored { folder: folder.to_owned(), shards, hashes, shard_of });
-        let weights = Self { digest, stored, quantisation, activation_scales: ActivationScales::Auto };
-        weights.files().check()?;
-        Ok(weights)
+        let shards = Arc::<[Shard]>::from(shards);
+        let hasher = Arc::new(Mutex::new(Hasher { shards: shards.clone(), records: records.to_owned() }));
+        let stored = Stored { folder: folder.to_owned(), shards, shard_of, hasher, mode: Mutex::default() };
+        Ok(Self::new(Some(stored), quantisation))
     }
 
-    /// What tells whether the files are still those that [`Self::digest`] stands for.
+    /// Reads the files that are in a bucket into memory, for a device that uses weights where they lie.
+    pub fn into_memory(self) -> Result<Self, Error> {
+        let Some(stored) = self.stored.as_ref().filter(|_| self.contents().is_none()) else { return Ok(self) };
+        let bytes = stored.shards.iter().map(|shard| shard.len() as u64).sum();
+        let (progress, mut files) = (Progress::new(format!("reading {}", stored.folder.display()), bytes), Vec::new());
+        for (index, shard) in stored.shards.iter().enumerate() {
+            let mut content = Vec::with_capacity(shard.len());
+            plan::scan(&stored.shards, &[Extent { shard: index, range: 0..shard.len() }], READERS, |piece| {
+                content.extend_from_slice(piece);
+                progress.advance(piece.len() as u64);
+            })?;
+            files.push((shard.path.clone(), Content::Memory(content.into())));
+        }
+        let records = lock(&stored.hasher).records.clone();
+        let weights = Self::open(&stored.folder, &files, self.quantisation.clone(), &records, |_, _| None)?;
+        Ok(weights.with_activation_scales(self.activation_scales))
+    }
+
+    /// Each whole file, unless they are in a bucket or there are none.
+    pub fn contents(&self) -> Option<Vec<Bytes>> {
+        self.stored.as_ref()?.shards.iter().map(|shard| shard.content.bytes().cloned()).collect()
+    }
+
+    pub fn formats(&self) -> Formats {
+        lock(&self.formats).clone()
+    }
+
+    /// What tells whether the files are still those that [`Self::digest`] stands for. Call that first.
     pub fn files(&self) -> WeightFiles {
-        let Some(stored) = &self.stored else { return WeightFiles::default() };
-        let watch = |(shard, hash): (&Shard, &Sha256)| Watched {
-            path: shard.path.clone(),
-            file: shard.file.clone(),
-            region: shard.region,
-            stamp: shard.stamp,
-            hash: hash.clone(),
+        let watch = |shard: &Shard| {
+            let Content::File(mapped) = &shard.content else { return None };
+            let (path, hash) = (shard.path.clone(), shard.hash.get().expect("the digest was taken").clone());
+            Some(Watched { path, file: mapped.file.clone(), region: mapped.region, stamp: mapped.stamp, hash })
         };
-        WeightFiles(stored.shards.iter().zip(&stored.hashes).map(watch).collect())
+        WeightFiles(self.stored.iter().flat_map(|stored| stored.shards.iter().filter_map(watch)).collect())
     }
 
     /// Chooses how the matrices read from now on round their inputs. The digest stays the same.
@@ -103,9 +147,30 @@ impl Weights {
         Self { activation_scales, ..self }
     }
 
-    /// The same for the same files, whether they come from the hub or from a folder.
-    pub fn digest(&self) -> Digest {
-        self.digest
+    /// Begins the work of [`Self::digest`] on another thread. A failure is left for that call to meet again.
+    pub fn hash_ahead(&self) {
+        if let Some(hasher) = self.stored.as_ref().map(|stored| stored.hasher.clone()) {
+            std::thread::spawn(move || drop(lock(&hasher).hash()));
+        }
+    }
+
+    /// The same for the same files, wherever they come from. The first call reads those whose hashes are not known.
+    pub fn digest(&self) -> Result<Digest, Error> {
+        let Some(stored) = &self.stored else {
+            return Ok(Digest::of(["dummy weights"].into_iter().chain(self.quantisation.stated.as_deref())));
+        };
+        if let Some(&digest) = self.digest.get() {
+            return Ok(digest);
+        }
+        lock(&stored.hasher).hash()?;
+        self.files().check()?;
+        // No tensor is in two files, so neither the files' names nor their order can change a result.
+        let mut sorted = Vec::from_iter(stored.shards.iter().filter_map(|shard| Some(shard.hash.get()?.as_str())));
+        sorted.sort_unstable();
+        for reading in self.quantisation.readings() {
+            sorted.push(reading);
+        }
+        Ok(*self.digest.get_or_init(|| Digest::of(sorted)))
     }
 
     /// Whether the files hold the tensor with this full name, in floats or quantised. Dummy weights hold none.
@@ -126,12 +191,8 @@ impl Weights {
         let [matrices, height, columns] = shape;
         assert!(index < matrices && rows.end <= height, "{name} has no rows {rows:?} of a matrix {index}");
         let first = index * height + rows.start;
-        let values = match &self.stored {
-            Some(stored) => {
-                let (dtype, bytes) = stored.tensor(name)?.floats(&shape)?;
-                let row_bytes = columns * dtype.bytes();
-                Values::Stored { dtype, bytes: bytes.slice(first * row_bytes..(first + rows.len()) * row_bytes) }
-            }
+        let values = match self.floats(name, &shape, first * columns..(first + rows.len()) * columns)? {
+            Some(values) => values,
             None => random(&format!("{name}.{first}"), 0.0, (columns as f32).sqrt().recip()),
         };
         Ok(Weight { rows: rows.len(), columns, values })
@@ -148,43 +209,60 @@ impl Weights {
             Some(stored) if self.has(name) => Some(is_float(stored)),
             _ => None,
         };
+        if let (None, Some(&(scheme, input))) = (&self.stored, lock(&self.formats).0.get(module)) {
+            let form = Form { scheme, packing: Packing::Plain, input: Input::Dynamic };
+            let blank = baton_weights::Quantised { input, ..quantised::dummy(module, form, rows, columns, deviation) };
+            return Ok(Weight { rows, columns, values: Values::Quantised(blank.into()) });
+        }
         let Some(mut form) = self.quantisation.form(module, columns, in_floats) else {
-            let values = match &self.stored {
-                Some(stored) => stored.tensor(name)?.values(&[rows, columns])?,
-                None => random(name, 0.0, deviation),
-            };
-            return Ok(Weight { rows, columns, values });
+            let values = self.floats(name, &[rows, columns], 0..rows * columns)?;
+            return Ok(Weight { rows, columns, values: values.unwrap_or_else(|| random(name, 0.0, deviation)) });
         };
         self.quantisation.check_columns(module, form, columns)?;
         if self.activation_scales == ActivationScales::Dynamic {
             form.input = Input::Dynamic;
         }
-        let quantised = match &self.stored {
-            Some(stored) => Parts { stored, module, form, rows, columns }.gather()?,
-            None => quantised::dummy(module, form, rows, columns, deviation),
+        let quantised = match self.stored.as_ref().map(|stored| Parts { stored, module, form, rows, columns }) {
+            Some(parts) if !parts.stored.note(|| parts.extents())? => {
+                let quantised = parts.gather()?;
+                lock(&self.formats).0.insert(module.to_owned(), (quantised.scheme, quantised.input));
+                quantised
+            }
+            _ => quantised::dummy(module, form, rows, columns, deviation),
         };
         Ok(Weight { rows, columns, values: Values::Quantised(quantised.into()) })
     }
 
     /// The tensor with this full name, which must have the shape `[len]`.
     pub fn vector(&self, name: &str, len: usize) -> Result<Weight, Error> {
-        let values = match &self.stored {
-            Some(stored) => stored.tensor(name)?.values(&[len])?,
-            None => random(name, if name.ends_with("bias") { 0.0 } else { 1.0 }, 0.0),
-        };
-        Ok(Weight { rows: 1, columns: len, values })
+        let dummy = || random(name, if name.ends_with("bias") { 0.0 } else { 1.0 }, 0.0);
+        Ok(Weight { rows: 1, columns: len, values: self.floats(name, &[len], 0..len)?.unwrap_or_else(dummy) })
+    }
+
+    /// Some values of a tensor of floats, or `None` where dummy ones are called for.
+    fn floats(&self, name: &str, shape: &[usize], values: Range<usize>) -> Result<Option<Values>, Error> {
+        let Some(stored) = &self.stored else { return Ok(None) };
+        let (dtype, Extent { shard, range }) = stored.tensor(name)?.float_extent(shape)?;
+        let [start, end] = [values.start, values.end].map(|value| range.start + value * dtype.bytes());
+        let extent = Extent { shard, range: start..end };
+        if stored.note(|| Ok(vec![extent.clone()]))? {
+            return Ok(None);
+        }
+        Ok(Some(Values::Stored { dtype, bytes: stored.read(extent)? }))
     }
 }
 
 impl fmt::Debug for Weights {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Weights").field("digest", &self.digest).finish_non_exhaustive()
+        f.debug_struct("Weights").field("digest", &self.digest.get()).finish_non_exhaustive()
     }
 }
 
 impl Stored {
     fn tensor(&self, name: &str) -> Result<Tensor<'_>, Error> {
-        let tensor = self.shard_of.get_key_value(name).and_then(|(name, &index)| self.shards[index].tensor(name));
+        let tensor = self.shard_of.get_key_value(name).and_then(|(name, &shard)| {
+            Some(Tensor { stored: self, shard, name, info: self.shards[shard].header.info(name)? })
+        });
         tensor.ok_or_else(|| Error::NoTensor { folder: self.folder.clone(), name: name.to_owned() })
     }
 }

@@ -6,13 +6,30 @@ use std::{fmt, iter};
 use baton_weights::{Codes, Quantised, Scheme, StaticScale, Values, Weight};
 use safetensors::Dtype;
 
-use super::shard::Tensor;
+use super::read_ahead::Extent;
+use super::tensor::Tensor;
 use super::{Stored, random, seed};
 use crate::Error;
 use crate::config::quantisation::{Form, Input, Packing};
 
 /// Dummy activations are about 1 in size, so this scale clips next to none of them.
 const DUMMY_INPUT_SCALE: f32 = 1.0 / 16.0;
+
+/// What the names of a quantised matrix's tensors end in. One that is missing here is still read, but not ahead.
+const CODES: [&str; 3] = ["weight", "weight_packed", "qweight"];
+const BESIDE_CODES: [&str; 11] = [
+    "weight_scale",
+    "weight_scale_inv",
+    "weight_scale_2",
+    "weight_global_scale",
+    "weight_zero_point",
+    "weight_g_idx",
+    "input_scale",
+    "input_zero_point",
+    "scales",
+    "qzeros",
+    "g_idx",
+];
 
 const FP8_NAN: u8 = 0x7f;
 /// The e4m3 code of 448. Those above it are NaN or negative.
@@ -85,6 +102,18 @@ pub(super) struct Parts<'a> {
 }
 
 impl Parts<'_> {
+    /// Every tensor that [`Self::gather`] may read. The codes must be among them.
+    pub(super) fn extents(&self) -> Result<Vec<Extent>, Error> {
+        let extents =
+            |parts: &[&str]| Vec::from_iter(parts.iter().filter_map(|part| Some(self.tensor(part).ok()?.extent())));
+        let mut found = extents(&CODES);
+        if found.is_empty() {
+            self.tensor(CODES[0])?;
+        }
+        found.extend(extents(&BESIDE_CODES));
+        Ok(found)
+    }
+
     pub(super) fn gather(&self) -> Result<Quantised, Error> {
         if let Ok(tensor) = self.tensor("pre_quant_scale") {
             return Err(tensor.error("scales a matrix's inputs, which is not supported"));

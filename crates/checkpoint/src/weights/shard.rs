@@ -1,21 +1,28 @@
-//! Finds a checkpoint's safetensors files and maps them.
+//! Finds a checkpoint's safetensors files and reads their headers.
 
 use std::collections::{BTreeSet, HashSet};
 use std::fs::{self, File};
+use std::io::ErrorKind;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, OnceLock};
 
-use baton_weights::{Dtype, Values};
+use baton_bucket::{Bucket, Object};
 use bytes::Bytes;
 use safetensors::tensor::{Metadata, TensorInfo};
 
 use super::mapping::{Mapping, Region};
 use crate::fields::{self, Fields};
-use crate::sha256::Stamp;
+use crate::sha256::{Sha256, Stamp};
 use crate::{Error, files};
 
 /// The format's own limit.
 const HEADER_BYTES_MAX: u64 = 100_000_000;
+/// Enough to tell what kind of file it is.
+const OPENING_BYTES: usize = 64;
+pub(crate) const MISSING: &str = "listed in the shard index, but missing";
 const OTHER_FORMATS: [&str; 4] = ["bin", "pt", "pth", "gguf"];
 
 /// The files that hold the weights. As in transformers, a single file wins over an index.
@@ -36,7 +43,8 @@ pub(crate) fn names(folder: &Path) -> Result<BTreeSet<String>, Error> {
 
 /// The names of all tensors, as far as the files at hand tell. A model on the hub has its index before its weights.
 pub(crate) fn tensor_names(folder: &Path) -> HashSet<String> {
-    if let Ok(shard) = Shard::open(folder.join(files::WEIGHTS)) {
+    let single = folder.join(files::WEIGHTS);
+    if let Ok(shard) = Content::map(&single).and_then(|content| Shard::open(single, content)) {
         return shard.header.offset_keys().into_iter().collect();
     }
     let index = fields::read_object(&folder.join(files::SHARD_INDEX)).ok().flatten().unwrap_or_default();
@@ -53,117 +61,120 @@ fn no_weights(folder: &Path) -> Error {
     }
 }
 
-/// One mapped file, whose header agrees with its length.
-pub(crate) struct Shard {
-    pub(crate) path: PathBuf,
-    pub(crate) file: Arc<File>,
+/// Where a file's bytes are.
+#[derive(Clone)]
+pub(crate) enum Content {
+    File(MappedFile),
+    Memory(Bytes),
+    Object(Bucket, Object),
+}
+
+#[derive(Clone)]
+pub(crate) struct MappedFile {
+    pub(super) file: Arc<File>,
     /// From before anything was read.
     pub(crate) stamp: Stamp,
     pub(super) region: &'static Region,
+    bytes: Bytes,
+}
+
+impl Content {
+    pub(crate) fn map(path: &Path) -> Result<Self, Error> {
+        let file = files::open(path)?.ok_or_else(|| Error::invalid(path, MISSING))?;
+        let stamp = Stamp::of(&file).map_err(Error::io(path))?;
+        let mapping = Mapping::new(&file).map_err(Error::io(path))?;
+        let (region, bytes) = (mapping.region, Bytes::from_owner(mapping));
+        Ok(Self::File(MappedFile { file: Arc::new(file), stamp, region, bytes }))
+    }
+
+    /// All of them, unless they are in a bucket.
+    pub(super) fn bytes(&self) -> Option<&Bytes> {
+        match self {
+            Self::File(MappedFile { bytes, .. }) | Self::Memory(bytes) => Some(bytes),
+            Self::Object(..) => None,
+        }
+    }
+
+    fn len(&self) -> usize {
+        match self {
+            Self::File(MappedFile { bytes, .. }) | Self::Memory(bytes) => bytes.len(),
+            Self::Object(_, object) => object.bytes as usize,
+        }
+    }
+
+    fn read_at(&self, path: &Path, start: usize, into: &mut [u8]) -> Result<(), Error> {
+        match self {
+            _ if into.is_empty() => {}
+            Self::File(MappedFile { file, .. }) => match file.read_exact_at(into, start as u64) {
+                Err(cut) if cut.kind() == ErrorKind::UnexpectedEof => return Err(Error::WeightsChanged(path.into())),
+                outcome => outcome.map_err(Error::io(path))?,
+            },
+            Self::Memory(bytes) => into.copy_from_slice(&bytes[start..start + into.len()]),
+            Self::Object(bucket, object) => {
+                let range = start as u64..(start + into.len()) as u64;
+                into.copy_from_slice(&bucket.read_range(object, range).map_err(Error::io(path))?);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// One file, whose header agrees with its length.
+pub(crate) struct Shard {
+    pub(super) path: PathBuf,
+    pub(super) content: Content,
     pub(super) header: Metadata,
-    /// What follows the header. Tensors' offsets count from here.
-    data: Bytes,
+    /// Where the header ends. Tensors' offsets count from here.
+    data_start: usize,
+    pub(super) hash: OnceLock<Sha256>,
+    /// Whether all of it has been read into memory, ours or the system's.
+    pub(super) is_warm: AtomicBool,
 }
 
 impl Shard {
-    pub(super) fn open(path: PathBuf) -> Result<Self, Error> {
+    pub(super) fn open(path: PathBuf, content: Content) -> Result<Self, Error> {
         let damaged =
             |problem: String| Error::invalid(&path, format!("{problem}; delete it, and copy or download it again"));
-        let file =
-            files::open(&path)?.ok_or_else(|| Error::invalid(&path, "listed in the shard index, but missing"))?;
-        let stamp = Stamp::of(&file).map_err(Error::io(&path))?;
-        let mapping = Mapping::new(&file).map_err(Error::io(&path))?;
-        let (region, content) = (mapping.region, Bytes::from_owner(mapping));
-        files::refuse_lfs_pointer(&path, &content)?;
         let length = content.len();
         let truncated = || damaged(format!("truncated: its {length} bytes end inside the safetensors header"));
+        let mut opening = vec![0; length.min(OPENING_BYTES)];
+        content.read_at(&path, 0, &mut opening)?;
+        files::refuse_lfs_pointer(&path, &opening)?;
 
-        let (header_bytes, rest) = content.split_first_chunk().ok_or_else(truncated)?;
-        let header_bytes = u64::from_le_bytes(*header_bytes);
+        let header_bytes = u64::from_le_bytes(*opening.first_chunk().ok_or_else(truncated)?);
         if header_bytes > HEADER_BYTES_MAX {
             return Err(damaged("corrupt, or not in the safetensors format".into()));
         }
-        let (header, data) = rest.split_at_checked(header_bytes as usize).ok_or_else(truncated)?;
-        // A copy, since text that changed while it was parsed could be anything.
-        let header = header.to_vec();
+        let mut header = vec![0; header_bytes as usize];
+        let data_start = size_of::<u64>() + header.len();
+        let found = length.checked_sub(data_start).ok_or_else(truncated)?;
+        content.read_at(&path, size_of::<u64>(), &mut header)?;
         // Parsing also checks that the tensors tile the data, and that each is as long as its shape says.
         let header: Metadata =
             serde_json::from_slice(&header).map_err(|cause| damaged(format!("corrupt safetensors header: {cause}")))?;
-        if data.len() != header.data_len() {
-            let state = if data.len() < header.data_len() { "truncated" } else { "corrupt" };
-            let (found, expected) = (data.len(), header.data_len());
+        let expected = header.data_len();
+        if found != expected {
+            let state = if found < expected { "truncated" } else { "corrupt" };
             return Err(damaged(format!("{state}: it has {found} bytes of tensors, and its header lists {expected}")));
         }
-        Ok(Self { data: content.slice_ref(data), header, path, file: Arc::new(file), stamp, region })
+        let is_warm = matches!(content, Content::Memory(_)).into();
+        Ok(Self { path, content, header, data_start, hash: OnceLock::new(), is_warm })
     }
 
-    pub(super) fn tensor<'a>(&'a self, name: &'a str) -> Option<Tensor<'a>> {
-        Some(Tensor { shard: self, name, info: self.header.info(name)? })
-    }
-}
-
-/// A tensor whose type and shape are yet to be checked.
-pub(super) struct Tensor<'a> {
-    shard: &'a Shard,
-    name: &'a str,
-    info: &'a TensorInfo,
-}
-
-impl Tensor<'_> {
-    pub(super) fn shape(&self) -> &[usize] {
-        &self.info.shape
+    pub(super) fn len(&self) -> usize {
+        self.content.len()
     }
 
-    pub(super) fn dtype(&self) -> safetensors::Dtype {
-        self.info.dtype
+    /// The size of one read. A request to S3 costs tens of milliseconds before its first byte.
+    pub(super) fn read_bytes(&self) -> usize {
+        if matches!(self.content, Content::Object(..)) { 8 << 20 } else { 1 << 20 }
     }
 
-    /// The shape to expect of scales. Writers add and drop sides of 1, as in `[]`, `[1]` and `[1, 1]`.
-    pub(super) fn loose_shape(&self, shape: &[usize]) -> Vec<usize> {
-        let long_sides = |shape: &[usize]| shape.iter().copied().filter(|&side| side != 1).collect::<Vec<_>>();
-        if long_sides(self.shape()) == long_sides(shape) { self.shape() } else { shape }.to_vec()
+    pub(super) fn read_at(&self, start: usize, into: &mut [u8]) -> Result<(), Error> {
+        self.content.read_at(&self.path, start, into)
     }
 
-    pub(super) fn is_float(&self) -> bool {
-        self.float_type().is_some()
-    }
-
-    fn float_type(&self) -> Option<Dtype> {
-        match self.info.dtype {
-            safetensors::Dtype::BF16 => Some(Dtype::Bf16),
-            safetensors::Dtype::F16 => Some(Dtype::F16),
-            safetensors::Dtype::F32 => Some(Dtype::F32),
-            _ => None,
-        }
-    }
-
-    pub(super) fn floats(&self, shape: &[usize]) -> Result<(Dtype, Bytes), Error> {
-        let dtype = self.float_type().ok_or_else(|| self.wrong_type("BF16, F16 or F32"))?;
-        Ok((dtype, self.bytes(self.info.dtype, shape)?))
-    }
-
-    pub(super) fn values(&self, shape: &[usize]) -> Result<Values, Error> {
-        let (dtype, bytes) = self.floats(shape)?;
-        Ok(Values::Stored { dtype, bytes })
-    }
-
-    pub(super) fn bytes(&self, dtype: safetensors::Dtype, shape: &[usize]) -> Result<Bytes, Error> {
-        if self.info.dtype != dtype {
-            return Err(self.wrong_type(&dtype.to_string()));
-        }
-        if self.shape() != shape {
-            let (found, expected) = (self.shape().to_vec(), shape.to_vec());
-            return Err(Error::Shape { path: self.shard.path.clone(), name: self.name.to_owned(), found, expected });
-        }
-        let (start, end) = self.info.data_offsets;
-        Ok(self.shard.data.slice(start..end))
-    }
-
-    fn wrong_type(&self, expected: &str) -> Error {
-        self.error(&format!("is {}, but config.json calls for {expected}", self.info.dtype))
-    }
-
-    pub(super) fn error(&self, problem: &str) -> Error {
-        Error::invalid(&self.shard.path, format!("tensor {} {problem}", self.name))
+    pub(super) fn range_of(&self, tensor: &TensorInfo) -> Range<usize> {
+        self.data_start + tensor.data_offsets.0..self.data_start + tensor.data_offsets.1
     }
 }

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use baton_protocol::{Member, Request};
+use baton_pages::Digest;
+use baton_protocol::{Listing, Member, Request};
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
@@ -25,6 +26,8 @@ struct Roll {
     /// One entry a stream, oldest first: a worker can rejoin before its old link is known to be dead.
     entries: Mutex<BTreeMap<u64, Member>>,
     view: watch::Sender<Arc<Vec<Member>>>,
+    /// As in [`Listing`], by model folder.
+    updated: Mutex<BTreeMap<Option<Digest>, Member>>,
 }
 
 impl Embedded {
@@ -32,8 +35,18 @@ impl Embedded {
         self.0.view.subscribe()
     }
 
+    /// Answers a `List` request.
+    pub async fn list(&self, Stream { mut sender, .. }: Stream) {
+        let updated = self.0.updated.lock().unwrap_or_else(PoisonError::into_inner).values().cloned().collect();
+        let listing = Listing { live: self.0.view.borrow().to_vec(), updated };
+        if sender.send(&listing).await.is_ok() {
+            sender.finish();
+        }
+    }
+
     /// Lists `member` until the stream of its `Join` request ends, or this future is dropped.
     pub async fn serve(&self, member: Member, mut stream: Stream) {
+        self.0.remember(&member);
         let entry = Entry::new(&self.0, member);
         if stream.sender.send(&Listed {}).await.is_ok() {
             until_end(&mut stream.receiver).await;
@@ -45,6 +58,14 @@ impl Embedded {
 }
 
 impl Roll {
+    fn remember(&self, member: &Member) {
+        let (mut updated, folder) =
+            (self.updated.lock().unwrap_or_else(PoisonError::into_inner), member.provenance.folder);
+        if member.provenance.updated_us() > updated.get(&folder).and_then(|known| known.provenance.updated_us()) {
+            updated.insert(folder, member.clone());
+        }
+    }
+
     fn change<T>(&self, change: impl FnOnce(&mut BTreeMap<u64, Member>) -> T) -> T {
         let mut entries = self.entries.lock().unwrap_or_else(PoisonError::into_inner);
         let result = change(&mut entries);
@@ -101,6 +122,15 @@ impl Joined {
 
 pub(super) async fn reach(router: SocketAddr, endpoint: &Endpoint) -> Result<(), Failure> {
     endpoint.dial(router).await.map(drop).map_err(|error| failure(router, error))
+}
+
+pub(super) async fn list(router: SocketAddr, endpoint: &Endpoint) -> Result<Listing, Failure> {
+    let asking = async { endpoint.open_at(router, &Request::List).await?.receiver.recv().await };
+    match asking.await {
+        // Whoever does not know the question has no update either. If it holds no directory, joining will say so.
+        Err(LinkError::Abandoned | LinkError::Ended) => Ok(Listing::default()),
+        outcome => outcome.map_err(|error| failure(router, error)),
+    }
 }
 
 /// Skips whatever a later version may have to say on the stream.

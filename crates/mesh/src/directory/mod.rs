@@ -16,7 +16,7 @@ use std::sync::Arc;
 use tokio::sync::watch;
 
 pub use self::embedded::Embedded;
-pub use self::registration::{Registration, reach, register};
+pub use self::registration::{Registration, list, reach, register};
 use self::retry::STARTUP_WAIT;
 use crate::LinkError;
 use baton_protocol::Member;

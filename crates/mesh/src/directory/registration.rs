@@ -47,6 +47,20 @@ pub async fn reach(location: &Location, endpoint: &Endpoint) -> Result<(), Direc
     retry::briefly(location, attempt).await
 }
 
+/// Who is listed now, and which updates there have been.
+pub async fn list(location: &Location, endpoint: &Endpoint) -> Result<baton_protocol::Listing, DirectoryError> {
+    let attempt = || async {
+        match location {
+            Location::Router(router) => embedded::list(*router, endpoint).await,
+            #[cfg(feature = "etcd")]
+            Location::Etcd(cluster) => etcd::list(cluster).await,
+            #[cfg(not(feature = "etcd"))]
+            Location::Etcd(_) => Err(DirectoryError::BuiltWithoutEtcd.into()),
+        }
+    };
+    retry::briefly(location, attempt).await
+}
+
 /// Returns once `member` is listed, or fails within ten seconds. From then on it is listed again, without the
 /// caller's help, after any outage, lost lease or restart of the directory.
 pub async fn register(

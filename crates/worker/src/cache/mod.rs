@@ -45,6 +45,18 @@ pub enum StoreWait {
 }
 
 impl CacheConfig {
+    /// Finds what is wrong with the store or the host tier's size, before any weights are loaded. It blocks.
+    pub(crate) fn check(&self, token_bytes: usize) -> Result<(), Error> {
+        self.store.iter().try_for_each(|store| store.location.check()).map_err(Error::Store)?;
+        let bytes = if self.eviction.is_some() { self.host_tokens.saturating_mul(token_bytes) } else { 0 };
+        let Some(free) = baton_engine::host_bytes_available().filter(|&free| free < bytes) else { return Ok(()) };
+        Err(Error::HostTier {
+            tokens: self.host_tokens,
+            bytes,
+            why: format!("only {} is free", baton_engine::Bytes(free)),
+        })
+    }
+
     /// Blocks while it opens the store and pins the host tier's memory.
     pub(crate) fn open(&self, engine: &Engine) -> Result<(PagePool, Arc<Tiers>), Error> {
         let (pages, memory) = (PagePool::new(engine.capacity().pages, self.eviction), engine.pool());

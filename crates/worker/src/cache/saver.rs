@@ -30,6 +30,7 @@ pub struct Saver {
 impl Saver {
     /// A page is claimed while it is copied, and the step loop may be waiting for that very page.
     pub(crate) fn start(&self, context: &Context, policy: WritePolicy, step_loop: Waker) {
+        self.leaving.send_replace(false);
         if context.tiers.host().is_none() && context.tiers.store().is_none() {
             return;
         }

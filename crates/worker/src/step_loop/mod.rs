@@ -218,8 +218,10 @@ impl StepLoop {
             }
         }
         let prefill_tokens_per_s = self.state.fetcher.prefill_pace.tokens_per_s().unwrap_or(0.0) as u32;
-        let load = Load { prefill_tokens_per_s, ..self.policy.load() };
-        self.state.load.send_if_modified(|published| std::mem::replace(published, load) != load);
+        self.state.load.send_if_modified(|published| {
+            let load = Load { prefill_tokens_per_s, pause: published.pause, ..self.policy.load() };
+            std::mem::replace(published, load) != load
+        });
     }
 
     fn supply(&self, job: JobId, supply: Supply) {

@@ -101,7 +101,7 @@ step has run: the container then needs no token, and keeps its commit when it re
 {{- end -}}
 {{- if .isWorker -}}
   {{- /* It changes with the model's values, which tells routers that the new weights are meant to serve. */ -}}
-  {{- $_ := set $env "BATON_WEIGHT_VERSION" (omit $values.model "tokenSecret" | toJson | sha256sum | trunc 12) -}}
+  {{- $_ := set $env "BATON_WEIGHT_VERSION" (omit $values.model "tokenSecret" "downloadFirst" | toJson | sha256sum | trunc 12) -}}
 {{- end -}}
 {{- if .offline -}}
   {{- $_ := set $env "HF_HUB_OFFLINE" "1" -}}
@@ -232,7 +232,7 @@ etcd-password: {secretName: {{ quote $etcd.passwordSecret.name }}}
 {{- $isRouter := eq .role "router" -}}
 {{- $scheme := and $isRouter $values.tlsSecret | empty | ternary "HTTP" "HTTPS" -}}
 {{- $isDummy := eq (get $settings.flags "load-format" | toString) "dummy" -}}
-{{- $downloads := not (or $isRouter $values.model.volume $isDummy) -}}
+{{- $downloads := and $values.model.downloadFirst (not (or $isRouter $values.model.volume $isDummy (hasPrefix "s3://" $values.model.name))) -}}
 {{- $locksMemory := or (and ($settings.rdma).enabled $settings.rdma.lockMemory) ($settings.hostCache).lockMemory -}}
 metadata:
   labels:

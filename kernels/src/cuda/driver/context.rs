@@ -1,6 +1,6 @@
 //! A card that is open.
 
-use std::{ptr, sync::Arc};
+use std::{mem::ManuallyDrop, ptr, sync::Arc};
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 
@@ -70,6 +70,11 @@ impl Drop for Context {
 /// Every card, by ordinal, or the reason why one cannot be used. Each is opened for a moment, to read its memory.
 pub fn gpus() -> Result<Vec<Gpu>> {
     (0..gpu_count()).map(|ordinal| Context::open(ordinal)?.describe()).collect()
+}
+
+/// Opens one card until the process ends, and measures it. A context takes a third of a second to make again.
+pub fn keep_open(ordinal: usize) -> Result<Gpu> {
+    ManuallyDrop::new(Context::open(ordinal)?).describe()
 }
 
 impl Context {

@@ -22,9 +22,10 @@ fn check_allocation(result: CUresult, what: &'static str, bytes: usize) -> Resul
     }
 }
 
-/// Device memory, aligned to 256 bytes and not initialised.
+/// Device memory, aligned to 256 bytes and not initialised. It is freed with its last clone.
+#[derive(Clone)]
 pub(in crate::cuda) struct Buffer {
-    context: Arc<Context>,
+    _allocation: Arc<Allocation>,
     pub(in crate::cuda) address: Address,
     pub(in crate::cuda) bytes: usize,
 }
@@ -35,11 +36,16 @@ impl Buffer {
         let mut address = 0;
         // SAFETY: the context is bound.
         check_allocation(unsafe { sys::cuMemAlloc_v2(&mut address, bytes.max(1)) }, what, bytes)?;
-        Ok(Self { context: context.clone(), address, bytes })
+        Ok(Self { _allocation: Arc::new(Allocation { context: context.clone(), address }), address, bytes })
     }
 }
 
-impl Drop for Buffer {
+struct Allocation {
+    context: Arc<Context>,
+    address: Address,
+}
+
+impl Drop for Allocation {
     fn drop(&mut self) {
         // SAFETY: we own the allocation, and the driver waits for work that uses it.
         self.context.release(|| unsafe { sys::cuMemFree_v2(self.address) });

@@ -13,7 +13,7 @@ mod stream;
 mod timer;
 
 pub(super) use context::Context;
-pub use context::{Gpu, gpus};
+pub use context::{Gpu, gpus, keep_open};
 pub use discover::gpu_count;
 pub(super) use fence::Fence;
 pub(super) use kernel::{Argument, Kernel, Kernels, PANEL, Rows, TensorMap, VECTOR, padded};

@@ -85,6 +85,13 @@ impl Stream {
         self.finish()
     }
 
+    /// Copies within the card, and waits.
+    pub(in crate::cuda) fn copy(&self, to: Address, from: Address, bytes: usize) -> Result<()> {
+        // SAFETY: the caller owns both ranges until this returns.
+        check(unsafe { sys::cuMemcpyDtoDAsync_v2(to, from, bytes, self.raw) }, "copying")?;
+        self.finish()
+    }
+
     pub(in crate::cuda) fn zeroed(&self, what: &'static str, bytes: usize) -> Result<Buffer> {
         let buffer = Buffer::new(&self.context, what, bytes)?;
         // SAFETY: the range is the buffer's own.

@@ -39,6 +39,14 @@ pub struct Experts {
     weights: ExpertWeights,
 }
 
+impl Experts {
+    pub(super) fn buffers(&self) -> impl Iterator<Item = &Buffer> {
+        // Taken apart whole, so that a new weight cannot be left out of a copy.
+        let Self { spec: _, router, bias, held: _, weights } = self;
+        router.buffers().chain(bias.iter().map(|bias| &bias.buffer)).chain(weights.buffers())
+    }
+}
+
 pub(super) struct MoeKernel {
     moe: MoeSpec,
     route: Kernel,

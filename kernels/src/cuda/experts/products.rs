@@ -58,6 +58,15 @@ pub(super) struct ExpertWeights {
     down: Vec<ExpertGroup>,
 }
 
+impl ExpertWeights {
+    pub(super) fn buffers(&self) -> impl Iterator<Item = &Buffer> {
+        self.gate_up.iter().chain(&self.down).map(|group| match &group.weights {
+            Weights::Plain(buffer) => buffer,
+            Weights::Packed(packed, _) => &packed.buffer,
+        })
+    }
+}
+
 struct ExpertGroup {
     projection: Projection,
     experts: Range<usize>,
@@ -179,7 +188,7 @@ impl GroupedProducts {
                 None => Weights::Plain(self.arranger.load(core, projection, &blocks)?),
                 Some((scheme, _)) => {
                     let kernels = core.quantised_kernels(scheme)?;
-                    let packed = Packed::load(&core.stream, kernels, &blocks, BAND_ROWS)?;
+                    let packed = Packed::load(core, kernels, &blocks, BAND_ROWS)?;
                     Weights::Packed(packed, self.quantised_products(core, scheme)?)
                 }
             };

@@ -3,12 +3,15 @@
 use std::{borrow::Cow, sync::Arc};
 
 use baton_weights::{Codes, Dtype, Values, Weight};
+use bytes::Bytes;
 
 use super::kernels::{QuantisedKernels, STEP_COLUMNS, STRIP_ROWS, TILE_ROWS};
 use crate::{
     Result,
     cuda::{
-        driver::{Address, Argument, Buffer, Stream},
+        core::Core,
+        driver::{Address, Argument, Buffer},
+        stager::Upload,
         tensor::VECTOR,
         weights::{Block, Window},
     },
@@ -23,7 +26,7 @@ pub(in crate::cuda) struct Packed {
     pub(in crate::cuda) rows: usize,
     pub(super) columns: usize,
     /// The slabs and then the two tables below, where the scheme has them.
-    pub(super) buffer: Buffer,
+    pub(in crate::cuda) buffer: Buffer,
     pub(super) row_scales: Address,
     /// A `Rounding` for each block that was stacked, if their inputs' scales are static.
     pub(super) statics: Option<Address>,
@@ -59,7 +62,8 @@ struct Staging(Option<Buffer>);
 
 impl Staging {
     /// Queues the upload of a quantised weight, which stays until the next. Dummy values need none.
-    fn stage(&mut self, stream: &Stream, weight: &Weight, Window { rows, columns }: &Window) -> Result<Staged> {
+    fn stage(&mut self, core: &mut Core, weight: &Weight, Window { rows, columns }: &Window) -> Result<Staged> {
+        let Core { stream, stager, .. } = core;
         let quantised = weight.quantised().expect("only quantised weights are staged");
         let mut staged = Staged {
             matrix_columns: weight.columns as u32,
@@ -71,9 +75,9 @@ impl Staging {
             columns: columns.len() as u32,
             ..Staged::default()
         };
-        let (mut codes, mut scales, mut group_bytes) = (&[][..], Cow::default(), &[][..]);
+        let (mut codes, mut scales, mut group_bytes) = (Bytes::new(), Cow::default(), &[][..]);
         match &quantised.codes {
-            Codes::Stored(bytes) => codes = bytes,
+            Codes::Stored(bytes) => codes = bytes.clone(),
             Codes::Random { seed } => staged.code_seed = *seed,
         }
         match &quantised.group_bytes {
@@ -99,7 +103,12 @@ impl Staging {
         }
         let start = self.0.as_ref().map_or(0, |buffer| buffer.address);
         let upload = |to, bytes: &[u8]| if bytes.is_empty() { Ok(0) } else { stream.upload(to, bytes).map(|()| to) };
-        staged.codes = upload(start, codes)?;
+        if !codes.is_empty() {
+            // The kernel that reads the last weight must have ended, since this upload is not in its stream.
+            stream.finish()?;
+            stager.upload(vec![Upload::verbatim(start, codes.clone())])?;
+            staged.codes = start;
+        }
         staged.scales = upload(start + codes.len() as u64, &scales)?;
         staged.group_bytes = upload(start + (codes.len() + scales.len()) as u64, group_bytes)?;
         Ok(staged)
@@ -116,7 +125,7 @@ impl Staged {
 impl Packed {
     /// Stacks blocks, each padded to a multiple of `alignment` rows. All but the last must then be whole strips.
     pub(in crate::cuda) fn load(
-        stream: &Stream,
+        core: &mut Core,
         kernels: Arc<QuantisedKernels>,
         blocks: &[&Block],
         alignment: usize,
@@ -132,24 +141,24 @@ impl Packed {
 
         let (slab_bytes, row_bytes) = kernels.scheme.tile_and_row_bytes();
         let (slabs, scales) = (tiles * steps * slab_bytes, tiles * TILE_ROWS * row_bytes);
-        let buffer = stream.zeroed("weights", slabs + scales + statics.len())?;
+        let buffer = core.stream.zeroed("weights", slabs + scales + statics.len())?;
         let [row_scales, statics_at] = [slabs, slabs + scales].map(|offset| buffer.address + offset as u64);
         if !statics.is_empty() {
-            stream.upload(statics_at, &statics)?;
+            core.stream.upload(statics_at, &statics)?;
         }
 
         let (mut staging, mut first_strip) = ([Staging::default(), Staging::default()], 0);
         for block in blocks {
-            let staged = staging[0].stage(stream, block.weight, &block.window)?;
+            let staged = staging[0].stage(core, block.weight, &block.window)?;
             let (even, odd) = match block.up {
-                Some(up) => (staged, staging[1].stage(stream, up, &block.window)?),
+                Some(up) => (staged, staging[1].stage(core, up, &block.window)?),
                 None => (staged.alternate(0), staged.alternate(1)),
             };
             let grid = [block.rows().div_ceil(STRIP_ROWS), steps, 1];
-            stream.launch(&kernels.pack, grid, &[&even, &odd, &first_strip, &buffer.address, &row_scales])?;
+            core.stream.launch(&kernels.pack, grid, &[&even, &odd, &first_strip, &buffer.address, &row_scales])?;
             first_strip += height(block) / STRIP_ROWS;
         }
-        stream.finish()?;
+        core.stream.finish()?;
         Ok(Self { kernels, rows, columns, buffer, row_scales, statics: (!statics.is_empty()).then_some(statics_at) })
     }
 
@@ -162,14 +171,15 @@ impl QuantisedKernels {
     /// Writes a window of a quantised weight at `to`, in bf16 with no gaps between its rows.
     pub(in crate::cuda) fn dequantise(
         &self,
-        stream: &Stream,
+        core: &mut Core,
         weight: &Weight,
         window: &Window,
         to: Address,
     ) -> Result<()> {
         let mut staging = Staging::default();
         let blocks = (window.rows.len() * window.columns.len() / VECTOR).div_ceil(DEQUANTISE_THREADS);
-        stream.launch(&self.dequantise, [blocks, 1, 1], &[&staging.stage(stream, weight, window)?, &to])?;
-        stream.finish()
+        let staged = staging.stage(core, weight, window)?;
+        core.stream.launch(&self.dequantise, [blocks, 1, 1], &[&staged, &to])?;
+        core.stream.finish()
     }
 }

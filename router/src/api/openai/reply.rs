@@ -1,6 +1,6 @@
 //! The JSON of a completion, whole or in chunks.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use serde_json::{Value, json};
 
@@ -36,6 +36,8 @@ struct Shape {
     id: String,
     created: u64,
     model: String,
+    /// Names the weights, once the first token has come.
+    system_fingerprint: OnceLock<String>,
     options: Arc<Options>,
     prompts: Arc<[Prompt]>,
     logprobs: Logprobs,
@@ -63,6 +65,7 @@ impl Reply {
             id: format!("{}-{}", if route == Route::Chat { "chatcmpl" } else { "cmpl" }, random_id()),
             created: incoming.arrival_us / 1_000_000,
             model: incoming.service.config.served_model_name.clone(),
+            system_fingerprint: OnceLock::new(),
             options: options.clone(),
             prompts: prompts.clone(),
             logprobs: Logprobs {
@@ -123,6 +126,9 @@ impl Encoder for Reply {
     }
 
     fn push(&mut self, index: usize, delta: Delta, out: &mut Json) {
+        if let Some(weights) = delta.step.weights {
+            self.shape.system_fingerprint.get_or_init(|| weights.to_string());
+        }
         let keeps_logprobs = self.shape.options.reports.logprobs.is_some();
         if !self.shape.options.stream {
             self.tallies[index].add(&delta);
@@ -175,7 +181,10 @@ impl Shape {
             Route::Chat => "chat.completion",
             Route::Completion => "text_completion",
         };
-        let envelope = json!({"id": self.id, "object": object, "created": self.created, "model": self.model});
+        let mut envelope = json!({"id": self.id, "object": object, "created": self.created, "model": self.model});
+        if let Some(weights) = self.system_fingerprint.get() {
+            envelope["system_fingerprint"] = weights.as_str().into();
+        }
         Json::from(envelope).with("choices", choices)
     }
 

@@ -109,6 +109,7 @@ impl Shape {
             "prompt_tokens": prompt.len(),
             "completion_tokens": tally.tokens,
             "cached_tokens": tally.cached_tokens,
+            "weight_version": tally.weights.map(|weights| weights.to_string()),
         }));
         if finish.is_some() && self.options.reports.logprobs.is_some() {
             let first = (self.scored_from == 0).then(|| self.entry(prompt[0], None));

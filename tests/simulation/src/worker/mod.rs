@@ -9,7 +9,9 @@ use baton_cache::{Eviction, Feed, PagePool, Tiers, WritePolicy, image_bytes};
 use baton_decode::Decode;
 use baton_pages::{Fingerprint, PAGE_TOKENS};
 use baton_prefill::Prefill;
-use baton_protocol::{Capacity, Fill, Limits, Load, Member, Peer, Provenance, Refusal, Request, Role, Sample};
+use baton_protocol::{
+    Capacity, Fill, Limits, Load, Member, Pause, Peer, Progress, Provenance, Refusal, Request, Role, Sample,
+};
 use baton_scheduler::{Context, Event, JobId, Policy, Supply};
 use baton_store::Store;
 
@@ -101,6 +103,8 @@ pub(super) struct Worker {
     drawn: Vec<Sample>,
     load: Load,
     drain_deadline: Option<Tick>,
+    /// While it has one, a drain ends in other weights, and not in an exit.
+    pub(super) pause: Option<Pause>,
     cannot_score: bool,
 }
 
@@ -147,6 +151,7 @@ impl Worker {
             drawn: Vec::new(),
             load: Load::default(),
             drain_deadline: None,
+            pause: None,
             cannot_score,
         }
     }
@@ -158,6 +163,21 @@ impl Worker {
 
     pub(super) fn is_draining(&self) -> bool {
         self.drain_deadline.is_some()
+    }
+
+    pub(super) fn has_drained(&self) -> bool {
+        self.load == (Load { draining: true, ..Load::default() }) && self.inbox.is_empty()
+    }
+
+    pub(super) fn is_idle(&self) -> bool {
+        self.load.running + self.load.waiting == 0 && self.inbox.is_empty()
+    }
+
+    /// Goes on in the process of `old`. Only the streams that need no engine stay open.
+    pub(super) fn succeed(&mut self, old: Self) {
+        self.jobs = old.jobs;
+        self.jobs.retain(|_, job| matches!(job.task, Task::WatchLoad(_) | Task::AwaitingRequest));
+        self.last_job = old.last_job;
     }
 
     pub(super) fn is_busy(&self) -> bool {
@@ -177,7 +197,7 @@ impl Worker {
             self.context.tiers.save_to_store(&chain, || {});
         }
         // Here, so that its last report has gone out.
-        if self.load == (Load { draining: true, ..Load::default() }) && self.inbox.is_empty() {
+        if self.has_drained() && self.pause.is_none() {
             env.note("drained worker exits", &self.member.id);
             return Health::Exited;
         }
@@ -185,7 +205,8 @@ impl Worker {
             env.note("request kills its worker", &self.member.id);
             return Health::Dead;
         }
-        if self.drain_deadline.is_some_and(|deadline| deadline <= env.tick) { Health::Dead } else { Health::Up }
+        let is_late = self.pause.is_none() && self.drain_deadline.is_some_and(|deadline| deadline <= env.tick);
+        if is_late { Health::Dead } else { Health::Up }
     }
 
     fn serve_streams(&mut self, env: &mut Env) {
@@ -208,6 +229,15 @@ impl Worker {
         loop {
             match socket.recv(env) {
                 Ok(None) => break,
+                Ok(Some(Message::Request(request))) if self.is_for_earlier_weights(&request) => {
+                    env.note("request for earlier weights", &self.member.id);
+                    let refusal = Refusal::Mismatch("other weights".into());
+                    let is_fill = matches!(*request, Request::Fill(_));
+                    let reply =
+                        if is_fill { Message::Refused(refusal) } else { Message::Progress(Progress::Refused(refusal)) };
+                    socket.send(env, reply);
+                    return false;
+                }
                 Ok(Some(Message::Request(request))) => *task = self.begin(env, id, *request),
                 Ok(Some(Message::Command(command))) => self.inbox.push(Event::Command(id, command)),
                 Ok(Some(other)) => panic!("a worker was sent {other:?}"),
@@ -230,10 +260,25 @@ impl Worker {
             Task::WatchCache(Some(feed)) => {
                 feed.poll().into_iter().for_each(|events| socket.send(env, Message::Cache(events)))
             }
-            Task::WatchLoad(Some(reported)) if *reported == self.load => {}
-            Task::WatchLoad(reported) => socket.send(env, Message::Load(*reported.insert(self.load))),
+            Task::WatchLoad(reported) => {
+                let load = Load { pause: self.pause, ..self.load };
+                if reported.replace(load) != Some(load) {
+                    socket.send(env, Message::Load(load, self.member.fingerprint.model.weights));
+                }
+            }
         }
         true
+    }
+
+    /// Such a request was on its way during an update, so placement could not have known.
+    fn is_for_earlier_weights(&self, request: &Request) -> bool {
+        let model = match request {
+            Request::Generate(generate) => generate.model,
+            Request::Prefetch(prefetch) => prefetch.fingerprint.model,
+            Request::Fill(fill) => fill.fingerprint.model,
+            _ => return false,
+        };
+        self.member.provenance.update.as_ref().is_some_and(|update| update.replaces.contains(&model.weights))
     }
 
     /// A real worker refuses what does not suit it. Here that fails the run, since placement should have known.

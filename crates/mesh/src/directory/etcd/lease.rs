@@ -7,7 +7,7 @@ use baton_protocol::Member;
 use etcd_client::{Client, PutOptions};
 use tokio::time::sleep;
 
-use super::{call, connect, probe, record};
+use super::{call, connect, probe, record, remember};
 use crate::directory::Etcd;
 use crate::directory::retry::Failure;
 
@@ -26,6 +26,7 @@ impl Leased {
     /// Moves a record that is still there to the new lease, so routers see no gap.
     pub(in crate::directory) async fn new(cluster: &Etcd, member: &Member) -> Result<Self, Failure> {
         let mut client = connect(cluster).await?;
+        remember(&mut client, cluster, member).await?;
         let lease = call(client.lease_grant(LEASE_SECONDS, None)).await?.id();
         let key = record::key(&cluster.prefix, member);
         call(client.put(key.as_str(), record::encode(member), Some(PutOptions::new().with_lease(lease)))).await?;

@@ -8,6 +8,7 @@ mod view;
 use std::error::Error;
 use std::time::Duration;
 
+use baton_protocol::{Listing, Member};
 use etcd_client::{Client, GetOptions};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
@@ -44,6 +45,30 @@ pub(super) async fn connect(cluster: &Etcd) -> Result<Client, Failure> {
         }
     }
     Err(failure)
+}
+
+pub(super) async fn list(cluster: &Etcd) -> Result<Listing, Failure> {
+    let client = connect(cluster).await?;
+    let live = read_all(&client, record::folder(&cluster.prefix)).await?;
+    Ok(Listing { live, updated: read_all(&client, record::updates_folder(&cluster.prefix)).await? })
+}
+
+async fn read_all(client: &Client, prefix: String) -> Result<Vec<Member>, Failure> {
+    let mut store = client.kv_client().max_decoding_message_size(view::SNAPSHOT_BYTES_MAX);
+    let records = call(store.get(prefix, Some(GetOptions::new().with_prefix()))).await?;
+    Ok(records.kvs().iter().filter_map(|stored| record::decode(stored.value()).ok()).collect())
+}
+
+/// Keeps a worker's record beyond its death, if it has the latest update.
+async fn remember(client: &mut Client, cluster: &Etcd, member: &Member) -> Result<(), Failure> {
+    let (Some(folder), updated @ Some(_)) = (member.provenance.folder, member.provenance.updated_us()) else {
+        return Ok(());
+    };
+    let key = format!("{}{folder}", record::updates_folder(&cluster.prefix));
+    if read_all(client, key.clone()).await?.iter().all(|known| known.provenance.updated_us() < updated) {
+        call(client.put(key, record::encode(member), None)).await?;
+    }
+    Ok(())
 }
 
 /// What the cheapest read of one key shows.

@@ -18,6 +18,11 @@ pub(super) fn folder(prefix: &str) -> String {
     format!("{}/workers/", prefix.trim_end_matches('/'))
 }
 
+/// Holds, under no lease, the record of a worker with each model folder's latest update.
+pub(super) fn updates_folder(prefix: &str) -> String {
+    format!("{}/updates/", prefix.trim_end_matches('/'))
+}
+
 /// Ids are short enough to collide. With the boot id in the key, no process overwrites another's record.
 pub(super) fn key(prefix: &str, member: &Member) -> String {
     format!("{}{}.{:016x}", folder(prefix), member.id, member.peer.boot.0)

@@ -16,7 +16,7 @@ use crate::directory::{DirectoryError, Etcd, Location, Members, publish};
 /// A watch on a frozen or unplugged server is as quiet as one with nothing to report. A read tells them apart.
 const PROBE_INTERVAL: Duration = Duration::from_secs(2);
 /// Over 100,000 records. The client's own limit would stop at about 7,000.
-const SNAPSHOT_BYTES_MAX: usize = 64 << 20;
+pub(super) const SNAPSHOT_BYTES_MAX: usize = 64 << 20;
 
 pub(in crate::directory) async fn watch(cluster: Etcd) -> Result<Members, DirectoryError> {
     let location = Location::Etcd(cluster.clone());

@@ -1,44 +1,45 @@
-//! Shows a download: a bar on a terminal, and a log line now and then elsewhere.
+//! Shows a download or a load: a bar on a terminal, and a log line now and then elsewhere.
 
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use indicatif::{DecimalBytes, ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
+use indicatif::{DecimalBytes, HumanDuration, ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 
 /// Anything smaller is over before it could be read about.
-pub(super) const WORTH_SHOWING_BYTES: u64 = 4 << 20;
-const LOG_EVERY: Duration = Duration::from_secs(10);
+pub(crate) const WORTH_SHOWING_BYTES: u64 = 4 << 20;
+const LOG_EVERY: Duration = Duration::from_secs(5);
 const TEMPLATE: &str = "{msg} {wide_bar} {decimal_bytes} of {decimal_total_bytes}, {decimal_bytes_per_sec}, {eta} left";
 
-pub(super) struct Progress {
+pub struct Progress {
     /// Keeps the count even while it is hidden.
     bar: ProgressBar,
     logged: Mutex<Instant>,
 }
 
 impl Progress {
-    pub(super) fn new(model: &str, total: u64) -> Self {
+    /// `doing` is such as "hashing the weights".
+    pub fn new(doing: String, total: u64) -> Self {
         let mut target = ProgressDrawTarget::hidden();
         if total >= WORTH_SHOWING_BYTES {
-            tracing::info!("downloading {} of {model}", DecimalBytes(total));
+            tracing::info!("{doing}: {}", DecimalBytes(total));
             target = ProgressDrawTarget::stderr();
         }
         let bar = ProgressBar::with_draw_target(Some(total), target)
             .with_style(ProgressStyle::with_template(TEMPLATE).expect("the template is valid"))
-            .with_message(model.to_owned())
+            .with_message(doing)
             .with_finish(ProgressFinish::AndClear);
         Self { bar, logged: Mutex::new(Instant::now()) }
     }
 
     /// Counts bytes that were already there, and so say nothing about the rate.
-    pub(super) fn skip(&self, bytes: u64) {
+    pub(crate) fn skip(&self, bytes: u64) {
         if bytes > 0 {
             self.bar.inc(bytes);
             self.bar.reset_eta();
         }
     }
 
-    pub(super) fn advance(&self, bytes: u64) {
+    pub fn advance(&self, bytes: u64) {
         self.bar.inc(bytes);
         if self.bar.is_hidden()
             && let Ok(mut logged) = self.logged.try_lock()
@@ -47,12 +48,13 @@ impl Progress {
             *logged = Instant::now();
             let bytes = [self.bar.position(), self.bar.length().unwrap_or(0), self.bar.per_sec() as u64];
             let [done, total, rate] = bytes.map(DecimalBytes);
-            tracing::info!("downloading {}: {done} of {total}, {rate}/s", self.bar.message());
+            let (doing, left) = (self.bar.message(), HumanDuration(self.bar.eta()));
+            tracing::info!("{doing}: {done} of {total}, {rate}/s, {left} left");
         }
     }
 
     /// Logs without tearing the bar.
-    pub(super) fn warn(&self, message: std::fmt::Arguments) {
+    pub(crate) fn warn(&self, message: std::fmt::Arguments) {
         self.bar.suspend(|| tracing::warn!("{message}"));
     }
 }
