@@ -110,7 +110,8 @@ impl Placement {
         if !workers.is_empty() {
             return Ok(workers);
         }
-        let is_updating = self.workers.values().any(|worker| worker.pause() == Some(Pause::Update));
+        // An update brings no source to a sequence that is bound to the old weights, and would wait for it in turn.
+        let is_updating = model.is_none() && self.workers.values().any(|worker| worker.pause() == Some(Pause::Update));
         Err(if is_updating { Unplaced::Updating } else { Unplaced::NoPrefill })
     }
 

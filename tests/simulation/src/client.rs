@@ -128,8 +128,10 @@ impl Client {
         }
     }
 
-    pub(super) fn bound_weights(&self) -> Option<Digest> {
-        self.weights.get().copied().or_else(|| Some(self.shared_model.as_ref()?.get()?.weights))
+    /// A prompt's scores bind it to weights before any token names them.
+    pub(super) fn may_be_bound_to(&self, weights: Digest) -> bool {
+        let known = self.weights.get().copied().or_else(|| Some(self.shared_model.as_ref()?.get()?.weights));
+        known.map_or(self.params.prompt_logprobs.is_some(), |known| known == weights)
     }
 
     pub(super) fn accept_only(&mut self, weights: Digest) {

@@ -250,7 +250,7 @@ impl World {
             // An update is no excuse. But an answer cannot go on once a kill has taken the last of its weights.
             _ if self.rollout.is_some() && self.harmed.is_none() => false,
             Failure::Unplaced(Unplaced::ModelGone | Unplaced::NoPrefill) if self.rollout.is_some() => {
-                client.bound_weights().is_some_and(|weights| weights == self.models[0].weights)
+                client.may_be_bound_to(self.models[0].weights)
             }
             Failure::Exhausted { .. } if exits >= FAILURES_MAX => is_in_its_wait(self.disturbed),
             Failure::Exhausted { .. } => self.harmed.is_some_and(is_in_its_wait),
