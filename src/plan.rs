@@ -61,6 +61,8 @@ struct Rank {
     working_bytes: usize,
     kv_bytes_per_token: usize,
     kv_tokens: usize,
+    state_bytes_per_slot: usize,
+    state_slots: usize,
     max_model_len: usize,
 }
 
@@ -99,7 +101,9 @@ impl Flags {
             weight_bytes: budget.weights,
             working_bytes: budget.working,
             kv_bytes_per_token: budget.bytes_per_token,
-            kv_tokens: if length.is_ok() { budget.pages * PAGE_TOKENS } else { 0 },
+            kv_tokens: if length.is_ok() { budget.size.pages * PAGE_TOKENS } else { 0 },
+            state_bytes_per_slot: budget.bytes_per_slot,
+            state_slots: if length.is_ok() { budget.size.state_slots } else { 0 },
             max_model_len: length.unwrap_or(0),
         })
     }
@@ -109,6 +113,12 @@ fn report(Plan { rank, prefill_tokens_per_s, link_gbit_per_s, smallest_group, ad
     let Rank { expert_parallel_size: ranks, kv_bytes_per_token, kv_tokens, max_model_len, .. } = rank;
     let [usable, weights, working, pool] =
         [rank.usable_bytes, rank.weight_bytes, rank.working_bytes, kv_tokens * kv_bytes_per_token].map(Bytes);
+    let state = match (rank.state_slots, rank.state_bytes_per_slot) {
+        (_, 0) => String::new(),
+        (slots, bytes) => {
+            format!("State slots     {}: {slots} sequences or snapshots of {}\n", Bytes(slots * bytes), Bytes(bytes))
+        }
+    };
     let group = |rank: &Rank| {
         format!("--expert-parallel-size {}, with {} tokens on each rank", rank.expert_parallel_size, rank.kv_tokens)
     };
@@ -129,6 +139,7 @@ fn report(Plan { rank, prefill_tokens_per_s, link_gbit_per_s, smallest_group, ad
          Weights         {weights}\n\
          Working memory  {working}\n\
          KV pool         {pool}: {kv_tokens} tokens of {kv_bytes_per_token} bytes\n\
+         {state}\
          Link            {link_gbit_per_s:.1} Gbit/s to prefill {prefill_tokens_per_s} tokens/s\n\n\
          {verdict}"
     )

@@ -35,7 +35,7 @@ impl Decode {
         sequence.paused = command == Command::Pause;
         if sequence.paused {
             // No token may follow the reply. Whoever carries it on samples these again.
-            sequence.parts.clear();
+            sequence.drop_decodes();
             let drafts = sequence.request.drafts.clone();
             self.reply(job, Progress::Paused { drafts });
         }
@@ -93,7 +93,8 @@ impl Decode {
                 sequence.table.pin_from(prefetched);
             }
         }
-        let Some(pages) = self.sequences.reserve(&self.context, sequence.missing_pages()) else {
+        let pages = self.sequences.reserve(&self.context, sequence.missing_pages());
+        let Some(pages) = pages.filter(|_| sequence.table.reserve_state()) else {
             return self.refuse(job, Refusal::Busy);
         };
         self.sequences.push_running(job, sequence);

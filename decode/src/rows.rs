@@ -71,7 +71,9 @@ impl Sequence {
         let ahead = self.request.drafts.len() + count.saturating_sub(1);
         let _spared = self.table.grow(self.positions_max().min(start + 1 + ahead));
         let held = self.table.pages().len() * PAGE_TOKENS;
-        let room = self.positions_max().min(held) - (start + 1);
+        // A snapshot is taken by a step that starts at a page boundary, so with state no step crosses one.
+        let end = if self.table.has_state() { (start + 1).next_multiple_of(PAGE_TOKENS) } else { held };
+        let room = self.positions_max().min(end) - (start + 1);
         self.request.drafts.truncate(room.min(count));
         tokens.extend(self.request.drafts.iter().copied().map(Input::Known));
 
@@ -81,12 +83,19 @@ impl Sequence {
         plan.decode_rows += tokens.len();
         let (pages, work) =
             (self.table.lend(held, &plan.batch.lease), Work::Decode(Drafting { count, temperature, seed, choice }));
-        plan.batch.step.sequences.push(Scheduled { tokens, start, pages, work });
+        let state = self.table.lend_state(start, true);
+        plan.batch.step.sequences.push(Scheduled { tokens, start, pages, state, work });
+    }
+
+    /// Gives up its samples in flight. Chunks are kept, since state cannot go back over one.
+    pub(crate) fn drop_decodes(&mut self) {
+        self.parts.retain(|part| part.first_row.is_none());
     }
 
     /// Positions of its prompt that the next step could compute.
     pub(crate) fn computable(&self) -> usize {
-        if self.can_run() { self.last().saturating_sub(self.next_position()) } else { 0 }
+        let start = self.next_position();
+        if self.can_run() { self.last().saturating_sub(start).min(self.table.chunk_max(start)) } else { 0 }
     }
 
     pub(crate) fn plan_chunk(&mut self, rows: usize, plan: &mut StepPlan) {

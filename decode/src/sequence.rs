@@ -78,6 +78,20 @@ impl Sequence {
         self.request.tokens.len() - 1
     }
 
+    /// The positions that a source fills. With state they end at a page boundary, and the rest are computed here.
+    fn fill_len(&self) -> usize {
+        match self.table.has_state() {
+            false => self.last(),
+            true if self.request.moved => self.last_snapshot(),
+            true => self.last() / PAGE_TOKENS * PAGE_TOKENS,
+        }
+    }
+
+    /// Where a running sequence has its latest snapshot. One is taken by the step that starts at a boundary.
+    fn last_snapshot(&self) -> usize {
+        self.last().saturating_sub(1) / PAGE_TOKENS * PAGE_TOKENS
+    }
+
     /// The most positions that it can come to cache. The final token is sampled but never cached.
     pub(crate) fn positions_max(&self) -> usize {
         self.request.prompt_len + self.request.params.max_tokens - 1
@@ -114,21 +128,25 @@ impl Sequence {
     /// After a cached prefix, `tail` tokens are sooner computed here.
     pub(crate) fn source_worth_asking(&self, tail: usize) -> Option<Peer> {
         let short_tail = self.table.valid() > 0 && self.unfilled() <= tail && !self.request.moved;
-        self.request.source.filter(|_| self.unfilled() > 0 && !short_tail)
+        self.request.source.filter(|_| self.fill_len() > self.table.valid() && !short_tail)
     }
 
     pub(crate) fn start_pull(&mut self, context: &Context, source: Peer, mut pages: Vec<Reserved>) -> Pull {
-        self.phase = Phase::Pulling { spare: pages.split_off(self.table.missing(self.last())) };
+        let len = self.fill_len();
+        self.table.rewind(len);
+        self.phase = Phase::Pulling { spare: pages.split_off(self.table.missing(len)) };
+        self.table.add_state_to(&mut pages);
         let &Generate { ref tokens, ref namespace, priority, arrival_us, holder, .. } = &self.request;
-        let (skip_pages, next) = (self.table.pages().len(), tokens[self.last()]);
-        let holder =
-            context.holder_of_more(&self.table, holder).or(Some(Holder { peer: context.here, pages: skip_pages }));
-        let fill = Fill::new(context.fingerprint, tokens[..self.last()].to_vec());
+        let (skip_pages, next) = (self.table.pages().len(), tokens[len]);
+        let own = Holder { peer: context.here, pages: self.table.valid() / PAGE_TOKENS };
+        let holder = context.holder_of_more(&self.table, holder).or(Some(own));
+        let fill = Fill::new(context.fingerprint, tokens[..len].to_vec());
         Pull {
             source,
             pages,
             fill: Fill {
                 skip_pages,
+                snapshot: self.table.has_state(),
                 next,
                 holder,
                 priority,
@@ -142,20 +160,27 @@ impl Sequence {
 
     /// Takes a source's pages, and returns what the router is to hear of that.
     pub(crate) fn commit(&mut self, Received { pages, cached_tokens, scores }: Received) -> Vec<Progress> {
-        if self.scoring().is_some() && scores.len() < self.last() {
+        if self.scoring().is_some() && scores.len() < self.fill_len() {
             // A source of release 59e794a cannot score. Nobody shares these pages yet, so they can be computed again.
             self.table.push_filled(pages, 0);
             return vec![self.started(0, false)];
         }
-        self.table.push_filled(pages, self.last());
+        self.table.push_filled(pages, self.fill_len());
         let mut replies = vec![self.started(cached_tokens, true)];
         replies.extend(scores.chunks(SCORES_PER_MESSAGE).map(|part| Progress::Prompt(part.to_vec())));
         replies
     }
 
-    pub(crate) fn fill_locally(&mut self, pages: Vec<Reserved>) -> Progress {
+    /// If that gives up cached pages, for want of a snapshot, it grows into new ones as it would for its output.
+    pub(crate) fn fill_locally(&mut self, mut pages: Vec<Reserved>) -> Progress {
+        if matches!(self.phase, Phase::Pulling { .. }) {
+            self.table.take_state_from(&mut pages);
+        }
+        self.table.rewind(self.table.valid());
         self.table.push_blank(pages);
-        self.started(self.table.valid(), false)
+        let started = self.started(self.table.valid(), false);
+        self.grow();
+        started
     }
 
     fn started(&mut self, cached_tokens: usize, pulled: bool) -> Progress {
@@ -165,9 +190,11 @@ impl Sequence {
         Progress::Started { cached_tokens, pulled }
     }
 
-    /// True once: when it is first asked with every row in place that another worker would need.
+    /// True once: when it is first asked with all in place that another worker would need.
     pub(crate) fn offer_once(&mut self) -> bool {
-        self.unfilled() == 0 && !std::mem::replace(&mut self.offered, true)
+        self.unfilled() == 0
+            && self.table.hold_snapshot(self.last_snapshot())
+            && !std::mem::replace(&mut self.offered, true)
     }
 
     /// Claims the pages that `fill` asks for, if this sequence has them.
@@ -176,7 +203,14 @@ impl Sequence {
         let has = fill.namespace.private_salt() == namespace.private_salt()
             && tokens[..self.table.valid()].starts_with(&fill.tokens)
             && tokens[len] == fill.next;
-        has.then(|| self.table.pages()[fill.skip_pages..pages_for(len)].iter().map(Filled::pin).collect())
+        if !has {
+            return None;
+        }
+        let mut pages = Vec::from_iter(self.table.pages()[fill.skip_pages..pages_for(len)].iter().map(Filled::pin));
+        if fill.snapshot {
+            pages.push(self.table.held_snapshot(len)?);
+        }
+        Some(pages)
     }
 
     /// Whether preempting it would free a page.

@@ -11,6 +11,8 @@ pub(crate) struct Bounds {
     pub limits: Limits,
     pub vocab: usize,
     pub pool_pages: usize,
+    /// For a model with state: its slots, and the most drafts that one can take back.
+    pub state: Option<(usize, usize)>,
 }
 
 pub(crate) fn refuse<T>(why: impl Into<String>) -> Result<T> {
@@ -46,6 +48,7 @@ impl Bounds {
         if let Some(page) = sequence.pages.iter().find(|&&page| page as usize >= self.pool_pages) {
             return refuse(format!("page {page} is outside the pool of {}", self.pool_pages));
         }
+        self.check_state(sequence)?;
         for input in &sequence.tokens {
             match *input {
                 Input::Known(token) => self.check_token(token)?,
@@ -60,6 +63,21 @@ impl Bounds {
             Work::Prefill { next } | Work::Score { next, .. } => self.check_token(next),
             Work::Decode(_) => Ok(()),
         }
+    }
+
+    fn check_state(self, sequence: &Scheduled) -> Result<()> {
+        let ((slots, drafts), state) = match (self.state, sequence.state) {
+            (None, None) => return Ok(()),
+            (Some(bounds), Some(state)) => (bounds, state),
+            _ => return refuse("a sequence needs a state slot exactly if the model has state"),
+        };
+        if [Some(state.working), state.restore, state.save].into_iter().flatten().any(|slot| slot as usize >= slots) {
+            return refuse(format!("a state slot is outside the pool of {slots}"));
+        }
+        if sequence.is_decode() && sequence.tokens.len() > 1 + drafts {
+            return refuse(format!("the state can take back only {drafts} drafts"));
+        }
+        Ok(())
     }
 
     pub(crate) fn check_samplings(self, samplings: &[Sampling]) -> Result<()> {

@@ -1,76 +1,17 @@
 //! The operations that a forward pass is made of.
 
-use std::iter;
 use std::sync::Arc;
 
 use baton_pages::Pool;
-use baton_protocol::{Sample, Sampling, Step};
+use baton_protocol::{Sampling, Step};
 use baton_weights::Weight;
 
-use crate::{MoeSpec, Peers, RankStep, Result};
+use crate::{
+    CompressedOperands, DeltaWeights, GqaOptions, Groups, IndexQueries, MoeWeights, Pass, PassOutput, Peers, Result,
+    StreamWeights,
+};
 
-/// The largest step that a device is asked to run. Scratch memory is sized from it, once.
-#[derive(Clone, Copy, Debug)]
-pub struct Limits {
-    pub rows: usize,
-    /// Decode rows and chunks of prompts together. Never more than `rows`.
-    pub sequences: usize,
-    /// Positions in one sequence.
-    pub context: usize,
-}
-
-/// What sets one run of a step apart from others.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Pass<'a> {
-    /// Names the operations that it issues, so that a device keeps their recordings apart.
-    pub program: u8,
-    /// For each row, the row of an earlier pass that [`Device::concat`] puts beside it. Missing ones are 0.
-    pub sources: &'a [usize],
-    /// In a group, every rank's step, this one's included. Empty for a pass without experts, which a rank runs alone.
-    pub ranks: &'a [RankStep],
-}
-
-impl Pass<'_> {
-    /// A source for each of `rows`.
-    pub(crate) fn sources(&self, rows: usize) -> impl Iterator<Item = usize> {
-        self.sources.iter().copied().chain(iter::repeat(0)).take(rows)
-    }
-}
-
-/// What a finished pass gives the host.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct PassOutput {
-    /// One for each [`Sampling`] that was given.
-    pub samples: Vec<Sample>,
-    /// One for each row of a scored prompt.
-    pub scores: Vec<Sample>,
-    /// The rows that cached a value which is NaN or infinite, in order.
-    pub non_finite_rows: Vec<usize>,
-}
-
-/// `down(silu(gate x) * up x)`.
-#[derive(Clone, Debug)]
-pub struct Mlp {
-    pub gate: Weight,
-    pub up: Weight,
-    pub down: Weight,
-}
-
-/// One layer's experts.
-#[derive(Clone, Debug)]
-pub struct MoeWeights {
-    /// One of those that the device was set up for.
-    pub spec: MoeSpec,
-    pub router: Weight,
-    /// Present for [`crate::Gate::BiasedSigmoid`].
-    pub bias: Option<Weight>,
-    /// The experts that this device holds, which are consecutive from `first_routed`. The others count as zero.
-    pub routed: Vec<Mlp>,
-    pub first_routed: usize,
-    pub shared: Option<Mlp>,
-}
-
-/// A processor, set up for one [`crate::DeviceSpec`], one cache type and one set of [`Limits`].
+/// A processor, set up for one [`crate::DeviceSpec`], one cache type and one set of [`crate::Limits`].
 ///
 /// A tensor has one row for each row of the step. An operation gives its output the width that it needs, and reads
 /// the leading columns of its inputs unless it says otherwise, so the parts of a stacked projection need no copies.
@@ -93,11 +34,11 @@ pub trait Device: Sized + Send + 'static {
         self.load_matrix(std::slice::from_ref(weight))
     }
 
-    /// Room for [`Limits::rows`] rows of up to `width` activations.
+    /// Room for [`crate::Limits::rows`] rows of up to `width` activations.
     fn tensor(&mut self, width: usize) -> Result<Self::Tensor>;
 
-    /// Makes the page pool. It is called once, before the first step.
-    fn allocate_pool(&mut self, pages: usize) -> Result<Arc<dyn Pool>>;
+    /// Makes the page pool, with its state slots. It is called once, before the first step.
+    fn allocate_pool(&mut self, pages: usize, state_slots: usize) -> Result<Arc<dyn Pool>>;
 
     /// Makes this one rank of a group, whose devices then add up their experts in [`Device::mix_experts`]. Every rank
     /// calls it, before the first step. Their experts have no shared MLP, which would be counted once for each.
@@ -179,14 +120,31 @@ pub trait Device: Sized + Send + 'static {
     fn linear(&mut self, batch: &Self::Batch, x: &Self::Tensor, w: &Self::Matrix, out: &mut Self::Tensor)
     -> Result<()>;
 
-    /// `out = silu(gate) * up`, where a row of `gate_up` is `[gate | up]`.
-    fn swiglu(&mut self, batch: &Self::Batch, gate_up: &Self::Tensor, out: &mut Self::Tensor) -> Result<()>;
+    /// The same for each group of `x`, with a matrix from [`Device::load_floats`].
+    fn linear_by_group(
+        &mut self,
+        batch: &Self::Batch,
+        x: &Self::Tensor,
+        w: &Self::Matrix,
+        groups: Groups,
+        out: &mut Self::Tensor,
+    ) -> Result<()>;
+
+    /// `x += bias`.
+    fn add_bias(&mut self, batch: &Self::Batch, x: &mut Self::Tensor, bias: &Self::Vector) -> Result<()>;
+
+    /// Multiplies each row of `x` by the sigmoid of the first value in its row of `gates`.
+    fn gate_rows(&mut self, batch: &Self::Batch, x: &mut Self::Tensor, gates: &Self::Tensor) -> Result<()>;
+
+    /// `out = silu(gate) * up`, where a row of `gate_up` is `[gate | up]`. See [`crate::Activation`] for the `limit`.
+    fn swiglu(&mut self, batch: &Self::Batch, gate_up: &Self::Tensor, limit: f32, out: &mut Self::Tensor)
+    -> Result<()>;
 
     /// Routes each row of `x`, and replaces it with the weighted sum of its experts plus the shared MLP.
     fn mix_experts(&mut self, batch: &Self::Batch, experts: &Self::Experts, x: &mut Self::Tensor) -> Result<()>;
 
     /// Takes rows of `[queries | keys | values]` through the `options` and rope. The queries stay in place, and the keys
-    /// and values are cached.
+    /// and values are cached. A window has them only after [`Device::attend_gqa`].
     fn store_gqa(
         &mut self,
         batch: &Self::Batch,
@@ -201,6 +159,7 @@ pub trait Device: Sized + Send + 'static {
         batch: &Self::Batch,
         layer: usize,
         queries: &Self::Tensor,
+        sinks: Option<&Self::Vector>,
         out: &mut Self::Tensor,
     ) -> Result<()>;
 
@@ -247,29 +206,62 @@ pub trait Device: Sized + Send + 'static {
         out: &mut Self::Tensor,
     ) -> Result<()>;
 
+    /// Runs a gated delta layer on its inputs, and moves each sequence's state on.
+    fn delta(
+        &mut self,
+        batch: &Self::Batch,
+        layer: usize,
+        inputs: &Self::Tensor,
+        weights: DeltaWeights<'_, Self::Vector>,
+        out: &mut Self::Tensor,
+    ) -> Result<()>;
+
+    /// Caches a layer's window rows and the compressed rows that the step completes, and attends to both.
+    fn attend_compressed(
+        &mut self,
+        batch: &Self::Batch,
+        layer: usize,
+        operands: CompressedOperands<'_, Self::Tensor, Self::Vector>,
+        out: &mut Self::Tensor,
+    ) -> Result<()>;
+
+    /// Starts every stream from `x`, plus that stream of the row of `earlier` that [`Pass::sources`] names.
+    fn start_streams(
+        &mut self,
+        batch: &Self::Batch,
+        x: &Self::Tensor,
+        earlier: Option<&Self::Tensor>,
+        streams: &mut Self::Tensor,
+    ) -> Result<()>;
+
+    /// `x` = the RMSNorm of a block's sum of the streams. The device keeps the block's other weights.
+    fn read_streams(
+        &mut self,
+        batch: &Self::Batch,
+        streams: &Self::Tensor,
+        weights: StreamWeights<'_, Self::Matrix, Self::Vector>,
+        x: &mut Self::Tensor,
+    ) -> Result<()>;
+
+    /// Adds `x` to the streams by those weights. A block that does so twice `mixes` them only the first time.
+    fn write_streams(
+        &mut self,
+        batch: &Self::Batch,
+        streams: &mut Self::Tensor,
+        x: &Self::Tensor,
+        mixes: bool,
+    ) -> Result<()>;
+
+    /// The RMSNorm of each stream apart.
+    fn norm_streams(
+        &mut self,
+        batch: &Self::Batch,
+        streams: &Self::Tensor,
+        weight: &Self::Vector,
+        out: &mut Self::Tensor,
+    ) -> Result<()>;
+
     /// Applies `head`, in float32, to the rows of `x` that want logits. Those of a scored prompt are read off at once,
     /// a block at a time. The decodes' wait for [`Device::sample`].
     fn logits(&mut self, batch: &Self::Batch, x: &Self::Tensor, head: &Self::Matrix) -> Result<()>;
-}
-
-/// What is done to GQA's projections before rope, in this order.
-pub struct GqaOptions<'a, Vector> {
-    /// Is added to a whole row.
-    pub bias: Option<&'a Vector>,
-    /// The weights of an RMSNorm over each query head, and of one over each key head.
-    pub head_norms: Option<[&'a Vector; 2]>,
-}
-
-impl<Vector> Default for GqaOptions<'_, Vector> {
-    fn default() -> Self {
-        Self { bias: None, head_norms: None }
-    }
-}
-
-/// What the indexer ranks tokens by.
-pub struct IndexQueries<'a, Tensor> {
-    /// They are not rotated yet, and may be overwritten.
-    pub queries: &'a mut Tensor,
-    /// What [`Device::store_index_key`] was given, for the weights at the end of each row.
-    pub head_weights: &'a Tensor,
 }

@@ -3,19 +3,30 @@
 //! A device knows operations and no model. It is set up from a [`DeviceSpec`], and layers call it through [`Device`].
 
 mod check;
+mod cost;
 pub mod cpu;
 #[cfg(feature = "cuda")]
 pub mod cuda;
 mod device;
 mod error;
 mod flight;
+mod hybrid;
 mod layout;
+mod operands;
 mod peers;
 mod spec;
+mod state;
 
-pub use device::{Device, GqaOptions, IndexQueries, Limits, Mlp, MoeWeights, Pass, PassOutput};
+pub use cost::Cost;
+pub use device::Device;
 pub use error::{Error, Result};
 pub use flight::MAX_IN_FLIGHT;
+pub use hybrid::{
+    CompressedOperands, CompressedSpec, Compressor, DeltaSpec, DeltaWeights, RowIndexer, StreamWeights, StreamsSpec,
+};
 pub use layout::FP8_LATENT_TILE;
+pub use operands::{GqaOptions, Groups, IndexQueries, Limits, Mlp, MoeExtras, MoeWeights, Pass, PassOutput};
 pub use peers::{Peers, RankStep};
-pub use spec::{AttentionKind, AttentionSpec, CacheLayer, DeviceSpec, Gate, Gqa, Indexer, Mla, MoeSpec, Rope};
+pub use spec::{
+    Activation, AttentionKind, AttentionSpec, CacheLayer, DeviceSpec, Gate, Gqa, Indexer, Mla, MoeSpec, Rope,
+};

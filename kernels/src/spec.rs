@@ -1,6 +1,6 @@
 //! What a device is set up for: the sizes and constants of operations, and no model.
 
-use crate::{Error, Result};
+use crate::{CompressedSpec, DeltaSpec, Error, Result, StreamsSpec};
 
 /// Every operation that a device will be asked for. It compiles kernels and sets scratch memory aside for each spec.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -9,25 +9,44 @@ pub struct DeviceSpec {
     /// The most values in a row that is normalised, and in one that is multiplied by a matrix.
     pub widest_norm: usize,
     pub widest_input: usize,
-    /// No two are equal, here or in `experts`.
+    /// No two in a list are equal.
     pub attention: Vec<AttentionSpec>,
+    pub delta: Vec<DeltaSpec>,
+    pub compressed: Vec<CompressedSpec>,
     pub experts: Vec<MoeSpec>,
-    /// The layers of the page pool.
+    pub streams: Option<StreamsSpec>,
+    /// The layers of the page pool and of a state slot.
     pub layers: Vec<CacheLayer>,
+    /// The most drafts that follow a decode's token, if there is state to take them back out of.
+    pub drafts: usize,
 }
 
+/// Each names its place in one of the [`DeviceSpec`]'s lists.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct CacheLayer {
-    /// Its place in [`DeviceSpec::attention`].
-    pub attention: usize,
-    /// A sparse layer that reuses an earlier one's selection has none.
-    pub has_index_keys: bool,
+pub enum CacheLayer {
+    /// A sparse layer that reuses an earlier one's selection has no index keys.
+    Attention {
+        spec: usize,
+        has_index_keys: bool,
+    },
+    Delta(usize),
+    Compressed(usize),
 }
 
 impl DeviceSpec {
-    /// Adds a layer to the pool, and returns its number.
+    /// Adds a layer to the pool, and returns its number. So do the next two.
     pub fn add_layer(&mut self, attention: &AttentionSpec, has_index_keys: bool) -> usize {
-        self.layers.push(CacheLayer { attention: intern(&mut self.attention, attention), has_index_keys });
+        self.layers.push(CacheLayer::Attention { spec: intern(&mut self.attention, attention), has_index_keys });
+        self.layers.len() - 1
+    }
+
+    pub fn add_delta_layer(&mut self, delta: &DeltaSpec) -> usize {
+        self.layers.push(CacheLayer::Delta(intern(&mut self.delta, delta)));
+        self.layers.len() - 1
+    }
+
+    pub fn add_compressed_layer(&mut self, compressed: &CompressedSpec) -> usize {
+        self.layers.push(CacheLayer::Compressed(intern(&mut self.compressed, compressed)));
         self.layers.len() - 1
     }
 
@@ -75,6 +94,10 @@ impl AttentionSpec {
         }
     }
 
+    pub fn window(&self) -> Option<usize> {
+        self.gqa().ok()?.window
+    }
+
     pub fn indexer(&self) -> Result<Indexer> {
         self.mla()?.indexer.ok_or_else(|| Error::Unsupported("this layer's attention is not sparse".into()))
     }
@@ -85,6 +108,23 @@ impl AttentionSpec {
 pub struct Gqa {
     pub kv_heads: usize,
     pub head_size: usize,
+    /// A query sees only this many positions, its own among them. They are state, and the layer has no pages.
+    pub window: Option<usize>,
+    /// Whether each head has a learned logit, which joins the softmax and has no value.
+    pub sinks: bool,
+    /// Whether each head's query is followed by a gate, whose sigmoid multiplies the head's result.
+    pub gated: bool,
+}
+
+impl Gqa {
+    pub const fn plain(kv_heads: usize, head_size: usize) -> Self {
+        Self { kv_heads, head_size, window: None, sinks: false, gated: false }
+    }
+
+    /// The values from one head's query to the next.
+    pub fn query_pitch(self) -> usize {
+        self.head_size * if self.gated { 2 } else { 1 }
+    }
 }
 
 /// Multi-head latent attention. A query head is `nope` values and then `rope` values.
@@ -121,7 +161,7 @@ pub struct Rope {
 }
 
 /// A mixture of experts.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct MoeSpec {
     /// The values in a row.
     pub hidden: usize,
@@ -140,12 +180,43 @@ pub struct MoeSpec {
     pub normalise: bool,
     /// Multiplies the chosen experts' weights, after any normalising.
     pub scale: f32,
+    pub activation: Activation,
+    /// Whether both projections of a routed expert have biases.
+    pub biased: bool,
+    /// Whether the shared MLP is weighted by the sigmoid of one more logit.
+    pub shared_gate: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// How an MLP joins a gate `g` and its up `u`.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Activation {
+    /// `silu(g) * u`.
+    #[default]
+    Silu,
+    /// The same, after `g` is capped at the limit and `u` is kept within plus and minus that.
+    ClampedSilu(f32),
+    /// `g * sigmoid(1.702 g) * (u + 1)`, after the same clamps.
+    ClampedGelu(f32),
+}
+
+impl Activation {
+    pub fn limit(self) -> f32 {
+        match self {
+            Self::Silu => f32::INFINITY,
+            Self::ClampedSilu(limit) | Self::ClampedGelu(limit) => limit,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Gate {
     /// Softmax scores. A group is as good as its best score.
+    #[default]
     Softmax,
     /// Sigmoid scores, ranked after adding a bias and weighted without it. A group is as good as its best two.
     BiasedSigmoid,
+    /// Softmax scores, of logits that have a bias.
+    BiasedSoftmax,
+    /// The square roots of the logits' softplus, ranked after adding a bias and weighted without it.
+    SqrtSoftplus,
 }

@@ -19,6 +19,7 @@ pub(crate) struct FillJob {
     /// How many alternatives to report, if its tokens are to be scored.
     top_logprobs: Option<usize>,
     scores: Vec<Output>,
+    wants_snapshot: bool,
     /// Positions that needed no computing, once every tier has had its turn.
     cached_tokens: Option<usize>,
     /// Pages that the receiver had already, or has been supplied with.
@@ -46,6 +47,7 @@ impl FillJob {
             holder: fill.holder,
             top_logprobs: fill.prompt_logprobs,
             scores: Vec::new(),
+            wants_snapshot: fill.snapshot,
             cached_tokens: None,
             supplied: fill.skip_pages,
             chunks: VecDeque::new(),
@@ -72,6 +74,23 @@ impl FillJob {
     /// Positions that the next steps could compute.
     pub(crate) fn computable(&self) -> usize {
         if self.cached_tokens.is_some() { self.unplanned() } else { 0 }
+    }
+
+    /// The most of those that one step may take.
+    pub(crate) fn chunk_max(&self) -> usize {
+        self.computable().min(self.table.chunk_max(self.planned()))
+    }
+
+    /// Lets go of cached pages that no snapshot covers, unless one may yet be found.
+    pub(crate) fn settle(&mut self, context: &Context) {
+        if !self.has_elsewhere_to_look(context) {
+            self.table.rewind(self.table.valid());
+        }
+    }
+
+    /// False if it gave up such pages after its admission, and there is no room to compute them again.
+    pub(crate) fn has_pages(&mut self) -> bool {
+        self.table.grow(self.len())
     }
 
     /// Whether it may share steps with a running fill, rather than wait for it.
@@ -102,6 +121,7 @@ impl FillJob {
     }
 
     fn start_computing(&mut self, blank: Vec<Reserved>) {
+        self.table.rewind(self.table.valid());
         self.table.push_blank(blank);
         self.cached_tokens = Some(self.table.valid());
     }
@@ -123,11 +143,7 @@ impl FillJob {
         let samples = (self.table.valid() + 1..).zip(&computed.samples);
         self.scores.extend(samples.map(|(position, sample)| sample.output(position)));
         self.table.advance(chunk.end);
-        let done = self.done()?;
-        if self.scores.is_empty() {
-            return Some(vec![done]);
-        }
-        Some(vec![Supply::Scores(std::mem::take(&mut self.scores)), done])
+        self.finish()
     }
 
     /// Claims the pages, not supplied yet, that have no row left to compute after the steps in flight.
@@ -138,8 +154,18 @@ impl FillJob {
         Some(pages.iter().map(Filled::pin).collect())
     }
 
-    pub(crate) fn done(&self) -> Option<Supply> {
-        self.cached_tokens.filter(|_| self.unfilled() == 0).map(|cached_tokens| Supply::Done { cached_tokens })
+    /// Its last supplies, once it has nothing left to compute.
+    pub(crate) fn finish(&mut self) -> Option<Vec<Supply>> {
+        let cached_tokens = self.cached_tokens.filter(|_| self.unfilled() == 0)?;
+        let mut supplies = Vec::new();
+        if let Some(snapshot) = self.table.finish_state().filter(|_| self.wants_snapshot) {
+            supplies.push(Supply::Pages(vec![snapshot]));
+        }
+        if !self.scores.is_empty() {
+            supplies.push(Supply::Scores(std::mem::take(&mut self.scores)));
+        }
+        supplies.push(Supply::Done { cached_tokens });
+        Some(supplies)
     }
 }
 

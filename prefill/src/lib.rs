@@ -52,6 +52,7 @@ impl Prefill {
         loop {
             let (context, mut is_first) = (&self.context, true);
             let is_due = |job: &mut FillJob, running: &[(JobId, FillJob)]| {
+                job.settle(context);
                 // The first in line does not wait for those that have passed it, or a flow of them would starve it.
                 let running = running.iter().map(|(_, other)| other).filter(|other| !(is_first && other.has_passed));
                 let ahead: usize = running.filter(|other| !job.may_pass(other)).map(FillJob::computable).sum();
@@ -77,11 +78,14 @@ impl Prefill {
     /// Supplies what needs no computing, which may be all.
     fn start(&mut self, id: JobId) {
         let Some(job) = self.jobs.get(id) else { return };
+        if !job.has_pages() {
+            return self.refuse(id);
+        }
         if let Some(pages) = job.newly_final() {
             self.actions.push_back(Action::Supply(id, Supply::Pages(pages)));
         }
-        if let Some(done) = job.done() {
-            self.actions.push_back(Action::Supply(id, done));
+        if let Some(last) = job.finish() {
+            self.actions.extend(last.into_iter().map(|supply| Action::Supply(id, supply)));
             self.jobs.remove(id);
         }
     }
@@ -105,7 +109,7 @@ impl Policy for Prefill {
 
     fn plan(&mut self) -> Option<Batch> {
         self.admit();
-        let prompts = Vec::from_iter(self.jobs.running().map(|(_, job)| (job.owner(), job.computable())));
+        let prompts = Vec::from_iter(self.jobs.running().map(|(_, job)| (job.owner(), job.chunk_max())));
         let shares = divide_rows(self.context.capacity.max_num_batched_tokens, &prompts);
         let mut batch = Batch::default();
         for ((id, job), rows) in self.jobs.running_mut().zip(shares).filter(|&(_, rows)| rows > 0) {

@@ -16,12 +16,15 @@ fn prefill(pages: usize, max_num_batched_tokens: usize) -> Prefill {
     let any = Digest::of(["any"]);
     let model = ModelId { weights: any, tokenizer: any, config: any };
     let (pool, max_model_len) = (PagePool::new(pages, Some(Eviction::Lru)), pages * 64);
-    let memory = HostPool::new(&Layout { regions: vec![Region { layer: 0, row_bytes: vec![4] }] }, pages).unwrap();
+    let memory = HostPool::new(&Layout::without_state(vec![Region::of_tokens(0, vec![4])]), pages).unwrap();
     Prefill::new(Context {
         tiers: Arc::new(Tiers::new(pool.clone(), Arc::new(memory), None)),
         pages: pool,
         capacity: Capacity {
             pages,
+            state_slots: 0,
+            snapshot_interval: 1024,
+            unsaved_snapshots: 0,
             vocab: 1000,
             max_model_len,
             max_num_seqs: 3,

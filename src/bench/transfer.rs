@@ -186,7 +186,7 @@ impl End {
         let handle = runtime.handle().clone();
         let _inside = handle.enter();
         let layout =
-            Layout { regions: (0..LAYERS).map(|layer| Region { layer, row_bytes: vec![ROW_BYTES] }).collect() };
+            Layout::without_state((0..LAYERS).map(|layer| Region::of_tokens(layer, vec![ROW_BYTES])).collect());
         let pool = pool(flags.device, &layout, flags.pages)?;
         let secret = Secret::from_bytes(secret.as_bytes())?;
         let endpoint = Endpoint::bind(EndpointConfig { bind, advertise: None, secret, peer_timeout: PEER_TIMEOUT })?;

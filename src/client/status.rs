@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use anyhow::Result;
 use baton_engine::Bytes;
-use baton_protocol::{BytesReceived, LinkStatus, Status};
+use baton_protocol::{BytesReceived, LinkStatus, SnapshotStatus, Status};
 use baton_router::{MeshStatus, Mismatch, WorkerStatus};
 use clap::Args;
 use serde_json::Value;
@@ -76,6 +76,14 @@ fn report(MeshStatus { workers, queued, .. }: &MeshStatus) -> String {
         text += &format!("Sequences in the router's queue: {queued}\n");
     }
     for worker in workers {
+        if let Some(SnapshotStatus { slots_total, slots_in_use, cached, bytes_per_slot, .. }) = worker.status.snapshots
+        {
+            let size = Bytes(bytes_per_slot);
+            text += &format!(
+                "{} has {slots_total} state slots of {size}: {slots_in_use} in use, {cached} cached snapshots\n",
+                worker.id
+            );
+        }
         for LinkStatus { peer, transport, reason } in &worker.status.links {
             let source = workers.iter().find(|other| other.address == *peer).map_or(peer.to_string(), |w| w.id.clone());
             text += &format!("{} gets pages from {source} by {transport}: {reason}\n", worker.id);

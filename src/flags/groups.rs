@@ -88,6 +88,10 @@ pub(crate) struct EngineFlags {
     /// The size of each worker's KV pool [default: what a GPU has left; on the CPU at most 1 GiB]
     #[arg(long, alias = "max-total-tokens", value_name = "N", value_parser = values::tokens(1..=1 << 30))]
     kv_cache_tokens: Option<usize>,
+    /// For a hybrid model, the states of running sequences and the snapshots that a worker holds [default: 4 for each
+    /// of --max-num-seqs, in at most half of the pool's memory]
+    #[arg(long, alias = "max-mamba-cache-size", value_name = "N", value_parser = count(2..=1 << 20))]
+    state_slots: Option<usize>,
     /// The share of a GPU's memory to use. `baton up` divides it among the workers on each card
     #[arg(long, aliases = ["mem-fraction-static", "mem-fraction"], default_value_t = 0.9, value_name = "F", value_parser = values::share)]
     gpu_memory_utilization: f64,
@@ -126,6 +130,7 @@ impl EngineFlags {
             load_format: self.load_format,
             kv_cache_dtype: self.kv_cache_dtype,
             kv_cache_tokens: self.kv_cache_tokens,
+            state_slots: self.state_slots,
             gpu_memory_utilization: self.gpu_memory_utilization,
             max_model_len: model.max_model_len,
             max_num_seqs: self.max_num_seqs,

@@ -98,7 +98,7 @@ fn an_unreachable_etcd() {
 
 #[test]
 fn flags_that_the_model_or_the_pool_cannot_honour() {
-    assert_refused("up --kv-cache-dtype fp8", &llama(), &["fp8", "MLA"]);
+    assert_refused("up --state-slots 1", &llama(), &["--state-slots"]);
     assert_refused("up --kv-cache-dtype fp8", &Model::small("moonlight"), &["fp8", "512"]);
     assert_refused("up --max-model-len 129 --kv-cache-tokens 128", &llama(), &["--max-model-len 129", "128"]);
     assert_refused("up --device cuda:99", &llama(), &["cuda"]);

@@ -122,13 +122,15 @@ fn slow_uploads_give_their_memory_to_a_request_that_waits() {
     let mesh = Mesh::router(&Model::small("llama"), "--max-request-memory 64MiB");
     let stall = |_| {
         let mut upload = TcpStream::connect(mesh.address()).unwrap();
-        write!(upload, "POST /tokenize HTTP/1.1\r\nContent-Length: {}\r\n\r\n{{", 8 << 20).unwrap();
+        write!(upload, "POST /tokenize HTTP/1.1\r\nContent-Length: {}\r\n\r\n{{", 6 << 20).unwrap();
         upload
     };
     let _stalled = [0, 1].map(stall);
-    wait_until("the uploads to hold all that bodies may", || mesh.metric("request_memory_bytes") > f64::from(16 << 20));
+    wait_until("the uploads to hold all that a tenant's bodies may", || {
+        mesh.metric("request_memory_bytes") >= f64::from(12 << 20)
+    });
     assert_eq!(mesh.try_post("/tokenize", json!({"prompt": "a"})).0, 200);
-    assert!(mesh.metric("request_memory_bytes") > f64::from(16 << 20), "a small request needs no room made for it");
+    assert!(mesh.metric("request_memory_bytes") >= f64::from(12 << 20), "a small request needs no room made for it");
     assert_eq!(mesh.try_post("/tokenize", r#"{"prompt": "a"}"#.to_owned() + &" ".repeat(2 << 20)).0, 200);
     wait_until("an upload to be dropped", || mesh.process.log().contains("status=408"));
 }

@@ -31,6 +31,7 @@ mod gpu;
 mod hang_up;
 #[cfg(feature = "namespace-tests")]
 mod hosts;
+mod hybrids;
 #[cfg(feature = "kubernetes-tests")]
 mod kubernetes;
 mod non_finite;

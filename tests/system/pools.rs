@@ -13,7 +13,7 @@ fn choices(reply: &Value) -> Vec<(Vec<u32>, Vec<f64>)> {
 
 /// Admission leaves room for the reference's 24 tokens, so it takes longer answers to run out of pages. Their start is
 /// compared with the reference, and the whole with a colocated worker that has room.
-fn assert_preemption_changes_nothing(model: &Model) {
+pub(crate) fn assert_preemption_changes_nothing(model: &Model) {
     let cases = [5, 63, 64, 65].map(|len| model.case(len));
     let fields = json!({"prompt": cases.map(|case| &case.prompt), "max_tokens": 300, "logprobs": 0});
     let request = merged(&cases[0].request(""), fields);

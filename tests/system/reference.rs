@@ -29,6 +29,21 @@ for_checkpoints!(each_quantisers_checkpoint_is_exact, "":
 for_checkpoints!(each_family_is_exact, "":
     qwen2, qwen3, qwen3_moe, mistral, mixtral, granitemoe, deepseek, glm4_moe, glm_moe_dsa, kimi_k25);
 
+for_checkpoints!(each_hybrid_is_exact, "":
+    mistral_window, gpt_oss, qwen3_next, qwen3_5, qwen3_5_moe, deepseek_v4,
+    gpt_oss_mxfp4, qwen3_5_moe_fp8, deepseek_v4_fp8);
+
+for_checkpoints!(hybrids_in_odd_chunks_with_few_slots_are_exact, "--max-num-batched-tokens 37 --state-slots 3":
+    gpt_oss, qwen3_next, qwen3_5, qwen3_5_moe, deepseek_v4);
+
+for_checkpoints!(hybrids_with_drafts_are_exact, "--num-speculative-tokens 3 --transport quic":
+    qwen3_next, qwen3_5, qwen3_5_moe, deepseek_v4);
+
+for_checkpoints!(hybrids_over_two_ranks_are_exact, "--prefill 0 --expert-parallel-size 2":
+    gpt_oss, qwen3_next, deepseek_v4);
+
+for_checkpoints!(hybrids_with_overlapping_steps_are_exact, "--overlap-steps on": qwen3_5, deepseek_v4);
+
 // 48 divides neither a page nor the indexer's 32 keys.
 for_checkpoints!(chunks_smaller_than_the_prompt_are_exact, "--max-num-batched-tokens 48":
     llama, deepseek_v3, deepseek_v32, deepseek_v32_aligned, glm_moe_dsa);

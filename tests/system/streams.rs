@@ -17,7 +17,7 @@ use tokio::time::interval;
 use crate::harness::{Client, Home, Model, PATIENCE, Process, binary};
 
 const WORKERS: usize = 40;
-const LIMITS: Limits = Limits { max_model_len: 8192, max_num_seqs: 256, pages: 1 << 15 };
+const LIMITS: Limits = Limits { max_model_len: 8192, max_num_seqs: 256, pages: 1 << 15, state_slots: 0 };
 /// 10,000 streams at this pace make over 15,000 tokens a second.
 const TOKEN_EVERY: Duration = Duration::from_millis(640);
 /// Far below the number of streams, as the usual soft limit is.

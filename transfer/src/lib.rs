@@ -76,7 +76,7 @@ impl Transfer {
         Ports::open(config, tuning, endpoint)?.transfer(pool)
     }
 
-    /// Fills `pages`, one for each page of `fill` that is not skipped.
+    /// Fills `pages`, one for each page of `fill` that is not skipped, and then a state slot if it has a snapshot.
     pub async fn pull(&self, source: Peer, fill: Fill, pages: Vec<Reserved>) -> Result<Received, Failed> {
         receiver::pull(&self.node, &self.links, source, fill, pages).await
     }

@@ -2,7 +2,7 @@
 
 use std::ops;
 
-use baton_pages::{BufferDescriptor, Digest, PAGE_TOKENS, PageId, PageKey, Span};
+use baton_pages::{BufferDescriptor, Digest, PAGE_TOKENS, PageId, PageKey, Pool, Span};
 use baton_protocol::Fill;
 use serde::{Deserialize, Serialize};
 
@@ -12,7 +12,8 @@ use crate::Error;
 /// is still in the processor's cache when it is summed.
 pub(crate) const RANGE_BYTES_MAX: usize = 1 << 20;
 
-/// Some buffers of some pages. Pages count from the start of the fill.
+/// Some buffers of some pages. Pages count from the start of the fill, and a snapshot is one more after the last. Its
+/// buffers are numbered after those of a page.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Range {
     pub pages: ops::Range<usize>,
@@ -28,28 +29,64 @@ pub struct Manifest {
 
 struct Page {
     key: PageKey,
-    rows: usize,
-    /// How many leading buffers the source has said are ready.
+    tokens: usize,
+    buffers: ops::Range<usize>,
+    /// The first buffer that the source has not said is ready.
     announced: usize,
     /// A checksum for each buffer that has passed. Empty until one has.
     sums: Vec<Option<u64>>,
 }
 
 impl Manifest {
-    pub fn new(fill: &Fill, buffers: &[BufferDescriptor]) -> Self {
-        let keys = PageKey::root(&fill.fingerprint, &fill.namespace.private_salt()).chain(&fill.tokens);
-        let pages = keys.into_iter().zip(fill.tokens.chunks(PAGE_TOKENS)).skip(fill.skip_pages);
-        let pages = pages.map(|(key, tokens)| Page { key, rows: tokens.len(), announced: 0, sums: Vec::new() });
-        Self { buffers: buffers.to_vec(), regions: regions(buffers), pages: pages.collect() }
+    pub fn of(fill: &Fill, pool: &dyn Pool) -> Self {
+        Self::new(fill, pool.buffers(), pool.state_buffers())
     }
 
-    pub(crate) fn whole(&self) -> Range {
-        Range { pages: 0..self.pages.len(), buffers: 0..self.buffers.len() }
+    pub fn new(fill: &Fill, buffers: &[BufferDescriptor], state_buffers: &[BufferDescriptor]) -> Self {
+        let keys = PageKey::root(&fill.fingerprint, &fill.namespace.private_salt()).chain(&fill.tokens);
+        let page = |key, tokens, buffers: ops::Range<usize>| Page {
+            key,
+            tokens,
+            announced: buffers.start,
+            buffers,
+            sums: Vec::new(),
+        };
+        let mut pages = Vec::new();
+        for (&key, tokens) in keys.iter().zip(fill.tokens.chunks(PAGE_TOKENS)).skip(fill.skip_pages) {
+            pages.push(page(key, tokens.len(), 0..buffers.len()));
+        }
+        let all = [buffers, state_buffers].concat();
+        if let Some(last) = keys.last().filter(|_| fill.snapshot) {
+            pages.push(page(last.snapshot(), PAGE_TOKENS, buffers.len()..all.len()));
+        }
+        Self { regions: regions(&all), buffers: all, pages }
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.pages.len()
+    }
+
+    pub(crate) fn buffers(&self) -> &[BufferDescriptor] {
+        &self.buffers
+    }
+
+    /// Every buffer of `pages`. That is two ranges if a snapshot is among them.
+    pub(crate) fn ranges(&self, pages: ops::Range<usize>) -> Result<Vec<Range>, Error> {
+        let (mut ranges, mut first) = (Vec::new(), pages.start);
+        for alike in self.pages.get(pages).ok_or(Error::BadRange)?.chunk_by(|a, b| a.buffers == b.buffers) {
+            ranges.push(Range { pages: first..first + alike.len(), buffers: alike[0].buffers.clone() });
+            first += alike.len();
+        }
+        Ok(ranges)
+    }
+
+    pub(crate) fn whole(&self) -> Vec<Range> {
+        self.ranges(0..self.len()).unwrap_or_default()
     }
 
     /// Cuts every buffer of `pages` into ranges that any transport can carry.
     pub fn plan(&self, pages: ops::Range<usize>) -> Vec<Range> {
-        self.cut(&Range { pages, buffers: 0..self.buffers.len() }, RANGE_BYTES_MAX)
+        self.ranges(pages).iter().flatten().flat_map(|range| self.cut(range, RANGE_BYTES_MAX)).collect()
     }
 
     /// Cuts `range` into parts of at most `bytes_max`, or one page of one buffer if that is more.
@@ -58,7 +95,7 @@ impl Manifest {
     /// with consecutive ids then make one run.
     pub(crate) fn cut(&self, range: &Range, bytes_max: usize) -> Vec<Range> {
         let page_bytes = |buffers: &ops::Range<usize>| -> usize {
-            self.buffers[buffers.clone()].iter().map(|buffer| PAGE_TOKENS * buffer.row_bytes).sum()
+            self.buffers[buffers.clone()].iter().map(BufferDescriptor::page_bytes).sum()
         };
         let mut columns: Vec<ops::Range<usize>> = Vec::new();
         for region in self.regions_within(&range.buffers) {
@@ -114,7 +151,7 @@ impl Manifest {
         self.pages_of(range)?;
         let span = |(page, buffer): (usize, usize)| {
             let (buffer, &id) = pool.get(buffer).zip(ids.get(page))?;
-            let span = buffer.span(id, self.pages[page].rows);
+            let span = buffer.valid_span(id, self.pages[page].tokens);
             (span.address - buffer.base + span.len as u64 <= buffer.len as u64).then_some(span)
         };
         self.cells(range).map(span).collect::<Option<_>>().ok_or(Error::BadRange)
@@ -123,8 +160,8 @@ impl Manifest {
     /// Notes that a range has passed, with the checksums of its [`Manifest::spans`]. Ranges may pass in any order.
     pub fn record(&mut self, range: &Range, sums: &[u64]) {
         for ((page, buffer), &sum) in self.cells(range).zip(sums) {
-            let sums = &mut self.pages[page].sums;
-            sums.resize(self.buffers.len(), None);
+            let Page { sums, buffers, .. } = &mut self.pages[page];
+            sums.resize(buffers.end, None);
             sums[buffer] = Some(sum);
         }
     }
@@ -135,7 +172,7 @@ impl Manifest {
             let sums: Vec<[u8; 8]> = page.sums.iter().flatten().map(|sum| sum.to_le_bytes()).collect();
             let digest = Digest::of([page.key.as_bytes(), sums.as_flattened()]);
             let leading = u64::from_le_bytes(digest.as_bytes().as_chunks().0[0]);
-            (sums.len() == self.buffers.len()).then_some(leading).ok_or(Error::Incomplete)
+            (sums.len() == page.buffers.len()).then_some(leading).ok_or(Error::Incomplete)
         };
         self.pages.iter().map(checksum).collect()
     }
@@ -150,10 +187,11 @@ impl Manifest {
 
     /// The pages of a range that is inside the fill and not empty.
     fn pages_of(&self, range: &Range) -> Result<&[Page], Error> {
-        let buffers = self.buffers.get(range.buffers.clone()).unwrap_or_default();
+        let has_buffers =
+            |page: &Page| page.buffers.start <= range.buffers.start && range.buffers.end <= page.buffers.end;
         self.pages
             .get(range.pages.clone())
-            .filter(|pages| !pages.is_empty() && !buffers.is_empty())
+            .filter(|pages| !pages.is_empty() && !range.buffers.is_empty() && pages.iter().all(has_buffers))
             .ok_or(Error::BadRange)
     }
 
@@ -176,7 +214,7 @@ impl Manifest {
 fn regions(buffers: &[BufferDescriptor]) -> Vec<ops::Range<usize>> {
     let (mut regions, mut start, mut bytes) = (Vec::new(), 0, 0);
     for (end, buffer) in (1..).zip(buffers) {
-        bytes += PAGE_TOKENS * buffer.row_bytes;
+        bytes += buffer.page_bytes();
         if bytes >= buffer.page_stride || end == buffers.len() {
             regions.push(start..end);
             (start, bytes) = (end, 0);

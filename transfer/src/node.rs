@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use baton_mesh::Endpoint;
-use baton_pages::{Memory, Pool, SPARE_BYTES, Span, checksum};
+use baton_pages::{BufferDescriptor, Memory, Pool, SPARE_BYTES, Span, checksum};
 use baton_protocol::{BytesReceived, random_u64};
 
 use crate::source::Offered;
@@ -81,6 +81,11 @@ impl Node {
         Ok(node)
     }
 
+    /// Those of a page and then those of a state slot, as a fill numbers them.
+    pub(crate) fn all_buffers(&self) -> Vec<BufferDescriptor> {
+        [self.pool.buffers(), self.pool.state_buffers()].concat()
+    }
+
     pub(crate) fn on_gpu(&self) -> bool {
         self.pool.buffers().iter().any(|buffer| buffer.memory == Memory::Device)
     }
@@ -90,7 +95,7 @@ impl Node {
             named: self.config.transport,
             lanes: self.lanes.iter().map(quic::Lane::peer).collect(),
             proof: checksum(&self.proof),
-            pool: self.pool.extent().map(|extent| Extent::of(extent, self.pool.buffers(), self.on_gpu())),
+            pool: self.pool.extent().map(|extent| Extent::of(extent, &self.all_buffers(), self.on_gpu())),
         }
     }
 }

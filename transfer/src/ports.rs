@@ -54,5 +54,5 @@ impl Ports {
 
 /// Enough for a test read.
 pub(crate) fn small_pool() -> Result<Arc<dyn Pool>, Error> {
-    Ok(Arc::new(HostPool::new(&Layout { regions: vec![Region { layer: 0, row_bytes: vec![4] }] }, 1)?))
+    Ok(Arc::new(HostPool::new(&Layout::without_state(vec![Region::of_tokens(0, vec![4])]), 1)?))
 }

@@ -39,7 +39,7 @@ pub(crate) async fn pull(
     let held = Held::new(pages);
     let outcome = async {
         let link = links.get(node, source).await?;
-        let agenda = Agenda::new(Manifest::new(&fill, node.pool.buffers()), ids)?;
+        let agenda = Agenda::new(Manifest::of(&fill, &*node.pool), ids)?;
         let scores_max = if fill.prompt_logprobs.is_some() { fill.tokens.len() } else { 0 };
         let request = if node.cargo == Cargo::Weights { Request::ReadWeights(fill) } else { Request::Fill(fill) };
         let stream = node.endpoint.open(source, &request).await?;
@@ -72,7 +72,7 @@ type Located = (Range, Vec<Span>, Vec<Span>);
 
 impl Agenda {
     pub(crate) fn new(manifest: Manifest, ours: Vec<PageId>) -> Result<Self, Error> {
-        if ours.len() != manifest.whole().pages.len() {
+        if ours.len() != manifest.len() {
             return Err(Error::BadRange);
         }
         Ok(Self { manifest, ticket: 0, theirs: vec![0; ours.len()], ours, unread: VecDeque::new() })
@@ -98,7 +98,7 @@ impl Agenda {
     }
 
     fn is_finished(&self) -> bool {
-        self.unread.is_empty() && self.manifest.is_announced(&self.manifest.whole())
+        self.unread.is_empty() && self.manifest.whole().iter().all(|range| self.manifest.is_announced(range))
     }
 }
 
@@ -119,8 +119,7 @@ impl Pull<'_> {
         self.read_all().await?;
         // If this fails, the source has had its last word already, and that gives the better reason.
         self.stream.sender.send(&Receipt::All).await.ok();
-        let whole = self.agenda.manifest.whole();
-        if self.node.on_gpu() && !whole.pages.is_empty() {
+        for whole in self.agenda.manifest.whole().into_iter().filter(|_| self.node.on_gpu()) {
             let (spans, pool) = (self.agenda.manifest.spans(&whole, &self.agenda.ours)?, Arc::clone(&self.node.pool));
             let sums = self.gate.pass_blocking(move || Ok(pool.checksums(&spans)?)).await?;
             self.agenda.manifest.record(&whole, &sums);

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use baton_mesh::{LinkError, Receiver, Sender, Stream};
-use baton_pages::{BufferDescriptor, Filled, PageId, Span};
+use baton_pages::{Filled, PageId, Span};
 use baton_protocol::{Fill, Output, Refusal, SCORES_PER_MESSAGE, now_us, random_u64};
 use tokio::sync::{mpsc, watch};
 use tokio::time::timeout;
@@ -40,9 +40,13 @@ pub(crate) struct Offered {
 }
 
 impl Offered {
-    pub(crate) fn announced_spans(&self, pool: &[BufferDescriptor], range: &Range) -> Result<Vec<Span>, Error> {
+    pub(crate) fn announced_spans(&self, range: &Range) -> Result<Vec<Span>, Error> {
         let (manifest, ids) = &*lock(&self.manifest);
-        if manifest.is_announced(range) { manifest.spans_in(pool, range, ids) } else { Err(Error::BadRange) }
+        if manifest.is_announced(range) {
+            manifest.spans_in(manifest.buffers(), range, ids)
+        } else {
+            Err(Error::BadRange)
+        }
     }
 }
 
@@ -66,7 +70,7 @@ pub(crate) async fn serve(
     supplies: mpsc::Receiver<Supply>,
 ) -> Result<(), Error> {
     let mut held = Held::new(Vec::new());
-    let manifest = Mutex::new((Manifest::new(fill, node.pool.buffers()), Vec::new()));
+    let manifest = Mutex::new((Manifest::of(fill, &*node.pool), Vec::new()));
     let source =
         Source { node, ticket: random_u64(), offered: Arc::new(Offered { gate: held.gate.clone(), manifest }) };
     lock(&node.offered).insert(source.ticket, Arc::clone(&source.offered));
@@ -103,7 +107,7 @@ impl Source<'_> {
         sender: &mut Sender,
         announced: mpsc::UnboundedSender<Range>,
     ) -> Result<Result<usize, Refusal>, Error> {
-        let buffers = self.node.pool.buffers();
+        let layer_of = Vec::from_iter(lock(&self.offered.manifest).0.buffers().iter().map(|buffer| buffer.layer));
         let (mut started_at_us, mut computed_at_us) = (None, now_us());
         loop {
             let (claims, mut layers) = match supplies.recv().await.ok_or(Error::Incomplete)? {
@@ -122,25 +126,26 @@ impl Source<'_> {
                 }
             };
             started_at_us.get_or_insert_with(now_us);
-            let ids: Vec<PageId> = claims.iter().map(Filled::id).collect();
-            held.add(claims);
-            let pages = {
-                let all = &mut lock(&self.offered.manifest).1;
-                all.extend(&ids);
-                all.len() - ids.len()..all.len()
+            let (ranges, ids) = {
+                let (manifest, ids) = &mut *lock(&self.offered.manifest);
+                let first = ids.len();
+                ids.extend(claims.iter().map(Filled::id));
+                (manifest.ranges(first..ids.len())?, ids.clone())
             };
-            let mut ready = 0;
-            while ready < buffers.len() && !pages.is_empty() {
-                let next = buffers[ready].layer;
-                let done = *layers.wait_for(|&done| next < done).await.map_err(|_| Error::Incomplete)?;
-                computed_at_us = now_us();
-                let more = buffers[ready..].iter().take_while(|buffer| buffer.layer < done).count();
-                let range = Range { pages: pages.clone(), buffers: ready..ready + more };
-                lock(&self.offered.manifest).0.announce(&range)?;
-                self.send(sender, &Frame::Ready(Ready { ticket: self.ticket, range: range.clone(), ids: ids.clone() }))
-                    .await?;
-                announced.send(range).ok();
-                ready += more;
+            held.add(claims);
+            for Range { pages, mut buffers } in ranges {
+                while !buffers.is_empty() {
+                    let next = layer_of[buffers.start];
+                    let done = *layers.wait_for(|&done| next < done).await.map_err(|_| Error::Incomplete)?;
+                    computed_at_us = now_us();
+                    let more = layer_of[buffers.clone()].iter().take_while(|&&layer| layer < done).count();
+                    let range = Range { pages: pages.clone(), buffers: buffers.start..buffers.start + more };
+                    lock(&self.offered.manifest).0.announce(&range)?;
+                    let ready = Ready { ticket: self.ticket, range: range.clone(), ids: ids[pages.clone()].to_vec() };
+                    self.send(sender, &Frame::Ready(ready)).await?;
+                    announced.send(range).ok();
+                    buffers.start += more;
+                }
             }
         }
     }
@@ -151,7 +156,7 @@ impl Source<'_> {
         while let Some(range) = unsummed.recv().await {
             let parts = lock(manifest).0.cut(&range, SUM_BYTES_MAX);
             for part in parts {
-                let spans = self.offered.announced_spans(self.node.pool.buffers(), &part)?;
+                let spans = self.offered.announced_spans(&part)?;
                 let pool = Arc::clone(&self.node.pool);
                 let sums = gate.pass_blocking(move || Ok(pool.checksums(&spans)?)).await?;
                 lock(manifest).0.record(&part, &sums);

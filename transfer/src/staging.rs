@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use baton_pages::{PAGE_TOKENS, Pool, Staging};
+use baton_pages::{BufferDescriptor, Pool, Staging};
 
 use crate::item_pool::{ItemPool, PoolGuard};
 use crate::manifest::RANGE_BYTES_MAX;
@@ -21,7 +21,7 @@ pub(crate) struct Slot(Box<dyn Staging>);
 impl Slot {
     /// Slots are made ahead of time, because pinning can stall a GPU. Unpinned, one costs nothing until it is used.
     pub(crate) fn new(pool: &dyn Pool) -> Result<Self, Error> {
-        let spans = pool.buffers().iter().map(|buffer| PAGE_TOKENS * buffer.row_bytes);
+        let spans = pool.buffers().iter().map(BufferDescriptor::page_bytes);
         Ok(Self(pool.staging(spans.fold(RANGE_BYTES_MAX, usize::max))?))
     }
 
@@ -62,7 +62,7 @@ impl Slots {
             return Ok(Staged { slot, len: node.proof.len() });
         };
         let offered = lock(&node.offered).get(ticket).cloned().ok_or(Error::Cancelled)?;
-        let (spans, pool) = (merged(&offered.announced_spans(node.pool.buffers(), range)?), Arc::clone(&node.pool));
+        let (spans, pool) = (merged(&offered.announced_spans(range)?), Arc::clone(&node.pool));
         let copy = move || {
             let len = total_len(&spans);
             pool.read(&spans, slot.bytes().get_mut(..len).ok_or(Error::BadRange)?)?;

@@ -56,7 +56,7 @@ impl Window {
         // A GPU copies so fast that only large batches are worth their round trips.
         let (ports, slot_pages) = (ports.clone(), if image.memory() == Memory::Device { 64 } else { 4 });
         blocking(move || {
-            let layout = Layout { regions: vec![Region { layer: 0, row_bytes: vec![ROW_BYTES] }] };
+            let layout = Layout::without_state(vec![Region::of_tokens(0, vec![ROW_BYTES])]);
             let transfer = ports.carry(Cargo::Weights, image.window(&layout, slots * slot_pages)?)?;
             let mut starts = vec![0];
             for len in image.parts() {

@@ -61,13 +61,22 @@ impl Feed {
         Self { tiers: Vec::new(), serial: 0, wake: Arc::new(wake) }.and(pool, tier)
     }
 
-    pub fn and(mut self, pool: &PagePool, tier: Tier) -> Self {
+    pub fn and(self, pool: &PagePool, tier: Tier) -> Self {
+        self.watch(pool, tier, true)
+    }
+
+    /// Snapshots are reported among the pages of their tier, which must have been added first.
+    pub(crate) fn and_snapshots(self, slots: &PagePool, tier: Tier) -> Self {
+        self.watch(slots, tier, false)
+    }
+
+    fn watch(mut self, pool: &PagePool, tier: Tier, resets: bool) -> Self {
         let mut allocator = pool.allocator();
         let changes = Mutex::new(allocator.keys().map(|key| (key.short(), true)).collect());
         let unheard = Arc::new(Unheard { changes, wake: Arc::clone(&self.wake) });
         allocator.watchers.0.retain(|watcher| watcher.strong_count() > 0);
         allocator.watchers.0.push(Arc::downgrade(&unheard));
-        self.tiers.push((tier, unheard, true));
+        self.tiers.push((tier, unheard, resets));
         self
     }
 

@@ -4,13 +4,15 @@
 //! checksums that the pool itself gave. Loading checks the seal against the pool again, so it vouches for every copy
 //! that the bytes have been through. Stored pages are images, so this format never changes within a store's version.
 
-use baton_pages::{Digest, Filled, PAGE_TOKENS, PageId, PageKey, Pool, PoolError, Reserved, Span};
+use std::sync::Arc;
+
+use baton_pages::{BufferDescriptor, Digest, Filled, PageId, PageKey, Pool, PoolError, Reserved, Span, Staging};
 
 const SEAL_BYTES: usize = 32;
 
 /// The size of one page's image.
 pub fn image_bytes(pool: &dyn Pool) -> usize {
-    pool.buffers().iter().map(|buffer| PAGE_TOKENS * buffer.row_bytes).sum::<usize>() + SEAL_BYTES
+    pool.buffers().iter().map(BufferDescriptor::page_bytes).sum::<usize>() + SEAL_BYTES
 }
 
 pub(crate) fn save(pool: &dyn Pool, key: &PageKey, page: &Filled, image: &mut [u8]) -> Result<(), PoolError> {
@@ -28,10 +30,39 @@ pub(crate) fn load(pool: &dyn Pool, key: &PageKey, image: &[u8], page: &Reserved
 }
 
 fn spans(pool: &dyn Pool, page: PageId) -> Vec<Span> {
-    pool.buffers().iter().map(|buffer| buffer.span(page, PAGE_TOKENS)).collect()
+    pool.buffers().iter().map(|buffer| buffer.span(page, buffer.rows)).collect()
 }
 
 fn seal(pool: &dyn Pool, key: &PageKey, spans: &[Span]) -> Result<Digest, PoolError> {
     let sums: Vec<u8> = pool.checksums(spans)?.into_iter().flat_map(u64::to_le_bytes).collect();
     Ok(Digest::of([key.as_bytes().as_slice(), &sums]))
+}
+
+/// The same memory with its state slots for pages, so that a snapshot has an image as a page does.
+pub fn state_view(pool: Arc<dyn Pool>) -> Arc<dyn Pool> {
+    Arc::new(StateView(pool))
+}
+
+struct StateView(Arc<dyn Pool>);
+
+impl Pool for StateView {
+    fn buffers(&self) -> &[BufferDescriptor] {
+        self.0.state_buffers()
+    }
+
+    fn read(&self, spans: &[Span], bytes: &mut [u8]) -> Result<(), PoolError> {
+        self.0.read(spans, bytes)
+    }
+
+    fn write(&self, spans: &[Span], bytes: &[u8]) -> Result<(), PoolError> {
+        self.0.write(spans, bytes)
+    }
+
+    fn checksums(&self, spans: &[Span]) -> Result<Vec<u64>, PoolError> {
+        self.0.checksums(spans)
+    }
+
+    fn staging(&self, bytes: usize) -> Result<Box<dyn Staging>, PoolError> {
+        self.0.staging(bytes)
+    }
 }

@@ -3,6 +3,8 @@
 //! A page is in one of three states. It is *in use* while any claim on it lives. After that it is *cached* if it was
 //! published under a key, and *free* if not. Reserving takes free pages first and then evicts the tree's coldest leaf.
 //! A [`PagePool`] is bookkeeping only: the bytes belong to the device, or to the host tier, which has one of its own.
+//!
+//! A model with state has a second pool, of state slots, with tiers of its own. A snapshot is one "page" of that.
 
 mod allocator;
 mod backlog;
@@ -12,6 +14,8 @@ mod image;
 mod lease;
 mod pending;
 mod pool;
+mod snapshots;
+mod state;
 mod table;
 mod tiers;
 
@@ -20,10 +24,11 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use allocator::{Eviction, Usage};
 pub use backlog::WritePolicy;
 pub use feed::Feed;
-pub use image::image_bytes;
+pub use image::{image_bytes, state_view};
 pub use lease::Lease;
 pub use pending::PendingPages;
 pub use pool::PagePool;
+pub use snapshots::first_stored;
 pub use table::PageTable;
 pub use tiers::Tiers;
 

@@ -1,8 +1,10 @@
 //! A prefix on its way back into the pool.
 
+use std::fmt;
+
 use baton_pages::{Filled, PAGE_TOKENS, PageKey, Reserved};
 
-use crate::PageTable;
+use crate::{PagePool, PageTable};
 
 /// The rest of a sequence's pages, while one tier after another fills as many leading ones as it can.
 #[derive(Debug)]
@@ -14,12 +16,54 @@ pub struct PendingPages {
     filled: Vec<Filled>,
     /// At least one for each key that is lacking.
     blank: Vec<Reserved>,
+    state: Option<PendingState>,
+}
+
+struct PendingState {
+    slots: PagePool,
+    /// The pages before the deepest snapshot so far, and that snapshot if a tier gave it.
+    pages: usize,
+    loaded: Option<Filled>,
+}
+
+impl fmt::Debug for PendingState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "a snapshot after {} pages", self.pages)
+    }
 }
 
 impl PendingPages {
     /// `blank` are the pages that follow the table's, which are all full.
     pub fn new(table: &PageTable, blank: Vec<Reserved>) -> Self {
-        Self { keys: table.keys().to_vec(), had: table.held().len(), filled: Vec::new(), blank }
+        let pages = table.valid() / PAGE_TOKENS;
+        let state = table.state_slots().map(|slots| PendingState { slots: slots.clone(), pages, loaded: None });
+        Self { keys: table.keys().to_vec(), had: table.held().len(), filled: Vec::new(), blank, state }
+    }
+
+    /// How many pages need no computing: all that are in place, or else those before a snapshot.
+    pub fn usable(&self) -> usize {
+        self.state.as_ref().map_or(self.have(), |state| state.pages)
+    }
+
+    /// The rest of those that could be cached.
+    pub fn unusable(&self) -> usize {
+        self.keys.len() - self.usable()
+    }
+
+    /// The snapshots that would make more of its pages usable, deepest first, each with the pages before it.
+    pub fn wanted_snapshots(&self) -> Vec<(usize, PageKey)> {
+        (self.usable() + 1..=self.have()).rev().map(|pages| (pages, self.keys[pages - 1].snapshot())).collect()
+    }
+
+    pub fn state_slots(&self) -> Option<&PagePool> {
+        self.state.as_ref().map(|state| &state.slots)
+    }
+
+    /// Takes the snapshot that follows this many pages.
+    pub fn commit_snapshot(&mut self, pages: usize, snapshot: Filled) {
+        if let Some(state) = &mut self.state {
+            (state.pages, state.loaded) = (pages, Some(snapshot));
+        }
     }
 
     /// How many of the sequence's pages are in place.
@@ -55,8 +99,7 @@ impl PendingPages {
 
     /// Gives the table what was found, and returns the pages that are still blank.
     pub fn finish(self, table: &mut PageTable) -> Vec<Reserved> {
-        let valid = self.have() * PAGE_TOKENS;
-        table.push_filled(self.filled, valid);
+        table.push_loaded(self.filled, self.state.and_then(|state| Some((state.pages, state.loaded?))));
         self.blank
     }
 }

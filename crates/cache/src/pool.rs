@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use baton_pages::{Filled, PageId, PageKey, PageOwner, Reserved};
+use baton_protocol::Capacity;
 
 use crate::allocator::PageAllocator;
 use crate::backlog::Backlog;
@@ -20,13 +21,41 @@ struct Shared {
     caches: bool,
     /// Set if there is a tier to save pages to.
     backlog: OnceLock<Backlog>,
+    /// For a model with state: its slots, and what says where snapshots are taken.
+    state: Option<(PagePool, Capacity)>,
 }
 
 impl PagePool {
     /// Without an `eviction` order, no page is kept for later.
     pub fn new(pages: usize, eviction: Option<Eviction>) -> Self {
+        Self::with_state(pages, eviction, None)
+    }
+
+    /// The pages of an engine, and its state slots if it has any.
+    pub fn of(capacity: &Capacity, eviction: Option<Eviction>) -> Self {
+        let state = (Self::new(capacity.state_slots, eviction), *capacity);
+        Self::with_state(capacity.pages, eviction, (capacity.state_slots > 0).then_some(state))
+    }
+
+    fn with_state(pages: usize, eviction: Option<Eviction>, state: Option<(Self, Capacity)>) -> Self {
         let allocator = Mutex::new(PageAllocator::new(pages, eviction.unwrap_or(Eviction::Lru)));
-        Self(Arc::new(Shared { allocator, caches: eviction.is_some(), backlog: OnceLock::new() }))
+        Self(Arc::new(Shared { allocator, caches: eviction.is_some(), backlog: OnceLock::new(), state }))
+    }
+
+    pub fn state_slots(&self) -> Option<&Self> {
+        self.0.state.as_ref().map(|(slots, _)| slots)
+    }
+
+    pub(crate) fn state(&self) -> Option<&(Self, Capacity)> {
+        self.0.state.as_ref()
+    }
+
+    pub fn reserve_one(&self) -> Option<Reserved> {
+        self.reserve(1)?.pop()
+    }
+
+    pub(crate) fn pin_one(&self, key: PageKey) -> Option<Filled> {
+        self.pin(&[key]).pop()
     }
 
     pub fn usage(&self) -> Usage {
@@ -63,6 +92,7 @@ impl PagePool {
     /// Forgets every key. Pages that are in use stay with their holders.
     pub fn clear(&self) {
         self.allocator().clear();
+        self.state_slots().into_iter().for_each(Self::clear);
     }
 
     pub(crate) fn caches(&self) -> bool {
@@ -82,6 +112,14 @@ impl PagePool {
         let (&key, before) = chain.split_last()?;
         let mut allocator = self.allocator();
         allocator.publish(page.id(), key, before.last().copied()).map(|first| self.claim(&mut allocator, first))
+    }
+
+    /// Takes a page out of the cache, unless some request has been done with it.
+    pub(crate) fn forget_unused(&self, key: &PageKey) {
+        let mut allocator = self.allocator();
+        if let Some(page) = allocator.find(key).filter(|_| allocator.uses(key) == 0) {
+            allocator.forget(page);
+        }
     }
 
     /// Notes that a request is done with `chain`.

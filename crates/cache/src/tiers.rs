@@ -5,7 +5,7 @@
 use std::slice;
 use std::sync::{Arc, Mutex};
 
-use baton_pages::{Filled, PageKey, Pool, PoolError};
+use baton_pages::{Filled, PAGE_TOKENS, PageKey, Pool, PoolError};
 use baton_protocol::{Tier, TierStatus};
 use baton_store::Store;
 
@@ -17,10 +17,12 @@ const BATCH_BYTES: usize = 32 << 20;
 
 /// A worker's cache beyond its pool.
 pub struct Tiers {
-    pages: PagePool,
-    memory: Arc<dyn Pool>,
-    host: Option<Host>,
+    pub(crate) pages: PagePool,
+    pub(crate) memory: Arc<dyn Pool>,
+    pub(crate) host: Option<Host>,
     store: Option<Store>,
+    /// The same for state slots, if the model has state.
+    pub(crate) snapshots: Option<Arc<Tiers>>,
     counts: Mutex<[TierStatus; Tier::ALL.len()]>,
 }
 
@@ -28,11 +30,15 @@ impl Tiers {
     /// `memory` holds the bytes of `pages`.
     pub fn new(pages: PagePool, memory: Arc<dyn Pool>, store: Option<Store>) -> Self {
         let counts = Mutex::new(Tier::ALL.map(|tier| TierStatus { tier, hits: 0, misses: 0, written: 0, errors: 0 }));
-        Self { pages, memory, host: None, store, counts }
+        Self { pages, memory, host: None, store, snapshots: None, counts }
     }
 
     pub fn with_host(self, pages: usize, eviction: Eviction) -> Result<Self, PoolError> {
         Ok(Self { host: Some(Host::new(&*self.memory, pages, eviction)?), ..self })
+    }
+
+    pub fn pool(&self) -> &PagePool {
+        &self.pages
     }
 
     pub fn store(&self) -> Option<&Store> {
@@ -46,8 +52,17 @@ impl Tiers {
 
     /// There is none if no page is ever cached.
     pub fn feed(&self, wake: impl Fn() + Send + Sync + 'static) -> Option<Feed> {
-        let feed = self.pages.caches().then(|| Feed::new(&self.pages, Tier::Device, wake))?;
-        Some(self.host().into_iter().fold(feed, |feed, host| feed.and(host, Tier::Host)))
+        let mut feed = self.pages.caches().then(|| Feed::new(&self.pages, Tier::Device, wake))?;
+        if let Some(host) = self.host() {
+            feed = feed.and(host, Tier::Host);
+        }
+        if let Some(snapshots) = &self.snapshots {
+            feed = feed.and_snapshots(&snapshots.pages, Tier::Device);
+            if let Some(host) = snapshots.host() {
+                feed = feed.and_snapshots(host, Tier::Host);
+            }
+        }
+        Some(feed)
     }
 
     /// Pages in one call to the store.
@@ -78,6 +93,9 @@ impl Tiers {
     /// Counts an admission's lookup in the pool, and says whether the host tier or the store might give it more.
     pub fn admit(&self, table: &PageTable) -> bool {
         self.count_lookup(Tier::Device, table.keys().len(), table.held().len());
+        if let Some(snapshots) = self.snapshots.as_ref().filter(|_| !table.held().is_empty()) {
+            snapshots.count_lookup(Tier::Device, 1, usize::from(table.valid() > 0));
+        }
         let may_have_more = self.may_have_more(table);
         if !may_have_more && self.host.is_some() {
             self.count_lookup(Tier::Host, table.lacking().len(), 0);
@@ -87,10 +105,13 @@ impl Tiers {
 
     /// It does not block.
     pub fn may_have_more(&self, table: &PageTable) -> bool {
-        table.lacking().first().is_some_and(|key| self.store.is_some() || self.host().is_some_and(|host| host.has(key)))
+        let may_have = |tiers: &Self, key| tiers.store.is_some() || tiers.host().is_some_and(|host| host.has(&key));
+        let mut unusable = table.held()[table.valid() / PAGE_TOKENS..].iter();
+        table.lacking().first().is_some_and(|&key| may_have(self, key))
+            || self.snapshots.as_ref().is_some_and(|snapshots| unusable.any(|key| may_have(snapshots, key.snapshot())))
     }
 
-    /// Restores as many leading pages as the host tier has.
+    /// Restores as many leading pages as the host tier has, and its deepest snapshot among them.
     pub fn load_from_host(&self, pending: &mut PendingPages) {
         let Some(host) = &self.host else { return };
         let asked = pending.lacking().len();
@@ -101,6 +122,7 @@ impl Tiers {
             }
         }
         self.count_lookup(Tier::Host, asked, asked - pending.lacking().len());
+        self.load_snapshot_from_host(pending);
     }
 
     /// The pages of all of `keys`, for a peer to read, or none.
@@ -198,7 +220,8 @@ impl Tiers {
     }
 
     pub fn clear(&self) -> Result<(), baton_store::Error> {
-        self.host().into_iter().chain([&self.pages]).for_each(PagePool::clear);
+        let hosts = self.host().into_iter().chain(self.snapshots.as_ref().and_then(|snapshots| snapshots.host()));
+        hosts.chain([&self.pages]).for_each(PagePool::clear);
         self.store().map_or(Ok(()), |store| store.clear().map(drop))
     }
 }

@@ -97,7 +97,7 @@ fn share(
 fn plan(checkpoint: &Pretrained, settings: &Settings, ordinal: usize, budget: usize) -> Result<DevicePlan, Error> {
     let (budget, device) = (Budget::new(checkpoint, settings, budget)?, DeviceChoice::Cuda(ordinal));
     let max_model_len = budget.max_model_len(checkpoint, settings, &device.to_string())?;
-    Ok(DevicePlan { device, pages: budget.pages, max_model_len })
+    Ok(DevicePlan { device, size: budget.size, max_model_len })
 }
 
 #[cfg(test)]
@@ -113,6 +113,27 @@ mod tests {
         let gpu = |gib: &usize| Gpu { name: "test".into(), free_bytes: gib << 30, total_bytes: gib << 30 };
         let gpus: Vec<Gpu> = cards_gib.iter().map(gpu).collect();
         share(&checkpoint, &Settings::default(), &gpus, &Vec::from_iter(0..gpus.len()), workers, 1)
+    }
+
+    #[cfg(feature = "nvrtc-tests")]
+    #[test]
+    fn published_hybrids_compile_for_ampere_and_hopper() {
+        use baton_pages::CacheDtype::{Bf16, Fp8};
+
+        for (name, ampere, hopper) in
+            [("gpt-oss-20b", Fp8, Bf16), ("qwen3.5-35b-fp8", Fp8, Bf16), ("v4-flash", Bf16, Fp8)]
+        {
+            let model = format!("{}/../../tests/reference/{name}", env!("CARGO_MANIFEST_DIR"));
+            let checkpoint = Pretrained::open(&Spec { model, revision: None, max_model_len: None }).unwrap();
+            let (settings, target) = (Settings::default(), cuda::Target::best);
+            let (spec, limits) =
+                (settings.network(checkpoint.config(), false).device, settings.limits(DeviceChoice::AnyCuda, 65536));
+            for (dtype, target) in [(ampere, target(80)), (hopper, target(90))] {
+                let cubins =
+                    Cuda::compile(&spec, dtype, limits, target).unwrap_or_else(|error| panic!("{name}: {error}"));
+                assert!(cubins.iter().all(|cubin| cubin.starts_with(b"\x7fELF")), "{name}");
+            }
+        }
     }
 
     #[test]

@@ -15,13 +15,10 @@
 
 use baton_kernels::PassOutput;
 use baton_pages::{PAGE_TOKENS, Token};
-use baton_protocol::{Drafting, Input, Outcome, Sampling, Scheduled, Step, Work};
+use baton_protocol::{Drafting, Input, Outcome, Sampling, Scheduled, StateSlots, Step, Work};
 
 use crate::forward::Program;
 use crate::{Engine, Error};
-
-/// The most tokens that are drafted ahead. Each is less likely to be accepted than the last.
-pub const MAX_SPECULATIVE_TOKENS: usize = 3;
 
 /// The row from which a sequence makes its next draft.
 #[derive(Clone, Copy)]
@@ -78,6 +75,7 @@ impl Engine {
                     tokens,
                     start: scheduled.start,
                     pages: scheduled.pages.clone(),
+                    state: scheduled.state.map(StateSlots::again),
                     work,
                 });
             }
@@ -87,8 +85,10 @@ impl Engine {
         }
 
         for depth in 1..=self.capacity.num_speculative_tokens {
-            let row =
-                |it: &Proposal| Scheduled::decode(it.token, it.position, step.sequences[it.sequence].pages.clone());
+            let row = |it: &Proposal| {
+                let Scheduled { pages, state, .. } = &step.sequences[it.sequence];
+                Scheduled::decode(it.token, it.position, pages.clone()).with_state(state.map(StateSlots::again))
+            };
             let propose = Step { sequences: proposals.iter().map(row).collect() };
             let sources = Vec::from_iter(proposals.iter().map(|proposal| proposal.source));
             let samplings = Vec::from_iter(proposals.iter().map(Proposal::sampling));

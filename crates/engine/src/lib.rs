@@ -22,15 +22,14 @@ use baton_checkpoint::WeightFiles;
 use baton_group::{Group, Watch};
 use baton_kernels::{Pass, PassOutput};
 use baton_pages::{Fingerprint, Pool};
-use baton_protocol::{Capacity, Computed, Input, Outcome, Sample, Sampling, Scheduled, Step, Work};
+use baton_protocol::{Capacity, Computed, Input, Outcome, Sample, Sampling, Scheduled, StateSlots, Step, Work};
 
-pub use baton_models::Progress;
+pub use baton_models::{MAX_SPECULATIVE_TOKENS, Progress};
 pub use bench::{Rates, Workload, bench_model};
-pub use draft::MAX_SPECULATIVE_TOKENS;
 use forward::Program;
 use load::gpu_working_bytes;
 pub use load::{Placement, SupplyWeights, place_workers, planned_pages, token_bytes};
-pub use memory::{Budget, Bytes, host_bytes_available};
+pub use memory::{Budget, Bytes, PoolSize, host_bytes_available};
 pub use settings::{DeviceChoice, Settings};
 pub use weights::{FillImage, Outline, Parked, Resident, WeightSink, check_weights};
 
@@ -123,10 +122,12 @@ impl Engine {
 
     /// Tries the weights on a short prompt. It is for an engine whose pool holds nothing yet.
     pub fn computes_finite_values(&mut self) -> Result<bool, Error> {
-        let Capacity { vocab, max_model_len, max_num_batched_tokens, .. } = self.capacity;
+        let Capacity { vocab, state_slots, max_model_len, max_num_batched_tokens, .. } = self.capacity;
         let len = baton_pages::PAGE_TOKENS.min(max_model_len - 1).min(max_num_batched_tokens);
         let tokens = (0..len).map(|at| Input::Known((at * vocab / len) as u32)).collect();
-        let prompt = Scheduled { tokens, start: 0, pages: vec![0], work: Work::Score { next: 0, top_logprobs: 0 } };
+        let state = (state_slots > 0).then(|| StateSlots::at(0, 0));
+        let prompt =
+            Scheduled { tokens, start: 0, pages: vec![0], state, work: Work::Score { next: 0, top_logprobs: 0 } };
         Ok(!self.step(&Step { sequences: vec![prompt] }, &[])?.sequences[0].non_finite)
     }
 

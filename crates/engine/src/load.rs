@@ -17,7 +17,7 @@ use baton_protocol::Capacity;
 use crate::cuda;
 use crate::forward::Runner;
 use crate::group::{self, Links};
-use crate::memory::{self, Bytes};
+use crate::memory::{self, Bytes, PoolSize};
 use crate::weights::{Held, HoldsWeights, Recipe, Sink};
 use crate::{DeviceChoice, Engine, Error, Settings, WeightSink};
 
@@ -61,7 +61,7 @@ impl Engine {
         mut device: D,
         checkpoint: &Pretrained,
         settings: &Settings,
-        DevicePlan { device: choice, mut pages, mut max_model_len }: DevicePlan,
+        DevicePlan { device: choice, mut size, mut max_model_len }: DevicePlan,
         supply: SupplyWeights,
     ) -> Result<Self, Error> {
         let limits = settings.limits(choice, max_model_len);
@@ -88,19 +88,28 @@ impl Engine {
             tracing::info!("config.json ties the head to the embeddings, but the files have another, which is used");
             // The plan was made from the config, so a pool that was to fill a GPU gives up the head's room.
             if choice != DeviceChoice::Cpu && settings.kv_cache_tokens.is_none() {
-                let head_pages = (2 * model.vocab * model.hidden).div_ceil(layout.bytes_per_token() * PAGE_TOKENS);
-                pages = pages.saturating_sub(head_pages).max(1);
-                max_model_len = memory::max_model_len(settings, max_model_len, pages)?;
+                let head_pages = (2 * model.vocab * model.hidden).div_ceil(layout.page_bytes());
+                size.pages = size.pages.saturating_sub(head_pages).max(1);
+                max_model_len = memory::max_model_len(settings, max_model_len, size.pages)?;
             }
         }
         let fingerprint = fingerprint_with(resident.outline().weights);
         let activations = network.widths.allocate(|width| device.tensor(width))?;
-        let pool = device.allocate_pool(pages)?;
+        let PoolSize { pages, state_slots } = size;
+        let pool = device.allocate_pool(pages, state_slots)?;
         // A rank that served now would wait in its first step for the slowest to load.
         group.iter().try_for_each(|group| group::check_ranks(group, settings, fingerprint, choice, limits))?;
 
-        let (tokens, size) = (pages * PAGE_TOKENS, Bytes(layout.pool_bytes(pages)));
-        tracing::info!("loaded on {choice}, with a {} KV pool of {tokens} tokens ({size})", settings.kv_cache_dtype);
+        let (tokens, bytes) = (pages * PAGE_TOKENS, Bytes(layout.pool_bytes(pages)));
+        tracing::info!("loaded on {choice}, with a {} KV pool of {tokens} tokens ({bytes})", settings.kv_cache_dtype);
+        let (max_num_seqs, max_num_batched_tokens) =
+            (size.seats(settings.max_num_seqs(choice)), settings.max_num_batched_tokens(choice));
+        if state_slots > 0 {
+            tracing::info!(
+                "{state_slots} state slots of {} hold snapshots and up to {max_num_seqs} running sequences",
+                Bytes(layout.state_bytes)
+            );
+        }
         if max_model_len < checkpoint.max_model_len() {
             let limit = checkpoint.max_model_len();
             tracing::info!("sequences are limited to the {max_model_len} tokens that the pool holds, not {limit}");
@@ -110,10 +119,13 @@ impl Engine {
             pool,
             capacity: Capacity {
                 pages,
+                state_slots,
+                unsaved_snapshots: memory::pages_worth_a_saved_snapshot(&layout),
+                snapshot_interval: memory::snapshot_interval(&layout, max_num_batched_tokens),
                 vocab: model.vocab,
                 max_model_len,
-                max_num_seqs: settings.max_num_seqs(choice),
-                max_num_batched_tokens: settings.max_num_batched_tokens(choice),
+                max_num_seqs,
+                max_num_batched_tokens,
                 num_speculative_tokens: settings.num_speculative_tokens,
                 max_in_flight: settings.max_in_flight(choice),
             },
@@ -132,7 +144,7 @@ impl From<LoadError> for Error {
         match error {
             // Many conversions drop the layer and keep the config.
             LoadError::Checkpoint(ref missing @ baton_checkpoint::Error::NoTensor { ref name, .. })
-                if name.ends_with(".enorm.weight") =>
+                if name.ends_with(".enorm.weight") || name.starts_with("mtp.") =>
             {
                 Self::BadSettings(format!("--num-speculative-tokens needs the weights of an MTP layer: {missing}"))
             }
@@ -146,7 +158,7 @@ impl From<LoadError> for Error {
 #[derive(Debug)]
 pub(crate) struct DevicePlan {
     pub device: DeviceChoice,
-    pub pages: usize,
+    pub size: PoolSize,
     pub max_model_len: usize,
 }
 
@@ -176,7 +188,7 @@ pub fn place_workers(checkpoint: &Pretrained, settings: &Settings, workers: usiz
 pub fn planned_pages(checkpoint: &Pretrained, settings: &Settings) -> Result<Option<usize>, Error> {
     #[cfg(feature = "cuda")]
     if let Some(&ordinal) = cuda::ordinals(settings.device)?.first() {
-        return Ok(Some(cuda::plan_on(checkpoint, settings, ordinal)?.pages));
+        return Ok(Some(cuda::plan_on(checkpoint, settings, ordinal)?.size.pages));
     }
     plan_cpu(checkpoint, settings, 1).map(|_| None)
 }
@@ -206,13 +218,14 @@ fn plan_cpu(checkpoint: &Pretrained, settings: &Settings, workers: usize) -> Res
     }
     let network = settings.network(checkpoint.config(), false);
     let layout = network.device.layout(settings.kv_cache_dtype)?;
-    let pages = memory::pool_pages(settings, &layout, memory::cpu_pool_bytes(settings.gpu_memory_utilization));
+    let size =
+        PoolSize::new(settings, DeviceChoice::Cpu, &layout, memory::cpu_pool_bytes(settings.gpu_memory_utilization));
     // Weights that stay mapped from their files need no memory of their own.
     let weights = match settings.load_format {
         LoadFormat::Auto if !checkpoint.copies_weights() => 0,
         LoadFormat::Auto | LoadFormat::Dummy => network.parameters.gpu_bytes(checkpoint),
     };
-    let pool = layout.pool_bytes(pages);
+    let pool = size.bytes(&layout);
     if let Some(free) = memory::host_bytes_available().filter(|&free| workers * weights + pool > free) {
         let needs = match weights {
             0 => format!("a KV pool of {}", Bytes(pool)),
@@ -220,8 +233,8 @@ fn plan_cpu(checkpoint: &Pretrained, settings: &Settings, workers: usize) -> Res
         };
         return Err(Error::WillNotFit(format!("{needs} will not fit the {} of free memory", Bytes(free))));
     }
-    let max_model_len = memory::max_model_len(settings, checkpoint.max_model_len(), pages)?;
-    Ok(DevicePlan { device: DeviceChoice::Cpu, pages, max_model_len })
+    let max_model_len = memory::max_model_len(settings, checkpoint.max_model_len(), size.pages)?;
+    Ok(DevicePlan { device: DeviceChoice::Cpu, size, max_model_len })
 }
 
 fn cores() -> usize {

@@ -18,6 +18,8 @@ pub struct Settings {
     pub activation_scales: ActivationScales,
     pub kv_cache_dtype: CacheDtype,
     pub kv_cache_tokens: Option<usize>,
+    /// For the state of running sequences and for snapshots, if the model has state.
+    pub state_slots: Option<usize>,
     /// The share of the card's memory that this engine may take, for everything.
     pub gpu_memory_utilization: f64,
     /// A length that must fit. Without one, the checkpoint's limit is lowered to what the pool holds.
@@ -44,6 +46,7 @@ impl Default for Settings {
             activation_scales: ActivationScales::Auto,
             kv_cache_dtype: CacheDtype::Bf16,
             kv_cache_tokens: None,
+            state_slots: None,
             gpu_memory_utilization: 0.9,
             max_model_len: None,
             max_num_seqs: None,

@@ -103,12 +103,11 @@ async fn a_send_cancelled_halfway_cannot_be_continued_or_finished() {
 async fn unknown_fields_are_skipped() {
     let pair = Pair::new();
     let (mut near, mut far) = pair.stream().await;
-    let newer = json!({"running": 1, "waiting": 2, "heat": {"gpu": [71]}, "pages_in_use": 3, "backlog_tokens": 4});
+    let load = Load { running: 1, waiting: 2, pages_in_use: 3, backlog_tokens: 4, ..Load::default() };
+    let mut newer = json!(load);
+    newer["heat"] = json!({"gpu": [71]});
     far.sender.send(&newer).await.unwrap();
-    assert_eq!(
-        near.receiver.recv().await,
-        Ok(Load { running: 1, waiting: 2, pages_in_use: 3, backlog_tokens: 4, ..Load::default() })
-    );
+    assert_eq!(near.receiver.recv().await, Ok(load));
 }
 
 #[tokio::test]

@@ -36,7 +36,9 @@ pub struct Activations<T> {
     pub(crate) projected: T,
     /// What a block's last projection reads. Before that, the query latent.
     pub(crate) inner: T,
+    /// Also what a grouped output projection gives.
     pub(crate) queries: T,
+    /// An indexer's inputs, or the gate of a shared MLP.
     pub(crate) index: T,
     pub(crate) index_queries: T,
     /// What the last pass that reached a head leaves for the draft layer, already through that layer's norm.
@@ -68,6 +70,7 @@ pub(crate) fn widen(width: &mut usize, needed: usize) {
 pub(crate) struct Builder {
     pub hidden: usize,
     pub norm_eps: f32,
+    pub norm_offset: f32,
     pub sharding: Sharding,
     /// The layer that is being declared, and what its tensors' names start with.
     pub layer: Option<usize>,
@@ -83,7 +86,7 @@ impl Builder {
     }
 
     pub(crate) fn module(&self, name: &str, rows: usize, columns: usize) -> Module {
-        Module { name: self.name(name), rows, columns }
+        Module { name: self.name(name), suffix: ".weight", rows, columns }
     }
 
     /// Projections of one input, each a name and its rows, stacked into one matrix.
@@ -98,26 +101,38 @@ impl Builder {
         self.push_matrix(vec![self.module(name, rows, columns)], true)
     }
 
+    /// Likewise, for a tensor whose name does not end in `.weight`.
+    pub(crate) fn bare_table(&mut self, name: &str, rows: usize, columns: usize) -> MatrixId {
+        self.push_matrix(vec![Module { suffix: "", ..self.module(name, rows, columns) }], true)
+    }
+
     fn push_matrix(&mut self, parts: Vec<Module>, in_floats: bool) -> MatrixId {
         self.parameters.matrices.push(MatrixParameter { layer: self.layer, parts, in_floats });
         MatrixId(self.parameters.matrices.len() - 1)
     }
 
     pub(crate) fn vector(&mut self, name: &str, len: usize) -> VectorId {
-        self.joined_vector(&[(name, len)], 1.0)
+        self.joined_vector(&[(name, &[len])])
     }
 
-    /// Vectors, each a name and its length, laid end to end and multiplied by `scale`.
-    pub(crate) fn joined_vector(&mut self, parts: &[(&str, usize)], scale: f32) -> VectorId {
-        let parts = parts.iter().map(|&(name, len)| (self.name(name), len)).collect();
-        self.parameters.vectors.push(VectorParameter { parts, scale });
+    /// Tensors, each a name and its shape, laid end to end.
+    pub(crate) fn joined_vector(&mut self, parts: &[(&str, &[usize])]) -> VectorId {
+        let parts = parts.iter().map(|&(name, shape)| (self.name(name), shape.to_vec())).collect();
+        self.parameters.vectors.push(VectorParameter { parts, offset: 0.0, scale: 1.0 });
         VectorId(self.parameters.vectors.len() - 1)
     }
 
     /// The weight of an RMSNorm over whole rows.
     pub(crate) fn norm(&mut self, name: &str, len: usize) -> VectorId {
         widen(&mut self.device.widest_norm, len);
-        self.vector(&format!("{name}.weight"), len)
+        self.head_norm(name, len)
+    }
+
+    /// The weight of one over each head.
+    pub(crate) fn head_norm(&mut self, name: &str, len: usize) -> VectorId {
+        let norm = self.vector(&format!("{name}.weight"), len);
+        self.parameters.vectors[norm.0].offset = self.norm_offset;
+        norm
     }
 }
 

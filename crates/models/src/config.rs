@@ -1,12 +1,19 @@
 //! A model as a list of layers: everything that changes its results, apart from the weights.
 
-use crate::{GqaConfig, MlaConfig, MoeConfig};
+use baton_kernels::{DeltaSpec, StreamsSpec};
+
+use crate::names::Names;
+use crate::{CompressedConfig, GqaConfig, MlaConfig, MoeConfig};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct ModelConfig {
     pub hidden: usize,
     pub vocab: usize,
     pub norm_eps: f32,
+    /// Is added to a norm's stored weights.
+    pub norm_offset: f32,
+    /// For a residual of several streams.
+    pub streams: Option<StreamsSpec>,
     /// Whether the embedding table is the output head too, unless the files have a different one.
     pub tied_head: bool,
     /// The width of the MLP in layers without experts.
@@ -18,8 +25,7 @@ pub struct ModelConfig {
     pub embedding_scale: f32,
     pub residual_scale: f32,
     pub logit_scale: f32,
-    /// What every tensor's name starts with, in a checkpoint that holds more than a text model.
-    pub prefix: &'static str,
+    pub(crate) names: Names,
     /// The length that was asked for, or else the model's own limit.
     pub max_model_len: usize,
 }
@@ -34,9 +40,12 @@ pub struct LayerConfig {
 pub enum AttentionConfig {
     Gqa(GqaConfig),
     Mla(MlaConfig),
+    Delta(DeltaSpec),
+    Compressed(Box<CompressedConfig>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[expect(clippy::large_enum_variant, reason = "a model has one for each layer, and no more")]
 pub enum FeedForwardConfig {
     Dense,
     Moe(MoeConfig),
@@ -52,6 +61,16 @@ impl LayerConfig {
 }
 
 impl ModelConfig {
+    /// Gives the GQA of the `chosen` layers a sliding window.
+    pub(crate) fn with_window(mut self, window: Option<usize>, chosen: impl Fn(usize) -> bool) -> Self {
+        for (_, layer) in self.layers.iter_mut().enumerate().filter(|(index, _)| chosen(*index)) {
+            if let AttentionConfig::Gqa(gqa) = &mut layer.attention {
+                gqa.sizes.window = window;
+            }
+        }
+        self
+    }
+
     /// The fewest routed experts that a layer has, if any has them.
     pub fn routed_experts(&self) -> Option<usize> {
         self.layers.iter().filter_map(LayerConfig::moe).map(|moe| moe.spec.experts).min()

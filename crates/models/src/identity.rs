@@ -5,9 +5,11 @@
 //! experts. Everything else is written only where it departs from those or from its neutral value, so a new option
 //! leaves the digests of the models without it as they are.
 
-use baton_kernels::{Gate, Gqa, Indexer, Mla, MoeSpec, Rope};
+use baton_kernels::{
+    Activation, CompressedSpec, Compressor, DeltaSpec, Gate, Gqa, Indexer, Mla, MoeSpec, Rope, RowIndexer, StreamsSpec,
+};
 
-use crate::{AttentionConfig, GqaConfig, MlaConfig, ModelConfig};
+use crate::{AttentionConfig, CompressedConfig, GqaConfig, MlaConfig, ModelConfig, MoeConfig};
 
 /// Raise it when a fault in the maths has spoilt stored pages. Every page of an earlier epoch then misses.
 const EPOCH: u32 = 0;
@@ -46,7 +48,7 @@ fn or_null(value: Option<String>) -> String {
 
 pub(crate) fn describe(model: &ModelConfig) -> String {
     let first_attention = &model.layers[0].attention;
-    let moe_layers = || model.layers.iter().enumerate().filter_map(|(index, layer)| Some((index, layer.moe()?.spec)));
+    let moe_layers = || model.layers.iter().enumerate().filter_map(|(index, layer)| Some((index, *layer.moe()?)));
     let first_moe = moe_layers().next().map(|(_, spec)| spec);
     let with_layers = || Object::default().with("layers", list(moe_layers().map(|(index, _)| index.to_string())));
 
@@ -65,7 +67,12 @@ pub(crate) fn describe(model: &ModelConfig) -> String {
     for (index, spec) in moe_layers().filter(|&(_, spec)| Some(spec) != first_moe) {
         text = text.with(&format!("moe_{index}"), experts(Object::default(), spec));
     }
-    text.with_if(model.embedding_scale != 1.0, "embedding_scale", float(model.embedding_scale))
+    if let Some(StreamsSpec { count, width: _, norm_eps: _, eps, iterations }) = model.streams {
+        let streams = Object::default().with("count", count).with("eps", float(eps)).with("iterations", iterations);
+        text = text.with("streams", streams.end());
+    }
+    text.with_if(model.norm_offset != 0.0, "norm_offset", float(model.norm_offset))
+        .with_if(model.embedding_scale != 1.0, "embedding_scale", float(model.embedding_scale))
         .with_if(model.residual_scale != 1.0, "residual_scale", float(model.residual_scale))
         .with_if(model.logit_scale != 1.0, "logit_scale", float(model.logit_scale))
         .with_if(EPOCH != 0, "epoch", EPOCH)
@@ -75,13 +82,17 @@ pub(crate) fn describe(model: &ModelConfig) -> String {
 // Each struct is taken apart whole, so that a new field cannot be left out by mistake.
 fn attention(text: Object, config: &AttentionConfig) -> Object {
     let (heads, name, sizes, softmax_scale, Rope { frequencies, amplitude, interleaved }) = match config {
-        AttentionConfig::Gqa(GqaConfig { heads, sizes, softmax_scale, rope, qkv_bias, head_norms }) => {
-            let Gqa { kv_heads, head_size } = sizes;
+        AttentionConfig::Gqa(GqaConfig { heads, sizes, softmax_scale, rope, qkv_bias, out_bias, head_norms }) => {
+            let Gqa { kv_heads, head_size, window, sinks, gated } = sizes;
             let sizes = Object::default()
                 .with("kv_heads", kv_heads)
                 .with("head_size", head_size)
                 .with_if(*qkv_bias, "qkv_bias", true)
-                .with_if(*head_norms, "head_norms", true);
+                .with_if(*head_norms, "head_norms", true)
+                .with_if(*out_bias, "out_bias", true)
+                .with_if(window.is_some(), "window", window.unwrap_or(0))
+                .with_if(*sinks, "sinks", true)
+                .with_if(*gated, "gated", true);
             (heads, "Gqa", sizes, softmax_scale, rope)
         }
         AttentionConfig::Mla(MlaConfig { heads, sizes, softmax_scale, rope, query_rank, reuses_selection }) => {
@@ -96,6 +107,39 @@ fn attention(text: Object, config: &AttentionConfig) -> Object {
                 .with_if(*reuses_selection, "reuses_selection", true);
             (heads, "Mla", sizes, softmax_scale, rope)
         }
+        AttentionConfig::Delta(DeltaSpec {
+            heads,
+            key_heads,
+            key_size,
+            value_size,
+            taps,
+            by_key_head,
+            norm_eps: _,
+        }) => {
+            let sizes = Object::default()
+                .with("key_heads", key_heads)
+                .with("key_size", key_size)
+                .with("value_size", value_size)
+                .with("taps", taps)
+                .with("by_key_head", by_key_head);
+            return text.with("heads", heads).with("attention", Object::default().with("Delta", sizes.end()).end());
+        }
+        AttentionConfig::Compressed(config) => {
+            let CompressedConfig { spec, query_rank, groups, output_rank } = &**config;
+            let CompressedSpec { heads, head_size, window, rope, norm_eps: _, compressor: rows, indexer } = spec;
+            let indexer = indexer.map(|RowIndexer { heads, keys, top_k }| {
+                Object::default().with("heads", heads).with("keys", compressor(keys)).with("top_k", top_k).end()
+            });
+            let sizes = Object::default()
+                .with("head_size", head_size)
+                .with("window", window)
+                .with("compressor", or_null(rows.map(compressor)))
+                .with("indexer", or_null(indexer))
+                .with("query_rank", query_rank)
+                .with("groups", groups)
+                .with("output_rank", output_rank);
+            (heads, "Compressed", sizes, &(*head_size as f32).sqrt().recip(), rope)
+        }
     };
     let rope = Object::default()
         .with("frequencies", list(frequencies.iter().copied().map(float)))
@@ -105,6 +149,10 @@ fn attention(text: Object, config: &AttentionConfig) -> Object {
         .with("attention", Object::default().with(name, sizes.end()).end())
         .with("softmax_scale", float(*softmax_scale))
         .with("rope", rope.end())
+}
+
+fn compressor(Compressor { ratio, size, overlaps }: Compressor) -> String {
+    Object::default().with("ratio", ratio).with("size", size).with("overlaps", overlaps).end()
 }
 
 fn indexer(Indexer { heads, head_size, top_k, rope_interleaved, power_of_two_scales }: Indexer) -> String {
@@ -117,11 +165,27 @@ fn indexer(Indexer { heads, head_size, top_k, rope_interleaved, power_of_two_sca
         .end()
 }
 
-fn experts(text: Object, spec: MoeSpec) -> String {
-    let MoeSpec { hidden: _, experts, active, width, shared, gate, groups, groups_kept, normalise, scale } = spec;
+fn experts(text: Object, MoeConfig { spec, shared_width, by_token, names: _ }: MoeConfig) -> String {
+    let MoeSpec {
+        hidden: _,
+        experts,
+        active,
+        width,
+        shared,
+        gate,
+        groups,
+        groups_kept,
+        normalise,
+        scale,
+        activation,
+        biased,
+        shared_gate,
+    } = spec;
     let gate = match gate {
         Gate::Softmax => "\"Softmax\"",
         Gate::BiasedSigmoid => "\"BiasedSigmoid\"",
+        Gate::BiasedSoftmax => "\"BiasedSoftmax\"",
+        Gate::SqrtSoftplus => "\"SqrtSoftplus\"",
     };
     text.with("experts", experts)
         .with("active", active)
@@ -132,5 +196,11 @@ fn experts(text: Object, spec: MoeSpec) -> String {
         .with("groups_kept", groups_kept)
         .with("normalise", normalise)
         .with("scale", float(scale))
+        .with_if(matches!(activation, Activation::ClampedSilu(_)), "clamped_silu", float(activation.limit()))
+        .with_if(matches!(activation, Activation::ClampedGelu(_)), "clamped_gelu", float(activation.limit()))
+        .with_if(biased, "biased", true)
+        .with_if(shared_gate, "shared_gate", true)
+        .with_if(shared_width != shared * width, "shared_width", shared_width)
+        .with_if(by_token, "by_token", true)
         .end()
 }

@@ -8,7 +8,7 @@ use std::{io, slice};
 use memmap2::{MmapMut, MmapRaw};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 
-use crate::{BufferDescriptor, Layout, Memory, PAGE_TOKENS, Pool, PoolError, SPARE_BYTES, Span, checksum};
+use crate::{BufferDescriptor, Layout, Memory, Pool, PoolError, SPARE_BYTES, Span, checksum};
 
 /// Zeroed memory that the system provides page by page, as it is touched.
 ///
@@ -18,27 +18,37 @@ pub struct HostPool {
     /// The memory as a file that nobody else can write, or why the system would not make one.
     file: io::Result<File>,
     buffers: Vec<BufferDescriptor>,
+    state_buffers: Vec<BufferDescriptor>,
     pub pages: usize,
+    pub state_slots: usize,
 }
 
 impl HostPool {
     pub fn new(layout: &Layout, pages: usize) -> Result<Self, PoolError> {
+        Self::with_state(layout, pages, 0)
+    }
+
+    pub fn with_state(layout: &Layout, pages: usize, state_slots: usize) -> Result<Self, PoolError> {
         if pages == 0 {
             return Err(PoolError::Unsupported("the page pool needs at least one page".into()));
         }
-        let bytes = pages.saturating_mul(PAGE_TOKENS * layout.bytes_per_token());
+        let state_bytes = state_slots.saturating_mul(layout.state_bytes);
+        let bytes = pages.saturating_mul(layout.page_bytes()).saturating_add(state_bytes);
         let too_large = || PoolError::OutOfMemory { what: "the page pool", bytes };
         if bytes > isize::MAX as usize {
             return Err(too_large());
         }
         // Asked for even if it is not kept, because the system promises a file any size at all.
-        let private = MmapMut::map_anon(layout.pool_bytes(pages) + SPARE_BYTES).map_err(|_| too_large())?;
+        let private =
+            MmapMut::map_anon(layout.pool_bytes(pages) + state_bytes + SPARE_BYTES).map_err(|_| too_large())?;
         let (memory, file) = match shared(private.len()) {
             Ok((memory, file)) => (memory, Ok(file)),
             Err(error) => (private.into(), Err(error)),
         };
-        let buffers = layout.descriptors(memory.as_ptr().addr() as u64, pages, Memory::Host);
-        Ok(Self { memory, file, buffers, pages })
+        let base = memory.as_ptr().addr() as u64;
+        let buffers = layout.descriptors(base, pages, Memory::Host);
+        let state_buffers = layout.state_descriptors(base + layout.pool_bytes(pages) as u64, state_slots, Memory::Host);
+        Ok(Self { memory, file, buffers, state_buffers, pages, state_slots })
     }
 
     fn locate(&self, span: Span) -> Result<*mut u8, PoolError> {
@@ -79,6 +89,10 @@ fn shared(bytes: usize) -> io::Result<(MmapRaw, File)> {
 impl Pool for HostPool {
     fn buffers(&self) -> &[BufferDescriptor] {
         &self.buffers
+    }
+
+    fn state_buffers(&self) -> &[BufferDescriptor] {
+        &self.state_buffers
     }
 
     fn read(&self, spans: &[Span], mut bytes: &mut [u8]) -> Result<(), PoolError> {
@@ -123,7 +137,7 @@ mod tests {
 
     #[test]
     fn an_exported_pool_can_only_be_read_and_costs_only_what_was_touched() {
-        let pool = HostPool::new(&Layout { regions: vec![Region { layer: 0, row_bytes: vec![1024] }] }, 4096).unwrap();
+        let pool = HostPool::new(&Layout::without_state(vec![Region::of_tokens(0, vec![1024])]), 4096).unwrap();
         pool.write(&[pool.buffers()[0].span(9, 1)], &[7; 1024]).unwrap();
         let (file, mut byte) = (File::from(pool.export().unwrap()), [0]);
         file.read_exact_at(&mut byte, 9 * 64 * 1024).unwrap();

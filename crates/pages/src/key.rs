@@ -2,6 +2,8 @@ use std::fmt;
 
 use crate::{Digest, Fingerprint, PAGE_TOKENS, Token};
 
+const SNAPSHOT_BITS: u8 = 0xff;
+
 /// Names a page by all that decides its content: the fingerprint and every token up to its end. The salt and the user
 /// enter it too, and decide who may share it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -26,6 +28,18 @@ impl PageKey {
             Some(*key)
         };
         tokens.chunks(PAGE_TOKENS).scan(self, link).collect()
+    }
+
+    /// The key of the snapshot at this page's end. It is as unlikely to be any page's as two pages are to share one.
+    pub fn snapshot(self) -> Self {
+        let mut bytes = *self.as_bytes();
+        bytes[0] ^= SNAPSHOT_BITS;
+        Self(Digest::from_bytes(bytes))
+    }
+
+    /// The same for a [`PageKey::short`].
+    pub fn short_snapshot(short: u64) -> u64 {
+        short ^ u64::from(SNAPSHOT_BITS)
     }
 
     pub fn as_bytes(&self) -> &[u8; 32] {

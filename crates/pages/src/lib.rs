@@ -1,6 +1,6 @@
 //! The types that every part of Baton shares: layouts, descriptors, keys, page handles and pools.
 //!
-//! Nothing here knows about models. A page is [`PAGE_TOKENS`] rows in every buffer of a [`Layout`].
+//! Nothing here knows about models. A page is what [`PAGE_TOKENS`] tokens leave in every buffer of a [`Layout`].
 
 mod checksum;
 mod digest;

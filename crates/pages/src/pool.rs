@@ -30,6 +30,11 @@ pub const SPARE_BYTES: usize = 256;
 pub trait Pool: Send + Sync {
     fn buffers(&self) -> &[BufferDescriptor];
 
+    /// The buffers of its state slots, if the model has state.
+    fn state_buffers(&self) -> &[BufferDescriptor] {
+        &[]
+    }
+
     /// Copies the spans, one after another, into `bytes`, whose length is their sum.
     fn read(&self, spans: &[Span], bytes: &mut [u8]) -> Result<(), PoolError>;
 

@@ -19,9 +19,10 @@ pub use message::{
 };
 pub use namespace::Namespace;
 pub use responses::{ResponseCommand, ResponseKey, StoredResponse};
-pub use status::{BytesReceived, LinkStatus, Load, LoadReport, Seat, Status};
+pub use status::{BytesReceived, LinkStatus, Load, LoadReport, Seat, SnapshotStatus, Status};
 pub use step::{
-    Adjustment, Capacity, Computed, Drafting, Input, MAX_TOP_LOGPROBS, Outcome, Sample, Sampling, Scheduled, Step, Work,
+    Adjustment, Capacity, Computed, Drafting, Input, MAX_TOP_LOGPROBS, Outcome, Sample, Sampling, Scheduled,
+    StateSlots, Step, Work,
 };
 pub use system::{now_us, random_bytes, random_u64};
 pub use version::{COMMIT, VERSION};

@@ -99,4 +99,11 @@ pub struct Limits {
     pub max_model_len: usize,
     pub max_num_seqs: usize,
     pub pages: usize,
+    /// If it has any, its cached pages are of use only up to a snapshot.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub state_slots: usize,
+}
+
+fn is_zero(count: &usize) -> bool {
+    *count == 0
 }

@@ -208,6 +208,9 @@ pub struct Fill {
     pub fingerprint: Fingerprint,
     pub tokens: Vec<Token>,
     pub skip_pages: usize,
+    /// Asks too for the snapshot at the end of `tokens`, which then fill whole pages. It travels as one more page.
+    #[serde(default)]
+    pub snapshot: bool,
     #[serde(flatten)]
     pub namespace: Namespace,
     #[serde(default)]
@@ -234,6 +237,7 @@ impl Fill {
             fingerprint,
             tokens,
             skip_pages: 0,
+            snapshot: false,
             namespace: Namespace::default(),
             priority: 0,
             arrival_us: 0,
@@ -251,7 +255,7 @@ impl Fill {
     }
 }
 
-/// A committed fill.
+/// A committed fill. If it has a snapshot, that is the last of its pages.
 #[derive(Debug)]
 pub struct Received {
     pub pages: Vec<Filled>,

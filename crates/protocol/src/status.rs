@@ -66,6 +66,9 @@ pub struct Status {
     pub pages_total: usize,
     pub pages_cached: usize,
     pub bytes_per_token: usize,
+    /// For a model with state.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub snapshots: Option<SnapshotStatus>,
     pub steps: u64,
     /// Time spent in steps, the running one included.
     pub busy_us: u64,
@@ -96,6 +99,19 @@ impl Status {
             ..Self::default()
         }
     }
+}
+
+/// A worker's state slots.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SnapshotStatus {
+    pub slots_total: usize,
+    /// By running sequences and by transfers.
+    pub slots_in_use: usize,
+    /// Snapshots that nobody holds.
+    pub cached: usize,
+    pub bytes_per_slot: usize,
+    /// These count snapshots, and not pages.
+    pub tiers: Vec<TierStatus>,
 }
 
 /// A rank's place among those that share one model's experts.

@@ -13,6 +13,12 @@ pub const MAX_TOP_LOGPROBS: usize = 20;
 #[derive(Clone, Copy, Debug)]
 pub struct Capacity {
     pub pages: usize,
+    /// Slots for the state that a model keeps beside its pages. Without such state there are none.
+    pub state_slots: usize,
+    /// A long sequence leaves a snapshot at each multiple of this many tokens, which is whole pages.
+    pub snapshot_interval: usize,
+    /// The snapshots at this many first page boundaries stay on the device, and go to no other tier.
+    pub unsaved_snapshots: usize,
     pub vocab: usize,
     /// The longest sequence. The pool holds at least one of this length.
     pub max_model_len: usize,
@@ -42,7 +48,36 @@ pub struct Scheduled {
     pub start: usize,
     /// The sequence's pages, at least up to the one that holds the last token. Drafting stops where they end.
     pub pages: Vec<PageId>,
+    /// For a model with state.
+    pub state: Option<StateSlots>,
     pub work: Work,
+}
+
+/// Where a sequence keeps its windows and recurrent state, and what to do to that slot before the pass.
+///
+/// A slot can go on from the end of a chunk. After a decode it can go on from any of that decode's rows or from their
+/// end, and even from the position before them, so rejected drafts and unwanted tokens leave no trace.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct StateSlots {
+    pub working: PageId,
+    /// Whether the sequence starts here, from no state.
+    pub clear: bool,
+    /// A snapshot at the sequence's first row, to copy into `working`.
+    pub restore: Option<PageId>,
+    /// Gets a copy of `working`, which makes a snapshot at the first row.
+    pub save: Option<PageId>,
+}
+
+impl StateSlots {
+    /// For rows from `start` on, with nothing to copy.
+    pub fn at(working: PageId, start: usize) -> Self {
+        Self { working, clear: start == 0, restore: None, save: None }
+    }
+
+    /// For a later pass of the same step.
+    pub fn again(self) -> Self {
+        Self { working: self.working, clear: false, restore: None, save: None }
+    }
 }
 
 /// What is wanted of a sequence's rows, beside caching them. `next` is the token after the last.
@@ -150,12 +185,22 @@ impl Sample {
 impl Scheduled {
     /// One token to sample after, with no drafting.
     pub fn decode(token: impl Into<Input>, position: usize, pages: Vec<PageId>) -> Self {
-        Self { tokens: vec![token.into()], start: position, pages, work: Work::Decode(Drafting::default()) }
+        Self {
+            tokens: vec![token.into()],
+            start: position,
+            pages,
+            state: None,
+            work: Work::Decode(Drafting::default()),
+        }
     }
 
     pub fn prefill(tokens: &[Token], next: Token, start: usize, pages: Vec<PageId>) -> Self {
         let tokens = tokens.iter().copied().map(Input::Known).collect();
-        Self { tokens, start, pages, work: Work::Prefill { next } }
+        Self { tokens, start, pages, state: None, work: Work::Prefill { next } }
+    }
+
+    pub fn with_state(self, state: Option<StateSlots>) -> Self {
+        Self { state, ..self }
     }
 
     pub fn positions(&self) -> Range<usize> {

@@ -89,7 +89,10 @@ impl<Job: Admissible> Jobs<Job> {
             }
             let follows = job.uses_cache() && self.running.iter().any(|(_, running)| running.leads(&job));
             let has_turn = !follows && is_due(&mut job, &self.running);
-            if has_turn && let Some(pages) = self.reserve(context, job.missing_pages()) {
+            if has_turn
+                && job.table().reserve_state()
+                && let Some(pages) = self.reserve(context, job.missing_pages())
+            {
                 self.turns.seat(id);
                 self.running.push((id, job));
                 return Admission::Admitted(id, pages);

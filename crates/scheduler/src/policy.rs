@@ -74,7 +74,7 @@ pub struct Failed {
 /// What a source has for one fill. The last is `Done` or `Refused`.
 #[derive(Debug)]
 pub enum Supply {
-    /// The fill's next pages, whose rows are final.
+    /// The fill's next pages, whose rows are final. Its snapshot comes after them all, as one more.
     Pages(Vec<Filled>),
     /// All the logprobs that the fill asked for.
     Scores(Vec<Output>),
@@ -104,6 +104,7 @@ impl Batch {
     ) -> usize {
         let (next, pages) = (tokens[positions.end], table.lend(positions.end, &self.lease));
         let mut chunk = Scheduled::prefill(&tokens[positions.clone()], next, positions.start, pages);
+        chunk.state = table.lend_state(positions.start, false);
         if let Some(top_logprobs) = top_logprobs {
             chunk.work = Work::Score { next, top_logprobs };
         }

@@ -20,6 +20,8 @@ pub struct PrefixLoad {
     /// A peer, and all that it is believed to have.
     holder: Option<(Peer, Fill)>,
     has_asked: bool,
+    /// Whether the pull that is under way has a snapshot.
+    pulls_snapshot: bool,
 }
 
 /// What a sequence says of itself to a peer.
@@ -49,6 +51,7 @@ impl PrefixLoad {
                 pages_per_pull: PAGES_PER_PULL,
                 holder,
                 has_asked: false,
+                pulls_snapshot: false,
             })
         } else {
             Err(blank)
@@ -58,17 +61,25 @@ impl PrefixLoad {
     /// The next pull from the holder, if it has enough more, and pages are `quicker_fetched` than computed.
     pub fn ask_holder(&mut self, quicker_fetched: impl FnOnce() -> bool) -> Option<Pull> {
         let (source, all) = self.holder.as_ref()?;
-        let (skip_pages, theirs) = (self.pending.have(), all.tokens.len() / PAGE_TOKENS);
-        if theirs <= skip_pages || theirs < self.least || !(self.has_asked || quicker_fetched()) {
+        let theirs = all.tokens.len() / PAGE_TOKENS;
+        if theirs <= self.pending.usable() || theirs < self.least || !(self.has_asked || quicker_fetched()) {
             return None;
         }
         self.has_asked = true;
+        let skip_pages = self.pending.have().min(theirs);
         let count = self.pages_per_pull.min(theirs - skip_pages);
-        let mut fill = Fill { skip_pages, ..all.clone() };
+        let slot = match self.pending.state_slots() {
+            Some(slots) if skip_pages + count == theirs => Some(slots.reserve_one()?),
+            _ => None,
+        };
+        self.pulls_snapshot = slot.is_some();
+        let mut fill = Fill { skip_pages, snapshot: slot.is_some(), ..all.clone() };
         if let Some(next) = fill.tokens.drain((skip_pages + count) * PAGE_TOKENS..).next() {
             fill.next = next;
         }
-        Some(Pull { source: *source, fill, pages: self.pending.take(count) })
+        let mut pages = self.pending.take(count);
+        pages.extend(slot);
+        Some(Pull { source: *source, fill, pages })
     }
 
     /// Whether the store could have enough.
@@ -80,8 +91,14 @@ impl PrefixLoad {
     pub fn holder_answered(&mut self, result: Result<Received, Failed>) -> usize {
         let before = self.pending.have();
         match result {
-            Ok(Received { pages, .. }) => self.pending.commit(pages),
-            Err(Failed { pages, .. }) => {
+            Ok(Received { mut pages, .. }) => {
+                if let (Some(snapshot), Some((_, all))) = (pages.pop_if(|_| self.pulls_snapshot), &self.holder) {
+                    self.pending.commit_snapshot(all.tokens.len() / PAGE_TOKENS, snapshot);
+                }
+                self.pending.commit(pages);
+            }
+            Err(Failed { mut pages, .. }) => {
+                pages.pop_if(|_| self.pulls_snapshot);
                 self.pending.give_up(pages);
                 self.holder = None;
             }
@@ -94,7 +111,7 @@ impl Context {
     /// `holder`, with the part of its pages that `table` could use, if that is more than it has.
     pub fn holder_of_more(&self, table: &PageTable, holder: Option<Holder>) -> Option<Holder> {
         let holder = holder.map(|holder| Holder { pages: holder.pages.min(table.keys().len()), ..holder });
-        holder.filter(|holder| holder.peer != self.here && holder.pages > table.held().len())
+        holder.filter(|holder| holder.peer != self.here && holder.pages > table.valid() / PAGE_TOKENS)
     }
 
     /// Answers a fill that is `cached_only`. Cached pages never change, so this needs no turn in the step loop. It
@@ -103,7 +120,15 @@ impl Context {
         let chain = fill.namespace.chain(&self.fingerprint, &fill.tokens_and_next());
         let keys = chain.keys().get(fill.skip_pages..).unwrap_or_default();
         let is_whole = (fill.skip_pages + keys.len()) * PAGE_TOKENS == fill.tokens.len();
-        if is_whole && let Some(pages) = self.tiers.lend(keys) {
+        let snapshot = || match (fill.snapshot, self.tiers.snapshots()) {
+            (false, _) => Some(Vec::new()),
+            (true, snapshots) => snapshots?.lend(&[chain.keys().last()?.snapshot()]),
+        };
+        if is_whole
+            && let Some(snapshot) = snapshot()
+            && let Some(mut pages) = self.tiers.lend(keys)
+        {
+            pages.extend(snapshot);
             return vec![Supply::Pages(pages), Supply::Done { cached_tokens: fill.tokens.len() }];
         }
         vec![Supply::Refused(Refusal::Mismatch(

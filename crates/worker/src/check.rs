@@ -1,6 +1,6 @@
 //! Refuses at once what can never be served here. Routers check the same, but workers have the last word.
 
-use baton_pages::{Fingerprint, Token, pages_for};
+use baton_pages::{Fingerprint, PAGE_TOKENS, Token, pages_for};
 use baton_protocol::{Fill, Generate, MAX_TOP_LOGPROBS, Prefetch, Refusal};
 use baton_scheduler::Context;
 
@@ -26,7 +26,10 @@ pub(crate) fn generate(context: &Context, request: &Generate) -> Result<(), Refu
 }
 
 pub(crate) fn fill(context: &Context, request: &Fill) -> Result<(), Refusal> {
-    require(request.skip_pages < pages_for(request.tokens.len()), "the fill has no pages")?;
+    let (len, snapshots) = (request.tokens.len(), usize::from(request.snapshot));
+    require(len > 0 && request.skip_pages < pages_for(len) + snapshots, "the fill has no pages")?;
+    let has_snapshot = context.capacity.state_slots > 0 && len.is_multiple_of(PAGE_TOKENS);
+    require(has_snapshot || !request.snapshot, "there is no snapshot at the fill's end")?;
     require(request.prompt_logprobs.unwrap_or(0) <= MAX_TOP_LOGPROBS, "too many top logprobs")?;
     in_vocabulary(context, [&request.next])?;
     pages_of(context, &request.fingerprint, &request.tokens)

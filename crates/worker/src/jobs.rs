@@ -180,8 +180,8 @@ impl StreamTask {
         let mut span =
             Span::continuing("prefill", request.origin.as_ref().and_then(|origin| origin.traceparent.as_deref()));
         span.set("gen_ai.usage.input_tokens", request.tokens.len());
-        // Room for every page on its own, the scores and a last word, so that the step loop never has to wait.
-        let (sender, supplies) = mpsc::channel(pages_for(request.tokens.len()) + 2);
+        // Room for every page on its own, a snapshot, the scores and a last word, so that the step loop never has to wait.
+        let (sender, supplies) = mpsc::channel(pages_for(request.tokens.len()) + 3);
         let (done_us, (prefix, ordered)) = (Arc::new(OnceLock::new()), oneshot::channel());
         let to_task = Supplies { sender, prefix: Some(prefix), done_us: Arc::clone(&done_us) };
         match check::fill(&self.state.context, &request) {

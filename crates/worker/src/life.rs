@@ -44,9 +44,10 @@ impl<'a> Life<'a> {
 
     pub(crate) fn member(&self) -> Member {
         let Version { fingerprint, capacity, ref provenance, .. } = *self.version;
-        let Capacity { pages, max_model_len, max_num_seqs, .. } = capacity;
+        let Capacity { pages, state_slots, max_model_len, max_num_seqs, .. } = capacity;
         let (role, peer) = (*self.setup.worker.role.borrow(), self.setup.loader.endpoint.peer());
-        let (id, limits) = (format!("{role}-{:06x}", peer.boot.0 >> 40), Limits { max_model_len, max_num_seqs, pages });
+        let (id, limits) =
+            (format!("{role}-{:06x}", peer.boot.0 >> 40), Limits { max_model_len, max_num_seqs, pages, state_slots });
         Member { id, role, peer, fingerprint, limits, provenance: provenance.clone() }
     }
 

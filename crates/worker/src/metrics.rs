@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use baton_pages::PAGE_TOKENS;
-use baton_protocol::{BytesReceived, Status, TierStatus};
+use baton_protocol::{BytesReceived, SnapshotStatus, Status, TierStatus};
 use baton_telemetry::Scrape;
 
 use crate::state::State;
@@ -46,7 +46,23 @@ pub(crate) fn scrape(state: Option<&State>) -> Scrape {
     let help = "From a fill's last page being ready here until the receiver has them all";
     scrape.latency("kv_transfer_time_seconds", help, &state.transfer_time);
     add_tiers(&mut scrape, state, status);
+    if let Some(snapshots) = &status.snapshots {
+        add_snapshots(&mut scrape, snapshots);
+    }
     scrape
+}
+
+fn add_snapshots(scrape: &mut Scrape, status: &SnapshotStatus) {
+    scrape.gauge("state_slots", "Slots for sequences' state and its snapshots", status.slots_total as f64);
+    scrape.gauge("state_slots_in_use", "Slots that sequences and transfers hold", status.slots_in_use as f64);
+    scrape.gauge("cached_snapshots", "Unused snapshots that the prefix cache keeps", status.cached as f64);
+    let mut by_tier = |name, help, count: fn(&TierStatus) -> u64| {
+        scrape.counters(name, help, "tier", &Vec::from_iter(status.tiers.iter().map(|t| (t.tier.name(), count(t)))));
+    };
+    by_tier("snapshot_hits", "Snapshots that a tier gave", |tier| tier.hits);
+    by_tier("snapshot_misses", "Lookups that had pages, and found no snapshot in a tier", |tier| tier.misses);
+    by_tier("snapshots_written", "Snapshots that were saved to a tier", |tier| tier.written);
+    by_tier("snapshot_errors", "Damaged snapshots, and operations that failed", |tier| tier.errors);
 }
 
 fn add_tiers(scrape: &mut Scrape, State { context, fetcher, .. }: &State, status: &Status) {

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use baton_engine::{Engine, Resident};
 use baton_grammar::Grammars;
 use baton_pages::Pool;
+use baton_pages::{BufferDescriptor, PAGE_TOKENS};
 use baton_protocol::{Load, Role, Status};
 use baton_scheduler::{Context, Event, Policy};
 use tokio::sync::mpsc;
@@ -58,7 +59,8 @@ impl Running {
             device: engine.device().to_string(),
             max_num_seqs: capacity.max_num_seqs,
             pages_total: capacity.pages,
-            bytes_per_token: engine.pool().buffers().iter().map(|buffer| buffer.row_bytes).sum(),
+            bytes_per_token: engine.pool().buffers().iter().map(BufferDescriptor::page_bytes).sum::<usize>()
+                / PAGE_TOKENS,
             ..fixed
         };
         worker.resting.send_replace(fixed.clone());

@@ -149,6 +149,7 @@ impl State {
             links: self.transfer.links(),
             unreachable: self.reachability.unreachable(),
             tiers: self.context.tiers.statuses(),
+            snapshots: self.context.tiers.snapshot_status(),
             ..self.fixed.clone()
         }
     }

@@ -124,6 +124,9 @@ impl World {
         let (max_model_len, max_num_batched_tokens) = (pages * 64, 100);
         let capacity = Capacity {
             pages,
+            state_slots: 0,
+            snapshot_interval: 1024,
+            unsaved_snapshots: 0,
             vocab: VOCAB,
             max_model_len,
             max_num_seqs,
@@ -131,7 +134,7 @@ impl World {
             num_speculative_tokens,
             max_in_flight: 1,
         };
-        let memory = HostPool::new(&Layout { regions: vec![Region { layer: 0, row_bytes: vec![4] }] }, pages).unwrap();
+        let memory = HostPool::new(&Layout::without_state(vec![Region::of_tokens(0, vec![4])]), pages).unwrap();
         let pages = PagePool::new(pages, Some(Eviction::Lru));
         let tiers = Arc::new(Tiers::new(pages.clone(), Arc::new(memory), None));
         let decode = Decode::new(Context { pages, tiers, capacity, fingerprint: fingerprint(), here: peer(0) }, 128);
@@ -174,7 +177,7 @@ impl World {
     fn run(&mut self, Batch { step, lease: _held }: Batch) -> Outcome {
         assert!(step.rows() <= 100);
         let (mut outcome, mut samplings) = (Outcome::default(), mem::take(&mut self.samplings).into_iter());
-        for Scheduled { tokens, start, pages, work } in &step.sequences {
+        for Scheduled { tokens, start, pages, work, .. } in &step.sequences {
             let (mut computed, mut so_far) = (Computed::default(), Vec::new());
             let token = |input: &Input| match *input {
                 Input::Known(token) => token,

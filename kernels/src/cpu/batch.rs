@@ -17,6 +17,8 @@ pub struct Batch {
     pub(super) rows: Vec<Row>,
     /// The decodes, one row each, and then the chunks.
     pub(super) sequences: Vec<Sequence>,
+    /// Only for a model with state.
+    pub(super) runs: Vec<Run>,
     decodes: usize,
     pub(super) scored: Vec<Scored>,
     pub(super) sources: Vec<usize>,
@@ -47,6 +49,16 @@ pub(super) struct Sequence {
     pub pages: Vec<PageId>,
 }
 
+/// All of one sequence's rows, drafts included, and its state slot.
+#[derive(Clone, Copy)]
+pub(super) struct Run {
+    pub first_row: usize,
+    pub rows: usize,
+    pub start: usize,
+    pub slot: PageId,
+    pub decodes: bool,
+}
+
 impl Batch {
     /// The step has been checked, and `drawn` has every token that it carries.
     pub(super) fn new(step: &Step, pass: Pass, drawn: &[Token], attention: &[AttentionSpec]) -> Self {
@@ -63,6 +75,10 @@ impl Batch {
             }
         }
         for (first_row, sequence) in step.by_first_row() {
+            if let Some(state) = sequence.state {
+                let (rows, start, decodes) = (sequence.tokens.len(), sequence.start, sequence.is_decode());
+                batch.runs.push(Run { first_row, rows, start, slot: state.working, decodes });
+            }
             if let Work::Score { top_logprobs, .. } = sequence.work {
                 batch.scored.push(Scored { first_row, following: sequence.following(), top_logprobs });
             }
@@ -81,6 +97,10 @@ impl Batch {
 
     pub(super) fn len(&self) -> usize {
         self.rows.len()
+    }
+
+    pub(super) fn tokens(&self) -> Vec<Token> {
+        self.rows.iter().map(|row| row.token).collect()
     }
 
     pub(super) fn decodes(&self) -> usize {

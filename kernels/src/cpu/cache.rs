@@ -10,21 +10,37 @@ use super::fp8;
 use super::grid::GridMut;
 use super::pool::Rows;
 use super::simd::{Isa, Stored, to_bf16};
-use crate::{AttentionSpec, CacheLayer, DeviceSpec, Error, FP8_LATENT_TILE, Gqa, Indexer, Mla, Result};
+use crate::state::StateLayout;
+use crate::{AttentionSpec, CacheLayer, DeltaSpec, DeviceSpec, Error, FP8_LATENT_TILE, Gqa, Indexer, Mla, Result};
 
 /// The page pool, and what each of its layers holds.
 pub(super) struct Pages {
     pub spec: DeviceSpec,
     pub dtype: CacheDtype,
+    pub state: StateLayout,
     pub pool: Option<Arc<HostPool>>,
 }
 
 impl Pages {
+    /// The pool, and the number of a layer's first buffer in it, or of where that would be.
+    pub(super) fn buffers_of(&self, layer: usize) -> Result<(&HostPool, usize)> {
+        let pool = self.pool.as_deref().filter(|_| layer < self.spec.layers.len());
+        let pool = pool.ok_or_else(|| Error::Unsupported(format!("the page pool has no layer {layer}")))?;
+        Ok((pool, pool.buffers().partition_point(|buffer| buffer.layer < layer)))
+    }
+
+    pub(super) fn delta(&self, layer: usize) -> Result<DeltaSpec> {
+        match self.spec.layers.get(layer) {
+            Some(&CacheLayer::Delta(spec)) => Ok(self.spec.delta[spec]),
+            _ => Err(Error::Unsupported(format!("layer {layer} is no delta layer"))),
+        }
+    }
+
     pub(super) fn layer(&self, isa: Isa, layer: usize) -> Result<Cache<'_>> {
-        let missing = || Error::Unsupported(format!("the page pool has no layer {layer}"));
-        let pool = self.pool.as_deref().ok_or_else(missing)?;
-        let buffer = pool.buffers().iter().position(|buffer| buffer.layer == layer).ok_or_else(missing)?;
-        let CacheLayer { attention, has_index_keys } = self.spec.layers[layer];
+        let (pool, buffer) = self.buffers_of(layer)?;
+        let CacheLayer::Attention { spec: attention, has_index_keys } = self.spec.layers[layer] else {
+            return Err(Error::Unsupported(format!("layer {layer} has neither GQA nor MLA")));
+        };
         Ok(Cache {
             spec: &self.spec.attention[attention],
             attention,
@@ -84,22 +100,41 @@ impl<'a> Cache<'a> {
 
     /// Writes `[keys | values]`.
     pub(super) fn write_gqa(self, gqa: Gqa, slot: Slot, row: &[f32]) {
+        self.pool.fill_row(self.buffer, slot, |bytes| self.encode_gqa(gqa, row, bytes));
+    }
+
+    pub(super) fn encode_gqa(self, gqa: Gqa, row: &[f32], bytes: &mut [u8]) {
         if !self.is_fp8() {
-            return self.write_row(slot, row);
+            return self.narrow(row, bytes);
         }
         let size = gqa.head_size;
-        self.pool.fill_row(self.buffer, slot, |bytes| {
-            for (head, bytes) in bytes.chunks_mut(gqa.fp8_head_bytes()).enumerate() {
-                let (codes, scales) = bytes.split_at_mut(2 * size);
-                scales.fill(0);
-                for (half, codes) in codes.chunks_mut(size).enumerate() {
-                    let values = &row[(half * gqa.kv_heads + head) * size..][..size];
-                    let scale = fp8::scale(values, false);
-                    fp8::quantise(values, scale, codes);
-                    scales.as_chunks_mut().0[half] = scale.to_le_bytes();
-                }
+        for (head, bytes) in bytes.chunks_mut(gqa.fp8_head_bytes()).enumerate() {
+            let (codes, scales) = bytes.split_at_mut(2 * size);
+            scales.fill(0);
+            for (half, codes) in codes.chunks_mut(size).enumerate() {
+                let values = &row[(half * gqa.kv_heads + head) * size..][..size];
+                let scale = fp8::scale(values, false);
+                fp8::quantise(values, scale, codes);
+                scales.as_chunks_mut().0[half] = scale.to_le_bytes();
             }
-        });
+        }
+    }
+
+    pub(super) fn decode_gqa(self, gqa: Gqa, bytes: &[u8], row: &mut [f32]) {
+        if !self.is_fp8() {
+            return widen(self.dtype, bytes, row);
+        }
+        let size = gqa.head_size;
+        for (head, bytes) in bytes.chunks(gqa.fp8_head_bytes()).enumerate() {
+            let (codes, scales) = bytes.split_at(2 * size);
+            for (half, (codes, scale)) in codes.chunks(size).zip(scales.as_chunks().0).enumerate() {
+                fp8::dequantise(
+                    codes,
+                    f32::from_le_bytes(*scale),
+                    &mut row[(half * gqa.kv_heads + head) * size..][..size],
+                );
+            }
+        }
     }
 
     /// Reads `[key | value]` of one KV head, from as many of an FP8 page's first rows as `out` has.
@@ -171,10 +206,25 @@ impl<'a> Cache<'a> {
     }
 
     fn narrow(self, values: &[f32], bytes: &mut [u8]) {
-        if self.plain() == Dtype::F32 {
-            bytes.as_chunks_mut().0.iter_mut().zip(values).for_each(|(bytes, value)| *bytes = value.to_le_bytes());
-        } else {
-            bytes.as_chunks_mut().0.iter_mut().zip(values).for_each(|(bytes, &value)| *bytes = to_bf16(value));
-        }
+        narrow(self.dtype, values, bytes);
+    }
+}
+
+/// Writes values that are not FP8, as a cache of this type keeps them.
+pub(super) fn narrow(dtype: CacheDtype, values: &[f32], bytes: &mut [u8]) {
+    if dtype == CacheDtype::Float32 {
+        bytes.as_chunks_mut().0.iter_mut().zip(values).for_each(|(bytes, value)| *bytes = value.to_le_bytes());
+    } else {
+        bytes.as_chunks_mut().0.iter_mut().zip(values).for_each(|(bytes, &value)| *bytes = to_bf16(value));
+    }
+}
+
+/// The reverse of [`narrow`].
+pub(super) fn widen(dtype: CacheDtype, bytes: &[u8], values: &mut [f32]) {
+    if dtype == CacheDtype::Float32 {
+        values.iter_mut().zip(bytes.as_chunks().0).for_each(|(value, bytes)| *value = f32::from_le_bytes(*bytes));
+    } else {
+        let from_bf16 = |&[low, high]: &[u8; 2]| f32::from_le_bytes([0, 0, low, high]);
+        values.iter_mut().zip(bytes.as_chunks().0).for_each(|(value, bytes)| *value = from_bf16(bytes));
     }
 }

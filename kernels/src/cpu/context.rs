@@ -6,7 +6,10 @@ use super::grid::{Grid, GridMut};
 use super::matrix::Matrix;
 use super::simd::Isa;
 use super::threads::Threads;
-use crate::Result;
+use crate::{Activation, Result};
+
+/// `g * sigmoid(this * g)` is close to GELU.
+const GELU_SLOPE: f32 = 1.702;
 
 /// About how many of a product's multiply-adds take as long as one value of an operation on whole rows.
 pub(super) const ROW_WORK: usize = 8;
@@ -38,11 +41,21 @@ impl Context {
         w.apply(self.isa, &mut self.threads, self.exact, x, out);
     }
 
-    pub(super) fn swiglu(&mut self, gate_up: Grid, out: GridMut) {
-        let isa = self.isa;
+    pub(super) fn activate(&mut self, activation: Activation, gate_up: Grid, out: GridMut) {
+        let (isa, limit) = (self.isa, activation.limit());
         self.for_each_row(out, |row, out| {
             let (gate, up) = gate_up.row(row).split_at(out.len());
-            isa.swiglu(gate, up, out);
+            if activation == Activation::Silu {
+                return isa.swiglu(gate, up, out);
+            }
+            // Unlike `min`, `clamp` lets a NaN through.
+            let mut gate = Vec::from_iter(gate.iter().map(|gate| gate.clamp(f32::NEG_INFINITY, limit)));
+            let mut up = Vec::from_iter(up.iter().map(|up| up.clamp(-limit, limit)));
+            if matches!(activation, Activation::ClampedGelu(_)) {
+                gate.iter_mut().for_each(|gate| *gate *= GELU_SLOPE);
+                up.iter_mut().for_each(|up| *up = (*up + 1.0) / GELU_SLOPE);
+            }
+            isa.swiglu(&gate, &up, out);
         });
     }
 }

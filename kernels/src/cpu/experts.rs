@@ -1,12 +1,14 @@
 //! Mixtures of experts. Each expert runs once, on all the rows that chose it, and rows add them up in order of id.
 
+use baton_pages::Token;
+
 use super::best::Best;
 use super::context::Context;
 use super::grid::GridMut;
 use super::matrix::{Matrix, load_vector};
 use super::memory::Tensor;
-use super::norm::{add_scaled, all_finite};
-use crate::{Error, Gate, Mlp, MoeSpec, MoeWeights, Result};
+use super::norm::{add_scaled, all_finite, sigmoid, softplus};
+use crate::{Activation, Error, Gate, Mlp, MoeSpec, MoeWeights, Result};
 
 /// One layer's experts.
 pub struct Experts {
@@ -17,11 +19,14 @@ pub struct Experts {
     routed: Vec<Expert>,
     first_routed: usize,
     shared: Option<Expert>,
+    by_token: Option<Vec<u32>>,
 }
 
 struct Expert {
     gate_up: Matrix,
     down: Matrix,
+    /// Of `gate_up` and of `down`. Most are empty.
+    biases: [Vec<f32>; 2],
 }
 
 /// The scratch that every layer's experts share.
@@ -37,10 +42,17 @@ impl Experts {
         self.moe.hidden
     }
 
+    pub(super) fn needs_tokens(&self) -> bool {
+        self.by_token.is_some()
+    }
+
     pub(super) fn load(context: &mut Context, weights: &MoeWeights) -> Result<Self> {
         let (Context { isa, threads, .. }, moe) = (context, weights.spec);
-        let router = Matrix::load(threads, [&weights.router])?;
-        router.whole(moe.experts, moe.hidden)?;
+        weights.check_extras()?;
+        let router = Matrix::load(threads, [&weights.router].into_iter().chain(&weights.extras.shared_gate))?;
+        if (router.rows, router.columns) != (moe.experts + usize::from(moe.shared_gate), moe.hidden) {
+            return Err(Error::Unsupported(format!("a router needs {} by {} values", moe.experts, moe.hidden)));
+        }
         let bias = weights.bias.as_ref().map_or(Ok(vec![0.0; moe.experts]), |bias| load_vector(*isa, threads, bias))?;
         let first_routed = weights.first_routed;
         if first_routed + weights.routed.len() > moe.experts || bias.len() != moe.experts {
@@ -51,10 +63,19 @@ impl Experts {
             if (gate_up.rows, gate_up.columns, down.rows) != (2 * down.columns, moe.hidden, moe.hidden) {
                 return Err(Error::Unsupported("an expert's three weights do not fit each other and the model".into()));
             }
-            Ok(Expert { gate_up, down })
+            Ok(Expert { gate_up, down, biases: Default::default() })
         };
-        let routed = weights.routed.iter().map(&mut load).collect::<Result<_>>()?;
-        Ok(Self { moe, router, bias, routed, first_routed, shared: weights.shared.as_ref().map(load).transpose()? })
+        let mut routed: Vec<Expert> = weights.routed.iter().map(&mut load).collect::<Result<_>>()?;
+        if let Some([gate_up, down]) = &weights.extras.biases {
+            for (expert, id) in routed.iter_mut().zip(first_routed..) {
+                let alternating =
+                    (0..2).flat_map(|half| (0..moe.width).map(move |at| 2 * (id * moe.width + at) + half));
+                expert.biases[0] = alternating.map(|index| gate_up.value(index)).collect();
+                expert.biases[1] = (0..moe.hidden).map(|at| down.value(id * moe.hidden + at)).collect();
+            }
+        }
+        let shared = weights.shared.as_ref().map(load).transpose()?;
+        Ok(Self { moe, router, bias, routed, first_routed, shared, by_token: weights.extras.by_token.clone() })
     }
 }
 
@@ -64,21 +85,32 @@ impl MoeKernel {
         let (hidden, experts) = (most(|moe| moe.hidden), most(|moe| moe.experts));
         let width = most(|moe| moe.width * moe.shared.max(1));
         Ok(Self {
-            gathered: Tensor::new(rows, hidden.max(experts))?,
+            gathered: Tensor::new(rows, hidden.max(experts + 1))?,
             sum: Tensor::new(rows, hidden)?,
             gate_up: Tensor::new(rows, 2 * width)?,
             activated: Tensor::new(rows, width)?,
         })
     }
 
-    pub(super) fn mix(&mut self, context: &mut Context, experts: &Experts, mut x: GridMut) -> Result<()> {
+    pub(super) fn mix(
+        &mut self,
+        context: &mut Context,
+        experts: &Experts,
+        tokens: &[Token],
+        mut x: GridMut,
+    ) -> Result<()> {
         let (rows, hidden) = (x.rows(), x.columns());
-        let mut logits = self.gathered.write(rows, experts.moe.experts)?;
+        let mut logits = self.gathered.write(rows, experts.router.rows)?;
         context.linear(x.view(), &experts.router, logits.reborrow());
         let held = experts.first_routed..experts.first_routed + experts.routed.len();
         let mut choices = Vec::with_capacity(rows * experts.moe.active);
+        let (moe, mut shared_weights) = (&experts.moe, Vec::with_capacity(rows));
         for (row, logits) in logits.into_rows().enumerate() {
-            let chosen = route(context, &experts.moe, &experts.bias, logits);
+            let (logits, shared_logit) = logits.split_at_mut(moe.experts);
+            shared_weights.push(shared_logit.first().copied().map_or(1.0, sigmoid));
+            let given =
+                experts.by_token.as_ref().map(|table| &table[tokens[row] as usize * moe.active..][..moe.active]);
+            let chosen = route(context, moe, &experts.bias, given, logits);
             let held = chosen.into_iter().filter(|(expert, _)| held.contains(expert));
             choices.extend(held.map(|(expert, weight)| (expert - experts.first_routed, row, weight)));
         }
@@ -91,42 +123,71 @@ impl MoeKernel {
             for (index, &(_, row, _)) in choices.iter().enumerate() {
                 gathered.row(index).copy_from_slice(x.row(row));
             }
-            experts.routed[choices[0].0].apply(context, gathered.reborrow(), &mut self.gate_up, &mut self.activated)?;
+            experts.routed[choices[0].0].apply(
+                context,
+                moe.activation,
+                gathered.reborrow(),
+                &mut self.gate_up,
+                &mut self.activated,
+            )?;
             for (result, &(_, row, weight)) in gathered.into_rows().zip(choices) {
                 add_scaled(sum.row(row), weight, result);
             }
         }
         match &experts.shared {
-            Some(shared) => shared.apply(context, x.reborrow(), &mut self.gate_up, &mut self.activated)?,
+            Some(shared) => {
+                shared.apply(context, moe.activation, x.reborrow(), &mut self.gate_up, &mut self.activated)?
+            }
             None => x.clear(),
         }
-        x.into_rows().zip(sum.into_rows()).for_each(|(x, sum)| add_scaled(x, 1.0, sum));
+        for ((x, sum), weight) in x.into_rows().zip(sum.into_rows()).zip(shared_weights) {
+            x.iter_mut().zip(sum).for_each(|(shared, routed)| *shared = *shared * weight + *routed);
+        }
         Ok(())
     }
 }
 
 impl Expert {
     /// Replaces `x` with the expert's output.
-    fn apply(&self, context: &mut Context, x: GridMut, gate_up: &mut Tensor, activated: &mut Tensor) -> Result<()> {
+    fn apply(
+        &self,
+        context: &mut Context,
+        activation: Activation,
+        mut x: GridMut,
+        gate_up: &mut Tensor,
+        activated: &mut Tensor,
+    ) -> Result<()> {
         let mut gate_up = gate_up.write(x.rows(), self.gate_up.rows)?;
         let mut activated = activated.write(x.rows(), self.down.columns)?;
         context.linear(x.view(), &self.gate_up, gate_up.reborrow());
-        context.swiglu(gate_up.view(), activated.reborrow());
-        context.linear(activated.view(), &self.down, x);
+        gate_up.reborrow().into_rows().for_each(|row| add_scaled(row, 1.0, &self.biases[0]));
+        context.activate(activation, gate_up.view(), activated.reborrow());
+        context.linear(activated.view(), &self.down, x.reborrow());
+        x.into_rows().for_each(|row| add_scaled(row, 1.0, &self.biases[1]));
         Ok(())
     }
 }
 
-/// One row's experts and their weights. `scores` come in as the router's logits.
-fn route(context: &Context, moe: &MoeSpec, bias: &[f32], scores: &mut [f32]) -> Vec<(usize, f32)> {
+/// One row's experts and their weights. `scores` come in as the router's logits. They choose, unless experts are `given`.
+fn route(
+    context: &Context,
+    moe: &MoeSpec,
+    bias: &[f32],
+    given: Option<&[u32]>,
+    scores: &mut [f32],
+) -> Vec<(usize, f32)> {
+    let (logit_bias, rank_bias) = if moe.gate == Gate::BiasedSoftmax { (bias, &[][..]) } else { (&[][..], bias) };
+    add_scaled(scores, 1.0, logit_bias);
     match moe.gate {
-        Gate::Softmax => {
+        Gate::Softmax | Gate::BiasedSoftmax => {
             let total = context.isa.exponentiate(scores, context.isa.peak(scores), 1.0);
             scores.iter_mut().for_each(|score| *score /= total);
         }
-        Gate::BiasedSigmoid => scores.iter_mut().for_each(|score| *score = (1.0 + (-*score).exp()).recip()),
+        Gate::BiasedSigmoid => scores.iter_mut().for_each(|score| *score = sigmoid(*score)),
+        Gate::SqrtSoftplus => scores.iter_mut().for_each(|score| *score = softplus(*score).sqrt()),
     }
-    let mut ranks: Vec<f32> = scores.iter().zip(bias).map(|(score, bias)| score + bias).collect();
+    let mut ranks = scores.to_vec();
+    add_scaled(&mut ranks, 1.0, rank_bias);
     let finite = all_finite(&ranks);
     if moe.groups_kept < moe.groups {
         let (size, counted) = (moe.experts / moe.groups, if moe.gate == Gate::Softmax { 1 } else { 2 });
@@ -136,8 +197,11 @@ fn route(context: &Context, moe: &MoeSpec, bias: &[f32], scores: &mut [f32]) -> 
             ranks[group as usize * size..][..size].fill(f32::NEG_INFINITY);
         }
     }
-    let best = Best::of(moe.active, &ranks);
-    let chosen = best.iter().map(|&(expert, _)| (expert as usize, scores[expert as usize]));
+    let best = match given {
+        Some(given) => given.to_vec(),
+        None => Best::of(moe.active, &ranks).into_iter().map(|(expert, _)| expert).collect(),
+    };
+    let chosen = best.iter().map(|&expert| (expert as usize, scores[expert as usize]));
     // Ranking passes over a NaN, which must still show in the result.
     let total = if !finite {
         f32::NAN

@@ -19,6 +19,8 @@ struct Task<'a> {
     queries: Grid<'a>,
     out: GridMut<'a>,
     pages: &'a [PageId],
+    /// The first query's head. Each next query has the next, unless it has the next position.
+    head: usize,
     kv_head: usize,
     /// The first query's position, and how much later each next query is.
     position: usize,
@@ -39,6 +41,16 @@ pub(super) fn store(
         if let Some(bias) = options.bias {
             add_scaled(values, 1.0, bias);
         }
+        // The gates go to the end of the row, so that the queries lie together.
+        if gqa.gated {
+            let pairs = values[..2 * heads * size].to_vec();
+            values.copy_within(2 * heads * size.., heads * size);
+            let gates = values.len() - heads * size;
+            for (head, pair) in pairs.chunks(2 * size).enumerate() {
+                values[head * size..][..size].copy_from_slice(&pair[..size]);
+                values[gates + head * size..][..size].copy_from_slice(&pair[size..]);
+            }
+        }
         for (index, head) in values.chunks_mut(size).take(heads + gqa.kv_heads).enumerate() {
             if let Some([query_norm, key_norm]) = options.head_norms {
                 rms_norm_in_place(head, if index < heads { query_norm } else { key_norm }, norm_eps);
@@ -46,11 +58,21 @@ pub(super) fn store(
             batch.rotate(cache.attention, row, rope.interleaved, head);
         }
         batch.check_finite(row, values);
-        cache.write_gqa(gqa, batch.slot(row), &values[heads * size..]);
+        if gqa.window.is_none() {
+            cache.write_gqa(gqa, batch.slot(row), &values[heads * size..]);
+        }
     });
 }
 
-pub(super) fn attend(context: &mut Context, gqa: Gqa, batch: &Batch, cache: Cache, queries: Grid, out: GridMut) {
+pub(super) fn attend(
+    context: &mut Context,
+    gqa: Gqa,
+    batch: &Batch,
+    cache: Cache,
+    queries: Grid,
+    sinks: Option<&[f32]>,
+    out: GridMut,
+) {
     let (isa, scale, size) = (context.isa, cache.spec.softmax_scale, gqa.head_size);
     let tasks = tasks(batch, size, cache.spec.heads / gqa.kv_heads, queries, out);
     context.threads.for_each(2 * batch.attended() * queries.columns(), tasks, |task, scratch| {
@@ -58,6 +80,9 @@ pub(super) fn attend(context: &mut Context, gqa: Gqa, batch: &Batch, cache: Cach
         let [state, scores] = Softmax::scratch(count);
         let [state, scores, mut widened] = scratch.grids([state, scores, (widened, 2 * size)]);
         let mut softmax = Softmax::new(isa, scale, task.queries, task.out, [state, scores]);
+        if let Some(sinks) = sinks {
+            softmax.start_from_sinks(|query| sinks[task.head + (1 - task.advance) * query]);
+        }
         let head = |page, rows, head: usize| cache.rows(page, rows).slice_columns(head * size..(head + 1) * size);
         let mut pages = pages_before(task.pages, task.position + task.advance * (count - 1) + 1).peekable();
         while let Some((page, first, rows)) = pages.next() {
@@ -94,7 +119,7 @@ fn tasks<'a>(
                 let queries = queries.slice_rows(first..first + out.rows());
                 let (queries, out) = if single { (queries.fold(size), out.fold(size)) } else { (queries, out) };
                 let (kv_head, position) = (index * heads / group, sequence.start + offset);
-                Task { queries, out, pages, kv_head, position, advance: usize::from(!single) }
+                Task { queries, out, pages, head: index * heads, kv_head, position, advance: usize::from(!single) }
             })
         })
     })

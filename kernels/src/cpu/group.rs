@@ -11,9 +11,21 @@ impl Cpu {
     pub(super) fn mix_among(&mut self, peers: &dyn Peers, batch: &Batch, experts: &Experts, x: GridMut) -> Result<()> {
         let (hidden, own) = (x.columns(), Vec::from_iter(x.into_rows()));
         let mut all = peers.all_gather(&own.iter().map(|row| &**row).collect::<Vec<_>>().concat())?;
+        // Every token id is exact in float32.
+        let mut tokens = Vec::new();
+        if experts.needs_tokens() {
+            let own = Vec::from_iter(batch.rows.iter().map(|row| row.token as f32));
+            tokens.extend(peers.all_gather(&own)?.into_iter().map(|token| token as u32));
+        }
         // In blocks, so that the mixer's scratch need not grow with the group.
-        for block in all.chunks_mut(self.limits.rows * hidden) {
-            self.moe.mix(&mut self.context, experts, GridMut::new(block, block.len() / hidden, hidden, hidden))?;
+        for (index, block) in all.chunks_mut(self.limits.rows * hidden).enumerate() {
+            let tokens = tokens.get(index * self.limits.rows..).unwrap_or_default();
+            self.moe.mix(
+                &mut self.context,
+                experts,
+                tokens,
+                GridMut::new(block, block.len() / hidden, hidden, hidden),
+            )?;
         }
         let counts: Vec<usize> = batch.ranks.iter().map(|rank| rank.rows * hidden).collect();
         let sums = peers.reduce_scatter(&all, &counts)?;

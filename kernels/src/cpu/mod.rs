@@ -8,7 +8,9 @@ mod batch;
 mod best;
 mod cache;
 mod check;
+mod compressed;
 mod context;
+mod delta;
 mod experts;
 mod fp8;
 mod gqa;
@@ -26,9 +28,12 @@ mod probe;
 mod sample;
 mod simd;
 mod softmax;
+mod state;
+mod streams;
 #[cfg(test)]
 mod tests;
 mod threads;
+mod window;
 
 use std::mem;
 use std::sync::Arc;
@@ -40,8 +45,8 @@ use baton_weights::Weight;
 use crate::check::Bounds;
 use crate::flight::Flights;
 use crate::{
-    Device, DeviceSpec, Error, GqaOptions, IndexQueries, Limits, MAX_IN_FLIGHT, MoeWeights, Pass, PassOutput, Peers,
-    Result,
+    Activation, CompressedOperands, DeltaWeights, Device, DeviceSpec, Error, GqaOptions, Groups, IndexQueries, Limits,
+    MAX_IN_FLIGHT, MoeWeights, Pass, PassOutput, Peers, Result, StreamWeights,
 };
 use batch::Batch;
 use cache::Pages;
@@ -52,8 +57,9 @@ use indexer::Index;
 use matrix::Matrix;
 use memory::Tensor;
 use mla::{ABSORBED_ROWS, Absorbed, Inputs};
-use norm::{add_scaled, rms_norm};
+use norm::{add_scaled, rms_norm, sigmoid};
 use simd::Isa;
+use streams::Streams;
 
 /// The host's processor.
 pub struct Cpu {
@@ -64,6 +70,7 @@ pub struct Cpu {
     /// The positions that each row attends to, as the pass's last indexer chose them.
     selected: Vec<Vec<u32>>,
     moe: MoeKernel,
+    streams: Option<Streams>,
     peers: Option<Arc<dyn Peers>>,
     head: Head,
     /// A pass is computed as it starts. Its samples then wait in its lane, and its tokens for the next pass to carry.
@@ -85,7 +92,8 @@ impl Cpu {
         tracing::debug!(?isa, threads = context.threads.count(), "computing on the CPU");
         Ok(Self {
             limits,
-            pages: Pages { spec: spec.clone(), dtype, pool: None },
+            pages: Pages { spec: spec.clone(), dtype, state: spec.state_layout(dtype)?, pool: None },
+            streams: spec.streams.map(Streams::new),
             absorbed: Absorbed::new(&spec.attention)?,
             selected: Vec::new(),
             moe: MoeKernel::new(&spec.experts, limits.rows)?,
@@ -99,8 +107,19 @@ impl Cpu {
     }
 
     fn bounds(&self) -> Bounds {
-        let pool_pages = self.pages.pool.as_ref().map_or(0, |pool| pool.pages);
-        Bounds { limits: self.limits, vocab: self.pages.spec.vocab, pool_pages }
+        let Pages { spec, state, pool, .. } = &self.pages;
+        let (pool_pages, slots) = pool.as_ref().map_or((0, 0), |pool| (pool.pages, pool.state_slots));
+        Bounds {
+            limits: self.limits,
+            vocab: spec.vocab,
+            pool_pages,
+            state: (state.bytes > 0).then_some((slots, spec.drafts)),
+        }
+    }
+
+    fn streams(&mut self) -> Result<(&mut Streams, &mut Context)> {
+        let streams = self.streams.as_mut().ok_or_else(|| Error::Unsupported("the residual has one stream".into()))?;
+        Ok((streams, &mut self.context))
     }
 }
 
@@ -127,8 +146,8 @@ impl Device for Cpu {
         Tensor::new(self.limits.rows, width)
     }
 
-    fn allocate_pool(&mut self, pages: usize) -> Result<Arc<dyn Pool>> {
-        let pool = Arc::new(HostPool::new(&self.pages.spec.layout(self.pages.dtype)?, pages)?);
+    fn allocate_pool(&mut self, pages: usize, state_slots: usize) -> Result<Arc<dyn Pool>> {
+        let pool = Arc::new(HostPool::with_state(&self.pages.spec.layout(self.pages.dtype)?, pages, state_slots)?);
         self.pages.pool = Some(Arc::clone(&pool));
         Ok(pool)
     }
@@ -147,6 +166,7 @@ impl Device for Cpu {
         let lane = self.flights.admit(step, pass)?;
         self.bounds().check_step(step, pass)?;
         let batch = Batch::new(step, pass, &self.drawn, &self.pages.spec.attention);
+        self.pages.copy_states(step)?;
         self.selected.clear();
         self.head.scores.clear();
         operations(self, &batch)?;
@@ -216,9 +236,47 @@ impl Device for Cpu {
         Ok(())
     }
 
-    fn swiglu(&mut self, batch: &Batch, gate_up: &Tensor, out: &mut Tensor) -> Result<()> {
+    fn linear_by_group(
+        &mut self,
+        batch: &Batch,
+        x: &Tensor,
+        w: &Matrix,
+        groups: Groups,
+        out: &mut Tensor,
+    ) -> Result<()> {
+        let (isa, inputs, all) = (self.context.isa, w.columns, w.whole(w.rows, w.columns)?);
+        let outputs = if groups.share_weights { w.rows } else { w.rows / groups.count };
+        let (x, out) = (x.read(batch.len(), groups.count * inputs)?, out.write(batch.len(), groups.count * outputs)?);
+        let work = out.rows() * out.columns() * inputs;
+        self.context.threads.for_each(work, out.column_blocks(outputs).enumerate(), |(group, out), _| {
+            let first = if groups.share_weights { 0 } else { group * outputs };
+            all.slice_rows(first..first + outputs).product(
+                isa,
+                x.slice_columns(group * inputs..(group + 1) * inputs),
+                out,
+            );
+        });
+        Ok(())
+    }
+
+    fn add_bias(&mut self, batch: &Batch, x: &mut Tensor, bias: &Vec<f32>) -> Result<()> {
+        self.context.for_each_row(x.edit(batch.len(), bias.len())?, |_, row| add_scaled(row, 1.0, bias));
+        Ok(())
+    }
+
+    fn gate_rows(&mut self, batch: &Batch, x: &mut Tensor, gates: &Tensor) -> Result<()> {
+        let gates = gates.read(batch.len(), 1)?;
+        self.context.for_each_row(x.edit(batch.len(), x.width())?, |row, values| {
+            let gate = sigmoid(gates.row(row)[0]);
+            values.iter_mut().for_each(|value| *value *= gate);
+        });
+        Ok(())
+    }
+
+    fn swiglu(&mut self, batch: &Batch, gate_up: &Tensor, limit: f32, out: &mut Tensor) -> Result<()> {
         let width = gate_up.width() / 2;
-        self.context.swiglu(gate_up.read(batch.len(), 2 * width)?, out.write(batch.len(), width)?);
+        let activation = if limit.is_finite() { Activation::ClampedSilu(limit) } else { Activation::Silu };
+        self.context.activate(activation, gate_up.read(batch.len(), 2 * width)?, out.write(batch.len(), width)?);
         Ok(())
     }
 
@@ -226,7 +284,7 @@ impl Device for Cpu {
         let x = x.edit(batch.len(), experts.hidden())?;
         match self.peers.clone() {
             Some(peers) => self.mix_among(&*peers, batch, experts, x),
-            None => self.moe.mix(&mut self.context, experts, x),
+            None => self.moe.mix(&mut self.context, experts, &batch.tokens(), x),
         }
     }
 
@@ -239,7 +297,7 @@ impl Device for Cpu {
     ) -> Result<()> {
         let cache = self.pages.layer(self.context.isa, layer)?;
         let gqa = cache.spec.gqa()?;
-        let width = (cache.spec.heads + 2 * gqa.kv_heads) * gqa.head_size;
+        let width = cache.spec.heads * gqa.query_pitch() + 2 * gqa.kv_heads * gqa.head_size;
         if let Some(bias) = options.bias {
             sized(bias, width)?;
         }
@@ -250,18 +308,31 @@ impl Device for Cpu {
         Ok(())
     }
 
-    fn attend_gqa(&mut self, batch: &Batch, layer: usize, queries: &Tensor, out: &mut Tensor) -> Result<()> {
+    fn attend_gqa(
+        &mut self,
+        batch: &Batch,
+        layer: usize,
+        qkv: &Tensor,
+        sinks: Option<&Vec<f32>>,
+        out: &mut Tensor,
+    ) -> Result<()> {
         let cache = self.pages.layer(self.context.isa, layer)?;
-        let gqa = cache.spec.gqa()?;
-        let width = cache.spec.heads * gqa.head_size;
-        gqa::attend(
-            &mut self.context,
-            gqa,
-            batch,
-            cache,
-            queries.read(batch.len(), width)?,
-            out.write(batch.len(), width)?,
-        );
+        let (gqa, heads) = (cache.spec.gqa()?, cache.spec.heads);
+        let (width, sinks) = (heads * gqa.head_size, sinks.map(|sinks| sized(sinks, heads)).transpose()?);
+        let mut out = out.write(batch.len(), width)?;
+        if let Some(size) = gqa.window {
+            let (qkv, state) =
+                (qkv.read(batch.len(), width + 2 * gqa.kv_heads * gqa.head_size)?, self.pages.state(layer)?);
+            window::Window { gqa, size, cache, sinks }.attend(&mut self.context, batch, state, qkv, out.reborrow());
+        } else {
+            gqa::attend(&mut self.context, gqa, batch, cache, qkv.read(batch.len(), width)?, sinks, out.reborrow());
+        }
+        if gqa.gated {
+            let gates = qkv.read_last(batch.len(), width)?;
+            self.context.for_each_row(out, |row, out| {
+                out.iter_mut().zip(gates.row(row)).for_each(|(value, &gate)| *value *= sigmoid(gate));
+            });
+        }
         Ok(())
     }
 
@@ -331,6 +402,60 @@ impl Device for Cpu {
             self.absorbed.attend(&mut self.context, inputs, first, Some(&self.selected[first..]), out)?;
         }
         Ok(())
+    }
+
+    fn delta(
+        &mut self,
+        batch: &Batch,
+        layer: usize,
+        inputs: &Tensor,
+        weights: DeltaWeights<Vec<f32>>,
+        out: &mut Tensor,
+    ) -> Result<()> {
+        delta::run(&mut self.context, batch, self.pages.state(layer)?, self.pages.delta(layer)?, inputs, weights, out)
+    }
+
+    fn attend_compressed(
+        &mut self,
+        batch: &Batch,
+        layer: usize,
+        operands: CompressedOperands<Tensor, Vec<f32>>,
+        out: &mut Tensor,
+    ) -> Result<()> {
+        compressed::Layer::new(&self.pages, batch, layer)?.run(&mut self.context, operands, out)
+    }
+
+    fn start_streams(
+        &mut self,
+        batch: &Batch,
+        x: &Tensor,
+        earlier: Option<&Tensor>,
+        streams: &mut Tensor,
+    ) -> Result<()> {
+        let earlier = earlier.map(|earlier| earlier.read(self.limits.rows, earlier.width())).transpose()?;
+        let (kernel, context) = self.streams()?;
+        kernel.start(context, batch, x, earlier, streams)
+    }
+
+    fn read_streams(
+        &mut self,
+        batch: &Batch,
+        streams: &Tensor,
+        weights: StreamWeights<Matrix, Vec<f32>>,
+        x: &mut Tensor,
+    ) -> Result<()> {
+        let (kernel, context) = self.streams()?;
+        kernel.read(context, batch.len(), streams, weights, x)
+    }
+
+    fn write_streams(&mut self, batch: &Batch, streams: &mut Tensor, x: &Tensor, mixes: bool) -> Result<()> {
+        let (kernel, context) = self.streams()?;
+        kernel.write(context, batch.len(), streams, x, mixes)
+    }
+
+    fn norm_streams(&mut self, batch: &Batch, streams: &Tensor, weight: &Vec<f32>, out: &mut Tensor) -> Result<()> {
+        let (kernel, context) = self.streams()?;
+        kernel.norm(context, batch.len(), streams, weight, out)
     }
 
     fn logits(&mut self, batch: &Batch, x: &Tensor, head: &Matrix) -> Result<()> {

@@ -14,12 +14,12 @@ fn mean_of(values: &[f32], term: impl Fn(f32) -> f32) -> f32 {
 }
 
 pub(super) fn rms_norm(x: &[f32], weight: &[f32], eps: f32, out: &mut [f32]) {
-    let scale = (mean_of(x, |value| value * value) + eps).sqrt().recip();
+    let scale = inverse_rms(x, eps);
     out.iter_mut().zip(x).zip(weight).for_each(|((out, value), weight)| *out = value * scale * weight);
 }
 
 pub(super) fn rms_norm_in_place(x: &mut [f32], weight: &[f32], eps: f32) {
-    let scale = (mean_of(x, |value| value * value) + eps).sqrt().recip();
+    let scale = inverse_rms(x, eps);
     x.iter_mut().zip(weight).for_each(|(value, weight)| *value = *value * scale * weight);
 }
 
@@ -39,4 +39,17 @@ pub(super) fn all_finite(values: &[f32]) -> bool {
 /// `sum += factor * values`.
 pub(super) fn add_scaled(sum: &mut [f32], factor: f32, values: &[f32]) {
     sum.iter_mut().zip(values).for_each(|(sum, value)| *sum += factor * value);
+}
+
+pub(super) fn sigmoid(x: f32) -> f32 {
+    (1.0 + (-x).exp()).recip()
+}
+
+pub(super) fn softplus(x: f32) -> f32 {
+    if x > 20.0 { x } else { x.exp().ln_1p() }
+}
+
+/// What an RMSNorm multiplies `x` by, before its weight.
+pub(super) fn inverse_rms(x: &[f32], eps: f32) -> f32 {
+    (mean_of(x, |value| value * value) + eps).sqrt().recip()
 }

@@ -42,6 +42,22 @@ impl<'a> Softmax<'a> {
         Self { isa, scale, queries, out, state, scores }
     }
 
+    /// Gives each query one more key, before any block: it has this logit, already scaled, and no value.
+    pub(super) fn start_from_sinks(&mut self, sink: impl Fn(usize) -> f32) {
+        for query in 0..self.queries.rows() {
+            self.state.row(0)[query] = sink(query) / self.scale;
+        }
+        self.state.row(1).fill(1.0);
+    }
+
+    /// Takes in any number of keys, all of which every query sees.
+    pub(super) fn attend_all(&mut self, keys: Grid, values: Grid) {
+        for first in (0..keys.rows()).step_by(PAGE_TOKENS) {
+            let block = first..keys.rows().min(first + PAGE_TOKENS);
+            self.attend(keys.slice_rows(block.clone()).into(), values.slice_rows(block).into(), |_| PAGE_TOKENS);
+        }
+    }
+
     /// Takes in a block. Query `i` sees its first `visible(i)` keys, and no fewer than the query before it.
     pub(super) fn attend(&mut self, keys: Stored, values: Stored, visible: impl Fn(usize) -> usize) {
         let (visible, count) = (|query| visible(query).min(keys.rows()), self.queries.rows());

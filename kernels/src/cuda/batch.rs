@@ -13,6 +13,9 @@ pub struct Batch {
     pub(super) row_table: Address,
     /// [`Pass::sources`](crate::Pass::sources), one for each row.
     pub(super) sources: Address,
+    /// A `Run` for each row, if the model has state.
+    pub(super) runs: Address,
+    pub(super) delta: DeltaPlan,
     /// Every sequence's pages. `Row::pages` says where its own start.
     pub(super) page_table: Address,
     /// Holds the address of a flag for each row, in host memory, which a kernel sets if the row is not finite.
@@ -21,6 +24,14 @@ pub struct Batch {
     pub(super) drawn: Address,
     /// One for each attention spec.
     pub(super) attention: Vec<AttentionPlan>,
+}
+
+/// The step's chunks, as delta layers take them. Each table holds first rows, and comes with its length.
+#[derive(Default)]
+pub(super) struct DeltaPlan {
+    pub(super) chunks: (Address, usize),
+    /// A *tile* is the part of a chunk that lies in one page.
+    pub(super) tiles: (Address, usize),
 }
 
 /// How one attention spec divides a step. `attention/plan.rs` describes the tables.

@@ -9,10 +9,11 @@ use super::{
     compile::Target, dense::Dense, driver::Stream, pool::DevicePool, product::Product, quantised::QuantisedKernels,
     setup::Setup, stager::Stager, weights::Loader,
 };
-use crate::{Error, Result};
+use crate::{Error, Result, state::StateLayout};
 
 pub(super) struct Core {
     pub(super) setup: Setup,
+    pub(super) state: StateLayout,
     pub(super) target: Target,
     pub(super) stream: Stream,
     pub(super) loader: Loader,

@@ -10,17 +10,20 @@ use super::{
     attention::{Attention, Stage},
     batch::Batch,
     core::Core,
-    experts::{Experts, MoeKernel},
+    experts::{Experts, MoeKernel, RoutedRows},
     group::Group,
     matrix::Matrix,
     open::Cuda,
     pool::DevicePool,
+    product::Product,
+    streams::StreamKernels,
     tensor::{self, Tensor, Vector},
     upload::{self, Place},
     weights,
 };
 use crate::{
-    Device, Error, GqaOptions, IndexQueries, MoeSpec, MoeWeights, Pass, PassOutput, Peers, Result, check::Bounds,
+    CacheLayer, CompressedOperands, DeltaWeights, Device, Error, GqaOptions, Groups, IndexQueries, MoeSpec, MoeWeights,
+    Pass, PassOutput, Peers, Result, StreamWeights, check::Bounds,
 };
 
 /// Kernels name a cached row with a signed 32-bit number.
@@ -32,18 +35,29 @@ fn moe_kernel<'a>(kernels: &'a mut [MoeKernel], spec: &MoeSpec) -> Result<&'a mu
     kernel.ok_or_else(|| Error::Unsupported("the device was not set up for these experts".into()))
 }
 
+fn no_layer(layer: usize) -> Error {
+    Error::Unsupported(format!("the page pool has no layer {layer} of this kind"))
+}
+
 impl Cuda {
     /// A layer's attention, and what that runs on.
     pub(super) fn layer(&mut self, layer: usize) -> Result<(&mut Core, &Attention)> {
         match self.core.setup.spec.layers.get(layer) {
-            Some(&cached) => Ok((&mut self.core, &self.attention[cached.attention])),
-            None => Err(Error::Unsupported(format!("the page pool has no layer {layer}"))),
+            Some(&CacheLayer::Attention { spec, .. }) => Ok((&mut self.core, &self.attention[spec])),
+            _ => Err(no_layer(layer)),
         }
     }
 
+    fn streams(&mut self) -> Result<(&mut Core, &StreamKernels)> {
+        let kernels = self.streams.as_ref().ok_or_else(|| Error::Unsupported("the residual has one stream".into()))?;
+        Ok((&mut self.core, kernels))
+    }
+
     fn bounds(&self) -> Bounds {
-        let (setup, pool_pages) = (&self.core.setup, self.core.pool.as_ref().map_or(0, |pool| pool.pages));
-        Bounds { limits: setup.limits, vocab: setup.spec.vocab, pool_pages }
+        let Core { setup, state, pool, .. } = &self.core;
+        let (pool_pages, slots) = pool.as_ref().map_or((0, 0), |pool| (pool.pages, pool.state_slots));
+        let state = (state.bytes > 0).then_some((slots, setup.spec.drafts));
+        Bounds { limits: setup.limits, vocab: setup.spec.vocab, pool_pages, state }
     }
 
     /// Even a pass that failed half way must have stopped before its pages are reused.
@@ -74,6 +88,7 @@ impl Cuda {
         let decodes = bucket.unwrap_or(if step.rows() == 0 { 1 } else { step.decode_rows() });
         let Self { core, uploader, attention, sampler, .. } = self;
         let place = Place { lane, decodes, faults, drawn: sampler.drawn.address };
+        core.copy_states(step)?;
         let batch = uploader.upload(&core.stream, step, pass, place, attention)?;
         if let Some(group) = self.group.as_mut().filter(|_| !pass.ranks.is_empty()) {
             group.plan(&self.core.stream, pass.ranks, bucket.unwrap_or(longest))?;
@@ -107,7 +122,7 @@ impl Device for Cuda {
     }
 
     fn load_floats(&mut self, weight: &Weight) -> Result<Matrix> {
-        Matrix::load_floats(&mut self.core, weight)
+        Matrix::load_floats(&mut self.core, std::slice::from_ref(weight))
     }
 
     fn load_vector(&mut self, weight: &Weight) -> Result<Vector> {
@@ -123,14 +138,14 @@ impl Device for Cuda {
         Ok(Tensor { buffer, capacity: width, width })
     }
 
-    fn allocate_pool(&mut self, pages: usize) -> Result<Arc<dyn Pool>> {
+    fn allocate_pool(&mut self, pages: usize, state_slots: usize) -> Result<Arc<dyn Pool>> {
         if !(1..=MAX_PAGES).contains(&pages) {
             return Err(Error::Unsupported(format!("a pool on a GPU has 1 to {MAX_PAGES} pages, not {pages}")));
         }
         let setup = &self.core.setup;
         let layout = setup.spec.layout(setup.dtype)?;
         let copier = self.copier.take().ok_or_else(|| Error::Unsupported("a device has only one pool".into()))?;
-        let pool = Arc::new(DevicePool::new(copier, &self.core.stream, &layout, pages)?);
+        let pool = Arc::new(DevicePool::new(copier, &self.core.stream, &layout, pages, state_slots)?);
         self.core.pool = Some(pool.clone());
         Ok(pool)
     }
@@ -208,15 +223,37 @@ impl Device for Cuda {
         w.multiply(&mut self.core, batch, x, out)
     }
 
-    fn swiglu(&mut self, batch: &Batch, gate_up: &Tensor, out: &mut Tensor) -> Result<()> {
-        self.rows.swiglu(&self.core.stream, batch, gate_up, out)
+    fn linear_by_group(
+        &mut self,
+        batch: &Batch,
+        x: &Tensor,
+        w: &Matrix,
+        groups: Groups,
+        out: &mut Tensor,
+    ) -> Result<()> {
+        self.core.multiply(&Product::by_group(batch.rows, x, w.plain()?, groups, out)?)
+    }
+
+    fn add_bias(&mut self, batch: &Batch, x: &mut Tensor, bias: &Vector) -> Result<()> {
+        self.rows.add_bias(&self.core.stream, batch, x, bias)
+    }
+
+    fn gate_rows(&mut self, batch: &Batch, x: &mut Tensor, gates: &Tensor) -> Result<()> {
+        self.rows.gate(&self.core.stream, batch, x, gates)
+    }
+
+    fn swiglu(&mut self, batch: &Batch, gate_up: &Tensor, limit: f32, out: &mut Tensor) -> Result<()> {
+        self.rows.swiglu(&self.core.stream, batch, gate_up, limit, out)
     }
 
     fn mix_experts(&mut self, batch: &Batch, experts: &Experts, x: &mut Tensor) -> Result<()> {
         let kernel = moe_kernel(&mut self.moe, &experts.spec)?;
         match &self.group {
-            Some(group) => group.mix(&mut self.core, kernel, experts, x),
-            None => kernel.mix(&mut self.core, batch.row_table, batch.rows, experts, x.input(experts.spec.hidden)?),
+            Some(group) => group.mix(&mut self.core, batch, kernel, experts, x),
+            None => {
+                let rows = RoutedRows { table: batch.row_table, tokens: batch.row_table, drawn: batch.drawn };
+                kernel.mix(&mut self.core, rows, batch.rows, experts, x.input(experts.spec.hidden)?)
+            }
         }
     }
 
@@ -225,9 +262,16 @@ impl Device for Cuda {
         attention.writer.store_gqa(core, batch, layer, qkv, options)
     }
 
-    fn attend_gqa(&mut self, batch: &Batch, layer: usize, queries: &Tensor, out: &mut Tensor) -> Result<()> {
+    fn attend_gqa(
+        &mut self,
+        batch: &Batch,
+        layer: usize,
+        queries: &Tensor,
+        sinks: Option<&Vector>,
+        out: &mut Tensor,
+    ) -> Result<()> {
         let (core, attention) = self.layer(layer)?;
-        attention.gqa(core, batch, layer, queries, out)
+        attention.gqa(core, batch, layer, queries, sinks, out)
     }
 
     fn store_latent(&mut self, batch: &Batch, layer: usize, projected: &Tensor, norm: &Vector) -> Result<()> {
@@ -271,6 +315,65 @@ impl Device for Cuda {
         let (core, attention) = self.layer(layer)?;
         let sparse = attention.sparse()?;
         sparse.run(core, &sparse.operands(batch, layer, queries, index, up.plain()?, out)?, &Stage::ALL)
+    }
+
+    fn delta(
+        &mut self,
+        batch: &Batch,
+        layer: usize,
+        inputs: &Tensor,
+        weights: DeltaWeights<Vector>,
+        out: &mut Tensor,
+    ) -> Result<()> {
+        let Some(&CacheLayer::Delta(spec)) = self.core.setup.spec.layers.get(layer) else {
+            return Err(no_layer(layer));
+        };
+        self.delta[spec].run(&self.core, batch, layer, inputs, weights, out)
+    }
+
+    fn attend_compressed(
+        &mut self,
+        batch: &Batch,
+        layer: usize,
+        operands: CompressedOperands<Tensor, Vector>,
+        out: &mut Tensor,
+    ) -> Result<()> {
+        let Some(&CacheLayer::Compressed(spec)) = self.core.setup.spec.layers.get(layer) else {
+            return Err(no_layer(layer));
+        };
+        self.compressed[spec].run(&self.core, batch, layer, operands, out)
+    }
+
+    fn start_streams(
+        &mut self,
+        batch: &Batch,
+        x: &Tensor,
+        earlier: Option<&Tensor>,
+        streams: &mut Tensor,
+    ) -> Result<()> {
+        let (core, kernels) = self.streams()?;
+        kernels.start(core, batch, x, earlier, streams)
+    }
+
+    fn read_streams(
+        &mut self,
+        batch: &Batch,
+        streams: &Tensor,
+        weights: StreamWeights<Matrix, Vector>,
+        x: &mut Tensor,
+    ) -> Result<()> {
+        let (core, kernels) = self.streams()?;
+        kernels.read(core, batch, streams, weights, x)
+    }
+
+    fn write_streams(&mut self, batch: &Batch, streams: &mut Tensor, x: &Tensor, mixes: bool) -> Result<()> {
+        let (core, kernels) = self.streams()?;
+        kernels.write(core, batch, streams, x, mixes)
+    }
+
+    fn norm_streams(&mut self, batch: &Batch, streams: &Tensor, weight: &Vector, out: &mut Tensor) -> Result<()> {
+        let (core, kernels) = self.streams()?;
+        kernels.norm(core, batch, streams, weight, out)
     }
 
     fn logits(&mut self, batch: &Batch, x: &Tensor, head: &Matrix) -> Result<()> {

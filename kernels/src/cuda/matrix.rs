@@ -63,10 +63,10 @@ impl Matrix {
         Ok(Self { rows, columns, parts })
     }
 
-    /// Loads a weight in bf16, even if it is quantised.
-    pub(super) fn load_floats(core: &mut Core, weight: &Weight) -> Result<Self> {
-        let (rows, columns) = stacked_shape(std::slice::from_ref(weight))?;
-        Ok(Self { rows, columns, parts: vec![Part::Plain(load_plain(core, &[&Block::whole(weight)])?)] })
+    /// Stacks weights in bf16, even if they are quantised.
+    pub(super) fn load_floats(core: &mut Core, weights: &[Weight]) -> Result<Self> {
+        let ((rows, columns), blocks) = (stacked_shape(weights)?, Vec::from_iter(weights.iter().map(Block::whole)));
+        Ok(Self { rows, columns, parts: vec![Part::Plain(load_plain(core, &Vec::from_iter(&blocks))?)] })
     }
 
     pub(super) fn multiply(&self, core: &mut Core, batch: &Batch, x: &Tensor, out: &mut Tensor) -> Result<()> {

@@ -8,7 +8,9 @@ use super::{
     attention::{Attention, AttentionSetup},
     blas,
     compile::{self, Source, Target},
+    compressed::CompressedAttention,
     core::Core,
+    delta::DeltaKernels,
     dense::Dense,
     driver::{self, Context, Graph, Kernels, Stream},
     experts::{self, MoeKernel},
@@ -19,6 +21,7 @@ use super::{
     sample::Sampler,
     setup::Setup,
     stager::Stager,
+    streams::StreamKernels,
     timeline::Timeline,
     upload::Uploader,
     weights::Loader,
@@ -36,15 +39,18 @@ pub struct Cuda {
     pub(super) timeline: Timeline,
     pub(super) uploader: Uploader,
     pub(super) rows: RowKernels,
-    /// One for each spec, as is the next.
+    /// One for each spec, as are the next three.
     pub(super) attention: Vec<Attention>,
     pub(super) moe: Vec<MoeKernel>,
+    pub(super) delta: Vec<DeltaKernels>,
+    pub(super) compressed: Vec<CompressedAttention>,
+    pub(super) streams: Option<StreamKernels>,
     pub(super) sampler: Sampler,
     /// Until the pool takes it.
     pub(super) copier: Option<Copier>,
 }
 
-/// The sources that every device has, then those of each attention spec, and then those of each spec of experts.
+/// The sources that every device has, and then those of each spec, in the order of [`Cuda`]'s fields.
 /// Kernels of two specs have the same names, so each list is loaded apart.
 fn sources(setup: &Setup, target: Target) -> Result<Vec<Vec<Source>>> {
     setup.check()?;
@@ -55,6 +61,15 @@ fn sources(setup: &Setup, target: Target) -> Result<Vec<Vec<Source>>> {
         lists.push(Attention::sources(&attention, target)?);
     }
     lists.extend(setup.spec.experts.iter().map(|moe| experts::sources::floats(moe, target).into()));
+    for index in 0..setup.spec.delta.len() {
+        lists.push(DeltaKernels::sources(setup, index, target)?);
+    }
+    for index in 0..setup.spec.compressed.len() {
+        lists.push(CompressedAttention::sources(setup, index, target)?);
+    }
+    if let Some(streams) = setup.spec.streams {
+        lists.push(vec![StreamKernels::source(streams)?]);
+    }
     Ok(lists)
 }
 
@@ -83,17 +98,39 @@ impl Cuda {
         let mut cubins = compile::compile(&Vec::from_iter(sources.into_iter().flatten()), target)?.into_iter();
         let load = |length| Kernels::load(&context, cubins.by_ref().take(length).collect());
         let lists = lengths.into_iter().map(load).collect::<Result<Vec<_>>>()?;
-        let (common, (attention, moe)) = (&lists[0], lists[1..].split_at(spec.attention.len()));
+        let (common, (attention, rest)) = (&lists[0], lists[1..].split_at(spec.attention.len()));
+        let (moe, rest) = rest.split_at(spec.experts.len());
+        let (delta, rest) = rest.split_at(spec.delta.len());
+        let (compressed, streams) = rest.split_at(spec.compressed.len());
 
         let stream = Stream::for_steps(&context, target.hopper)?;
         let (loader, dense) = (Loader::new(common)?, Dense::new(&stream, common)?);
         let stager = Stager::new(&context);
-        let core = Core { setup, target, stream, loader, stager, dense, quantised: Vec::new(), pool: None };
+        let core = Core {
+            setup,
+            state: spec.state_layout(dtype)?,
+            target,
+            stream,
+            loader,
+            stager,
+            dense,
+            quantised: Vec::new(),
+            pool: None,
+        };
         let attention = AttentionSetup::all(&core.setup)
             .zip(attention)
             .map(|(setup, kernels)| Attention::new(&core, setup, kernels));
         let moe = spec.experts.iter().zip(moe).map(|(spec, kernels)| MoeKernel::new(&core, spec, kernels));
+        let delta = spec.delta.iter().zip(delta).map(|(&spec, kernels)| DeltaKernels::new(&core, spec, kernels));
+        let compressed = spec
+            .compressed
+            .iter()
+            .zip(compressed)
+            .map(|(spec, kernels)| CompressedAttention::new(&core, spec, kernels));
         Ok(Self {
+            delta: delta.collect::<Result<_>>()?,
+            compressed: compressed.collect::<Result<_>>()?,
+            streams: spec.streams.map(|spec| StreamKernels::new(&core, spec, &streams[0])).transpose()?,
             timeline: Timeline::default(),
             uploader: Uploader::new(&core)?,
             rows: RowKernels::new(&core.setup, common)?,
@@ -128,6 +165,9 @@ impl Cuda {
             .extend(Copier::SCRATCH.into_iter().chain(Sampler::scratch(setup)).chain(QuantisedKernels::scratch(setup)));
         sizes.extend(AttentionSetup::all(setup).flat_map(|attention| Attention::scratch(&attention)));
         sizes.extend(spec.experts.iter().flat_map(|moe| MoeKernel::scratch(moe, limits)));
+        sizes.extend(spec.delta.iter().flat_map(|delta| DeltaKernels::scratch(delta, limits)));
+        sizes.extend(spec.compressed.iter().flat_map(|compressed| CompressedAttention::scratch(setup, compressed)));
+        sizes.extend(spec.streams.into_iter().flat_map(|streams| StreamKernels::scratch(streams, limits)));
         driver::footprint(sizes)
     }
 

@@ -155,7 +155,9 @@ pub(super) struct DevicePool {
     backing: Backing,
     extent: Span,
     buffers: Vec<BufferDescriptor>,
+    state_buffers: Vec<BufferDescriptor>,
     pub(super) pages: usize,
+    pub(super) state_slots: usize,
 }
 
 /// A pool on a card that runs no model.
@@ -166,13 +168,19 @@ pub fn bare_pool(ordinal: usize, layout: &Layout, pages: usize) -> Result<Arc<dy
 pub(super) fn pool_in(context: &Arc<Context>, layout: &Layout, pages: usize) -> Result<Arc<dyn Pool>> {
     context.bind()?;
     let kernels = Kernels::load(context, compile(&[Copier::source()], Target::best(context.capability))?)?;
-    Ok(Arc::new(DevicePool::new(Copier::new(context, &kernels)?, &Stream::urgent(context)?, layout, pages)?))
+    Ok(Arc::new(DevicePool::new(Copier::new(context, &kernels)?, &Stream::urgent(context)?, layout, pages, 0)?))
 }
 
 impl DevicePool {
-    pub(super) fn new(copier: Copier, stream: &Stream, layout: &Layout, pages: usize) -> Result<Self> {
+    pub(super) fn new(
+        copier: Copier,
+        stream: &Stream,
+        layout: &Layout,
+        pages: usize,
+        state_slots: usize,
+    ) -> Result<Self> {
         const WHAT: &str = "the page pool";
-        let len = layout.pool_bytes(pages) + SPARE_BYTES;
+        let len = layout.pool_bytes(pages) + state_slots * layout.state_bytes + SPARE_BYTES;
         let (extent, backing) = match Shared::new(&copier.context, WHAT, len) {
             Ok(memory) => {
                 stream.clear(&memory)?;
@@ -184,7 +192,9 @@ impl DevicePool {
             }
         };
         let buffers = layout.descriptors(extent.address, pages, Memory::Device);
-        Ok(Self { copier: Arc::new(copier), backing, extent, buffers, pages })
+        let state_buffers =
+            layout.state_descriptors(extent.address + layout.pool_bytes(pages) as u64, state_slots, Memory::Device);
+        Ok(Self { copier: Arc::new(copier), backing, extent, buffers, state_buffers, pages, state_slots })
     }
 
     fn measure(&self, spans: &[Span]) -> Result<usize> {
@@ -202,6 +212,10 @@ impl DevicePool {
 impl Pool for DevicePool {
     fn buffers(&self) -> &[BufferDescriptor] {
         &self.buffers
+    }
+
+    fn state_buffers(&self) -> &[BufferDescriptor] {
+        &self.state_buffers
     }
 
     fn read(&self, spans: &[Span], bytes: &mut [u8]) -> Result<(), PoolError> {

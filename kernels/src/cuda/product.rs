@@ -2,8 +2,10 @@
 
 use super::{
     driver::Address,
-    tensor::{Plain, Rows},
+    setup::require,
+    tensor::{Plain, Rows, Tensor, VECTOR},
 };
+use crate::{Groups, Result};
 
 /// `out = x Wᵀ`, for each of several heads.
 pub(super) struct Product {
@@ -47,6 +49,17 @@ impl Product {
             float_out: false,
         };
         Self { x: x.address, weights: matrix.view().address, out: out.address, shape }
+    }
+
+    pub(super) fn by_group(rows: usize, x: &Tensor, matrix: &Plain, groups: Groups, out: &mut Tensor) -> Result<Self> {
+        let (inputs, outputs) =
+            (matrix.columns, if groups.share_weights { matrix.rows } else { matrix.rows / groups.count });
+        require("output rank", outputs, VECTOR, usize::MAX)?;
+        let mut product = Self::new(rows, x.input(groups.count * inputs)?, matrix, out.output(groups.count * outputs)?);
+        let shape = &mut product.shape;
+        (shape.heads, shape.outputs, shape.x.head, shape.out.head) = (groups.count, outputs, inputs, outputs);
+        shape.weights.head = if groups.share_weights { 0 } else { outputs * inputs };
+        Ok(product)
     }
 
     /// A product whose rows of float32 are [`padded`](super::tensor::padded).

@@ -16,13 +16,32 @@ KERNEL(THREADS) embed(const Row* table, const int* drawn, Rows embeddings, float
     store8(out[row] + column, values);
 }
 
-KERNEL(THREADS) swiglu(Rows gate_up, Rows out, int width) {
+KERNEL(THREADS) swiglu(Rows gate_up, Rows out, int width, float limit) {
     await_inputs();
     const int row = blockIdx.x, column = own_column();
     if (column >= width) return;
     Eight gate = load8(gate_up[row] + column), up = load8(gate_up[row] + width + column);
-    UNROLL for (int i = 0; i < 8; i++) up[i] *= silu(gate[i]);
+    UNROLL for (int i = 0; i < 8; i++) up[i] = within(up[i], limit) * silu(at_most(gate[i], limit));
     store8(out[row] + column, up);
+}
+
+KERNEL(THREADS) add_bias(Rows x, const float* bias, int width) {
+    await_inputs();
+    const int row = blockIdx.x, column = own_column();
+    if (column >= width) return;
+    Eight values = load8(x[row] + column), added = load8(bias + column);
+    UNROLL for (int i = 0; i < 8; i++) values[i] += added[i];
+    store8(x[row] + column, values);
+}
+
+KERNEL(THREADS) gate_rows(Rows x, Rows gates, int width) {
+    await_inputs();
+    const int row = blockIdx.x, column = own_column();
+    if (column >= width) return;
+    Eight values = load8(x[row] + column);
+    const float gate = sigmoid(low_of(*gates[row]));
+    UNROLL for (int i = 0; i < 8; i++) values[i] *= gate;
+    store8(x[row] + column, values);
 }
 
 // `to = RMSNorm(from) * weight` for one row, after `from += factor * to` if ADD.

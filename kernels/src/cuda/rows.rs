@@ -17,6 +17,8 @@ pub(super) struct RowKernels {
     norm: Kernel,
     add_norm: Kernel,
     swiglu: Kernel,
+    add_bias: Kernel,
+    gate: Kernel,
     concat: Kernel,
     widest_norm: usize,
 }
@@ -37,6 +39,8 @@ impl RowKernels {
             norm: kernels.get("rms_norm")?,
             add_norm: kernels.get("add_rms_norm")?,
             swiglu: kernels.get("swiglu")?,
+            add_bias: kernels.get("add_bias")?,
+            gate: kernels.get("gate_rows")?,
             concat: kernels.get("concat_rows")?,
             widest_norm: setup.spec.widest_norm,
         })
@@ -97,10 +101,26 @@ impl RowKernels {
         Ok(weight.len)
     }
 
-    pub(super) fn swiglu(&self, stream: &Stream, batch: &Batch, gate_up: &Tensor, out: &mut Tensor) -> Result<()> {
+    pub(super) fn swiglu(
+        &self,
+        stream: &Stream,
+        batch: &Batch,
+        gate_up: &Tensor,
+        limit: f32,
+        out: &mut Tensor,
+    ) -> Result<()> {
         let width = gate_up.width / 2;
         let (gate_up, out) = (gate_up.input(2 * width)?, out.output(width)?);
-        stream.launch(&self.swiglu, vector_grid(batch.rows, width), &[&gate_up, &out, &width])
+        stream.launch(&self.swiglu, vector_grid(batch.rows, width), &[&gate_up, &out, &width, &limit])
+    }
+
+    pub(super) fn add_bias(&self, stream: &Stream, batch: &Batch, x: &Tensor, bias: &Vector) -> Result<()> {
+        let width = self.norm_width(bias)?;
+        stream.launch(&self.add_bias, vector_grid(batch.rows, width), &[&x.input(width)?, &bias.buffer.address, &width])
+    }
+
+    pub(super) fn gate(&self, stream: &Stream, batch: &Batch, x: &Tensor, gates: &Tensor) -> Result<()> {
+        stream.launch(&self.gate, vector_grid(batch.rows, x.width), &[&x.input(x.width)?, &gates.input(1)?, &x.width])
     }
 
     pub(super) fn concat(&self, stream: &Stream, batch: &Batch, halves: [&Tensor; 2], out: &mut Tensor) -> Result<()> {

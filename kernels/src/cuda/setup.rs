@@ -3,7 +3,7 @@
 use baton_pages::CacheDtype;
 
 use super::tensor::VECTOR;
-use crate::{DeviceSpec, Error, Limits, Result};
+use crate::{CacheLayer, DeviceSpec, Error, Limits, Result};
 
 /// These keep grids within the driver's limits, indices within 31 bits, and positions exact in float32.
 const MAX_ROWS: usize = 1 << 18;
@@ -20,6 +20,12 @@ pub(super) struct Setup {
 impl Setup {
     pub(super) fn new(spec: &DeviceSpec, dtype: CacheDtype, limits: Limits) -> Self {
         Self { spec: spec.clone(), dtype, limits }
+    }
+
+    /// The rows of each part of the state of such a layer, and where it starts, counted from the first part.
+    pub(super) fn state_parts(&self, layer: CacheLayer) -> Result<Vec<(usize, usize)>> {
+        let alone = DeviceSpec { layers: vec![layer], ..self.spec.clone() };
+        Ok(alone.state_layout(self.dtype)?.layers[0].iter().map(|part| (part.rows, part.offset)).collect())
     }
 
     /// Refuses what no card can run. Each attention spec has a check of its own.

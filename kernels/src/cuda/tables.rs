@@ -16,6 +16,7 @@ pub(super) struct SequenceRows {
     pub(super) start: usize,
     /// Where its pages start in the page table.
     pub(super) pages: usize,
+    pub(super) state_slot: usize,
 }
 
 /// Appends tables to an upload.

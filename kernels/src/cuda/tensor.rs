@@ -1,6 +1,6 @@
 //! Weights and activations in device memory.
 
-use super::driver::Buffer;
+use super::driver::{Address, Buffer};
 pub(super) use super::driver::{Rows, VECTOR, padded};
 use crate::{Error, Result};
 
@@ -21,6 +21,16 @@ impl Plain {
 pub struct Vector {
     pub(super) buffer: Buffer,
     pub(super) len: usize,
+}
+
+impl Vector {
+    /// Its address, for a kernel that reads `len` values.
+    pub(super) fn sized(&self, len: usize) -> Result<Address> {
+        if self.len != len {
+            return Err(Error::Unsupported(format!("a vector has {} weights where {len} are needed", self.len)));
+        }
+        Ok(self.buffer.address)
+    }
 }
 
 /// bf16 activations.

@@ -10,7 +10,7 @@ use baton_protocol::{Input, Step};
 
 use super::{
     attention::{Attention, AttentionSetup},
-    batch::Batch,
+    batch::{Batch, DeltaPlan},
     core::Core,
     driver::{Address, Buffer, Pinned, Stream},
     setup::Setup,
@@ -19,8 +19,9 @@ use super::{
 use crate::{Limits, MAX_IN_FLIGHT, Pass, Result};
 
 /// The tables that a step has, and those that each attention spec adds.
-const OWN_TABLES: usize = 4;
+const OWN_TABLES: usize = 7;
 const ATTENTION_TABLES: usize = 4;
+const RUN_WORDS: usize = 4;
 
 /// Where a step goes.
 #[derive(Clone, Copy)]
@@ -35,22 +36,26 @@ pub(super) struct Place {
 pub(super) struct Uploader {
     lanes: Vec<Pinned>,
     device: Buffer,
+    has_state: bool,
 }
 
 impl Uploader {
     pub(super) fn scratch(setup: &Setup) -> usize {
         let Limits { rows, sequences, context } = setup.limits;
         let own = rows * (PADDING.len() + 1) + sequences * pages_for(context) + 2 + OWN_TABLES * ALIGNMENT_WORDS;
+        // A run for each row, and at most one chunk and one tile.
+        let own = own + rows * (RUN_WORDS + 2);
         let attention = |setup| Attention::table_words(&setup) + ATTENTION_TABLES * ALIGNMENT_WORDS;
         4 * (own + AttentionSetup::all(setup).map(attention).sum::<usize>())
     }
 
-    pub(super) fn new(Core { setup, stream, .. }: &Core) -> Result<Self> {
+    pub(super) fn new(Core { setup, stream, state, .. }: &Core) -> Result<Self> {
         let bytes = Self::scratch(setup);
         let lane = |_| Pinned::new(&stream.context, "a step's tables", bytes / 4);
         Ok(Self {
             lanes: (0..MAX_IN_FLIGHT).map(lane).collect::<Result<_>>()?,
             device: stream.zeroed("a step's tables", bytes)?,
+            has_state: state.bytes > 0,
         })
     }
 
@@ -68,9 +73,15 @@ impl Uploader {
             Input::Known(token) => token,
             Input::Carried(row) => !(row as u32),
         });
+        let mut runs = Vec::new();
+        for sequence in &step.sequences {
+            let (Some(state), rows) = (sequence.state, sequence.tokens.len() as u32) else { break };
+            runs.extend((0..rows).map(|index| [state.working, index, rows, 0]));
+        }
         for (positions, pages) in step.attention_runs() {
-            let (start, end) = (positions.start, positions.end);
-            sequences.push(SequenceRows { first_row: rows.len(), rows: positions.len(), start, pages: first_page });
+            let (start, end, first_row) = (positions.start, positions.end, rows.len());
+            let state_slot = runs.get(first_row).map_or(0, |run| run[0] as usize);
+            sequences.push(SequenceRows { first_row, rows: positions.len(), start, pages: first_page, state_slot });
             rows.extend(positions.zip(&mut tokens).map(|(position, token)| {
                 let slot = pages[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS;
                 [token, position as u32, slot as u32, first_page as u32]
@@ -79,18 +90,43 @@ impl Uploader {
         }
         rows.resize(rows.len().max(decodes), PADDING);
 
-        let host = &mut self.lanes[lane];
+        let (host, has_state) = (&mut self.lanes[lane], self.has_state);
         let mut tables = Tables::new(host.words(), self.device.address);
         let row_table = tables.push(rows.iter().flatten().copied());
         let sources = tables.push(pass.sources(rows.len()).map(|row| row as u32));
         let faults = tables.push([faults as u32, (faults >> 32) as u32]);
         let (live, chunks) = sequences.split_at(step.decode_rows());
+        let (mut run_table, mut delta) = (0, DeltaPlan::default());
+        if has_state {
+            runs.resize(rows.len(), [0; RUN_WORDS]);
+            run_table = tables.push(runs.into_iter().flatten());
+            let starts_tile =
+                |chunk: &SequenceRows, row: usize| row == 0 || (chunk.start + row).is_multiple_of(PAGE_TOKENS);
+            let tiles = chunks.iter().flat_map(|chunk| {
+                (0..chunk.rows)
+                    .filter(move |&row| starts_tile(chunk, row))
+                    .map(move |row| (chunk.first_row + row) as u32)
+            });
+            delta.chunks = (tables.push(chunks.iter().map(|chunk| chunk.first_row as u32)), chunks.len());
+            delta.tiles = (tables.push(tiles.clone()), tiles.count());
+        }
         let attention = attention.iter().map(|kernels| kernels.plan(live, decodes, chunks, &mut tables)).collect();
         let pages = step.attention_runs().flat_map(|(positions, pages)| &pages[..pages_for(positions.end)]);
         let page_table = tables.push(pages.copied());
         let bytes = tables.bytes();
         stream.upload(self.device.address, &host.bytes()[..bytes])?;
-        Ok(Batch { rows: rows.len(), decodes, row_table, sources, page_table, faults, drawn, attention })
+        Ok(Batch {
+            rows: rows.len(),
+            decodes,
+            row_table,
+            sources,
+            runs: run_table,
+            delta,
+            page_table,
+            faults,
+            drawn,
+            attention,
+        })
     }
 }
 

@@ -86,6 +86,7 @@ fn moe_weights(shape: &Shape) -> Option<MoeWeights> {
     let shared = (moe.shared > 0).then(|| mlp(50, moe.shared * moe.width));
     Some(MoeWeights {
         spec: *moe,
+        extras: baton_kernels::MoeExtras::default(),
         router: projection(40, moe.experts, hidden),
         bias: moe.normalise.then(|| stored(random(41, 1, moe.experts, 0.1), Dtype::F32)),
         first_routed: 0,
@@ -154,7 +155,7 @@ impl<D: Device> Rig<D> {
             probe: device.load_matrix(&[projection(8, probed, output)])?,
             tensors: [device.tensor(width)?, device.tensor(width)?, device.tensor(width)?, device.tensor(width)?],
         };
-        Ok(Self { pool: device.allocate_pool(PAGES)?, device, parts })
+        Ok(Self { pool: device.allocate_pool(PAGES, 0)?, device, parts })
     }
 
     /// Runs a step on a pool that holds `pages` in each layer, and returns the spare layer.
@@ -190,7 +191,7 @@ impl<D: Device> Parts<D> {
             Operation::Mlp => {
                 device.norm(batch, x, &self.norm, 0.1, a)?;
                 device.linear(batch, a, &self.matrices[0], b)?;
-                device.swiglu(batch, b, a)?;
+                device.swiglu(batch, b, f32::INFINITY, a)?;
                 device.linear(batch, a, &self.matrices[1], out)?;
                 device.add_norm(batch, x, out, 0.4, &self.norm, 1e-6)?;
                 // The second shows what the first left in the residual.
@@ -204,13 +205,13 @@ impl<D: Device> Parts<D> {
                 let [bias, query_norm, key_norm] = &self.gqa_options;
                 let options = GqaOptions { bias: Some(bias), head_norms: Some([query_norm, key_norm]) };
                 device.store_gqa(batch, ATTENDED_LAYER, x, options)?;
-                device.attend_gqa(batch, ATTENDED_LAYER, x, out)?;
+                device.attend_gqa(batch, ATTENDED_LAYER, x, None, out)?;
             }
             Operation::Attention => {
                 store(device, ATTENDED_LAYER, x)?;
                 match self.matrices.first() {
                     Some(up) => device.attend_mla(batch, ATTENDED_LAYER, x, up, out)?,
-                    None => device.attend_gqa(batch, ATTENDED_LAYER, x, out)?,
+                    None => device.attend_gqa(batch, ATTENDED_LAYER, x, None, out)?,
                 }
             }
         }

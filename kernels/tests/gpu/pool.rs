@@ -40,7 +40,7 @@ fn spans_survive_a_round_trip_from_many_threads_while_another_records_graphs() {
     let table = device.load_matrix(&[projection(1, TOKENS, 2048)]).unwrap();
     let matrix = device.load_matrix(&[projection(2, 2048, 2048)]).unwrap();
     let (mut x, mut out) = (device.tensor(2048).unwrap(), device.tensor(2048).unwrap());
-    let pool = device.allocate_pool(PAGES).unwrap();
+    let pool = device.allocate_pool(PAGES, 0).unwrap();
     let (pool, base, room) = (&*pool, pool.buffers()[0].base, 12 << 20);
     thread::scope(|scope| {
         for seed in 0..6 {
@@ -63,7 +63,7 @@ fn spans_survive_a_round_trip_from_many_threads_while_another_records_graphs() {
 #[test]
 fn progress_is_reported_in_order_and_only_by_steps_with_chunks() {
     let mut device = gpu(&shapes::gqa(6, 3, 16), CacheDtype::Bf16);
-    let (_pool, (sender, reports)) = (device.allocate_pool(PAGES).unwrap(), mpsc::channel());
+    let (_pool, (sender, reports)) = (device.allocate_pool(PAGES, 0).unwrap(), mpsc::channel());
     for (step, expected) in [(steps::step(1, &[5], &[(0, 9)]), &[0, 1, 2][..]), (steps::step(1, &[5], &[]), &[])] {
         let forward = |device: &mut cuda::Cuda, batch: &cuda::Batch| {
             (0..3).try_for_each(|layer| {
@@ -79,7 +79,7 @@ fn progress_is_reported_in_order_and_only_by_steps_with_chunks() {
 #[test]
 fn spans_and_pages_outside_the_pool_are_refused() {
     let mut device = gpu(&shapes::gqa(6, 3, 16), CacheDtype::Bf16);
-    let pool = device.allocate_pool(2).unwrap();
+    let pool = device.allocate_pool(2, 0).unwrap();
     let (first, whole) = (pool.buffers()[0], pool.extent().unwrap());
     for (address, len) in
         [(first.base - 4, 8), (whole.address + whole.len as u64 - 4, 8), (u64::MAX - 3, 8), (first.base, 4)]
@@ -93,7 +93,7 @@ fn spans_and_pages_outside_the_pool_are_refused() {
 
 #[test]
 fn runs_are_gathered_from_an_exported_pool_that_outlives_its_owner() {
-    let layout = Layout { regions: vec![Region { layer: 0, row_bytes: vec![1024] }] };
+    let layout = Layout::without_state(vec![Region::of_tokens(0, vec![1024])]);
     let [theirs, ours] = [0, 1].map(|_| cuda::bare_pool(0, &layout, 64).unwrap());
     let (extent, base, len) = (theirs.extent().unwrap(), ours.buffers()[0].base, layout.pool_bytes(64));
     let mut pinned = ours.staging(len).unwrap();
@@ -126,5 +126,5 @@ fn a_pool_larger_than_the_card_is_out_of_memory() {
     let total = cuda::gpus().unwrap()[0].total_bytes;
     let shape = shapes::gqa(16, 8, 128);
     let pages = 2 * total / shape.spec().layout(CacheDtype::Bf16).unwrap().pool_bytes(1);
-    assert!(matches!(gpu(&shape, CacheDtype::Bf16).allocate_pool(pages), Err(Error::OutOfMemory { .. })));
+    assert!(matches!(gpu(&shape, CacheDtype::Bf16).allocate_pool(pages, 0), Err(Error::OutOfMemory { .. })));
 }

@@ -13,7 +13,7 @@ use crate::{
 fn samples<D: Device>(mut device: D, shape: &Shape, deviation: f32, steps: &[(Step, Vec<Sampling>)]) -> Vec<Sample> {
     let table = device.load_matrix(&[random(1, TOKENS, shape.hidden, 1.0)]).unwrap();
     let head = device.load_matrix(&[random(2, shape.vocab, shape.hidden, deviation)]).unwrap();
-    let (mut x, _pool) = (device.tensor(shape.hidden).unwrap(), device.allocate_pool(PAGES).unwrap());
+    let (mut x, _pool) = (device.tensor(shape.hidden).unwrap(), device.allocate_pool(PAGES, 0).unwrap());
     let run = |(step, samplings): &(Step, Vec<Sampling>)| {
         let forward = |device: &mut D, batch: &D::Batch| {
             device.embed(batch, &table, 1.0, &mut x)?;

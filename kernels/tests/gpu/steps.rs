@@ -80,7 +80,7 @@ fn chain<D: Device>(mut device: D, overlap: bool) -> Vec<Vec<Sample>> {
     let (table, head) = (load(random(1, TOKENS, WIDTH, 1.0)), load(projection(2, TOKENS, WIDTH)));
     let ballast = load(projection(3, 8 * WIDTH, WIDTH));
     let (mut x, mut unused) = (device.tensor(WIDTH).unwrap(), device.tensor(8 * WIDTH).unwrap());
-    let _pool = device.allocate_pool(PAGES).unwrap();
+    let _pool = device.allocate_pool(PAGES, 0).unwrap();
 
     // One graph behind itself, graphs that are recorded while another runs, and steps with chunks in between.
     let sizes = [1, 1, 1, 13, 16, 14, 15, 40, 3, 33, 40, 34, 35, 1, 13, 13];
@@ -119,7 +119,7 @@ fn queued_steps_with_carried_tokens_sample_just_what_steps_in_turn_do() {
 #[test]
 fn a_queued_step_has_made_its_calls_when_it_has_ended_and_one_that_failed_makes_no_more() {
     let mut device = gpu(&shapes::gqa(6, 3, 16), CacheDtype::Bf16);
-    let (_pool, (sender, calls)) = (device.allocate_pool(PAGES).unwrap(), mpsc::channel());
+    let (_pool, (sender, calls)) = (device.allocate_pool(PAGES, 0).unwrap(), mpsc::channel());
     let mut start = |name: char, outcome: Result<(), Error>| {
         device.forward(&step(1, &[], &[(0, 9)]), Pass::default(), |device, batch| {
             for sender in [sender.clone(), sender.clone()] {

@@ -38,7 +38,7 @@ fn shape(heads: usize, kind: AttentionKind, head: usize, rotated: usize) -> Shap
 }
 
 pub(crate) fn gqa(heads: usize, kv_heads: usize, head_size: usize) -> Shape {
-    shape(heads, AttentionKind::Gqa(Gqa { kv_heads, head_size }), head_size, head_size)
+    shape(heads, AttentionKind::Gqa(Gqa::plain(kv_heads, head_size)), head_size, head_size)
 }
 
 pub(crate) fn mla(heads: usize, [latent, nope, rope, value]: [usize; 4]) -> Shape {
@@ -61,7 +61,19 @@ fn with_indexer(mut shape: Shape, heads: usize, top_k: usize, rope_interleaved: 
 fn with_experts(shape: Shape, hidden: usize, gate: Gate, sizes: [usize; 4], groups: [usize; 2]) -> Shape {
     let ([experts, active, shared, width], [groups, groups_kept]) = (sizes, groups);
     let normalise = gate == Gate::BiasedSigmoid;
-    let moe = MoeSpec { hidden, experts, active, width, shared, gate, groups, groups_kept, normalise, scale: 2.5 };
+    let moe = MoeSpec {
+        hidden,
+        experts,
+        active,
+        width,
+        shared,
+        gate,
+        groups,
+        groups_kept,
+        normalise,
+        scale: 2.5,
+        ..MoeSpec::default()
+    };
     Shape { hidden, moe: Some(moe), ..shape }
 }
 

@@ -43,6 +43,10 @@ impl Holdings {
         self.by_key[shard(key)].contains_key(&key)
     }
 
+    pub(super) fn has(&self, slot: Slot, key: u64) -> bool {
+        self.by_slot.get(slot).is_some_and(|keys| keys.contains(&key))
+    }
+
     /// Says whether there was room.
     pub(super) fn insert(&mut self, slot: Slot, key: u64) -> bool {
         if self.len == self.len_max {

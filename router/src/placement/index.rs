@@ -2,12 +2,14 @@
 //!
 //! Workers report their device and host tiers. A report follows the computing, so until then the index guesses: the
 //! pages of a prompt that was just sent to a worker count as being there.
+//!
+//! Snapshots are reported among the pages. On a worker that has state, only the pages before one count.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
-use baton_pages::pages_for;
+use baton_pages::{PageKey, pages_for};
 use baton_protocol::{CacheEvents, Tier};
 
 use super::Ticket;
@@ -28,6 +30,8 @@ pub(super) struct Index {
     places: [Holdings; 3],
     /// For each slot, the messages read from its present stream.
     serials: Vec<u64>,
+    /// The slots of workers whose model has state.
+    with_state: BTreeSet<Slot>,
     vacant: Vec<Slot>,
     /// The next one to review is first.
     guesses: VecDeque<Guess>,
@@ -89,19 +93,24 @@ pub struct IndexStatus {
 
 impl Index {
     pub(super) fn new() -> Self {
-        let (serials, vacant, guesses) = Default::default();
-        Self { places: [PAGES_MAX; 3].map(Holdings::new), serials, vacant, guesses, gaps: 0, left_out: 0 }
+        let (serials, with_state, vacant, guesses) = Default::default();
+        Self { places: [PAGES_MAX; 3].map(Holdings::new), serials, with_state, vacant, guesses, gaps: 0, left_out: 0 }
     }
 
-    pub(super) fn add_worker(&mut self) -> Slot {
-        self.vacant.pop().unwrap_or_else(|| {
+    pub(super) fn add_worker(&mut self, has_state: bool) -> Slot {
+        let slot = self.vacant.pop().unwrap_or_else(|| {
             self.serials.push(0);
             self.serials.len() - 1
-        })
+        });
+        if has_state {
+            self.with_state.insert(slot);
+        }
+        slot
     }
 
     pub(super) fn remove_worker(&mut self, slot: Slot) {
         self.forget(slot);
+        self.with_state.remove(&slot);
         self.vacant.push(slot);
     }
 
@@ -145,7 +154,7 @@ impl Index {
     }
 
     pub(super) fn find(&self, keys: &[u64]) -> Matches {
-        let within = |places: RangeInclusive<usize>| leading(&self.places[places], self.serials.len(), keys);
+        let within = |places: RangeInclusive<usize>| self.usable(&self.places[places], keys);
         let (reported, expected) = (within(DEVICE..=DEVICE), within(GUESSED..=DEVICE));
         if self.places[HOST].len() == 0 {
             return Matches([reported.clone(), expected.clone(), expected, reported]);
@@ -153,10 +162,23 @@ impl Index {
         Matches([reported, expected, within(GUESSED..=HOST), within(DEVICE..=HOST)])
     }
 
+    /// For each worker, how many of the first `keys` would need no computing.
+    fn usable(&self, places: &[Holdings], keys: &[u64]) -> Vec<usize> {
+        let mut counts = leading(places, self.serials.len(), keys);
+        for &slot in &self.with_state {
+            let has_snapshot = |&key: &u64| places.iter().any(|place| place.has(slot, PageKey::short_snapshot(key)));
+            counts[slot] = keys[..counts[slot]].iter().rposition(has_snapshot).map_or(0, |page| page + 1);
+        }
+        counts
+    }
+
     /// Credits a worker with `keys[from..]`, for the sake of `ticket`.
     pub(super) fn guess(&mut self, now: Instant, ticket: Ticket, slot: Slot, keys: &Keys, from: usize) {
         if self.follows(slot) && from < keys.len() {
             keys[from..].iter().all(|&key| self.places[GUESSED].insert(slot, key));
+            if self.with_state.contains(&slot) {
+                self.places[GUESSED].insert(slot, PageKey::short_snapshot(keys[keys.len() - 1]));
+            }
             self.guesses.push_back(Guess { ticket, slot, keys: keys.clone(), from, review: now + GUESS_LIFE });
         }
     }
@@ -167,6 +189,7 @@ impl Index {
                 self.guesses.push_back(Guess { review: now + GUESS_LIFE, ..guess });
             } else {
                 guess.keys[guess.from..].iter().for_each(|&key| self.places[GUESSED].remove(guess.slot, key));
+                self.places[GUESSED].remove(guess.slot, PageKey::short_snapshot(guess.keys[guess.keys.len() - 1]));
             }
         }
     }

@@ -145,7 +145,7 @@ impl Placement {
         self.mismatched.clear();
         for member in members {
             if self.identity.differences(&member.fingerprint).is_empty() {
-                let newcomer = || Worker::new(member.clone(), self.index.add_worker());
+                let newcomer = || Worker::new(member.clone(), self.index.add_worker(member.limits.state_slots > 0));
                 let worker = self.workers.entry(member.peer.boot).or_insert_with(newcomer);
                 (worker.member, worker.listed) = (member.clone(), true);
             } else {

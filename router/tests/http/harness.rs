@@ -248,7 +248,7 @@ impl Mesh {
     ) -> Arc<Worker> {
         let endpoint = self.runtime.block_on(async { endpoint() });
         let id = format!("{role}-{}", self.members.borrow().len());
-        let limits = Limits { max_model_len: 100, max_num_seqs: 8, pages: 1000 };
+        let limits = Limits { max_model_len: 100, max_num_seqs: 8, pages: 1000, state_slots: 0 };
         let mut member = Member {
             id,
             role,

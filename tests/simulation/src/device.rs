@@ -7,10 +7,13 @@
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
 
 use baton_pages::{
-    BufferDescriptor, Fingerprint, Layout, Memory, ModelId, PAGE_TOKENS, PageId, Pool, PoolError, Region, Span, Token,
-    mix,
+    BufferDescriptor, Digest, Fingerprint, Layout, Memory, ModelId, PAGE_TOKENS, PageId, Pool, PoolError, Region, Span,
+    Token, mix,
 };
 use baton_protocol::{Computed, Drafting, Input, Outcome, Sample, Sampling, Scheduled, Step, Work};
+
+use super::env::Bug;
+use super::state::{self, SLOT_WORDS, SLOTS_MAX};
 
 pub(super) const PAGES_MAX: usize = 8;
 /// The model picks tokens below this one, and its worker dies if it is ever given it.
@@ -20,13 +23,22 @@ const WORD_BYTES: usize = size_of::<u32>();
 
 /// The tokens, the hashes, and the draft layer.
 pub(super) static BUFFERS: LazyLock<Vec<BufferDescriptor>> = LazyLock::new(|| {
-    let regions = [0, 1, 2].map(|layer| Region { layer, row_bytes: vec![WORD_BYTES] }).into();
-    Layout { regions }.descriptors(0, PAGES_MAX, Memory::Host)
+    let regions = [0, 1, 2].map(|layer| Region::of_tokens(layer, vec![WORD_BYTES])).into();
+    Layout::without_state(regions).descriptors(0, PAGES_MAX, Memory::Host)
 });
+
+/// They follow the pages.
+pub(super) static STATE_BUFFERS: LazyLock<Vec<BufferDescriptor>> = LazyLock::new(|| {
+    let layout = Layout { regions: Vec::new(), state_bytes: SLOT_WORDS * WORD_BYTES };
+    layout.state_descriptors((BUFFERS.len() * ROWS * WORD_BYTES) as u64, SLOTS_MAX, Memory::Host)
+});
+
+/// The layout of a model with state. Any other has none.
+pub(super) static WITH_STATE: LazyLock<Digest> = LazyLock::new(|| Digest::of(["with state"]));
 
 /// Stands for one model and the tokens that it has been given.
 #[derive(Clone, Copy)]
-pub(super) struct Context(u32);
+pub(super) struct Context(pub(super) u32);
 
 impl Context {
     pub(super) fn new(model: &ModelId) -> Self {
@@ -55,16 +67,30 @@ pub(super) struct Device {
     /// Sets one cache type's hashes apart from another's.
     tag: u32,
     drafts: bool,
+    has_state: bool,
 }
 
 impl Device {
     pub(super) fn new(fingerprint: &Fingerprint) -> Arc<Self> {
-        let (words, empty) = (Mutex::new(vec![0; BUFFERS.len() * ROWS]), Context::new(&fingerprint.model));
-        Arc::new(Self { words, empty, tag: fingerprint.kv_cache_dtype as u32, drafts: fingerprint.draft_layer })
+        let (words, empty) =
+            (Mutex::new(vec![0; BUFFERS.len() * ROWS + SLOTS_MAX * SLOT_WORDS]), Context::new(&fingerprint.model));
+        Arc::new(Self {
+            words,
+            empty,
+            tag: fingerprint.kv_cache_dtype as u32,
+            drafts: fingerprint.draft_layer,
+            has_state: fingerprint.layout == *WITH_STATE,
+        })
     }
 
     /// `before` is what the last step sampled. `None` if this one has killed the worker.
-    pub(super) fn run(&self, step: &Step, samplings: &[Sampling], before: &[Sample]) -> Option<Outcome> {
+    pub(super) fn run(
+        &self,
+        step: &Step,
+        samplings: &[Sampling],
+        before: &[Sample],
+        planted: Option<Bug>,
+    ) -> Option<Outcome> {
         let mut outcome = Outcome::default();
         for (first_row, sequence) in step.by_first_row() {
             let token = |input: &Input| match *input {
@@ -72,6 +98,13 @@ impl Device {
                 Input::Carried(row) => before[row].token,
             };
             let tokens = Vec::from_iter(sequence.tokens.iter().map(token));
+            assert_eq!(sequence.state.is_some(), self.has_state);
+            if self.has_state {
+                let mut words = self.words();
+                let hash = |position| words[ROWS + row(&sequence.pages, position)] ^ self.tag;
+                let hashes = Vec::from_iter((0..sequence.start).map(hash));
+                state::run(&mut words[BUFFERS.len() * ROWS..], sequence, &tokens, self.empty, &hashes, planted);
+            }
             outcome.sequences.push(match sequence.work {
                 Work::Decode(drafting) => self.decode(sequence, &tokens, &samplings[first_row..], drafting)?,
                 Work::Prefill { .. } | Work::Score { .. } => self.prompt(sequence, &tokens)?,
@@ -177,6 +210,10 @@ fn row(pages: &[PageId], position: usize) -> usize {
 impl Pool for Device {
     fn buffers(&self) -> &[BufferDescriptor] {
         &BUFFERS
+    }
+
+    fn state_buffers(&self) -> &[BufferDescriptor] {
+        &STATE_BUFFERS
     }
 
     fn read(&self, spans: &[Span], bytes: &mut [u8]) -> Result<(), PoolError> {

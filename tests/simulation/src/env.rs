@@ -23,6 +23,10 @@ pub(super) enum Bug {
     ShortCommit,
     /// A step lets go of its pages as it starts.
     NoLease,
+    /// A snapshot is restored without its window.
+    StaleWindow,
+    /// A chunk's last token is applied to the matrix, and kept as an update too.
+    AppliedTwice,
     /// A router takes each choice for a request of its own, and all tenants for one.
     NoTurns,
     /// A router takes the newest request for the oldest.

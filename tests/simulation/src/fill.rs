@@ -7,7 +7,7 @@ use baton_protocol::{Fill, Output, Peer, Request};
 use baton_scheduler::{Failed, Pull, Received, Supply};
 use baton_transfer::{Error, Manifest};
 
-use super::device::{BUFFERS, Device};
+use super::device::{BUFFERS, Device, STATE_BUFFERS};
 use super::env::{Bug, Env, Tick};
 use super::network::{Message, Socket};
 
@@ -20,7 +20,7 @@ pub(super) struct Receiver {
 
 impl Receiver {
     pub(super) fn new(env: &mut Env, here: Peer, Pull { source, fill, pages }: Pull) -> Self {
-        let manifest = Manifest::new(&fill, &BUFFERS);
+        let manifest = Manifest::new(&fill, &BUFFERS, &STATE_BUFFERS);
         Self { socket: Socket::open(env, here, source, Request::Fill(fill)), manifest, pages, scores: Vec::new() }
     }
 
@@ -96,7 +96,7 @@ impl Source {
     pub(super) fn new(env: &mut Env, fill: &Fill) -> Self {
         let damage = (env.tick < env.fills_damaged_until && env.dice.one_in(2))
             .then(|| (env.dice.below(2), env.dice.pick(&[Damage::Flipped, Damage::Dropped, Damage::Truncated])));
-        let (manifest, pace) = (Manifest::new(fill, &BUFFERS), env.dice.pick(&[1, 1, 6]));
+        let (manifest, pace) = (Manifest::new(fill, &BUFFERS, &STATE_BUFFERS), env.dice.pick(&[1, 1, 6]));
         Self {
             manifest,
             ids: Vec::new(),

@@ -6,6 +6,7 @@
 //!
 //! - every request ends exactly once, with its reference tokens, or with an error that a recent fault explains;
 //! - every step reads only the rows of its own sequence's tokens, and its pages stay claimed until it ends;
+//! - in the runs whose model has state, every step finds its slot standing for just the tokens before it;
 //! - once the faults are over, a new request succeeds and every page comes back.
 //!
 //! `crowd` has two more kinds of run, without faults, which check fairness and that nothing starves. `update` changes the
@@ -22,6 +23,7 @@ mod faults;
 mod fill;
 mod network;
 mod router;
+mod state;
 mod tiers;
 mod update;
 mod worker;
@@ -72,6 +74,11 @@ const EXPECTED: &[&str] = &[
     "lent from the host tier",
     "hit in the store",
     "store fault taken for a miss",
+    "snapshot taken",
+    "snapshot restored",
+    "snapshot from the host tier",
+    "snapshot from a peer",
+    "snapshot from the store",
     "step on an idle device",
     "step queued",
     "token carried",
@@ -136,6 +143,16 @@ fn a_short_commit_is_caught() {
 #[test]
 fn a_step_that_does_not_keep_its_pages_is_caught() {
     assert_caught(storm, Bug::NoLease, "while a step had it");
+}
+
+#[test]
+fn a_stale_window_is_caught() {
+    assert_caught(storm, Bug::StaleWindow, "a stale window");
+}
+
+#[test]
+fn a_token_that_is_applied_twice_is_caught() {
+    assert_caught(storm, Bug::AppliedTwice, "stands for other tokens");
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::io;
 use std::sync::{Arc, Mutex};
 use std::time::UNIX_EPOCH;
 
-use baton_cache::PendingPages;
+use baton_cache::{PendingPages, Tiers, first_stored};
 use baton_protocol::{Fill, Tier};
 use baton_scheduler::{Context, PrefixLoad, Supply};
 use baton_store::{Backend, Entry};
@@ -82,7 +82,11 @@ pub(super) fn lend(env: &mut Env, context: &Context, fill: &Fill) -> Vec<Supply>
     // The pool has saved these pages and lost them since the router last heard, which leaves the host tier or nothing.
     let ticks_in_four = if context.tiers.host().is_some() { 3 } else { 1 };
     if env.tick % 4 < ticks_in_four {
-        context.tiers.save_to_host(fill.namespace.chain(&context.fingerprint, &fill.tokens_and_next()).keys());
+        let chain = fill.namespace.chain(&context.fingerprint, &fill.tokens_and_next());
+        context.tiers.save_to_host(chain.keys());
+        if let Some((snapshots, last)) = context.tiers.snapshots().zip(chain.keys().last()) {
+            snapshots.save_to_host(&[last.snapshot()]);
+        }
         context.pages.clear();
     }
     let host_hits = || context.tiers.statuses().iter().find(|status| status.tier == Tier::Host).map(|host| host.hits);
@@ -100,10 +104,13 @@ pub(super) struct Fetch {
 
 impl Fetch {
     pub(super) fn new(env: &mut Env, context: &Context, mut prefix: PrefixLoad) -> Self {
-        let had = prefix.pending.have();
+        let (had, usable) = (prefix.pending.have(), prefix.pending.usable());
         context.tiers.load_from_host(&mut prefix.pending);
         if prefix.pending.have() > had {
             env.note("hit in the host tier", prefix.pending.have() - had);
+        }
+        if context.tiers.snapshots().is_some() && prefix.pending.usable() > usable {
+            env.note("snapshot from the host tier", prefix.pending.usable());
         }
         prefix.pages_per_pull = env.dice.pick(&[1, 1, 128]);
         let pull = prefix.ask_holder(|| !env.dice.one_in(8)).map(|pull| Receiver::new(env, context.here, pull));
@@ -114,7 +121,10 @@ impl Fetch {
     pub(super) fn tick(&mut self, env: &mut Env, Context { tiers, here, .. }: &Context, device: &Device) -> bool {
         if let Some(pull) = &mut self.pull {
             let Some(outcome) = pull.tick(env, device) else { return false };
-            let pages = self.prefix.holder_answered(outcome);
+            let (usable, pages) = (self.prefix.pending.usable(), self.prefix.holder_answered(outcome));
+            if tiers.snapshots().is_some() && self.prefix.pending.usable() > usable {
+                env.note("snapshot from a peer", self.prefix.pending.usable());
+            }
             env.note(if pages > 0 { "hit at a peer" } else { "miss at a peer" }, pages);
             self.pull = self.prefix.ask_holder(|| true).map(|pull| Receiver::new(env, *here, pull));
             if self.pull.is_some() {
@@ -124,16 +134,32 @@ impl Fetch {
         }
         let (is_worth_it, pending) = (self.prefix.is_worth_asking_store(), &mut self.prefix.pending);
         let next = pending.lacking().get(..1).filter(|_| is_worth_it && !env.dice.one_in(8));
-        let Some((store, next)) = tiers.store().zip(next) else { return true };
+        let Some((store, next)) = tiers.store().zip(next) else {
+            load_stored_snapshot(env, tiers, pending);
+            return true;
+        };
         let errors = store.errors();
         let loaded = store.get(next).pop().is_some_and(|image| tiers.load(Tier::Storage, &image, pending));
         if loaded || store.errors() > errors {
             env.note(if loaded { "hit in the store" } else { "store fault taken for a miss" }, "");
+        }
+        if !loaded {
+            load_stored_snapshot(env, tiers, pending);
         }
         !loaded
     }
 
     pub(super) fn finish(self) -> PendingPages {
         self.prefix.pending
+    }
+}
+
+fn load_stored_snapshot(env: &mut Env, tiers: &Tiers, pending: &mut PendingPages) {
+    let Some(store) = tiers.snapshots().and_then(|snapshots| snapshots.store()) else { return };
+    let wanted = pending.wanted_snapshots();
+    if let Some((index, image)) = first_stored(store, &Vec::from_iter(wanted.iter().map(|&(_, key)| key)))
+        && tiers.load_stored_snapshot(wanted[index], image.as_ref(), pending)
+    {
+        env.note("snapshot from the store", wanted[index].0);
     }
 }

@@ -7,7 +7,7 @@ use baton_router::placement::{Identity, Placement, Unplaced};
 use baton_router::sequence::{FAILURES_MAX, Failure};
 
 use super::client::{Client, SEQUENCE_PAGES_MAX};
-use super::device::PAGES_MAX;
+use super::device::{PAGES_MAX, WITH_STATE};
 use super::env::{Dice, Env, Tick};
 use super::faults::Storm;
 use super::network::{Health, PEER_TIMEOUT};
@@ -265,7 +265,7 @@ fn draw_workers(dice: &mut Dice, models: &[ModelId; 2], without_prefill: Without
     let usual = Fingerprint {
         model: models[0],
         kv_cache_dtype: CacheDtype::Bf16,
-        layout: Digest::of(["any"]),
+        layout: if dice.one_in(2) { *WITH_STATE } else { Digest::of(["any"]) },
         draft_layer: dice.one_in(3),
     };
     let (fp8, new) =

@@ -64,3 +64,44 @@ fn v2_lite_serves_64_streams_through_both_roles_on_one_card() {
         assert_eq!(mesh.the("decode").tokens_generated, STREAMS * ANSWER);
     });
 }
+
+/// `sizes` are the bytes of a token and of a sequence's state, by the model's definition.
+fn assert_serves_64_000_tokens_and_64_streams(model: &Model, flags: &str, sizes: [u64; 2]) {
+    let flags = format!(
+        "--load-format dummy --max-model-len 65536 --kv-cache-tokens 81920 --max-num-seqs 64 --state-slots 74 {flags}"
+    );
+    on_the_card(model, &flags, |mesh| {
+        assert_streams(mesh, (0..64_000).map(|i| i * 7919 % 129_000), 64);
+        together(0..64, |stream| assert_streams(mesh, (0..512).map(|i| 1000 * stream + i), 128));
+        mesh.wait_until_clean();
+        let decode = mesh.the("decode");
+        let found = [decode.bytes_per_token, decode.rest["snapshots"]["bytes_per_slot"].as_u64().unwrap()];
+        println!("{found:?} bytes a token and a sequence, against {sizes:?}");
+        assert!(found.iter().zip(sizes).all(|(found, size)| found.abs_diff(size) <= size / 10));
+        assert!(mesh.bytes_received() > 63_936 * found[0] + 64 * found[1]);
+    });
+}
+
+#[test]
+fn qwen3_5_35b_in_fp8_serves_64_000_tokens_and_64_streams_on_141_gb() {
+    let model = Model::at(repository("tests/reference/qwen3.5-35b-fp8"));
+    assert_serves_64_000_tokens_and_64_streams(
+        &model,
+        "--kv-cache-dtype bf16",
+        [20_480, 30 * (32 * 128 * 128 * 4 + 3 * 8192 * 2)],
+    );
+}
+
+#[test]
+fn gpt_oss_20b_serves_64_000_tokens_and_64_streams() {
+    let model = Model::at(repository("tests/reference/gpt-oss-20b"));
+    assert_serves_64_000_tokens_and_64_streams(&model, "--kv-cache-dtype bf16", [12 * 2048, 12 * 128 * 2048]);
+}
+
+/// Two layers have only a window, three compress by 4, and three by 128.
+#[test]
+fn v4_flash_cut_to_eight_layers_serves_64_000_tokens_and_64_streams() {
+    let model = Model::at(repository("tests/reference/v4-flash")).with_config(json!({"num_hidden_layers": 8}));
+    let sizes = [3 * (584 + 132) / 4 + 3 * 584 / 128, 8 * 128 * 584 + 3 * (80 + 512) * 1024];
+    assert_serves_64_000_tokens_and_64_streams(&model, "--kv-cache-dtype fp8", sizes);
+}

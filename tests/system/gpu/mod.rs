@@ -76,8 +76,18 @@ stay_close!(quantised_in_4_bits_stay_close, small, "--kv-cache-dtype bf16":
 stay_close!(speculation_stays_close, small, "--kv-cache-dtype bf16 --num-speculative-tokens 3": deepseek_v3);
 stay_close!(wide_speculation_stays_close, wide, "--kv-cache-dtype bf16 --num-speculative-tokens 2":
     deepseek_v3, glm4_moe);
+stay_close!(hybrids_stay_close, small, "--kv-cache-dtype bf16": mistral_window, gpt_oss_mxfp4);
+stay_close!(hybrids_with_drafts_stay_close, small, "--kv-cache-dtype bf16 --num-speculative-tokens 3 --transport quic":
+    qwen3_5_moe, deepseek_v4_all_rows);
+stay_close!(wide_hybrids_stay_close, wide, "--kv-cache-dtype bf16 --state-slots 16":
+    mistral_window, gpt_oss, gpt_oss_mxfp4, qwen3_next, qwen3_5, deepseek_v4);
+stay_close!(wide_hybrids_in_chunks_with_drafts_stay_close, wide,
+    "--kv-cache-dtype bf16 --state-slots 16 --max-num-batched-tokens 200 --num-speculative-tokens 2":
+    qwen3_5_moe, deepseek_v4);
+stay_close!(wide_hybrids_in_fp8_stay_close, wide, "--kv-cache-dtype fp8 --state-slots 16", assert_close_for_gqa_in_fp8:
+    gpt_oss, qwen3_5, deepseek_v4);
 // `baton up` has NCCL take the ranks on one card for separate hosts.
-stay_close!(two_ranks_stay_close, small, "--kv-cache-dtype bf16 --expert-parallel-size 2": deepseek_v3, granitemoe);
+stay_close!(two_ranks_stay_close, small, "--kv-cache-dtype bf16 --expert-parallel-size 2": deepseek_v3, granitemoe, deepseek_v4_all_rows);
 stay_close!(two_speculating_ranks_stay_close, small,
     "--kv-cache-dtype bf16 --prefill 0 --expert-parallel-size 2 --num-speculative-tokens 1": deepseek_v3_mtp);
 
@@ -89,6 +99,14 @@ fn wide_selections_that_are_skipped_or_are_another_layers_do_not_stay_close() {
             Errors(vec![model.longest_case().errors(mesh, "")]).assert_far();
         });
     }
+}
+
+#[test]
+fn wide_hybrids_whose_selection_is_skipped_do_not_stay_close() {
+    let model = wide("deepseek_v4").with_config(json!({"index_topk": 2048}));
+    on_the_card(&model, "--prefill 0 --kv-cache-tokens 16384 --kv-cache-dtype bf16 --state-slots 16", |mesh| {
+        Errors(vec![model.longest_case().errors(mesh, "")]).assert_far();
+    });
 }
 
 #[test]
@@ -112,6 +130,14 @@ fn assert_rounded_activations_stay_within(limit: f64, name: &str, flags: &str) {
 #[test]
 fn fp8_weights_stay_close() {
     assert_rounded_activations_stay_within(0.8, "deepseek_v3_fp8", "");
+}
+
+#[test]
+fn wide_hybrids_with_fp8_weights_stay_close() {
+    for model in ["qwen3_5_moe_fp8", "deepseek_v4_fp8"].map(wide) {
+        let flags = "--kv-cache-tokens 16384 --kv-cache-dtype bf16 --state-slots 16";
+        on_the_card(&model, flags, |mesh| model.compare(mesh).assert_median_within(0.8));
+    }
 }
 
 #[test]
@@ -234,7 +260,14 @@ fn weights_that_will_not_fit_are_refused_before_any_are_looked_for() {
 /// Packed weights are copied as the card holds them, over dummy ones that must be laid out alike.
 #[test]
 fn weights_from_a_peer_and_after_a_sleep_give_the_same_answer() {
-    for name in ["deepseek_v3", "deepseek_v3_fp8", "deepseek_v2_w8a8", "deepseek_v2_compressed_4_bits"] {
+    for name in [
+        "deepseek_v3",
+        "deepseek_v3_fp8",
+        "deepseek_v2_w8a8",
+        "deepseek_v2_compressed_4_bits",
+        "gpt_oss_mxfp4",
+        "deepseek_v4_fp8",
+    ] {
         let model = small(name);
         on_the_card(&model, "--prefill 0 --kv-cache-dtype bf16 --kv-cache-tokens 16384", |mesh| {
             let answer = || mesh.post("/v1/completions", &model.case(63).request(""))["choices"].take();

@@ -149,10 +149,13 @@ impl Client {
         self.workers().iter().flat_map(|worker| worker.bytes_received.values()).sum()
     }
 
-    /// Waits until no worker has a request or a page in use.
+    /// Waits until no worker has a request or a page or a state slot in use.
     #[track_caller]
     pub(crate) fn wait_until_clean(&self) {
-        let is_clean = |worker: &WorkerStatus| worker.running + worker.waiting + worker.pages_in_use == 0;
+        let is_clean = |worker: &WorkerStatus| {
+            let slots = worker.rest["snapshots"]["slots_in_use"].as_u64().unwrap_or(0);
+            worker.running + worker.waiting + worker.pages_in_use + slots == 0
+        };
         wait_until("every page to be returned", || self.workers().iter().all(is_clean));
     }
 }

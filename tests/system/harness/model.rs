@@ -116,6 +116,17 @@ impl Model {
 }
 
 impl Case {
+    /// A next turn, whose prompt has the first `tokens` of this one's answer.
+    pub(crate) fn after(&self, tokens: usize) -> Self {
+        let (said, rest) = self.tokens.split_at(tokens);
+        Self {
+            prompt: [&self.prompt, said].concat(),
+            tokens: rest.into(),
+            text: None,
+            steps: self.steps[tokens..].into(),
+        }
+    }
+
     /// The `/v1/completions` request that should give `tokens`. Requests with different salts share no pages.
     pub(crate) fn request(&self, salt: &str) -> Value {
         json!({

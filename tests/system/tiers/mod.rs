@@ -4,6 +4,7 @@ mod faults;
 mod policies;
 #[cfg(feature = "s3-tests")]
 mod s3;
+mod snapshots;
 mod sources;
 
 use std::fs;

@@ -93,7 +93,7 @@ pub(super) async fn prove(
         }
         let unshared = || transport.unavailable("a pool cannot be read in place");
         let (ours, theirs) = node.pool.extent().zip(offer.pool.as_ref()).ok_or_else(unshared)?;
-        let buffers = theirs.descriptors(node.pool.buffers()).ok_or(Error::BadRange)?;
+        let buffers = theirs.descriptors(&node.all_buffers()).ok_or(Error::BadRange)?;
         let (detail, reader) = if transport == Transport::Local {
             local::Reader::connect(node, source, theirs)
                 .await

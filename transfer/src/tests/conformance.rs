@@ -27,11 +27,12 @@ pub(super) async fn random_layouts_and_page_lists_arrive_exactly_and_nothing_els
         let mut below = |limit: usize| draws.next().unwrap() % limit;
         let mut region = |index: usize| Region {
             layer: index / 2,
+            rows: 64,
             row_bytes: (0..1 + below(3)).map(|_| 4 + 4 * below(40)).collect(),
         };
-        let mut layout = Layout { regions: (0..2 + seed as usize).map(&mut region).collect() };
+        let mut layout = Layout::without_state((0..2 + seed as usize).map(&mut region).collect());
         // One page of this is more than a planned range, and two are more than a stream's window.
-        layout.regions.extend((seed == 0).then(|| Region { layer: 1, row_bytes: vec![16_388, 4] }));
+        layout.regions.extend((seed == 0).then(|| Region::of_tokens(1, vec![16_388, 4])));
         let pages = if seed == 0 { 2 } else { 12 };
         let (source, receiver) = setup.workers(&layout, pages);
         let mut bytes = 0;
@@ -52,7 +53,7 @@ pub(super) async fn random_layouts_and_page_lists_arrive_exactly_and_nothing_els
 
 pub(super) async fn ten_thousand_scattered_pages_arrive(setup: Setup) {
     const PAGES: usize = 10_000;
-    let (source, receiver) = setup.workers(&Layout { regions: vec![Region { layer: 0, row_bytes: vec![4] }] }, PAGES);
+    let (source, receiver) = setup.workers(&Layout::without_state(vec![Region::of_tokens(0, vec![4])]), PAGES);
     // Multiples of a number that shares no factor with theirs visit every page, and never two neighbours in a row.
     let [from, into] = [3571, 7919].map(|step| (0..PAGES).map(|index| (index * step % PAGES) as PageId).collect());
     assert_fills(&source, &receiver, &Case { fill: fill(PAGES * PAGE_TOKENS - 1, 0), from, into }).await;

@@ -19,11 +19,11 @@ proptest! {
         tokens in 1..600usize,
         bytes_max in 1..40_000usize,
     ) {
-        let region = |(layer, row_bytes)| Region { layer, row_bytes };
-        let layout = Layout { regions: regions.into_iter().enumerate().map(region).collect() };
-        let mut manifest = Manifest::new(&fill(tokens, 0), &layout.descriptors(0, 10, Memory::Host));
+        let region = |(layer, row_bytes)| Region::of_tokens(layer, row_bytes);
+        let layout = Layout::without_state(regions.into_iter().enumerate().map(region).collect());
+        let mut manifest = Manifest::new(&fill(tokens, 0), &layout.descriptors(0, 10, Memory::Host), &[]);
         let (ids, mut covered): (Vec<PageId>, _) = ((0..10).rev().collect(), 0);
-        for part in manifest.cut(&manifest.whole(), bytes_max).iter().rev() {
+        for part in manifest.cut(&manifest.whole()[0], bytes_max).iter().rev() {
             prop_assert!(matches!(manifest.checksums(), Err(Error::Incomplete)));
             let spans = manifest.spans(part, &ids).unwrap();
             prop_assert!(spans.len() == 1 || total_len(&spans) <= bytes_max);
@@ -58,7 +58,7 @@ proptest! {
 fn freshly_reserved_pages_make_one_run_in_each_region() {
     let reserve = |pages| PagePool::new(pages, None).reserve(20).unwrap().iter().map(Reserved::id).collect::<Vec<_>>();
     let (theirs, ours) = (nsa().descriptors(0, 30, Memory::Host), nsa().descriptors(1 << 30, 40, Memory::Host));
-    let manifest = Manifest::new(&fill(20 * PAGE_TOKENS, 0), &ours);
+    let manifest = Manifest::new(&fill(20 * PAGE_TOKENS, 0), &ours, &[]);
     let runs_of = |range: &Range| {
         runs(&manifest.spans_in(&theirs, range, &reserve(30)).unwrap(), &manifest.spans(range, &reserve(40)).unwrap())
     };

@@ -46,8 +46,8 @@ impl Setup {
 
 /// Two layers, each with a latent buffer, and index keys with their scales.
 pub(super) fn nsa() -> Layout {
-    let regions = |layer| [vec![40], vec![16, 4]].map(|row_bytes| Region { layer, row_bytes });
-    Layout { regions: (0..2).flat_map(regions).collect() }
+    let regions = |layer| [vec![40], vec![16, 4]].map(|row_bytes| Region::of_tokens(layer, row_bytes));
+    Layout::without_state((0..2).flat_map(regions).collect())
 }
 
 /// A fill, and the pages that it takes at each end.

@@ -17,12 +17,13 @@ const IDS: [PageId; 3] = [5, 1, 2];
 /// `bytes` are messages, each after one byte of length. Panics if any of them could make a transfer go out of bounds.
 #[cfg_attr(not(feature = "fuzz"), allow(unreachable_pub))]
 pub fn exercise(mut bytes: &[u8]) {
-    let regions = |layer| [vec![656], vec![128, 4]].map(|row_bytes| Region { layer, row_bytes });
-    let layout = Layout { regions: (0..2).flat_map(regions).collect() };
+    let regions = |layer| [vec![656], vec![128, 4]].map(|row_bytes| Region::of_tokens(layer, row_bytes));
+    let layout = Layout::without_state((0..2).flat_map(regions).collect());
     let ours = layout.descriptors(1 << 40, POOL_PAGES, Memory::Host);
     let (mut theirs, mut their_bytes) =
         (layout.descriptors(0, POOL_PAGES, Memory::Host), layout.pool_bytes(POOL_PAGES));
-    let mut agenda = Agenda::new(Manifest::new(&fill(), &ours), IDS.to_vec()).expect("there is an id for each page");
+    let mut agenda =
+        Agenda::new(Manifest::new(&fill(), &ours, &[]), IDS.to_vec()).expect("there is an id for each page");
     let mut written = Vec::new();
     while let Some(&len) = bytes.split_off_first() {
         let Some(message) = bytes.split_off(..usize::from(len).min(bytes.len())) else { return };

@@ -109,7 +109,7 @@ fn member(role: Role, index: usize, pages: usize, max_num_seqs: usize) -> Member
         role,
         peer: Peer { boot: BootId(index as u64), address: ([127, 0, 0, 1], 0).into() },
         fingerprint: fingerprint(),
-        limits: Limits { max_model_len: pages * PAGE_TOKENS, max_num_seqs, pages },
+        limits: Limits { max_model_len: pages * PAGE_TOKENS, max_num_seqs, pages, state_slots: 0 },
         provenance: Default::default(),
     }
 }

@@ -53,7 +53,7 @@ pub(super) struct Worker {
 
 impl Worker {
     pub(super) fn new(member: &Member, pages: usize, host_pages: usize, rates: Rates) -> Result<Self> {
-        let memory = HostPool::new(&Layout { regions: vec![Region { layer: 0, row_bytes: vec![1] }] }, pages)?;
+        let memory = HostPool::new(&Layout::without_state(vec![Region::of_tokens(0, vec![1])]), pages)?;
         let pool = PagePool::new(pages, Some(Eviction::Lru));
         let mut tiers = Tiers::new(pool.clone(), Arc::new(memory), None);
         if host_pages > 0 {
@@ -62,6 +62,9 @@ impl Worker {
         }
         let capacity = Capacity {
             pages,
+            state_slots: 0,
+            snapshot_interval: 1024,
+            unsaved_snapshots: 0,
             vocab: Token::MAX as usize,
             max_model_len: pages * PAGE_TOKENS,
             max_num_seqs: member.limits.max_num_seqs,

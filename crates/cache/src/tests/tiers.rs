@@ -17,8 +17,8 @@ struct Rig {
 
 impl Rig {
     fn new(pages: usize, host_pages: usize, store: Option<&Config>) -> Self {
-        let regions = [vec![8], vec![12, 4]].map(|row_bytes| Region { layer: 0, row_bytes }).into();
-        let memory: Arc<dyn Pool> = Arc::new(HostPool::new(&Layout { regions }, pages).unwrap());
+        let regions = [vec![8], vec![12, 4]].map(|row_bytes| Region::of_tokens(0, row_bytes)).into();
+        let memory: Arc<dyn Pool> = Arc::new(HostPool::new(&Layout::without_state(regions), pages).unwrap());
         let store = store.map(|store| Store::open(store, &fingerprint(), image_bytes(&*memory)).unwrap());
         let pool = PagePool::new(pages, Some(Eviction::Lru));
         let tiers = Tiers::new(pool.clone(), Arc::clone(&memory), store).with_host(host_pages, Eviction::Lru).unwrap();

@@ -18,18 +18,29 @@ use pattern::{Module, Pattern};
 const SUPPORTED: &str = "Baton runs FP8, int4 (AWQ, GPTQ or compressed-tensors), int8 W8A8, NVFP4 and MXFP4";
 
 /// Tables, heads, routers and stacked experts. Quantisers leave them in floats, often without saying so.
-const USUALLY_FLOATS: [&str; 8] = [
+const USUALLY_FLOATS: [&str; 16] = [
     "embed_tokens",
     "lm_head",
     "shared_head.head",
+    "embed",
+    "head",
     "mlp.gate",
+    "mlp.router",
+    "ffn.gate",
+    "shared_expert_gate",
+    "hc_attn_fn",
+    "hc_ffn_fn",
+    "hc_head_fn",
     "block_sparse_moe.gate",
     "block_sparse_moe.router",
     "block_sparse_moe.input_linear",
     "block_sparse_moe.output_linear",
 ];
-/// What DeepSeek's FP8 checkpoints leave alone as well.
-const FLOATS_IN_FP8: [&str; 2] = ["weights_proj", "eh_proj"];
+/// What DeepSeek's and Qwen's FP8 checkpoints leave alone as well.
+const FLOATS_IN_FP8: [&str; 7] =
+    ["weights_proj", "eh_proj", "compressor", "in_proj_a", "in_proj_b", "in_proj_ba", "mtp.fc"];
+/// All that the `quant_method` `mxfp4` quantises.
+const STACKED_EXPERTS: [&str; 2] = ["experts.gate_up_proj", "experts.down_proj"];
 
 /// The group of an int4 scheme that has one scale a row, until the row's length is known.
 const WHOLE_ROW: usize = 0;
@@ -63,6 +74,8 @@ pub(crate) enum Packing {
     Plain,
     /// `weight_packed`, row by row.
     CompressedTensors,
+    /// `NAME_blocks` and `NAME_scales`, each for all of a layer's experts.
+    Blocks,
     Awq,
     /// The format's first version stores each zero point less one.
     Gptq {
@@ -77,7 +90,7 @@ pub(crate) enum Input {
 }
 
 impl Form {
-    fn new(scheme: Scheme, packing: Packing) -> Self {
+    pub(crate) fn new(scheme: Scheme, packing: Packing) -> Self {
         Self { scheme, packing, input: Input::Dynamic }
     }
 }
@@ -91,11 +104,14 @@ impl Quantisation {
         };
         if let Some(settings) = stated {
             let method = settings.text("quant_method")?.map(str::to_ascii_lowercase);
-            let rules = match method.as_deref() {
+            let mut rules = match method.as_deref() {
                 _ if settings.get("quant_algo").is_some() => model_opt::rules(settings)?,
                 Some("fp8") => fp8::rules(settings)?,
                 Some("fbgemm_fp8") => fp8::fbgemm_rules(settings)?,
                 Some("compressed-tensors" | "compressed_tensors") => compressed_tensors::rules(settings)?,
+                Some("mxfp4") => {
+                    vec![(Pattern::names(STACKED_EXPERTS), Some(Form::new(Scheme::Mxfp4, Packing::Blocks)))]
+                }
                 Some("awq") => awq_gptq::awq_rules(settings)?,
                 Some("gptq") => awq_gptq::gptq_rules(settings)?,
                 Some(name) if name.starts_with("modelopt") => {
@@ -105,6 +121,13 @@ impl Quantisation {
                 Some(other) => return Err(unsupported(settings, &format!("quant_method {other}"))),
                 None => return Err(unsupported(settings, "settings without a quant_method")),
             };
+            if method.as_deref() == Some("fp8") && fp8::has_fp4_experts([settings, config])? {
+                // Just before the rule for all the rest.
+                rules.insert(
+                    rules.len() - 1,
+                    (Pattern::names(["ffn.experts"]), Some(Form::new(Scheme::Mxfp4, Packing::Plain))),
+                );
+            }
             return Ok(Self::new(settings, rules, method.as_deref() == Some("fp8")));
         }
         Ok(Self::from_model_opt_file(config)?.unwrap_or_default())
@@ -158,7 +181,7 @@ impl Quantisation {
 
     pub(crate) fn is_transposed(&self) -> bool {
         let mut forms = self.rules.iter().filter_map(|(_, form)| *form);
-        forms.any(|form| matches!(form.packing, Packing::Awq | Packing::Gptq { .. }))
+        forms.any(|form| matches!(form.packing, Packing::Awq | Packing::Gptq { .. } | Packing::Blocks))
     }
 
     /// The settings that give the same files other values, and so are part of the weights' digest. Most have none.

@@ -79,7 +79,7 @@ fn every_other_scheme_is_refused_by_name() {
     let int4 = |changes| with(w4a16(json!({})), changes);
     let cases = [
         (json!({"quant_method": "bitsandbytes"}), "quant_method bitsandbytes"),
-        (json!({"quant_method": "mxfp4"}), "quant_method mxfp4"),
+        (json!({"quant_method": "quark"}), "quant_method quark"),
         (json!({"quant_method": "awq", "version": "gemv"}), "awq with version gemv"),
         (json!({"quant_method": "gptq", "bits": 8}), "gptq with bits 8"),
         (json!({"quant_method": "gptq", "desc_act": true}), "desc_act (act-order)"),

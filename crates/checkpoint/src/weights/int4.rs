@@ -25,7 +25,7 @@ impl Parts<'_> {
         let (rows, columns, groups) = (self.rows, self.columns, self.columns.div_ceil(group));
         self.refuse_act_order(group)?;
         let (codes, scales, zero_points) = match self.form.packing {
-            Packing::Plain | Packing::CompressedTensors => {
+            Packing::Plain | Packing::CompressedTensors | Packing::Blocks => {
                 let mut zero_points = None;
                 if has_zero_points {
                     let words = self.tensor("weight_zero_point")?.bytes(Dtype::I32, &[rows.div_ceil(8), groups])?;

@@ -1,5 +1,6 @@
 //! A checkpoint's tensors, by name.
 
+mod experts;
 mod hashing;
 mod int4;
 mod mapping;
@@ -202,7 +203,8 @@ impl Weights {
     pub fn matrix(&self, name: &str, rows: usize, columns: usize) -> Result<Weight, Error> {
         let module = name.strip_suffix(".weight").unwrap_or(name);
         // Keeps a dummy's outputs about as large as its inputs.
-        let deviation = if module.ends_with("embed_tokens") { 1.0 } else { (columns as f32).sqrt().recip() };
+        let deviation =
+            if module.ends_with("embed_tokens") || module == "embed" { 1.0 } else { (columns as f32).sqrt().recip() };
         // Codes without their scales are not floats, and the error should name the scales.
         let is_float = |stored: &Stored| stored.tensor(name).is_ok_and(|tensor| tensor.is_float());
         let in_floats = match &self.stored {
@@ -235,8 +237,14 @@ impl Weights {
 
     /// The tensor with this full name, which must have the shape `[len]`.
     pub fn vector(&self, name: &str, len: usize) -> Result<Weight, Error> {
+        self.flat(name, &[len])
+    }
+
+    /// The tensor of floats with this full name and shape, as one row.
+    pub fn flat(&self, name: &str, shape: &[usize]) -> Result<Weight, Error> {
+        let len = shape.iter().product();
         let dummy = || random(name, if name.ends_with("bias") { 0.0 } else { 1.0 }, 0.0);
-        Ok(Weight { rows: 1, columns: len, values: self.floats(name, &[len], 0..len)?.unwrap_or_else(dummy) })
+        Ok(Weight { rows: 1, columns: len, values: self.floats(name, shape, 0..len)?.unwrap_or_else(dummy) })
     }
 
     /// Some values of a tensor of floats, or `None` where dummy ones are called for.

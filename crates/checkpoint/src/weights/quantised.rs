@@ -17,7 +17,7 @@ const DUMMY_INPUT_SCALE: f32 = 1.0 / 16.0;
 
 /// What the names of a quantised matrix's tensors end in. One that is missing here is still read, but not ahead.
 const CODES: [&str; 3] = ["weight", "weight_packed", "qweight"];
-const BESIDE_CODES: [&str; 11] = [
+const BESIDE_CODES: [&str; 12] = [
     "weight_scale",
     "weight_scale_inv",
     "weight_scale_2",
@@ -26,6 +26,7 @@ const BESIDE_CODES: [&str; 11] = [
     "weight_g_idx",
     "input_scale",
     "input_zero_point",
+    "scale",
     "scales",
     "qzeros",
     "g_idx",
@@ -35,7 +36,7 @@ const FP8_NAN: u8 = 0x7f;
 /// The e4m3 code of 448. Those above it are NaN or negative.
 const NVFP4_SCALE_MAX: u8 = 0x7e;
 /// 2^63, which is the most that a GPU's kernels take.
-const MXFP4_SCALE_MAX: u8 = 127 + 63;
+pub(super) const MXFP4_SCALE_MAX: u8 = 127 + 63;
 
 /// How a matrix is held.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -86,7 +87,7 @@ impl fmt::Display for ActivationScales {
 /// What the names of a checkpoint's tensors say of a module's matrix, or `None` if it is not among them.
 pub(crate) fn in_floats(module: &str, has: impl Fn(&str) -> bool) -> Option<bool> {
     let has = |part: &str| has(&format!("{module}.{part}"));
-    if ["weight_scale", "weight_scale_inv", "qweight"].into_iter().any(has) {
+    if ["weight_scale", "weight_scale_inv", "scale", "qweight"].into_iter().any(has) {
         return Some(false);
     }
     has("weight").then_some(true)
@@ -131,14 +132,17 @@ impl Parts<'_> {
             return Err(tensor.error("holds a NaN"));
         }
         let codes = Codes::Stored(codes);
-        // Despite its name, the first is multiplied by too.
-        let scales = if self.tensor("weight_scale_inv").is_ok() { "weight_scale_inv" } else { "weight_scale" };
-        let scales = self.scales(scales)?;
+        let scales = self.scales(self.scales_name())?;
         let input = match self.form.input {
             Input::Dynamic => None,
             Input::Static { symmetric } => Some(self.static_scale(symmetric)?),
         };
         Ok(Quantised { scheme, codes, scales, group_bytes: None, input })
+    }
+
+    /// Despite its name, the first is multiplied by too.
+    fn scales_name(&self) -> &'static str {
+        ["weight_scale_inv", "scale"].into_iter().find(|name| self.tensor(name).is_ok()).unwrap_or("weight_scale")
     }
 
     pub(super) fn tensor(&self, part: &str) -> Result<Tensor<'_>, Error> {
@@ -163,9 +167,11 @@ impl Parts<'_> {
         let (scheme, rows) = (self.form.scheme, self.rows);
         let is_packed = self.form.packing == Packing::CompressedTensors;
         let codes = self.tensor(if is_packed { "weight_packed" } else { "weight" })?;
-        let codes = Codes::Stored(codes.bytes(Dtype::U8, &[rows, self.columns / 2])?);
+        let codes = Codes::Stored(
+            codes.bytes(if codes.dtype() == Dtype::I8 { Dtype::I8 } else { Dtype::U8 }, &[rows, self.columns / 2])?,
+        );
 
-        let tensor = self.tensor("weight_scale")?;
+        let tensor = self.tensor(self.scales_name())?;
         let (dtype, most) = match scheme {
             Scheme::Nvfp4 => (Dtype::F8_E4M3, NVFP4_SCALE_MAX),
             _ if tensor.dtype() == Dtype::F8_E8M0 => (Dtype::F8_E8M0, MXFP4_SCALE_MAX),
@@ -194,7 +200,7 @@ impl Parts<'_> {
     }
 }
 
-fn floats(rows: usize, columns: usize, values: impl Iterator<Item = f32>) -> Weight {
+pub(super) fn floats(rows: usize, columns: usize, values: impl Iterator<Item = f32>) -> Weight {
     let bytes = Vec::from_iter(values.map(f32::to_le_bytes)).into_flattened().into();
     Weight { rows, columns, values: Values::Stored { dtype: baton_weights::Dtype::F32, bytes } }
 }

@@ -68,6 +68,17 @@ impl Tensor<'_> {
         self.stored.read(self.extent())
     }
 
+    /// Where the part lies that has this `index` along its first side.
+    pub(super) fn part(&self, dtype: safetensors::Dtype, shape: &[usize], index: usize) -> Result<Extent, Error> {
+        if self.info.dtype != dtype {
+            return Err(self.wrong_type(&dtype.to_string()));
+        }
+        self.check_shape(shape)?;
+        let Extent { shard, range } = self.extent();
+        let len = range.len() / shape[0];
+        Ok(Extent { shard, range: range.start + index * len..range.start + (index + 1) * len })
+    }
+
     pub(super) fn extent(&self) -> Extent {
         Extent { shard: self.shard, range: self.stored.shards[self.shard].range_of(self.info) }
     }

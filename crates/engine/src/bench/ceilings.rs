@@ -105,7 +105,7 @@ fn cpu_flops(threads: usize) -> Result<f64, Error> {
     let spec = DeviceSpec { vocab: 1, ..DeviceSpec::default() };
     let mut cpu = Cpu::new(threads, &spec, CacheDtype::Bf16, Limits { rows: ROWS, sequences: 1, context: ROWS })?;
     let pages = Vec::from_iter(0..(ROWS / PAGE_TOKENS) as PageId);
-    cpu.allocate_pool(pages.len())?;
+    cpu.allocate_pool(pages.len(), 0)?;
     let values = Values::Random { seed: 0, mean: 0.0, deviation: 1.0 };
     let matrix = cpu.load_matrix(&[Weight { rows: SIDE, columns: SIDE, values }])?;
     let (mut x, mut out) = (cpu.tensor(SIDE)?, cpu.tensor(SIDE)?);

@@ -1,8 +1,7 @@
 //! The least that a step must read and multiply, from the model's config.
 
-use baton_kernels::{AttentionKind, AttentionSpec};
 use baton_models::{Network, Options, Pretrained};
-use baton_pages::{CacheDtype, Layout};
+use baton_pages::CacheDtype;
 
 use crate::Error;
 
@@ -15,72 +14,41 @@ pub(super) struct Work {
 pub(super) struct Floors<'a> {
     checkpoint: &'a Pretrained,
     network: Network,
-    layout: Layout,
+    dtype: CacheDtype,
 }
 
 impl<'a> Floors<'a> {
-    pub(super) fn new(checkpoint: &'a Pretrained, dtype: CacheDtype) -> Result<Self, Error> {
-        let network = Network::new(checkpoint.config(), Options::default());
-        Ok(Self { checkpoint, layout: network.device.layout(dtype)?, network })
+    pub(super) fn new(checkpoint: &'a Pretrained, dtype: CacheDtype) -> Self {
+        Self { checkpoint, dtype, network: Network::new(checkpoint.config(), Options::default()) }
     }
 
     pub(super) fn weight_bytes(&self) -> usize {
         self.network.parameters.gpu_bytes(self.checkpoint)
     }
 
-    /// Each layer's attention, and whether it has an indexer of its own.
-    fn layers(&self) -> impl Iterator<Item = (&AttentionSpec, bool)> {
-        let device = &self.network.device;
-        device.layers.iter().map(|layer| (&device.attention[layer.attention], layer.has_index_keys))
-    }
-
     /// One step of sequences that each see `keys` tokens.
-    pub(super) fn decode(&self, batch: usize, keys: usize) -> Work {
+    pub(super) fn decode(&self, batch: usize, keys: usize) -> Result<Work, Error> {
         let (model, parameters) = (self.checkpoint.config(), &self.network.parameters);
-        let mut cache = keys * self.layout.bytes_per_token();
-        let mut each = parameters.multiplied(model.layers.len()) + model.vocab * model.hidden;
-        let rows = self.layout.regions.chunk_by(|a, b| a.layer == b.layer).map(|regions| regions[0].row_bytes[0]);
-        for ((spec, selects), row_bytes) in self.layers().zip(rows) {
-            let head = match spec.kind {
-                AttentionKind::Gqa(gqa) => 2 * gqa.head_size,
-                AttentionKind::Mla(mla) => 2 * mla.latent + mla.rope,
-            };
-            each += attention(spec, selects, keys, head);
-            // An indexer reads its own key of every token, and attention only the rows that it picks.
-            cache -= (keys - attended(spec, keys)) * row_bytes;
+        let (mut cache, mut each) = (0, parameters.multiplied(model.layers.len()) + model.vocab * model.hidden);
+        for layer in 0..model.layers.len() {
+            let cost = self.network.device.cost(layer, self.dtype, keys, true)?;
+            cache += cost.bytes;
+            each += cost.multiplications;
         }
         let embedding = if model.tied_head { 0 } else { 2 * model.vocab * model.hidden };
         let weights = (self.weight_bytes() - embedding) as f64 - parameters.untouched_bytes(self.checkpoint, batch);
-        Work { bytes: weights + (batch * cache) as f64, multiplications: batch as f64 * each as f64 }
+        Ok(Work { bytes: weights + (batch * cache) as f64, multiplications: batch as f64 * each as f64 })
     }
 
     /// Only arithmetic counts. A fill ends where the last layer has its pages, so that layer is left out.
-    pub(super) fn prefill(&self, prompts: usize, tokens: usize) -> Work {
+    pub(super) fn prefill(&self, prompts: usize, tokens: usize) -> Result<Work, Error> {
         let layers = self.checkpoint.config().layers.len() - 1;
         let mut each = tokens as f64 * self.network.parameters.multiplied(layers) as f64;
-        for (spec, selects) in self.layers().take(layers) {
-            let head = match spec.kind {
-                AttentionKind::Gqa(gqa) => 2 * gqa.head_size,
-                AttentionKind::Mla(mla) => mla.nope + mla.rope + mla.value,
-            };
-            each += (1..=tokens).map(|keys| attention(spec, selects, keys, head) as f64).sum::<f64>();
+        for (layer, keys) in (0..layers).flat_map(|layer| (1..=tokens).map(move |keys| (layer, keys))) {
+            each += self.network.device.cost(layer, self.dtype, keys, false)?.multiplications as f64;
         }
-        Work { bytes: 0.0, multiplications: prompts as f64 * each }
+        Ok(Work { bytes: 0.0, multiplications: prompts as f64 * each })
     }
-}
-
-/// One query's multiplications in one layer, where a head takes `head` for each key.
-fn attention(spec: &AttentionSpec, selects: bool, keys: usize, head: usize) -> usize {
-    let scores = match spec.indexer() {
-        // Index scores are taken in FP8, where a product counts as half.
-        Ok(indexer) if selects && keys > indexer.top_k => keys * indexer.heads * indexer.head_size / 2,
-        _ => 0,
-    };
-    scores + attended(spec, keys) * spec.heads * head
-}
-
-fn attended(spec: &AttentionSpec, keys: usize) -> usize {
-    spec.indexer().map_or(keys, |indexer| keys.min(indexer.top_k))
 }
 
 #[cfg(test)]
@@ -92,7 +60,7 @@ mod tests {
     fn with_floors<T>(folder: &str, measure: impl FnOnce(&Floors) -> T) -> T {
         let model = format!("{}/../../tests/reference/{folder}", env!("CARGO_MANIFEST_DIR"));
         let checkpoint = Pretrained::open(&Spec { model, revision: None, max_model_len: None }).unwrap();
-        measure(&Floors::new(&checkpoint, CacheDtype::Bf16).unwrap())
+        measure(&Floors::new(&checkpoint, CacheDtype::Bf16))
     }
 
     /// To the nearest tenth of a billion.
@@ -103,21 +71,23 @@ mod tests {
     #[test]
     fn one_token_reads_the_active_parameters_and_a_large_batch_reads_every_expert() {
         // V2-Lite has 15.7 billion parameters, of which 0.2 are the embedding table and 2.45 are active.
-        let work = [1, 128].map(|batch| with_floors("v2-lite", |floors| floors.decode(batch, 0)));
+        let work = [1, 128].map(|batch| with_floors("v2-lite", |floors| floors.decode(batch, 0).unwrap()));
         assert_eq!(work.map(|work| billions(work.bytes)), [4.9, 31.0]);
         assert_eq!(billions(2.0 * work[0].multiplications), 4.9);
     }
 
     #[test]
     fn sparse_attention_reads_only_index_keys_of_a_longer_context() {
-        let growth = |folder| with_floors(folder, |floors| floors.decode(1, 9000).bytes - floors.decode(1, 8000).bytes);
+        let growth = |folder| {
+            with_floors(folder, |floors| floors.decode(1, 9000).unwrap().bytes - floors.decode(1, 8000).unwrap().bytes)
+        };
         assert_eq!(growth("v2-lite").round(), 1000.0 * 27.0 * 576.0 * 2.0);
         assert_eq!(growth("v32").round(), 1000.0 * 61.0 * (128.0 + 4.0));
     }
 
     #[test]
     fn a_prompt_costs_its_tokens_and_their_pairs() {
-        let cost = |tokens| with_floors("v2-lite", |floors| floors.prefill(2, tokens).multiplications);
+        let cost = |tokens| with_floors("v2-lite", |floors| floors.prefill(2, tokens).unwrap().multiplications);
         assert_eq!(billions(cost(1)), 4.3);
         assert_eq!(cost(100) - 100.0 * cost(1), 2.0 * 4950.0 * 26.0 * 16.0 * (192.0 + 128.0));
     }

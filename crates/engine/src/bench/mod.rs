@@ -59,13 +59,17 @@ pub struct Speculation {
 
 impl Workload {
     /// The longest sequence that decoding makes. A step verifies its drafts and then makes more.
-    fn decoded_len(&self, drafts: usize) -> usize {
-        self.context + self.steps + if drafts > 0 { 2 * drafts + 1 } else { 0 }
+    ///
+    /// State cannot go back, so with state each round goes on from the last, under either verdict.
+    fn decoded_len(&self, drafts: usize, has_state: bool) -> usize {
+        let rounds = if has_state { (1 + ROUNDS) * (1 + drafts.min(1)) } else { 1 };
+        self.context + rounds * self.steps + if drafts > 0 { 2 * drafts + 1 } else { 0 }
     }
 
     /// `settings`, with room for this workload and no more.
     fn fit(&self, checkpoint: &Pretrained, settings: &Settings) -> Result<Settings, Error> {
-        let decoded = self.decoded_len(settings.num_speculative_tokens);
+        let layout = settings.network(checkpoint.config(), false).device.layout(settings.kv_cache_dtype)?;
+        let decoded = self.decoded_len(settings.num_speculative_tokens, layout.state_bytes > 0);
         let (len, limit) = (decoded.max(self.prompt_tokens), checkpoint.max_model_len());
         if len > limit {
             let problem = format!("the workload needs sequences of {len} tokens, and the model's limit is {limit}");
@@ -73,7 +77,8 @@ impl Workload {
         }
         let pages = (self.batch * pages_for(decoded)).max(self.prompts * pages_for(self.prompt_tokens));
         let (kv_cache_tokens, max_num_seqs) = (Some(pages * PAGE_TOKENS), Some(self.batch.max(self.prompts)));
-        Ok(Settings { kv_cache_tokens, max_num_seqs, max_model_len: None, ..settings.clone() })
+        let state_slots = max_num_seqs.map(|sequences| sequences + 1);
+        Ok(Settings { kv_cache_tokens, state_slots, max_num_seqs, max_model_len: None, ..settings.clone() })
     }
 }
 
@@ -102,9 +107,9 @@ pub fn bench_model(checkpoint: &Pretrained, settings: &Settings, workload: Workl
     };
     let speculation = Some(settings.num_speculative_tokens).filter(|&drafts| drafts > 0).map(speculate).transpose()?;
 
-    let floors = Floors::new(checkpoint, settings.kv_cache_dtype)?;
-    let prefill_floor_ms = ceilings.ms(floors.prefill(prompts, prompt_tokens));
-    let decode_floor_ms = ceilings.ms(floors.decode(batch, context + steps.div_ceil(2)));
+    let floors = Floors::new(checkpoint, settings.kv_cache_dtype);
+    let prefill_floor_ms = ceilings.ms(floors.prefill(prompts, prompt_tokens)?);
+    let decode_floor_ms = ceilings.ms(floors.decode(batch, context + steps.div_ceil(2))?);
     Ok(Rates {
         prefill_tokens_per_s: 1e3 * (prompts * prompt_tokens) as f64 / prefill_ms,
         prefill_ms,
@@ -124,11 +129,18 @@ pub fn bench_model(checkpoint: &Pretrained, settings: &Settings, workload: Workl
 /// The time of a decode step under each verdict.
 fn step_ms<const N: usize>(mut engine: Engine, workload: Workload, verdicts: [Drafts; N]) -> Result<[f64; N], Error> {
     let Workload { batch, context, steps, .. } = workload;
-    let len = workload.decoded_len(engine.capacity().num_speculative_tokens);
+    let (has_state, mut first) = (engine.capacity().state_slots > 0, context);
+    let len = workload.decoded_len(engine.capacity().num_speculative_tokens, has_state);
     let (mut sequences, mut times) = (Steps::new(&mut engine, batch), [0.0; N]);
     sequences.prefill(context)?;
     for (time, verdict) in times.iter_mut().zip(verdicts) {
-        let round = || sequences.decode(context..context + steps, len, verdict);
+        let round = || {
+            let positions = first..first + steps;
+            if has_state {
+                first = positions.end;
+            }
+            sequences.decode(positions, len, verdict)
+        };
         *time = 1e3 * median_seconds(round)? / steps as f64;
     }
     Ok(times)

@@ -5,7 +5,7 @@ use std::mem;
 use std::ops::Range;
 
 use baton_pages::{PageId, Token, mix, pages_for};
-use baton_protocol::{Adjustment, Drafting, Sampling, Scheduled, Step, Work};
+use baton_protocol::{Adjustment, Drafting, Sampling, Scheduled, StateSlots, Step, Work};
 
 use crate::{Engine, Error};
 
@@ -41,7 +41,8 @@ impl<'a> Steps<'a> {
                 let end = len.min(start + most - step.rows());
                 let tokens = Vec::from_iter((start..end).map(|position| self.token(sequence, position)));
                 let (next, pages) = (self.token(sequence, end), self.pages(sequence, end));
-                step.sequences.push(Scheduled::prefill(&tokens, next, start, pages));
+                step.sequences
+                    .push(Scheduled::prefill(&tokens, next, start, pages).with_state(self.state(sequence, start)));
                 start = end;
                 if step.rows() == most || (sequence + 1, end) == (self.sequences, len) {
                     self.queue(&mem::take(&mut step), &[])?;
@@ -64,7 +65,13 @@ impl<'a> Steps<'a> {
         for sequence in 0..self.sequences {
             let tokens = (first..=first + count).map(|position| self.token(sequence, position).into()).collect();
             let work = Work::Decode(Drafting { count, ..Drafting::default() });
-            step.sequences.push(Scheduled { tokens, start: first, pages: self.pages(sequence, len), work });
+            step.sequences.push(Scheduled {
+                tokens,
+                start: first,
+                pages: self.pages(sequence, len),
+                state: self.state(sequence, first),
+                work,
+            });
             for position in first..=first + count {
                 let mut sampling = Sampling::GREEDY;
                 if verdict == Drafts::Accepted {
@@ -96,6 +103,10 @@ impl<'a> Steps<'a> {
 
     fn token(&self, sequence: usize, position: usize) -> Token {
         (mix(mix(0, sequence as u64), position as u64) % self.engine.capacity().vocab as u64) as Token
+    }
+
+    fn state(&self, sequence: usize, start: usize) -> Option<StateSlots> {
+        (self.engine.capacity().state_slots > 0).then(|| StateSlots::at(sequence as PageId, start))
     }
 
     /// Sequences take pages in turn, so that no sequence's pages are neighbours.

@@ -8,7 +8,7 @@ use std::fmt;
 use baton_models::Pretrained;
 use baton_pages::{Layout, PAGE_TOKENS, pages_for};
 
-use crate::{Error, Settings, gpu_working_bytes};
+use crate::{DeviceChoice, Error, Settings, gpu_working_bytes};
 pub use host::host_bytes_available;
 use weights::expert_padding_bytes;
 
@@ -16,6 +16,12 @@ use weights::expert_padding_bytes;
 const CPU_POOL_BYTES: usize = 1 << 30;
 /// More pages than this, 16 million tokens, would cost a small model more in bookkeeping than they could ever save.
 const DEFAULT_PAGES_MAX: usize = 1 << 18;
+/// By default there are this many state slots for each sequence that may run, unless they would take over half the pool.
+const SLOTS_PER_SEQUENCE: usize = 4;
+/// One slot in this many is kept from running sequences, so that snapshots can be taken under any load.
+const SNAPSHOT_SHARE: usize = 8;
+const SNAPSHOT_INTERVAL_MIN: usize = 1024;
+const SMALL_SNAPSHOT_BYTES: usize = 4 << 20;
 
 /// A size, shown in the unit that suits it.
 pub struct Bytes(pub usize);
@@ -36,8 +42,9 @@ pub struct Budget {
     pub weights: usize,
     pub working: usize,
     /// The pool that was asked for, or else what is left. It is never less than a page, even if that does not fit.
-    pub pages: usize,
+    pub size: PoolSize,
     pub bytes_per_token: usize,
+    pub bytes_per_slot: usize,
     pool: usize,
 }
 
@@ -48,9 +55,9 @@ impl Budget {
             (network.device.layout(settings.kv_cache_dtype)?, network.parameters.gpu_bytes(checkpoint));
         let working =
             gpu_working_bytes(&network, settings, checkpoint.max_model_len()) + expert_padding_bytes(&network);
-        let pages = pool_pages(settings, &layout, share.saturating_sub(weights + working));
-        let (bytes_per_token, pool) = (layout.bytes_per_token(), layout.pool_bytes(pages));
-        Ok(Self { share, weights, working, pages, bytes_per_token, pool })
+        let size = PoolSize::new(settings, DeviceChoice::AnyCuda, &layout, share.saturating_sub(weights + working));
+        let (bytes_per_token, bytes_per_slot) = (layout.bytes_per_token(), layout.state_bytes);
+        Ok(Self { share, weights, working, size, bytes_per_token, bytes_per_slot, pool: size.bytes(&layout) })
     }
 
     /// The longest sequence that a worker would accept, or why it would not start on the card called `place`.
@@ -62,14 +69,56 @@ impl Budget {
                  {share} that a worker may take on {place} (see --gpu-memory-utilization)"
             )));
         }
-        max_model_len(settings, checkpoint.max_model_len(), self.pages)
+        max_model_len(settings, checkpoint.max_model_len(), self.size.pages)
     }
 }
 
-/// The pool's size in pages: what was asked for, or else what `default_bytes` holds.
-pub(crate) fn pool_pages(settings: &Settings, layout: &Layout, default_bytes: usize) -> usize {
-    let default = (default_bytes / (layout.bytes_per_token() * PAGE_TOKENS)).clamp(1, DEFAULT_PAGES_MAX);
-    settings.kv_cache_tokens.map_or(default, pages_for)
+#[derive(Clone, Copy, Debug)]
+pub struct PoolSize {
+    pub pages: usize,
+    pub state_slots: usize,
+}
+
+impl PoolSize {
+    /// What was asked for, or else what `default_bytes` holds.
+    pub(crate) fn new(settings: &Settings, device: DeviceChoice, layout: &Layout, default_bytes: usize) -> Self {
+        let (half, bytes_of) = (default_bytes / 2, |tokens| layout.pool_bytes(pages_for(tokens)));
+        let for_pages = match settings.kv_cache_tokens {
+            // On the CPU the default is no limit, and pages that were asked for come on top of it.
+            Some(tokens) if device == DeviceChoice::Cpu => bytes_of(tokens).min(half),
+            Some(tokens) => bytes_of(tokens),
+            None => layout.pool_bytes(DEFAULT_PAGES_MAX).min(half).max(bytes_of(settings.max_model_len.unwrap_or(0))),
+        };
+        let state_slots =
+            default_bytes.saturating_sub(for_pages).checked_div(layout.state_bytes).map_or(0, |fitting| {
+                settings.state_slots.unwrap_or(fitting.clamp(2, SLOTS_PER_SEQUENCE * settings.max_num_seqs(device)))
+            });
+        let fitting = default_bytes.saturating_sub(state_slots * layout.state_bytes) / layout.page_bytes();
+        Self { pages: settings.kv_cache_tokens.map_or(fitting.clamp(1, DEFAULT_PAGES_MAX), pages_for), state_slots }
+    }
+
+    pub(crate) fn bytes(self, layout: &Layout) -> usize {
+        layout.pool_bytes(self.pages) + self.state_slots * layout.state_bytes
+    }
+
+    /// How many of `max_num_seqs` can run.
+    pub(crate) fn seats(self, max_num_seqs: usize) -> usize {
+        match self.state_slots {
+            0 => max_num_seqs,
+            slots => max_num_seqs.min(slots - slots.div_ceil(SNAPSHOT_SHARE)),
+        }
+    }
+}
+
+/// A long sequence's snapshots take no more memory than its pages, and cut no more than one chunk in two short.
+pub(crate) fn snapshot_interval(layout: &Layout, max_num_batched_tokens: usize) -> usize {
+    let pages = layout.state_bytes.div_ceil(layout.page_bytes());
+    pages.max(pages_for(max_num_batched_tokens.max(SNAPSHOT_INTERVAL_MIN))) * PAGE_TOKENS
+}
+
+/// A large snapshot that stands for few tokens takes longer to copy than they take to compute.
+pub(crate) fn pages_worth_a_saved_snapshot(layout: &Layout) -> usize {
+    layout.state_bytes.saturating_sub(SMALL_SNAPSHOT_BYTES) / (4 * layout.page_bytes())
 }
 
 /// The longest sequence to accept: the checkpoint's limit, or what the pool holds if that is less.
@@ -95,6 +144,19 @@ pub(crate) fn cpu_pool_bytes(share: f64) -> usize {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn state_slots_take_half_of_a_pool_unless_more_pages_were_asked_for() {
+        let layout = Layout { regions: vec![baton_pages::Region::of_tokens(0, vec![1 << 16])], state_bytes: 128 << 20 };
+        let size = |settings| {
+            let size = PoolSize::new(&settings, DeviceChoice::AnyCuda, &layout, 16 << 30);
+            (size.pages * PAGE_TOKENS, size.state_slots, size.seats(256))
+        };
+        assert_eq!(size(Settings::default()), (131_072, 64, 56));
+        assert_eq!(size(Settings { max_model_len: Some(196_608), ..Settings::default() }), (196_608, 32, 28));
+        assert_eq!(size(Settings { kv_cache_tokens: Some(196_608), ..Settings::default() }), (196_608, 32, 28));
+        assert_eq!(size(Settings { state_slots: Some(2), ..Settings::default() }), (258_048, 2, 1));
+    }
 
     #[test]
     fn a_small_pool_lowers_the_default_length_but_refuses_one_that_was_asked_for() {

@@ -72,6 +72,26 @@ mod tests {
     }
 
     #[test]
+    fn published_hybrids_keep_what_their_definitions_say() {
+        use baton_pages::CacheDtype::{Bf16, Fp8};
+
+        let published = [
+            ("gpt-oss-20b", Bf16, 24_576, 3.0),
+            ("qwen3.5-35b-fp8", Bf16, 20_480, 61.4),
+            ("v4-flash", Fp8, 3850, 14.7),
+        ];
+        for (name, dtype, token_bytes, state_mib) in published {
+            let layout = network(open(name).config(), 1, false).device.layout(dtype).unwrap();
+            // Rings have rows to spare, and a page in which no group of 128 ends still has a row for one.
+            let shares = [
+                layout.bytes_per_token() as f64 / f64::from(token_bytes),
+                layout.state_bytes as f64 / (state_mib * 1024.0 * 1024.0),
+            ];
+            assert!(shares.iter().all(|share| (1.0..1.1).contains(share)), "{name}: {shares:?}");
+        }
+    }
+
+    #[test]
     fn v2_lite_takes_52_percent_in_fp8_and_34_in_w4a16() {
         let percent = |folder| (100.0 * whole(folder) as f64 / whole("v2-lite") as f64).round();
         assert_eq!([percent("v2-lite-fp8"), percent("v2-lite-w4a16")], [52.0, 34.0]);
@@ -85,7 +105,7 @@ mod tests {
         let mut model = open("v2-lite").config().clone();
         for layer in &mut model.layers {
             if let FeedForwardConfig::Moe(moe) = &mut layer.feed_forward {
-                moe.spec.width = 1400;
+                (moe.spec.width, moe.shared_width) = (1400, 2800);
             }
         }
         assert_eq!(expert_padding_bytes(&network(&model, 1, false)), 26 * (64 + 2) * 3 * 8 * 2048 * 2);

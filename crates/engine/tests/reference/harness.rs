@@ -7,7 +7,9 @@ use baton_checkpoint::Spec;
 use baton_engine::{DeviceChoice, Engine, Settings};
 use baton_models::{AttentionConfig, Pretrained};
 use baton_pages::{CacheDtype, PAGE_TOKENS, PageId, Token};
-use baton_protocol::{Adjustment, Drafting, Input, MAX_TOP_LOGPROBS, Sample, Sampling, Scheduled, Step, Work};
+use baton_protocol::{
+    Adjustment, Drafting, Input, MAX_TOP_LOGPROBS, Sample, Sampling, Scheduled, StateSlots, Step, Work,
+};
 use serde::Deserialize;
 
 /// Pages for each case, enough for the longest wide prompt.
@@ -15,7 +17,7 @@ const CASE_PAGES: usize = 18;
 /// Chunks that hold any prompt whole, and chunks that end inside pages.
 pub(crate) const CHUNKS: [usize; 2] = [1100, 50];
 /// Any rounding changes what these select, so they are compared in float32 only.
-const RANDOM_INDEXERS: [&str; 3] = ["deepseek_v32", "glm_moe_dsa", "glm_moe_dsa_mtp"];
+const RANDOM_INDEXERS: [&str; 4] = ["deepseek_v32", "glm_moe_dsa", "glm_moe_dsa_mtp", "deepseek_v4"];
 
 pub(crate) struct Fixture {
     pub name: String,
@@ -127,7 +129,7 @@ impl Fixture {
 
     /// Whether its pages hold keys and values, and not latents.
     pub(crate) fn is_gqa(&self) -> bool {
-        matches!(self.checkpoint.config().layers[0].attention, AttentionConfig::Gqa(_))
+        !matches!(self.checkpoint.config().layers[0].attention, AttentionConfig::Mla(_))
     }
 
     /// [`Self::matches_with`] for bf16 pages.
@@ -191,6 +193,7 @@ struct Sequence<'a> {
     case: &'a Case,
     tokens: Vec<Token>,
     pages: Vec<PageId>,
+    slot: Option<PageId>,
     cached: usize,
     pending: Vec<Token>,
     record: Record,
@@ -199,16 +202,19 @@ struct Sequence<'a> {
 impl Sequence<'_> {
     /// Its part in the next step, unless it is done. The samplings of its decode rows are added to the step's.
     fn plan(&mut self, chunk: usize, drafts: usize, samplings: &mut Vec<Sampling>) -> Option<Scheduled> {
-        let Self { case, tokens, pages, cached, pending, .. } = self;
+        let Self { case, tokens, pages, slot, cached, pending, .. } = self;
         let start = *cached;
+        let state = slot.map(|slot| StateSlots::at(slot, start));
         if start + 1 < case.prompt.len() {
             *cached = (start + chunk).min(case.prompt.len() - 1);
-            return Some(Scheduled::prefill(&tokens[start..*cached], tokens[*cached], start, pages.clone()));
+            return Some(
+                Scheduled::prefill(&tokens[start..*cached], tokens[*cached], start, pages.clone()).with_state(state),
+            );
         }
         pending.truncate((tokens.len() - start).checked_sub(2)?);
         samplings.extend(tokens[start + 1..][..=pending.len()].iter().map(|&token| forcing(token)));
         let tokens = [tokens[start]].into_iter().chain(pending.iter().copied()).map(Input::Known).collect();
-        Some(Scheduled { tokens, start, pages: pages.clone(), work: greedy_drafts(drafts) })
+        Some(Scheduled { tokens, start, pages: pages.clone(), state, work: greedy_drafts(drafts) })
     }
 
     fn complete(&mut self, samples: &[Sample], drafts: Vec<Sample>, mode: Drafts) {
@@ -242,11 +248,20 @@ pub(crate) fn greedy_drafts(count: usize) -> Work {
 /// Runs the cases in shared steps, so short prompts decode beside the chunks of long ones. A rank goes on with empty
 /// steps until its whole group is done.
 pub(crate) fn run<'a>(engine: &mut Engine, cases: &'a [Case], chunk: usize, mode: Drafts) -> Vec<Record> {
+    let has_state = engine.capacity().state_slots > 0;
     let sequence = |(index, case): (usize, &'a Case)| {
         let Case { prompt, tokens, .. } = case;
         let pages = (0..CASE_PAGES).rev().map(|page| (page * cases.len() + index) as PageId).collect();
         let tokens = [&prompt[..], tokens].concat();
-        Sequence { case, tokens, pages, cached: 0, pending: Vec::new(), record: Record::default() }
+        Sequence {
+            case,
+            tokens,
+            pages,
+            slot: has_state.then_some(index as PageId),
+            cached: 0,
+            pending: Vec::new(),
+            record: Record::default(),
+        }
     };
     let mut sequences: Vec<Sequence> = cases.iter().enumerate().map(sequence).collect();
     let depth = engine.capacity().num_speculative_tokens;

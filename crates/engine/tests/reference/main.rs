@@ -9,6 +9,7 @@ mod harness;
 mod naive;
 mod overlap;
 mod speculation;
+mod state;
 
 use baton_engine::Settings;
 use baton_pages::{CacheDtype, PageId, pages_for};
@@ -42,7 +43,15 @@ fn bf16_pages_of_every_checkpoint_match_in_the_median() {
 
 #[test]
 fn fp8_pages_match_in_the_median() {
-    let names = ["deepseek_v32_aligned", "glm_moe_dsa_aligned", "qwen2", "glm4_moe"];
+    let names = [
+        "deepseek_v32_aligned",
+        "glm_moe_dsa_aligned",
+        "qwen2",
+        "glm4_moe",
+        "gpt_oss",
+        "qwen3_5",
+        "deepseek_v4_all_rows",
+    ];
     assert_medians_match(Fixture::rounded(|fixture| names.contains(&&*fixture.name)), CacheDtype::Fp8, 0);
 }
 

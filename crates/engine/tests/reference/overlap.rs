@@ -4,7 +4,7 @@ use std::sync::{Arc, mpsc};
 
 use baton_engine::{Engine, Progress, Settings};
 use baton_pages::{CacheDtype, PageId, pages_for};
-use baton_protocol::{Input, Sampling, Scheduled, Step};
+use baton_protocol::{Input, Sampling, Scheduled, StateSlots, Step};
 
 use crate::harness::{Case, Fixture, Record, device, forcing};
 
@@ -19,21 +19,22 @@ type Planned = (Step, Vec<Sampling>, Vec<usize>);
 
 /// Every step of the cases. No new token is named in any: it is forced, and then carried. The order of the cases turns
 /// with each step, so that no row carries its own.
-fn steps(cases: &[Case]) -> Vec<Planned> {
+fn steps(cases: &[Case], has_state: bool) -> Vec<Planned> {
     let (mut steps, mut cached) = (Vec::<Planned>::new(), vec![0; cases.len()]);
     loop {
         let (mut decodes, mut chunks, mut samplings, mut owners) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
         for index in (0..cases.len()).map(|place| (place + steps.len()) % cases.len()) {
             let (Case { prompt, tokens, .. }, start) = (&cases[index], cached[index]);
             let pages = |end| (0..pages_for(end)).map(|page| (page * cases.len() + index) as PageId).collect();
+            let state = has_state.then(|| StateSlots::at(index as PageId, start));
             if start + 1 < prompt.len() {
                 let end = (start + CHUNK).min(prompt.len() - 1);
-                chunks.push(Scheduled::prefill(&prompt[start..end], prompt[end], start, pages(end)));
+                chunks.push(Scheduled::prefill(&prompt[start..end], prompt[end], start, pages(end)).with_state(state));
                 cached[index] = end;
             } else if let Some(&next) = tokens.get(start + 1 - prompt.len()) {
                 let before = steps.last().and_then(|(.., owners)| owners.iter().position(|&owner| owner == index));
                 let token = before.map_or_else(|| Input::Known(prompt[start]), Input::Carried);
-                decodes.push(Scheduled::decode(token, start, pages(start + 1)));
+                decodes.push(Scheduled::decode(token, start, pages(start + 1)).with_state(state));
                 samplings.push(forcing(next));
                 owners.push(index);
                 cached[index] += 1;
@@ -56,7 +57,7 @@ fn run(engine: &mut Engine, cases: &[Case]) -> Vec<Record> {
         }
     };
     let mut in_flight = None;
-    for (step, samplings, owners) in steps(cases) {
+    for (step, samplings, owners) in steps(cases, engine.capacity().state_slots > 0) {
         engine.forward(&step, None).unwrap();
         if let Some(before) = in_flight.replace(owners) {
             finish(engine, before);

@@ -38,7 +38,7 @@ pub(crate) fn fingerprint() -> Fingerprint {
 }
 
 pub(crate) fn member(id: &str, endpoint: &Endpoint) -> Member {
-    let limits = Limits { max_model_len: 4096, max_num_seqs: 8, pages: 64 };
+    let limits = Limits { max_model_len: 4096, max_num_seqs: 8, pages: 64, state_slots: 0 };
     Member {
         id: id.into(),
         role: Role::Decode,

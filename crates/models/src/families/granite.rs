@@ -14,6 +14,7 @@ const NAMES: MoeNames = MoeNames {
     block: "block_sparse_moe",
     router: "router.layer",
     experts: ExpertNames::Stacked(["input_linear.weight", "output_linear.weight"]),
+    ..MoeNames::USUAL
 };
 
 fn read(source: Source) -> Result<ModelConfig, Error> {

@@ -4,6 +4,7 @@ use baton_checkpoint::Error;
 
 use super::{Family, deepseek};
 use crate::ModelConfig;
+use crate::names::Names;
 use crate::reader::Source;
 
 pub(super) const FAMILIES: &[Family] = &[
@@ -12,6 +13,6 @@ pub(super) const FAMILIES: &[Family] = &[
 ];
 
 fn text_model(source: Source) -> Result<ModelConfig, Error> {
-    let fields = source.fields.nested("text_config")?.ok_or_else(|| source.fields.error("text_config is missing"))?;
-    Ok(ModelConfig { prefix: "language_model.", ..deepseek::v3(Source { fields, ..source })? })
+    let names = Names { body: "language_model.model.", head: "language_model.lm_head", ..Names::USUAL };
+    Ok(ModelConfig { names, ..deepseek::v3(source.text_model()?)? })
 }

@@ -17,19 +17,19 @@ const MISTRAL: Defaults = Defaults { dense_width: 14336, kv_heads: Some(8), posi
 const MIXTRAL: Defaults = Defaults { norm_eps: 1e-5, rope_theta: 1e6, ..MISTRAL };
 
 const NAMES: MoeNames =
-    MoeNames { block: "block_sparse_moe", router: "gate", experts: ExpertNames::Separate(["w1", "w3", "w2"]) };
+    MoeNames { block: "block_sparse_moe", experts: ExpertNames::Separate(["w1", "w3", "w2"]), ..MoeNames::USUAL };
 
 fn mistral(source: Source) -> Result<ModelConfig, Error> {
     let mut reader = Reader::new(source, MISTRAL)?;
     let attention = reader.gqa()?;
-    reader.stop_at_sliding_window(Some(4096))?;
-    reader.finish_dense(attention)
+    let window = reader.sliding_window(Some(4096))?;
+    Ok(reader.finish_dense(attention)?.with_window(window, |_| true))
 }
 
 fn mixtral(source: Source) -> Result<ModelConfig, Error> {
     let mut reader = Reader::new(source, MIXTRAL)?;
     let attention = reader.gqa()?;
-    reader.stop_at_sliding_window(None)?;
+    let window = reader.sliding_window(None)?;
     let moe = MoeConfig { names: NAMES, ..reader.softmax_moe(8, 2, ("intermediate_size", MIXTRAL.dense_width))? };
-    reader.finish(attention, Some(moe), |_| true)
+    Ok(reader.finish(attention, Some(moe), |_| true)?.with_window(window, |_| true))
 }

@@ -3,27 +3,29 @@
 use baton_kernels::{Device, Result};
 
 use super::Forward;
+use super::compressed::CompressedLayer;
+use super::delta::DeltaLayer;
 use super::gqa::GqaLayer;
 use super::mla::MlaLayer;
-use super::mlp::MlpLayer;
+use super::mlp::{MlpLayer, PROJECTIONS};
 use super::moe::MoeLayer;
+use super::residual::{Block, Entry};
 use crate::builder::Builder;
-use crate::parameters::VectorId;
 use crate::{AttentionConfig, FeedForwardConfig, LayerConfig, ModelConfig};
 
 pub(crate) struct DecoderLayer {
     /// Whoever comes before applies it, together with their own last addition to the residual.
-    pub input_norm: VectorId,
+    pub entry: Entry,
     attention: Attention,
-    mlp_norm: VectorId,
+    mlp_entry: Entry,
     feed_forward: FeedForward,
-    norm_eps: f32,
-    residual_scale: f32,
 }
 
 enum Attention {
     Gqa(GqaLayer),
     Mla(MlaLayer),
+    Delta(DeltaLayer),
+    Compressed(CompressedLayer),
 }
 
 enum FeedForward {
@@ -34,36 +36,42 @@ enum FeedForward {
 impl DecoderLayer {
     pub(crate) fn declare(b: &mut Builder, model: &ModelConfig, layer: &LayerConfig) -> Self {
         Self {
-            input_norm: b.norm("input_layernorm", model.hidden),
+            entry: Entry::declare(b, model, model.names.norms[0], Block::Attention),
             attention: match &layer.attention {
                 AttentionConfig::Gqa(gqa) => Attention::Gqa(GqaLayer::declare(b, gqa)),
                 AttentionConfig::Mla(mla) => Attention::Mla(MlaLayer::declare(b, mla)),
+                AttentionConfig::Delta(delta) => Attention::Delta(DeltaLayer::declare(b, delta)),
+                AttentionConfig::Compressed(config) => Attention::Compressed(CompressedLayer::declare(b, config)),
             },
-            mlp_norm: b.norm("post_attention_layernorm", model.hidden),
+            mlp_entry: Entry::declare(b, model, model.names.norms[1], Block::FeedForward),
             feed_forward: match &layer.feed_forward {
-                FeedForwardConfig::Dense => FeedForward::Dense(MlpLayer::declare(b, "mlp", model.dense_width)),
+                FeedForwardConfig::Dense => {
+                    FeedForward::Dense(MlpLayer::declare(b, "mlp", PROJECTIONS, model.dense_width, f32::INFINITY))
+                }
                 FeedForwardConfig::Moe(moe) => FeedForward::Moe(MoeLayer::declare(b, moe)),
             },
-            norm_eps: model.norm_eps,
-            residual_scale: model.residual_scale,
         }
     }
 
-    /// Projects the normalised rows in `x`, and writes them to this layer's pages.
+    /// Projects the normalised rows in `x`, and writes all that this layer keeps of them: its pages and its state.
     pub(crate) fn store<D: Device>(&self, forward: &mut Forward<D>) -> Result<()> {
         match &self.attention {
             Attention::Gqa(gqa) => gqa.store(forward),
             Attention::Mla(mla) => mla.store(forward),
+            Attention::Delta(delta) => delta.store(forward),
+            Attention::Compressed(compressed) => compressed.store(forward),
         }
     }
 
-    /// All that follows [`DecoderLayer::store`]. It leaves the result in `x`, through the `next` norm.
-    pub(crate) fn finish<D: Device>(&self, forward: &mut Forward<D>, next: VectorId) -> Result<()> {
+    /// All that follows [`DecoderLayer::store`]. It leaves the result in `x`, through the `next` entry.
+    pub(crate) fn finish<D: Device>(&self, forward: &mut Forward<D>, next: Entry) -> Result<()> {
         match &self.attention {
-            Attention::Gqa(gqa) => gqa.attend(forward)?,
+            Attention::Gqa(gqa) => gqa.finish(forward)?,
             Attention::Mla(mla) => mla.attend(forward)?,
+            Attention::Delta(delta) => delta.project(forward)?,
+            Attention::Compressed(compressed) => compressed.project(forward)?,
         }
-        self.add_norm(forward, self.mlp_norm)?;
+        self.mlp_entry.add_and_enter(forward, false)?;
         match &self.feed_forward {
             FeedForward::Dense(mlp) => {
                 mlp.activate(forward)?;
@@ -73,19 +81,12 @@ impl DecoderLayer {
             FeedForward::Moe(moe @ MoeLayer { shared: Some(shared), .. }) => {
                 shared.activate(forward)?;
                 moe.mix(forward)?;
-                // Only the sum is wanted, to free `x` for the shared MLP's result.
-                self.add_norm(forward, self.mlp_norm)?;
+                // This frees `x` for the shared MLP's result.
+                self.mlp_entry.add(forward)?;
                 shared.project(forward)?;
+                return next.add_and_enter(forward, true);
             }
         }
-        self.add_norm(forward, next)
-    }
-
-    fn add_norm<D: Device>(
-        &self,
-        Forward { device, batch, weights, t }: &mut Forward<D>,
-        norm: VectorId,
-    ) -> Result<()> {
-        device.add_norm(batch, &mut t.residual, &mut t.x, self.residual_scale, &weights[norm], self.norm_eps)
+        next.add_and_enter(forward, false)
     }
 }

@@ -1,4 +1,4 @@
-//! Grouped-query attention. It caches each KV head's key and value.
+//! Grouped-query attention. It caches each KV head's key and value, in pages or in a window.
 
 use baton_kernels::{AttentionKind, AttentionSpec, Device, Gqa, GqaOptions, Result, Rope};
 
@@ -12,8 +12,9 @@ pub struct GqaConfig {
     pub sizes: Gqa,
     pub softmax_scale: f32,
     pub rope: Rope,
-    /// Whether queries, keys and values have biases. The output has none.
+    /// Whether queries, keys and values have biases, and whether the output has.
     pub qkv_bias: bool,
+    pub out_bias: bool,
     /// Whether each head's query and key go through an RMSNorm before rope.
     pub head_norms: bool,
 }
@@ -23,15 +24,19 @@ pub(crate) struct GqaLayer {
     qkv: MatrixId,
     bias: Option<VectorId>,
     head_norms: Option<[VectorId; 2]>,
+    sinks: Option<VectorId>,
+    has_window: bool,
     out: MatrixId,
+    out_bias: Option<VectorId>,
 }
 
 impl GqaLayer {
     pub(crate) fn declare(b: &mut Builder, config: &GqaConfig) -> Self {
-        let &GqaConfig { heads, sizes, softmax_scale, ref rope, qkv_bias, head_norms } = config;
-        let (queries, keys) = (heads * sizes.head_size, sizes.kv_heads * sizes.head_size);
+        let &GqaConfig { heads, sizes, softmax_scale, ref rope, qkv_bias, out_bias, head_norms } = config;
+        let (queries, keys, results) =
+            (heads * sizes.query_pitch(), sizes.kv_heads * sizes.head_size, heads * sizes.head_size);
         widen(&mut b.widths.projected, queries + 2 * keys);
-        widen(&mut b.widths.inner, queries);
+        widen(&mut b.widths.inner, results);
 
         let spec = AttentionSpec {
             heads,
@@ -40,32 +45,49 @@ impl GqaLayer {
             rope: rope.clone(),
             norm_eps: b.norm_eps,
         };
-        let biases =
-            [("self_attn.q_proj.bias", queries), ("self_attn.k_proj.bias", keys), ("self_attn.v_proj.bias", keys)];
-        let norms = ["self_attn.q_norm.weight", "self_attn.k_norm.weight"];
+        let biases: [(_, &[_]); 3] = [
+            ("self_attn.q_proj.bias", &[queries]),
+            ("self_attn.k_proj.bias", &[keys]),
+            ("self_attn.v_proj.bias", &[keys]),
+        ];
+        let norms = ["self_attn.q_norm", "self_attn.k_norm"];
         Self {
             cache: b.device.add_layer(&spec, false),
             qkv: b.matrix(
                 &[("self_attn.q_proj", queries), ("self_attn.k_proj", keys), ("self_attn.v_proj", keys)],
                 b.hidden,
             ),
-            bias: qkv_bias.then(|| b.joined_vector(&biases, 1.0)),
-            head_norms: head_norms.then(|| norms.map(|name| b.vector(name, sizes.head_size))),
-            out: b.matrix(&[("self_attn.o_proj", b.hidden)], queries),
+            bias: qkv_bias.then(|| b.joined_vector(&biases)),
+            head_norms: head_norms.then(|| norms.map(|name| b.head_norm(name, sizes.head_size))),
+            sinks: sizes.sinks.then(|| b.vector("self_attn.sinks", heads)),
+            has_window: sizes.window.is_some(),
+            out: b.matrix(&[("self_attn.o_proj", b.hidden)], results),
+            out_bias: out_bias.then(|| b.vector("self_attn.o_proj.bias", b.hidden)),
         }
     }
 
-    pub(crate) fn store<D: Device>(&self, Forward { device, batch, weights, t }: &mut Forward<D>) -> Result<()> {
+    /// A window takes new rows only once the old ones have been read, so with one this attends too.
+    pub(crate) fn store<D: Device>(&self, forward: &mut Forward<D>) -> Result<()> {
+        let Forward { device, batch, weights, t } = forward;
         let options = GqaOptions {
             bias: self.bias.map(|bias| &weights[bias]),
             head_norms: self.head_norms.map(|norms| norms.map(|norm| &weights[norm])),
         };
         device.linear(batch, &t.x, &weights[self.qkv], &mut t.projected)?;
-        device.store_gqa(batch, self.cache, &mut t.projected, options)
+        device.store_gqa(batch, self.cache, &mut t.projected, options)?;
+        if self.has_window { self.attend(forward) } else { Ok(()) }
     }
 
-    pub(crate) fn attend<D: Device>(&self, Forward { device, batch, weights, t }: &mut Forward<D>) -> Result<()> {
-        device.attend_gqa(batch, self.cache, &t.projected, &mut t.inner)?;
-        device.linear(batch, &t.inner, &weights[self.out], &mut t.x)
+    pub(crate) fn finish<D: Device>(&self, forward: &mut Forward<D>) -> Result<()> {
+        if !self.has_window {
+            self.attend(forward)?;
+        }
+        let Forward { device, batch, weights, t } = forward;
+        device.linear(batch, &t.inner, &weights[self.out], &mut t.x)?;
+        self.out_bias.map_or(Ok(()), |bias| device.add_bias(batch, &mut t.x, &weights[bias]))
+    }
+
+    fn attend<D: Device>(&self, Forward { device, batch, weights, t }: &mut Forward<D>) -> Result<()> {
+        device.attend_gqa(batch, self.cache, &t.projected, self.sinks.map(|sinks| &weights[sinks]), &mut t.inner)
     }
 }

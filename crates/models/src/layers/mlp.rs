@@ -1,4 +1,4 @@
-//! A dense MLP: `down(silu(gate x) * up x)`.
+//! A dense MLP: `down(silu(gate x) * up x)`, perhaps times the sigmoid of one more logit.
 
 use baton_kernels::{Device, Result};
 
@@ -6,30 +6,41 @@ use super::Forward;
 use crate::builder::{Builder, widen};
 use crate::parameters::MatrixId;
 
+pub(crate) const PROJECTIONS: [&str; 3] = ["gate_proj", "up_proj", "down_proj"];
+
 pub(crate) struct MlpLayer {
     gate_up: MatrixId,
+    limit: f32,
     down: MatrixId,
+    /// Makes that logit.
+    pub output_gate: Option<MatrixId>,
 }
 
 impl MlpLayer {
-    pub(crate) fn declare(b: &mut Builder, block: &str, width: usize) -> Self {
+    pub(crate) fn declare(b: &mut Builder, block: &str, names: [&str; 3], width: usize, limit: f32) -> Self {
         widen(&mut b.widths.projected, 2 * width);
         widen(&mut b.widths.inner, width);
-        let [gate, up, down] = ["gate", "up", "down"].map(|part| format!("{block}.{part}_proj"));
+        let [gate, up, down] = names.map(|name| format!("{block}.{name}"));
         Self {
             gate_up: b.matrix(&[(&gate, width), (&up, width)], b.hidden),
+            limit,
             down: b.matrix(&[(&down, b.hidden)], width),
+            output_gate: None,
         }
     }
 
     /// The first half, from `x` to `inner`.
     pub(crate) fn activate<D: Device>(&self, Forward { device, batch, weights, t }: &mut Forward<D>) -> Result<()> {
+        if let Some(gate) = self.output_gate {
+            device.linear(batch, &t.x, &weights[gate], &mut t.index)?;
+        }
         device.linear(batch, &t.x, &weights[self.gate_up], &mut t.projected)?;
-        device.swiglu(batch, &t.projected, &mut t.inner)
+        device.swiglu(batch, &t.projected, self.limit, &mut t.inner)
     }
 
     /// The second half, from `inner` to `x`.
     pub(crate) fn project<D: Device>(&self, Forward { device, batch, weights, t }: &mut Forward<D>) -> Result<()> {
-        device.linear(batch, &t.inner, &weights[self.down], &mut t.x)
+        device.linear(batch, &t.inner, &weights[self.down], &mut t.x)?;
+        if self.output_gate.is_some() { device.gate_rows(batch, &mut t.x, &t.index) } else { Ok(()) }
     }
 }

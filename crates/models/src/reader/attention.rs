@@ -35,10 +35,10 @@ impl Reader<'_> {
                 )));
             }
         };
-        let sizes = Gqa { kv_heads, head_size: paired(fields, "head_dim", head_size)? };
+        let sizes = Gqa::plain(kv_heads, paired(fields, "head_dim", head_size)?);
         let (rope, _) = self.rope(head_size, false)?;
         let softmax_scale = (head_size as f64).sqrt().recip() as f32;
-        Ok(GqaConfig { heads, sizes, softmax_scale, rope, qkv_bias: false, head_norms: false })
+        Ok(GqaConfig { heads, sizes, softmax_scale, rope, qkv_bias: false, out_bias: false, head_norms: false })
     }
 
     /// `head_dim` and `num_key_value_heads` are left unread: in these models they do not describe the attention.
@@ -87,7 +87,7 @@ fn indexer(config: Fields, rope: usize, (heads, interleaved): (usize, bool)) -> 
     })
 }
 
-fn paired(config: Fields, key: &str, size: usize) -> Result<usize, Error> {
+pub(super) fn paired(config: Fields, key: &str, size: usize) -> Result<usize, Error> {
     if !size.is_multiple_of(2) {
         return Err(config.error(format!("{key} {size} is odd, but rope turns values in pairs")));
     }

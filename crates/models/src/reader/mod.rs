@@ -1,6 +1,7 @@
 //! Reading the settings that families have in common, and refusing whatever the kernels would get wrong.
 
 mod attention;
+mod hybrid;
 mod moe;
 mod rope;
 
@@ -8,6 +9,7 @@ use baton_checkpoint::{Error, Fields};
 
 pub(crate) use self::attention::MlaDefaults;
 pub(crate) use self::moe::DeepSeekMoe;
+use crate::names::Names;
 use crate::{AttentionConfig, FeedForwardConfig, LayerConfig, ModelConfig, MoeConfig};
 
 // Each limit is several times what any published model needs, and keeps products of sizes far from overflow.
@@ -15,16 +17,26 @@ pub(crate) const LAYERS_MAX: usize = 1 << 10;
 const HEADS_MAX: usize = 1 << 10;
 const HEAD_SIZE_MAX: usize = 1 << 14;
 const EXPERTS_MAX: usize = 1 << 12;
-const WIDTH_MAX: usize = 1 << 20;
+pub(crate) const WIDTH_MAX: usize = 1 << 20;
 const VOCAB_MAX: usize = 1 << 22;
 /// Rope takes positions in float32, which is exact up to here.
 pub(crate) const POSITIONS_MAX: usize = 1 << 24;
+/// A longer window is used only if the length that is asked for needs it. See [`Reader::sliding_window`].
+const SHORT_WINDOW_MAX: usize = 1024;
 
 /// A model's config.json, and the length that the user asks it to serve.
 #[derive(Clone, Copy)]
 pub(crate) struct Source<'a> {
     pub fields: Fields<'a>,
     pub asked_len: Option<usize>,
+}
+
+impl Source<'_> {
+    /// The settings of the text model, in a checkpoint that holds more.
+    pub(crate) fn text_model(self) -> Result<Self, Error> {
+        let fields = self.fields.nested("text_config")?.ok_or_else(|| self.fields.error("text_config is missing"))?;
+        Ok(Self { fields, ..self })
+    }
 }
 
 /// What transformers assumes for a family where config.json is silent.
@@ -101,12 +113,37 @@ impl<'a> Reader<'a> {
         Ok(())
     }
 
-    /// For a model that attends only to the last `sliding_window` tokens, or else to `default`. Up to that length it is
-    /// the same as attending to all, so that is as far as it is served.
-    pub(crate) fn stop_at_sliding_window(&mut self, default: Option<usize>) -> Result<(), Error> {
+    /// The window of a model that attends only to the last `sliding_window` tokens, or else to `default`.
+    ///
+    /// A window takes its whole size for every sequence and snapshot, however short. So by default a model with a long
+    /// one is served only that far, where it is the same as attending to all, and keeps its rows in pages.
+    pub(crate) fn sliding_window(&mut self, default: Option<usize>) -> Result<Option<usize>, Error> {
         let unstated = if self.fields.is_null("sliding_window") { None } else { default };
-        let Some(window) = self.fields.size("sliding_window", POSITIONS_MAX)?.or(unstated) else { return Ok(()) };
-        self.stop_at(window, "sliding_window")
+        let Some(window) = self.fields.size("sliding_window", POSITIONS_MAX)?.or(unstated) else { return Ok(None) };
+        if window <= SHORT_WINDOW_MAX {
+            return Ok(Some(window));
+        }
+        self.default_len = self.default_len.min(window);
+        Ok(self.asked_len.filter(|&asked| asked > window).map(|_| window))
+    }
+
+    /// For each layer, whether `layer_types` calls it `kind` and not `full_attention`, if there is that list.
+    pub(crate) fn layers_of(&self, kind: &str) -> Result<Option<Vec<bool>>, Error> {
+        let Some(kinds) = self.fields.texts("layer_types")? else { return Ok(None) };
+        // A longer list is fine: it is what cutting num_hidden_layers down leaves behind.
+        let Some(kinds) = kinds.get(..self.layers) else {
+            return Err(self.fields.error(format!(
+                "layer_types has {} entries for {} layers",
+                kinds.len(),
+                self.layers
+            )));
+        };
+        if let Some(other) = kinds.iter().find(|&&other| other != kind && other != "full_attention") {
+            return Err(self
+                .fields
+                .error(format!("layer_types has {other}, but only {kind} and full_attention are supported")));
+        }
+        Ok(Some(kinds.iter().map(|&other| other == kind).collect()))
     }
 
     /// For a setting that Baton lacks, and that changes nothing up to `length` tokens.
@@ -132,7 +169,7 @@ impl<'a> Reader<'a> {
         if !(2..=limit).contains(&max_model_len) {
             return Err(match self.asked_len {
                 Some(asked) => Error::Length { asked, limit },
-                None => fields.error("max_position_embeddings and sliding_window must be at least 2"),
+                None => fields.error("max_position_embeddings must be at least 2"),
             });
         }
         let attention = attention.into();
@@ -140,14 +177,13 @@ impl<'a> Reader<'a> {
             attention: attention.clone(),
             feed_forward: moe.map_or(FeedForwardConfig::Dense, FeedForwardConfig::Moe),
         };
-        let draft_layers = match fields.count("num_nextn_predict_layers", LAYERS_MAX)? {
-            Some(layers) => layers,
-            None => fields.count("num_mtp_layers", LAYERS_MAX)?.unwrap_or(0),
-        };
+        let draft_layers = draft_layers(fields)?.unwrap_or(0);
         Ok(ModelConfig {
             hidden,
             vocab: fields.size("vocab_size", VOCAB_MAX)?.unwrap_or(defaults.vocab),
             norm_eps: fields.positive("rms_norm_eps")?.unwrap_or(defaults.norm_eps) as f32,
+            norm_offset: 0.0,
+            streams: None,
             tied_head: fields.flag("tie_word_embeddings", false)?,
             dense_width: fields.size("intermediate_size", WIDTH_MAX)?.unwrap_or(defaults.dense_width),
             layers: (0..self.layers).map(|index| layer(moe.filter(|_| has_experts(index)))).collect(),
@@ -155,7 +191,7 @@ impl<'a> Reader<'a> {
             embedding_scale: 1.0,
             residual_scale: 1.0,
             logit_scale: 1.0,
-            prefix: "",
+            names: Names::USUAL,
             max_model_len,
         })
     }
@@ -163,4 +199,10 @@ impl<'a> Reader<'a> {
     pub(crate) fn finish_dense(self, attention: impl Into<AttentionConfig>) -> Result<ModelConfig, Error> {
         self.finish(attention, None, |_| false)
     }
+}
+
+/// The number of MTP layers, under any of its names.
+pub(crate) fn draft_layers(config: Fields) -> Result<Option<usize>, Error> {
+    let keys = ["num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers"];
+    keys.into_iter().find_map(|key| config.count(key, LAYERS_MAX).transpose()).transpose()
 }

@@ -4,7 +4,6 @@ use baton_checkpoint::{Error, Fields};
 use baton_kernels::{Gate, MoeSpec};
 
 use super::{EXPERTS_MAX, LAYERS_MAX, Reader, WIDTH_MAX};
-use crate::layers::moe::MoeNames;
 use crate::{AttentionConfig, ModelConfig, MoeConfig};
 
 /// The defaults of a family that spells its experts' settings as DeepSeek does.
@@ -83,14 +82,13 @@ impl Reader<'_> {
             experts,
             active: self.active_experts(Some(active), experts)?,
             width: self.fields.size(width.0, WIDTH_MAX)?.unwrap_or(width.1),
-            shared: 0,
-            gate: Gate::Softmax,
             groups: 1,
             groups_kept: 1,
             normalise: true,
             scale: 1.0,
+            ..MoeSpec::default()
         };
-        Ok(MoeConfig { spec, names: MoeNames::USUAL })
+        Ok(MoeConfig::new(spec))
     }
 
     /// The model with this attention and DeepSeek's kind of experts. If no layer has any, their settings are not read.
@@ -119,8 +117,9 @@ impl Reader<'_> {
             groups_kept,
             normalise: fields.flag("norm_topk_prob", defaults.normalise)?,
             scale: fields.positive("routed_scaling_factor")?.unwrap_or(defaults.scale) as f32,
+            ..MoeSpec::default()
         };
-        self.finish(attention, Some(MoeConfig { spec, names: MoeNames::USUAL }), |layer| layers.contains(&layer))
+        self.finish(attention, Some(MoeConfig::new(spec)), |layer| layers.contains(&layer))
     }
 }
 

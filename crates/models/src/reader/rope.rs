@@ -12,10 +12,28 @@ use baton_kernels::Rope;
 use super::{Defaults, POSITIONS_MAX, Reader};
 
 impl Reader<'_> {
+    /// A rope that turns neighbours and is not scaled, whatever the settings say.
+    pub(super) fn unscaled_rope(&self, size: usize) -> Result<Rope, Error> {
+        let empty = serde_json::Map::new();
+        let frequencies = Scaling::read(self.fields, &empty, self.defaults, size, self.limit)?.unscaled().collect();
+        Ok(Rope { frequencies, amplitude: 1.0, interleaved: true })
+    }
+
     /// The rope of a head that has `size` values to turn, and the gain by which MLA scales whole queries and keys.
     pub(super) fn rope(&mut self, size: usize, interleaved: bool) -> Result<(Rope, f64), Error> {
+        self.rope_with_base(None, size, interleaved)
+    }
+
+    /// Likewise, with a base other than `rope_theta`.
+    pub(super) fn rope_with_base(
+        &mut self,
+        theta: Option<f64>,
+        size: usize,
+        interleaved: bool,
+    ) -> Result<(Rope, f64), Error> {
         let empty = serde_json::Map::new();
-        let scaling = Scaling::read(self.fields, &empty, self.defaults, size, self.limit)?;
+        let mut scaling = Scaling::read(self.fields, &empty, self.defaults, size, self.limit)?;
+        scaling.theta = theta.unwrap_or(scaling.theta);
         let (frequencies, amplitude) = match scaling.kind {
             "default" => (scaling.unscaled().collect(), 1.0),
             "linear" => scaling.linear()?,

@@ -30,7 +30,7 @@ fn spelling_does_not_change_the_config_digest_but_meaning_does() {
 #[test]
 fn a_byte_order_mark_is_skipped_and_the_class_stands_in_for_the_model_type() {
     let model = open_text("\u{feff}{\"architectures\": [\"LlamaForCausalLM\"]}", None).unwrap();
-    assert_eq!((model.model_type(), gqa(model.config()).sizes), ("llama", Gqa { kv_heads: 32, head_size: 128 }));
+    assert_eq!((model.model_type(), gqa(model.config()).sizes), ("llama", Gqa::plain(32, 128)));
 }
 
 #[test]

@@ -1,3 +1,4 @@
+use baton_kernels::CacheLayer;
 use baton_pages::CacheDtype;
 
 use super::*;
@@ -9,7 +10,9 @@ fn family(model_type: &str, changes: Value) -> Value {
 
 fn selecting_layers(changes: Value) -> Vec<usize> {
     let network = Network::new(open(family("glm_moe_dsa", changes)).config(), Options::default());
-    (0..network.device.layers.len()).filter(|&layer| network.device.layers[layer].has_index_keys).collect()
+    (0..network.device.layers.len())
+        .filter(|&layer| matches!(network.device.layers[layer], CacheLayer::Attention { has_index_keys: true, .. }))
+        .collect()
 }
 
 #[test]
@@ -44,15 +47,44 @@ fn glm5_pages_have_index_keys_only_where_a_layer_selects() {
 }
 
 #[test]
-fn a_model_with_a_sliding_window_is_served_only_as_far_as_that() {
+fn a_long_window_is_used_only_beyond_its_length_and_a_short_one_always() {
+    let served = |config, asked| {
+        let model = open_at(&config, asked).unwrap();
+        let window = |layer: &crate::LayerConfig| matches!(&layer.attention, AttentionConfig::Gqa(gqa) if gqa.sizes.window.is_some());
+        (model.max_model_len(), model.config().layers.iter().filter(|layer| window(layer)).count())
+    };
+    assert_eq!(
+        [None, Some(4096), Some(4097)].map(|asked| served(family("mistral", json!({})), asked)),
+        [(4096, 0), (4096, 0), (4097, 32)]
+    );
+    assert_eq!(served(family("mistral", json!({"sliding_window": null})), None), (131_072, 0));
+    assert_eq!(served(family("qwen2", json!({"sliding_window": 99})), None), (32768, 0));
+    assert_eq!(served(family("qwen2", json!({"sliding_window": 99, "use_sliding_window": true})), None), (32768, 4));
+    let unused = json!({"sliding_window": 2000, "use_sliding_window": true, "max_window_layers": 32});
+    assert_eq!(served(family("qwen2", unused), None), (32768, 0));
+    assert_eq!(served(family("gpt_oss", json!({})), None), (131_072, 18));
+}
+
+#[test]
+fn hybrid_settings_that_would_give_wrong_results_are_refused() {
+    let v4 =
+        |changes| family("deepseek_v4", with(json!({"num_hidden_layers": 2, "compress_ratios": [0, 4, 0]}), changes));
+    for (config, words) in [
+        (family("qwen3_next", json!({"linear_num_value_heads": 24})), "linear_num_key_heads 16"),
+        (family("qwen3_next", json!({"num_hidden_layers": 1, "layer_types": ["mamba"]})), "layer_types has mamba"),
+        (family("gpt_oss", json!({"layer_types": ["full_attention"]})), "1 entries for 36 layers"),
+        (v4(json!({"compress_ratios": [0, 2]})), "0, 4 or 128"),
+        (v4(json!({"compress_ratios": [0]})), "each of 2 layers"),
+        (v4(json!({"o_groups": 7})), "o_groups 7"),
+        (v4(json!({"scoring_func": "sigmoid"})), "scoring_func sigmoid"),
+    ] {
+        assert_refused(open_at(&config, None), words);
+    }
+}
+
+#[test]
+fn attention_in_chunks_is_served_as_far_as_the_first() {
     let length = |config, asked| open_at(&config, asked).map(|model| model.max_model_len());
-    assert_eq!(length(family("mistral", json!({})), None).unwrap(), 4096);
-    assert_refused(length(family("mistral", json!({})), Some(4097)), "more than sliding_window 4096");
-    assert_eq!(length(family("mistral", json!({"sliding_window": null})), None).unwrap(), 131_072);
-    assert_eq!(length(family("qwen2", json!({"sliding_window": 99})), None).unwrap(), 32768);
-    assert_eq!(length(family("qwen2", json!({"sliding_window": 99, "use_sliding_window": true})), None).unwrap(), 99);
-    let unused = json!({"sliding_window": 99, "use_sliding_window": true, "max_window_layers": 32});
-    assert_eq!(length(family("qwen2", unused), None).unwrap(), 32768);
     let chunks = json!({"dual_chunk_attention_config": {"chunk_size": 1000, "local_size": 100}});
     assert_eq!(length(family("qwen3_moe", chunks), None).unwrap(), 900);
 }

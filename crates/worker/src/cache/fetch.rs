@@ -7,7 +7,7 @@ use std::future::pending;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use baton_cache::{PendingPages, Tiers};
+use baton_cache::{PendingPages, Tiers, first_stored};
 use baton_pages::{PAGE_TOKENS, PageKey};
 use baton_protocol::Tier;
 use baton_scheduler::{PrefixLoad, Pull};
@@ -69,7 +69,7 @@ impl Fetcher {
         while let Some(pull) = prefix.ask_holder(|| self.fetching_is_quicker()) {
             self.pull(state, pull, &mut prefix).await;
         }
-        let is_long = prefix.pending.lacking().len() * PAGE_TOKENS >= self.prefetch.min_tokens.max(1);
+        let is_long = prefix.pending.unusable() * PAGE_TOKENS >= self.prefetch.min_tokens.max(1);
         if tiers.store().is_some() && is_long && prefix.is_worth_asking_store() {
             *store_wait = store_wait.saturating_add(self.ask_store(tiers, &mut prefix, *store_wait).await);
         }
@@ -77,7 +77,8 @@ impl Fetcher {
     }
 
     async fn pull(&self, state: &State, Pull { source, fill, pages }: Pull, prefix: &mut PrefixLoad) {
-        let (started, asked) = (Instant::now(), pages.len());
+        let (started, snapshots) = (Instant::now(), usize::from(fill.snapshot));
+        let asked = pages.len() - snapshots;
         let pulled = state.transfer.pull(source, fill, pages).await;
         // A refusal only means that the pages have gone.
         if let Some(Failed { error, .. }) =
@@ -85,6 +86,9 @@ impl Fetcher {
         {
             tracing::warn!("a prefix could not be fetched from {}: {error}", source.address);
             state.context.tiers.count(Tier::Peer, |counts| counts.errors += 1);
+        }
+        if let Some(tiers) = state.context.tiers.snapshots() {
+            tiers.count_lookup(Tier::Peer, snapshots, snapshots * usize::from(pulled.is_ok()));
         }
         let hits = prefix.holder_answered(pulled.map_err(for_policy));
         state.context.tiers.count_lookup(Tier::Peer, asked, hits);
@@ -107,11 +111,16 @@ impl Fetcher {
     /// Returns how long that took.
     async fn ask_store(&self, tiers: &Arc<Tiers>, prefix: &mut PrefixLoad, waited: Duration) -> Duration {
         let (started, asked) = (Instant::now(), prefix.pending.lacking().len());
+        let wait_max = self.wait_max(prefix.pending.unusable() + tiers.snapshot_pages()).saturating_sub(waited);
+        let load = async {
+            self.load_stored(tiers, prefix).await;
+            self.load_stored_snapshot(tiers, prefix).await
+        };
         tokio::select! {
             biased;
-            _ = self.load_stored(tiers, prefix) => {}
+            _ = load => {}
             () = self.until_engine_has_room() => {}
-            () = sleep(self.wait_max(asked).saturating_sub(waited)) => tiers.count(Tier::Storage, |counts| counts.errors += 1),
+            () = sleep(wait_max) => tiers.count(Tier::Storage, |counts| counts.errors += 1),
         }
         let hits = asked - prefix.pending.lacking().len();
         tiers.count_lookup(Tier::Storage, asked, hits);
@@ -124,7 +133,8 @@ impl Fetcher {
     async fn load_stored(&self, tiers: &Arc<Tiers>, PrefixLoad { pending, least, .. }: &mut PrefixLoad) -> Option<()> {
         let stored = self.call(tiers, pending.lacking(), Store::leading).await?;
         let keys = pending.lacking()[..stored].to_vec();
-        if stored * PAGE_TOKENS < self.prefetch.min_tokens || pending.have() + stored < *least {
+        let gain = pending.have() + stored - pending.usable();
+        if gain * PAGE_TOKENS < self.prefetch.min_tokens || pending.have() + stored < *least {
             return None;
         }
         for batch in keys.chunks(tiers.batch()) {
@@ -134,6 +144,24 @@ impl Fetcher {
                 return None;
             }
         }
+        Some(())
+    }
+
+    async fn load_stored_snapshot(
+        &self,
+        tiers: &Tiers,
+        PrefixLoad { pending, least, .. }: &mut PrefixLoad,
+    ) -> Option<()> {
+        let (snapshots, mut wanted) = (tiers.snapshots()?, pending.wanted_snapshots());
+        wanted.retain(|&(pages, _)| {
+            pages >= *least && (pages - pending.usable()) * PAGE_TOKENS >= self.prefetch.min_tokens
+        });
+        let keys = Vec::from_iter(wanted.iter().map(|&(_, key)| key));
+        let found = self.call(snapshots, &keys, first_stored).await?;
+        let is_hit = found.is_some_and(|(index, image)| {
+            block_in_place(|| tiers.load_stored_snapshot(wanted[index], image.as_ref(), pending))
+        });
+        snapshots.count_lookup(Tier::Storage, wanted.len().min(1), is_hit.into());
         Some(())
     }
 

@@ -6,9 +6,9 @@ mod saver;
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_cache::{Eviction, PagePool, Tiers, WritePolicy, image_bytes};
+use baton_cache::{Eviction, PagePool, Tiers, WritePolicy, image_bytes, state_view};
 use baton_engine::Engine;
-use baton_pages::pages_for;
+use baton_pages::{Pool, pages_for};
 use baton_store::Store;
 
 pub(crate) use self::fetch::Fetcher;
@@ -59,19 +59,35 @@ impl CacheConfig {
 
     /// Blocks while it opens the store and pins the host tier's memory.
     pub(crate) fn open(&self, engine: &Engine) -> Result<(PagePool, Arc<Tiers>), Error> {
-        let (pages, memory) = (PagePool::new(engine.capacity().pages, self.eviction), engine.pool());
-        let open = |store| Store::open(store, &engine.fingerprint(), image_bytes(&*memory));
-        let store = self.store.as_ref().map(open).transpose().map_err(Error::Store)?;
-        let mut tiers = Tiers::new(pages.clone(), Arc::clone(&memory), store);
-        if let Some(eviction) = self.eviction.filter(|_| self.host_tokens > 0) {
-            let slots = pages_for(self.host_tokens);
-            let (bytes, free) = (slots * image_bytes(&*memory), baton_engine::host_bytes_available());
-            let will_not_fit = |why| Error::HostTier { tokens: self.host_tokens, bytes, why };
-            if let Some(free) = free.filter(|&free| free < bytes) {
-                return Err(will_not_fit(format!("only {} is free", baton_engine::Bytes(free))));
-            }
-            tiers = tiers.with_host(slots, eviction).map_err(|error| will_not_fit(error.to_string()))?;
+        let (capacity, host_pages) = (engine.capacity(), pages_for(self.host_tokens));
+        let pages = PagePool::of(&capacity, self.eviction);
+        let mut tiers = self.tiers(engine, &pages, engine.pool(), host_pages)?;
+        if let Some(slots) = pages.state_slots() {
+            // The host has snapshots and pages in the device's proportion, and no more bytes of snapshots than of pages.
+            let memory = state_view(engine.pool());
+            let most = (host_pages * image_bytes(&*engine.pool())).div_ceil(image_bytes(&*memory));
+            let host_slots = (host_pages * capacity.state_slots).div_ceil(capacity.pages).min(most);
+            tiers = tiers.with_snapshots(self.tiers(engine, slots, memory, host_slots)?);
         }
         Ok((pages, Arc::new(tiers)))
+    }
+
+    fn tiers(
+        &self,
+        engine: &Engine,
+        pool: &PagePool,
+        memory: Arc<dyn Pool>,
+        host_slots: usize,
+    ) -> Result<Tiers, Error> {
+        let open = |store| Store::open(store, &engine.fingerprint(), image_bytes(&*memory));
+        let store = self.store.as_ref().map(open).transpose().map_err(Error::Store)?;
+        let tiers = Tiers::new(pool.clone(), Arc::clone(&memory), store);
+        let Some(eviction) = self.eviction.filter(|_| host_slots > 0) else { return Ok(tiers) };
+        let (bytes, free) = (host_slots * image_bytes(&*memory), baton_engine::host_bytes_available());
+        let will_not_fit = |why| Error::HostTier { tokens: self.host_tokens, bytes, why };
+        if let Some(free) = free.filter(|&free| free < bytes) {
+            return Err(will_not_fit(format!("only {} is free", baton_engine::Bytes(free))));
+        }
+        tiers.with_host(host_slots, eviction).map_err(|error| will_not_fit(error.to_string()))
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use baton_cache::WritePolicy;
+use baton_cache::{Tiers, WritePolicy};
 use baton_pages::PageKey;
 use baton_protocol::Tier;
 use baton_scheduler::Context;
@@ -31,13 +31,18 @@ impl Saver {
     /// A page is claimed while it is copied, and the step loop may be waiting for that very page.
     pub(crate) fn start(&self, context: &Context, policy: WritePolicy, step_loop: Waker) {
         self.leaving.send_replace(false);
-        if context.tiers.host().is_none() && context.tiers.store().is_none() {
-            return;
+        for tiers in [&context.tiers].into_iter().chain(context.tiers.snapshots()) {
+            if tiers.host().is_some() || tiers.store().is_some() {
+                self.save(tiers, policy, step_loop.clone());
+            }
         }
+    }
+
+    fn save(&self, tiers: &Arc<Tiers>, policy: WritePolicy, step_loop: Waker) {
         let (wake, (to_store, unstored)) = (self.leaving.clone(), mpsc::channel(STORE_QUEUE_LEN));
-        context.pages.save_by(policy, move || wake.send_modify(|_| {}));
-        tokio::spawn(save_to_host(context.clone(), self.leaving.subscribe(), to_store, step_loop.clone()));
-        tokio::spawn(save_to_store(context.clone(), unstored, step_loop, self.storing.subscribe()));
+        tiers.pool().save_by(policy, move || wake.send_modify(|_| {}));
+        tokio::spawn(save_to_host(Arc::clone(tiers), self.leaving.subscribe(), to_store, step_loop.clone()));
+        tokio::spawn(save_to_store(Arc::clone(tiers), unstored, step_loop, self.storing.subscribe()));
     }
 
     /// Stores what is still due, and nothing after that.
@@ -49,7 +54,7 @@ impl Saver {
 }
 
 async fn save_to_host(
-    context: Context,
+    tiers: Arc<Tiers>,
     mut due: watch::Receiver<bool>,
     to_store: mpsc::Sender<Vec<PageKey>>,
     step_loop: Waker,
@@ -57,17 +62,17 @@ async fn save_to_host(
     let mut leaving = false;
     while !leaving && due.changed().await.is_ok() {
         leaving = *due.borrow_and_update();
-        let (context, to_store, step_loop) = (context.clone(), to_store.clone(), step_loop.clone());
+        let (tiers, to_store, step_loop) = (Arc::clone(&tiers), to_store.clone(), step_loop.clone());
         let save = move || {
-            while let Some(chain) = context.pages.next_due(leaving) {
+            while let Some(chain) = tiers.pool().next_due(leaving) {
                 if leaving {
                     drop(to_store.blocking_send(chain));
                     continue;
                 }
-                context.tiers.save_to_host(&chain);
+                tiers.save_to_host(&chain);
                 step_loop.wake();
-                if context.tiers.store().is_some() && to_store.try_send(chain).is_err() {
-                    context.tiers.count(Tier::Storage, |counts| counts.errors += 1);
+                if tiers.store().is_some() && to_store.try_send(chain).is_err() {
+                    tiers.count(Tier::Storage, |counts| counts.errors += 1);
                 }
             }
         };
@@ -77,13 +82,13 @@ async fn save_to_host(
 }
 
 async fn save_to_store(
-    context: Context,
+    tiers: Arc<Tiers>,
     mut unstored: mpsc::Receiver<Vec<PageKey>>,
     step_loop: Waker,
     _storing: watch::Receiver<()>,
 ) {
     while let Some(chain) = unstored.recv().await {
-        let (tiers, step_loop) = (Arc::clone(&context.tiers), step_loop.clone());
+        let (tiers, step_loop) = (Arc::clone(&tiers), step_loop.clone());
         drop(spawn_blocking(move || tiers.save_to_store(&chain, || step_loop.wake())).await);
     }
 }

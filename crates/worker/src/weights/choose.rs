@@ -99,7 +99,7 @@ mod tests {
                 layout: id("same"),
                 draft_layer: false,
             },
-            limits: Limits { max_model_len: 1, max_num_seqs: 1, pages: 1 },
+            limits: Limits { max_model_len: 1, max_num_seqs: 1, pages: 1, state_slots: 0 },
             provenance: Provenance { started_us, ..own(Some(files), None).provenance(Some(id(weights)), None) },
         }
     }

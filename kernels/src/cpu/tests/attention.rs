@@ -11,7 +11,7 @@ use crate::{Indexer, Mla};
 const LEN: usize = 150;
 
 fn gqa(heads: usize, kv_heads: usize, head_size: usize) -> AttentionSpec {
-    attention(heads, AttentionKind::Gqa(Gqa { kv_heads, head_size }), head_size, false)
+    attention(heads, AttentionKind::Gqa(Gqa::plain(kv_heads, head_size)), head_size, false)
 }
 
 fn mla(heads: usize, [latent, nope, rope, value]: [usize; 4], indexer: Option<Indexer>) -> AttentionSpec {
@@ -53,7 +53,7 @@ fn quantised(codes: &[u8], scale: f32, power_of_two: bool, expected: &[f64]) -> 
 fn projected(rig: &Rig, position: usize) -> Vec<f64> {
     let mut row = wide(&rig.input(Input::Projected, 0, position));
     if rig.gqa_options {
-        let (Gqa { kv_heads, head_size }, heads) = (rig.spec.gqa().unwrap(), rig.spec.heads);
+        let (Gqa { kv_heads, head_size, .. }, heads) = (rig.spec.gqa().unwrap(), rig.spec.heads);
         let bias = wide(&biases(row.len()));
         row.iter_mut().zip(bias).for_each(|(value, bias)| *value += bias);
         for (index, head) in row.chunks_mut(head_size).take(heads + kv_heads).enumerate() {
@@ -70,7 +70,7 @@ fn keys_and_values(rig: &Rig, dtype: CacheDtype, position: usize) -> Vec<(Vec<f6
     let (projected, bytes) = (projected(rig, position), rig.cached(0, 0, position));
     let rotate = |x| reference::rotate(rope, rope.interleaved, position, x);
     match rig.spec.kind {
-        AttentionKind::Gqa(Gqa { kv_heads, head_size }) => {
+        AttentionKind::Gqa(Gqa { kv_heads, head_size, .. }) => {
             let (keys, values) = projected[heads * head_size..].split_at(kv_heads * head_size);
             let expected: Vec<f64> = keys.chunks(head_size).flat_map(rotate).chain(values.to_vec()).collect();
             let cached = if dtype == Fp8 {
@@ -169,7 +169,7 @@ fn assert_rig_right(rig: &mut Rig, dtype: CacheDtype, len: usize) {
 #[test]
 fn gqa_is_right_with_a_bias_head_norms_and_a_rope_over_part_of_the_head() {
     for (interleaved, dtype) in [(false, Float32), (true, Bf16), (false, Fp8)] {
-        let spec = attention(6, AttentionKind::Gqa(Gqa { kv_heads: 2, head_size: 32 }), 12, interleaved);
+        let spec = attention(6, AttentionKind::Gqa(Gqa::plain(2, 32)), 12, interleaved);
         let mut rig = Rig::new(Isa::best(), 2, &spec, dtype);
         rig.gqa_options = true;
         assert_rig_right(&mut rig, dtype, 70);

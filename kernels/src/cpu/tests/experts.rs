@@ -27,6 +27,7 @@ impl Layer {
             groups_kept,
             normalise: sigmoid,
             scale: 2.5,
+            ..MoeSpec::default()
         };
         let mlp = |(index, width): (usize, usize)| {
             let shapes = [(0, width, HIDDEN), (1, width, HIDDEN), (2, HIDDEN, width)];
@@ -41,8 +42,15 @@ impl Layer {
         let bytes = bias.iter().flat_map(|bias| bias.to_le_bytes()).collect();
         let stored = Weight { rows: 1, columns: 15, values: Values::Stored { dtype: Dtype::F32, bytes } };
         let ((router, exact), shared) = (weight(1, Dtype::F32, 15, HIDDEN), routed.drain(15..).next());
-        let weights =
-            MoeWeights { spec: moe, router, bias: sigmoid.then_some(stored), routed, first_routed: 0, shared };
+        let weights = MoeWeights {
+            spec: moe,
+            router,
+            bias: sigmoid.then_some(stored),
+            routed,
+            first_routed: 0,
+            shared,
+            extras: crate::MoeExtras::default(),
+        };
         Self { moe, weights, router: exact, bias: wide(&bias), mlps }
     }
 
@@ -59,6 +67,7 @@ impl Layer {
         let (scores, counted) = match moe.gate {
             Gate::Softmax => (softmax(&logits), 1),
             Gate::BiasedSigmoid => (logits.iter().map(|logit| 1.0 / (1.0 + (-logit).exp())).collect(), 2),
+            other => panic!("{other:?} is compared with transformers in the engine's tests"),
         };
         let biased: Vec<f64> = scores.iter().zip(&self.bias).map(|(score, bias)| score + bias).collect();
         let merit = |group: &[f64]| ranking(group)[..counted].iter().map(|&expert| group[expert]).sum();

@@ -82,7 +82,7 @@ fn attention(heads: usize, kind: AttentionKind, rotated: usize, interleaved: boo
 }
 
 fn small_attention() -> AttentionSpec {
-    attention(2, AttentionKind::Gqa(Gqa { kv_heads: 1, head_size: 16 }), 16, false)
+    attention(2, AttentionKind::Gqa(Gqa::plain(1, 16)), 16, false)
 }
 
 /// Layer 1 has this attention. Layer 0 has another, so that neither's sizes or rope can stand in for the other's.
@@ -100,7 +100,7 @@ fn small_spec() -> DeviceSpec {
 /// A device for operations that leave the pool alone.
 fn cpu(isa: Isa, threads: usize, spec: &DeviceSpec) -> Cpu {
     let mut cpu = Cpu::with_isa(isa, threads, spec, CacheDtype::Float32, LIMITS).unwrap();
-    cpu.allocate_pool(4).unwrap();
+    cpu.allocate_pool(4, 0).unwrap();
     cpu
 }
 

@@ -104,7 +104,7 @@ fn swiglu_is_right_from_tiny_gates_to_huge_ones() {
     for isa in isas() {
         let found = run(&mut cpu(isa, 1, &small_spec()), &[[&gates[..], &ups].concat()], |cpu, batch, x| {
             let gate_up = mem::replace(x, cpu.tensor(gates.len())?);
-            cpu.swiglu(batch, &gate_up, x)
+            cpu.swiglu(batch, &gate_up, f32::INFINITY, x)
         });
         assert_close(&found[0], &expected, 5e-7);
     }

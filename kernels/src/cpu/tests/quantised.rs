@@ -67,7 +67,7 @@ fn stack(columns: usize) -> Vec<Weight> {
 
 fn linear(isa: Isa, threads: usize, dtype: CacheDtype, parts: &[Weight], x: &[Vec<f32>], batch_rows: usize) -> Rows {
     let mut cpu = Cpu::with_isa(isa, threads, &small_spec(), dtype, LIMITS).unwrap();
-    cpu.allocate_pool(4).unwrap();
+    cpu.allocate_pool(4, 0).unwrap();
     let w = cpu.load_matrix(parts).unwrap();
     let product = |cpu: &mut Cpu, batch: &Batch, x: &mut Tensor| {
         let input = mem::replace(x, cpu.tensor(w.rows)?);

@@ -31,14 +31,14 @@ fn weights_that_are_misshapen_or_too_large_are_refused() {
     assert_refused(cpu.load_matrix(&[Weight { rows: 3, ..part(4) }]), "not 3 rows of 4 values");
     let values = Values::Random { seed: 0, mean: 0.0, deviation: 1.0 };
     assert_refused(cpu.load_matrix(&[Weight { rows: 1 << 30, columns: 1 << 30, values }]), "out of memory");
-    assert_refused(cpu.allocate_pool(1 << 45), "out of memory");
-    assert_refused(cpu.allocate_pool(usize::MAX), "out of memory");
+    assert_refused(cpu.allocate_pool(1 << 45, 0), "out of memory");
+    assert_refused(cpu.allocate_pool(usize::MAX, 0), "out of memory");
 }
 
 #[test]
 fn a_model_that_the_operations_cannot_run_is_refused_with_the_reason() {
     let new = |attention: &AttentionSpec, dtype| Cpu::new(1, &spec_with(attention), dtype, LIMITS);
-    let uneven = attention(5, AttentionKind::Gqa(Gqa { kv_heads: 2, head_size: 16 }), 16, false);
+    let uneven = attention(5, AttentionKind::Gqa(Gqa::plain(2, 16)), 16, false);
     assert_refused(new(&uneven, CacheDtype::Bf16), "5 heads cannot share 2");
     let indexer =
         Some(Indexer { heads: 2, head_size: 24, top_k: 4, rope_interleaved: false, power_of_two_scales: false });
@@ -50,7 +50,7 @@ fn a_model_that_the_operations_cannot_run_is_refused_with_the_reason() {
 
 #[test]
 fn the_pool_copies_spans_and_a_bad_copy_changes_nothing() {
-    let pool = cpu(Isa::best(), 1, &small_spec()).allocate_pool(3).unwrap();
+    let pool = cpu(Isa::best(), 1, &small_spec()).allocate_pool(3, 0).unwrap();
     let [first, last] = pool.buffers() else { panic!("a buffer a layer") };
     let spans = [last.span(2, 64), first.span(0, 1)];
     let bytes: Vec<u8> = (0..spans[0].len + spans[1].len).map(|index| (index % 251) as u8).collect();

@@ -54,7 +54,7 @@ fn page(sequence: usize, index: usize) -> PageId {
 impl Rig {
     pub(super) fn new(isa: Isa, threads: usize, spec: &AttentionSpec, dtype: CacheDtype) -> Self {
         let mut cpu = Cpu::with_isa(isa, threads, &spec_with(spec), dtype, LIMITS).unwrap();
-        let pool = cpu.allocate_pool(SEQUENCES * SEQUENCE_PAGES).unwrap();
+        let pool = cpu.allocate_pool(SEQUENCES * SEQUENCE_PAGES, 0).unwrap();
         for buffer in pool.buffers() {
             // All ones is NaN in float32, bf16 and e4m3 alike.
             pool.write(&[Span { address: buffer.base, len: buffer.len }], &vec![0xff; buffer.len]).unwrap();
@@ -120,7 +120,7 @@ impl Rig {
                     &mut projected,
                     if self.gqa_options { all } else { GqaOptions::default() },
                 )?;
-                return cpu.attend_gqa(batch, LAYER, &projected, &mut out);
+                return cpu.attend_gqa(batch, LAYER, &projected, None, &mut out);
             };
             cpu.store_latent(batch, LAYER, &projected, &scales(mla.latent))?;
             let Some(indexer) = mla.indexer else {

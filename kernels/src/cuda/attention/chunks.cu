@@ -11,7 +11,7 @@ struct Shared {
 
 SHARED_BYTES(attend_chunks, sizeof(Shared))
 KERNEL(THREADS) attend_chunks(Rows queries, Rows own, Rows gathered, const Segment* segments, int count, Rows out,
-                              float* log_sums) {
+                              float* log_sums, const float* sinks) {
     extern __shared__ uint4 memory[];
     Shared& shared = *(Shared*)memory;
     const Work work(segments, count);
@@ -25,11 +25,11 @@ KERNEL(THREADS) attend_chunks(Rows queries, Rows own, Rows gathered, const Segme
         commit_copies();
     };
     await_inputs();
-    const bf16* first_query = queries[work.first_row] + work.head * HEAD_SIZE;
+    const bf16* first_query = queries[work.first_row] + work.head * QUERY_PITCH;
     copy_rows<QUERY_TILE, HEAD_SIZE, THREADS>(shared.queries[0], KEY_PITCH, first_query, queries.stride, work.rows);
     load_keys(0);
 
-    Softmax softmax;
+    Softmax softmax = work.softmax(sinks);
     float sums[VALUE / 2] = {};
     for (int tile = 0; tile < work.key_tiles; tile++) {
         await_copies<0>();

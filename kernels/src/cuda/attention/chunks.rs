@@ -5,7 +5,7 @@
 
 use super::{
     plan::{self, SEGMENT_ALIGNMENT, SEGMENT_WORDS},
-    setup::AttentionSetup,
+    setup::{AttentionSetup, Keys},
 };
 use crate::{
     AttentionKind, Error, Result,
@@ -68,7 +68,7 @@ pub(super) struct ChunkAttention {
 }
 
 fn pass_keys(setup: &AttentionSetup) -> usize {
-    setup.limits.rows.max(MIN_PASS_KEYS).next_multiple_of(SEGMENT_ALIGNMENT)
+    (setup.limits.rows.max(MIN_PASS_KEYS) + setup.ring).next_multiple_of(SEGMENT_ALIGNMENT)
 }
 
 /// The widths of a gathered row and of an expanded one.
@@ -115,7 +115,7 @@ impl ChunkAttention {
 
     /// The passes, and where their segments will be.
     pub(super) fn plan(&self, chunks: &[SequenceRows], tables: &mut Tables) -> (Vec<KeyPass>, Address) {
-        let (passes, segments) = plan::passes(chunks, self.pass_keys, self.tile.queries);
+        let (passes, segments) = plan::passes(chunks, self.pass_keys, self.tile.queries, self.setup.spec.window());
         (passes, tables.push(segments.iter().flat_map(plan::Segment::words)))
     }
 
@@ -124,7 +124,7 @@ impl ChunkAttention {
         &self,
         core: &mut Core,
         batch: &Batch,
-        layer: usize,
+        Keys { layer, rows: cache, sinks }: Keys,
         queries: Rows,
         up: Option<&Plain>,
         out: Rows,
@@ -132,13 +132,17 @@ impl ChunkAttention {
         let [gathered, expanded] = widths(&self.setup);
         let gathered = Rows::new(self.gathered.address, gathered);
         let own = if up.is_some() { Rows::new(self.expanded.address, expanded) } else { gathered };
-        let (cache, log_sums) = (core.cache(layer, 0)?.base, self.log_sums.address);
+        let (states, log_sums) = (core.states(batch, layer)?, self.log_sums.address);
         let plan = &batch.attention[self.setup.index];
         for pass in &plan.passes {
             let segments = plan.segments + (4 * SEGMENT_WORDS * pass.segments.start) as u64;
             let count = pass.segments.len();
             let grid = [pass.keys / GATHERED_KEYS, 1, 1];
-            core.stream.launch(&self.gather, grid, &[&segments, &count, &batch.page_table, &cache, &gathered])?;
+            core.stream.launch(
+                &self.gather,
+                grid,
+                &[&segments, &count, &batch.page_table, &cache, &gathered, &states],
+            )?;
             if let Some(up) = up {
                 core.multiply(&Product::new(pass.keys, gathered, up, own))?;
             }
@@ -150,13 +154,13 @@ impl ChunkAttention {
                 core.stream.launch(
                     &self.attend,
                     grid,
-                    &[&queries, &own?, &gathered?, &segments, &count, &out, &log_sums],
+                    &[&queries, &own?, &gathered?, &segments, &count, &out, &log_sums, &sinks],
                 )?;
             } else {
                 core.stream.launch(
                     &self.attend,
                     grid,
-                    &[&queries, &own, &gathered, &segments, &count, &out, &log_sums],
+                    &[&queries, &own, &gathered, &segments, &count, &out, &log_sums, &sinks],
                 )?;
             }
         }

@@ -34,7 +34,7 @@ INLINE void load(Shared& shared, const Work& work, const TensorMap& queries, con
                  const TensorMap& gathered) {
     shared.queries_landed.arrive_expecting(sizeof shared.queries);
     UNROLL for (int column = 0; column < HEAD_SIZE; column += PANEL)
-        copy_box(shared.queries[column / PANEL], queries, work.first_row, work.head * HEAD_SIZE + column,
+        copy_box(shared.queries[column / PANEL], queries, work.first_row, work.head * QUERY_PITCH + column,
                  shared.queries_landed);
     // Keys run one tile ahead of values, as their use does.
     for (int tile = 0; tile <= work.key_tiles; tile++) {
@@ -59,9 +59,9 @@ INLINE void load(Shared& shared, const Work& work, const TensorMap& queries, con
 INLINE void await_turn(int group) { asm volatile("bar.sync %0, 256;" :: "r"(1 + group) : "memory"); }
 INLINE void pass_turn(int group) { asm volatile("bar.arrive %0, 256;" :: "r"(2 - group) : "memory"); }
 
-INLINE void attend(Shared& shared, const Work& work, int warp, Rows out, float* log_sums) {
+INLINE void attend(Shared& shared, const Work& work, int warp, Rows out, float* log_sums, const float* sinks) {
     const int group = warp / 4;
-    Softmax softmax;
+    Softmax softmax = work.softmax(sinks);
     float scores[KEY_TILE / 2], sums[VALUE / 2] = {};
     Fragment weights[KEY_TILE / 16];
     const auto queue_scores = [&](u32 tile) {
@@ -128,7 +128,7 @@ INLINE void attend(Shared& shared, const Work& work, int warp, Rows out, float* 
 SHARED_BYTES(attend_chunks, sizeof(Shared) + PANEL_ALIGNMENT)
 KERNEL(3 * WARPGROUP, 1) attend_chunks(const __grid_constant__ TensorMap queries, const __grid_constant__ TensorMap own,
                                        const __grid_constant__ TensorMap gathered, const Segment* segments, int count,
-                                       Rows out, float* log_sums) {
+                                       Rows out, float* log_sums, const float* sinks) {
     Shared& shared = aligned_shared<Shared>();
     const int warp = warp_id();
     if (threadIdx.x == 0) {
@@ -147,6 +147,6 @@ KERNEL(3 * WARPGROUP, 1) attend_chunks(const __grid_constant__ TensorMap queries
         if (threadIdx.x == 32 * COMPUTE_WARPS) load(shared, work, queries, own, gathered);
     } else {
         grow_registers<232>();
-        attend(shared, work, warp, out, log_sums);
+        attend(shared, work, warp, out, log_sums, sinks);
     }
 }

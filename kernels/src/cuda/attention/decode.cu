@@ -64,7 +64,8 @@ INLINE void add_up_scores(Shared& shared, float (&scores)[KEY_TILE / 2], int war
 
 SHARED_BYTES(attend_decodes, sizeof(Shared))
 KERNEL(THREADS, 2) attend_decodes(const int* page_table, const int* block_starts, const Piece* pieces, const u8* cache,
-                                  Rows queries, Results results, int) {
+                                  Rows queries, Results results, int, const Row* table, States states,
+                                  const float* sinks) {
     extern __shared__ uint4 memory[];
     Shared& shared = *(Shared*)memory;
     const int warp = warp_id(), t = lane_id() % 4, kv_head = blockIdx.x / div_ceil(GROUP, 16);
@@ -77,13 +78,14 @@ KERNEL(THREADS, 2) attend_decodes(const int* page_table, const int* block_starts
         const Piece piece = pieces[index];
         const int* pages = page_table + piece.pages;
         // The page is looked up one tile ahead of its use.
-        int next_key = piece.first_key, next_page = pages[next_key / PAGE_TOKENS];
+        int next_key = piece.first_key, next_page = WINDOW ? 0 : pages[next_key / PAGE_TOKENS];
         const auto load_next = [&](int stage) {
             const u8* rows = cache + (i64(next_page) * PAGE_TOKENS + next_key % PAGE_TOKENS) * CACHED_BYTES;
+            if (WINDOW) rows = states.of(piece.pages) + i64(next_key) * CACHED_BYTES;
             if (next_key < piece.end_key) load_tile(shared, stage, rows, kv_head, piece.end_key - next_key);
             commit_copies();
             next_key += KEY_TILE;
-            next_page = pages[min(next_key, piece.end_key - 1) / PAGE_TOKENS];
+            if (!WINDOW) next_page = pages[min(next_key, piece.end_key - 1) / PAGE_TOKENS];
         };
         if (index == first_piece) await_inputs();
         UNROLL for (int stage = 0; stage < STAGES; stage++) load_next(stage);
@@ -91,13 +93,16 @@ KERNEL(THREADS, 2) attend_decodes(const int* page_table, const int* block_starts
         Fragment query[KEY_STEPS];
         UNROLL for (int step = 0; step < KEY_STEPS; step++) {
             const auto two = [&](int below, int further) {
-                const bf16* at = queries[piece.row] + (head + below) * KEY_SIZE + own_column(step) + further + 2 * t;
+                const bf16* at = queries[piece.row] + (head + below) * (MLA ? KEY_SIZE : QUERY_PITCH) + own_column(step) + further + 2 * t;
                 return member + below < GROUP && own_column(step) < KEY_SIZE ? *(const u32*)at : 0;
             };
             query[step] = {two(0, 0), two(8, 0), two(0, 8), two(8, 8)};
         }
 
         Softmax softmax;
+        if (SINKS && piece.first_key == 0)
+            UNROLL for (int half = 0; half < 2; half++) softmax.start_from_sink(half, sinks[min(head + 8 * half, HEADS - 1)]);
+        const int position = WINDOW ? table[piece.row].position : 0;
         float out[8 * VALUE_STEPS] = {};
         for (int key = piece.first_key, stage = 0; key < piece.end_key; key += KEY_TILE, stage = (stage + 1) % STAGES) {
             await_copies<STAGES - 1>();
@@ -111,6 +116,9 @@ KERNEL(THREADS, 2) attend_decodes(const int* page_table, const int* block_starts
                     mma(scores + first / 2, query[step], load_right(tile + first * PITCH + own_column(step), PITCH));
             }
             add_up_scores(shared, scores, warp);
+            // A row of the ring is as old as the distance back to it. The oldest may already hold later drafts.
+            if (WINDOW) UNROLL for (int i = 0; i < KEY_TILE / 2; i++)
+                if ((position - (key + i / 4 * 8 + 2 * t + i % 2)) % RING >= WINDOW) scores[i] = OUT_OF_SIGHT;
             if (key + KEY_TILE > piece.end_key) mask(scores, piece.end_key - key, piece.end_key - key);
             softmax.weigh(scores);
             softmax.rescale(out);

@@ -4,7 +4,10 @@ use std::iter;
 
 use baton_pages::CacheDtype;
 
-use super::{plan, setup::AttentionSetup};
+use super::{
+    plan,
+    setup::{AttentionSetup, Keys},
+};
 use crate::{
     AttentionKind, Result,
     cuda::{
@@ -127,6 +130,11 @@ impl DecodeAttention {
 
     /// Adds tables whose lengths depend only on `rows`, which counts the padding.
     pub(super) fn plan(&self, decodes: &[SequenceRows], rows: usize, tables: &mut Tables) -> Splits {
+        // A window is read as its ring lies, so its "pages" are its slot, and its length that of the ring.
+        let ring =
+            |it: &SequenceRows| SequenceRows { start: it.start.min(self.setup.ring - 1), pages: it.state_slot, ..*it };
+        let rings = (self.setup.ring > 0).then(|| Vec::from_iter(decodes.iter().map(ring)));
+        let decodes = rings.as_deref().unwrap_or(decodes);
         let plan::Split { block_starts, row_starts, pieces } = plan::split(decodes, self.tile.keys, self.blocks);
         let mut starts = |starts: Vec<u32>, count: usize| {
             tables.push(starts.into_iter().chain(iter::repeat(pieces.len() as u32)).take(count + 1))
@@ -137,26 +145,38 @@ impl DecodeAttention {
     }
 
     /// `queries` are rotated, and absorbed if the cache holds latents.
-    pub(super) fn attend(&self, core: &Core, batch: &Batch, layer: usize, queries: Rows, out: Rows) -> Result<()> {
+    pub(super) fn attend(&self, core: &Core, batch: &Batch, keys: Keys, queries: Rows, out: Rows) -> Result<()> {
         if batch.decodes == 0 {
             return Ok(());
         }
         let Splits { block_starts, row_starts, pieces } = batch.attention[self.setup.index].splits;
         let results = Results { row_starts, partials: self.partials.address, log_sums: self.log_sums.address, out };
-        let cache = core.cache(layer, 0)?;
+        let states = core.states(batch, keys.layer)?;
         let launch = |cache: &dyn Argument| {
             core.stream.launch(
                 &self.attend,
                 [self.tile.count(&self.setup), self.blocks, 1],
-                &[&batch.page_table, &block_starts, &pieces, cache, &queries, &results, &batch.rows],
+                &[
+                    &batch.page_table,
+                    &block_starts,
+                    &pieces,
+                    cache,
+                    &queries,
+                    &results,
+                    &batch.rows,
+                    &batch.row_table,
+                    &states,
+                    &keys.sinks,
+                ],
             )
         };
         // This is what `page_ring.cuh` calls a `Cache`.
         if self.tile == Tile::NARROW && self.setup.dtype == CacheDtype::Bf16 {
+            let cache = core.cache(keys.layer, 0)?;
             let (rows, columns) = (cache.len / cache.row_bytes, cache.row_bytes / 2);
             launch(&TensorMap::whole_rows(Rows::new(cache.base, columns), [rows, columns])?)?;
         } else {
-            launch(&cache.base)?;
+            launch(&keys.rows)?;
         }
         let merge = if batch.decodes <= FEW_ROWS { &self.merge_many } else { &self.merge };
         core.stream.launch(merge, [self.setup.spec.heads, batch.decodes, 1], &[&results])

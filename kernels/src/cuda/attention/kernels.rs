@@ -2,7 +2,11 @@
 //! were laid out for them first.
 
 use super::{
-    absorb::Absorber, chunks::ChunkAttention, decode::DecodeAttention, setup::AttentionSetup, sparse::Sparse,
+    absorb::Absorber,
+    chunks::ChunkAttention,
+    decode::DecodeAttention,
+    setup::{AttentionSetup, Keys},
+    sparse::Sparse,
     store::CacheWriter,
 };
 use crate::{
@@ -13,7 +17,7 @@ use crate::{
         core::Core,
         driver::{Buffer, Kernels},
         tables::{SequenceRows, Tables},
-        tensor::{Plain, Rows, Tensor},
+        tensor::{Plain, Rows, Tensor, Vector},
     },
 };
 
@@ -49,7 +53,7 @@ impl Attention {
 
     /// The size of each buffer that `new` allocates.
     pub(in crate::cuda) fn scratch(setup: &AttentionSetup) -> Vec<usize> {
-        let mut sizes = vec![CacheWriter::scratch(setup)];
+        let mut sizes = Vec::from(CacheWriter::scratch(setup));
         sizes.extend(setup.latent_widths().map(|width| 2 * setup.limits.sequences * width));
         sizes.extend(DecodeAttention::scratch(setup).into_iter().chain(ChunkAttention::scratch(setup)));
         if let Ok(indexer) = setup.spec.indexer() {
@@ -103,12 +107,23 @@ impl Attention {
         batch: &Batch,
         layer: usize,
         queries: &Tensor,
+        sinks: Option<&Vector>,
         out: &mut Tensor,
     ) -> Result<()> {
-        let width = self.setup.spec.heads * self.setup.spec.gqa()?.head_size;
-        let (queries, out) = (queries.input(width)?, out.output(width)?);
-        self.decode.attend(core, batch, layer, queries, out)?;
-        self.chunks.attend(core, batch, layer, queries, None, out)
+        let (heads, gqa) = (self.setup.spec.heads, self.setup.spec.gqa()?);
+        let (queries, out) = (queries.input(heads * gqa.query_pitch())?, out.output(heads * gqa.head_size)?);
+        if sinks.is_some() != gqa.sinks {
+            return Err(Error::Unsupported("a layer's sinks are not as its spec says".into()));
+        }
+        let sinks = sinks.map_or(Ok(0), |sinks| sinks.sized(heads))?;
+        let keys = Keys { layer, rows: self.writer.rows_of(core, layer)?, sinks };
+        self.decode.attend(core, batch, keys, queries, out)?;
+        self.chunks.attend(core, batch, keys, queries, None, out)?;
+        self.writer.finish_gqa(core, batch, layer, queries, out)
+    }
+
+    fn latents(&self, core: &Core, layer: usize) -> Result<Keys> {
+        Ok(Keys { layer, rows: self.writer.rows_of(core, layer)?, sinks: 0 })
     }
 
     fn latent_rows(&self) -> [Rows; 2] {
@@ -119,7 +134,7 @@ impl Attention {
     /// The decodes' attention on the queries that [`Attention::mla`] last absorbed.
     pub(in crate::cuda) fn attend_absorbed(&self, core: &Core, batch: &Batch, layer: usize) -> Result<()> {
         let [absorbed, mixed] = self.latent_rows();
-        self.decode.attend(core, batch, layer, absorbed, mixed)
+        self.decode.attend(core, batch, self.latents(core, layer)?, absorbed, mixed)
     }
 
     pub(in crate::cuda) fn mla(
@@ -139,6 +154,7 @@ impl Attention {
         self.attend_absorbed(core, batch, layer)?;
         absorber.unabsorb(core, batch.decodes, mixed, up, out)?;
         self.writer.rotate_queries(core, batch.decodes..batch.rows, queries)?;
-        self.chunks.attend(core, batch, layer, queries, Some(up), out)
+        let keys = self.latents(core, layer)?;
+        self.chunks.attend(core, batch, keys, queries, Some(up), out)
     }
 }

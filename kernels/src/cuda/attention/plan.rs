@@ -64,11 +64,19 @@ impl Segment {
     }
 }
 
-pub(super) fn passes(chunks: &[SequenceRows], room: usize, query_tile: usize) -> (Vec<KeyPass>, Vec<Segment>) {
+/// With a `window`, a chunk is one segment, which starts at the first key in sight. Its "pages" are its state slot.
+pub(super) fn passes(
+    chunks: &[SequenceRows],
+    room: usize,
+    query_tile: usize,
+    window: Option<usize>,
+) -> (Vec<KeyPass>, Vec<Segment>) {
     let (mut passes, mut segments) = (Vec::<KeyPass>::new(), Vec::new());
     for chunk in chunks {
         let end = chunk.start + chunk.rows;
-        for first_key in (0..end).step_by(room) {
+        let (first, pages) =
+            window.map_or((0, chunk.pages), |window| ((chunk.start + 1).saturating_sub(window), chunk.state_slot));
+        for first_key in (first..end).step_by(room) {
             let (keys, blind) = (room.min(end - first_key), first_key.saturating_sub(chunk.start));
             let (rows, padded) = (chunk.rows - blind, keys.next_multiple_of(SEGMENT_ALIGNMENT));
             let empty = KeyPass { segments: segments.len()..segments.len(), keys: 0, query_tiles: 0 };
@@ -79,7 +87,7 @@ pub(super) fn passes(chunks: &[SequenceRows], room: usize, query_tile: usize) ->
                 lead: chunk.start + blind - first_key,
                 first_key,
                 keys,
-                pages: chunk.pages,
+                pages,
                 key_offset: pass.keys,
                 tile_offset: pass.query_tiles,
             });
@@ -97,7 +105,8 @@ mod tests {
     use super::*;
 
     fn decodes(lengths: &[usize]) -> Vec<SequenceRows> {
-        let decode = |(row, length)| SequenceRows { first_row: row, rows: 1, start: length - 1, pages: 7 * row };
+        let decode =
+            |(row, length)| SequenceRows { first_row: row, rows: 1, start: length - 1, pages: 7 * row, state_slot: 0 };
         lengths.iter().enumerate().map(decode).collect()
     }
 
@@ -135,9 +144,9 @@ mod tests {
 
     #[test]
     fn passes_show_each_row_exactly_its_past_in_order() {
-        let chunk = |first_row, rows, start| SequenceRows { first_row, rows, start, pages: first_row };
+        let chunk = |first_row, rows, start| SequenceRows { first_row, rows, start, pages: first_row, state_slot: 0 };
         let chunks = [chunk(0, 10, 0), chunk(10, 300, 900), chunk(310, 1, 512), chunk(311, 100, 3)];
-        let (passes, segments) = passes(&chunks, 512, 64);
+        let (passes, segments) = passes(&chunks, 512, 64, None);
         let mut seen = [0; 411];
         for pass in &passes {
             let own = &segments[pass.segments.clone()];

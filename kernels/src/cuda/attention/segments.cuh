@@ -22,13 +22,16 @@ INLINE Segment find_segment(const Segment* segments, int count, int Segment::*of
     return segments[started - 1];
 }
 
-// A warp copies each cached row, or writes a row of padding.
-KERNEL(256) gather_keys(const Segment* segments, int count, const int* page_table, const u8* cache, Rows gathered) {
+// A warp copies each cached row, or writes a row of padding. With a WINDOW, `cache` has only the chunks' own rows.
+KERNEL(256) gather_keys(const Segment* segments, int count, const int* page_table, const u8* cache, Rows gathered,
+                        States states) {
     const int row = 8 * blockIdx.x + warp_id();
     const Segment segment = find_segment(segments, count, &Segment::key_offset, row);
     const int key = row - segment.key_offset, position = segment.first_key + min(key, segment.keys - 1);
-    const i64 slot = i64(page_table[segment.pages + position / PAGE_TOKENS]) * PAGE_TOKENS + position % PAGE_TOKENS;
+    i64 slot = segment.first_row + key - segment.lead;
+    if (!WINDOW) slot = i64(page_table[segment.pages + position / PAGE_TOKENS]) * PAGE_TOKENS + position % PAGE_TOKENS;
     const u8* cached = cache + slot * CACHED_BYTES;
+    if (WINDOW && key < segment.lead) cached = states.of(segment.pages) + i64(position % RING) * CACHED_BYTES;
     await_inputs();
     for (int vector = lane_id(); vector < CACHED_VALUES / 8; vector += 32)
         ((uint4*)gathered[row])[vector] = key < segment.keys ? cached_vector(cached, vector) : uint4{};
@@ -46,13 +49,26 @@ struct Work {
         const int skipped = (div_ceil(segment.rows, QUERY_TILE) - 1 - (tile - segment.tile_offset)) * QUERY_TILE;
         head = blockIdx.x % HEADS;
         first_row = segment.first_row + skipped, rows = min(segment.rows - skipped, QUERY_TILE);
-        lead = segment.lead + skipped, keys = min(segment.keys, lead + rows), key_tiles = div_ceil(keys, KEY_TILE);
-        key_offset = segment.key_offset, resumes = segment.first_key > 0;
+        const int behind = WINDOW ? max(segment.lead + skipped + 1 - WINDOW, 0) / KEY_TILE * KEY_TILE : 0;
+        lead = segment.lead + skipped - behind, keys = min(segment.keys - behind, lead + rows);
+        key_tiles = div_ceil(keys, KEY_TILE), key_offset = segment.key_offset + behind;
+        resumes = !WINDOW && segment.first_key > 0;
     }
 
-    // Hides the future, and the padding, from the 16 rows of `warp`.
+    INLINE Softmax softmax(const float* sinks) const {
+        Softmax softmax;
+        if (SINKS && !resumes) UNROLL for (int half = 0; half < 2; half++) softmax.start_from_sink(half, sinks[head]);
+        return softmax;
+    }
+
+    // Hides the future, the padding and what has left the window from the 16 rows of `warp`.
     INLINE void hide(float (&scores)[KEY_TILE / 2], int warp, int key_tile) const {
         const int first_key = key_tile * KEY_TILE, seen = lead + 16 * warp + 1;
+        if (WINDOW && first_key < seen + 15 - WINDOW) {
+            const int gone = seen + lane_id() / 4 - WINDOW - first_key - lane_id() % 4 * 2;
+            UNROLL for (int i = 0; i < KEY_TILE / 2; i++)
+                if (i / 4 * 8 + i % 2 < gone + (i & 2 ? 8 : 0)) scores[i] = OUT_OF_SIGHT;
+        }
         if (first_key + KEY_TILE <= min(seen, keys)) return;
         mask(scores, min(seen + lane_id() / 4, keys) - first_key, min(seen + lane_id() / 4 + 8, keys) - first_key);
     }

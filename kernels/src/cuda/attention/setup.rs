@@ -6,6 +6,7 @@ use crate::{
     AttentionKind, AttentionSpec, Limits, Mla, Result,
     cuda::{
         compile::Source,
+        driver::Address,
         setup::{Setup, require},
     },
 };
@@ -20,11 +21,30 @@ pub(in crate::cuda) struct AttentionSetup {
     pub(in crate::cuda) index: usize,
     pub(in crate::cuda) dtype: CacheDtype,
     pub(in crate::cuda) limits: Limits,
+    /// The rows of a window's ring, or 0.
+    pub(in crate::cuda) ring: usize,
+}
+
+/// What one layer attends to.
+#[derive(Clone, Copy)]
+pub(super) struct Keys {
+    pub(super) layer: usize,
+    /// Its pages or, with a window, the chunks' own rows.
+    pub(super) rows: Address,
+    /// 0 if there are none.
+    pub(super) sinks: Address,
 }
 
 impl AttentionSetup {
     pub(in crate::cuda) fn all(&Setup { ref spec, dtype, limits }: &Setup) -> impl Iterator<Item = Self> {
-        spec.attention.iter().cloned().enumerate().map(move |(index, spec)| Self { spec, index, dtype, limits })
+        let spare = spec.unsettled();
+        spec.attention.iter().cloned().enumerate().map(move |(index, spec)| Self {
+            ring: spec.window().map_or(0, |window| window + spare),
+            spec,
+            index,
+            dtype,
+            limits,
+        })
     }
 
     pub(in crate::cuda) fn mla(&self) -> Result<Mla> {
@@ -61,6 +81,10 @@ impl AttentionSetup {
             .define("ROTATED", 2 * spec.rope.frequencies.len())
             .define("VALUE", value)
             .define("ROPE_INTERLEAVED", spec.rope.interleaved)
+            .define("WINDOW", spec.window().unwrap_or(0))
+            .define("RING", self.ring.max(1))
+            .define("SINKS", spec.gqa().is_ok_and(|gqa| gqa.sinks))
+            .define("GATED", spec.gqa().is_ok_and(|gqa| gqa.gated))
             .define("FP8_CACHE", self.dtype == CacheDtype::Fp8)
             .define_float("SOFTMAX_SCALE", spec.softmax_scale)
     }

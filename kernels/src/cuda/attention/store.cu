@@ -94,10 +94,14 @@ INLINE void rotate_head(Eight& values, const float2* cos_sin, int column, bool w
 
 // Adds the bias, normalises and rotates. Queries stay in place, and keys and values go to the cache. The bias and the
 // two norms may be null.
+//
+// With a WINDOW, a decode's row goes straight to its ring. A chunk would overwrite rows that it has yet to read, so its
+// own wait in `cache`, by their place in the step.
 KERNEL(THREADS) store(const Row* table, Rows qkv, const float* bias, const float* query_norm, const float* key_norm,
-                      const float2* cos_sin, u8* cache, Faults faults) {
+                      const float2* cos_sin, u8* cache, Faults faults, States states, int decodes) {
     const int row = blockIdx.x, index = blockIdx.y * THREADS + threadIdx.x, slot = table[row].slot;
-    const int head = index / HEAD_LANES, column = 8 * (index % HEAD_LANES), at = head * HEAD_SIZE + column;
+    const int head = index / HEAD_LANES, column = 8 * (index % HEAD_LANES);
+    const int at = head * HEAD_SIZE + min(head, HEADS) * (QUERY_PITCH - HEAD_SIZE) + column;
     const bool live = head < ALL_HEADS && column < HEAD_SIZE, is_value = head >= HEADS + KV_HEADS;
     Eight added = {}, weights = {}, values = {};
     if (live && bias) added = load8(bias + at);
@@ -117,16 +121,39 @@ KERNEL(THREADS) store(const Row* table, Rows qkv, const float* bias, const float
     if (!live) return;
     faults.check(row, values);
 
-    u8* cached = cache + i64(slot) * CACHED_BYTES;
+    u8* cached = cache + i64(WINDOW ? row : slot) * CACHED_BYTES;
+    if (WINDOW && row < decodes)
+        cached = states.of(states.runs[row].state_slot) + i64(table[row].position % RING) * CACHED_BYTES;
     if (head < HEADS) {
         store8(qkv[row] + at, values);
     } else if (!FP8_CACHE) {
-        store8((bf16*)cached + at - HEADS * HEAD_SIZE, values);
+        store8((bf16*)cached + at - HEADS * QUERY_PITCH, values);
     } else {
         cached += (head - HEADS) % KV_HEADS * FP8_HEAD_BYTES;
         *(u64*)(cached + is_value * HEAD_SIZE + column) = codes;
         float* scales = (float*)(cached + 2 * HEAD_SIZE);
         if (column == 0) scales[is_value] = scale, scales[2 + is_value] = 0;
     }
+}
+
+// Moves the last rows of each chunk to its ring. A block takes a row.
+KERNEL(THREADS) keep_window(const Row* table, States states, int decodes, const u8* fresh) {
+    const int row = decodes + blockIdx.x;
+    const Run run = states.runs[row];
+    u8* kept = states.of(run.state_slot) + i64(table[row].position % RING) * CACHED_BYTES;
+    await_inputs();
+    if (run.rows - run.index > RING) return;
+    for (int vector = threadIdx.x; vector < CACHED_BYTES / 16; vector += THREADS)
+        ((uint4*)kept)[vector] = ((const uint4*)(fresh + i64(row) * CACHED_BYTES))[vector];
+}
+
+KERNEL(THREADS) gate_heads(Rows qkv, Rows out) {
+    await_inputs();
+    const int row = blockIdx.x, column = 8 * (blockIdx.y * THREADS + threadIdx.x);
+    if (column >= HEADS * HEAD_SIZE) return;
+    const Eight gates = load8(qkv[row] + column + (column / HEAD_SIZE + 1) * HEAD_SIZE);
+    Eight values = load8(out[row] + column);
+    UNROLL for (int i = 0; i < 8; i++) values[i] *= sigmoid(gates[i]);
+    store8(out[row] + column, values);
 }
 #endif

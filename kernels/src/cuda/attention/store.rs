@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::setup::AttentionSetup;
 use crate::{
-    Error, GqaOptions, Result,
+    GqaOptions, Result,
     cuda::{
         batch::Batch,
         compile::Source,
@@ -13,6 +13,7 @@ use crate::{
         tensor::{Rows, Tensor, VECTOR, Vector},
         weights,
     },
+    layout::row_bytes,
 };
 
 const THREADS: usize = 256;
@@ -25,6 +26,10 @@ pub(in crate::cuda) struct CacheWriter {
     store: Kernel,
     /// Only for MLA. GQA's queries are rotated as its rows are stored.
     rotate: Option<Kernel>,
+    /// Only for GQA: the kernels that keep a chunk's window rows, and that apply gates.
+    finish: Option<[Kernel; 2]>,
+    /// With a window, a chunk's rows wait here until they have been attended to.
+    fresh: Buffer,
     frequencies: Vector,
     /// The cosine and sine of each rope pair of each row, which all layers of this spec share.
     pub(in crate::cuda) cos_sin: Buffer,
@@ -37,11 +42,7 @@ fn head_lanes(setup: &AttentionSetup) -> usize {
 
 /// The address of a vector that must have `len` values, or 0 if there is none.
 fn address(vector: Option<&Vector>, len: usize) -> Result<Address> {
-    match vector {
-        None => Ok(0),
-        Some(vector) if vector.len == len => Ok(vector.buffer.address),
-        Some(vector) => Err(Error::Unsupported(format!("a vector has {} weights where {len} are needed", vector.len))),
-    }
+    vector.map_or(Ok(0), |vector| vector.sized(len))
 }
 
 impl CacheWriter {
@@ -52,17 +53,23 @@ impl CacheWriter {
             .define_float("ROPE_AMPLITUDE", setup.spec.rope.amplitude)
     }
 
-    pub(super) fn scratch(setup: &AttentionSetup) -> usize {
-        8 * setup.limits.rows * setup.spec.rope.frequencies.len()
+    pub(super) fn scratch(setup: &AttentionSetup) -> [usize; 2] {
+        let fresh = if setup.ring > 0 { row_bytes(setup.spec.kind, setup.dtype).unwrap_or(0) } else { 0 };
+        [8 * setup.spec.rope.frequencies.len(), fresh].map(|bytes| bytes * setup.limits.rows)
     }
 
     pub(super) fn new(core: &Core, setup: &AttentionSetup, kernels: &Kernels) -> Result<Self> {
+        let [cos_sin, fresh] = Self::scratch(setup).map(|bytes| core.stream.zeroed("a step's keys and angles", bytes));
+        let finish =
+            if setup.mla().is_ok() { None } else { Some([kernels.get("keep_window")?, kernels.get("gate_heads")?]) };
         Ok(Self {
+            finish,
+            fresh: fresh?,
             compute_cos_sin: kernels.get("compute_cos_sin")?,
             store: kernels.get("store")?,
             rotate: setup.mla().ok().map(|_| kernels.get("rotate_queries")).transpose()?,
             frequencies: weights::floats(&core.stream, setup.spec.rope.frequencies.iter().copied())?,
-            cos_sin: core.stream.zeroed("rope angles", Self::scratch(setup))?,
+            cos_sin: cos_sin?,
             setup: setup.clone(),
         })
     }
@@ -95,15 +102,46 @@ impl CacheWriter {
     ) -> Result<()> {
         let gqa = self.setup.spec.gqa()?;
         let heads = self.setup.spec.heads + 2 * gqa.kv_heads;
-        let (qkv, bias) = (qkv.input(heads * gqa.head_size)?, address(options.bias, heads * gqa.head_size)?);
+        let width = self.setup.spec.heads * gqa.query_pitch() + 2 * gqa.kv_heads * gqa.head_size;
+        let (qkv, bias) = (qkv.input(width)?, address(options.bias, width)?);
         let [query_norm, key_norm] =
             [0, 1].map(|which| address(options.head_norms.map(|norms| norms[which]), gqa.head_size));
-        let (cos_sin, cache) = (self.cos_sin.address, core.cache(layer, 0)?.base);
+        let (cos_sin, cache) = (self.cos_sin.address, self.rows_of(core, layer)?);
         core.stream.launch(
             &self.store,
             [batch.rows, (heads * head_lanes(&self.setup)).div_ceil(THREADS), 1],
-            &[&batch.row_table, &qkv, &bias, &query_norm?, &key_norm?, &cos_sin, &cache, &batch.faults],
+            &[
+                &batch.row_table,
+                &qkv,
+                &bias,
+                &query_norm?,
+                &key_norm?,
+                &cos_sin,
+                &cache,
+                &batch.faults,
+                &core.states(batch, layer)?,
+                &batch.decodes,
+            ],
         )
+    }
+
+    /// Where a layer's rows are written: its pages, or else the room for a window's new rows.
+    pub(super) fn rows_of(&self, core: &Core, layer: usize) -> Result<Address> {
+        if self.setup.ring > 0 { Ok(self.fresh.address) } else { Ok(core.cache(layer, 0)?.base) }
+    }
+
+    /// What follows GQA's attention.
+    pub(super) fn finish_gqa(&self, core: &Core, batch: &Batch, layer: usize, qkv: Rows, out: Rows) -> Result<()> {
+        let (Some([keep, gate]), gqa) = (&self.finish, self.setup.spec.gqa()?) else { return Ok(()) };
+        if gqa.window.is_some() {
+            let (grid, states) = ([batch.rows - batch.decodes, 1, 1], core.states(batch, layer)?);
+            core.stream.launch(keep, grid, &[&batch.row_table, &states, &batch.decodes, &self.fresh.address])?;
+        }
+        if gqa.gated {
+            let blocks = (self.setup.spec.heads * gqa.head_size).div_ceil(VECTOR * THREADS);
+            core.stream.launch(gate, [batch.rows, blocks, 1], &[&qkv, &out])?;
+        }
+        Ok(())
     }
 
     /// Caches the last columns of `projected`.

@@ -95,7 +95,7 @@ fn within(device: &mut Cuda, work: Work, measure: impl FnOnce(&mut Cuda, &Batch)
 impl Rig {
     pub(super) fn new(ordinal: usize, heads: usize, dtype: CacheDtype) -> Result<Self> {
         let mut device = Cuda::new(ordinal, &spec(heads), dtype, LIMITS, false)?;
-        device.allocate_pool(PAGES)?;
+        device.allocate_pool(PAGES, 0)?;
         let mut input = |width| Ok((device.load_matrix(&[random(VOCAB, width, 0.0, 1.0)])?, device.tensor(width)?));
         let widths = [heads * (NOPE + ROPE), INDEXER.heads * INDEXER.head_size, INDEXER.head_size + INDEXER.heads];
         let [queries, index_queries, index]: [Result<_>; 3] = widths.map(&mut input);

@@ -77,6 +77,18 @@ impl Stream {
         check(unsafe { sys::cuMemcpyHtoDAsync_v2(to, bytes.as_ptr().cast(), bytes.len(), self.raw) }, "uploading")
     }
 
+    /// Queues a copy within the device. The caller keeps both ranges until it has ended.
+    pub(in crate::cuda) fn queue_copy(&self, to: Address, from: Address, bytes: usize) -> Result<()> {
+        // SAFETY: no host memory is involved, and the driver refuses a range outside its allocations.
+        check(unsafe { sys::cuMemcpyDtoDAsync_v2(to, from, bytes, self.raw) }, "copying")
+    }
+
+    /// Queues the clearing of such a range.
+    pub(in crate::cuda) fn zero(&self, address: Address, bytes: usize) -> Result<()> {
+        // SAFETY: as above.
+        check(unsafe { sys::cuMemsetD8Async(address, 0, bytes, self.raw) }, "clearing memory")
+    }
+
     /// Copies to the host, and waits for that and all before it.
     pub(in crate::cuda) fn download(&self, from: Address, bytes: &mut [u8]) -> Result<()> {
         // SAFETY: the target stays borrowed until the copy is done.
@@ -87,15 +99,13 @@ impl Stream {
 
     /// Copies within the card, and waits.
     pub(in crate::cuda) fn copy(&self, to: Address, from: Address, bytes: usize) -> Result<()> {
-        // SAFETY: the caller owns both ranges until this returns.
-        check(unsafe { sys::cuMemcpyDtoDAsync_v2(to, from, bytes, self.raw) }, "copying")?;
+        self.queue_copy(to, from, bytes)?;
         self.finish()
     }
 
     pub(in crate::cuda) fn zeroed(&self, what: &'static str, bytes: usize) -> Result<Buffer> {
         let buffer = Buffer::new(&self.context, what, bytes)?;
-        // SAFETY: the range is the buffer's own.
-        check(unsafe { sys::cuMemsetD8Async(buffer.address, 0, bytes, self.raw) }, "clearing memory")?;
+        self.zero(buffer.address, bytes)?;
         self.finish().map(|()| buffer)
     }
 

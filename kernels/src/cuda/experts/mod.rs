@@ -35,6 +35,10 @@ pub struct Experts {
     pub(super) spec: MoeSpec,
     router: Matrix,
     bias: Option<Vector>,
+    /// Every routed expert's down biases.
+    down_biases: Option<Vector>,
+    /// Each token's experts. It holds integers.
+    by_token: Option<Vector>,
     held: Range<usize>,
     weights: ExpertWeights,
 }
@@ -42,9 +46,22 @@ pub struct Experts {
 impl Experts {
     pub(super) fn buffers(&self) -> impl Iterator<Item = &Buffer> {
         // Taken apart whole, so that a new weight cannot be left out of a copy.
-        let Self { spec: _, router, bias, held: _, weights } = self;
-        router.buffers().chain(bias.iter().map(|bias| &bias.buffer)).chain(weights.buffers())
+        let Self { spec: _, router, bias, down_biases, by_token, held: _, weights } = self;
+        let vectors = [bias, down_biases, by_token].into_iter().flatten().map(|vector| &vector.buffer);
+        router.buffers().chain(vectors).chain(weights.buffers())
     }
+
+    pub(super) fn needs_tokens(&self) -> bool {
+        self.by_token.is_some()
+    }
+}
+
+/// Two tables of `Row`s: one says which rows are padding, and one has their tokens, or else names one in `drawn`.
+#[derive(Clone, Copy)]
+pub(super) struct RoutedRows {
+    pub(super) table: Address,
+    pub(super) tokens: Address,
+    pub(super) drawn: Address,
 }
 
 pub(super) struct MoeKernel {
@@ -61,7 +78,7 @@ impl MoeKernel {
     pub(super) fn scratch(moe: &MoeSpec, limits: Limits) -> [usize; 7] {
         let (rows, hidden, experts) = (limits.rows, moe.hidden, moe.experts + moe.shared);
         let pairs = rows * (moe.active + moe.shared);
-        let (logits, lists) = (4 * rows * padded(moe.experts), 4 * experts * rows);
+        let (logits, lists) = (4 * rows * padded(moe.experts + 1), 4 * experts * rows);
         let outputs = rounded_bytes(pairs, hidden).max(2 * pairs * hidden);
         [logits, COUNTER_BYTES * experts, lists, 4 * pairs, 4 * pairs, 2 * pairs * moe.width, outputs]
     }
@@ -87,9 +104,15 @@ impl MoeKernel {
 
     pub(super) fn load(&mut self, core: &mut Core, layer: &MoeWeights) -> Result<Experts> {
         self.check_shapes(layer)?;
+        layer.check_extras()?;
+        let router = Vec::from_iter([&layer.router].into_iter().chain(&layer.extras.shared_gate).cloned());
+        let (biases, by_token) = (layer.extras.biases.as_ref(), layer.extras.by_token.as_ref());
+        let by_token = by_token.map(|table| weights::floats(&core.stream, table.iter().copied().map(f32::from_bits)));
         Ok(Experts {
+            down_biases: biases.map(|[_, down]| weights::vector(&core.stream, down)).transpose()?,
+            by_token: by_token.transpose()?,
             spec: self.moe,
-            router: Matrix::load_floats(core, &layer.router)?,
+            router: Matrix::load_floats(core, &router)?,
             bias: layer.bias.as_ref().map(|bias| weights::vector(&core.stream, bias)).transpose()?,
             held: layer.first_routed..layer.first_routed + layer.routed.len(),
             weights: self.products.load(core, layer)?,
@@ -115,7 +138,7 @@ impl MoeKernel {
     pub(super) fn mix(
         &self,
         core: &mut Core,
-        row_table: Address,
+        RoutedRows { table: row_table, tokens, drawn }: RoutedRows,
         rows: usize,
         experts: &Experts,
         x: Rows,
@@ -129,17 +152,21 @@ impl MoeKernel {
             (Rows::new(self.inner.address, self.moe.width), Rows::new(routing.outputs.address, hidden));
 
         core.multiply(&Product::logits(rows, x, experts.router.plain()?, logits))?;
-        let bias = experts.bias.as_ref().map_or(0, |bias| bias.buffer.address);
+        let [bias, down_biases, by_token] = [&experts.bias, &experts.down_biases, &experts.by_token]
+            .map(|vector| vector.as_ref().map_or(0, |vector| vector.buffer.address));
         let (first, held) = (experts.held.start, experts.held.len());
         core.stream.launch(
             &self.route,
             [rows.div_ceil(ROUTED_ROWS), 1, 1],
-            &[&row_table, &rows, &logits, &bias, &first, &held, &counts, &lists, &capacity, &choices, &shares],
+            &[
+                &row_table, &rows, &logits, &bias, &first, &held, &counts, &lists, &capacity, &choices, &shares,
+                &by_token, &tokens, &drawn,
+            ],
         )?;
 
         self.products.multiply(core, &experts.weights, rows, [x, inner, outputs])?;
 
         let grid = [rows, hidden.div_ceil(VECTOR * COMBINE_THREADS), 1];
-        core.stream.launch(&self.combine, grid, &[&row_table, &outputs, &shares, &x, &counts])
+        core.stream.launch(&self.combine, grid, &[&row_table, &outputs, &shares, &x, &counts, &choices, &down_biases])
     }
 }

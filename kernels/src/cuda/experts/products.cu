@@ -70,8 +70,8 @@ template <bool GATE_UP> INLINE void multiply(const Operands& operands, const Lis
             UNROLL for (int j = 0; j < 2; j++) {
                 const int column = tile.first_output + 16 * warp + 8 * j + lane_id() % 4 * 2;
                 const float *a = &sums[i / 2][0][4 * j + i % 2 * 2], *b = &sums[i / 2][1][4 * j + i % 2 * 2];
-                if (column < P::OUTPUTS)
-                    *(u32*)(out + column) = GATE_UP ? pack(silu(a[0]) * b[0], silu(a[1]) * b[1]) : pack(a[0], a[1]);
+                const auto output = [&](int k) { return GATE_UP ? activate(a[k], b[k], tile.biases, column + k) : a[k]; };
+                if (column < P::OUTPUTS) *(u32*)(out + column) = pack(output(0), output(1));
                 if (!GATE_UP && column + HALF < P::OUTPUTS) *(u32*)(out + column + HALF) = pack(b[0], b[1]);
             }
         }

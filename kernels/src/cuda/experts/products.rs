@@ -15,8 +15,8 @@ use crate::{
         core::Core,
         driver::{Address, Argument, Buffer, Kernel, Kernels},
         quantised::{Packed, Readers},
-        tensor::Rows,
-        weights::{Block, Window, check_length},
+        tensor::{Rows, Vector},
+        weights::{Block, Window, check_length, floats},
     },
 };
 
@@ -60,9 +60,12 @@ pub(super) struct ExpertWeights {
 
 impl ExpertWeights {
     pub(super) fn buffers(&self) -> impl Iterator<Item = &Buffer> {
-        self.gate_up.iter().chain(&self.down).map(|group| match &group.weights {
-            Weights::Plain(buffer) => buffer,
-            Weights::Packed(packed, _) => &packed.buffer,
+        self.gate_up.iter().chain(&self.down).flat_map(|ExpertGroup { weights, biases, .. }| {
+            let weights = match weights {
+                Weights::Plain(buffer) => buffer,
+                Weights::Packed(packed, _) => &packed.buffer,
+            };
+            [weights].into_iter().chain(biases.as_ref().map(|biases| &biases.buffer))
         })
     }
 }
@@ -71,6 +74,8 @@ struct ExpertGroup {
     projection: Projection,
     experts: Range<usize>,
     weights: Weights,
+    /// Its experts' gate and up biases.
+    biases: Option<Vector>,
 }
 
 enum Weights {
@@ -96,6 +101,7 @@ struct Lists {
     pairs: Address,
     experts: u32,
     capacity: u32,
+    biases: Address,
 }
 
 impl Argument for Lists {}
@@ -192,7 +198,13 @@ impl GroupedProducts {
                     Weights::Packed(packed, self.quantised_products(core, scheme)?)
                 }
             };
-            Ok(ExpertGroup { projection, experts: run[0].0..run[0].0 + run.len(), weights })
+            let (experts, each) = (run[0].0..run[0].0 + run.len(), 2 * moe.width);
+            let biases = layer.extras.biases.as_ref().filter(|_| projection == Projection::GateUp).map(|[all, _]| {
+                // Shared experts have none.
+                let bias = |index| if index < moe.experts * each { all.value(index) } else { 0.0 };
+                floats(&core.stream, (experts.start * each..experts.end * each).map(bias))
+            });
+            Ok(ExpertGroup { projection, experts, weights, biases: biases.transpose()? })
         };
         blocks.chunk_by(|a, b| a.0 + 1 == b.0 && kind(&a.1) == kind(&b.1)).map(load).collect()
     }
@@ -239,13 +251,14 @@ impl GroupedProducts {
         })
     }
 
-    fn lists_of(&self, core: &Core, ExpertGroup { experts, .. }: &ExpertGroup) -> Lists {
+    fn lists_of(&self, core: &Core, ExpertGroup { experts, biases, .. }: &ExpertGroup) -> Lists {
         let capacity = core.setup.limits.rows;
         Lists {
             counters: self.routing.counts.address + (COUNTER_BYTES * experts.start) as u64,
             pairs: self.routing.lists.address + (4 * capacity * experts.start) as u64,
             experts: experts.len() as u32,
             capacity: capacity as u32,
+            biases: biases.as_ref().map_or(0, |biases| biases.buffer.address),
         }
     }
 

@@ -22,6 +22,9 @@ template <int TOKENS, bool GATE_UP> struct Grouped {
 
     INLINE int output_row(const Task& task, int token) const { return __ldcg(lists.pairs + task.first_token + token); }
     INLINE int input_row(int pair) const { return by_pair ? pair : P::input_row(pair); }
+    INLINE float activate(const Task& task, int output, float gate, float up) const {
+        return ::activate(gate, up, lists.biases_of(task.tile / P::EXPERT_BANDS), output);
+    }
     INLINE bool merge(float (&)[TOKENS / 2], int, int) const { return true; }
 };
 

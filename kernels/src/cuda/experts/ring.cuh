@@ -81,10 +81,11 @@ template <int WORKERS, int BANDS, int STAGE_COUNT> struct Ring {
     }
 
     // The thread's output number `i`. It has half a sum for each row of weights.
-    template <class P> static INLINE float output(const Sums& sums, int i) {
+    template <class P> static INLINE float output(const Sums& sums, const Tile& tile, int i) {
         constexpr int GATES = BAND_ROWS / 4;
         const int gate = i + i / GATES * GATES;
-        if constexpr (P::GATED) return silu(sums[gate]) * sums[gate + GATES];
+        const int column = tile.first_output + i / 4 * 8 + lane_id() % 4 * 2 + i % 2;
+        if constexpr (P::GATED) return activate(sums[gate], sums[gate + GATES], tile.biases, column);
         else return sums[i];
     }
 
@@ -106,7 +107,8 @@ template <int WORKERS, int BANDS, int STAGE_COUNT> struct Ring {
         multiply<P>(sums, warp / 4, turn);
         UNROLL for (int half = 0; half < 2; half++) {
             const auto two = [&](int column) {
-                return pack(output<P>(sums, column / 2 + 2 * half), output<P>(sums, column / 2 + 2 * half + 1));
+                const int i = column / 2 + 2 * half;
+                return pack(output<P>(sums, tile, i), output<P>(sums, tile, i + 1));
             };
             UNROLL for (int first = 0; first < P::TILE_OUTPUTS; first += 32) {
                 const uint4 eight = gather_columns({two(first), two(first + 8), two(first + 16), two(first + 24)});

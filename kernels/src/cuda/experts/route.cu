@@ -41,8 +41,11 @@ INLINE void drop_weak_groups(u32 (&keys)[OWN]) {
 
 // A warp routes each row, and its lane s then speaks for slot s. A routed expert that is not among the `held` from
 // `first` on is another device's work: its pair goes on no list, and has a share of 0.
+//
+// If `by_token` is not null it names the experts of the token in `tokens`, and the scores only weigh them.
 KERNEL(128) route(const Row* table, int rows, const float* logits, const float* bias, int first, int held,
-                  Counters* counters, int* lists, int capacity, int* choices, float* shares) {
+                  Counters* counters, int* lists, int capacity, int* choices, float* shares, const int* by_token,
+                  const Row* tokens, const int* drawn) {
     const int row = 4 * blockIdx.x + warp_id(), slot = lane_id();
     const bool live = row < rows && table[row].slot >= 0, last = row + 1 >= rows || table[row + 1].slot < 0;
     float scores[OWN], biases[OWN];
@@ -50,18 +53,22 @@ KERNEL(128) route(const Row* table, int rows, const float* logits, const float* 
     await_inputs();
     if (!live) return;
 
-    logits += row * (div_ceil(ROUTED, 8) * 8);
+    logits += row * (div_ceil(ROUTED + SHARED_GATE, 8) * 8);
     float peak = -INFINITY, sum = 0;
     UNROLL for (int i = 0; i < OWN; i++) {
         scores[i] = own_expert(i) < ROUTED ? logits[own_expert(i)] : -INFINITY;
+        if (LOGIT_BIAS) scores[i] += biases[i], biases[i] = 0;
         peak = fmaxf(peak, scores[i]);
     }
     peak = unordered(__reduce_max_sync(WARP, ordered(peak)));
-    UNROLL for (int i = 0; i < OWN; i++)
-        sum += scores[i] = SIGMOID ? 1 / (1 + expf(-scores[i])) : expf(scores[i] - peak);
+    UNROLL for (int i = 0; i < OWN; i++) {
+        const float logit = scores[i];
+        sum += scores[i] = SIGMOID ? 1 / (1 + expf(-logit)) : SOFTPLUS ? sqrtf(softplus(logit)) : expf(logit - peak);
+    }
     // Ranking passes over a NaN, which must still show in the result. So one NaN makes every score NaN.
     UNROLL for (int i = 0; i < OWN; i++) sum = fmaf(biases[i], 0.0f, sum);
-    sum = !SIGMOID ? warp_reduce(sum, Sum()) : __any_sync(WARP, sum != sum) ? __int_as_float(0x7fffffff) : 1.0f;
+    if (SIGMOID || SOFTPLUS) sum = __any_sync(WARP, sum != sum) ? __int_as_float(0x7fffffff) : 1.0f;
+    else sum = warp_reduce(sum, Sum());
     u32 keys[OWN];
     UNROLL for (int i = 0; i < OWN; i++) {
         scores[i] /= sum;
@@ -71,8 +78,9 @@ KERNEL(128) route(const Row* table, int rows, const float* logits, const float* 
 
     int expert = ROUTED + slot - ACTIVE;
     float share = 0;
+    if (SOFTPLUS && by_token) by_token += ACTIVE * (tokens[row].token < 0 ? drawn[~tokens[row].token] : tokens[row].token);
     UNROLL for (int place = 0; place < ACTIVE; place++) {
-        const int chosen = take_best(keys).y;
+        const int chosen = SOFTPLUS && by_token ? by_token[place] : take_best(keys).y;
         float score = 0;
         UNROLL for (int i = 0; i < OWN; i++)
             if (chosen / 32 == i) score = scores[i];
@@ -84,7 +92,7 @@ KERNEL(128) route(const Row* table, int rows, const float* logits, const float* 
     const int pair = row * SLOTS + slot;
     const bool here = slot >= ACTIVE || u32(expert - first) < held;
     choices[pair] = expert;
-    shares[pair] = slot >= ACTIVE ? 1.0f : here ? share * ROUTED_SCALE : 0.0f;
+    shares[pair] = slot >= ACTIVE ? (SHARED_GATE ? sigmoid(logits[ROUTED]) : 1.0f) : here ? share * ROUTED_SCALE : 0.0f;
     if (!here) return;
 
     // Where there are shared experts padding only follows the live rows, so their lists are simply those in order.
@@ -94,7 +102,8 @@ KERNEL(128) route(const Row* table, int rows, const float* logits, const float* 
 }
 
 // It also empties the lists for the next layer.
-KERNEL(128) combine(const Row* table, Rows outputs, const float* shares, Rows x, Counters* counters) {
+KERNEL(128) combine(const Row* table, Rows outputs, const float* shares, Rows x, Counters* counters,
+                    const int* choices, const float* biases) {
     const int row = blockIdx.x, column = 8 * (128 * blockIdx.y + threadIdx.x);
     const bool live = table[row].slot >= 0;
     await_inputs();
@@ -103,7 +112,11 @@ KERNEL(128) combine(const Row* table, Rows outputs, const float* shares, Rows x,
     if (!live || column >= HIDDEN) return;
     Eight sum = {};
     UNROLL for (int slot = 0; slot < SLOTS; slot++) {
-        const Eight output = load8(outputs[row * SLOTS + slot] + column);
+        Eight output = load8(outputs[row * SLOTS + slot] + column);
+        if (BIASED && slot < ACTIVE) {
+            const Eight bias = load8(biases + choices[row * SLOTS + slot] * HIDDEN + column);
+            UNROLL for (int i = 0; i < 8; i++) output[i] += bias[i];
+        }
         const float share = shares[row * SLOTS + slot];
         // An output that nobody made may be NaN.
         UNROLL for (int i = 0; i < 8; i++) sum[i] += share != 0 ? share * output[i] : 0.0f;

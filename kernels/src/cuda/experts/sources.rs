@@ -4,7 +4,7 @@ use baton_weights::Scheme;
 
 use super::bands::{BAND_ROWS, PANEL_BYTES};
 use crate::{
-    Gate, MoeSpec,
+    Activation, Gate, MoeSpec,
     cuda::{
         compile::{Source, Target},
         quantised::QuantisedKernels,
@@ -22,6 +22,10 @@ fn shaped(moe: &MoeSpec, source: Source) -> Source {
         .define("ROUTED", moe.experts)
         .define("ACTIVE", moe.active)
         .define("SHARED", moe.shared)
+        .define("BIASED", moe.biased)
+        .define("CLAMPED", moe.activation != Activation::Silu)
+        .define("GELU", matches!(moe.activation, Activation::ClampedGelu(_)))
+        .define_float("LIMIT", moe.activation.limit().min(f32::MAX))
         .define("BAND_ROWS", BAND_ROWS)
         .define("COUNTER_BYTES", COUNTER_BYTES)
 }
@@ -30,6 +34,9 @@ fn shaped(moe: &MoeSpec, source: Source) -> Source {
 pub(in crate::cuda) fn floats(moe: &MoeSpec, target: Target) -> [Source; 3] {
     let route = Source::new("route.cu", include_str!("route.cu"))
         .define("SIGMOID", moe.gate == Gate::BiasedSigmoid)
+        .define("SOFTPLUS", moe.gate == Gate::SqrtSoftplus)
+        .define("LOGIT_BIAS", moe.gate == Gate::BiasedSoftmax)
+        .define("SHARED_GATE", moe.shared_gate)
         .define("GROUPS", moe.groups.max(1))
         .define("GROUPS_KEPT", moe.groups_kept.max(1))
         .define("NORMALISE", moe.normalise)

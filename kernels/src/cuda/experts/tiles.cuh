@@ -32,11 +32,26 @@ struct Lists {
     Counters* counters;
     const int* pairs;
     int experts, capacity;
+    // If BIASED, a gate's and an up's for each output of each expert.
+    const float2* biases;
+
+    INLINE const float2* biases_of(int expert) const { return biases + expert * WIDTH; }
 };
+
+// Joins the gate and the up of one of an expert's outputs, which may lie past the last.
+INLINE float activate(float gate, float up, const float2* biases, int output) {
+    if (BIASED) {
+        const float2 bias = __ldg(biases + min(output, WIDTH - 1));
+        gate += bias.x, up += bias.y;
+    }
+    if (CLAMPED) gate = at_most(gate, LIMIT), up = within(up, LIMIT);
+    return GELU ? gate * sigmoid(1.702f * gate) * (up + 1.0f) : silu(gate) * up;
+}
 
 struct Tile {
     const int* pairs;
     int pair_count, expert, first_output, band;
+    const float2* biases;
 };
 
 // Numbers the tiles, expert by expert, so that blocks that run together share weights and inputs in L2.
@@ -74,6 +89,7 @@ template <int PAIRS> struct Schedule {
         const int first = (run - (expert > 0 ? ends[expert - 1] : 0)) * PAIRS;
         const int count = min(counts[expert] - first, PAIRS);
         const int* pairs = lists.pairs + expert * lists.capacity + first;
-        return {pairs, count, expert, first_output, expert * P::EXPERT_BANDS + first_output / P::BAND_OUTPUTS};
+        const int band = expert * P::EXPERT_BANDS + first_output / P::BAND_OUTPUTS;
+        return {pairs, count, expert, first_output, band, lists.biases_of(expert)};
     }
 };

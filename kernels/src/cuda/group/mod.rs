@@ -13,9 +13,10 @@ use std::{
 
 use self::nccl::Communicator;
 use super::{
+    batch::Batch,
     core::Core,
     driver::{Buffer, Pinned, Stream},
-    experts::{Experts, MoeKernel},
+    experts::{Experts, MoeKernel, RoutedRows},
     setup::Setup,
     tables::PADDING,
     tensor::{Rows, Tensor},
@@ -35,23 +36,26 @@ pub(super) struct Group {
     share: usize,
     host_table: Pinned,
     table: Buffer,
+    /// The ranks' own tables of rows, for experts that are chosen by token.
+    tokens: Buffer,
     gathered: Buffer,
 }
 
 impl Group {
-    pub(super) fn scratch(setup: &Setup, ranks: usize) -> [usize; 3] {
+    pub(super) fn scratch(setup: &Setup, ranks: usize) -> [usize; 4] {
         let rows = ranks * setup.limits.rows;
         let hidden = setup.spec.experts.iter().map(|moe| moe.hidden).max().unwrap_or(0);
-        [ROW_BYTES * rows, 2 * rows * hidden, NCCL_BYTES]
+        [ROW_BYTES * rows, ROW_BYTES * rows, 2 * rows * hidden, NCCL_BYTES]
     }
 
     pub(super) fn join(Core { setup, stream, .. }: &Core, peers: &dyn Peers) -> Result<Self> {
-        let [table, gathered, _] = Self::scratch(setup, peers.size());
+        let [table, tokens, gathered, _] = Self::scratch(setup, peers.size());
         let group = Self {
             ranks: peers.size(),
             share: 0,
             host_table: Pinned::new(&stream.context, "the ranks' rows", table / 4)?,
             table: stream.zeroed("the ranks' rows", table)?,
+            tokens: stream.zeroed("the ranks' rows", tokens)?,
             gathered: stream.zeroed("the ranks' rows", gathered)?,
             communicator: Arc::new(Communicator::connect(&stream.context, peers)?),
         };
@@ -77,7 +81,14 @@ impl Group {
     }
 
     /// Runs this rank's experts on every rank's rows, and replaces its own with the sum of what all ranks made of them.
-    pub(super) fn mix(&self, core: &mut Core, kernel: &MoeKernel, experts: &Experts, x: &mut Tensor) -> Result<()> {
+    pub(super) fn mix(
+        &self,
+        core: &mut Core,
+        batch: &Batch,
+        kernel: &MoeKernel,
+        experts: &Experts,
+        x: &mut Tensor,
+    ) -> Result<()> {
         let (hidden, block) = (experts.spec.hidden, core.setup.limits.rows);
         if x.width != hidden {
             return Err(Error::Unsupported(format!("experts take rows of {hidden} values, not {}", x.width)));
@@ -85,10 +96,25 @@ impl Group {
         let (own, all) = (x.input(hidden)?, Rows::new(self.gathered.address, hidden));
         let (rows, count) = (self.ranks * self.share, self.share * hidden);
         self.communicator.all_gather(&core.stream, own.address, all.address, count)?;
+        if experts.needs_tokens() {
+            // A shorter step sends the tables that follow its own too. They count as padding.
+            self.communicator.all_gather(
+                &core.stream,
+                batch.row_table,
+                self.tokens.address,
+                self.share * ROW_BYTES / 2,
+            )?;
+        }
         // In blocks, so that the kernel's scratch need not grow with the group.
         for first in (0..rows).step_by(block) {
-            let table = self.table.address + (ROW_BYTES * first) as u64;
-            kernel.mix(core, table, block.min(rows - first), experts, all.at(first, 0))?;
+            let [table, tokens] = [&self.table, &self.tokens].map(|rows| rows.address + (ROW_BYTES * first) as u64);
+            kernel.mix(
+                core,
+                RoutedRows { table, tokens, drawn: batch.drawn },
+                block.min(rows - first),
+                experts,
+                all.at(first, 0),
+            )?;
         }
         self.communicator.reduce_scatter(&core.stream, all.address, own.address, count)
     }

@@ -73,6 +73,20 @@ struct alignas(16) Row {
     int pages;  // where its sequence starts in the page table
 };
 
+// Where a row stands among its sequence's rows of the step, drafts included. Padding has no rows.
+struct alignas(16) Run {
+    int state_slot, index, rows, unused;
+};
+
+// One layer's part of the state slots, and the step's `Run` for each row.
+struct States {
+    u8* base;
+    i64 stride;
+    const Run* runs;
+
+    INLINE u8* of(int slot) const { return base + slot * stride; }
+};
+
 // baton_pages::mix.
 INLINE u64 mix(u64 key, u64 counter) {
     u64 x = key + (counter + 1) * 0x9e3779b97f4a7c15ull;
@@ -193,6 +207,12 @@ INLINE float fast_exp2(float x) {
     return x;
 }
 INLINE float silu(float x) { return __fdividef(x, 1.0f + fast_exp2(-LOG2_E * x)); }
+INLINE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + fast_exp2(-LOG2_E * x)); }
+INLINE float softplus(float x) { return x > 20.0f ? x : log1pf(expf(x)); }
+
+// Unlike `fminf` and `fmaxf`, these let a NaN through.
+INLINE float at_most(float x, float limit) { return x > limit ? limit : x; }
+INLINE float within(float x, float limit) { return x < -limit ? -limit : at_most(x, limit); }
 
 struct Sum {
     template <class T> INLINE T operator()(T a, T b) const { return a + b; }
@@ -221,6 +241,8 @@ template <int THREADS, class T, class Op> INLINE T block_reduce(T value, Op op) 
 // A row of the cache: every KV head's key and then its value, or a latent and then its rope key.
 constexpr bool MLA = LATENT > 0;
 constexpr int FP8_TILE = 128;
+// The values from one query head to the next. A gate lies between them.
+constexpr int QUERY_PITCH = (NOPE + ROPE) * (GATED ? 2 : 1);
 constexpr int FP8_ROPE_OFFSET = LATENT + LATENT / FP8_TILE * 4;
 constexpr int CACHED_VALUES = MLA ? LATENT + ROPE : 2 * KV_HEADS * ROPE;
 // In FP8, GQA has each KV head's part together: its key, its value and their two scales.

@@ -9,12 +9,19 @@ template <int N> INLINE void mask(float (&scores)[N], int visible_upper, int vis
         if (i / 4 * 8 + i % 2 >= (i & 2 ? visible_lower : visible_upper) - own) scores[i] = -INFINITY;
 }
 
+// The score of a key outside a window. It is finite, so a row may see no key in its first tile, and a power of two, so
+// scaling it is exact.
+constexpr float OUT_OF_SIGHT = -0x1p60f;
+
 // The state of this lane's two rows. Each must see a key in its first tile.
 struct Softmax {
     static constexpr float SCALE = SOFTMAX_SCALE * LOG2_E;
     float top[2] = {-INFINITY, -INFINITY};
     float sum[2] = {0, 0};  // of this lane's columns, until `finish`
     float shrink[2];        // what the last tile did to the weight of those before it
+
+    // Gives a row one more key, before any tile: it has this logit, already scaled, and no value.
+    INLINE void start_from_sink(int row, float logit) { top[row] = logit * LOG2_E, sum[row] = 0.25f; }
 
     // Turns scores into weights.
     template <int N> INLINE void weigh(float (&scores)[N]) {

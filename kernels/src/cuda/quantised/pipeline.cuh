@@ -3,7 +3,7 @@
 // each.
 //
 // A Job says what the tasks are:
-//   GATED                       whether odd rows are the up of even rows' gates
+//   GATED                       whether odd rows are the up of even rows' gates, for its `activate` to join
 //   tasks(), task(index)        a whole warp calls the second
 //   output_row(task, token)     and input_row(output_row)
 //   merge(sums, index, warp)    whether the sums are complete, after adding those of tasks that took other steps
@@ -150,7 +150,7 @@ template <int TOKENS, int BLOCKS, int JOB_BYTES = 0> struct Pipeline {
                 bf16* to = operands.to[of_token(targets, j, i)] + output;
                 const float even = sums[4 * j + i], odd = sums[4 * j + 2 + i];
                 if (8 * j + lane_id() % 4 * 2 + i >= task.tokens || output >= operands.outputs) continue;
-                if (Job::GATED) *to = pack(silu(even) * odd, 0);
+                if constexpr (Job::GATED) *to = pack(job.activate(task, output, even, odd), 0);
                 else *(u32*)to = pack(even, odd);
             }
         }

@@ -22,7 +22,7 @@ fn prompt(theme: u32, pages: usize) -> Vec<u32> {
 
 impl Cached {
     fn new(members: &[Member]) -> Self {
-        let limits = Limits { max_model_len: 1 << 16, max_num_seqs: 64, pages: 1 << 12 };
+        let limits = Limits { max_model_len: 1 << 16, max_num_seqs: 64, pages: 1 << 12, state_slots: 0 };
         let members: Vec<_> = members.iter().map(|member| Member { limits, ..member.clone() }).collect();
         let (placement, serials) = (mesh(Local, &members), BTreeMap::new());
         let mut this = Self { placement, members: members.clone(), serials, now: Instant::now(), requests: 0 };

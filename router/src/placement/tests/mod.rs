@@ -18,7 +18,7 @@ fn member(role: Role, boot: u64) -> Member {
         role,
         peer: Peer { boot: BootId(boot), address: ([127, 0, 0, 1], 1).into() },
         fingerprint: Fingerprint { model, kv_cache_dtype: CacheDtype::Bf16, layout: same, draft_layer: false },
-        limits: Limits { max_model_len: 640, max_num_seqs: 4, pages: 10 },
+        limits: Limits { max_model_len: 640, max_num_seqs: 4, pages: 10, state_slots: 0 },
         provenance: Provenance::default(),
     }
 }

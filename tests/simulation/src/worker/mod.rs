@@ -5,9 +5,9 @@ mod steps;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use baton_cache::{Eviction, Feed, PagePool, Tiers, WritePolicy, image_bytes};
+use baton_cache::{Eviction, Feed, PagePool, Tiers, WritePolicy, image_bytes, state_view};
 use baton_decode::Decode;
-use baton_pages::{Fingerprint, PAGE_TOKENS};
+use baton_pages::{Fingerprint, PAGE_TOKENS, Pool};
 use baton_prefill::Prefill;
 use baton_protocol::{
     Capacity, Fill, Limits, Load, Member, Pause, Peer, Progress, Provenance, Refusal, Request, Role, Sample,
@@ -16,10 +16,11 @@ use baton_scheduler::{Context, Event, JobId, Policy, Supply};
 use baton_store::Store;
 
 use self::steps::Running;
-use super::device::{Device, PAGES_MAX, POISON};
+use super::device::{Device, PAGES_MAX, POISON, WITH_STATE};
 use super::env::{Dice, Env, Tick};
 use super::fill::{Receiver, Source};
 use super::network::{Health, Message, Socket, host_of};
+use super::state::SLOTS_MAX;
 use super::tiers::{Disk, Fetch};
 
 /// As `--drain-timeout`.
@@ -42,11 +43,15 @@ pub(super) struct Settings {
 
 impl Settings {
     pub(super) fn new(dice: &mut Dice, role: Role, fingerprint: Fingerprint, pages: usize) -> Self {
+        let seats = dice.pick(&[1, 3, 7]);
         let capacity = Capacity {
             pages,
+            state_slots: if fingerprint.layout == *WITH_STATE { dice.within(seats + 1..=SLOTS_MAX) } else { 0 },
+            unsaved_snapshots: dice.pick(&[0, 0, 1]),
+            snapshot_interval: dice.pick(&[2, 4, 16]) * PAGE_TOKENS,
             vocab: POISON as usize + 1,
             max_model_len: pages * PAGE_TOKENS,
-            max_num_seqs: dice.pick(&[1, 3, 8]),
+            max_num_seqs: seats,
             max_num_batched_tokens: dice.pick(&[48, 64, 256]),
             num_speculative_tokens: if fingerprint.draft_layer { dice.within(1..=3) } else { 0 },
             max_in_flight: if fingerprint.draft_layer { 1 } else { dice.pick(&[1, 2, 2]) },
@@ -69,6 +74,7 @@ impl Settings {
         let capacity = &mut self.capacity;
         (capacity.pages, capacity.max_model_len) = (PAGES_MAX, PAGES_MAX * PAGE_TOKENS);
         (capacity.max_num_seqs, capacity.num_speculative_tokens) = (capacity.max_num_seqs.max(2), 0);
+        capacity.state_slots = capacity.state_slots.min(1) * SLOTS_MAX;
         self.fingerprint.draft_layer = false;
         self
     }
@@ -121,20 +127,27 @@ impl Worker {
             local_prefill_tokens,
             cannot_score,
         } = settings;
-        let Capacity { pages, max_model_len, max_num_seqs, .. } = capacity;
-        let (pool, device) = (PagePool::new(pages, eviction), Device::new(&fingerprint));
-        let store = eviction
-            .filter(|_| has_store)
-            .map(|_| Store::over(Box::new(disk.clone()), &fingerprint, image_bytes(&*device)));
-        let mut tiers = Tiers::new(pool.clone(), device.clone(), store);
-        if let Some(eviction) = eviction.filter(|_| host_pages > 0) {
-            tiers = tiers.with_host(host_pages, eviction).unwrap();
+        let Capacity { pages, state_slots, max_model_len, max_num_seqs, .. } = capacity;
+        let (pool, device) = (PagePool::of(&capacity, eviction), Device::new(&fingerprint));
+        let tiers_of = |pool: &PagePool, memory: Arc<dyn Pool>| {
+            let store = eviction
+                .filter(|_| has_store)
+                .map(|_| Store::over(Box::new(disk.clone()), &fingerprint, image_bytes(&*memory)));
+            let tiers = Tiers::new(pool.clone(), memory, store);
+            pool.save_by(write, || {});
+            match eviction.filter(|_| host_pages > 0) {
+                Some(eviction) => tiers.with_host(host_pages, eviction).unwrap(),
+                None => tiers,
+            }
+        };
+        let mut tiers = tiers_of(&pool, device.clone());
+        if let Some(slots) = pool.state_slots() {
+            tiers = tiers.with_snapshots(tiers_of(slots, state_view(device.clone())));
         }
-        pool.save_by(write, || {});
         let context = Context { pages: pool, tiers: Arc::new(tiers), capacity, fingerprint, here: peer };
         // Both sets of weights are meant to serve, as in a rolling update.
         let provenance = Provenance { version: Some(fingerprint.model.weights.to_string()), ..Provenance::default() };
-        let limits = Limits { max_model_len, max_num_seqs, pages };
+        let limits = Limits { max_model_len, max_num_seqs, pages, state_slots };
         Self {
             member: Member { id: format!("{role}-{}", host_of(peer)), role, peer, fingerprint, limits, provenance },
             policy: match role {
@@ -184,17 +197,24 @@ impl Worker {
         self.load.running > 0
     }
 
+    /// Those of pages, and those of snapshots.
+    fn all_tiers(&self) -> impl Iterator<Item = &Arc<Tiers>> {
+        [&self.context.tiers].into_iter().chain(self.context.tiers.snapshots())
+    }
+
     pub(super) fn is_clean(&self) -> bool {
-        let pools = self.context.tiers.host().into_iter().chain([&self.context.pages]);
+        let pools = self.all_tiers().flat_map(|tiers| tiers.host().into_iter().chain([tiers.pool()]));
         pools.map(|pool| pool.usage().in_use).sum::<usize>() == 0 && self.load == Load::default()
     }
 
     /// Takes its turn, and says how that has left it.
     pub(super) fn tick(&mut self, env: &mut Env) -> Health {
         self.serve_streams(env);
-        if let Some(chain) = env.dice.one_in(2).then(|| self.context.pages.next_due(false)).flatten() {
-            self.context.tiers.save_to_host(&chain);
-            self.context.tiers.save_to_store(&chain, || {});
+        for tiers in self.all_tiers() {
+            if let Some(chain) = env.dice.one_in(2).then(|| tiers.pool().next_due(false)).flatten() {
+                tiers.save_to_host(&chain);
+                tiers.save_to_store(&chain, || {});
+            }
         }
         // Here, so that its last report has gone out.
         if self.has_drained() && self.pause.is_none() {

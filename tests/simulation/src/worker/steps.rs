@@ -53,17 +53,26 @@ impl Worker {
 
     /// The device would notice only if a page were given out and written in that very moment.
     fn assert_steps_hold_their_pages(&self) {
-        let mut pages = BTreeSet::<&PageId>::new();
+        let (mut pages, mut slots) = (BTreeSet::<&PageId>::new(), BTreeSet::<PageId>::new());
         for Running { batch: Batch { step, .. }, .. } in &self.in_flight {
             pages.extend(step.sequences.iter().flat_map(|sequence| &sequence.pages));
+            for state in step.sequences.iter().filter_map(|sequence| sequence.state) {
+                slots.extend([state.working].into_iter().chain(state.restore).chain(state.save));
+            }
         }
         assert!(pages.len() <= self.context.pages.usage().in_use, "a page came back while a step had it");
+        let held = self.context.pages.state_slots().map_or(0, |slots| slots.usage().in_use);
+        assert!(slots.len() <= held, "a slot came back while a step had it");
     }
 
     fn start(&mut self, env: &mut Env, mut batch: Batch) {
         env.note(if self.in_flight.is_empty() { "step on an idle device" } else { "step queued" }, &self.member.id);
         if batch.step.inputs().any(|input| matches!(input, Input::Carried(_))) {
             env.note("token carried", &self.member.id);
+        }
+        for state in batch.step.sequences.iter().filter_map(|sequence| sequence.state) {
+            state.save.into_iter().for_each(|slot| env.note("snapshot taken", slot));
+            state.restore.into_iter().for_each(|slot| env.note("snapshot restored", slot));
         }
         if env.planted == Some(Bug::NoLease) {
             batch.lease = Lease::default();
@@ -80,7 +89,7 @@ impl Worker {
     }
 
     fn finish(&mut self, env: &mut Env, Running { batch, samplings, supplies }: Running) -> Option<()> {
-        let outcome = self.device.run(&batch.step, &samplings.unwrap(), &self.drawn)?;
+        let outcome = self.device.run(&batch.step, &samplings.unwrap(), &self.drawn, env.planted)?;
         let carried = batch.step.inputs().filter(|input| matches!(input, Input::Carried(_))).count();
         drop(batch);
         self.drawn = outcome.sequences.iter().flat_map(|computed| computed.samples.clone()).collect();

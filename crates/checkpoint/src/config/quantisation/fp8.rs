@@ -11,13 +11,21 @@ use crate::fields::{Fields, whole};
 pub(super) fn rules(settings: Fields) -> Result<Rules, Error> {
     choice(settings, "fp8", "fmt", &["e4m3", "e4m3fn", "float8_e4m3fn"])?;
     choice(settings, "fp8", "activation_scheme", &["dynamic", "static"])?;
-    choice(settings, "fp8", "expert_dtype", &["fp8"])?;
     let scheme = if has_blocks(settings, "weight_block_size")? {
         Scheme::Fp8 { power_of_two_scales: power_of_two_scales(settings)? }
     } else {
         Scheme::Fp8Rows
     };
     all_but_ignored(settings, scheme)
+}
+
+/// Whether any of these objects says that the routed experts are MXFP4, as in DeepSeek-V4.
+pub(super) fn has_fp4_experts(holders: [Fields; 2]) -> Result<bool, Error> {
+    let Some(holder) = holders.into_iter().find(|holder| holder.get("expert_dtype").is_some()) else {
+        return Ok(false);
+    };
+    choice(holder, "fp8", "expert_dtype", &["fp8", "fp4"])?;
+    Ok(holder.text("expert_dtype")?.is_some_and(|name| name.eq_ignore_ascii_case("fp4")))
 }
 
 pub(super) fn fbgemm_rules(settings: Fields) -> Result<Rules, Error> {

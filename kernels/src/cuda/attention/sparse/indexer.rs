@@ -57,6 +57,7 @@ pub(super) fn check(Indexer { heads, head_size, .. }: Indexer) -> Result<()> {
 pub(super) fn define(setup: &AttentionSetup, indexer: Indexer, source: Source) -> Source {
     source
         .header("sparse.cuh", include_str!("sparse.cuh"))
+        .define("RATIO", 1)
         .define("INDEX_SIZE", HEAD_SIZE)
         .define("INDEX_HEADS", indexer.heads)
         .define("MAX_INDEX_HEADS", MAX_HEADS)

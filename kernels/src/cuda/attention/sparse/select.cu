@@ -6,7 +6,8 @@
 
 constexpr int THREADS = 1024, BINS = 2 * THREADS;
 // Scores that a thread has in flight. In the last pass they are neighbours, and so share a page.
-constexpr int VECTORS = 4, RUN = 4 * VECTORS;
+constexpr int VECTORS = 4, RUN = 4 * VECTORS, PAGE_KEYS = PAGE_TOKENS / RATIO;
+static_assert(PAGE_KEYS % RUN == 0);
 
 // All scores above a range are kept, and `wanted` of those in it. It starts at `least`.
 struct Cut {
@@ -47,7 +48,7 @@ INLINE void write_kept(Cut cut, const u32* scores, int count, const int* pages, 
         u32 above = 0, ties = 0;
         int first_slot = 0;
         if (first < count) {
-            first_slot = pages[first / PAGE_TOKENS] * PAGE_TOKENS + first % PAGE_TOKENS;
+            first_slot = pages[first / PAGE_KEYS] * PAGE_KEYS + first % PAGE_KEYS;
             uint4 run[VECTORS];
             UNROLL for (int i = 0; i < VECTORS; i++) run[i] = ((const uint4*)(scores + first))[i];
             UNROLL for (int i = 0; i < RUN; i++) {
@@ -78,7 +79,7 @@ KERNEL(THREADS) select_slots(const Row* table, int first_row, const int* page_ta
     await_inputs();
     if (count <= TOP_K) {
         for (int at = threadIdx.x; at < count; at += THREADS)
-            slots[at] = pages[at / PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS;
+            slots[at] = pages[at / PAGE_KEYS] * PAGE_KEYS + at % PAGE_KEYS;
         return;
     }
     Cut cut = {0, TOP_K};

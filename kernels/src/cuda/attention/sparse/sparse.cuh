@@ -13,8 +13,8 @@ struct IndexQueries {
     float weights[MAX_INDEX_HEADS];
 };
 
-// The positions that a row can choose from.
-INLINE int visible(const Row& row) { return row.slot < 0 ? 0 : row.position + 1; }
+// The keys that a row can choose from. Each stands for RATIO positions.
+INLINE int visible(const Row& row) { return row.slot < 0 ? 0 : (row.position + 1) / RATIO; }
 
 // The sum of `value` over the threads before this one, and over all of them.
 struct Scan {

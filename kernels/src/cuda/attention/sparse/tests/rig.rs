@@ -183,7 +183,7 @@ impl<D: Device> Layer<D> {
         let picker =
             Values::Stored { dtype: Dtype::Bf16, bytes: Vec::from_iter((0..index * cached).flat_map(one)).into() };
         Ok(Self {
-            pool: device.allocate_pool(PAGES)?,
+            pool: device.allocate_pool(PAGES, 0)?,
             up: device.load_matrix(&[exact(4, heads * (nope + value), latent, 0.0, (latent as f32).sqrt().recip())])?,
             eraser: device.load_matrix(&[exact(0, heads * value, 8, 0.0, 0.0)])?,
             tensors: widths.map(|width| device.tensor(width).unwrap()),

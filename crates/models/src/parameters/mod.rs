@@ -1,10 +1,14 @@
 //! The list of a network's parameters. Layers declare each once, and loading and the memory plan both read the list.
 
-use std::ops::{Index, Range};
+mod experts;
+
+use std::ops::Index;
 
 use baton_checkpoint::{Checkpoint, Weights};
-use baton_kernels::{Device, Mlp, MoeSpec, MoeWeights};
+use baton_kernels::{Device, MoeSpec};
 use baton_weights::{Dtype, Values, Weight};
+
+pub(crate) use self::experts::{ExpertNames, ExpertsParameter};
 
 #[derive(Debug, thiserror::Error)]
 pub enum LoadError {
@@ -29,10 +33,11 @@ pub(crate) struct VectorId(pub usize);
 #[derive(Clone, Copy)]
 pub(crate) struct ExpertsId(pub usize);
 
-/// A matrix of the checkpoint, by its full name without `.weight`.
+/// A matrix of the checkpoint, by its full name without the suffix.
 #[derive(Clone)]
 pub(crate) struct Module {
     pub name: String,
+    pub suffix: &'static str,
     pub rows: usize,
     pub columns: usize,
 }
@@ -47,35 +52,11 @@ pub(crate) struct MatrixParameter {
 }
 
 pub(crate) struct VectorParameter {
-    /// Names and lengths. They are laid end to end, and multiplied by `scale`.
-    pub parts: Vec<(String, usize)>,
+    /// Names and shapes. They are laid end to end, and each value `w` becomes `(w + offset) * scale`.
+    pub parts: Vec<(String, Vec<usize>)>,
+    pub offset: f32,
     pub scale: f32,
 }
-
-pub(crate) struct ExpertsParameter {
-    pub layer: usize,
-    pub spec: MoeSpec,
-    pub router: Module,
-    pub bias: Option<String>,
-    /// The routed experts that this rank holds.
-    pub held: Range<usize>,
-    /// What their names start with.
-    pub block: String,
-    pub names: ExpertNames,
-    /// Gate, up and down.
-    pub shared: Option<[Module; 3]>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum ExpertNames {
-    /// Gate, up and down, each under `experts.N`.
-    Separate([&'static str; 3]),
-    /// Two tensors for all experts: each one's gate above its up, and each one's down.
-    Stacked([&'static str; 2]),
-}
-
-/// How transformers holds experts in memory, and sometimes saves them.
-const FUSED: [&str; 2] = ["experts.gate_up_proj", "experts.down_proj"];
 
 /// The parameters on a device.
 pub struct Loaded<D: Device> {
@@ -86,7 +67,7 @@ pub struct Loaded<D: Device> {
 
 impl Module {
     fn read(&self, weights: &Weights) -> Result<Weight, baton_checkpoint::Error> {
-        weights.matrix(&format!("{}.weight", self.name), self.rows, self.columns)
+        weights.matrix(&format!("{}{}", self.name, self.suffix), self.rows, self.columns)
     }
 
     fn values(&self) -> usize {
@@ -107,9 +88,11 @@ impl MatrixParameter {
 impl VectorParameter {
     fn read(&self, weights: &Weights) -> Result<Weight, baton_checkpoint::Error> {
         let mut bytes = Vec::new();
-        for (name, len) in &self.parts {
-            let part = weights.vector(name, *len)?;
-            bytes.extend((0..*len).flat_map(|index| (self.scale * part.value(index)).to_le_bytes()));
+        for (name, shape) in &self.parts {
+            let part = weights.flat(name, shape)?;
+            bytes.extend(
+                (0..part.columns).flat_map(|index| ((part.value(index) + self.offset) * self.scale).to_le_bytes()),
+            );
         }
         Ok(Weight {
             rows: 1,
@@ -117,64 +100,6 @@ impl VectorParameter {
             values: Values::Stored { dtype: Dtype::F32, bytes: bytes.into() },
         })
     }
-}
-
-impl ExpertsParameter {
-    fn modules(&self, expert: usize, [gate, up, down]: [&str; 3]) -> [Module; 3] {
-        let MoeSpec { hidden, width, .. } = self.spec;
-        let module =
-            |name, rows, columns| Module { name: format!("{}.experts.{expert}.{name}", self.block), rows, columns };
-        [module(gate, width, hidden), module(up, width, hidden), module(down, hidden, width)]
-    }
-
-    fn read_expert(
-        &self,
-        weights: &Weights,
-        names: ExpertNames,
-        expert: usize,
-    ) -> Result<Mlp, baton_checkpoint::Error> {
-        let MoeSpec { hidden, experts, width, .. } = self.spec;
-        let [gate_up, down] = match names {
-            ExpertNames::Separate(names) => return read_mlp(&self.modules(expert, names), weights),
-            ExpertNames::Stacked(names) => names.map(|name| format!("{}.{name}", self.block)),
-        };
-        Ok(Mlp {
-            gate: weights.stacked_matrix(&gate_up, [experts, 2 * width, hidden], expert, 0..width)?,
-            up: weights.stacked_matrix(&gate_up, [experts, 2 * width, hidden], expert, width..2 * width)?,
-            down: weights.stacked_matrix(&down, [experts, hidden, width], expert, 0..hidden)?,
-        })
-    }
-
-    fn read(&self, weights: &Weights) -> Result<MoeWeights, baton_checkpoint::Error> {
-        let is_fused = weights.has(&format!("{}.{}", self.block, FUSED[0]));
-        let names = if is_fused { ExpertNames::Stacked(FUSED) } else { self.names };
-        Ok(MoeWeights {
-            spec: self.spec,
-            router: self.router.read(weights)?,
-            bias: self.bias.as_ref().map(|name| weights.vector(name, self.spec.experts)).transpose()?,
-            first_routed: self.held.start,
-            routed: self
-                .held
-                .clone()
-                .map(|expert| self.read_expert(weights, names, expert))
-                .collect::<Result<_, _>>()?,
-            shared: self.shared.as_ref().map(|shared| read_mlp(shared, weights)).transpose()?,
-        })
-    }
-
-    /// Those of the routed experts, and those of the rest. A layer's routed experts are all quantised alike.
-    fn gpu_bytes(&self, checkpoint: &Checkpoint) -> (usize, usize) {
-        let bytes = |modules: &[Module; 3]| modules.iter().map(|module| module.gpu_bytes(checkpoint)).sum::<usize>();
-        let expert = match self.names {
-            ExpertNames::Separate(names) => bytes(&self.modules(0, names)),
-            ExpertNames::Stacked(_) => 2 * 3 * self.spec.width * self.spec.hidden,
-        };
-        (self.held.len() * expert, 2 * self.router.values() + self.shared.as_ref().map_or(0, bytes))
-    }
-}
-
-fn read_mlp([gate, up, down]: &[Module; 3], weights: &Weights) -> Result<Mlp, baton_checkpoint::Error> {
-    Ok(Mlp { gate: gate.read(weights)?, up: up.read(weights)?, down: down.read(weights)? })
 }
 
 impl Parameters {

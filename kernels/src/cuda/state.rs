@@ -1,0 +1,52 @@
+//! The state slots, as a step's kernels find them.
+
+use baton_pages::{PageId, Pool};
+use baton_protocol::Step;
+
+use super::{
+    batch::Batch,
+    core::Core,
+    driver::{Address, Argument},
+};
+use crate::{Error, Result};
+
+/// It mirrors the kernels' `States`.
+#[repr(C)]
+pub(super) struct States {
+    base: Address,
+    stride: usize,
+    runs: Address,
+}
+
+impl Argument for States {}
+
+impl Core {
+    fn slot_address(&self, slot: PageId) -> Result<Address> {
+        let first = self.pool.as_ref().and_then(|pool| pool.state_buffers().first());
+        Ok(first.ok_or_else(|| Error::Unsupported("the pool has no state slots".into()))?.span(slot, 1).address)
+    }
+
+    /// A layer's part of every slot. Without state it is null.
+    pub(super) fn states(&self, batch: &Batch, layer: usize) -> Result<States> {
+        let base = match self.state.layers.get(layer).and_then(|parts| parts.first()) {
+            Some(first) => self.slot_address(0)? + first.offset as u64,
+            None => 0,
+        };
+        Ok(States { base, stride: self.state.bytes, runs: batch.runs })
+    }
+
+    /// Queues the clearing, restoring and saving of slots that a checked step asks for.
+    pub(super) fn copy_states(&self, step: &Step) -> Result<()> {
+        let copy =
+            |from, to| self.stream.queue_copy(self.slot_address(to)?, self.slot_address(from)?, self.state.bytes);
+        for sequence in &step.sequences {
+            let Some(slots) = sequence.state else { continue };
+            if slots.clear {
+                self.stream.zero(self.slot_address(slots.working)?, self.state.bytes)?;
+            }
+            slots.restore.map_or(Ok(()), |snapshot| copy(snapshot, slots.working))?;
+            slots.save.map_or(Ok(()), |snapshot| copy(slots.working, snapshot))?;
+        }
+        Ok(())
+    }
+}

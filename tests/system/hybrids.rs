@@ -1,0 +1,45 @@
+//! A model's state outlives a preemption, a drain and a kill. `tiers::snapshots` has its caching.
+
+use crate::harness::{Mesh, Model, Signal, Witness};
+use crate::pools::assert_preemption_changes_nothing;
+
+/// A drain moves the pages and a snapshot, so only the last page's tokens are computed again.
+fn assert_outlives_a_drain_and_a_kill(model: &Model) {
+    let mesh = Mesh::router(model, "");
+    let [_prefill, mut leaving] = ["prefill", "decode"].map(|role| mesh.worker(role, ""));
+    let mut witness = Witness::start(&mesh);
+    let (prefilled, victim) = (mesh.the("prefill").tokens_prefilled, mesh.worker("decode", "--transport quic"));
+    leaving.signal(Signal::TERM);
+    leaving.process.wait().success();
+    witness.follow_to(&mesh, victim.pid());
+    let target = mesh.workers().into_iter().find(|worker| worker.pid == victim.pid()).unwrap();
+    assert!(target.tokens_prefilled <= 64, "{} tokens were computed again", target.tokens_prefilled);
+    assert_eq!(mesh.the("prefill").tokens_prefilled, prefilled);
+
+    victim.signal(Signal::KILL);
+    let heir = mesh.worker("decode", "");
+    witness.follow_to(&mesh, heir.pid());
+    witness.assert_undisturbed(&mesh);
+    assert!(mesh.metric("moves_total") == 1.0 && mesh.metric("failovers_total") >= 1.0);
+}
+
+/// One module for each checkpoint, so that a failure names it.
+macro_rules! for_hybrids {
+    ($($name:ident),+) => {$(
+        mod $name {
+            use super::*;
+
+            #[test]
+            fn preemption_changes_no_answer() {
+                assert_preemption_changes_nothing(&Model::small(stringify!($name)));
+            }
+
+            #[test]
+            fn a_seeded_stream_is_identical_across_a_drain_and_a_kill() {
+                assert_outlives_a_drain_and_a_kill(&Model::small(stringify!($name)));
+            }
+        }
+    )+};
+}
+
+for_hybrids!(gpt_oss, qwen3_next, qwen3_5, qwen3_5_moe, deepseek_v4);
