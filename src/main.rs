@@ -59,14 +59,15 @@ fn run(Cli { command, supervised, .. }: Cli, matches: &ArgMatches) -> Result<()>
     raise_file_limit();
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let io_threads = cores.min(WORKER_IO_THREADS);
-    let is_role = matches!(command, Command::Router(_) | Command::Prefill(_) | Command::Decode(_));
+    let is_role = matches!(command, Command::Router(_) | Command::Prefill(_) | Command::Decode(_) | Command::Encode(_));
     let exporter = matches.subcommand_name().filter(|_| is_role).map(Exporter::start).transpose();
     let _exporter = exporter.map_err(anyhow::Error::from_boxed)?;
     match command {
-        Command::Up(flags) => block_on(1, up::run(flags, matches)),
+        Command::Up(flags) => block_on(1, up::run(*flags, matches)),
         Command::Router(flags) => block_on(cores, roles::router(flags, supervised)),
         Command::Prefill(flags) => block_on(io_threads, ranks::run(Role::Prefill, flags, matches, supervised)),
         Command::Decode(flags) => block_on(io_threads, ranks::run(Role::Decode, flags, matches, supervised)),
+        Command::Encode(flags) => block_on(io_threads, ranks::run(Role::Encode, flags, matches, supervised)),
         Command::Chat(flags) => client::chat(flags),
         Command::Status(flags) => client::status(flags),
         Command::Scale(flags) => block_on(1, client::scale(flags)),

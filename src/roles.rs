@@ -1,4 +1,4 @@
-//! `baton router`, `baton prefill` and `baton decode`.
+//! `baton router`, and the commands of the workers' roles.
 
 use std::io::{self, Write};
 use std::time::Duration;
@@ -13,7 +13,7 @@ use baton_models::Pretrained;
 use baton_prefill::Prefill;
 use baton_protocol::{Request, Role};
 use baton_router::{Config, Router, members_by_model};
-use baton_worker::{Policy, Saver};
+use baton_worker::{CacheConfig, Encode, Policy, Saver};
 use futures_util::future::try_join_all;
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
@@ -91,7 +91,10 @@ pub(crate) async fn worker(role: Role, flags: flags::Worker, group: Option<Group
                 ..engine.settings_as(role, &model)
             },
             checkpoint: open(model).await?,
-            cache: cache.config()?,
+            cache: match role {
+                Role::Encode => CacheConfig { host_tokens: 0, store: None, ..cache.config()? },
+                Role::Prefill | Role::Decode => cache.config()?,
+            },
             saver: saver.clone(),
             endpoint: endpoint.clone(),
             transfer: transfer.config(),
@@ -105,6 +108,7 @@ pub(crate) async fn worker(role: Role, flags: flags::Worker, group: Option<Group
         let policy = |role, context| -> Box<dyn Policy> {
             match role {
                 Role::Prefill => Box::new(Prefill::new(context)),
+                Role::Encode => Box::new(Encode::default()),
                 Role::Decode => Box::new(Decode::new(context, cache.local_prefill_tokens)),
             }
         };

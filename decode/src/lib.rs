@@ -206,6 +206,12 @@ impl Policy for Decode {
             Event::Constrained(job, request, masks) => self.enqueue(job, *request, Some(masks)),
             Event::Pulled(job, result) => self.pulled(job, result),
             Event::PrefixLoaded(job, pending) => self.prefix_loaded(job, pending),
+            Event::Embedded(job, index, result) => match (self.sequences.get(job), result) {
+                (Some(sequence), Ok(rows)) => sequence.embeddings.arrived(index, rows),
+                (Some(_), Err(refusal)) => self.refuse(job, refusal),
+                (None, _) => {}
+            },
+            Event::Encoding(_) => {}
             Event::Drain => self.drain(),
             Event::Prefetch(job, request) => self.prefetch(job, *request),
             Event::Fill(job, fill) => self.supply(job, &fill),
@@ -224,6 +230,9 @@ impl Policy for Decode {
         }
         self.admit();
         self.offer_moves();
+        for (job, sequence) in self.sequences.running_mut() {
+            self.actions.extend(sequence.images_to_ask_for().into_iter().map(|index| Action::Embed(job, index)));
+        }
 
         let capacity = self.context.capacity;
         // All wait for them. Were it left out instead, it would get only every other step.

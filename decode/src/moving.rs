@@ -53,8 +53,9 @@ impl Decode {
 
 /// The worker that takes over.
 impl Decode {
-    pub(crate) fn prefetch(&mut self, job: JobId, Prefetch { fingerprint, tokens, namespace, source }: Prefetch) {
-        let table = PageTable::new(&self.context.pages, namespace.chain(&fingerprint, &tokens));
+    pub(crate) fn prefetch(&mut self, job: JobId, request: Prefetch) {
+        let Prefetch { fingerprint, tokens, namespace, media, source } = request;
+        let table = PageTable::new(&self.context.pages, namespace.chain(&fingerprint, &tokens, &media));
         let len = table.keys().len() * PAGE_TOKENS;
         let has_room = !self.draining && self.prefetched.len() < self.context.capacity.max_num_seqs;
         let pages = if has_room { self.sequences.reserve(&self.context, table.missing(len)) } else { None };
@@ -65,7 +66,7 @@ impl Decode {
             self.reply(job, Progress::Started { cached_tokens: len, pulled: false });
         } else {
             let (skip_pages, next) = (table.pages().len(), tokens[len]);
-            let fill = Fill { skip_pages, next, namespace, ..Fill::new(fingerprint, tokens[..len].to_vec()) };
+            let fill = Fill { skip_pages, next, namespace, media, ..Fill::new(fingerprint, tokens[..len].to_vec()) };
             self.actions.push_back(Action::Pull(job, Pull { source, fill, pages }.into()));
         }
         self.prefetched.insert(job, table);

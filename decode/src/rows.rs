@@ -51,6 +51,14 @@ impl Sequence {
         !self.paused && !self.is_fetching() && has_pages && self.next_position() < self.positions_max()
     }
 
+    /// The images that it must now ask for.
+    pub(crate) fn images_to_ask_for(&mut self) -> Vec<usize> {
+        if self.is_fetching() {
+            return Vec::new();
+        }
+        self.embeddings.look_ahead(self.next_position()..self.request.prompt_len)
+    }
+
     /// Whether its next rows are drafts that a step in flight has yet to make.
     pub(crate) fn awaits_drafts(&self, capacity: &Capacity) -> bool {
         capacity.num_speculative_tokens > 0 && self.next_position() > self.last() && self.can_run()
@@ -59,7 +67,8 @@ impl Sequence {
     /// Adds a row for its last token, and one for each draft that is worth verifying.
     pub(crate) fn plan_decode(&mut self, capacity: &Capacity, plan: &mut StepPlan) {
         let (start, count) = (self.next_position(), capacity.num_speculative_tokens);
-        if start < self.last() || !self.can_run() || !self.sampler.is_ready(start > self.last()) {
+        let lacks_inputs = start < self.last() || self.embeddings.ready_from(start) == 0;
+        if lacks_inputs || !self.can_run() || !self.sampler.is_ready(start > self.last()) {
             return;
         }
         let mut tokens = vec![match self.parts.back() {
@@ -84,7 +93,8 @@ impl Sequence {
         let (pages, work) =
             (self.table.lend(held, &plan.batch.lease), Work::Decode(Drafting { count, temperature, seed, choice }));
         let state = self.table.lend_state(start, true);
-        plan.batch.step.sequences.push(Scheduled { tokens, start, pages, state, work });
+        let media = self.embeddings.rows(start..start + tokens.len());
+        plan.batch.step.sequences.push(Scheduled { tokens, start, pages, state, media, work });
     }
 
     /// Gives up its samples in flight. Chunks are kept, since state cannot go back over one.
@@ -95,12 +105,21 @@ impl Sequence {
     /// Positions of its prompt that the next step could compute.
     pub(crate) fn computable(&self) -> usize {
         let start = self.next_position();
-        if self.can_run() { self.last().saturating_sub(start).min(self.table.chunk_max(start)) } else { 0 }
+        if !self.can_run() {
+            return 0;
+        }
+        self.last().saturating_sub(start).min(self.table.chunk_max(start)).min(self.embeddings.ready_from(start))
     }
 
     pub(crate) fn plan_chunk(&mut self, rows: usize, plan: &mut StepPlan) {
         let (start, scoring) = (self.next_position(), self.scoring());
-        let index = plan.batch.push_chunk(&self.request.tokens, start..start + rows, &mut self.table, scoring);
+        let index = plan.batch.push_chunk(
+            &self.request.tokens,
+            &self.embeddings,
+            start..start + rows,
+            &mut self.table,
+            scoring,
+        );
         self.parts.push_back(Part { step: plan.step, index, end: start + rows, first_row: None });
     }
 

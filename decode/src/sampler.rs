@@ -34,7 +34,8 @@ impl Sampler {
         let repetition = params.repetition_penalty != 1.0;
         let penalised = repetition || params.presence_penalty != 0.0 || params.frequency_penalty != 0.0;
         let (prompt, output) = tokens.split_at(*prompt_len);
-        let in_prompt = prompt.iter().filter(|_| repetition).map(|&token| (token, 0));
+        let is_text = |&(position, _): &(usize, &Token)| repetition && !params.media.covers(position);
+        let in_prompt = prompt.iter().enumerate().filter(is_text).map(|(_, &token)| (token, 0));
         let mut counts = penalised.then(|| in_prompt.collect());
         output.iter().for_each(|&token| count(&mut counts, token));
         Self { counts, masks, is_prompt: false }

@@ -6,7 +6,7 @@ use baton_cache::{PageTable, PendingPages};
 use baton_grammar::Masks;
 use baton_pages::{Filled, PAGE_TOKENS, Reserved, pages_for};
 use baton_protocol::{Fill, Finish, Generate, Holder, Peer, Progress, Refusal, SCORES_PER_MESSAGE};
-use baton_scheduler::{Admissible, Context, Owner, PrefixLoad, Pull, Received, Wanted};
+use baton_scheduler::{Admissible, Context, Embeddings, Owner, PrefixLoad, Pull, Received, Wanted};
 
 use crate::rows::Part;
 use crate::sampler::Sampler;
@@ -21,6 +21,7 @@ pub(crate) struct Sequence {
     owner: Owner,
     pub table: PageTable,
     pub sampler: Sampler,
+    pub embeddings: Embeddings,
     phase: Phase,
     /// What it still wants of the steps in flight, oldest first.
     pub parts: VecDeque<Part>,
@@ -43,10 +44,12 @@ enum Phase {
 impl Sequence {
     /// It has no pages yet.
     pub(crate) fn new(context: &Context, request: Generate, masks: Option<Box<Masks>>) -> Self {
-        let table = PageTable::empty(&context.pages, request.namespace.chain(&context.fingerprint, &request.tokens));
+        let chain = request.namespace.chain(&context.fingerprint, &request.tokens, &request.params.media);
+        let table = PageTable::empty(&context.pages, chain);
         let sampler = Sampler::new(&request, masks);
         Self {
             owner: Owner::new(&request.namespace, request.priority, request.arrival_us),
+            embeddings: Embeddings::new(&request.params.media),
             request,
             table,
             sampler,
@@ -108,7 +111,8 @@ impl Sequence {
         if self.scoring().is_some() {
             return Err(pages);
         }
-        let mut prefix = PrefixLoad::new(context, &self.table, Wanted { tokens, namespace, holder: *holder }, pages)?;
+        let wanted = Wanted { tokens, namespace, media: self.embeddings.media(), holder: *holder };
+        let mut prefix = PrefixLoad::new(context, &self.table, wanted, pages)?;
         // A source would need the prefix too, and can look for it itself. One that has more of it is nearer than a store.
         prefix.least = match *source {
             None => 0,
@@ -152,6 +156,7 @@ impl Sequence {
                 priority,
                 arrival_us,
                 namespace: namespace.clone(),
+                media: self.embeddings.media().clone(),
                 prompt_logprobs: self.scoring(),
                 ..fill
             },
@@ -202,7 +207,8 @@ impl Sequence {
         let (Generate { tokens, namespace, .. }, len) = (&self.request, fill.tokens.len());
         let has = fill.namespace.private_salt() == namespace.private_salt()
             && tokens[..self.table.valid()].starts_with(&fill.tokens)
-            && tokens[len] == fill.next;
+            && tokens[len] == fill.next
+            && fill.media.marks() == self.embeddings.media().marks();
         if !has {
             return None;
         }

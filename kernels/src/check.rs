@@ -19,6 +19,14 @@ pub(crate) fn refuse<T>(why: impl Into<String>) -> Result<T> {
     Err(Error::BadStep(why.into()))
 }
 
+/// The values of embeddings that a step of `rows` brings, if they are whole rows that lie inside it.
+pub(crate) fn embeddings(first_row: usize, bytes: &[u8], width: usize, rows: usize) -> Result<&[[u8; 4]]> {
+    if !bytes.len().is_multiple_of(4 * width) || first_row + bytes.len() / (4 * width) > rows {
+        return refuse("its embeddings are not whole rows of it");
+    }
+    Ok(bytes.as_chunks().0)
+}
+
 impl Bounds {
     pub(crate) fn check_step(self, step: &Step, pass: Pass) -> Result<()> {
         let (limits, rows) = (self.limits, step.rows());

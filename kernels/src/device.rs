@@ -8,7 +8,7 @@ use baton_weights::Weight;
 
 use crate::{
     CompressedOperands, DeltaWeights, GqaOptions, Groups, IndexQueries, MoeWeights, Pass, PassOutput, Peers, Result,
-    StreamWeights,
+    StreamWeights, TowerDevice, TowerSpec,
 };
 
 /// A processor, set up for one [`crate::DeviceSpec`], one cache type and one set of [`crate::Limits`].
@@ -23,6 +23,7 @@ pub trait Device: Sized + Send + 'static {
     type Tensor: Send;
     /// A [`Step`] as the operations need it.
     type Batch;
+    type Tower: TowerDevice<Matrix = Self::Matrix, Vector = Self::Vector>;
 
     /// Stacks the rows of `parts`, which are equally wide, into one matrix.
     fn load_matrix(&mut self, parts: &[Weight]) -> Result<Self::Matrix>;
@@ -36,6 +37,9 @@ pub trait Device: Sized + Send + 'static {
 
     /// Room for [`crate::Limits::rows`] rows of up to `width` activations.
     fn tensor(&mut self, width: usize) -> Result<Self::Tensor>;
+
+    /// Sets up a vision tower's operations, which take weights that this device has loaded.
+    fn tower(&mut self, spec: TowerSpec) -> Result<Self::Tower>;
 
     /// Makes the page pool, with its state slots. It is called once, before the first step.
     fn allocate_pool(&mut self, pages: usize, state_slots: usize) -> Result<Arc<dyn Pool>>;
@@ -83,7 +87,7 @@ pub trait Device: Sized + Send + 'static {
     /// be quick. The call may be left out if the step has no chunks, or fails.
     fn when_done(&mut self, batch: &Self::Batch, then: Box<dyn FnOnce() + Send>) -> Result<()>;
 
-    /// `out` = the rows of `table` that the step's tokens name, times `scale`.
+    /// `out` = the rows of `table` that the step's tokens name, or the embeddings that it brings, times `scale`.
     fn embed(&mut self, batch: &Self::Batch, table: &Self::Matrix, scale: f32, out: &mut Self::Tensor) -> Result<()>;
 
     /// `out = RMSNorm(x) * weight`, over as many columns as `weight` has.

@@ -16,6 +16,7 @@ mod operands;
 mod peers;
 mod spec;
 mod state;
+mod tower;
 
 pub use cost::Cost;
 pub use device::Device;
@@ -30,3 +31,4 @@ pub use peers::{Peers, RankStep};
 pub use spec::{
     Activation, AttentionKind, AttentionSpec, CacheLayer, DeviceSpec, Gate, Gqa, Indexer, Mla, MoeSpec, Rope,
 };
+pub use tower::{Gelu, Taps, TowerDevice, TowerSpec};

@@ -19,6 +19,9 @@ pub struct DeviceSpec {
     pub layers: Vec<CacheLayer>,
     /// The most drafts that follow a decode's token, if there is state to take them back out of.
     pub drafts: usize,
+    /// M-RoPE: how many pairs turn by a row's height, and by its width. Pairs take time, height and width in turn,
+    /// and time once these have run out.
+    pub rope_sections: Option<[usize; 2]>,
 }
 
 /// Each names its place in one of the [`DeviceSpec`]'s lists.

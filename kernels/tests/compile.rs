@@ -3,8 +3,8 @@
 mod shapes;
 
 use baton_kernels::{
-    Limits,
-    cuda::{Cuda, Target},
+    Limits, TowerSpec,
+    cuda::{Cuda, Target, Tower},
 };
 use baton_pages::CacheDtype;
 use baton_weights::Scheme;
@@ -34,6 +34,15 @@ fn every_scheme_compiles_for_ampere_and_hopper() {
                 .unwrap_or_else(|error| panic!("{scheme:?}: {error}"));
             assert!(cubins.iter().all(|cubin| cubin.starts_with(b"\x7fELF")), "{scheme:?}");
         }
+    }
+}
+
+#[test]
+fn vision_towers_compile_for_ampere_and_hopper() {
+    for (heads, head_size, capability) in [(16, 72, 90), (12, 64, 80), (2, 24, 90)] {
+        let spec = TowerSpec { heads, head_size, patches: 1024, norm_eps: 1e-6 };
+        let cubins = Tower::compile(spec, Target::best(capability)).unwrap_or_else(|error| panic!("{spec:?}: {error}"));
+        assert!(cubins.iter().all(|cubin| cubin.starts_with(b"\x7fELF")), "{spec:?}");
     }
 }
 

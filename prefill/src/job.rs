@@ -5,12 +5,13 @@ use std::collections::VecDeque;
 use baton_cache::{PageTable, PendingPages};
 use baton_pages::{Filled, PAGE_TOKENS, Reserved, Token};
 use baton_protocol::{Fill, Holder, Namespace, Outcome, Output, Refusal};
-use baton_scheduler::{Admissible, Batch, Context, Owner, PrefixLoad, Supply, Wanted};
+use baton_scheduler::{Admissible, Batch, Context, Embeddings, Owner, PrefixLoad, Supply, Wanted};
 
 pub(crate) struct FillJob {
     /// The fill's tokens, and the one after them.
     tokens: Vec<Token>,
     namespace: Namespace,
+    pub embeddings: Embeddings,
     holder: Option<Holder>,
     owner: Owner,
     /// Whether it was admitted ahead of a fill whose turn came first.
@@ -39,7 +40,8 @@ impl FillJob {
     pub(crate) fn new(context: &Context, fill: Fill) -> Self {
         let tokens = fill.tokens_and_next();
         Self {
-            table: PageTable::empty(&context.pages, fill.namespace.chain(&context.fingerprint, &tokens)),
+            table: PageTable::empty(&context.pages, fill.namespace.chain(&context.fingerprint, &tokens, &fill.media)),
+            embeddings: Embeddings::new(&fill.media),
             owner: Owner::new(&fill.namespace, fill.priority, fill.arrival_us),
             has_passed: false,
             tokens,
@@ -73,7 +75,15 @@ impl FillJob {
 
     /// Positions that the next steps could compute.
     pub(crate) fn computable(&self) -> usize {
-        if self.cached_tokens.is_some() { self.unplanned() } else { 0 }
+        if self.cached_tokens.is_some() { self.unplanned().min(self.embeddings.ready_from(self.planned())) } else { 0 }
+    }
+
+    /// The images that it must now ask for.
+    pub(crate) fn images_to_ask_for(&mut self) -> Vec<usize> {
+        if self.cached_tokens.is_none() || self.unplanned() == 0 {
+            return Vec::new();
+        }
+        self.embeddings.look_ahead(self.planned()..self.len())
     }
 
     /// The most of those that one step may take.
@@ -111,7 +121,12 @@ impl FillJob {
             self.start_computing(pages);
             return None;
         }
-        let wanted = Wanted { tokens: &self.tokens, namespace: &self.namespace, holder: self.holder };
+        let wanted = Wanted {
+            tokens: &self.tokens,
+            namespace: &self.namespace,
+            media: self.embeddings.media(),
+            holder: self.holder,
+        };
         PrefixLoad::new(context, &self.table, wanted, pages).map_err(|pages| self.start_computing(pages)).ok()
     }
 
@@ -128,7 +143,8 @@ impl FillJob {
 
     pub(crate) fn plan_chunk(&mut self, step: u64, rows: usize, batch: &mut Batch) {
         let start = self.planned();
-        let index = batch.push_chunk(&self.tokens, start..start + rows, &mut self.table, self.top_logprobs);
+        let index =
+            batch.push_chunk(&self.tokens, &self.embeddings, start..start + rows, &mut self.table, self.top_logprobs);
         self.chunks.push_back(Chunk { step, index, end: start + rows });
     }
 

@@ -97,18 +97,29 @@ impl Policy for Prefill {
             Event::Fill(id, _) if self.draining => self.refuse(id),
             Event::Fill(id, fill) => self.enqueue(id, *fill),
             Event::PrefixLoaded(id, pending) => self.prefix_loaded(id, pending),
+            Event::Embedded(id, index, result) => match (self.jobs.get(id), result) {
+                (Some(job), Ok(rows)) => job.embeddings.arrived(index, rows),
+                (Some(_), Err(refusal)) => {
+                    self.jobs.remove(id);
+                    self.actions.push_back(Action::Supply(id, Supply::Refused(refusal)));
+                }
+                (None, _) => {}
+            },
             Event::Closed(id) => self.jobs.remove(id),
             Event::Drain => self.draining = true,
             // The router has not yet heard that this worker changed its role.
             Event::Generate(id, _) | Event::Constrained(id, ..) | Event::Prefetch(id, _) => {
                 self.actions.push_back(Action::Reply(id, Progress::Refused(Refusal::Busy)));
             }
-            Event::Command(..) | Event::Pulled(..) => {}
+            Event::Command(..) | Event::Pulled(..) | Event::Encoding(_) => {}
         }
     }
 
     fn plan(&mut self) -> Option<Batch> {
         self.admit();
+        for (id, job) in self.jobs.running_mut() {
+            self.actions.extend(job.images_to_ask_for().into_iter().map(|index| Action::Embed(id, index)));
+        }
         let prompts = Vec::from_iter(self.jobs.running().map(|(_, job)| (job.owner(), job.chunk_max())));
         let shares = divide_rows(self.context.capacity.max_num_batched_tokens, &prompts);
         let mut batch = Batch::default();

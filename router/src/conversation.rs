@@ -49,6 +49,8 @@ pub(crate) struct Message {
     pub(crate) role: Role,
     /// `None` only for an assistant that said nothing, which OpenAI writes as `content: null`.
     pub(crate) content: Option<String>,
+    /// In the order of their places in `content`.
+    pub(crate) images: Vec<Image>,
     /// An assistant's reasoning before this message.
     pub(crate) reasoning: Option<String>,
     pub(crate) calls: Vec<Call>,
@@ -56,6 +58,16 @@ pub(crate) struct Message {
     pub(crate) call_id: Option<String>,
     /// Any other fields, such as `name`. Some templates read them.
     pub(crate) extra: Map<String, Value>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Image {
+    /// The bytes of its message's content that come before it.
+    pub(crate) offset: usize,
+    /// Where it lies in the request, for errors.
+    pub(crate) path: String,
+    /// A URL, or base64.
+    pub(crate) source: String,
 }
 
 #[derive(Clone, Debug)]

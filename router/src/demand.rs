@@ -13,6 +13,8 @@ use serde::{Deserialize, Serialize};
 const PREFILL_BUSY: f64 = 0.7;
 /// A decode worker's slots and pages should be this full at most, which leaves room to take over another's streams.
 const DECODE_FULL: f64 = 0.8;
+/// An encode worker works on two images at once, and should have no more than as many waiting.
+const IMAGES_PER_ENCODER: f64 = 4.0;
 /// A rise counts once it has lasted this many observations, so that one burst starts no worker.
 const RISE_OBSERVATIONS: usize = 3;
 
@@ -47,6 +49,8 @@ pub struct Needed {
 pub struct Demand {
     pub prefill: Needed,
     pub decode: Needed,
+    #[serde(default)]
+    pub encode: Needed,
 }
 
 /// What waits in this router's queue.
@@ -60,7 +64,7 @@ pub(crate) struct Estimator {
     targets: Targets,
     /// Each worker's counters when it was last observed.
     last: HashMap<BootId, Counters>,
-    dampers: [Damper; 4],
+    dampers: [Damper; 5],
 }
 
 #[derive(Clone, Copy)]
@@ -95,8 +99,11 @@ impl Estimator {
             let before = last.get(&boot).unwrap_or(&now);
             // Counters start again after a sleep or an update.
             let busy_s = (now.busy_s - before.busy_s).max(0.0);
-            if role == Role::Prefill {
-                let busy = ratio(busy_s, (now.at - before.at).as_secs_f64()).min(1.0) / PREFILL_BUSY;
+            let busy = ratio(busy_s, (now.at - before.at).as_secs_f64()).min(1.0) / PREFILL_BUSY;
+            if role == Role::Encode {
+                let images = load.running + load.waiting;
+                raw.encode.workers += busy.max(ratio(images as f64, IMAGES_PER_ENCODER));
+            } else if role == Role::Prefill {
                 raw.prefill.workers +=
                     busy.max(for_backlog(load.backlog_tokens, load.running + load.waiting)) / ranks(status);
             } else {
@@ -114,8 +121,14 @@ impl Estimator {
             raw.prefill.for_queue = for_backlog(queued.tokens, queued.sequences) / size(Role::Prefill);
         }
 
-        let Demand { prefill, decode } = &mut raw;
-        let parts = [&mut prefill.workers, &mut prefill.for_queue, &mut decode.workers, &mut decode.for_queue];
+        let Demand { prefill, decode, encode } = &mut raw;
+        let parts = [
+            &mut prefill.workers,
+            &mut prefill.for_queue,
+            &mut decode.workers,
+            &mut decode.for_queue,
+            &mut encode.workers,
+        ];
         for (part, damper) in parts.into_iter().zip(&mut self.dampers) {
             *part = damper.damp(now, *part, self.targets.scale_down_delay);
         }
@@ -180,7 +193,7 @@ mod tests {
             let workers = [(BootId(1), Role::Prefill, &first), (BootId(2), Role::Decode, &other)];
             estimator.observe(start + Duration::from_secs(second), &workers, queued)
         };
-        let Demand { prefill, decode } = (0..6).map(observe).collect::<Vec<_>>()[5];
+        let Demand { prefill, decode, .. } = (0..6).map(observe).collect::<Vec<_>>()[5];
         [prefill.workers, prefill.for_queue, decode.workers, decode.for_queue].map(|n| (n * 100.0).round() / 100.0)
     }
 

@@ -7,7 +7,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use baton_mesh::{Endpoint, LinkError, Members, Sender, Stream};
-use baton_protocol::{Load, LoadReport, Member, Pause, Peer, Request};
+use baton_pages::ModelId;
+use baton_protocol::{Load, LoadReport, Media, Member, Pause, Peer, Request};
 use tokio::sync::{Notify, mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
@@ -310,6 +311,13 @@ impl PlacementHandle {
 
     pub(crate) async fn verdict(&mut self) -> (Ticket, Verdict) {
         *self.verdicts.recv().await.expect("a handle's sender lives until the handle is dropped")
+    }
+
+    /// Workers choose among them for each image, and only if its pages turn out not to be cached.
+    pub(crate) fn name_encoders(&self, media: &mut Media, model: ModelId) {
+        if !media.is_empty() {
+            media.encoders = self.dispatcher.lock().placement.encoders(model);
+        }
     }
 
     /// Carries out all of the orders before anything is assigned.

@@ -30,8 +30,8 @@ use baton_protocol::{Provenance, now_us};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
-use crate::api::Lanes;
 pub use crate::api::edge::EdgeConfig;
+use crate::api::{CheckedImages, Lanes};
 use crate::demand::Estimator;
 pub use crate::demand::{Demand, Needed, Targets};
 use crate::dispatch::Dispatcher;
@@ -56,6 +56,8 @@ pub struct Config {
     pub chat_template: Option<String>,
     pub tool_call_parser: Option<ToolCallParser>,
     pub reasoning_parser: Option<ReasoningParser>,
+    /// The hosts that images may be fetched from, each with or without a port.
+    pub allowed_media_domains: Vec<String>,
     pub without_prefill: WithoutPrefill,
     pub targets: Targets,
     pub disable_status_page: bool,
@@ -91,6 +93,7 @@ struct Service {
     endpoint: Endpoint,
     dispatcher: Arc<Dispatcher>,
     lanes: Lanes,
+    checked_images: CheckedImages,
     metrics: Arc<Metrics>,
     survey: watch::Receiver<Survey>,
     started_s: u64,
@@ -122,6 +125,7 @@ impl Router {
             endpoint,
             dispatcher,
             lanes: Lanes::default(),
+            checked_images: CheckedImages::default(),
             metrics: Arc::default(),
             survey,
             started_s: now_us() / 1_000_000,

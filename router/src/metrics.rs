@@ -103,8 +103,8 @@ impl Metrics {
         scrape.counters("request_success", "Requests that have ended", "finished_reason", &finished);
         scrape.gauges("num_requests_waiting", "Sequences or fills that wait", [([("role", "router")], queued as f64)]);
 
-        let Demand { prefill, decode } = survey.needed;
-        let roles = [(Role::Prefill, prefill), (Role::Decode, decode)];
+        let Demand { prefill, decode, encode } = survey.needed;
+        let roles = [(Role::Prefill, prefill), (Role::Decode, decode), (Role::Encode, encode)];
         let in_each_state = |(role, _): (Role, _)| {
             WorkerState::ALL.map(|state| {
                 let count = survey.workers.iter().filter(|worker| **worker == (role, state)).count();

@@ -166,7 +166,7 @@ pub(crate) async fn gather(endpoint: &Endpoint, dispatcher: &Dispatcher) -> Vec<
             boot: member.peer.boot,
             max_model_len: member.limits.max_model_len,
             fingerprint: member.fingerprint,
-            mismatch: mismatches(&member.fingerprint, differences, &members),
+            mismatch: mismatches(member, differences, &members),
         });
     }
     let seat = |worker: &WorkerStatus| worker.status.group.map(|seat| (seat.group, seat.rank));
@@ -216,8 +216,10 @@ async fn ask(endpoint: &Endpoint, peer: Peer) -> Option<Status> {
     stream.receiver.recv().await.ok()
 }
 
-fn mismatches(fingerprint: &Fingerprint, from_router: Vec<&'static str>, members: &[Member]) -> Vec<Mismatch> {
-    let workers = members.iter().map(|other| (other.id.as_str(), fingerprint.differences(&other.fingerprint)));
+fn mismatches(member: &Member, from_router: Vec<&'static str>, members: &[Member]) -> Vec<Mismatch> {
+    // An encode worker exchanges no pages, so only its model counts.
+    let others = members.iter().filter(|other| other.role != Role::Encode && member.role != Role::Encode);
+    let workers = others.map(|other| (other.id.as_str(), member.fingerprint.differences(&other.fingerprint)));
     std::iter::once(("router", from_router))
         .chain(workers)
         .filter(|(_, fields)| !fields.is_empty())

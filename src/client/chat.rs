@@ -1,8 +1,11 @@
 //! `baton chat`.
 
 use std::io::{self, BufRead, BufReader, IsTerminal, Write};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use clap::Args;
 use serde_json::{Value, json};
 
@@ -15,6 +18,9 @@ pub(crate) struct ChatFlags {
     /// Which of the router's models to ask [default: its first]
     #[arg(long, value_name = "NAME")]
     model_name: Option<String>,
+    /// A picture to go with the first turn. Repeat it for more
+    #[arg(long, value_name = "FILE")]
+    image: Vec<PathBuf>,
     /// A system prompt
     #[arg(long, value_name = "TEXT")]
     system: Option<String>,
@@ -28,15 +34,20 @@ pub(crate) struct ChatFlags {
     client: ClientFlags,
 }
 
-pub(crate) fn chat(ChatFlags { text, model_name, system, max_tokens, temperature, client }: ChatFlags) -> Result<()> {
+pub(crate) fn chat(flags: ChatFlags) -> Result<()> {
+    let ChatFlags { text, image, model_name, system, max_tokens, temperature, client } = flags;
+    let mut images = image.iter().map(|path| image_part(path)).collect::<Result<Vec<_>>>()?;
     let client = client.client()?;
     let mut messages = Vec::from_iter(system.map(|system| json!({"role": "system", "content": system})));
     let mut turn = |text: &str| -> Result<()> {
-        let asked = [&messages[..], &[json!({"role": "user", "content": text})]].concat();
+        let parts = [&images[..], &[json!({"type": "text", "text": text})]].concat();
+        let content = if images.is_empty() { json!(text) } else { json!(parts) };
+        let asked = [&messages[..], &[json!({"role": "user", "content": content})]].concat();
         let request = json!({
             "model": model_name, "messages": asked, "stream": true, "max_tokens": max_tokens, "temperature": temperature,
         });
         let answer = stream(&client, &request)?;
+        images.clear();
         messages = [asked, vec![json!({"role": "assistant", "content": answer})]].concat();
         Ok(())
     };
@@ -60,6 +71,12 @@ pub(crate) fn chat(ChatFlags { text, model_name, system, max_tokens, temperature
             }
         }
     }
+}
+
+/// The router tells the format from the bytes.
+fn image_part(path: &Path) -> Result<Value> {
+    let file = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+    Ok(json!({"type": "image_url", "image_url": {"url": format!("data:;base64,{}", STANDARD.encode(file))}}))
 }
 
 /// Prints an answer as it comes, and returns it.

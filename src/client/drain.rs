@@ -63,6 +63,7 @@ pub(crate) async fn role(RoleFlags { drain: DrainFlags { worker, client, secret 
     if named.role == role {
         return Ok(writeln!(io::stdout(), "{worker} is a {role} worker already.")?);
     }
+    ensure!(named.role != Role::Encode, "{worker} has loaded only a vision tower, so it can take no other role");
     let others = workers.iter().filter(|other| !other.is_with(named) && other.state.takes_work());
     let decoders_left = others.filter(|other| other.role == Role::Decode).count();
     ensure!(role == Role::Decode || decoders_left > 0, "{worker} is the only decode worker, and a mesh needs one");

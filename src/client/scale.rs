@@ -14,7 +14,7 @@ use crate::flags::{self, WORKERS_MAX};
 #[derive(Args)]
 pub(crate) struct ScaleFlags {
     /// Routers can be scaled only in a release
-    #[arg(value_parser = ["prefill", "decode", "router"])]
+    #[arg(value_parser = ["prefill", "decode", "encode", "router"])]
     role: String,
     /// How many there should be. Those that go are drained first
     #[arg(value_parser = flags::count(0..=WORKERS_MAX))]
@@ -35,6 +35,7 @@ pub(crate) async fn scale(ScaleFlags { role, count, timeout, client, secret }: S
     let role = match role.as_str() {
         "prefill" => Role::Prefill,
         "decode" => Role::Decode,
+        "encode" => Role::Encode,
         _ => bail!("`baton up` runs one router; only a Helm release, named with --release, can have more"),
     };
     let client = client.client()?;

@@ -48,6 +48,9 @@ pub(crate) struct ApiFlags {
     /// Let pages from these origins call the API, or from any with '*'
     #[arg(long, value_name = "ORIGIN[,ORIGIN]", value_delimiter = ',', value_parser = origin)]
     pub allowed_origins: Vec<String>,
+    /// Fetch images by URL from these hosts, each with or without a port. Without any, images must come as data
+    #[arg(long, value_name = "HOST", num_args = 1.., value_delimiter = ',', value_parser = host)]
+    allowed_media_domains: Vec<String>,
     /// A Jinja file, or a template itself, in place of the checkpoint's
     #[arg(long, value_name = "FILE")]
     pub chat_template: Option<String>,
@@ -119,6 +122,7 @@ impl ApiFlags {
             chat_template: self.chat_template.clone(),
             tool_call_parser: self.tool_call_parser,
             reasoning_parser: self.reasoning_parser,
+            allowed_media_domains: self.allowed_media_domains.clone(),
             without_prefill: self.without_prefill,
             targets: Targets { ttft: self.ttft_target, itl: self.itl_target, scale_down_delay: self.scale_down_delay },
             disable_status_page: self.disable_status_page,
@@ -143,6 +147,13 @@ fn request_memory(text: &str) -> Result<usize, String> {
         return Err("it must be at least 64MiB".into());
     }
     Ok(bytes)
+}
+
+fn host(text: &str) -> Result<String, &'static str> {
+    if text.trim().is_empty() || text.contains(['/', '*', '@']) {
+        return Err("give a host's whole name and nothing else, as in images.example.com");
+    }
+    Ok(text.trim().to_owned())
 }
 
 /// vLLM takes its origins as a JSON list, so brackets and quotes around them are dropped.

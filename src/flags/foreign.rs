@@ -44,14 +44,14 @@ const TABLE: &[(&str, Treatment)] = &[
         "enable-prefix-caching enable-chunked-prefill enable-auto-tool-choice enable-prompt-tokens-details \
          enable-cache-report enable-request-id-headers enable-metrics enable-tokenizer-info-endpoint \
          enable-ssl-refresh async-scheduling enable-mixed-chunk enable-priority-scheduling enable-dp-attention \
-         enable-dp-lm-head enable-reasoning trust-request-chat-template",
+         enable-dp-lm-head enable-reasoning enable-prompt-embeds trust-request-chat-template",
         IgnoreSwitch,
     ),
     // Always off. No code from a checkpoint is ever run.
     (
         "trust-remote-code disable-log-requests disable-log-stats disable-uvicorn-access-log disable-fastapi-docs \
          disable-custom-all-reduce disable-frontend-multiprocessing disable-cascade-attn skip-server-warmup \
-         enable-torch-compile enable-p2p-check use-v2-block-manager use-tqdm-on-load language-model-only \
+         enable-torch-compile enable-p2p-check use-v2-block-manager use-tqdm-on-load \
          disable-hybrid-kv-cache-manager enable-server-load-tracking enable-dbo enable-two-batch-overlap show-time-cost \
          disable-shared-experts-fusion disable-flashinfer-autotune enable-flashinfer-autotune enable-nccl-nvls \
          stream-output enable-memory-saver",
@@ -159,7 +159,6 @@ const TABLE: &[(&str, Treatment)] = &[
     ("ssl-ca-certs ssl-ciphers", Refuse("use --ssl-certfile with the whole chain, and a proxy for anything more")),
     ("root-path middleware uds", Refuse("use a proxy in front of --host and --port")),
     ("disable-sliding-window", Refuse("leave it out to use the window as the longest sequence, as Baton does")),
-    ("enable-prompt-embeds", Refuse("use text or token ids as prompts")),
     ("headless", Refuse("use `baton prefill` or `baton decode` with --join or --etcd")),
     ("enable-sleep-mode", Refuse("use `baton scale` to give a worker's GPU back")),
     ("nnodes node-rank dist-init-addr", Refuse("use it with `baton prefill` or `baton decode`, run on each node")),

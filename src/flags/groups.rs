@@ -31,13 +31,17 @@ pub(crate) struct ModelFlags {
     /// The longest sequence [default: the model's limit, or what the pool holds if that is less]
     #[arg(long, alias = "context-length", value_name = "N", value_parser = values::tokens(2..=1 << 24))]
     pub max_model_len: Option<usize>,
+    /// Load no vision tower, and take no images
+    #[arg(long)]
+    language_model_only: bool,
 }
 
 impl ModelFlags {
     /// Reads the model's small files. It downloads no weights.
     pub(crate) fn open(&self) -> Result<Pretrained> {
-        let Self { model, revision, max_model_len } = self.clone();
-        Ok(Pretrained::open(&Spec { model, revision, max_model_len })?)
+        let Self { model, revision, max_model_len, language_model_only } = self.clone();
+        let checkpoint = Pretrained::open(&Spec { model, revision, max_model_len })?;
+        Ok(if language_model_only { checkpoint.without_vision() } else { checkpoint })
     }
 }
 
@@ -53,17 +57,23 @@ pub(crate) struct RouterModelFlags {
     /// The longest sequence [default: the model's limit, or what the workers hold if that is less]
     #[arg(long, alias = "context-length", value_name = "N", value_parser = values::tokens(2..=1 << 24))]
     max_model_len: Option<usize>,
+    /// Load no vision tower, and take no images
+    #[arg(long)]
+    language_model_only: bool,
 }
 
 impl RouterModelFlags {
     pub(crate) fn each(self) -> Result<Vec<ModelFlags>> {
-        let Self { model: models, revision: revisions, max_model_len } = self;
+        let Self { model: models, revision: revisions, max_model_len, language_model_only } = self;
         ensure!(
             revisions.is_empty() || revisions.len() == models.len(),
             "give one --revision for each --model, or none"
         );
         let mut revisions = revisions.into_iter();
-        Ok(models.into_iter().map(|model| ModelFlags { model, revision: revisions.next(), max_model_len }).collect())
+        Ok(models
+            .into_iter()
+            .map(|model| ModelFlags { model, revision: revisions.next(), max_model_len, language_model_only })
+            .collect())
     }
 }
 
@@ -147,6 +157,7 @@ impl EngineFlags {
         let scales = match role {
             Role::Prefill => self.prefill_activation_scales,
             Role::Decode => self.decode_activation_scales,
+            Role::Encode => return self.settings(model).for_encoding(),
         };
         Settings { activation_scales: scales.unwrap_or(self.activation_scales), ..self.settings(model) }
     }

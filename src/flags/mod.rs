@@ -55,13 +55,15 @@ pub(crate) struct Cli {
 pub(crate) enum Command {
     /// Run a router and its workers on this host
     #[command(visible_alias = "serve")]
-    Up(Up),
+    Up(Box<Up>),
     /// Run a router: the OpenAI-compatible endpoint
     Router(Router),
     /// Run a worker that computes prompts' KV pages
     Prefill(Worker),
     /// Run a worker that generates tokens
     Decode(Worker),
+    /// Run a worker that turns images into embeddings
+    Encode(Worker),
     /// Stream an answer in the terminal
     Chat(ChatFlags),
     /// Show the live state of every worker
@@ -107,7 +109,10 @@ pub(crate) struct Up {
     /// Decode workers
     #[arg(long, default_value_t = 1, value_name = "N", value_parser = count(1..=WORKERS_MAX))]
     pub decode: usize,
-    /// Add and drain workers as the router's estimate asks, never going below --prefill and --decode
+    /// Encode workers, for a model that takes images. With 0, whoever computes a prompt encodes its images
+    #[arg(long, default_value_t = 0, value_name = "N", value_parser = count(0..=WORKERS_MAX))]
+    pub encode: usize,
+    /// Add and drain workers as the router's estimate asks, never going below the counts that it began with
     #[arg(long)]
     pub autoscale: bool,
     /// The most workers that --autoscale gives one role

@@ -13,7 +13,7 @@ use super::foreign::{self, SHORT_NAMES, Treatment};
 use super::{Cli, config};
 
 /// The commands that stand in for `vllm serve`.
-const SERVERS: [&str; 4] = ["up", "router", "prefill", "decode"];
+const SERVERS: [&str; 5] = ["up", "router", "prefill", "decode", "encode"];
 
 pub(crate) struct Parsed {
     pub matches: ArgMatches,

@@ -45,6 +45,7 @@ impl SizeFlags {
         let own = match role {
             Role::Prefill => self.prefill_expert_parallel_size,
             Role::Decode => self.decode_expert_parallel_size,
+            Role::Encode => Some(1),
         };
         own.unwrap_or(self.group.expert_parallel_size)
     }

@@ -8,7 +8,7 @@ fn try_up(words: &str) -> Result<(Up, Vec<String>), String> {
     let words = ["baton"].into_iter().chain(words.split_whitespace()).map(OsString::from);
     let Parsed { matches, ignored } = parse(words).map_err(|error| error.to_string())?;
     let Command::Up(up) = Cli::from_arg_matches(&matches).unwrap().command else { panic!("another command") };
-    Ok((up, ignored))
+    Ok((*up, ignored))
 }
 
 fn with_config(yaml: &str, words: &str) -> Result<Up, String> {

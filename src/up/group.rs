@@ -65,8 +65,7 @@ impl WorkerGroup {
         let report = async {
             loop {
                 let line = first.reported("").await?;
-                let role =
-                    [Role::Prefill, Role::Decode].into_iter().find(|role| line == format!("{JOINED_LINE}{role}"));
+                let role = Role::ALL.into_iter().find(|role| line == format!("{JOINED_LINE}{role}"));
                 if role.is_some() || line == DRAINING_LINE {
                     return Ok(role);
                 }

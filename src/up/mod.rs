@@ -92,15 +92,19 @@ async fn serve(
     router: &mut Option<Child>,
     supervisor: &mut Supervisor,
 ) -> Result<()> {
-    let flags::Up { prefill, decode, autoscale, max_workers, model, api, engine, sizes, mut mesh, .. } = flags;
+    let flags::Up { prefill, decode, encode, autoscale, max_workers, model, api, engine, sizes, mut mesh, .. } = flags;
     let of = |role| (role, Settings { expert_parallel_size: sizes.of(role), ..engine.settings_as(role, &model) });
-    let mut settings = BTreeMap::from([Role::Prefill, Role::Decode].map(of));
+    let mut settings = BTreeMap::from(Role::ALL.map(of));
     api.keys()?;
     let scheme = if api.tls()?.is_some() { "https" } else { "http" };
     let checkpoint = roles::open(model).await?;
     // A role with no workers yet may be given some later.
-    settings.values().try_for_each(|settings| settings.check(&checkpoint))?;
-    let workers = supervisor::place(&checkpoint, &settings, &[(Role::Decode, decode), (Role::Prefill, prefill)])?;
+    [Role::Prefill, Role::Decode].iter().try_for_each(|role| settings[role].check(&checkpoint))?;
+    let workers = supervisor::place(
+        &checkpoint,
+        &settings,
+        &[(Role::Decode, decode), (Role::Prefill, prefill), (Role::Encode, encode)],
+    )?;
     // Workers that are added later get as many threads as the first.
     let threads = workers.first().map(|(_, placements)| placements[0].threads);
     settings.values_mut().for_each(|settings| settings.threads = threads);
@@ -145,6 +149,7 @@ async fn serve(
         router: client,
         least_prefill: prefill,
         least_decode: decode,
+        least_encode: encode,
         most: max_workers,
     });
     tokio::select! {

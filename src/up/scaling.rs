@@ -23,6 +23,7 @@ pub(super) struct Autoscale {
     /// The counts that the mesh started with are also its least.
     pub least_prefill: usize,
     pub least_decode: usize,
+    pub least_encode: usize,
     pub most: usize,
 }
 
@@ -56,7 +57,7 @@ pub(super) async fn follow(
 }
 
 /// Returns how long to wait before looking again.
-async fn apply(wanted: Option<[(Role, usize); 2]>, supervisor: &mut Supervisor, spec: &WorkerSpec) -> Duration {
+async fn apply(wanted: Option<[(Role, usize); 3]>, supervisor: &mut Supervisor, spec: &WorkerSpec) -> Duration {
     let mut pause = AUTOSCALE_INTERVAL;
     for (role, count) in wanted.into_iter().flatten() {
         if supervisor.count(role) != count {
@@ -71,12 +72,16 @@ async fn apply(wanted: Option<[(Role, usize); 2]>, supervisor: &mut Supervisor, 
 }
 
 impl Autoscale {
-    async fn wanted(&self) -> Option<[(Role, usize); 2]> {
+    async fn wanted(&self) -> Option<[(Role, usize); 3]> {
         let router = self.router.clone();
-        let MeshStatus { needed: Demand { prefill, decode }, .. } =
+        let MeshStatus { needed: Demand { prefill, decode, encode }, .. } =
             spawn_blocking(move || router.status()).await.ok()?.ok()?;
         let count =
             |Needed { workers, for_queue }, least| ((workers + for_queue).ceil() as usize).min(self.most).max(least);
-        Some([(Role::Prefill, count(prefill, self.least_prefill)), (Role::Decode, count(decode, self.least_decode))])
+        Some([
+            (Role::Prefill, count(prefill, self.least_prefill)),
+            (Role::Decode, count(decode, self.least_decode)),
+            (Role::Encode, count(encode, self.least_encode)),
+        ])
     }
 }

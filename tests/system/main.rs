@@ -32,6 +32,7 @@ mod hang_up;
 #[cfg(feature = "namespace-tests")]
 mod hosts;
 mod hybrids;
+mod images;
 #[cfg(feature = "kubernetes-tests")]
 mod kubernetes;
 mod non_finite;

@@ -167,3 +167,19 @@ fn the_chat_box_loses_nothing_and_says_what_happened() {
     let answer = browser.text(".answer");
     assert!(answer.contains("Cut off at the limit") && !answer.contains("Waiting"), "{answer}");
 }
+
+#[test]
+fn the_chat_box_attaches_a_picture() {
+    let model = crate::images::with_tower("qwen3_5");
+    let mesh = Mesh::up(&model, "--prefill 0 --encode 1 --max-model-len 128");
+    let browser = Browser::open(&mesh.url);
+    browser.wait_to_see("#encode", "Images encoded: 0");
+    let input = browser.element("#pictures");
+    let id = input.as_object().unwrap().values().next().unwrap().as_str().unwrap();
+    browser.call(&format!("element/{id}/value"), json!({"text": crate::images::picture("grey.png")}));
+    browser.wait_to_see("#attached", "grey.png");
+    browser.enter("#prompt", "What is this?");
+    browser.wait_to_see(".question", "grey.png");
+    browser.wait_to_see(".receipt", "tokens in");
+    browser.wait_to_see("#encode", "Images encoded: 1");
+}

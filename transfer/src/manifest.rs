@@ -43,7 +43,7 @@ impl Manifest {
     }
 
     pub fn new(fill: &Fill, buffers: &[BufferDescriptor], state_buffers: &[BufferDescriptor]) -> Self {
-        let keys = PageKey::root(&fill.fingerprint, &fill.namespace.private_salt()).chain(&fill.tokens);
+        let keys = PageKey::root(&fill.fingerprint, &fill.checksum_salt()).chain(&fill.tokens);
         let page = |key, tokens, buffers: ops::Range<usize>| Page {
             key,
             tokens,

@@ -16,7 +16,7 @@ pub(crate) const SHARD_INDEX: &str = "model.safetensors.index.json";
 /// Files that hold a vocabulary. The first that exists counts.
 pub(crate) const VOCABULARIES: [&str; 2] = ["tokenizer.json", "tiktoken.model"];
 /// Fetched along with config.json, where the model has them.
-pub(crate) const SMALL_FILES: [&str; 13] = [
+pub(crate) const SMALL_FILES: [&str; 15] = [
     GENERATION_CONFIG,
     MODEL_OPT_CONFIG,
     SHARD_INDEX,
@@ -26,6 +26,8 @@ pub(crate) const SMALL_FILES: [&str; 13] = [
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
     "additional_chat_templates/default.jinja",
     "additional_chat_templates/tool_use.jinja",
     "encoding/encoding_dsv32.py",

@@ -2,9 +2,9 @@
 
 use std::cmp::Reverse;
 
+use baton_kernels::Limits;
 use baton_kernels::cuda::{self, Cuda, Gpu};
-use baton_kernels::{DeviceSpec, Limits};
-use baton_models::Pretrained;
+use baton_models::{Network, Pretrained};
 
 use crate::load::DevicePlan;
 use crate::{Budget, DeviceChoice, Engine, Error, Placement, Settings, SupplyWeights};
@@ -42,13 +42,14 @@ pub(crate) fn load(
     Engine::assemble(device, checkpoint, settings, plan, supply)
 }
 
-pub(crate) fn scratch_bytes(spec: &DeviceSpec, settings: &Settings, limits: Limits) -> usize {
-    let dtype = settings.kv_cache_dtype;
+pub(crate) fn scratch_bytes(network: &Network, settings: &Settings, limits: Limits) -> usize {
+    let (spec, dtype) = (&network.device, settings.kv_cache_dtype);
+    let tower = network.tower.as_ref().map_or(0, |tower| cuda::Tower::scratch_bytes(tower.spec));
     let group = match settings.expert_parallel_size {
         1 => 0,
         ranks => Cuda::group_bytes(spec, dtype, limits, ranks),
     };
-    Cuda::scratch_bytes(spec, dtype, limits) + group
+    Cuda::scratch_bytes(spec, dtype, limits) + group + tower
 }
 
 pub(crate) fn place(

@@ -76,6 +76,8 @@ impl Engine {
                     start: scheduled.start,
                     pages: scheduled.pages.clone(),
                     state: scheduled.state.map(StateSlots::again),
+                    // The draft layer sees only tokens, at their plain positions.
+                    media: Default::default(),
                     work,
                 });
             }

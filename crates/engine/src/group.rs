@@ -54,7 +54,7 @@ pub(crate) fn check_ranks(
 
 /// Waits until every rank has come to this pass, and returns the size of each one's step.
 pub(crate) fn meet(group: &Group, step: &Step) -> Result<Vec<RankStep>, Error> {
-    let all = group.exchange(&(step.rows(), step.prompt_rows() > 0))?;
+    let all = group.exchange(&(step.rows(), step.is_irregular()))?;
     Ok(all.into_iter().map(|(rows, has_chunks)| RankStep { rows, has_chunks }).collect())
 }
 

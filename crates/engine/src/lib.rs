@@ -8,6 +8,7 @@ mod bench;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod draft;
+mod encoder;
 mod forward;
 mod group;
 mod load;
@@ -26,6 +27,7 @@ use baton_protocol::{Capacity, Computed, Input, Outcome, Sample, Sampling, Sched
 
 pub use baton_models::{MAX_SPECULATIVE_TOKENS, Progress};
 pub use bench::{Rates, Workload, bench_model};
+pub use encoder::{Encoded, Encoder};
 use forward::Program;
 use load::gpu_working_bytes;
 pub use load::{Placement, SupplyWeights, place_workers, planned_pages, token_bytes};
@@ -39,6 +41,8 @@ pub enum Error {
     Checkpoint(#[from] baton_checkpoint::Error),
     #[error(transparent)]
     Device(#[from] baton_kernels::Error),
+    #[error("an image cannot be used: {0}")]
+    Picture(#[from] baton_media::PictureError),
     #[error(transparent)]
     Group(#[from] baton_group::Error),
     #[error("{0}")]
@@ -56,6 +60,9 @@ pub enum Error {
 /// A loaded model with its page pool.
 pub struct Engine {
     runner: Box<dyn forward::ModelRunner>,
+    encoder: Option<Arc<Encoder>>,
+    /// An encode worker's engine has no text model.
+    can_step: bool,
     pool: Arc<dyn Pool>,
     capacity: Capacity,
     fingerprint: Fingerprint,
@@ -102,6 +109,11 @@ impl Engine {
         self.resident.clone()
     }
 
+    /// If the model has a vision tower.
+    pub fn encoder(&self) -> Option<Arc<Encoder>> {
+        self.encoder.clone()
+    }
+
     pub fn pool(&self) -> Arc<dyn Pool> {
         Arc::clone(&self.pool)
     }
@@ -122,12 +134,21 @@ impl Engine {
 
     /// Tries the weights on a short prompt. It is for an engine whose pool holds nothing yet.
     pub fn computes_finite_values(&mut self) -> Result<bool, Error> {
+        if !self.can_step {
+            return Ok(true);
+        }
         let Capacity { vocab, state_slots, max_model_len, max_num_batched_tokens, .. } = self.capacity;
         let len = baton_pages::PAGE_TOKENS.min(max_model_len - 1).min(max_num_batched_tokens);
         let tokens = (0..len).map(|at| Input::Known((at * vocab / len) as u32)).collect();
         let state = (state_slots > 0).then(|| StateSlots::at(0, 0));
-        let prompt =
-            Scheduled { tokens, start: 0, pages: vec![0], state, work: Work::Score { next: 0, top_logprobs: 0 } };
+        let prompt = Scheduled {
+            tokens,
+            start: 0,
+            pages: vec![0],
+            state,
+            media: Default::default(),
+            work: Work::Score { next: 0, top_logprobs: 0 },
+        };
         Ok(!self.step(&Step { sequences: vec![prompt] }, &[])?.sequences[0].non_finite)
     }
 
@@ -135,6 +156,7 @@ impl Engine {
     /// hears of some of the main model's layers on the way, but never of all: only its outcome vouches for the pages.
     pub fn forward(&mut self, step: &Step, progress: Option<&Progress>) -> Result<(), Error> {
         require(self.in_flight.len() < self.capacity.max_in_flight, "an earlier one must finish first")?;
+        require(self.can_step, "only the vision tower is loaded")?;
         require(step.rows() > 0 || self.group.is_some(), "it has no rows")?;
         let carries = step.inputs().any(|input| matches!(input, Input::Carried(_)));
         require(!carries || self.capacity.max_in_flight > 1, "it carries a token, and steps do not overlap here")?;

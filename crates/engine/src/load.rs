@@ -19,7 +19,7 @@ use crate::forward::Runner;
 use crate::group::{self, Links};
 use crate::memory::{self, Bytes, PoolSize};
 use crate::weights::{Held, HoldsWeights, Recipe, Sink};
-use crate::{DeviceChoice, Engine, Error, Settings, WeightSink};
+use crate::{DeviceChoice, Encoder, Engine, Error, Settings, WeightSink};
 
 /// What a process takes on a card without asking: its context, modules, graphs and cuBLAS's own kernels.
 const CONTEXT_BYTES: usize = 5 << 28;
@@ -82,7 +82,7 @@ impl Engine {
         }
         let mut sink = Sink { device: &mut device, recipe: Recipe { checkpoint, settings }, held: None };
         supply(&mut sink)?;
-        let Held { network, untied_head, loaded, files: weight_files, resident } =
+        let Held { mut network, untied_head, mut loaded, files: weight_files, resident } =
             sink.held.ok_or_else(|| Error::Weights("no weights were given".into()))?;
         if untied_head {
             tracing::info!("config.json ties the head to the embeddings, but the files have another, which is used");
@@ -94,6 +94,8 @@ impl Engine {
             }
         }
         let fingerprint = fingerprint_with(resident.outline().weights);
+        let encoder = network.tower.take().map(|it| Encoder::new(it, &mut device, &mut loaded, weight_files.clone()));
+        let encoder = encoder.transpose()?.map(Arc::new);
         let activations = network.widths.allocate(|width| device.tensor(width))?;
         let PoolSize { pages, state_slots } = size;
         let pool = device.allocate_pool(pages, state_slots)?;
@@ -110,12 +112,14 @@ impl Engine {
                 Bytes(layout.state_bytes)
             );
         }
-        if max_model_len < checkpoint.max_model_len() {
+        if max_model_len < checkpoint.max_model_len() && !settings.tower_only {
             let limit = checkpoint.max_model_len();
             tracing::info!("sequences are limited to the {max_model_len} tokens that the pool holds, not {limit}");
         }
         Ok(Self {
             runner: Box::new(Runner { network, weights: loaded, activations, device }),
+            encoder,
+            can_step: !settings.tower_only,
             pool,
             capacity: Capacity {
                 pages,
@@ -147,6 +151,11 @@ impl From<LoadError> for Error {
                 if name.ends_with(".enorm.weight") || name.starts_with("mtp.") =>
             {
                 Self::BadSettings(format!("--num-speculative-tokens needs the weights of an MTP layer: {missing}"))
+            }
+            LoadError::Checkpoint(ref missing @ baton_checkpoint::Error::NoTensor { ref name, .. })
+                if name.starts_with("model.vis") =>
+            {
+                Self::BadSettings(format!("{missing}; --language-model-only serves it without its vision tower"))
             }
             LoadError::Checkpoint(error) => error.into(),
             LoadError::Device(error) => error.into(),
@@ -207,8 +216,10 @@ pub(crate) fn gpu_working_bytes(network: &Network, settings: &Settings, max_mode
         bytes += 2 * width * limits.rows;
         Ok::<_, Infallible>(())
     });
+    bytes +=
+        network.tower.iter().flat_map(|tower| tower.tensors()).map(|(rows, width)| 2 * rows * width).sum::<usize>();
     #[cfg(feature = "cuda")]
-    let bytes = bytes + cuda::scratch_bytes(&network.device, settings, limits);
+    let bytes = bytes + cuda::scratch_bytes(network, settings, limits);
     bytes
 }
 

@@ -5,7 +5,7 @@ use baton_checkpoint::{ActivationScales, LoadFormat};
 use baton_group::Group;
 use baton_kernels::{Limits, MAX_IN_FLIGHT};
 use baton_models::{ModelConfig, Network, Options, Pretrained, Sharding};
-use baton_pages::CacheDtype;
+use baton_pages::{CacheDtype, PAGE_TOKENS};
 
 use crate::{Error, MAX_SPECULATIVE_TOKENS, group};
 
@@ -35,6 +35,8 @@ pub struct Settings {
     pub expert_parallel_size: usize,
     /// This rank's end of a group of that size, if it is more than 1. Planning needs none.
     pub group: Option<Group>,
+    /// Whether to load the vision tower and nothing else. See [`Settings::for_encoding`].
+    pub tower_only: bool,
 }
 
 impl Default for Settings {
@@ -56,14 +58,35 @@ impl Default for Settings {
             num_speculative_tokens: 0,
             expert_parallel_size: 1,
             group: None,
+            tower_only: false,
         }
     }
 }
 
 impl Settings {
+    /// For a worker that only encodes images. It runs no step, so all that steps need is as small as it can be.
+    pub fn for_encoding(self) -> Self {
+        Self {
+            tower_only: true,
+            kv_cache_tokens: Some(PAGE_TOKENS),
+            state_slots: Some(2),
+            max_model_len: None,
+            max_num_seqs: Some(1),
+            max_num_batched_tokens: Some(PAGE_TOKENS),
+            num_speculative_tokens: 0,
+            ..self
+        }
+    }
+
     /// Refuses what the checkpoint's config does not allow.
     pub fn check(&self, checkpoint: &Pretrained) -> Result<(), Error> {
         checkpoint.check_activation_scales(self.activation_scales)?;
+        if self.tower_only && checkpoint.config().vision.is_none() {
+            return Err(Error::BadSettings("the encode role needs a vision tower, and this model has none".into()));
+        }
+        if self.tower_only && self.expert_parallel_size > 1 {
+            return Err(Error::BadSettings("an encode worker has no experts: leave out --expert-parallel-size".into()));
+        }
         group::check_model(checkpoint.config(), self.expert_parallel_size)?;
         if self.overlap_steps == Some(true) && !self.can_overlap() {
             let problem = "--overlap-steps on cannot go with --num-speculative-tokens or --expert-parallel-size";
@@ -86,7 +109,16 @@ impl Settings {
     pub(crate) fn network(&self, model: &ModelConfig, untied_head: bool) -> Network {
         let ranks = self.expert_parallel_size;
         let sharding = Sharding { rank: self.group.as_ref().map_or(ranks - 1, Group::rank), ranks };
-        Network::new(model, Options { sharding, draft_layer: self.draft_layer(), untied_head })
+        Network::new(
+            model,
+            Options {
+                sharding,
+                draft_layer: self.draft_layer(),
+                untied_head,
+                tower: true,
+                tower_only: self.tower_only,
+            },
+        )
     }
 
     pub(crate) fn max_num_seqs(&self, device: DeviceChoice) -> usize {

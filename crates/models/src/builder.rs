@@ -86,7 +86,7 @@ impl Builder {
     }
 
     pub(crate) fn module(&self, name: &str, rows: usize, columns: usize) -> Module {
-        Module { name: self.name(name), suffix: ".weight", rows, columns }
+        Module { name: self.name(name), suffix: ".weight", rows, columns, kernel: None }
     }
 
     /// Projections of one input, each a name and its rows, stacked into one matrix.
@@ -104,6 +104,12 @@ impl Builder {
     /// Likewise, for a tensor whose name does not end in `.weight`.
     pub(crate) fn bare_table(&mut self, name: &str, rows: usize, columns: usize) -> MatrixId {
         self.push_matrix(vec![Module { suffix: "", ..self.module(name, rows, columns) }], true)
+    }
+
+    /// A convolution whose stride is its size, as a matrix.
+    pub(crate) fn convolution(&mut self, name: &str, rows: usize, kernel: Vec<usize>) -> MatrixId {
+        let module = self.module(name, rows, kernel.iter().product());
+        self.push_matrix(vec![Module { kernel: Some(kernel), ..module }], true)
     }
 
     fn push_matrix(&mut self, parts: Vec<Module>, in_floats: bool) -> MatrixId {

@@ -3,7 +3,7 @@
 use baton_kernels::{DeltaSpec, StreamsSpec};
 
 use crate::names::Names;
-use crate::{CompressedConfig, GqaConfig, MlaConfig, MoeConfig};
+use crate::{CompressedConfig, GqaConfig, MlaConfig, MoeConfig, VisionConfig};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct ModelConfig {
@@ -25,6 +25,8 @@ pub struct ModelConfig {
     pub embedding_scale: f32,
     pub residual_scale: f32,
     pub logit_scale: f32,
+    /// It is no part of the model's identity, but of each image's.
+    pub vision: Option<VisionConfig>,
     pub(crate) names: Names,
     /// The length that was asked for, or else the model's own limit.
     pub max_model_len: usize,
@@ -69,6 +71,11 @@ impl ModelConfig {
             }
         }
         self
+    }
+
+    /// Whether some layer needs a token's id, which an embedding cannot stand in for.
+    pub fn routes_by_token(&self) -> bool {
+        self.layers.iter().filter_map(LayerConfig::moe).any(|moe| moe.by_token)
     }
 
     /// The fewest routed experts that a layer has, if any has them.

@@ -20,6 +20,7 @@ mod pretrained;
 mod reader;
 #[cfg(test)]
 mod tests;
+mod vision;
 
 pub use builder::{Activations, Sharding};
 pub use config::{AttentionConfig, FeedForwardConfig, LayerConfig, ModelConfig};
@@ -32,3 +33,4 @@ pub use layers::moe::MoeConfig;
 pub use network::{Network, Options, Progress};
 pub use parameters::{LoadError, Loaded, Parameters};
 pub use pretrained::Pretrained;
+pub use vision::{Tower, TowerRunner, VisionConfig};

@@ -11,7 +11,7 @@ use crate::layers::decoder::DecoderLayer;
 use crate::layers::draft::DraftLayer;
 use crate::layers::residual::{Block, Entry};
 use crate::parameters::MatrixId;
-use crate::{Activations, Forward, ModelConfig, Parameters, Sharding};
+use crate::{Activations, Forward, ModelConfig, Parameters, Sharding, Tower};
 
 /// Progress is reported after this many groups of layers. More would send pages sooner, but in smaller pieces, and each
 /// report costs a GPU some microseconds.
@@ -27,6 +27,10 @@ pub struct Options {
     pub draft_layer: bool,
     /// Whether to read a head although the config ties it. See [`ModelConfig::has_untied_head`].
     pub untied_head: bool,
+    /// Whether to have the vision tower, if the model has one.
+    pub tower: bool,
+    /// Whether to leave every other parameter out. Such a network can run no step.
+    pub tower_only: bool,
 }
 
 pub struct Network {
@@ -34,6 +38,8 @@ pub struct Network {
     pub device: DeviceSpec,
     pub parameters: Parameters,
     pub widths: Activations<usize>,
+    /// Its parameters are the last of the network's.
+    pub tower: Option<Tower>,
     embedding: MatrixId,
     embedding_scale: f32,
     layers: Vec<DecoderLayer>,
@@ -78,8 +84,17 @@ impl Network {
         b.layer = Some(layers.len());
         let draft =
             model.draft.as_ref().filter(|_| options.draft_layer).map(|layer| DraftLayer::declare(b, model, layer));
-        let Builder { device, parameters, widths, .. } = builder;
-        Self { device, parameters, widths, embedding, embedding_scale, layers, head_entry, head, draft }
+        let Builder { mut device, mut parameters, widths, .. } = builder;
+        if options.tower_only {
+            parameters = Parameters::default();
+        }
+        let tower = model.vision.as_ref().filter(|_| options.tower).map(|vision| Tower::declare(vision, model));
+        if let Some(tower) = &tower {
+            device.rope_sections = tower.config.rope_sections;
+            parameters.matrices.extend_from_slice(&tower.parameters.matrices);
+            parameters.vectors.extend_from_slice(&tower.parameters.vectors);
+        }
+        Self { device, parameters, widths, tower, embedding, embedding_scale, layers, head_entry, head, draft }
     }
 
     pub fn has_draft_layer(&self) -> bool {

@@ -31,6 +31,12 @@ impl Pretrained {
         &self.config
     }
 
+    /// Takes no images, and loads no vision tower.
+    pub fn without_vision(mut self) -> Self {
+        self.config.vision = None;
+        self
+    }
+
     pub fn model_type(&self) -> &str {
         self.model_type
     }

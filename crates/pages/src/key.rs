@@ -66,6 +66,8 @@ pub struct Chain {
     lookahead: usize,
     /// The first page that is private to a user, and that user.
     private: Option<(usize, Digest)>,
+    /// What the tokens do not say, such as which image they stand for, each with the position where it begins.
+    marks: Vec<(usize, Digest)>,
     keys: Vec<PageKey>,
 }
 
@@ -73,17 +75,23 @@ impl Chain {
     /// The keys of the pages that a request for `tokens` can share: the full ones before its last token.
     pub fn new(fingerprint: &Fingerprint, salt: &str, tokens: &[Token]) -> Self {
         let root = PageKey::root(fingerprint, salt);
-        let mut chain = Self { root, lookahead: fingerprint.draft_layer.into(), private: None, keys: Vec::new() };
+        let lookahead = fingerprint.draft_layer.into();
+        let mut chain = Self { root, lookahead, private: None, marks: Vec::new(), keys: Vec::new() };
         chain.extend(tokens);
         chain
     }
 
-    /// The same, but a page that depends on any token beyond the first `shared_tokens` is private to `user`.
-    pub fn for_user(fingerprint: &Fingerprint, salt: &str, user: &str, shared_tokens: usize, tokens: &[Token]) -> Self {
+    /// An empty chain, in which a page that depends on any token beyond the first `shared_tokens` is private to `user`.
+    pub fn for_user(fingerprint: &Fingerprint, salt: &str, user: &str, shared_tokens: usize) -> Self {
         let mut chain = Self::new(fingerprint, salt, &[]);
         chain.private = Some((shared_tokens.saturating_sub(chain.lookahead) / PAGE_TOKENS, Digest::of([user])));
-        chain.extend(tokens);
         chain
+    }
+
+    /// Has each digest enter the keys from the page of its position on. They are in order, and come before any token.
+    pub fn marked(self, marks: Vec<(usize, Digest)>) -> Self {
+        assert!(self.keys.is_empty(), "keys have been made without the marks");
+        Self { marks, ..self }
     }
 
     /// Takes the same tokens as before, and more.
@@ -95,6 +103,10 @@ impl Chain {
             {
                 // A root and a page each hash two parts, so no salt and no tokens can give this key.
                 parent = PageKey(Digest::of([parent.as_bytes().as_slice(), b"user", user.as_bytes()]));
+            }
+            let before = |page| self.marks.partition_point(|(position, _)| position / PAGE_TOKENS < page);
+            for (_, mark) in &self.marks[before(page)..before(page + 1)] {
+                parent = PageKey(Digest::of([parent.as_bytes().as_slice(), b"mark", mark.as_bytes()]));
             }
             self.keys.push(parent.next(&tokens[page * PAGE_TOKENS..][..PAGE_TOKENS + self.lookahead]));
         }
@@ -137,6 +149,19 @@ mod tests {
         tokens[70] += 1;
         let same: Vec<bool> = before.iter().zip(root("").chain(&tokens)).map(|(a, b)| *a == b).collect();
         assert_eq!(same, [true, false, false, false]);
+    }
+
+    #[test]
+    fn a_mark_changes_its_page_and_every_later_one() {
+        let keys = |marks| {
+            let mut chain = Chain::new(&fingerprint(false), "", &[]).marked(marks);
+            chain.extend(&[7; 200]);
+            chain.keys
+        };
+        let (plain, [one, other]) = (keys(Vec::new()), ["a", "b"].map(|it| keys(vec![(127, Digest::of([it]))])));
+        for (left, right) in [(&plain, &one), (&one, &other)] {
+            assert_eq!(Vec::from_iter(left.iter().zip(right).map(|(a, b)| a == b)), [true, false, false]);
+        }
     }
 
     #[test]

@@ -1,6 +1,7 @@
 //! The messages that routers, workers and devices exchange, as plain types. Sending them is the `mesh` crate's job.
 
 mod cache;
+mod media;
 mod member;
 mod message;
 mod namespace;
@@ -12,6 +13,7 @@ mod version;
 mod weights;
 
 pub use cache::{CacheEvents, Holder, Tier, TierStatus};
+pub use media::{Blob, Content, Embed, Embedded, MEDIA_BYTES_MAX, Media, MediaItem, MediaRows};
 pub use member::{BootId, Limits, Member, Peer, Provenance, Role};
 pub use message::{
     Command, Fill, Finish, Generate, Grammar, Origin, Output, Params, Prefetch, Progress, Received, Refusal, Request,

@@ -14,13 +14,17 @@ use crate::WeightUpdate;
 pub enum Role {
     Prefill,
     Decode,
+    Encode,
 }
 
 impl Role {
+    pub const ALL: [Self; 3] = [Self::Prefill, Self::Decode, Self::Encode];
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Prefill => "prefill",
             Self::Decode => "decode",
+            Self::Encode => "encode",
         }
     }
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use baton_pages::{Digest, Filled, Fingerprint, ModelId, Token};
 use serde::{Deserialize, Serialize};
 
-use crate::{Holder, Member, ModelSource, Namespace, Pause, Peer, Role, UpdateOrder};
+use crate::{Embed, Holder, Media, Member, ModelSource, Namespace, Pause, Peer, Role, UpdateOrder};
 
 /// The first message on a stream.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -20,6 +20,8 @@ pub enum Request {
     Prefetch(Prefetch),
     /// Worker to worker. Answered in the fill protocol.
     Fill(Fill),
+    /// Worker to worker. Answered with a `Result<Embedded, Refusal>`, and then the raw bytes that it announces.
+    Embed(Embed),
     /// Worker to worker. Sets up and proves a transport, in the transfer engine's own messages.
     Link,
     /// Operator to worker. Answered with one [`Status`](crate::Status) once it has no work left, just before it exits.
@@ -129,6 +131,8 @@ pub struct Prefetch {
     pub tokens: Vec<Token>,
     #[serde(flatten)]
     pub namespace: Namespace,
+    #[serde(default, skip_serializing_if = "Media::is_empty")]
+    pub media: Media,
     pub source: Peer,
 }
 
@@ -176,6 +180,8 @@ pub struct Params {
     /// then computed, since a cached page holds no logits.
     pub prompt_logprobs: Option<usize>,
     pub grammar: Option<Grammar>,
+    #[serde(default, skip_serializing_if = "Media::is_empty")]
+    pub media: Media,
 }
 
 /// One greedy token, with nothing adjusted.
@@ -198,6 +204,7 @@ impl Default for Params {
             top_logprobs: 0,
             prompt_logprobs: None,
             grammar: None,
+            media: Media::default(),
         }
     }
 }
@@ -213,6 +220,9 @@ pub struct Fill {
     pub snapshot: bool,
     #[serde(flatten)]
     pub namespace: Namespace,
+    /// All of the prompt's, even what lies beyond `tokens`.
+    #[serde(default, skip_serializing_if = "Media::is_empty")]
+    pub media: Media,
     #[serde(default)]
     pub priority: i64,
     pub arrival_us: u64,
@@ -239,6 +249,7 @@ impl Fill {
             skip_pages: 0,
             snapshot: false,
             namespace: Namespace::default(),
+            media: Media::default(),
             priority: 0,
             arrival_us: 0,
             next: 0,
@@ -248,6 +259,12 @@ impl Fill {
             store_wait: Duration::ZERO,
             origin: None,
         }
+    }
+
+    /// Seeds the checksums of its pages. A source that knows nothing of media then cannot pass for one that does.
+    pub fn checksum_salt(&self) -> String {
+        let marks = self.media.marks().into_iter().map(|(_, mark)| mark.to_string());
+        std::iter::once(self.namespace.private_salt().into_owned()).chain(marks).collect()
     }
 
     pub fn tokens_and_next(&self) -> Vec<Token> {

@@ -5,6 +5,8 @@ use std::borrow::Cow;
 use baton_pages::{Chain, Digest, Fingerprint, Token};
 use serde::{Deserialize, Serialize};
 
+use crate::Media;
+
 /// An empty string means that there is none.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(into = "Wire", from = "Wire")]
@@ -29,12 +31,15 @@ impl Namespace {
     }
 
     /// The keys of the pages that a request for `tokens` can share.
-    pub fn chain(&self, fingerprint: &Fingerprint, tokens: &[Token]) -> Chain {
+    pub fn chain(&self, fingerprint: &Fingerprint, tokens: &[Token], media: &Media) -> Chain {
         let salt = self.salt_for("");
-        if self.user.is_empty() {
-            return Chain::new(fingerprint, &salt, tokens);
-        }
-        Chain::for_user(fingerprint, &salt, &self.user, self.shared_tokens, tokens)
+        let empty = match self.user.as_str() {
+            "" => Chain::new(fingerprint, &salt, &[]),
+            user => Chain::for_user(fingerprint, &salt, user, self.shared_tokens),
+        };
+        let mut chain = empty.marked(media.marks());
+        chain.extend(tokens);
+        chain
     }
 
     /// One salt that stands for the tenant, the salt and the user together.
@@ -113,7 +118,7 @@ mod tests {
     }
 
     fn keys(namespace: &Namespace, draft_layer: bool) -> Vec<PageKey> {
-        namespace.chain(&fingerprint(draft_layer), &TOKENS).keys().to_vec()
+        namespace.chain(&fingerprint(draft_layer), &TOKENS, &Media::default()).keys().to_vec()
     }
 
     fn shared_pages(one: &Namespace, other: &Namespace, draft_layer: bool) -> usize {

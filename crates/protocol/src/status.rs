@@ -77,6 +77,11 @@ pub struct Status {
     pub tokens_drafted: u64,
     pub drafts_accepted: u64,
     pub preemptions: u64,
+    /// Images that went through this worker's tower, and those whose embeddings it had already.
+    #[serde(default)]
+    pub images_encoded: u64,
+    #[serde(default)]
+    pub image_cache_hits: u64,
     pub bytes_received: BytesReceived,
     pub links: Vec<LinkStatus>,
     /// Sources whose link failed in a fill, and that have not answered this worker since.

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use baton_pages::{PageId, Token};
 
-use crate::Output;
+use crate::{MediaRows, Output};
 
 /// The most alternatives that a sample can report.
 pub const MAX_TOP_LOGPROBS: usize = 20;
@@ -50,6 +50,7 @@ pub struct Scheduled {
     pub pages: Vec<PageId>,
     /// For a model with state.
     pub state: Option<StateSlots>,
+    pub media: MediaRows,
     pub work: Work,
 }
 
@@ -190,13 +191,14 @@ impl Scheduled {
             start: position,
             pages,
             state: None,
+            media: MediaRows::default(),
             work: Work::Decode(Drafting::default()),
         }
     }
 
     pub fn prefill(tokens: &[Token], next: Token, start: usize, pages: Vec<PageId>) -> Self {
         let tokens = tokens.iter().copied().map(Input::Known).collect();
-        Self { tokens, start, pages, state: None, work: Work::Prefill { next } }
+        Self { tokens, start, pages, state: None, media: MediaRows::default(), work: Work::Prefill { next } }
     }
 
     pub fn with_state(self, state: Option<StateSlots>) -> Self {
@@ -239,6 +241,28 @@ impl Step {
 
     pub fn prompt_rows(&self) -> usize {
         self.rows() - self.decode_rows()
+    }
+
+    /// Whether it needs more than a recording of decodes can do: it has prompts, or brings embeddings of its own.
+    pub fn is_irregular(&self) -> bool {
+        self.sequences.iter().any(|sequence| !sequence.is_decode() || !sequence.media.embeddings.is_empty())
+    }
+
+    /// The embeddings that it brings, each with the number of its first row.
+    pub fn embeddings(&self) -> Vec<(usize, bytes::Bytes)> {
+        let mut all = Vec::new();
+        for (first_row, sequence) in self.by_first_row() {
+            all.extend(sequence.media.embeddings.iter().map(|(row, values)| (first_row + row, values.clone())));
+        }
+        all
+    }
+
+    /// Each row's time, height and width, which for text are all its position.
+    pub fn rotary(&self) -> impl Iterator<Item = [u32; 3]> {
+        self.sequences.iter().flat_map(|sequence| {
+            let rotary = &sequence.media.rotary;
+            sequence.positions().enumerate().map(move |(row, at)| rotary.get(row).copied().unwrap_or([at as u32; 3]))
+        })
     }
 
     /// Each row's token.

@@ -59,9 +59,14 @@ pub struct UpdateOrder {
 /// An update goes on with the role whose turn is least, of which `left` of `total` workers have the old weights.
 ///
 /// Both roles get through it together, so that each version has some of both. The last prefill worker waits for every
-/// decode worker, since a sequence that is bound to the old weights may need its prompt again.
+/// decode worker, since a sequence that is bound to the old weights may need its prompt again. Encode workers
+/// wait too: the first worker has to try the new weights, which they cannot.
 pub fn update_turn(role: Role, left: usize, total: usize) -> impl Ord {
-    (role == Role::Prefill && left == 1, 1000 * (2 * (total - left) + 1) / total.max(1), Reverse(role))
+    (
+        role == Role::Encode || (role == Role::Prefill && left == 1),
+        1000 * (2 * (total - left) + 1) / total.max(1),
+        Reverse(role),
+    )
 }
 
 /// What a starting worker learns from the directory.

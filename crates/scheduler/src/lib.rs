@@ -5,6 +5,7 @@
 
 mod admission;
 mod chunks;
+mod embeddings;
 mod fair;
 mod policy;
 mod prefix_load;
@@ -12,6 +13,7 @@ mod prefix_load;
 pub use admission::{Admissible, Admission, Jobs};
 pub use baton_protocol::Received;
 pub use chunks::divide_rows;
+pub use embeddings::Embeddings;
 pub use fair::{Claim, Cursor, FairQueue, Owner};
 pub use policy::{Action, Batch, Context, Event, Failed, JobId, Policy, Pull, Supply, Tally};
 pub use prefix_load::{PrefixLoad, Wanted};

@@ -7,11 +7,11 @@ use baton_cache::{Lease, PagePool, PageTable, PendingPages, Tiers};
 use baton_grammar::Masks;
 use baton_pages::{Filled, Fingerprint, Reserved, Token};
 use baton_protocol::{
-    Capacity, Command, Fill, Generate, Load, Outcome, Output, Peer, Prefetch, Progress, Received, Refusal, Sampling,
-    Scheduled, Step, Work,
+    Blob, Capacity, Command, Fill, Generate, Load, Outcome, Output, Peer, Prefetch, Progress, Received, Refusal,
+    Sampling, Scheduled, Step, Work,
 };
 
-use crate::PrefixLoad;
+use crate::{Embeddings, PrefixLoad};
 
 /// Names one stream's request inside one worker.
 pub type JobId = u64;
@@ -42,6 +42,10 @@ pub enum Event {
     Pulled(JobId, Result<Received, Failed>),
     /// The outcome of [`Action::LoadPrefix`].
     PrefixLoaded(JobId, PendingPages),
+    /// The outcome of [`Action::Embed`].
+    Embedded(JobId, usize, Result<Blob, Refusal>),
+    /// A peer waits for an image's embeddings. They are made outside the steps, so this only counts as load.
+    Encoding(JobId),
     /// The job's stream has ended, for whatever reason, and whatever pages its task held are back in the pool.
     Closed(JobId),
 }
@@ -51,6 +55,8 @@ pub enum Action {
     Reply(JobId, Progress),
     Pull(JobId, Box<Pull>),
     LoadPrefix(JobId, Box<PrefixLoad>),
+    /// Gets the embeddings of the job's media item of this number.
+    Embed(JobId, usize),
     Supply(JobId, Supply),
     /// Supplies pages that the step just planned will complete, so that each layer can leave as soon as it is done.
     SupplyPlanned(JobId, Vec<Filled>),
@@ -98,6 +104,7 @@ impl Batch {
     pub fn push_chunk(
         &mut self,
         tokens: &[Token],
+        embeddings: &Embeddings,
         positions: Range<usize>,
         table: &mut PageTable,
         top_logprobs: Option<usize>,
@@ -105,6 +112,7 @@ impl Batch {
         let (next, pages) = (tokens[positions.end], table.lend(positions.end, &self.lease));
         let mut chunk = Scheduled::prefill(&tokens[positions.clone()], next, positions.start, pages);
         chunk.state = table.lend_state(positions.start, false);
+        chunk.media = embeddings.rows(positions);
         if let Some(top_logprobs) = top_logprobs {
             chunk.work = Work::Score { next, top_logprobs };
         }

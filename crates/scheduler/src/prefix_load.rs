@@ -2,7 +2,7 @@
 
 use baton_cache::{PageTable, PendingPages};
 use baton_pages::{PAGE_TOKENS, Reserved, Token};
-use baton_protocol::{Fill, Holder, Namespace, Peer, Refusal};
+use baton_protocol::{Fill, Holder, Media, Namespace, Peer, Refusal};
 
 use crate::{Context, Failed, Pull, Received, Supply};
 
@@ -28,6 +28,7 @@ pub struct PrefixLoad {
 pub struct Wanted<'a> {
     pub tokens: &'a [Token],
     pub namespace: &'a Namespace,
+    pub media: &'a Media,
     pub holder: Option<Holder>,
 }
 
@@ -42,7 +43,8 @@ impl PrefixLoad {
         let holder = context.holder_of_more(table, wanted.holder).map(|Holder { peer, pages }| {
             let (tokens, rest) = wanted.tokens.split_at(pages * PAGE_TOKENS);
             let fill = Fill::new(context.fingerprint, tokens.to_vec());
-            (peer, Fill { next: rest[0], namespace: wanted.namespace.clone(), cached_only: true, ..fill })
+            let (namespace, media) = (wanted.namespace.clone(), wanted.media.without_content());
+            (peer, Fill { next: rest[0], namespace, media, cached_only: true, ..fill })
         });
         if context.tiers.admit(table) || holder.is_some() {
             Ok(Self {
@@ -117,7 +119,7 @@ impl Context {
     /// Answers a fill that is `cached_only`. Cached pages never change, so this needs no turn in the step loop. It
     /// blocks while it copies from the host tier.
     pub fn lend(&self, fill: &Fill) -> Vec<Supply> {
-        let chain = fill.namespace.chain(&self.fingerprint, &fill.tokens_and_next());
+        let chain = fill.namespace.chain(&self.fingerprint, &fill.tokens_and_next(), &fill.media);
         let keys = chain.keys().get(fill.skip_pages..).unwrap_or_default();
         let is_whole = (fill.skip_pages + keys.len()) * PAGE_TOKENS == fill.tokens.len();
         let snapshot = || match (fill.snapshot, self.tiers.snapshots()) {

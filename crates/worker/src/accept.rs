@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use baton_group::Order;
 use baton_mesh::{Endpoint, LinkError, Stream};
-use baton_protocol::{Fill, Generate, Progress, Refusal, Request};
+use baton_protocol::{Fill, Generate, Progress, Refusal, Request, Role};
 use baton_scheduler::JobId;
 use futures_util::future::{FusedFuture, FutureExt};
 use tokio::time::timeout;
@@ -30,6 +30,7 @@ pub(crate) async fn accept(endpoint: Endpoint, worker: Arc<Worker>, loader: Arc<
             Request::Generate(_)
             | Request::Prefetch(_)
             | Request::Fill(_)
+            | Request::Embed(_)
             | Request::Link
             | Request::WatchCache
             | Request::ClearCache
@@ -60,6 +61,7 @@ async fn with_engine(worker: Arc<Worker>, id: JobId, request: Request, stream: S
 async fn refuse(request: Request, stream: Stream) -> Result<(), LinkError> {
     match request {
         Request::Generate(_) | Request::Prefetch(_) => control::answer(stream, &Progress::Refused(Refusal::Busy)).await,
+        Request::Embed(_) => control::answer(stream, &Err::<(), _>(Refusal::Busy)).await,
         _ => control::answer(stream, &Err::<(), _>("it is asleep, or loading other weights")).await,
     }
 }
@@ -73,6 +75,8 @@ async fn without_engine(worker: Arc<Worker>, loader: Arc<Loader>, request: Reque
             Request::Status => control::answer(stream, &worker.status()).await,
             Request::Response(command) => responses::serve(&worker, command, stream).await,
             Request::Drain => orders::change_role(&worker, Order::Exit, stream).await,
+            // An encode worker has loaded no text model, and any other has a pool that it would waste.
+            Request::Become(role) if role == Role::Encode || *worker.role.borrow() == Role::Encode => Ok(()),
             Request::Become(role) => orders::change_role(&worker, Order::Become(role), stream).await,
             Request::CheckWeights(source) => orders::check_weights(loader, source, stream).await,
             Request::Retire(pause) => orders::retire(&worker, pause, loader.drain_timeout, stream).await,

@@ -54,6 +54,7 @@ pub(crate) async fn report_cache(
 }
 
 pub(crate) async fn clear_cache(state: &State, stream: Stream) -> Result<(), LinkError> {
+    state.embedder.cache.clear();
     let tiers = Arc::clone(&state.context.tiers);
     let cleared = spawn_blocking(move || tiers.clear().map_err(|error| error.to_string())).await;
     answer(stream, &cleared.unwrap_or_else(|panic| Err(panic.to_string()))).await

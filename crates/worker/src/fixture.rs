@@ -15,6 +15,7 @@ use baton_transfer::Transfer;
 use tokio::sync::mpsc;
 
 use crate::cache::Fetcher;
+use crate::images::Embedder;
 use crate::state::State;
 use crate::worker::Worker;
 use crate::{Prefetching, StoreWait};
@@ -36,6 +37,7 @@ pub(crate) fn worker(checkpoint: &Pretrained, overlap: bool) -> (Engine, State) 
     let fetcher = Fetcher::new(Prefetching { wait: StoreWait::BestEffort, min_tokens: 0 });
     let transfer = Transfer::new(baton_transfer::Config::default(), endpoint, engine.pool()).unwrap();
     let (grammars, worker) = (Grammars::new(checkpoint, capacity.vocab), Worker::new(Role::Decode, mpsc::channel(1).0));
-    let state = State::new(&worker, context, transfer, fetcher, grammars, Status::default());
+    let embedder = Embedder::new(engine.encoder(), checkpoint.config().hidden);
+    let state = State::new(&worker, context, transfer, fetcher, grammars, embedder, Status::default());
     (engine, state)
 }

@@ -17,6 +17,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::task::{block_in_place, spawn_blocking};
 use tokio::time::timeout;
 
+use crate::images::{self, Images};
 use crate::report::Attempt;
 use crate::state::State;
 use crate::step_loop::{Message, Supplies, ToTask, Waker, for_transfer};
@@ -45,7 +46,15 @@ impl StreamTask {
         let (id, context, mut closed) = (self.id, &self.state.context, pin!(stream.sender.closed().fuse()));
         let _delivering = (!matches!(request, Request::WatchCache | Request::Link | Request::ReadWeights(_)))
             .then(|| self.state.deliveries.subscribe());
-        let has_pages = matches!(request, Request::Generate(_) | Request::Prefetch(_) | Request::Fill(_));
+        let is_job =
+            matches!(request, Request::Generate(_) | Request::Prefetch(_) | Request::Fill(_) | Request::Embed(_));
+        let images = Images::open(id, &request, &self.inbox).await;
+        let supplying = async {
+            match images {
+                Some(images) => Box::pin(images.supply(id, &self.state, &self.inbox)).await,
+                None => pending().await,
+            }
+        };
         let work = async {
             match request {
                 Request::Generate(request) => {
@@ -57,6 +66,10 @@ impl StreamTask {
                     self.sequence(checked, Attempt::new(None), stream).await
                 }
                 Request::Fill(request) => self.fill(request, stream).await,
+                Request::Embed(image) => {
+                    self.post(Message::Event(Event::Encoding(id))).await;
+                    Box::pin(images::serve(&self.state, image, stream)).await
+                }
                 Request::Link => {
                     self.state.transfer.serve_link(stream).await;
                     Ok(())
@@ -77,8 +90,9 @@ impl StreamTask {
         tokio::select! {
             () = &mut closed => {}
             _ = work => {}
+            never = supplying => match never {},
         }
-        if has_pages {
+        if is_job {
             self.post(Message::Event(Event::Closed(id))).await;
         }
         if !closed.is_terminated() {
@@ -94,6 +108,7 @@ impl StreamTask {
     /// A grammar is compiled here, off the step loop, so that it delays nobody else's tokens.
     async fn prepare(&self, request: Box<Generate>) -> Result<Event, Refusal> {
         check::generate(&self.state.context, &request)?;
+        self.state.embedder.check(&request.params.media, request.prompt_len)?;
         let Some(grammar) = request.params.grammar.clone() else { return Ok(Event::Generate(self.id, request)) };
         let (id, state, step_loop) = (self.id, Arc::clone(&self.state), Waker::new(&self.inbox));
         let turn = Arc::clone(&state.compiling).acquire_owned().await;
@@ -184,7 +199,11 @@ impl StreamTask {
         let (sender, supplies) = mpsc::channel(pages_for(request.tokens.len()) + 3);
         let (done_us, (prefix, ordered)) = (Arc::new(OnceLock::new()), oneshot::channel());
         let to_task = Supplies { sender, prefix: Some(prefix), done_us: Arc::clone(&done_us) };
-        match check::fill(&self.state.context, &request) {
+        let mut checked = check::fill(&self.state.context, &request);
+        if !request.cached_only {
+            checked = checked.and(self.state.embedder.check(&request.media, usize::MAX));
+        }
+        match checked {
             Ok(()) if request.cached_only => {
                 for supply in block_in_place(|| self.state.context.lend(&request)) {
                     drop(to_task.sender.try_send(for_transfer(supply)));

@@ -9,6 +9,7 @@ mod check;
 mod control;
 #[cfg(test)]
 mod fixture;
+mod images;
 mod jobs;
 mod life;
 mod lifecycle;
@@ -28,4 +29,5 @@ mod worker;
 
 pub use baton_scheduler::Policy;
 pub use cache::{CacheConfig, Prefetching, Saver, StoreWait};
+pub use images::Encode;
 pub use lifecycle::{Config, Error, run};

@@ -35,6 +35,8 @@ pub(crate) fn scrape(state: Option<&State>) -> Scrape {
         ("steps", "Steps of the engine", status.steps),
         ("prefilled_tokens", "Prompt tokens that were computed here", status.tokens_prefilled),
         ("decoded_tokens", "Tokens that were generated here", status.tokens_generated),
+        ("images_encoded", "Images that went through this worker's vision tower", status.images_encoded),
+        ("image_cache_hits", "Images whose embeddings this worker had already", status.image_cache_hits),
         ("spec_decode_num_draft_tokens", "Drafts that were verified", status.tokens_drafted),
         ("spec_decode_num_accepted_tokens", "Drafts that were right", status.drafts_accepted),
     ] {

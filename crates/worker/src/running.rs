@@ -14,6 +14,7 @@ use tokio::task::{JoinError, JoinHandle, block_in_place, spawn_blocking};
 use tokio::time::{sleep, timeout};
 
 use crate::cache::{Fetcher, Saver};
+use crate::images::Embedder;
 use crate::jobs::DELIVERY_TIMEOUT;
 use crate::state::{STEP_TIME_MAX, State};
 use crate::step_loop::{Message, StepLoop, Waker};
@@ -65,7 +66,8 @@ impl Running {
         };
         worker.resting.send_replace(fixed.clone());
         let (fetcher, grammars) = (Fetcher::new(cache.prefetch), Grammars::new(&loader.checkpoint, capacity.vocab));
-        let state = Arc::new(State::new(worker, context.clone(), transfer, fetcher, grammars, fixed));
+        let embedder = Embedder::new(engine.encoder(), loader.checkpoint.config().hidden);
+        let state = Arc::new(State::new(worker, context.clone(), transfer, fetcher, grammars, embedder, fixed));
 
         let ((inbox, messages), pool) = (mpsc::channel(INBOX_LEN), Arc::downgrade(&engine.pool()));
         let (waker, role) = (Waker::new(&inbox), *worker.role.borrow());

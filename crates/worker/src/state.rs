@@ -12,6 +12,7 @@ use baton_transfer::Transfer;
 use tokio::sync::{Semaphore, watch};
 
 use crate::cache::Fetcher;
+use crate::images::Embedder;
 use crate::reachability::Reachability;
 use crate::worker::Worker;
 
@@ -27,6 +28,7 @@ pub(crate) struct State {
     pub transfer: Transfer,
     pub fetcher: Fetcher,
     pub grammars: Grammars,
+    pub embedder: Embedder,
     pub compiling: Arc<Semaphore>,
     pub load: watch::Sender<Load>,
     pub reachability: Reachability,
@@ -75,6 +77,7 @@ impl State {
         transfer: Transfer,
         fetcher: Fetcher,
         grammars: Grammars,
+        embedder: Embedder,
         fixed: Status,
     ) -> Self {
         let (preemptions, transfer_time, deliveries, steps) = Default::default();
@@ -84,6 +87,7 @@ impl State {
             transfer,
             fetcher,
             grammars,
+            embedder,
             compiling: Arc::new(Semaphore::new(COMPILING_MAX)),
             load: worker.load.clone(),
             reachability: worker.reachability.clone(),
@@ -135,11 +139,15 @@ impl State {
     pub(crate) fn status(&self) -> Status {
         let (usage, steps) = (self.context.pages.usage(), self.steps());
         let running = steps.running_since.map_or(Duration::ZERO, |started| started.elapsed());
+        // Elsewhere the tower works beside the steps, and its time would be taken for theirs.
+        let encoding_us = if *self.role.borrow() == Role::Encode { self.embedder.busy_us.load(Relaxed) } else { 0 };
         Status {
             load: Load { pages_in_use: usage.in_use, ..*self.load.borrow() },
             pages_cached: usage.cached,
             steps: steps.count,
-            busy_us: (steps.busy + running).as_micros() as u64,
+            busy_us: (steps.busy + running).as_micros() as u64 + encoding_us,
+            images_encoded: self.embedder.encoded.load(Relaxed),
+            image_cache_hits: self.embedder.hits.load(Relaxed),
             tokens_prefilled: steps.tokens_prefilled,
             tokens_generated: steps.tally.generated,
             tokens_drafted: steps.tally.drafted,

@@ -185,7 +185,13 @@ fn a_moved_sequence_copies_what_was_not_prefetched_and_computes_nothing() {
     let so_far = reference(vec![7; 130], 5);
     let moved = Generate { prompt_len: 130, moved: true, ..request(so_far.clone(), 20) };
     let (tokens, source) = (so_far[..131].to_vec(), moved.source.unwrap());
-    let prefetch = Prefetch { fingerprint: fingerprint(), tokens, namespace: Namespace::default(), source };
+    let prefetch = Prefetch {
+        fingerprint: fingerprint(),
+        tokens,
+        namespace: Namespace::default(),
+        media: Default::default(),
+        source,
+    };
     world.requests.push(moved.clone());
     world.decode.handle(Event::Prefetch(0, prefetch.into()));
     world.settle();

@@ -238,7 +238,7 @@ impl World {
                 Action::Pull(job, pull) => self.pulls.push_back((job, *pull)),
                 Action::Reply(job, progress) => self.route(job, progress),
                 Action::Supply(_, supply) => self.supplies.push(supply),
-                other @ (Action::SupplyPlanned(..) | Action::LoadPrefix(..)) => panic!("{other:?}"),
+                other @ (Action::SupplyPlanned(..) | Action::LoadPrefix(..) | Action::Embed(..)) => panic!("{other:?}"),
             }
         }
         acted

@@ -99,7 +99,7 @@ router:
   # How long a leaving router goes on accepting requests, while load balancers learn that it is leaving.
   lingerSeconds: 5
 
-# What prefill and decode share. Either may override any of it.
+# What prefill, decode and encode share. Each may override any of it.
 workers:
   flags: {}
   env: {}
@@ -141,6 +141,12 @@ prefill:
 decode:
   replicas: 1
   autoscaling: {enabled: false, minReplicas: 1, maxReplicas: 8}
+
+# For a model that takes images. With no replica and no autoscaling the role is left out, and prefill workers encode.
+encode:
+  replicas: 0
+  autoscaling: {enabled: false, minReplicas: 1, maxReplicas: 8}
+  expertParallel: {size: 1, nodes: 1}
 
 # For the roles with `autoscaling`. It needs KEDA, and a Prometheus that scrapes the routers.
 keda:

@@ -4,9 +4,10 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use baton_pages::{PAGE_TOKENS, PageId, Token, pages_for};
 use baton_protocol::{Input, Step, Work};
+use bytes::Bytes;
 
 use super::norm::all_finite;
-use crate::{AttentionSpec, Pass, RankStep};
+use crate::{AttentionSpec, DeviceSpec, Pass, RankStep};
 
 /// A page, and a row in it.
 pub(super) type Slot = (PageId, usize);
@@ -21,6 +22,7 @@ pub struct Batch {
     pub(super) runs: Vec<Run>,
     decodes: usize,
     pub(super) scored: Vec<Scored>,
+    pub(super) embeddings: Vec<(usize, Bytes)>,
     pub(super) sources: Vec<usize>,
     pub(super) ranks: Vec<RankStep>,
     /// For each attention spec, the cosine and sine of each row's rope pairs. Its layers share them.
@@ -61,8 +63,8 @@ pub(super) struct Run {
 
 impl Batch {
     /// The step has been checked, and `drawn` has every token that it carries.
-    pub(super) fn new(step: &Step, pass: Pass, drawn: &[Token], attention: &[AttentionSpec]) -> Self {
-        let mut batch = Self { decodes: step.decode_rows(), ..Self::default() };
+    pub(super) fn new(step: &Step, pass: Pass, drawn: &[Token], spec: &DeviceSpec) -> Self {
+        let mut batch = Self { decodes: step.decode_rows(), embeddings: step.embeddings(), ..Self::default() };
         let mut tokens = step.inputs().map(|input| match input {
             Input::Known(token) => token,
             Input::Carried(row) => drawn[row],
@@ -84,11 +86,12 @@ impl Batch {
             }
         }
         (batch.sources, batch.ranks) = (pass.sources(step.rows()).collect(), pass.ranks.to_vec());
-        for AttentionSpec { rope, .. } in attention {
-            let angles = batch
-                .rows
-                .iter()
-                .flat_map(|row| rope.frequencies.iter().map(|frequency| row.position as f32 * frequency));
+        let [heights, widths] = spec.rope_sections.unwrap_or_default();
+        let axis = move |pair: usize| if pair / 3 < [0, heights, widths][pair % 3] { pair % 3 } else { 0 };
+        for AttentionSpec { rope, .. } in &spec.attention {
+            let angles = step.rotary().flat_map(|place| {
+                rope.frequencies.iter().enumerate().map(move |(pair, frequency)| place[axis(pair)] as f32 * frequency)
+            });
             let scaled = angles.map(f32::sin_cos).map(|(sin, cos)| (cos * rope.amplitude, sin * rope.amplitude));
             batch.cos_sin.push(scaled.collect());
         }

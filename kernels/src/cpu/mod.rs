@@ -33,6 +33,7 @@ mod streams;
 #[cfg(test)]
 mod tests;
 mod threads;
+mod tower;
 mod window;
 
 use std::mem;
@@ -46,7 +47,7 @@ use crate::check::Bounds;
 use crate::flight::Flights;
 use crate::{
     Activation, CompressedOperands, DeltaWeights, Device, DeviceSpec, Error, GqaOptions, Groups, IndexQueries, Limits,
-    MAX_IN_FLIGHT, MoeWeights, Pass, PassOutput, Peers, Result, StreamWeights,
+    MAX_IN_FLIGHT, MoeWeights, Pass, PassOutput, Peers, Result, StreamWeights, TowerSpec,
 };
 use batch::Batch;
 use cache::Pages;
@@ -129,6 +130,7 @@ impl Device for Cpu {
     type Experts = Experts;
     type Tensor = Tensor;
     type Batch = Batch;
+    type Tower = tower::Tower;
 
     fn load_matrix(&mut self, parts: &[Weight]) -> Result<Matrix> {
         Matrix::load(&mut self.context.threads, parts)
@@ -144,6 +146,10 @@ impl Device for Cpu {
 
     fn tensor(&mut self, width: usize) -> Result<Tensor> {
         Tensor::new(self.limits.rows, width)
+    }
+
+    fn tower(&mut self, spec: TowerSpec) -> Result<tower::Tower> {
+        tower::Tower::new(&self.context, spec)
     }
 
     fn allocate_pool(&mut self, pages: usize, state_slots: usize) -> Result<Arc<dyn Pool>> {
@@ -165,7 +171,7 @@ impl Device for Cpu {
     ) -> Result<()> {
         let lane = self.flights.admit(step, pass)?;
         self.bounds().check_step(step, pass)?;
-        let batch = Batch::new(step, pass, &self.drawn, &self.pages.spec.attention);
+        let batch = Batch::new(step, pass, &self.drawn, &self.pages.spec);
         self.pages.copy_states(step)?;
         self.selected.clear();
         self.head.scores.clear();
@@ -197,6 +203,11 @@ impl Device for Cpu {
         for (out, row) in out.write(batch.len(), table.columns)?.into_rows().zip(&batch.rows) {
             table.read_row(self.context.isa, row.token as usize, out)?;
             out.iter_mut().for_each(|value| *value *= scale);
+        }
+        for (first_row, bytes) in &batch.embeddings {
+            let values = crate::check::embeddings(*first_row, bytes, table.columns, batch.len())?;
+            let rows = out.edit(batch.len(), table.columns)?.into_rows().skip(*first_row);
+            rows.flatten().zip(values).for_each(|(out, &value)| *out = f32::from_le_bytes(value) * scale);
         }
         Ok(())
     }

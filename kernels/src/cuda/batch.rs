@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use bytes::Bytes;
+
 use super::driver::Address;
 
 pub struct Batch {
@@ -13,6 +15,10 @@ pub struct Batch {
     pub(super) row_table: Address,
     /// [`Pass::sources`](crate::Pass::sources), one for each row.
     pub(super) sources: Address,
+    /// With M-RoPE, each row's time, height and width. Otherwise 0.
+    pub(super) rotary: Address,
+    /// Those that the step brings, each with its first row. Such a step is never recorded.
+    pub(super) embeddings: Vec<(usize, Bytes)>,
     /// A `Run` for each row, if the model has state.
     pub(super) runs: Address,
     pub(super) delta: DeltaPlan,

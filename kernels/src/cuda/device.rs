@@ -18,12 +18,13 @@ use super::{
     product::Product,
     streams::StreamKernels,
     tensor::{self, Tensor, Vector},
+    tower::Tower,
     upload::{self, Place},
     weights,
 };
 use crate::{
     CacheLayer, CompressedOperands, DeltaWeights, Device, Error, GqaOptions, Groups, IndexQueries, MoeSpec, MoeWeights,
-    Pass, PassOutput, Peers, Result, StreamWeights, check::Bounds,
+    Pass, PassOutput, Peers, Result, StreamWeights, TowerSpec, check::Bounds,
 };
 
 /// Kernels name a cached row with a signed 32-bit number.
@@ -78,7 +79,7 @@ impl Cuda {
         pass: Pass,
         forward: impl FnOnce(&mut Self, &Batch) -> Result<()>,
     ) -> Result<()> {
-        let has_chunks = step.prompt_rows() > 0 || pass.ranks.iter().any(|rank| rank.has_chunks);
+        let has_chunks = step.is_irregular() || pass.ranks.iter().any(|rank| rank.has_chunks);
         let longest = pass.ranks.iter().map(|rank| rank.rows).fold(step.rows(), usize::max);
         let faults = self.sampler.begin(lane, step);
         if longest == 0 {
@@ -116,6 +117,7 @@ impl Device for Cuda {
     type Experts = Experts;
     type Tensor = Tensor;
     type Batch = Batch;
+    type Tower = Tower;
 
     fn load_matrix(&mut self, parts: &[Weight]) -> Result<Matrix> {
         Matrix::load(&mut self.core, parts)
@@ -136,6 +138,10 @@ impl Device for Cuda {
     fn tensor(&mut self, width: usize) -> Result<Tensor> {
         let buffer = self.core.stream.zeroed("activations", 2 * self.core.setup.limits.rows * tensor::padded(width))?;
         Ok(Tensor { buffer, capacity: width, width })
+    }
+
+    fn tower(&mut self, spec: TowerSpec) -> Result<Tower> {
+        Tower::new(&self.core, spec)
     }
 
     fn allocate_pool(&mut self, pages: usize, state_slots: usize) -> Result<Arc<dyn Pool>> {

@@ -31,6 +31,7 @@ mod streams;
 mod tables;
 mod tensor;
 mod timeline;
+mod tower;
 mod upload;
 mod weights;
 
@@ -44,4 +45,5 @@ pub use self::{
     open::Cuda,
     pool::bare_pool,
     tensor::{Tensor, Vector},
+    tower::Tower,
 };

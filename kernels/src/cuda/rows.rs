@@ -5,7 +5,7 @@ use super::{
     compile::Source,
     driver::{Kernel, Kernels, Stream},
     setup::Setup,
-    tensor::{Plain, Tensor, VECTOR, Vector},
+    tensor::{Plain, Tensor, VECTOR, Vector, to_bf16},
 };
 use crate::{Error, Result};
 
@@ -56,7 +56,14 @@ impl RowKernels {
     ) -> Result<()> {
         let (width, out) = (table.columns, out.output(table.columns)?);
         let grid = vector_grid(batch.rows, width);
-        stream.launch(&self.embed, grid, &[&batch.row_table, &batch.drawn, &table.view(), &scale, &out, &width])
+        stream.launch(&self.embed, grid, &[&batch.row_table, &batch.drawn, &table.view(), &scale, &out, &width])?;
+        for (first_row, bytes) in &batch.embeddings {
+            let values = crate::check::embeddings(*first_row, bytes, width, batch.rows)?;
+            // A matrix is whole vectors wide, so rows have no gaps between them.
+            let scaled = values.iter().map(|&value| f32::from_le_bytes(value) * scale);
+            stream.upload(out.at(*first_row, 0).address, &to_bf16(scaled))?;
+        }
+        Ok(())
     }
 
     pub(super) fn norm(

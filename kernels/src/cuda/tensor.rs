@@ -4,6 +4,10 @@ use super::driver::{Address, Buffer};
 pub(super) use super::driver::{Rows, VECTOR, padded};
 use crate::{Error, Result};
 
+pub(super) fn to_bf16(values: impl Iterator<Item = f32>) -> Vec<u8> {
+    Vec::from_iter(values.map(|value| half::bf16::from_f32(value).to_le_bytes())).into_flattened()
+}
+
 /// bf16 weights, `[out, in]`.
 pub(super) struct Plain {
     pub(super) buffer: Buffer,

@@ -19,9 +19,10 @@ use super::{
 use crate::{Limits, MAX_IN_FLIGHT, Pass, Result};
 
 /// The tables that a step has, and those that each attention spec adds.
-const OWN_TABLES: usize = 7;
+const OWN_TABLES: usize = 8;
 const ATTENTION_TABLES: usize = 4;
 const RUN_WORDS: usize = 4;
+const ROTARY_WORDS: usize = 3;
 
 /// Where a step goes.
 #[derive(Clone, Copy)]
@@ -37,6 +38,7 @@ pub(super) struct Uploader {
     lanes: Vec<Pinned>,
     device: Buffer,
     has_state: bool,
+    has_rope_sections: bool,
 }
 
 impl Uploader {
@@ -44,7 +46,7 @@ impl Uploader {
         let Limits { rows, sequences, context } = setup.limits;
         let own = rows * (PADDING.len() + 1) + sequences * pages_for(context) + 2 + OWN_TABLES * ALIGNMENT_WORDS;
         // A run for each row, and at most one chunk and one tile.
-        let own = own + rows * (RUN_WORDS + 2);
+        let own = own + rows * (RUN_WORDS + 2) + rows * ROTARY_WORDS;
         let attention = |setup| Attention::table_words(&setup) + ATTENTION_TABLES * ALIGNMENT_WORDS;
         4 * (own + AttentionSetup::all(setup).map(attention).sum::<usize>())
     }
@@ -56,6 +58,7 @@ impl Uploader {
             lanes: (0..MAX_IN_FLIGHT).map(lane).collect::<Result<_>>()?,
             device: stream.zeroed("a step's tables", bytes)?,
             has_state: state.bytes > 0,
+            has_rope_sections: setup.spec.rope_sections.is_some(),
         })
     }
 
@@ -95,6 +98,10 @@ impl Uploader {
         let row_table = tables.push(rows.iter().flatten().copied());
         let sources = tables.push(pass.sources(rows.len()).map(|row| row as u32));
         let faults = tables.push([faults as u32, (faults >> 32) as u32]);
+        let mut rotary = 0;
+        if self.has_rope_sections {
+            rotary = tables.push(step.rotary().chain(std::iter::repeat([0; ROTARY_WORDS])).take(rows.len()).flatten());
+        }
         let (live, chunks) = sequences.split_at(step.decode_rows());
         let (mut run_table, mut delta) = (0, DeltaPlan::default());
         if has_state {
@@ -120,6 +127,8 @@ impl Uploader {
             decodes,
             row_table,
             sources,
+            rotary,
+            embeddings: step.embeddings(),
             runs: run_table,
             delta,
             page_table,

@@ -7,6 +7,7 @@ use serde_json::Value;
 use super::error::ApiError;
 use super::fields::{Fields, expected};
 use super::generate::Incoming;
+use super::images::Images;
 use super::options::Options;
 use super::parse;
 use super::prompts::{Generation, PromptReader, refused, unusable};
@@ -62,14 +63,17 @@ impl Chat {
         Ok(Self { field, conversation, tools, form: None })
     }
 
-    pub(super) fn render(&self, incoming: &Incoming) -> Result<Rendered, ApiError> {
+    pub(super) fn render(&self, incoming: &Incoming) -> Result<(Rendered, Images), ApiError> {
         let _copies = incoming.account.try_charge(COPIES * self.bytes())?;
-        incoming.service.model.render(&self.conversation).map_err(|error| unusable(self.field, error))
+        let mut rendered = incoming.service.model.render(&self.conversation).map_err(|it| unusable(self.field, it))?;
+        let images = Images::place(incoming, self.field, &self.conversation, &mut rendered.tokens)?;
+        Ok((rendered, images))
     }
 
     pub(super) fn into_generation(self, incoming: &Incoming, mut options: Options) -> Result<Generation, ApiError> {
         let reader = PromptReader::new(&incoming.service, self.field);
-        let rendered = self.render(incoming).map_err(|error| reader.overflow(error))?;
+        let (rendered, images) = self.render(incoming).map_err(|error| reader.overflow(error))?;
+        let reader = reader.with_media(images.media.clone());
         let Self { field, tools, form, .. } = self;
         let model = &incoming.service.model;
         let (form_field, form) = form.unzip();
@@ -109,6 +113,7 @@ impl Chat {
         }
         options.check_reported_tokens(field, rendered.tokens.len())?;
         let prompt = reader.prompt(&options, rendered.tokens, None, rendered.shared_tokens, usize::MAX)?;
+        images.check(incoming, &options.namespace)?;
         Ok(Generation::new(options, vec![prompt], grammar))
     }
 
@@ -119,6 +124,8 @@ impl Chat {
         bytes += tools.iter().map(|tool| parse::size_of(&tool.function)).sum::<usize>();
         for message in messages {
             bytes += MESSAGE_BYTES + parse::size_of_fields(&message.extra);
+            // Its base64, and its file.
+            bytes += message.images.iter().map(|image| MESSAGE_BYTES + 2 * image.source.len() / COPIES).sum::<usize>();
             for call in &message.calls {
                 bytes += MESSAGE_BYTES + parse::measure(call.arguments.as_bytes()).parsed;
             }

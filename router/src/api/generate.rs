@@ -1,7 +1,7 @@
 //! The path of every request with a body: parse it within the budget, let its dialect read it, compile its grammar,
 //! run its sequences and answer.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use axum::extract::{FromRequest, Request};
@@ -15,6 +15,7 @@ use tokio::time::Instant;
 use super::choices::Choices;
 use super::error::ApiError;
 use super::fields::Fields;
+use super::images::{self, Fetched};
 use super::lanes::{self, SHORT_BODY_BYTES};
 use super::options::Options;
 use super::parse::{self, Size};
@@ -36,6 +37,7 @@ pub(super) struct Incoming {
     pub(super) head: Parts,
     pub(super) arrival_us: u64,
     arrival: Instant,
+    pub(super) fetched: OnceLock<Fetched>,
 }
 
 /// The extractor of every route that needs its caller.
@@ -53,7 +55,10 @@ impl FromRequest<Arc<Service>> for Received {
         let body = axum::body::to_bytes(body, usize::MAX).await;
         let body = body.map_err(|error| ApiError::new(StatusCode::BAD_REQUEST, error))?;
         let (service, arrival_us, arrival) = (service.clone(), now_us(), Instant::now());
-        Ok(Self(Arc::new(Incoming { service, tenant, account, head, arrival_us, arrival }), body))
+        Ok(Self(
+            Arc::new(Incoming { service, tenant, account, head, arrival_us, arrival, fetched: OnceLock::new() }),
+            body,
+        ))
     }
 }
 
@@ -69,7 +74,10 @@ impl Incoming {
     ) -> Result<T, ApiError> {
         let texts = [vec![body.clone()], stored].concat();
         let length = texts.iter().map(Bytes::len).sum();
-        let lane = self.service.lanes.for_body(length);
+        // However short a picture's file is, it can take a while to decode.
+        let names_image = |text: &Bytes| length <= SHORT_BODY_BYTES && text.windows(5).any(|word| word == b"image");
+        let sees = self.service.model.vision.is_some();
+        let lane = self.service.lanes.for_body(if sees && texts.iter().any(names_image) { usize::MAX } else { length });
         let measure = move || {
             let add = |a: Size, b: Size| Size { parsed: a.parsed + b.parsed, text: a.text + b.text };
             texts.iter().map(|text| parse::measure(text)).fold(Size::default(), add)
@@ -80,7 +88,9 @@ impl Incoming {
             (lane.turn(&self.tenant).await, charge)
         } else {
             let (turn, size) = lanes::run_in(lane.turn(&self.tenant).await, measure).await?;
-            let tokenizing = crate::text::tokenizing_bytes(size.text).min(self.account.bytes_max() / 2);
+            // Pictures are strings too, but no more than the tokenizer's limit can be text.
+            let text = if sees { size.text.min(self.service.model.text_bytes_max()) } else { size.text };
+            let tokenizing = crate::text::tokenizing_bytes(text).min(self.account.bytes_max() / 2);
             let (turn, charge) = lane.step_aside(turn, self.account.charge(size.parsed + tokenizing)).await;
             (turn, charge?)
         };
@@ -112,6 +122,7 @@ impl Incoming {
             Ok((generation, encoder, charge))
         };
         let answer = async {
+            images::fetch(self, &body, &stored).await?;
             let (mut generation, encoder, charge) = self.read(body, stored, read_and_hash).await?;
             if let Some((field, grammar)) = generation.grammar.take() {
                 let service = self.service.clone();

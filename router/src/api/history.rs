@@ -7,8 +7,9 @@ use serde_json::{Value, json};
 
 use super::error::ApiError;
 use super::fields::{Fields, expected};
+use super::images;
 use super::parse::without_lone_surrogates;
-use crate::conversation::{Call, Message, Role};
+use crate::conversation::{Call, Image, Message, Role};
 use crate::text::{Model, spaced_json};
 
 /// Claude Code starts its system text with this, and with a hash that differs in every request.
@@ -31,11 +32,15 @@ pub(super) struct History<'a> {
 /// What a message's `content` holds.
 #[derive(Default)]
 struct Content {
+    /// Whether the model takes images.
+    sees: bool,
     texts: Vec<String>,
+    /// Until [`Content::take_text`], an offset counts the texts before it.
+    images: Vec<Image>,
     reasoning: Vec<String>,
     calls: Vec<Call>,
     results: Vec<Message>,
-    /// For the first part that is not text.
+    /// For the first part that the model cannot be shown.
     refusal: Option<ApiError>,
 }
 
@@ -58,7 +63,7 @@ impl<'a> History<'a> {
 
     /// Reads system text that has a field of its own.
     pub(super) fn read_system(&mut self, request: &Fields, name: &str) -> Result<(), ApiError> {
-        let content = Content::read(request, name, Role::System)?;
+        let content = Content::read(request, name, Role::System, false)?;
         if let Some(refusal) = content.refusal {
             return Err(refusal);
         }
@@ -70,7 +75,9 @@ impl<'a> History<'a> {
 
     pub(super) fn read(&mut self, fields: &Fields) -> Result<(), ApiError> {
         let role = role(fields)?;
-        let Content { texts, reasoning, mut calls, results, refusal } = Content::read(fields, "content", role)?;
+        let mut parts = Content::read(fields, "content", role, self.model.vision.is_some())?;
+        let (mut content, images) = parts.take_text();
+        let Content { reasoning, mut calls, results, refusal, .. } = parts;
         // PHP and Lua write an empty list as an empty object.
         let is_empty = fields.get("tool_calls").is_some_and(|calls| *calls == json!({}));
         let tool_calls = if is_empty { None } else { fields.list("tool_calls")? };
@@ -87,13 +94,12 @@ impl<'a> History<'a> {
         {
             calls.push(call(&function, None)?);
         }
-        let has_only_results = !results.is_empty() && texts.is_empty() && calls.is_empty();
+        let has_only_results = !results.is_empty() && content.is_none() && calls.is_empty();
         results.into_iter().for_each(|result| self.push(result));
         if has_only_results {
             return Ok(());
         }
 
-        let mut content = joined(texts);
         if content.is_none() && role != Role::Assistant {
             content = Some(String::new());
         } else if content.is_none() {
@@ -103,6 +109,7 @@ impl<'a> History<'a> {
         let mut message = Message {
             role,
             content,
+            images,
             reasoning: stated.map(str::to_owned).or(joined(reasoning)),
             calls,
             call_id: id(fields, "tool_call_id"),
@@ -129,7 +136,7 @@ impl<'a> History<'a> {
 
     /// Reads the result of the call `id` from the field `name`.
     pub(super) fn read_result(&mut self, fields: &Fields, name: &str, id: Option<&str>) -> Result<(), ApiError> {
-        self.push(result(fields, name, id)?);
+        self.push(result(fields, name, id, self.model.vision.is_some())?);
         Ok(())
     }
 
@@ -141,7 +148,10 @@ impl<'a> History<'a> {
         }
         match self.messages.last_mut() {
             Some(last) if joins && last.role == message.role => {
+                let added = message.content.as_ref().map_or(0, String::len);
                 extend(&mut last.content, message.content);
+                let before = last.content.as_ref().map_or(0, String::len) - added;
+                last.images.extend(message.images.into_iter().map(|it| Image { offset: before + it.offset, ..it }));
                 extend(&mut last.reasoning, message.reasoning);
                 last.calls.extend(message.calls);
             }
@@ -179,8 +189,8 @@ fn role(fields: &Fields) -> Result<Role, ApiError> {
 }
 
 impl Content {
-    fn read(fields: &Fields, name: &str, role: Role) -> Result<Self, ApiError> {
-        let (mut content, path) = (Self::default(), fields.path(name));
+    fn read(fields: &Fields, name: &str, role: Role, sees: bool) -> Result<Self, ApiError> {
+        let (mut content, path) = (Self { sees, ..Self::default() }, fields.path(name));
         match fields.get(name) {
             None => {}
             Some(Value::String(text)) => content.texts.push(text.clone()),
@@ -200,12 +210,31 @@ impl Content {
         Ok(content)
     }
 
+    /// Joins the texts, with a newline where no image lies between two.
+    fn take_text(&mut self) -> (Option<String>, Vec<Image>) {
+        let (texts, mut images) = (std::mem::take(&mut self.texts), std::mem::take(&mut self.images));
+        if images.is_empty() {
+            return (joined(texts), images);
+        }
+        let (mut text, mut taken) = (String::new(), 0);
+        for image in &mut images {
+            text += &texts[taken..image.offset].join("\n");
+            taken = std::mem::replace(&mut image.offset, text.len());
+        }
+        (Some(text + &texts[taken..].join("\n")), images)
+    }
+
     fn add(&mut self, path: &str, value: &Value, role: Role) -> Result<(), ApiError> {
         if let Some(text) = value.as_str() {
             self.texts.push(text.to_owned());
             return Ok(());
         }
         let part = Fields::at(path, value)?;
+        if let Some(source) = images::source_of(value).filter(|_| self.sees && matches!(role, Role::User | Role::Tool))
+        {
+            self.images.push(Image { offset: self.texts.len(), path: path.to_owned(), source: source.to_owned() });
+            return Ok(());
+        }
         match part.text("type")?.unwrap_or("text") {
             "text" | "output_text" if role == Role::Assistant && part.get("text").is_none() => {}
             "text" | "input_text" | "output_text" => {
@@ -216,7 +245,7 @@ impl Content {
                 self.reasoning.extend(joined(texts_in(&value[part.spelling(&["thinking", "text", "reasoning"])])));
             }
             "tool_use" => self.calls.push(call(&part, part.text("id")?)?),
-            "tool_result" => self.results.push(result(&part, "content", part.text("tool_use_id")?)?),
+            "tool_result" => self.results.push(result(&part, "content", part.text("tool_use_id")?, self.sees)?),
             "tool_reference" => self.texts.extend(texts_in(&value[part.spelling(&["tool_name", "name"])])),
             "search_result" => {
                 self.texts.extend(["title", "source", "content"].iter().flat_map(|name| texts_in(&value[name])));
@@ -228,8 +257,14 @@ impl Content {
             // Another server's sealed reasoning, or the trace of a tool that it ran itself.
             _ if role == Role::Assistant => self.texts.extend(texts_in(&value["text"])),
             kind => {
-                self.texts.push(format!("[{kind:.32} omitted: this model reads only text]"));
-                let problem = format_args!("has the type {kind:.32}, but only text is supported");
+                let (reads, supported) = match role {
+                    Role::System | Role::Developer => ("text", "text is supported in system text"),
+                    _ if self.sees => ("text and images", "text, and images as data or by URL, are supported"),
+                    _ if kind.contains("image") => ("text", "text is supported: this model has no vision tower"),
+                    _ => ("text", "text is supported"),
+                };
+                self.texts.push(format!("[{kind:.32} omitted: this model reads only {reads}]"));
+                let problem = format_args!("has the type {kind:.32}, but only {supported}");
                 self.refusal.get_or_insert_with(|| ApiError::field(path, problem).code("unsupported_parameter"));
             }
         }
@@ -287,12 +322,15 @@ pub(super) fn call(function: &Fields, id: Option<&str>) -> Result<Call, ApiError
     Ok(Call { id: id.unwrap_or_default().to_owned(), name: name.to_owned(), arguments })
 }
 
-fn result(fields: &Fields, name: &str, id: Option<&str>) -> Result<Message, ApiError> {
-    let mut text = joined(Content::read(fields, name, Role::Tool)?.texts).unwrap_or_default();
+fn result(fields: &Fields, name: &str, id: Option<&str>, sees: bool) -> Result<Message, ApiError> {
+    const ERROR: &str = "Error: ";
+    let (text, mut images) = Content::read(fields, name, Role::Tool, sees)?.take_text();
+    let mut text = text.unwrap_or_default();
     if fields.flag("is_error")? == Some(true) {
-        text.insert_str(0, "Error: ");
+        text.insert_str(0, ERROR);
+        images.iter_mut().for_each(|image| image.offset += ERROR.len());
     }
-    Ok(Message { call_id: id.map(str::to_owned), ..Message::new(Role::Tool, text) })
+    Ok(Message { call_id: id.map(str::to_owned), images, ..Message::new(Role::Tool, text) })
 }
 
 /// Returns false if the text was nothing but the header. That is a run of `name=value;`, which may end with its line.

@@ -12,10 +12,12 @@ mod anthropic;
 mod chat;
 mod choices;
 pub(crate) mod edge;
+mod embeds;
 mod error;
 mod fields;
 mod generate;
 mod history;
+mod images;
 mod json;
 mod lanes;
 mod logprobs;
@@ -46,6 +48,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use self::error::ApiError;
+pub(crate) use self::images::CheckedImages;
 pub(crate) use self::lanes::Lanes;
 use crate::{Service, WorkerState, page, status};
 

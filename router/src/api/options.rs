@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use baton_pages::Token;
-use baton_protocol::{Namespace, Params, random_u64};
+use baton_protocol::{Media, Namespace, Params, random_u64};
 use serde_json::Value;
 
 use super::error::ApiError;
 use super::fields::{Fields, at_most, expected, token_ids};
 use super::generate::Incoming;
-use super::{namespace, unsupported};
+use super::{embeds, namespace, unsupported};
 use crate::choice::TextOptions;
 use crate::placement::{Prompt, QUEUE_MAX};
 use crate::sequence::Job;
@@ -122,6 +122,7 @@ impl Options {
     pub(super) fn read_for_agent(incoming: &Incoming, request: &Fields) -> Result<Self, ApiError> {
         let lacking = ["n", "n_cmpl", "echo", "logprobs", "top_logprobs", "prompt_logprobs", "return_token_ids"];
         unsupported::refuse_these(request, &lacking)?;
+        unsupported::refuse_these(request, &embeds::FIELDS)?;
         Ok(Self { cuts_max_tokens: true, ..Self::read(incoming, request, request, Reports::default())? })
     }
 
@@ -143,6 +144,7 @@ impl Options {
     pub(super) fn jobs(
         &self,
         prompt: &Arc<[Token]>,
+        media: &Media,
         shared_tokens: usize,
         max_model_len: usize,
         default_max_tokens: usize,
@@ -166,10 +168,10 @@ impl Options {
             return Err(ApiError::field("min_tokens", problem));
         }
         let seed = self.seed.unwrap_or_else(random_u64);
-        let prompt = Prompt::new(prompt.clone(), Namespace { shared_tokens, ..self.namespace.clone() });
+        let prompt = Prompt::with_media(prompt.clone(), Namespace { shared_tokens, ..self.namespace.clone() }, media);
         let job = |choice| Job {
             prompt: prompt.clone(),
-            params: Params { max_tokens, seed, choice, ..self.params.clone() },
+            params: Params { max_tokens, seed, choice, media: media.clone(), ..self.params.clone() },
             priority: self.priority,
             open_ended,
             shared_model: None,
@@ -205,6 +207,7 @@ fn params(fields: &Fields, model: &Model) -> Result<Params, ApiError> {
         top_logprobs: 0,
         prompt_logprobs: None,
         grammar: None,
+        media: Media::default(),
     })
 }
 

@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::sync::Arc;
 
 use baton_pages::Token;
-use baton_protocol::{Grammar, Output};
+use baton_protocol::{Grammar, Media, Output};
 use serde_json::Value;
 
 use super::error::ApiError;
@@ -75,6 +75,8 @@ impl Generation {
             let lists = size_of_val(&params.logit_bias[..]) + size_of_val(&params.stop_tokens[..]);
             let backlog = params.max_tokens.min(256) * output_bytes(params.top_logprobs);
             bytes += prompt.tokens.len() * TOKEN_BYTES + prompt.text.len() + size_of_val(&prompt.offsets[..]);
+            // The files, and the copy that travels to a worker for each job.
+            bytes += (1 + jobs.len()) * params.media.bytes();
             bytes += jobs.len() * (SEQUENCE_BYTES + lists + backlog + scores + prompt.text.len());
         }
         bytes
@@ -100,11 +102,17 @@ pub(super) struct PromptReader<'a> {
     field: &'static str,
     model: &'a Model,
     max_model_len: usize,
+    media: Media,
 }
 
 impl<'a> PromptReader<'a> {
     pub(super) fn new(service: &'a Service, field: &'static str) -> Self {
-        Self { field, model: &service.model, max_model_len: service.max_model_len() }
+        Self { field, model: &service.model, max_model_len: service.max_model_len(), media: Media::default() }
+    }
+
+    /// For one prompt, some of whose tokens are placeholders.
+    pub(super) fn with_media(self, media: Media) -> Self {
+        Self { media, ..self }
     }
 
     /// Reads text, token ids or a list of either.
@@ -173,7 +181,7 @@ impl<'a> PromptReader<'a> {
             return Err(ApiError::field(self.field, problem));
         }
         let tokens: Arc<[Token]> = tokens.into();
-        let jobs = options.jobs(&tokens, shared_tokens, self.max_model_len, default_max_tokens)?;
+        let jobs = options.jobs(&tokens, &self.media, shared_tokens, self.max_model_len, default_max_tokens)?;
         let text = match text {
             _ if !options.reports.echo => String::new(),
             Some(text) => text.to_owned(),

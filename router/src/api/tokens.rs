@@ -12,7 +12,7 @@ use super::fields::{Fields, token_ids};
 use super::generate::{Incoming, Received};
 use super::json::{self, Json, each};
 use super::prompts::unusable;
-use super::{Answer, Shared, json_response, openai, unsupported};
+use super::{Answer, Shared, embeds, images, json_response, openai, unsupported};
 
 /// Gives the tokens that the same `prompt` or `messages` would have in a request to generate.
 pub(super) async fn tokenize(Received(incoming, body): Received) -> Answer {
@@ -27,11 +27,13 @@ pub(super) async fn tokenize(Received(incoming, body): Received) -> Answer {
         }
         Ok(answer.into_response(charge))
     };
+    images::fetch(&incoming, &body, &[]).await?;
     incoming.read(body, Vec::new(), read).await
 }
 
 fn tokens(incoming: &Incoming, request: &Fields) -> Result<Vec<Token>, ApiError> {
     unsupported::refuse(request)?;
+    unsupported::refuse_these(request, &embeds::FIELDS)?;
     if let Some(prompt) = request.text("prompt")? {
         let add_special_tokens = request.flag("add_special_tokens")?.unwrap_or(true);
         return incoming.service.model.encode(prompt, add_special_tokens).map_err(|error| unusable("prompt", error));
@@ -40,7 +42,7 @@ fn tokens(incoming: &Incoming, request: &Fields) -> Result<Vec<Token>, ApiError>
         return Err(ApiError::field("prompt", "or `messages` is required"));
     }
     let chat = openai::read_chat(incoming, request)?;
-    Ok(chat.render(incoming)?.tokens)
+    Ok(chat.render(incoming)?.0.tokens)
 }
 
 pub(super) async fn detokenize(Received(incoming, body): Received) -> Answer {

@@ -12,12 +12,12 @@ const OPTIONS: &[&str] = &[
     // OpenAI
     "functions", "function_call", "suffix", "best_of", "modalities", "audio", "web_search_options", "moderation",
     // vLLM
-    "guided_grammar", "guided_whitespace_pattern", "structural_tag", "prompt_embeds", "use_beam_search",
+    "guided_grammar", "guided_whitespace_pattern", "structural_tag", "use_beam_search",
     "allowed_token_ids", "bad_words", "logits_processors", "truncate_prompt_tokens", "chat_template", "documents",
     "logprob_token_ids", "thinking_token_budget", "repetition_detection", "watermarking", "return_prompt_text",
     "kv_transfer_params", "vllm_xargs",
     // SGLang
-    "ebnf", "stop_regex", "lora_path", "input_embeds", "image_data", "video_data", "audio_data", "token_ids_logprob",
+    "ebnf", "stop_regex", "lora_path", "image_data", "video_data", "audio_data", "token_ids_logprob",
     "return_hidden_states", "return_routed_experts", "custom_logit_processor", "session_params", "separate_reasoning",
     "watermark", "stream_reasoning",
     // llama.cpp

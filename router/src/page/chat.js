@@ -6,6 +6,7 @@ import { api, bar, element, find } from "./common.js";
 const FOLLOW_PIXELS = 60;
 
 const [messages, prompt, send, temperature] = ["#messages", "#prompt", "#send", "#temperature"].map(find);
+const pictures = find("#pictures");
 let conversation = [];
 /** Set while an answer streams. */
 let running = null;
@@ -52,11 +53,29 @@ function following(change) {
   if (isAtEnd) messages.scrollTop = messages.scrollHeight;
 }
 
+function showAttached() {
+  find("#attached").textContent = [...pictures.files].map((file) => file.name).join(", ");
+  find("#attached").hidden = !pictures.files.length;
+}
+
+function detach() {
+  pictures.value = "";
+  showAttached();
+}
+
+const imagePart = (file) => new Promise((resolve, reject) => {
+  const reader = new FileReader();
+  reader.onload = () => resolve({ type: "image_url", image_url: { url: reader.result } });
+  reader.onerror = () => reject(new Error(`${file.name} cannot be read.`));
+  reader.readAsDataURL(file);
+});
+
 async function ask(question, signal) {
+  const files = [...pictures.files];
   const [reasoning, text] = [element("div", "reasoning"), element("div", "text")];
   const waiting = element("p", "note waiting", "Waiting for the first token");
   const answer = element("div", "answer", waiting, reasoning, text);
-  messages.append(element("div", "question", question), answer);
+  messages.append(element("div", "question", ...files.map((file) => element("div", "note", file.name)), question), answer);
   messages.scrollTop = messages.scrollHeight;
   const [turns, asked] = [conversation, { role: "user", content: question }];
   const request = {
@@ -68,7 +87,10 @@ async function ask(question, signal) {
   };
   try {
     let timing;
+    if (files.length) asked.content = [...await Promise.all(files.map(imagePart)), { type: "text", text: question }];
     const response = await api("v1/chat/completions", { method: "POST", body: JSON.stringify(request), signal });
+    // Until here they stay attached, to be sent again.
+    if (files.length) detach();
     for await (const { choices: [choice], usage } of events(response)) {
       timing ??= choice?.timing;
       following(() => {
@@ -89,6 +111,9 @@ async function ask(question, signal) {
   waiting.remove();
   if (text.textContent) turns.push(asked, { role: "assistant", content: text.textContent });
 }
+
+find("#attach").onclick = () => pictures.click();
+pictures.onchange = showAttached;
 
 // The second click of a double click would find the button saying "Stop".
 send.onclick = (event) => {
@@ -114,5 +139,6 @@ prompt.onkeydown = (event) => {
 find("#clear").onclick = () => {
   running?.abort();
   conversation = [];
+  detach();
   messages.replaceChildren();
 };

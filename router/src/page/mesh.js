@@ -72,6 +72,7 @@ function workerRow(worker, now, hasModels) {
   const percent = (share) => `${Math.round(100 * (share || 0))}%`;
   return element("div", "worker", title,
     meter(`${worker.running} running, ${worker.waiting} waiting`, `${percent(busy)} busy`, [["", busy]]),
+    worker.role === "encode" ? element("div", "note", `Images encoded: ${count(worker.images_encoded)}`) :
     meter(`KV ${percent(cached)} cached`, `${percent(used)} in use`, [["", used], ["faint", cached]]));
 }
 
@@ -79,7 +80,8 @@ function render({ workers, needed, queued }, hasModels) {
   const now = performance.now();
   update(find("#rates"), rates.map((rate) => rateCard(rate, workers, now)));
   setText("#queue b", count(queued ?? 0));
-  for (const role of ["prefill", "decode"]) {
+  find("#encode").hidden = !workers.some((worker) => worker.role === "encode");
+  for (const role of ["encode", "prefill", "decode"]) {
     const rows = workers.filter((worker) => worker.role === role).map((worker) => workerRow(worker, now, hasModels));
     const whole = workers.filter((worker) => worker.role === role && !worker.group?.rank);
     const up = whole.filter(takesWork).length;

@@ -213,6 +213,11 @@ impl Placement {
         self.index.apply(worker.slot, events)
     }
 
+    pub fn encoders(&self, model: ModelId) -> Vec<Peer> {
+        let members = self.usable(Role::Encode).map(|worker| &worker.member);
+        members.filter(|member| member.fingerprint.model == model).map(|member| member.peer).collect()
+    }
+
     /// Those under which a prompt may have to be hashed.
     pub fn fingerprints(&self) -> Vec<Fingerprint> {
         choose::fingerprints(self.usable(Role::Decode))

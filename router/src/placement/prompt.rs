@@ -4,7 +4,7 @@ use std::ops::Deref;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use baton_pages::{Fingerprint, PageKey, Token};
-use baton_protocol::Namespace;
+use baton_protocol::{Media, Namespace};
 
 /// The short keys of a prompt's pages, in order.
 pub(super) type Keys = Arc<[u64]>;
@@ -14,12 +14,18 @@ pub(super) type Keys = Arc<[u64]>;
 pub struct Prompt {
     tokens: Arc<[Token]>,
     pub namespace: Namespace,
+    /// Without its content.
+    media: Media,
     hashed: Mutex<Vec<(Fingerprint, Keys)>>,
 }
 
 impl Prompt {
     pub fn new(tokens: impl Into<Arc<[Token]>>, namespace: Namespace) -> Arc<Self> {
-        Arc::new(Self { tokens: tokens.into(), namespace, hashed: Mutex::default() })
+        Self::with_media(tokens, namespace, &Media::default())
+    }
+
+    pub fn with_media(tokens: impl Into<Arc<[Token]>>, namespace: Namespace, media: &Media) -> Arc<Self> {
+        Arc::new(Self { tokens: tokens.into(), namespace, media: media.without_content(), hashed: Mutex::default() })
     }
 
     /// Does the hashing now, so that placement will not have to while others wait for it.
@@ -32,7 +38,8 @@ impl Prompt {
         if let Some((_, keys)) = hashed.iter().find(|(under, _)| under == fingerprint) {
             return keys.clone();
         }
-        let keys: Keys = self.namespace.chain(fingerprint, self).keys().iter().map(PageKey::short).collect();
+        let keys: Keys =
+            self.namespace.chain(fingerprint, self, &self.media).keys().iter().map(PageKey::short).collect();
         hashed.push((*fingerprint, keys.clone()));
         keys
     }

@@ -170,7 +170,7 @@ impl Worker {
         match self.member.role {
             // Pages that are being filled count twice until the sequence starts, which errs towards leaving room.
             Role::Decode => reported + self.unstarted_pages,
-            Role::Prefill => reported.max(self.unstarted_pages),
+            Role::Prefill | Role::Encode => reported.max(self.unstarted_pages),
         }
     }
 }

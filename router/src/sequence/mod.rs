@@ -46,7 +46,7 @@ impl Job {
         let reusable = match generated {
             // A prompt that is to be scored is computed whole.
             [] => params.prompt_logprobs.is_none().then(|| prompt.clone()),
-            _ => Some(Prompt::new([prompt, generated].concat(), prompt.namespace.clone())),
+            _ => Some(Prompt::with_media([prompt, generated].concat(), prompt.namespace.clone(), &params.media)),
         };
         let (tokens, length) = (prompt.len() + generated.len(), prompt.len() + output);
         let (tenant, priority, shared_model) = (self.tenant(), self.priority, self.shared_model.clone());

@@ -103,8 +103,13 @@ impl Shell {
             match action {
                 Action::Place(order) => orders.push(order),
                 Action::Open(id, peer, mut request) => {
-                    if let Request::Generate(generate) = &mut *request {
-                        generate.origin = Some(self.stats.request_span.origin.clone());
+                    match &mut *request {
+                        Request::Generate(generate) => {
+                            generate.origin = Some(self.stats.request_span.origin.clone());
+                            self.handle.name_encoders(&mut generate.params.media, generate.model);
+                        }
+                        Request::Prefetch(it) => self.handle.name_encoders(&mut it.media, it.fingerprint.model),
+                        _ => {}
                     }
                     self.exchanges.push(Exchange::open(id, &self.endpoint, peer, request))
                 }

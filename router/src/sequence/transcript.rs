@@ -65,7 +65,8 @@ impl Transcript {
     /// There is nothing to prefetch without a source.
     pub(super) fn prefetch(&self, Assignment { decode, source, .. }: &Assignment) -> Option<Prefetch> {
         let (fingerprint, source) = (decode.fingerprint, (*source)?);
-        Some(Prefetch { fingerprint, tokens: self.tokens(), namespace: self.job.prompt.namespace.clone(), source })
+        let (namespace, media) = (self.job.prompt.namespace.clone(), self.job.params.media.clone());
+        Some(Prefetch { fingerprint, tokens: self.tokens(), namespace, media, source })
     }
 
     fn tokens(&self) -> Vec<Token> {

@@ -16,6 +16,8 @@ use crate::parsers::Parsers;
 /// Unicode sets these noncharacters aside for a program's own use. Where a client has sent one, it is quoted.
 pub(super) const MARK: char = '\u{fdd0}';
 pub(super) const QUOTE: char = '\u{fdd1}';
+/// Holds an image's place in a message's text. No escaped text has it.
+pub(super) const IMAGE: &str = "\u{fdd1}i";
 /// In the order in which they are undone.
 const REPLACEMENTS: [(&str, &str); 3] = [("\u{fdd0}", ""), ("\u{fdd1}0", "\u{fdd0}"), ("\u{fdd1}1", "\u{fdd1}")];
 

@@ -6,7 +6,7 @@ use std::collections::{HashMap, VecDeque};
 
 use serde_json::{Value, json};
 
-use super::escape::{Author, ControlTokens};
+use super::escape::{Author, ControlTokens, IMAGE};
 use super::probe::Abilities;
 use crate::conversation::{Call, Message, Role};
 use crate::parsers::{Ids, Syntax};
@@ -202,7 +202,14 @@ impl<'a> TemplateMessages<'a> {
 
     fn text(&self, message: &Message) -> String {
         let author = if matches!(message.role, Role::User | Role::Tool) { Author::Other } else { Author::Model };
-        self.control.escape(message.content.as_deref().unwrap_or_default(), author)
+        let (content, mut text, mut start) = (message.content.as_deref().unwrap_or_default(), String::new(), 0);
+        for image in &message.images {
+            text += &self.control.escape(&content[start..image.offset], author);
+            text += IMAGE;
+            start = image.offset;
+        }
+        let rest = self.control.escape(&content[start..], author);
+        if text.is_empty() { rest } else { text + &rest }
     }
 
     fn plain(&self, text: &str) -> String {

@@ -30,7 +30,7 @@ use std::time::Duration;
 
 use baton_checkpoint::SamplingDefaults;
 use baton_grammar::Grammars;
-use baton_models::Pretrained;
+use baton_models::{Pretrained, VisionConfig};
 use baton_pages::Token;
 use serde_json::{Map, Value};
 use tokenizers::Tokenizer;
@@ -60,6 +60,10 @@ pub(crate) struct Model {
     /// The model's, which may be more than the tokenizer's.
     pub(crate) vocab_size: usize,
     pub(crate) max_model_len: usize,
+    /// The values in an embedding, and whether the model needs tokens' ids beside those.
+    pub(crate) hidden: usize,
+    pub(crate) routes_by_token: bool,
+    pub(crate) vision: Option<VisionConfig>,
     pub(crate) eos_tokens: Vec<Token>,
     pub(crate) defaults: SamplingDefaults,
     pub(crate) vocabulary: Arc<Vocabulary>,
@@ -124,6 +128,9 @@ impl Model {
         Ok(Self {
             vocab_size,
             max_model_len: checkpoint.max_model_len(),
+            hidden: checkpoint.config().hidden,
+            routes_by_token: checkpoint.config().routes_by_token(),
+            vision: checkpoint.config().vision.clone(),
             eos_tokens,
             defaults: checkpoint.sampling_defaults(),
             parsers,
@@ -162,8 +169,12 @@ impl Model {
         special.or(self.templates.default.as_ref()).ok_or(TextError::NoTemplate)
     }
 
+    pub(crate) fn text_bytes_max(&self) -> usize {
+        self.max_model_len.saturating_mul(TEXT_BYTES_PER_TOKEN).max(TEXT_BYTES_ALWAYS)
+    }
+
     fn check_length(&self, bytes: usize) -> Result<(), TextError> {
-        let limit = self.max_model_len.saturating_mul(TEXT_BYTES_PER_TOKEN).max(TEXT_BYTES_ALWAYS);
+        let limit = self.text_bytes_max();
         if bytes > limit { Err(TextError::TooLong { bytes, limit }) } else { Ok(()) }
     }
 

@@ -52,6 +52,12 @@ impl Abilities {
         calls_with_null: false,
     };
 
+    pub(super) fn needs_parts(template: &Template) -> bool {
+        let shows_it =
+            |content: Value| shows(&render(template, &[json!({"role": "user", "content": content})]), &[QUESTION]);
+        !shows_it(QUESTION.into()) && shows_it(json!([{"type": "text", "text": QUESTION}]))
+    }
+
     pub(super) fn of(template: &Template) -> Self {
         let (system, question) = (message("system", SYSTEM), message("user", QUESTION));
         let takes_system = shows(&render(template, &[system.clone(), question.clone()]), &[SYSTEM]);

@@ -8,9 +8,9 @@ use std::sync::Arc;
 use minijinja::machinery::{Instruction, get_compiled_template};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{Environment, Error, ErrorKind};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
-use super::escape::ControlTokens;
+use super::escape::{ControlTokens, IMAGE};
 use super::probe::Abilities;
 use super::{TextError, deepseek, python, read, read_object, token_name, unusable};
 use crate::StartError;
@@ -30,6 +30,8 @@ pub(crate) struct Template {
     /// The variables that it takes from outside.
     reads: HashSet<String>,
     abilities: Abilities,
+    /// It shows text only as a list of parts, as some models that take images do.
+    needs_parts: bool,
 }
 
 /// Some checkpoints have a second template, for chats with tools.
@@ -122,7 +124,15 @@ impl Template {
         let variables = variables.chain(constants).collect();
         check_filters(&environment)?;
         let reads = environment.get_template(NAME)?.undeclared_variables(false);
-        let mut template = Self { environment, variables, source: source.to_owned(), reads, abilities: Abilities::ALL };
+        let mut template = Self {
+            environment,
+            variables,
+            source: source.to_owned(),
+            reads,
+            abilities: Abilities::ALL,
+            needs_parts: false,
+        };
+        template.needs_parts = Abilities::needs_parts(&template);
         template.abilities = Abilities::of(&template);
         Ok(template)
     }
@@ -147,6 +157,11 @@ impl Template {
     pub(crate) fn render(&self, variables: Map<String, Value>) -> Result<String, TextError> {
         let mut context = self.variables.clone();
         context.extend(variables);
+        for message in context.get_mut("messages").and_then(Value::as_array_mut).into_iter().flatten() {
+            if let Some(text) = message["content"].as_str().filter(|text| self.needs_parts || text.contains(IMAGE)) {
+                message["content"] = parts(text);
+            }
+        }
         let (context, mut output) = (python::to_value(&context.into()), LimitedOutput::default());
         let template = self.environment.get_template(NAME);
         let rendered = template.and_then(|template| template.render_captured_to(context, &mut output).map(drop));
@@ -158,6 +173,20 @@ impl Template {
             Err(error) => Err(TextError::Template(error.to_string())),
         }
     }
+}
+
+/// A message's content as transformers has it where there are images.
+fn parts(text: &str) -> Value {
+    let mut parts = Vec::new();
+    for (index, piece) in text.split(IMAGE).enumerate() {
+        if index > 0 {
+            parts.push(json!({"type": "image"}));
+        }
+        if !piece.is_empty() || text.is_empty() {
+            parts.push(json!({"type": "text", "text": piece}));
+        }
+    }
+    parts.into()
 }
 
 /// What a template has written, up to the limit.

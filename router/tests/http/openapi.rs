@@ -93,7 +93,7 @@ fn every_field_is_read_and_every_range_is_the_routers() {
             let refusal = |value: Value| {
                 let mut body = request["example"].clone();
                 // These stand in for other fields, or widen their range.
-                let rivals = [("input_ids", "text"), ("messages", "prompt")]
+                let rivals = [("input_ids", "text"), ("input_embeds", "text"), ("messages", "prompt")]
                     .map(|(field, rival)| (field == name).then_some(rival));
                 for rival in rivals.into_iter().flatten().chain(["echo", "prompt_logprobs", "max_tokens"]) {
                     body.as_object_mut().unwrap().remove(rival);

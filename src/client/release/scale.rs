@@ -31,7 +31,11 @@ impl Release {
         self.wait(&kind, role, count, patience)?;
 
         let pods = if role == "router" { "routers".into() } else { format!("{role} workers") };
-        let effect = if count == 0 && role != "prefill" { ". The release answers no request without one" } else { "" };
+        let effect = if count == 0 && !["prefill", "encode"].contains(&role) {
+            ". The release answers no request without one"
+        } else {
+            ""
+        };
         Ok(writeln!(io::stdout(), "{pods}: {count}{effect}")?)
     }
 

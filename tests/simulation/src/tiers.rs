@@ -82,7 +82,7 @@ pub(super) fn lend(env: &mut Env, context: &Context, fill: &Fill) -> Vec<Supply>
     // The pool has saved these pages and lost them since the router last heard, which leaves the host tier or nothing.
     let ticks_in_four = if context.tiers.host().is_some() { 3 } else { 1 };
     if env.tick % 4 < ticks_in_four {
-        let chain = fill.namespace.chain(&context.fingerprint, &fill.tokens_and_next());
+        let chain = fill.namespace.chain(&context.fingerprint, &fill.tokens_and_next(), &fill.media);
         context.tiers.save_to_host(chain.keys());
         if let Some((snapshots, last)) = context.tiers.snapshots().zip(chain.keys().last()) {
             snapshots.save_to_host(&[last.snapshot()]);

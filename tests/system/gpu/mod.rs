@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use crate::harness::{
     Errors, Home, Mesh, Model, Process, Signal, Witness, WorkerStatus, merged, repository, signal, wait_for,
 };
-use crate::quantised;
+use crate::{images, quantised};
 
 mod alone;
 
@@ -283,4 +283,27 @@ fn weights_from_a_peer_and_after_a_sleep_give_the_same_answer() {
             assert!(!mesh.process.log().contains("cannot be used"), "{name} was read from its files again");
         });
     }
+}
+
+/// The tower in a process of its own and beside the steps, with M-RoPE in graphs, in chunks and under drafts.
+#[test]
+fn images_stay_close() {
+    for (name, role, flags) in [
+        ("qwen3_5", "encode", "--encode 1"),
+        ("qwen3_5_moe", "decode", "--prefill 0 --max-num-batched-tokens 100 --num-speculative-tokens 2"),
+    ] {
+        let flags = format!("--kv-cache-tokens 16384 --kv-cache-dtype bf16 --state-slots 32 {flags}");
+        on_the_card(&images::with_tower(name), &flags, |mesh| {
+            images::compare(name, mesh).assert_close();
+            assert_eq!(images::encoded_by(mesh, role), 12);
+        });
+    }
+}
+
+#[test]
+fn embeddings_give_the_logprobs_of_their_tokens() {
+    let model = small("granitemoe");
+    on_the_card(&model, "--kv-cache-tokens 16384 --kv-cache-dtype bf16", |mesh| {
+        images::embeds::assert_embeddings_equal_tokens(&model, mesh);
+    });
 }

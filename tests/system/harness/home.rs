@@ -9,8 +9,8 @@ use tempfile::TempDir;
 
 use super::{Ended, Process};
 
-const SERVERS: &[&str] = &["up", "router", "prefill", "decode"];
-const ENGINES: &[&str] = &["up", "prefill", "decode"];
+const SERVERS: &[&str] = &["up", "router", "prefill", "decode", "encode"];
+const ENGINES: &[&str] = &["up", "prefill", "decode", "encode"];
 
 /// The flags that a command gets unless the test gives them, and the commands that take each.
 const DEFAULTS: [(&str, &str, &[&str]); 5] = [

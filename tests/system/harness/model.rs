@@ -153,6 +153,21 @@ impl Case {
         errors
     }
 
+    /// Each step's error in a chat's reply, up to the first that picks another token.
+    pub(crate) fn chat_errors(&self, reply: &Value) -> Vec<f64> {
+        let (choice, mut errors) = (&reply["choices"][0], Vec::new());
+        for (index, (step, &expected)) in self.steps.iter().zip(&self.tokens).enumerate() {
+            let picked = choice["token_ids"][index].as_u64().expect("the answer is too short") as u32;
+            let top = choice["logprobs"]["content"][index]["top_logprobs"].as_array().unwrap().iter();
+            let top: Value = top.map(|it| (it["token"].as_str().unwrap(), it["logprob"].clone())).collect();
+            errors.push(step.error(picked, &top));
+            if picked != expected {
+                break;
+            }
+        }
+        errors
+    }
+
     /// Asks once, and expects float32's exactness.
     #[track_caller]
     pub(crate) fn assert_answered_by(&self, client: &Client) {

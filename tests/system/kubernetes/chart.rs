@@ -28,6 +28,19 @@ fn mistaken_values_are_refused_by_name() {
     }
 }
 
+#[test]
+fn the_encode_role_is_there_once_it_is_asked_for() {
+    let namespace = Namespace::new("encode", "restricted");
+    assert!(!namespace.helm("template", &[], &json!({})).success().contains("component: encode"));
+    let values = json!({"encode": {"replicas": 2}, "workers": {"expertParallel": {"size": 2}}});
+    namespace.helm("install", &[], &values).success();
+    let spec = namespace.object("deployment/llm-baton-encode")["spec"].take();
+    let container = &spec["template"]["spec"]["containers"][0];
+    assert!(spec["replicas"] == 2 && container["args"][0] == "encode", "{spec}");
+    assert!(!container["args"].to_string().contains("expert-parallel"));
+    assert_understood(container);
+}
+
 /// Every argument parses, and every `BATON_` variable stands for a flag.
 pub(super) fn assert_understood(container: &Value) {
     let expanded = |arg| text(arg).replace("$(BATON_ADVERTISE_ADDRESS)", "::1").replace("$(LWS_WORKER_INDEX)", "1");

@@ -94,7 +94,12 @@ impl Worker {
         let mut table = PageTable::new(&self.context.pages, fill.chain.clone());
         let (tokens, on_device) = (fill.tokens.len(), table.valid());
         let blank = self.context.pages.reserve(table.missing(tokens)).expect("one fill at a time has the whole pool");
-        let wanted = Wanted { tokens: &fill.tokens, namespace: &Namespace::default(), holder: fill.holder };
+        let wanted = Wanted {
+            tokens: &fill.tokens,
+            namespace: &Namespace::default(),
+            media: &Default::default(),
+            holder: fill.holder,
+        };
         let (mut on_worker, mut from_peers_hosts) = (on_device, 0);
         let blank = match PrefixLoad::new(&self.context, &table, wanted, blank) {
             Ok(mut prefix) => {

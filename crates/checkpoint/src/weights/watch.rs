@@ -12,9 +12,10 @@ use crate::Error;
 use crate::sha256::{Sha256, Stamp};
 
 /// The open files of some [`super::Weights`]. It does not keep them mapped.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct WeightFiles(pub(super) Vec<Watched>);
 
+#[derive(Clone)]
 pub(super) struct Watched {
     pub(super) path: PathBuf,
     pub(super) file: Arc<File>,

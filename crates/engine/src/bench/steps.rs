@@ -66,6 +66,7 @@ impl<'a> Steps<'a> {
             let tokens = (first..=first + count).map(|position| self.token(sequence, position).into()).collect();
             let work = Work::Decode(Drafting { count, ..Drafting::default() });
             step.sequences.push(Scheduled {
+                media: Default::default(),
                 tokens,
                 start: first,
                 pages: self.pages(sequence, len),

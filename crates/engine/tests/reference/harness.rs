@@ -214,7 +214,14 @@ impl Sequence<'_> {
         pending.truncate((tokens.len() - start).checked_sub(2)?);
         samplings.extend(tokens[start + 1..][..=pending.len()].iter().map(|&token| forcing(token)));
         let tokens = [tokens[start]].into_iter().chain(pending.iter().copied()).map(Input::Known).collect();
-        Some(Scheduled { tokens, start, pages: pages.clone(), state, work: greedy_drafts(drafts) })
+        Some(Scheduled {
+            tokens,
+            start,
+            pages: pages.clone(),
+            state,
+            media: Default::default(),
+            work: greedy_drafts(drafts),
+        })
     }
 
     fn complete(&mut self, samples: &[Sample], drafts: Vec<Sample>, mode: Drafts) {

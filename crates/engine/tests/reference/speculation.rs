@@ -92,7 +92,14 @@ impl Prefilled {
     /// Decodes the next `rows` of the prompt, and returns the drafts.
     fn decode(&mut self, rows: usize, work: Work, pages: &[u32]) -> Result<Vec<Sample>, Error> {
         let tokens = self.prompt[self.cached..][..rows].iter().map(|&token| token.into()).collect();
-        let step = Step::from(vec![Scheduled { tokens, start: self.cached, pages: pages.to_vec(), state: None, work }]);
+        let step = Step::from(vec![Scheduled {
+            tokens,
+            start: self.cached,
+            pages: pages.to_vec(),
+            state: None,
+            media: Default::default(),
+            work,
+        }]);
         let samplings = vec![Sampling { top_logprobs: MAX_TOP_LOGPROBS, ..Sampling::GREEDY }; rows];
         Ok(self.engine.step(&step, &samplings)?.sequences.remove(0).drafts)
     }

@@ -38,8 +38,14 @@ fn errors_after_each_cut(fixture: &Fixture, settings: Settings) -> [Record; 2] {
     for cut in CUTS {
         let fed = [tokens[cut]].into_iter().chain(wrong[cut..][..count].iter().copied()).map(Input::Known).collect();
         let state = Some(StateSlots { save: Some(SNAPSHOT), ..StateSlots::at(TRUNK, cut) });
-        let decode =
-            Scheduled { tokens: fed, start: cut, pages: (0..PAGES).collect(), state, work: greedy_drafts(count) };
+        let decode = Scheduled {
+            tokens: fed,
+            start: cut,
+            pages: (0..PAGES).collect(),
+            state,
+            media: Default::default(),
+            work: greedy_drafts(count),
+        };
         let samplings = vec![forcing(tokens[cut + 1]); 1 + count];
         let outcome = engine.step(&vec![decode].into(), &samplings).unwrap();
         trunk.errors.push((outcome.sequences[0].samples[0].logprob - cold[cut].logprob).abs());

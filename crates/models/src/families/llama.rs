@@ -8,7 +8,7 @@ use crate::reader::{Defaults, Reader, Source};
 
 pub(super) const FAMILIES: &[Family] = &[Family { model_type: "llama", class: "LlamaForCausalLM", read }];
 
-fn read(source: Source) -> Result<ModelConfig, Error> {
+pub(super) fn read(source: Source) -> Result<ModelConfig, Error> {
     let mut reader = Reader::new(source, Defaults::LLAMA)?;
     reader.refuse_bias("attention_bias")?;
     let attention = reader.gqa()?;

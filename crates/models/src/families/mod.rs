@@ -26,7 +26,10 @@ families! {
     kimi,
     glm4,
     glm5,
+    smolvlm,
 }
+
+mod qwen_vision;
 
 pub(crate) struct Family {
     pub model_type: &'static str,

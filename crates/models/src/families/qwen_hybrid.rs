@@ -1,8 +1,8 @@
-//! Qwen3-Next and the text model of Qwen3.5 to 3.8, in which three gated delta layers alternate with one of attention.
+//! Qwen3-Next and Qwen3.5 to 3.8, in which three gated delta layers alternate with one of attention.
 
 use baton_checkpoint::Error;
 
-use super::{Family, qwen};
+use super::{Family, qwen, qwen_vision};
 use crate::layers::moe::MoeNames;
 use crate::names::{DraftNames, Names};
 use crate::reader::{Defaults, LAYERS_MAX, Reader, Source, WIDTH_MAX, draft_layers};
@@ -58,6 +58,7 @@ fn text_model(source: Source, variant: Variant) -> Result<ModelConfig, Error> {
     let mut model = read(source.text_model()?, variant)?;
     model.names.body = "model.language_model.";
     model.tied_head |= source.fields.flag("tie_word_embeddings", false)?;
+    model.vision = qwen_vision::read(source, &model)?;
     Ok(model)
 }
 

@@ -41,6 +41,7 @@ impl ExpertsParameter {
     fn modules(&self, expert: usize, [gate, up, down]: [&str; 3]) -> [Module; 3] {
         let MoeSpec { hidden, width, .. } = self.spec;
         let module = |name, rows, columns| Module {
+            kernel: None,
             name: format!("{}.experts.{expert}.{name}", self.block),
             suffix: ".weight",
             rows,

@@ -40,8 +40,11 @@ pub(crate) struct Module {
     pub suffix: &'static str,
     pub rows: usize,
     pub columns: usize,
+    /// For a convolution, the sides that its columns are stored as.
+    pub kernel: Option<Vec<usize>>,
 }
 
+#[derive(Clone)]
 pub(crate) struct MatrixParameter {
     /// `None` for the embedding table and the head.
     pub layer: Option<usize>,
@@ -51,6 +54,7 @@ pub(crate) struct MatrixParameter {
     pub in_floats: bool,
 }
 
+#[derive(Clone)]
 pub(crate) struct VectorParameter {
     /// Names and shapes. They are laid end to end, and each value `w` becomes `(w + offset) * scale`.
     pub parts: Vec<(String, Vec<usize>)>,
@@ -67,7 +71,11 @@ pub struct Loaded<D: Device> {
 
 impl Module {
     fn read(&self, weights: &Weights) -> Result<Weight, baton_checkpoint::Error> {
-        weights.matrix(&format!("{}{}", self.name, self.suffix), self.rows, self.columns)
+        let (name, rows, columns) = (format!("{}{}", self.name, self.suffix), self.rows, self.columns);
+        match &self.kernel {
+            Some(sides) => Ok(Weight { rows, columns, ..weights.flat(&name, &[&[rows], &sides[..]].concat())? }),
+            None => weights.matrix(&name, rows, columns),
+        }
     }
 
     fn values(&self) -> usize {
@@ -167,6 +175,15 @@ impl<D: Device> Loaded<D> {
     pub fn parts(&self) -> Parts<'_, D> {
         let Self { matrices, vectors, experts } = self;
         (matrices, vectors, experts)
+    }
+
+    /// Takes away the last matrices and vectors, as many as `tail` has.
+    pub(crate) fn split_off(&mut self, tail: &Parameters) -> Self {
+        Self {
+            matrices: self.matrices.split_off(self.matrices.len() - tail.matrices.len()),
+            vectors: self.vectors.split_off(self.vectors.len() - tail.vectors.len()),
+            experts: Vec::new(),
+        }
     }
 }
 

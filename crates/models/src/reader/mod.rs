@@ -4,6 +4,7 @@ mod attention;
 mod hybrid;
 mod moe;
 mod rope;
+pub(crate) mod vision;
 
 use baton_checkpoint::{Error, Fields};
 
@@ -14,7 +15,7 @@ use crate::{AttentionConfig, FeedForwardConfig, LayerConfig, ModelConfig, MoeCon
 
 // Each limit is several times what any published model needs, and keeps products of sizes far from overflow.
 pub(crate) const LAYERS_MAX: usize = 1 << 10;
-const HEADS_MAX: usize = 1 << 10;
+pub(crate) const HEADS_MAX: usize = 1 << 10;
 const HEAD_SIZE_MAX: usize = 1 << 14;
 const EXPERTS_MAX: usize = 1 << 12;
 pub(crate) const WIDTH_MAX: usize = 1 << 20;
@@ -191,6 +192,7 @@ impl<'a> Reader<'a> {
             embedding_scale: 1.0,
             residual_scale: 1.0,
             logit_scale: 1.0,
+            vision: None,
             names: Names::USUAL,
             max_model_len,
         })

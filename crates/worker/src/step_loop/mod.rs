@@ -27,6 +27,8 @@ pub(crate) enum Message {
     /// A job's first event, and where its actions go.
     Sequence(JobId, Event, mpsc::Sender<ToTask>),
     Fill(JobId, Event, Supplies),
+    /// Comes before the first event of a job that has images, with where to ask for them.
+    Images(JobId, mpsc::UnboundedSender<usize>),
     Event(Event),
     /// Replaces the policy, and drops whatever work it still had.
     Become(Box<dyn Policy>),
@@ -82,6 +84,7 @@ pub(crate) struct StepLoop {
     state: Arc<State>,
     sequences: HashMap<JobId, mpsc::Sender<ToTask>>,
     fills: HashMap<JobId, Supplies>,
+    images: HashMap<JobId, mpsc::UnboundedSender<usize>>,
     /// Sequences that nobody reads. The policy hears of them at the next turn, which plans with what that frees.
     abandoned: Vec<JobId>,
     /// How many layers of the planned step have their rows in the pool.
@@ -97,6 +100,7 @@ impl StepLoop {
             state,
             sequences: HashMap::new(),
             fills: HashMap::new(),
+            images: HashMap::new(),
             abandoned: Vec::new(),
             layers_done: watch::Sender::new(0),
         }
@@ -117,6 +121,7 @@ impl StepLoop {
                         self.fills.insert(job, supplies);
                         self.handle(event);
                     }
+                    Some(Message::Images(job, asks)) => drop(self.images.insert(job, asks)),
                     Some(Message::Event(event)) => self.handle(event),
                     Some(Message::Become(policy)) => {
                         self.finish_down_to(0)?;
@@ -196,6 +201,7 @@ impl StepLoop {
         if let Event::Closed(job) = event {
             self.sequences.remove(&job);
             self.fills.remove(&job);
+            self.images.remove(&job);
         }
         self.policy.handle(event);
     }
@@ -211,6 +217,7 @@ impl StepLoop {
                     Some(task) => drop(task.send(prefix)),
                     None => self.order(job, ToTask::LoadPrefix(prefix)),
                 },
+                Action::Embed(job, index) => _ = self.images.get(&job).map(|task| task.send(index)),
                 Action::Supply(job, supply) => self.supply(job, for_transfer(supply)),
                 Action::SupplyPlanned(job, pages) => {
                     self.supply(job, Supply::Computing(pages, self.layers_done.subscribe()));

@@ -46,6 +46,12 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{/* Where the ranks of a group that spans nodes meet. */}}
 {{- define "baton.groupPort" }}7399{{ end }}
 
+{{/* As JSON: the workers' roles. Only a model that takes images has a use for encode, so it is there once asked for. */}}
+{{- define "baton.workerRoles" -}}
+{{- $encode := .Values.encode | default dict -}}
+["prefill", "decode"{{ if or $encode.replicas ($encode.autoscaling).enabled }}, "encode"{{ end }}]
+{{- end }}
+
 {{/* As JSON: the values that apply to a `role`, with the `nodes` of one replica and the `ranks` in one pod. */}}
 {{- define "baton.settings" -}}
 {{- $values := .root.Values -}}

@@ -1,4 +1,4 @@
-{{- range $role := list "router" "prefill" "decode" }}
+{{- range $role := prepend (include "baton.workerRoles" . | fromJsonArray) "router" }}
 {{- $name := printf "%s-%s" (include "baton.name" $) $role }}
 {{- $settings := include "baton.settings" (dict "root" $ "role" $role) | fromJson }}
 {{- $workload := include "baton.workload" $settings | fromJson }}

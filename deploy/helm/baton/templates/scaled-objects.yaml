@@ -1,5 +1,5 @@
 {{- $keda := .Values.keda }}
-{{- range $role := list "prefill" "decode" }}
+{{- range $role := include "baton.workerRoles" . | fromJsonArray }}
 {{- $autoscaling := (get $.Values $role).autoscaling }}
 {{- if $autoscaling.enabled }}
 {{- if gt (int $autoscaling.minReplicas) (int $autoscaling.maxReplicas) }}

@@ -5,12 +5,16 @@ constexpr int THREADS = 256;
 
 INLINE int thread_index() { return blockIdx.x * THREADS + threadIdx.x; }
 
-KERNEL(THREADS) compute_cos_sin(const Row* table, int rows, const float* frequencies, float2* cos_sin) {
+// With M-RoPE, `rotary` has each row's time, height and width, and so many pairs turn by the last two.
+KERNEL(THREADS) compute_cos_sin(const Row* table, int rows, const float* frequencies, float2* cos_sin,
+                                const int* rotary, int heights, int widths) {
     await_inputs();
     const int index = thread_index();
     if (index >= rows * ROPE_PAIRS) return;
+    const int row = index / ROPE_PAIRS, pair = index % ROPE_PAIRS;
+    const int axis = pair / 3 < (pair % 3 == 1 ? heights : widths) ? pair % 3 : 0;
     float sin, cos;
-    sincosf(table[index / ROPE_PAIRS].position * frequencies[index % ROPE_PAIRS], &sin, &cos);
+    sincosf((rotary ? rotary[3 * row + axis] : table[row].position) * frequencies[pair], &sin, &cos);
     cos_sin[index] = {cos * ROPE_AMPLITUDE, sin * ROPE_AMPLITUDE};
 }
 

@@ -78,7 +78,12 @@ impl CacheWriter {
     pub(in crate::cuda) fn compute_cos_sin(&self, core: &Core, batch: &Batch) -> Result<()> {
         let grid = [(batch.rows * self.frequencies.len).div_ceil(THREADS), 1, 1];
         let (frequencies, cos_sin) = (self.frequencies.buffer.address, self.cos_sin.address);
-        core.stream.launch(&self.compute_cos_sin, grid, &[&batch.row_table, &batch.rows, &frequencies, &cos_sin])
+        let [heights, widths] = core.setup.spec.rope_sections.unwrap_or_default();
+        core.stream.launch(
+            &self.compute_cos_sin,
+            grid,
+            &[&batch.row_table, &batch.rows, &frequencies, &cos_sin, &batch.rotary, &heights, &widths],
+        )
     }
 
     /// Rotates the end of each MLA query head of `rows`, in place.

@@ -14,7 +14,7 @@ use super::history::History;
 use super::options::Options;
 use super::prompts::Generation;
 use super::tools::{self, ToolChoice, Tools};
-use super::{json_response, structure, unsupported};
+use super::{images, json_response, structure, unsupported};
 use crate::conversation::{Ending, Role};
 use crate::parsers::Tool;
 
@@ -28,9 +28,13 @@ pub(super) async fn create(Received(incoming, body): Received) -> axum::response
 pub(super) async fn count_tokens(Received(incoming, body): Received) -> axum::response::Response {
     let count = |incoming: &Incoming, request: &Fields| {
         let chat = read_chat(incoming, request)?;
-        Ok(json_response(&json!({"input_tokens": chat.render(incoming)?.tokens.len()})))
+        Ok(json_response(&json!({"input_tokens": chat.render(incoming)?.0.tokens.len()})))
     };
-    incoming.read(body, Vec::new(), count).await.unwrap_or_else(|error| error.response_for(PATH))
+    let answer = async {
+        images::fetch(&incoming, &body, &[]).await?;
+        incoming.read(body, Vec::new(), count).await
+    };
+    answer.await.unwrap_or_else(|error| error.response_for(PATH))
 }
 
 fn read(incoming: &Incoming, request: &Fields) -> Result<(Generation, Reply), ApiError> {

@@ -14,7 +14,9 @@ use crate::api::error::ApiError;
 use crate::budget::{Account, Budget, Charge};
 
 /// Room for a million token ids. It holds for a compressed body, and again for what that expands to.
-const BODY_BYTES_MAX: usize = 8 << 20;
+pub(super) const BODY_BYTES_MAX: usize = 8 << 20;
+/// The same where a model takes images: room for all that a prompt may have of them, in base64.
+pub(super) const BODY_WITH_IMAGES_BYTES_MAX: usize = 16 << 20;
 /// How long a client has to send its body.
 const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 /// While other requests wait for memory, an upload loses its own if it falls this far behind...
@@ -34,11 +36,12 @@ const GZIP_STATE_BYTES: usize = 96 << 10;
 pub(super) async fn read(
     headers: &HeaderMap,
     body: Body,
+    bytes_max: usize,
     budget: &Budget,
     account: &Account,
 ) -> Result<Bytes, ApiError> {
     let declared = body.size_hint().lower();
-    let (mut chunks, mut buffer) = (body.into_data_stream(), Buffer::new(account));
+    let (mut chunks, mut buffer) = (body.into_data_stream(), Buffer::new(account, bytes_max));
     match timeout(BODY_TIMEOUT, receive(&mut chunks, declared, &mut buffer, budget)).await {
         Ok(Ok(())) => {}
         Ok(Err(error)) => {
@@ -57,7 +60,7 @@ pub(super) async fn read(
     let encoding = headers.get(header::CONTENT_ENCODING).map(|value| value.as_bytes().to_ascii_lowercase());
     let buffer = match encoding.as_deref() {
         None | Some(b"" | b"identity") => buffer,
-        Some(b"gzip" | b"x-gzip") => expand(&buffer.bytes, account).await?,
+        Some(b"gzip" | b"x-gzip") => expand(&buffer.bytes, account, bytes_max).await?,
         Some(_) => {
             let message = "the body's Content-Encoding must be gzip, or left out";
             return Err(ApiError::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, message));
@@ -115,10 +118,10 @@ async fn receive(
     }
 }
 
-async fn expand(compressed: &[u8], account: &Account) -> Result<Buffer, ApiError> {
+async fn expand(compressed: &[u8], account: &Account, bytes_max: usize) -> Result<Buffer, ApiError> {
     let _state = account.charge(GZIP_STATE_BYTES).await?;
     let (mut decoder, mut block) = (MultiGzDecoder::new(compressed), vec![0; GZIP_BLOCK_BYTES]);
-    let mut buffer = Buffer::new(account);
+    let mut buffer = Buffer::new(account, bytes_max);
     loop {
         match decoder.read(&mut block) {
             Ok(0) => return Ok(buffer),
@@ -133,21 +136,22 @@ async fn expand(compressed: &[u8], account: &Account) -> Result<Buffer, ApiError
 struct Buffer {
     bytes: Vec<u8>,
     charge: Charge,
+    bytes_max: usize,
 }
 
 impl Buffer {
-    fn new(account: &Account) -> Self {
-        Self { bytes: Vec::new(), charge: account.empty_body() }
+    fn new(account: &Account, bytes_max: usize) -> Self {
+        Self { bytes: Vec::new(), charge: account.empty_body(), bytes_max }
     }
 
     async fn reserve(&mut self, length: usize) -> Result<(), ApiError> {
-        if length > BODY_BYTES_MAX {
-            let message = format!("the body may have at most {BODY_BYTES_MAX} bytes");
+        if length > self.bytes_max {
+            let message = format!("the body may have at most {} bytes", self.bytes_max);
             return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message));
         }
         let capacity = self.charge.bytes();
         if length > capacity {
-            let larger = (2 * capacity).clamp(length, BODY_BYTES_MAX);
+            let larger = (2 * capacity).clamp(length, self.bytes_max);
             self.charge.grow(larger - capacity).await?;
             self.bytes.reserve_exact(larger - self.bytes.len());
         }

@@ -59,6 +59,7 @@ impl Default for EdgeConfig {
 struct Edge {
     config: EdgeConfig,
     has_status_page: bool,
+    body_bytes_max: usize,
     budget: Arc<Budget>,
     models: Models,
     responses: ResponseCounts,
@@ -66,7 +67,9 @@ struct Edge {
 
 pub(crate) fn app(services: Vec<Arc<Service>>) -> axum::Router {
     let first = &services[0].config;
+    let takes_images = services.iter().any(|service| service.model.vision.is_some());
     let edge = Arc::new(Edge {
+        body_bytes_max: if takes_images { body::BODY_WITH_IMAGES_BYTES_MAX } else { body::BODY_BYTES_MAX },
         config: first.edge.clone(),
         has_status_page: !first.disable_status_page,
         budget: Budget::new(first.edge.max_request_memory),
@@ -123,7 +126,7 @@ impl Edge {
                 return Err(refusal.into());
             }
         };
-        let bytes = body::read(&head.headers, body, &self.budget, &account).await?;
+        let bytes = body::read(&head.headers, body, self.body_bytes_max, &self.budget, &account).await?;
         head.extensions.insert(tenant.clone());
         head.extensions.insert(account);
         Ok(hold_while_streaming(self.models.answer(head, bytes).await, charge))

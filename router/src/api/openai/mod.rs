@@ -13,7 +13,7 @@ use super::history::History;
 use super::options::{Options, Reports, TOP_LOGPROBS_MAX};
 use super::prompts::{Generation, PromptReader};
 use super::tools::{self, ToolChoice, Tools};
-use super::{Answer, structure, unsupported};
+use super::{Answer, embeds, structure, unsupported};
 use crate::parsers::Tool;
 
 /// OpenAI's default for a completion. A chat's answer may fill the context.
@@ -28,7 +28,7 @@ pub(super) async fn complete_text(Received(incoming, body): Received) -> Answer 
 }
 
 fn read_text_completion(incoming: &Incoming, request: &Fields) -> Result<(Generation, Reply), ApiError> {
-    unsupported::refuse_these(request, &["tools"])?;
+    unsupported::refuse_these(request, &["tools", "input_embeds"])?;
     let logprobs = match request.get("logprobs") {
         // A chat's spelling, which vLLM takes as a number.
         Some(Value::Bool(wanted)) => wanted.then_some(1),
@@ -42,16 +42,26 @@ fn read_text_completion(incoming: &Incoming, request: &Fields) -> Result<(Genera
     let options = Options::read(incoming, request, request, reports)?;
     let grammar = structure::grammar(request)?;
     let add_special_tokens = request.flag("add_special_tokens")?.unwrap_or(true);
-    let prompt = request.get("prompt").ok_or_else(|| request.missing("prompt"))?;
-    let reader = PromptReader::new(&incoming.service, "prompt");
-    let prompts = reader.raw(&options, prompt, add_special_tokens, COMPLETION_TOKENS)?;
+    // As in vLLM, embeddings come first. OpenAI's clients insist on a `prompt`, so theirs is then empty.
+    let (mut prompts, prompt) = match embeds::given(request, "prompt_embeds") {
+        Some(given) => (
+            embeds::read(incoming, &options, "prompt_embeds", given, COMPLETION_TOKENS)?,
+            embeds::given(request, "prompt"),
+        ),
+        None => (Vec::new(), Some(request.get("prompt").ok_or_else(|| request.missing("prompt"))?)),
+    };
+    if let Some(prompt) = prompt {
+        let reader = PromptReader::new(&incoming.service, "prompt");
+        prompts.extend(reader.raw(&options, prompt, add_special_tokens, COMPLETION_TOKENS)?);
+        options.check_prompt_count("prompt", prompts.len())?;
+    }
     let generation = Generation::new(options, prompts, grammar);
     let reply = Reply::new(Route::Completion, incoming, request, &generation)?;
     Ok((generation, reply))
 }
 
 fn read_chat_completion(incoming: &Incoming, request: &Fields) -> Result<(Generation, Reply), ApiError> {
-    unsupported::refuse_these(request, &["echo", "input_ids"])?;
+    unsupported::refuse_these(request, &["echo", "input_ids", "prompt_embeds", "input_embeds"])?;
     let logprobs = match (request.flag("logprobs")?, request.integer("top_logprobs", 0..=TOP_LOGPROBS_MAX)?) {
         (Some(true), top) => Some(top.unwrap_or(0)),
         (_, None | Some(0)) => None,

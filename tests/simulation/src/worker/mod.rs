@@ -151,6 +151,7 @@ impl Worker {
         Self {
             member: Member { id: format!("{role}-{}", host_of(peer)), role, peer, fingerprint, limits, provenance },
             policy: match role {
+                Role::Encode => unreachable!("no simulated prompt has an image"),
                 Role::Decode => Box::new(Decode::new(context.clone(), local_prefill_tokens)),
                 Role::Prefill => Box::new(Prefill::new(context.clone())),
             },

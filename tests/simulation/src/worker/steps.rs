@@ -110,6 +110,7 @@ impl Worker {
         while let Some(action) = self.policy.poll_action() {
             match action {
                 Action::Reply(id, progress) => self.reply(env, id, progress),
+                Action::Embed(..) => unreachable!("no simulated prompt has an image"),
                 Action::Pull(id, pull) => {
                     if let Some(job) = self.jobs.get_mut(&id) {
                         job.task = Task::Sequence(Some(Receiver::new(env, self.member.peer, *pull)));
