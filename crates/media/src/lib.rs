@@ -5,10 +5,12 @@
 //! file ──decode───▶ Pixels ──Processor::frames──▶ frames ──Processor::patches──▶ a vision tower's input
 //! ```
 
+mod jpeg;
 mod picture;
 mod processor;
 mod resize;
 mod torch;
+mod webp;
 
 pub use picture::{Header, PIXELS_MAX, PictureError, Pixels, check, decode, inspect};
 pub use processor::{Processor, Sizing, Tiling, patch_places};

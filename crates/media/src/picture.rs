@@ -5,6 +5,8 @@ use std::io::Cursor;
 use image::metadata::Orientation::{Rotate90, Rotate90FlipH, Rotate270, Rotate270FlipH};
 use image::{DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, Limits};
 
+use crate::{jpeg, webp};
+
 /// More than a phone's 50 megapixels.
 pub const PIXELS_MAX: usize = 64_000_000;
 const SIDE_MAX: usize = 65_535;
@@ -25,7 +27,12 @@ pub enum PictureError {
 
 impl From<ImageError> for PictureError {
     fn from(error: ImageError) -> Self {
-        Self::Broken(error.to_string())
+        match error {
+            ImageError::Limits(_) => {
+                Self::Broken("a frame is larger than its canvas, or its metadata is too long".into())
+            }
+            error => Self::Broken(error.to_string()),
+        }
     }
 }
 
@@ -76,11 +83,9 @@ pub fn decode(file: &[u8]) -> Result<Pixels, PictureError> {
 
 fn open(file: &[u8]) -> Result<(impl ImageDecoder, Header), PictureError> {
     let format = image::guess_format(file).map_err(|_| PictureError::Format)?;
-    // Some decoders keep all of a picture's coefficients or planes beside its pixels.
-    let copies = match format {
-        ImageFormat::Png => 1,
-        ImageFormat::Jpeg if !is_progressive(file)? => 1,
-        ImageFormat::Jpeg | ImageFormat::WebP | ImageFormat::Gif => 3,
+    let file = match format {
+        ImageFormat::Png | ImageFormat::Jpeg | ImageFormat::Gif => file,
+        ImageFormat::WebP => webp::container(file)?,
         _ => return Err(PictureError::Format),
     };
     let mut reader = ImageReader::with_format(Cursor::new(file), format);
@@ -94,37 +99,29 @@ fn open(file: &[u8]) -> Result<(impl ImageDecoder, Header), PictureError> {
     if width * height == 0 {
         return Err(PictureError::Broken("it has no pixels".into()));
     }
+    let pixel_bytes = decoder.total_bytes() as usize;
+    // Some decoders keep a copy of the file, and all of a picture's coefficients or planes, beside its pixels.
+    let decoding_bytes = match format {
+        ImageFormat::Jpeg => pixel_bytes + file.len() + jpeg::coefficient_bytes(file, [width, height])?,
+        ImageFormat::WebP => {
+            webp::check(file, [width, height])?;
+            file.len() + if webp::is_animated(file) { 16 * width * height } else { 3 * pixel_bytes }
+        }
+        ImageFormat::Gif => {
+            // A frame has a size of its own, which only this bounds.
+            decoder.set_limits(allowing(decoder.total_bytes()))?;
+            3 * pixel_bytes
+        }
+        _ => pixel_bytes,
+    };
     if matches!(decoder.orientation()?, Rotate90 | Rotate270 | Rotate90FlipH | Rotate270FlipH) {
         (width, height) = (height, width);
     }
-    let decoding_bytes = copies * decoder.total_bytes();
-    decoder.set_limits(allowing(decoding_bytes + HEADER_BYTES_MAX))?;
-    Ok((decoder, Header { width, height, decoding_bytes: decoding_bytes as usize }))
+    Ok((decoder, Header { width, height, decoding_bytes }))
 }
 
 fn allowing(bytes: u64) -> Limits {
     let mut limits = Limits::default();
     limits.max_alloc = Some(bytes);
     limits
-}
-
-/// Walks a JPEG's segments up to its first scan. It refuses a file that is cut short, which the decoder would fill
-/// up with grey.
-fn is_progressive(file: &[u8]) -> Result<bool, PictureError> {
-    const PROGRESSIVE: u8 = 0xc2;
-    const SCAN: u8 = 0xda;
-    const END: [u8; 2] = [0xff, 0xd9];
-    let (mut rest, mut progressive) = (&file[2..], false);
-    loop {
-        let skipped = match *rest {
-            [0xff, SCAN, ..] if rest.windows(2).any(|pair| pair == END) => return Ok(progressive),
-            [] | [0xff, SCAN, ..] => return Err(PictureError::Broken("it is cut short".into())),
-            [0xff, marker @ 0xc0..=0xfe, high, low, ..] => {
-                progressive |= marker == PROGRESSIVE;
-                2 + usize::from(u16::from_be_bytes([high, low]))
-            }
-            _ => 1,
-        };
-        rest = rest.get(skipped..).unwrap_or_default();
-    }
 }

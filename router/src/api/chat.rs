@@ -113,19 +113,17 @@ impl Chat {
         }
         options.check_reported_tokens(field, rendered.tokens.len())?;
         let prompt = reader.prompt(&options, rendered.tokens, None, rendered.shared_tokens, usize::MAX)?;
-        images.check(incoming, &options.namespace)?;
-        Ok(Generation::new(options, vec![prompt], grammar))
+        Ok(Generation { images, ..Generation::new(options, vec![prompt], grammar) })
     }
 
-    /// The memory of one copy as JSON values. Its text is paid for with the tokenizer's.
+    /// The memory of one copy as JSON values. Its text and its images' data are paid for with the body's.
     fn bytes(&self) -> usize {
         let Conversation { messages, tools, template_variables, .. } = &self.conversation;
         let mut bytes = parse::size_of_fields(template_variables);
         bytes += tools.iter().map(|tool| parse::size_of(&tool.function)).sum::<usize>();
         for message in messages {
             bytes += MESSAGE_BYTES + parse::size_of_fields(&message.extra);
-            // Its base64, and its file.
-            bytes += message.images.iter().map(|image| MESSAGE_BYTES + 2 * image.source.len() / COPIES).sum::<usize>();
+            bytes += MESSAGE_BYTES * message.images.len();
             for call in &message.calls {
                 bytes += MESSAGE_BYTES + parse::measure(call.arguments.as_bytes()).parsed;
             }

@@ -74,13 +74,12 @@ impl Incoming {
     ) -> Result<T, ApiError> {
         let texts = [vec![body.clone()], stored].concat();
         let length = texts.iter().map(Bytes::len).sum();
-        // However short a picture's file is, it can take a while to decode.
-        let names_image = |text: &Bytes| length <= SHORT_BODY_BYTES && text.windows(5).any(|word| word == b"image");
-        let sees = self.service.model.vision.is_some();
-        let lane = self.service.lanes.for_body(if sees && texts.iter().any(names_image) { usize::MAX } else { length });
+        let (lane, sees) = (self.service.lanes.for_body(length), self.service.model.vision.is_some());
         let measure = move || {
             let add = |a: Size, b: Size| Size { parsed: a.parsed + b.parsed, text: a.text + b.text };
-            texts.iter().map(|text| parse::measure(text)).fold(Size::default(), add)
+            let size = texts.iter().map(|text| parse::measure(text)).fold(Size::default(), add);
+            // Any string may be a picture, whose base64 is copied and made into a file.
+            Size { parsed: size.parsed + if sees { 2 * size.text } else { 0 }, ..size }
         };
         // No request keeps its lane waiting for memory, and a long one holds none while its tenant's others go first.
         let (turn, charge) = if length <= SHORT_BODY_BYTES {
@@ -118,12 +117,20 @@ impl Incoming {
         let read_and_hash = move |incoming: &Self, fields: &Fields| {
             let (generation, encoder) = read(incoming, fields)?;
             incoming.service.dispatcher.hash(generation.jobs.iter().flatten().map(|job| &job.prompt));
-            let charge = incoming.account.try_charge(generation.bytes() + encoder.bytes())?;
-            Ok((generation, encoder, charge))
+            // With images it waits for its memory below, once that for parsing and tokenizing has been given back.
+            let bytes = generation.bytes() + encoder.bytes();
+            let charge = incoming.account.try_charge(if generation.images.media.is_empty() { bytes } else { 0 })?;
+            Ok((generation, encoder, charge, bytes))
         };
         let answer = async {
             images::fetch(self, &body, &stored).await?;
-            let (mut generation, encoder, charge) = self.read(body, stored, read_and_hash).await?;
+            let (mut generation, encoder, mut charge, bytes) = self.read(body.clone(), stored, read_and_hash).await?;
+            if bytes > charge.bytes() {
+                charge.grow(bytes - charge.bytes()).await?;
+            }
+            // Until here, its charge stood for the files.
+            drop(body);
+            std::mem::take(&mut generation.images).check(self, &generation.options.namespace).await?;
             if let Some((field, grammar)) = generation.grammar.take() {
                 let service = self.service.clone();
                 let constrain = move || generation.constrained(&field, &grammar, &service.model);

@@ -9,6 +9,7 @@ use serde_json::Value;
 
 use super::error::ApiError;
 use super::fields::{expected, token_ids};
+use super::images::Images;
 use super::options::Options;
 use super::parse;
 use crate::Service;
@@ -20,7 +21,7 @@ const SEQUENCE_BYTES: usize = 8 << 10;
 /// A prompt's ids, and the copy that travels to a worker.
 const TOKEN_BYTES: usize = 8;
 
-/// A request that has passed every check but that of its grammar.
+/// A request that has passed every check but those of its grammar and its images.
 pub(super) struct Generation {
     pub(super) options: Arc<Options>,
     pub(super) prompts: Arc<[Prompt]>,
@@ -28,6 +29,8 @@ pub(super) struct Generation {
     pub(super) jobs: Vec<Vec<Job>>,
     /// With the field that asks for it, until it has been compiled and given to the jobs.
     pub(super) grammar: Option<(String, Grammar)>,
+    /// Until they have been decoded without a fault.
+    pub(super) images: Images,
 }
 
 pub(super) struct Prompt {
@@ -42,7 +45,7 @@ pub(super) struct Prompt {
 impl Generation {
     pub(super) fn new(options: Options, prompts: Vec<(Prompt, Vec<Job>)>, grammar: Option<(String, Grammar)>) -> Self {
         let (prompts, jobs): (Vec<_>, _) = prompts.into_iter().unzip();
-        Self { options: Arc::new(options), prompts: prompts.into(), jobs, grammar }
+        Self { options: Arc::new(options), prompts: prompts.into(), jobs, grammar, images: Images::default() }
     }
 
     /// Compiles the grammar that `field` asks for, so that a bad one is refused before it takes a worker's place.

@@ -11,7 +11,7 @@ use flate2::{Compress, Compression, Crc, FlushCompress};
 use serde_json::{Value, json};
 
 use super::{CHAT, asking_about, by_url, image, picture, request, with_tower};
-use crate::harness::{Mesh, Model};
+use crate::harness::{Mesh, Model, together};
 
 fn part_of(file: &[u8]) -> Value {
     by_url(&format!("data:image/png;base64,{}", STANDARD.encode(file)))
@@ -98,4 +98,59 @@ fn a_model_with_no_tower_says_so() {
     for (model, flags) in [(Model::small("llama"), ""), (with_tower("qwen3_5"), "--language-model-only")] {
         assert!(refusal(&Mesh::router(&model, flags), &asking_about(image("grey.png"))).contains("no vision tower"));
     }
+}
+
+/// No two of these can be decoded at once, nor one beside its request's tokenizing.
+#[test]
+fn large_pictures_wait_for_memory_in_turn() {
+    let model = with_tower("qwen3_5");
+    let mesh = Mesh::router(&model, "--max-request-memory 64MiB");
+    let (large, broken) = (black([4800, 4800]), png([8, 8], b"no rows"));
+    let bodies = Vec::from_iter((0..3).map(|padding| {
+        let parts = [part_of(&[large.clone(), vec![padding; 50_000]].concat()), part_of(&broken)];
+        request(json!([{"role": "user", "content": parts}]))
+    }));
+    for message in together(&bodies, |body| refusal(&mesh, body)) {
+        assert!(message.contains("`messages[0].content[1]`") && message.contains("broken"), "{message}");
+    }
+}
+
+fn chunk(name: &[u8], data: &[u8]) -> Vec<u8> {
+    [name, &(data.len() as u32).to_le_bytes(), data, &[0][..data.len() % 2]].concat()
+}
+
+#[test]
+fn sizes_inside_a_file_cannot_pass_those_of_its_header() {
+    let webp = |flags, chunks: &[u8]| {
+        chunk(b"RIFF", &[b"WEBP", &chunk(b"VP8X", &[flags, 0, 0, 0, 0, 0, 0, 0, 0, 0])[..], chunks].concat())
+    };
+    let animated =
+        |frame: &[u8]| webp(2, &[chunk(b"ANIM", &[0; 6]), chunk(b"ANMF", &[&[0; 16], frame].concat())].concat());
+    let [small, huge] = [b"\x01\0\x01\0", b"\xff\x3f\xff\x3f"].map(|it| [&b"\0\0\0\x9d\x01\x2a"[..], it].concat());
+    let (small, exif) = (chunk(b"VP8 ", &small), b"EXIF\xf0\xff\xff\xff".to_vec());
+    assert!(baton_media::inspect(&animated(&small)).is_ok());
+    for (file, cause) in [
+        (webp(8, &[small.clone(), exif.clone()].concat()), "cut short"),
+        (animated(&[small, exif].concat()), "cut short"),
+        (webp(0, &chunk(b"VP8 ", &huge)), "16383 by 16383"),
+        (animated(&chunk(b"VP8 ", &huge)), "16383 by 16383"),
+        (animated(&[chunk(b"ALPH", &[0; 2]), chunk(b"JUNK", &huge)].concat()), "16383 by 16383"),
+        (b"GIF89a\x01\0\x01\0\x80\0\0\0\0\0\0\0\0,\0\0\0\0\0\x04\0\x04\0\x02\x02\x44\x01\0;".to_vec(), "canvas"),
+    ] {
+        let message = baton_media::check(&file).unwrap_err().to_string();
+        assert!(message.contains(cause), "{cause}: {message}");
+    }
+}
+
+#[test]
+fn a_jpeg_with_a_scan_for_each_component_is_charged_for_its_coefficients() {
+    let mut file = fs::read(picture("turned.jpg")).unwrap();
+    let whole = baton_media::inspect(&file).unwrap();
+    let pixels = whole.width * whole.height;
+    assert_eq!(whole.decoding_bytes, 3 * pixels + file.len());
+    let scan = file.windows(5).rposition(|bytes| bytes == [0xff, 0xda, 0, 12, 3]).unwrap();
+    file.drain(scan + 7..scan + 11);
+    file[scan + 3..scan + 5].copy_from_slice(&[8, 1]);
+    // At least one and a half coefficients a pixel, of four bytes each.
+    assert!(baton_media::inspect(&file).unwrap().decoding_bytes >= (3 + 6) * pixels + file.len());
 }

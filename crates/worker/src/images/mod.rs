@@ -12,6 +12,7 @@ mod policy;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
 use baton_engine::{Encoded, Encoder};
 use baton_mesh::{Endpoint, LinkError, Stream};
@@ -19,6 +20,7 @@ use baton_pages::Digest;
 use baton_protocol::{Blob, Content, Embed, Embedded, Media, MediaItem, Peer, Refusal, Request};
 use tokio::sync::Semaphore;
 use tokio::task::{block_in_place, spawn_blocking};
+use tokio::time::timeout;
 
 use self::cache::Cache;
 pub(crate) use self::job::Images;
@@ -29,10 +31,13 @@ use crate::state::State;
 const ENCODING_MAX: usize = 2;
 /// Peers that may wait for this worker's tower. The next one looks elsewhere.
 const WAITING_MAX: usize = 256;
+/// For one image from one peer. A peer whose tower is stuck still keeps its link alive.
+const PULL_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(crate) struct Embedder {
     encoder: Option<Arc<Encoder>>,
     row_bytes: usize,
+    pull_timeout: Duration,
     pub cache: Cache,
     encoding: Arc<Semaphore>,
     waiting: Semaphore,
@@ -67,7 +72,17 @@ impl Embedder {
     pub(crate) fn new(encoder: Option<Arc<Encoder>>, hidden: usize) -> Self {
         let (cache, encoded, hits, busy_us) = Default::default();
         let (encoding, waiting) = (Arc::new(Semaphore::new(ENCODING_MAX)), Semaphore::new(WAITING_MAX));
-        Self { encoder, row_bytes: 4 * hidden, cache, encoding, waiting, encoded, hits, busy_us }
+        Self {
+            encoder,
+            row_bytes: 4 * hidden,
+            pull_timeout: PULL_TIMEOUT,
+            cache,
+            encoding,
+            waiting,
+            encoded,
+            hits,
+            busy_us,
+        }
     }
 
     /// Refuses media that steps could not be made of. It must lie before `end`.
@@ -119,7 +134,8 @@ impl Embedder {
         let bytes = rows * self.row_bytes;
         let obtain = async {
             for peer in peers {
-                match pull(endpoint, peer, &image, bytes).await {
+                let pulled = timeout(self.pull_timeout, pull(endpoint, peer, &image, bytes)).await;
+                match pulled.unwrap_or(Err(LinkError::Silent(peer.address))) {
                     Ok(Ok(rows)) => return Ok(rows),
                     Ok(Err(refusal @ (Refusal::Invalid(_) | Refusal::NonFinite))) => return Err(refusal),
                     Ok(Err(Refusal::Busy)) => {}
@@ -196,4 +212,22 @@ pub(crate) async fn serve(state: &State, image: Embed, stream: Stream) -> Result
     }
     sender.finish();
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fixture;
+
+    #[tokio::test(flavor = "multi_thread")]
+    async fn peers_that_live_and_never_answer_are_passed_over() {
+        let checkpoint = fixture::checkpoint();
+        let [(_engine, state), (_stuck_engine, stuck)] = [false; 2].map(|it| fixture::worker(&checkpoint, it));
+        let embedder = Embedder { pull_timeout: Duration::from_millis(50), ..Embedder::new(None, 1) };
+        let (model, file) = (state.context.fingerprint.model, Blob(vec![0].into()));
+        let image = Embed { model, salt: String::new(), digest: Digest::of([b"image"]), file };
+        let rows = embedder.get(state.transfer.endpoint(), image, 1, vec![stuck.context.here; 2]);
+        let outcome = timeout(Duration::from_secs(20), rows).await.unwrap();
+        assert!(matches!(outcome, Err(Refusal::Mismatch(cause)) if cause.contains("not loaded a vision tower")));
+    }
 }

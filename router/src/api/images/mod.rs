@@ -21,6 +21,7 @@ pub(super) use self::fetch::{Fetched, fetch};
 use super::error::ApiError;
 use super::fields::at_most;
 use super::generate::Incoming;
+use super::lanes;
 use super::prompts::unusable;
 use crate::conversation::{Conversation, Image};
 use crate::text::{Model, TextError};
@@ -129,7 +130,7 @@ impl Images {
     }
 
     /// Decodes each within the budget, so that a broken one is refused before it takes a worker's place.
-    pub(super) fn check(&self, incoming: &Incoming, namespace: &Namespace) -> Result<(), ApiError> {
+    pub(super) async fn check(self, incoming: &Incoming, namespace: &Namespace) -> Result<(), ApiError> {
         let checked = || incoming.service.checked_images.0.lock().unwrap_or_else(PoisonError::into_inner);
         for (item, (path, header)) in self.media.items.iter().zip(&self.headers) {
             let key = Digest::of([namespace.private_salt().as_bytes(), item.digest.as_bytes()]);
@@ -137,11 +138,20 @@ impl Images {
             if checked().contains(&key) {
                 continue;
             }
-            let _pixels = incoming.account.try_charge(header.decoding_bytes).map_err(|refusal| match refusal {
+            // However short a file is, it can take a while to decode.
+            let lane = incoming.service.lanes.for_body(usize::MAX);
+            let turn = lane.turn(&incoming.tenant).await;
+            let (turn, charge) = lane.step_aside(turn, incoming.account.charge(header.decoding_bytes)).await;
+            let charge = charge.map_err(|refusal| match refusal {
                 crate::budget::OverBudget::TooLarge(_) => refused(path, refusal),
                 _ => refusal.into(),
             })?;
-            baton_media::check(file).map_err(|error| refused(path, error))?;
+            let file = file.clone();
+            let decode = move || {
+                let _charge = charge;
+                baton_media::check(&file)
+            };
+            lanes::run_in(turn, decode).await?.1.map_err(|error| refused(path, error))?;
             let mut checked = checked();
             if checked.len() == CHECKED_MAX {
                 checked.clear();
