@@ -65,7 +65,7 @@ impl Tower {
         let context = &core.stream.context;
         context.bind()?;
         let kernels = Kernels::load(context, Self::compile(spec, core.target)?)?;
-        let stream = Stream::for_steps(context, false)?;
+        let stream = Stream::patient(context)?;
         let [taps, cos_sin] = Self::tables(spec).map(|bytes| stream.zeroed("a vision tower's tables", bytes));
         Ok(Self {
             spec,

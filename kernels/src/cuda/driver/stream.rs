@@ -23,12 +23,17 @@ unsafe impl Send for Stream {}
 impl Stream {
     /// A stream for steps. With `overlap` a kernel starts before the last has ended, and waits in `await_inputs`.
     pub(in crate::cuda) fn for_steps(context: &Arc<Context>, overlap: bool) -> Result<Self> {
-        Self::new(context, 0, overlap)
+        Self::new(context, -1, overlap)
     }
 
     /// A stream whose kernels go ahead of a step's.
     pub(in crate::cuda) fn urgent(context: &Arc<Context>) -> Result<Self> {
-        Self::new(context, -1, false)
+        Self::new(context, -2, false)
+    }
+
+    /// A stream whose kernels give way to a step's.
+    pub(in crate::cuda) fn patient(context: &Arc<Context>) -> Result<Self> {
+        Self::new(context, 0, false)
     }
 
     fn new(context: &Arc<Context>, priority: i32, overlap: bool) -> Result<Self> {

@@ -155,6 +155,7 @@ template <int N> INLINE void pin(Fragment (&left)[N]) {
 #define TEN(n) "%" #n "0, %" #n "1, %" #n "2, %" #n "3, %" #n "4, %" #n "5, %" #n "6, %" #n "7, %" #n "8, %" #n "9, "
 #define FIRST_30 TEN() TEN(1) TEN(2)
 #define FIRST_60 FIRST_30 TEN(3) TEN(4) TEN(5)
+#define NAMES_4 "%0, %1, %2, %3"
 #define NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define NAMES_16 TEN() "%10, %11, %12, %13, %14, %15"
 #define NAMES_32 FIRST_30 "%30, %31"
@@ -204,6 +205,7 @@ template <bool TRANSPOSED> INLINE void wgmma_narrow(float (&sums)[8], u64 left, 
     DEFINE_PRODUCT(wgmma_fp8, float, "+f", "k32.f32.e4m3.e4m3", ", 1, 1", __VA_ARGS__)                                 \
     DEFINE_PRODUCT(wgmma_int8, int, "+r", "k32.s32.s8.s8", "", __VA_ARGS__)
 
+DEFINE_PRODUCTS(8, 4, 4, 5, 6, 7, 8, 9)
 DEFINE_PRODUCTS(16, 8, 8, 9, 10, 11, 12, 13)
 DEFINE_PRODUCTS(32, 16, 16, 17, 18, 19, 20, 21)
 DEFINE_PRODUCTS(64, 32, 32, 33, 34, 35, 36, 37)

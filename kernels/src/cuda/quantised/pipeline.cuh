@@ -116,7 +116,9 @@ template <int TOKENS, int BLOCKS, int JOB_BYTES = 0> struct Pipeline {
 
         // Idle columns are not free: the tensor cores and the widening of weights compete for the registers' ports.
         Total totals[TOKENS / 2] = {};
-        if (task.tokens <= TOKENS / 2) add_steps<Job::GATED, TOKENS / 2>(totals, task, warp, turn);
+        constexpr int LEAST = HOPPER && FP4 && TOKENS == FEW_TOKENS ? 8 : TOKENS / 2;
+        if (LEAST < TOKENS / 2 && task.tokens <= LEAST) add_steps<Job::GATED, LEAST>(totals, task, warp, turn);
+        else if (task.tokens <= TOKENS / 2) add_steps<Job::GATED, TOKENS / 2>(totals, task, warp, turn);
         else add_steps<Job::GATED, TOKENS>(totals, task, warp, turn);
 
         const int row = STRIP_ROWS * warp + lane_id() / 4 * 2;

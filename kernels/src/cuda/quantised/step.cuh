@@ -16,7 +16,8 @@ using Total = float;
 constexpr int PANELS = ROUNDED ? 1 : 2, OPERANDS = 4 * PANELS;
 template <int TOKENS> using Panels = uint4[PANELS][TOKENS][8];
 
-INLINE void load_operands(Fragment (&left)[OPERANDS], const Strip& strip) {
+// Only codes of 4 bits may be loaded a part at a time.
+template <int FIRST = 0, int COUNT> INLINE void load_operands(Fragment (&left)[COUNT], const Strip& strip) {
 #if INT4 || FP4
     constexpr u32 SIGNS = 0x80008000;
     const uint4 a = strip.codes[0][lane_id()], b = strip.codes[1][lane_id()];
@@ -25,7 +26,7 @@ INLINE void load_operands(Fragment (&left)[OPERANDS], const Strip& strip) {
 #if ZERO_POINTS
     const auto zero_points = strip.zero_points[lane_id() / 4];
 #endif
-    UNROLL for (int i = 0; i < OPERANDS; i++) {
+    UNROLL for (int i = FIRST; i < FIRST + COUNT; i++) {
         const int group = 16 * i / GROUP;
 #if INT4
         const auto odd = [](u32 word, int at) {
@@ -49,7 +50,7 @@ INLINE void load_operands(Fragment (&left)[OPERANDS], const Strip& strip) {
             return fma_pairs((codes * (0x1040u >> at % 2 * 4)) & 0x81c081c0, doubled(scale, at % 2), SIGNS);
         };
 #endif
-        left[i] = {pair(0), pair(1), pair(2), pair(3)};
+        left[i - FIRST] = {pair(0), pair(1), pair(2), pair(3)};
     }
 #else
     UNROLL for (int i = 0; i < 4; i++) {
@@ -64,6 +65,21 @@ INLINE void load_operands(Fragment (&left)[OPERANDS], const Strip& strip) {
     }
 #endif
 }
+
+#if HOPPER && FP4
+// Widens the weights of one panel, and starts their products.
+template <int PANEL_INDEX, int USED, int TOKENS>
+INLINE void start_panel(float (&sums)[USED / 2], Fragment (&left)[4], const Strip& strip,
+                        const Panels<TOKENS>& inputs) {
+    load_operands<4 * PANEL_INDEX>(left, strip);
+    const u64 first = describe((const bf16*)inputs);
+    pin(left);
+    begin_products();
+    UNROLL for (int i = 0; i < 4; i++)
+        wgmma_bf16(sums, left[i], advance(first, PANEL_INDEX * TOKENS * PANEL + i * 16), true);
+    commit_products();
+}
+#endif
 
 #if HOPPER
 // FP8 replaces the sums, and the others add to them.
@@ -102,6 +118,15 @@ INLINE void multiply(Total (&sums)[USED / 2], Fragment (&left)[OPERANDS], const 
 template <bool GATED, int USED, int TOKENS>
 INLINE void add_step(Total (&sums)[USED / 2], const Strip& strip, const Panels<TOKENS>& inputs,
                      const float* input_scales) {
+#if HOPPER && FP4
+    // The second panel's weights are widened while the first's are multiplied.
+    Fragment first[4], second[4];
+    pin(sums);
+    start_panel<0, USED, TOKENS>(sums, first, strip, inputs);
+    start_panel<1, USED, TOKENS>(sums, second, strip, inputs);
+    await_products<0>();
+    pin(sums);
+#else
     Fragment left[OPERANDS];
     load_operands(left, strip);
 #if FP8 && HOPPER
@@ -116,5 +141,6 @@ INLINE void add_step(Total (&sums)[USED / 2], const Strip& strip, const Panels<T
     }
 #else
     multiply<USED, TOKENS>(sums, left, inputs);
+#endif
 #endif
 }
