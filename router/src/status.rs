@@ -54,6 +54,9 @@ pub struct WorkerStatus {
     pub max_model_len: usize,
     pub fingerprint: Fingerprint,
     pub mismatch: Vec<Mismatch>,
+    /// Its weights came by a `baton update`, which has tried them.
+    #[serde(default)]
+    pub updated: bool,
 }
 
 impl WorkerStatus {
@@ -166,6 +169,7 @@ pub(crate) async fn gather(endpoint: &Endpoint, dispatcher: &Dispatcher) -> Vec<
             boot: member.peer.boot,
             max_model_len: member.limits.max_model_len,
             fingerprint: member.fingerprint,
+            updated: member.provenance.update.is_some(),
             mismatch: mismatches(member, differences, &members),
         });
     }

@@ -162,7 +162,9 @@ impl Mesh {
                 continue;
             };
             stuck_since = None;
-            let is_first = !workers.iter().any(|worker| weights(worker) == update.weights);
+            // A worker that was started with these weights has not tried them, and an encode worker cannot.
+            let has_tried = |it: &WorkerStatus| it.updated && it.role != Role::Encode && weights(it) == update.weights;
+            let is_first = next.role != Role::Encode && !workers.iter().any(has_tried);
             match self.update_one(next, &workers, UpdateOrder { update: update.clone(), is_first }).await {
                 Ok(()) => tracing::info!("{} has the new weights", next.id),
                 Err(error) if error.is::<LinkError>() && !is_first && deaths.len() < DEATHS_MAX => {

@@ -50,7 +50,8 @@ pub struct Tuning {
     /// Cores that copy or encrypt at once. For QUIC each has an endpoint of its own.
     pub lanes: NonZeroUsize,
     /// How long a live peer may take over a read, or go without finishing one, before it is dropped. Waiting for pages
-    /// to be computed does not count, and a dead peer is noticed much sooner, by its link.
+    /// to be computed does not count, and a dead peer is noticed much sooner, by its link. It also limits the
+    /// whole of one batch of weights.
     pub stall_timeout: Duration,
     /// How long a link keeps to a slower transport after a faster one has failed.
     pub retry_after: Duration,

@@ -15,7 +15,7 @@ use baton_pages::{
 use baton_protocol::{Fill, Peer, Refusal};
 use futures_util::future::join_all;
 use tokio::sync::{OnceCell, mpsc};
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use crate::gate::blocking;
 use crate::item_pool::ItemPool;
@@ -192,7 +192,9 @@ async fn fetch(
 ) -> Result<(), Error> {
     let pages = window.pages(slot, batch).map(|id| Reserved::new(id, Arc::new(Uncounted))).collect();
     let fill = Fill::new(fingerprint, window.tokens_of(batch));
-    window.transfer.pull(source, fill, pages).await.map_err(|failed| failed.error)?;
+    // A pull waits for as long as pages may take to compute, but a batch has only to be copied.
+    let pulling = timeout(window.transfer.node.tuning.stall_timeout, window.transfer.pull(source, fill, pages));
+    pulling.await.map_err(|_| Error::Stalled)?.map_err(|failed| failed.error)?;
     let window = Arc::clone(window);
     blocking(move || window.copy(batch, slot, WeightImage::write)).await
 }

@@ -96,10 +96,12 @@ impl Objects {
         }
     }
 
-    pub(crate) fn listing(&self) -> Option<Digest> {
-        let names = self.shard_names().ok()?;
-        let is_whole = !names.is_empty() && names.iter().all(|name| self.listed.contains_key(name));
-        is_whole.then(|| self.stamp(&names))
+    pub(crate) fn listing(&self) -> Result<Option<Digest>, Error> {
+        let names = self.shard_names()?;
+        if !self.listed.keys().any(|name| shard::looks_like_weights(name) || names.contains(name)) {
+            return Ok(None);
+        }
+        self.shards().map(|_| Some(self.stamp(&names)))
     }
 
     pub(crate) fn url(&self) -> &Path {

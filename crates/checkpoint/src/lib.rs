@@ -218,18 +218,22 @@ impl Checkpoint {
     }
 
     /// Names the weights' files by where they are and when they were written, without reading them. Two workers with the
-    /// same listing would load the same weights. `None` if some file is missing.
-    pub fn listing(&self) -> Option<Digest> {
+    /// same listing would load the same weights. `None` if it has no weights at all, and an error if it has a part.
+    pub fn listing(&self) -> Result<Option<Digest>, Error> {
         match &self.origin {
-            Origin::Hub(snapshot) => Some(Digest::of([format!("{snapshot:?}")])),
+            Origin::Hub(snapshot) => Ok(Some(Digest::of([format!("{snapshot:?}")]))),
             Origin::Bucket(objects) => objects.listing(),
+            Origin::Folder if shard::are_all_absent(&self.folder)? => Ok(None),
             Origin::Folder => {
                 let line = |name: String| {
-                    let path = self.folder.join(name).canonicalize().ok()?;
-                    let Stamp { len, modified, changed, .. } = path.metadata().ok()?.into();
-                    Some(format!("{} {len} {modified:?} {changed:?}", path.display()))
+                    let path = self.folder.join(name);
+                    let file = files::open(&path)?.ok_or_else(|| Error::invalid(&path, shard::MISSING))?;
+                    let Stamp { len, modified, changed, .. } = Stamp::of(&file).map_err(Error::io(&path))?;
+                    let path = path.canonicalize().map_err(Error::io(&path))?;
+                    Ok(format!("{} {len} {modified:?} {changed:?}", path.display()))
                 };
-                shard::names(&self.folder).ok()?.into_iter().map(line).collect::<Option<Vec<_>>>().map(Digest::of)
+                let lines: Result<Vec<_>, Error> = shard::names(&self.folder)?.into_iter().map(line).collect();
+                Ok(Some(Digest::of(lines?)))
             }
         }
     }
@@ -237,7 +241,7 @@ impl Checkpoint {
     /// Whether the weights can be mapped from a file system, with nothing to fetch.
     pub fn has_weights_on_disk(&self) -> bool {
         match &self.origin {
-            Origin::Folder => self.listing().is_some(),
+            Origin::Folder => matches!(self.listing(), Ok(Some(_))),
             Origin::Hub(snapshot) => snapshot.missing_weights().is_ok_and(|missing| missing.is_empty()),
             Origin::Bucket(_) => false,
         }

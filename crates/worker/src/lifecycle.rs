@@ -163,7 +163,8 @@ async fn start<'a>(
         ports.check().map_err(Error::Transfer)?;
         cache.check(baton_engine::token_bytes(&checkpoint, &settings).map_err(Error::Engine)?)?;
         let dummy = settings.load_format == LoadFormat::Dummy;
-        let files = if dummy { Some(checkpoint.weights(LoadFormat::Dummy)?.digest()?) } else { checkpoint.listing() };
+        let files =
+            if dummy { Some(checkpoint.weights(LoadFormat::Dummy)?.digest()?) } else { checkpoint.listing()? };
         let (folder, version) = (Some(Provenance::hash_folder(checkpoint.folder())), config.weight_version);
         let provenance = Provenance { started_us, folder, dummy, version, files, ..Provenance::default() };
         let own = Own { tokenizer: checkpoint.tokenizer_digest(), config: checkpoint.config_digest(), provenance };

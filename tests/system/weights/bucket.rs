@@ -57,6 +57,14 @@ fn a_bucket_gives_weights_with_no_copy_on_disk_and_the_last_releases_pages() {
     wait_until("the mismatch to show", || mesh.workers().iter().any(|worker| worker.state == "mismatched"));
     first.longest_case().assert_answered_by(&mesh);
 
+    // A peer must not stand in for a checkpoint that is half copied.
+    upload(&s3, &first.without_weights().folder, "half");
+    s3.put("half/model.safetensors.index.json", br#"{"weight_map": {"a": "1.safetensors", "b": "2.safetensors"}}"#);
+    s3.put("half/1.safetensors", &flipped);
+    let mut half = mesh.worker_command("decode", "--model s3://pages/half");
+    let error = Process::spawn(half.envs(s3.variables())).wait().only_error();
+    assert!(error.contains("s3://pages/half/2.safetensors"), "{error}");
+
     let error = Process::spawn(mesh.home.baton("up --model s3://pages/none").envs(s3.variables())).wait().only_error();
     assert!(error.contains("s3://pages/none") && error.contains("config.json"), "{error}");
 }

@@ -109,6 +109,17 @@ fn a_bad_checkpoint_leaves_the_mesh_on_the_old_one_and_fails_no_request() {
     assert_eq!(weights_of(&mesh), before);
 }
 
+#[test]
+fn weights_are_tried_although_a_stray_worker_was_started_with_them() {
+    let [old, new] = two_versions();
+    let (mesh, bad) = (Mesh::router(&old, ""), with_nan(&new, "lm_head.weight", 100));
+    let _workers = [mesh.worker("decode", ""), worker_of(&mesh, &bad, "decode", "")];
+    wait_until("the mismatch to show", || mesh.workers().iter().any(|worker| worker.state == "mismatched"));
+    let error = update(&mesh, &bad).only_error();
+    assert!(error.contains("the mesh keeps its weights") && error.contains("NaN"), "{error}");
+    old.case(65).assert_answered_by(&mesh);
+}
+
 fn assert_later_workers_get_the_update(directory: &str) {
     let [old, new] = two_versions();
     let mesh = Mesh::router(&old, directory);

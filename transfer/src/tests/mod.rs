@@ -6,6 +6,7 @@ mod links;
 mod plans;
 mod pool;
 mod rig;
+mod weights;
 mod wire;
 
 use baton_pages::Memory::{Device, Host};

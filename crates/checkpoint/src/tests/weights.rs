@@ -87,6 +87,28 @@ fn shards_must_exist_inside_the_folder_and_not_overlap() {
 }
 
 #[test]
+fn a_part_of_the_weights_is_not_taken_for_none() {
+    let index = json!({"weight_map": {"a": "1.safetensors", "b": "2.safetensors"}}).to_string();
+    let listing = |files: &[(&str, &str)]| {
+        let home = Home::new();
+        for (name, content) in files {
+            home.write(name, content);
+        }
+        home.write("model/config.json", llama().to_string());
+        home.open(home.path("model"), None).unwrap().listing()
+    };
+    let (index, first, second) = ((INDEX, &index[..]), ("model/1.safetensors", ""), ("model/2.safetensors", ""));
+    assert_eq!(listing(&[]).unwrap(), None);
+    assert_eq!(listing(&[index]).unwrap(), None);
+    assert!(listing(&[index, first, second]).unwrap().is_some());
+    assert_refused(listing(&[index, first]), "2.safetensors: listed in the shard index, but missing");
+    assert_refused(listing(&[index, ("model/.1.safetensors.part", "")]), "1.safetensors: listed in the shard index");
+    assert_refused(listing(&[first, second]), "nor model.safetensors.index.json");
+    assert_refused(listing(&[(INDEX, "{")]), "model.safetensors.index.json");
+    assert_refused(listing(&[("model/pytorch_model.bin", "")]), "only as pytorch_model.bin");
+}
+
+#[test]
 fn the_digest_follows_the_content_and_not_the_place() {
     let digest = |value| {
         let home = Home::new();

@@ -41,6 +41,24 @@ pub(crate) fn names(folder: &Path) -> Result<BTreeSet<String>, Error> {
     map.object.values().map(name).collect()
 }
 
+/// Whether a file of this name holds weights in any format, or is one that a copy has yet to finish.
+pub(crate) fn looks_like_weights(name: &str) -> bool {
+    let is_other = Path::new(name).extension().is_some_and(|it| OTHER_FORMATS.iter().any(|format| it == *format));
+    is_other || (name.contains(".safetensors") && name != files::SHARD_INDEX)
+}
+
+/// Whether the folder has no part of any weights. It may have a sound index.
+pub(crate) fn are_all_absent(folder: &Path) -> Result<bool, Error> {
+    let mut entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    if entries.any(|entry| looks_like_weights(&entry.file_name().to_string_lossy())) {
+        return Ok(false);
+    }
+    match names(folder) {
+        Err(Error::NoWeights(_)) => Ok(true),
+        names => Ok(names?.iter().all(|name| folder.join(name).symlink_metadata().is_err())),
+    }
+}
+
 /// The names of all tensors, as far as the files at hand tell. A model on the hub has its index before its weights.
 pub(crate) fn tensor_names(folder: &Path) -> HashSet<String> {
     let single = folder.join(files::WEIGHTS);

@@ -24,21 +24,32 @@ impl Own {
         self.provenance.files.into_iter().chain(digest).map(|id| Digest::of([id.as_bytes(), version.as_bytes()]))
     }
 
+    /// Stands for `--weight-version` among a worker's origins, which outlast an update. The version itself does not.
+    fn version_origin(&self) -> Option<Digest> {
+        self.provenance.version.as_ref().map(|version| Digest::of([version]))
+    }
+
     /// The worker whose weights to take, if any. `digest` is that of our own files, if they have been read.
     pub(super) fn leader<'a>(&self, digest: Option<Digest>, listing: &'a Listing) -> Option<&'a Member> {
         let Provenance { folder, files, version, .. } = &self.provenance;
         let fits = |member: &&Member| {
             let model = member.fingerprint.model;
-            (model.tokenizer, model.config) == (self.tokenizer, self.config) && !member.provenance.dummy
+            let has_other_name =
+                version.is_some() && member.provenance.version.is_some() && member.provenance.version != *version;
+            (model.tokenizer, model.config) == (self.tokenizer, self.config)
+                && !member.provenance.dummy
+                && !has_other_name
         };
         let live = listing.live.iter().filter(fits);
         if files.is_none() {
             // With nothing to go by, it follows the routers' rule for which weights are the mesh's.
             let remembered = listing.updated.iter().filter(fits).filter(|member| member.provenance.folder == *folder);
-            return live.chain(remembered).min_by_key(|member| {
+            let is_meant =
+                |member: &&Member| self.version_origin().is_none_or(|it| member.provenance.origins.contains(&it));
+            return live.chain(remembered).filter(is_meant).min_by_key(|member| {
                 let theirs = &member.provenance;
-                let has_other_name = version.is_some() && theirs.version != *version;
-                (has_other_name, theirs.folder != *folder, Reverse(theirs.updated_us()), theirs.started_us)
+                let is_renamed = version.is_some() && theirs.version != *version;
+                (is_renamed, theirs.folder != *folder, Reverse(theirs.updated_us()), theirs.started_us)
             });
         }
         let has_ours =
@@ -55,10 +66,11 @@ impl Own {
 
     /// What to tell the directory of weights that are the leader's, or else our own.
     pub(super) fn provenance(&self, digest: Option<Digest>, leader: Option<&Member>) -> Provenance {
-        let mut ours = Provenance { origins: self.origins(digest).collect(), ..self.provenance.clone() };
+        let origins_with = |digest| Vec::from_iter(self.origins(digest).chain(self.version_origin()));
+        let mut ours = Provenance { origins: origins_with(digest), ..self.provenance.clone() };
         let Some(Member { provenance: theirs, fingerprint, .. }) = leader else { return ours };
         if theirs.update.is_none() && ours.files.is_some() {
-            ours.origins = self.origins(Some(fingerprint.model.weights)).collect();
+            ours.origins = origins_with(Some(fingerprint.model.weights));
             return ours;
         }
         let mut origins = theirs.origins.clone();
@@ -124,6 +136,26 @@ mod tests {
         assert_eq!(takes(&own(Some("other files"), None), None, &live, &[]), None);
         assert_eq!(takes(&own(None, None), None, &live, &[]).unwrap(), "a");
         assert_eq!(takes(&Own { config: id("other"), ..own(None, None) }, None, &live, &[]), None);
+    }
+
+    #[test]
+    fn a_version_is_taken_only_from_its_own_workers_even_after_their_update() {
+        let named = Member {
+            provenance: own(Some("b files"), Some("v1")).provenance(Some(id("b")), None),
+            ..member(2, "b files", "b")
+        };
+        let after = [updated(
+            Member { provenance: Provenance { version: None, ..named.provenance.clone() }, ..named.clone() },
+            10,
+            "c",
+        )];
+        let before = [member(1, "a files", "a"), named];
+        assert_eq!(takes(&own(None, Some("v1")), None, &before, &[]).unwrap(), "b");
+        assert_eq!(takes(&own(None, Some("v1")), None, &after, &[]).unwrap(), "c");
+        for live in [&before[..], &after[..]] {
+            assert_eq!(takes(&own(None, Some("v2")), None, live, &[]), None);
+            assert_eq!(takes(&own(Some("b files"), Some("v2")), None, live, &[]), None);
+        }
     }
 
     #[test]

@@ -110,7 +110,7 @@ impl Loader {
     /// Finds all that can be found wrong with a checkpoint while the old weights still serve. It reads every byte.
     pub(crate) fn check(&self, source: ModelSource) -> Result<WeightUpdate, Error> {
         let checkpoint = self.open(&source)?;
-        let (files, weights) = (checkpoint.listing(), checkpoint.open_weights(LoadFormat::Auto)?);
+        let (files, weights) = (checkpoint.listing()?, checkpoint.open_weights(LoadFormat::Auto)?);
         check_weights(&self.checkpoint, &self.settings, &weights).map_err(Error::Engine)?;
         let source = ModelSource { revision: checkpoint.commit().map(String::from), ..source };
         // The latest update wins, whatever the hosts' clocks say.
