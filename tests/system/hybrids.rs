@@ -3,12 +3,16 @@
 use crate::harness::{Mesh, Model, Signal, Witness};
 use crate::pools::assert_preemption_changes_nothing;
 
+/// A kill is noticed only after this.
+const QUICK: &str = "--peer-timeout 5s";
+
 /// A drain moves the pages and a snapshot, so only the last page's tokens are computed again.
 fn assert_outlives_a_drain_and_a_kill(model: &Model) {
-    let mesh = Mesh::router(model, "");
-    let [_prefill, mut leaving] = ["prefill", "decode"].map(|role| mesh.worker(role, ""));
+    let mesh = Mesh::router(model, QUICK);
+    let [_prefill, mut leaving] = ["prefill", "decode"].map(|role| mesh.worker(role, QUICK));
     let mut witness = Witness::start(&mesh);
-    let (prefilled, victim) = (mesh.the("prefill").tokens_prefilled, mesh.worker("decode", "--transport quic"));
+    let (prefilled, victim) =
+        (mesh.the("prefill").tokens_prefilled, mesh.worker("decode", &format!("{QUICK} --transport quic")));
     leaving.signal(Signal::TERM);
     leaving.process.wait().success();
     witness.follow_to(&mesh, victim.pid());
@@ -17,7 +21,7 @@ fn assert_outlives_a_drain_and_a_kill(model: &Model) {
     assert_eq!(mesh.the("prefill").tokens_prefilled, prefilled);
 
     victim.signal(Signal::KILL);
-    let heir = mesh.worker("decode", "");
+    let heir = mesh.worker("decode", QUICK);
     witness.follow_to(&mesh, heir.pid());
     witness.assert_undisturbed(&mesh);
     assert!(mesh.metric("moves_total") == 1.0 && mesh.metric("failovers_total") >= 1.0);

@@ -5,13 +5,27 @@ use serde_json::{Value, json};
 use super::{Client, Events, WorkerStatus, merged, wait_for};
 
 const PROMPT_LEN: usize = 200;
+const ANSWER_LEN: usize = 7900;
 const PAGE_TOKENS: usize = 64;
+/// Only a long stream has a worker generate so many.
+const LONG_ANSWER: u64 = 1000;
 
 pub(crate) struct Witness {
     events: Events,
     fields: Value,
     /// Each token, with its logprob.
     pub seen: Vec<(Value, Value)>,
+}
+
+impl Client {
+    /// Waits until the process `pid` generates a long stream, and returns a bound on its length so far. While dead workers
+    /// are listed a status takes seconds, in which a tiny model can finish the stream. Then there is none.
+    pub(crate) fn positions_of_stream_at(&self, pid: u32) -> Option<usize> {
+        let generates =
+            |it: &WorkerStatus| it.pid == pid && it.tokens_generated > if it.running > 0 { 0 } else { LONG_ANSWER };
+        let worker = wait_for("the worker to generate", || self.status().into_iter().find(generates));
+        (worker.running > 0).then_some(worker.pages_in_use as usize * PAGE_TOKENS)
+    }
 }
 
 impl Witness {
@@ -23,7 +37,7 @@ impl Witness {
     /// Like [`Self::start`], with further `fields` in its request.
     pub(crate) fn start_with(client: &Client, fields: Value) -> Self {
         let request = json!({
-            "prompt": (10..).take(PROMPT_LEN).collect::<Vec<u32>>(), "max_tokens": 7900, "ignore_eos": true,
+            "prompt": (10..).take(PROMPT_LEN).collect::<Vec<u32>>(), "max_tokens": ANSWER_LEN, "ignore_eos": true,
             "temperature": 1, "seed": 5, "frequency_penalty": 0.1, "logprobs": 0, "return_token_ids": true,
         });
         let events = client.stream("/v1/completions", &merged(&request, fields.clone()));
@@ -44,9 +58,11 @@ impl Witness {
 
     /// Waits until the process `pid` generates, and reads until some of the tokens must have come from it since.
     pub(crate) fn follow_to(&mut self, client: &Client, pid: u32) {
-        let generates = |worker: &WorkerStatus| worker.pid == pid && worker.running > 0 && worker.tokens_generated > 0;
-        let worker = wait_for("the worker to generate", || client.status().into_iter().find(generates));
-        self.read_to(worker.pages_in_use as usize * PAGE_TOKENS - PROMPT_LEN + 10);
+        self.read_to(
+            client
+                .positions_of_stream_at(pid)
+                .map_or(ANSWER_LEN, |positions| ANSWER_LEN.min(positions - PROMPT_LEN + 10)),
+        );
     }
 
     /// Hangs up, and compares its tokens and their logprobs, bit for bit, with those of a stream that is left alone.

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{CHAT, asking_about, chats, compare, encoded_by, image, request, with_tower};
-use crate::harness::{Events, Mesh, Model, Signal, merged, wait_for, wait_until};
+use crate::harness::{Events, Mesh, Model, Signal, merged, wait_until};
 
 fn cached_tokens(reply: &Value) -> u64 {
     reply["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap()
@@ -70,10 +70,12 @@ fn a_stream_with_images_outlives_a_drain_and_a_kill_of_each_role() {
     let asked = merged(&asked, json!({"max_tokens": 7500, "temperature": 1, "seed": 5, "top_logprobs": 0}));
     let (mut events, mut seen) = (mesh.stream(CHAT, &asked), Vec::new());
     let mut follow_to = |pid| {
-        let generating =
-            || mesh.status().into_iter().find(|it| it.pid == pid && it.running > 0 && it.tokens_generated > 0);
-        let pages = wait_for("the worker to generate", generating).pages_in_use as usize;
-        read_to(&mut events, &mut seen, pages * 64 + 10 - case.prompt.len());
+        let positions = mesh.positions_of_stream_at(pid);
+        read_to(
+            &mut events,
+            &mut seen,
+            positions.map_or(7500, |positions| 7500.min(positions + 10 - case.prompt.len())),
+        );
     };
 
     let victim = start("decode");
