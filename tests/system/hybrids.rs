@@ -9,21 +9,21 @@ const QUICK: &str = "--peer-timeout 5s";
 /// A drain moves the pages and a snapshot, so only the last page's tokens are computed again.
 fn assert_outlives_a_drain_and_a_kill(model: &Model) {
     let mesh = Mesh::router(model, QUICK);
-    let [_prefill, mut leaving] = ["prefill", "decode"].map(|role| mesh.worker(role, QUICK));
+    let _prefill = mesh.worker("prefill", QUICK);
+    let mut decoders = Vec::from([(); 3].map(|()| mesh.worker("decode", &format!("{QUICK} --transport quic"))));
     let mut witness = Witness::start(&mesh);
-    let (prefilled, victim) =
-        (mesh.the("prefill").tokens_prefilled, mesh.worker("decode", &format!("{QUICK} --transport quic")));
+    let (prefilled, mut leaving) = (mesh.the("prefill").tokens_prefilled, mesh.take_busy(&mut decoders));
     leaving.signal(Signal::TERM);
-    leaving.process.wait().success();
+    let victim = mesh.take_busy(&mut decoders);
     witness.follow_to(&mesh, victim.pid());
     let target = mesh.workers().into_iter().find(|worker| worker.pid == victim.pid()).unwrap();
     assert!(target.tokens_prefilled <= 64, "{} tokens were computed again", target.tokens_prefilled);
     assert_eq!(mesh.the("prefill").tokens_prefilled, prefilled);
 
     victim.signal(Signal::KILL);
-    let heir = mesh.worker("decode", QUICK);
-    witness.follow_to(&mesh, heir.pid());
+    witness.follow_to(&mesh, decoders[0].pid());
     witness.assert_undisturbed(&mesh);
+    leaving.process.wait().success();
     assert!(mesh.metric("moves_total") == 1.0 && mesh.metric("failovers_total") >= 1.0);
 }
 

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{Client, Events, WorkerStatus, merged, wait_for};
+use super::{Client, Events, Worker, WorkerStatus, merged, wait_for};
 
 const PROMPT_LEN: usize = 200;
 const ANSWER_LEN: usize = 7900;
@@ -18,6 +18,17 @@ pub(crate) struct Witness {
 }
 
 impl Client {
+    /// Waits until one of `workers` runs a sequence, and takes it out. A test that starts them all before its stream
+    /// leaves that no time to end.
+    pub(crate) fn take_busy(&self, workers: &mut Vec<Worker>) -> Worker {
+        let find = || {
+            let status = self.status();
+            workers.iter().position(|worker| status.iter().any(|it| it.pid == worker.pid() && it.running > 0))
+        };
+        let index = wait_for("a worker to be busy", find);
+        workers.remove(index)
+    }
+
     /// Waits until the process `pid` generates a long stream, and returns a bound on its length so far. While dead workers
     /// are listed a status takes seconds, in which a tiny model can finish the stream. Then there is none.
     pub(crate) fn positions_of_stream_at(&self, pid: u32) -> Option<usize> {

@@ -65,10 +65,11 @@ fn a_stream_with_images_outlives_a_drain_and_a_kill_of_each_role() {
     let model = with_tower("qwen3_5");
     let mesh = Mesh::router(&model, "--peer-timeout 5s");
     let start = |role| mesh.worker(role, "--peer-timeout 5s");
-    let [encode, prefill, mut leaving] = ["encode", "prefill", "decode"].map(start);
+    let ([encode, prefill], mut decoders) = (["encode", "prefill"].map(start), Vec::from(["decode"; 3].map(start)));
     let (case, asked) = chats("qwen3_5").remove(2);
     let asked = merged(&asked, json!({"max_tokens": 7500, "temperature": 1, "seed": 5, "top_logprobs": 0}));
     let (mut events, mut seen) = (mesh.stream(CHAT, &asked), Vec::new());
+    read_to(&mut events, &mut seen, 1);
     let mut follow_to = |pid| {
         let positions = mesh.positions_of_stream_at(pid);
         read_to(
@@ -78,17 +79,18 @@ fn a_stream_with_images_outlives_a_drain_and_a_kill_of_each_role() {
         );
     };
 
-    let victim = start("decode");
+    let mut leaving = mesh.take_busy(&mut decoders);
     leaving.signal(Signal::TERM);
-    leaving.process.wait().success();
+    let victim = mesh.take_busy(&mut decoders);
     follow_to(victim.pid());
     assert_eq!(mesh.metric("moves_total"), 1.0);
 
     [&encode, &prefill, &victim].into_iter().for_each(|worker| worker.signal(Signal::KILL));
-    let heir = start("decode");
+    let heir = &decoders[0];
     follow_to(heir.pid());
     assert_eq!(heir.probes.metric("images_encoded_total{role=\"decode\"}"), 3.0);
 
+    leaving.process.wait().success();
     drop(events);
     let mut undisturbed = Vec::new();
     read_to(&mut mesh.stream(CHAT, &merged(&asked, json!({"cache_salt": "apart"}))), &mut undisturbed, seen.len());
