@@ -130,6 +130,9 @@ workers:
     resource: rdma/hca
     # Multus networks to attach, by name.
     networks: []
+    # Where a node has a NIC for each rail of its fabric, a pod takes a device and a network for each entry here, such as
+    # {network: rail-0, resource: nvidia.com/rail_0}. An entry's resource is by default the one above.
+    rails: []
     # Lifts the limit on locked memory with IPC_LOCK. Not needed where the container runtime sets no such limit.
     lockMemory: true
 

@@ -41,6 +41,24 @@ fn the_encode_role_is_there_once_it_is_asked_for() {
     assert_understood(container);
 }
 
+#[test]
+fn a_pod_gets_a_device_and_a_network_for_each_rail() {
+    let namespace = Namespace::new("rails", "privileged");
+    let pooled = json!({"prefill": {"rdma": {"rails": [{"network": "a"}, {"network": "b"}]}}});
+    namespace.helm("install", &["deepseek-v32", "two-nodes"], &pooled).success();
+    let pod = |role| namespace.object(&format!("deployment/llm-baton-{role}"))["spec"]["template"].take();
+    let (prefill, decode) = (pod("prefill"), pod("decode"));
+    let networks = |pod: &Value| pod["metadata"]["annotations"]["k8s.v1.cni.cncf.io/networks"].clone();
+    let limits = |pod: &Value| pod["spec"]["containers"][0]["resources"]["limits"].clone();
+    assert_eq!([networks(&prefill), limits(&prefill)], [json!("a,b"), json!({"nvidia.com/gpu": "8", "rdma/hca": "2"})]);
+
+    assert_eq!(networks(&decode), Vec::from_iter((0..8).map(|rail| format!("rail-{rail}"))).join(","));
+    let mut expected = json!({"nvidia.com/gpu": "8"});
+    (0..8).for_each(|rail| expected[format!("nvidia.com/rail_{rail}")] = json!("1"));
+    assert_eq!(limits(&decode), expected);
+    assert_understood(&decode["spec"]["containers"][0]);
+}
+
 /// Every argument parses, and every `BATON_` variable stands for a flag.
 pub(super) fn assert_understood(container: &Value) {
     let expanded = |arg| text(arg).replace("$(BATON_ADVERTISE_ADDRESS)", "::1").replace("$(LWS_WORKER_INDEX)", "1");

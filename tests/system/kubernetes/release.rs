@@ -25,31 +25,34 @@ fn every_example_installs_scales_upgrades_and_uninstalls() {
     let files = fs::read_dir(repository("deploy/helm/baton/examples")).unwrap();
     let examples = files.map(|file| file.unwrap().path().file_stem().unwrap().to_str().unwrap().to_owned());
     // The others need kinds of their own, and have tests of their own.
-    let done = together(examples.filter(|example| !["autoscaling", "deepseek-v32"].contains(&&**example)), |example| {
-        let namespace = Namespace::new(&example, if example == "gpu-rdma" { "privileged" } else { "restricted" });
-        let mut node = Node::pretending(&namespace);
-        namespace.helm("install", &[&example], &json!({})).success();
-        node.settle();
-        let first_secret = secret(&namespace, "llm-baton-mesh");
+    let done = together(
+        examples.filter(|example| !["autoscaling", "deepseek-v32", "two-nodes"].contains(&&**example)),
+        |example| {
+            let namespace = Namespace::new(&example, if example == "gpu-rdma" { "privileged" } else { "restricted" });
+            let mut node = Node::pretending(&namespace);
+            namespace.helm("install", &[&example], &json!({})).success();
+            node.settle();
+            let first_secret = secret(&namespace, "llm-baton-mesh");
 
-        for (role, count) in ROLES.into_iter().zip([3, 0, 4]) {
-            let scaled = node.during(&mut namespace.baton(&format!("scale {role} {count}")));
-            assert!(!scaled.stderr.contains("warning"), "{scaled:?}");
-            assert!(scaled.success().ends_with(&format!(": {count}\n")));
-            assert_eq!(pods(&namespace, role).len(), count);
-        }
+            for (role, count) in ROLES.into_iter().zip([3, 0, 4]) {
+                let scaled = node.during(&mut namespace.baton(&format!("scale {role} {count}")));
+                assert!(!scaled.stderr.contains("warning"), "{scaled:?}");
+                assert!(scaled.success().ends_with(&format!(": {count}\n")));
+                assert_eq!(pods(&namespace, role).len(), count);
+            }
 
-        let old_pods = pods(&namespace, "decode");
-        namespace.helm("upgrade", &[&example], &json!({"flags": {"log-level": "debug"}})).success();
-        node.settle();
-        assert!(pods(&namespace, "decode").iter().all(|pod| !old_pods.contains(pod)));
-        assert_eq!(counts(&namespace), [3, 0, 4]);
-        assert_eq!(secret(&namespace, "llm-baton-mesh"), first_secret);
+            let old_pods = pods(&namespace, "decode");
+            namespace.helm("upgrade", &[&example], &json!({"flags": {"log-level": "debug"}})).success();
+            node.settle();
+            assert!(pods(&namespace, "decode").iter().all(|pod| !old_pods.contains(pod)));
+            assert_eq!(counts(&namespace), [3, 0, 4]);
+            assert_eq!(secret(&namespace, "llm-baton-mesh"), first_secret);
 
-        namespace.helm_release("uninstall");
-        let resources = ["deployments", "pods", "services", "secrets"];
-        wait_until("everything to go", || resources.iter().all(|resource| namespace.list(resource).is_empty()));
-    });
+            namespace.helm_release("uninstall");
+            let resources = ["deployments", "pods", "services", "secrets"];
+            wait_until("everything to go", || resources.iter().all(|resource| namespace.list(resource).is_empty()));
+        },
+    );
     assert!(done.len() >= 3);
 }
 

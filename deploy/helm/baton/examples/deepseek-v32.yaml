@@ -1,5 +1,6 @@
 # DeepSeek-V3.2 in FP8 on nodes of eight 141 GB Hopper GPUs: prefill in groups of 8 ranks on one node, and decode in groups
 # of 16 on two. It needs the LeaderWorkerSet controller, and a namespace whose Pod Security level is `privileged`.
+# That is five nodes on one RDMA network. Add two-nodes.yaml for two, with a network for each rail.
 # These values have never run on such nodes. `baton plan` shows what a rank holds with another card or size.
 model:
   name: deepseek-ai/DeepSeek-V3.2
@@ -26,6 +27,9 @@ workers:
   env:
     # NCCL meets over the pod network, whatever other interfaces Multus adds.
     NCCL_SOCKET_IFNAME: eth0
+    # How the names of the fabric's NICs begin. If the pod sees others, such as one for storage, list the right ones as in
+    # "=mlx5_0,mlx5_1", and give the flag rdma-device the same list.
+    NCCL_IB_HCA: mlx5
   # Keeps the weights' digests, which otherwise take a reading of every file at each start.
   cache:
     persistentVolumeClaim: {claimName: baton-cache}

@@ -222,7 +222,14 @@ etcd-password: {secretName: {{ quote $etcd.passwordSecret.name }}}
 {{- define "baton.resources" -}}
 {{- $devices := dict -}}
 {{- if (.settings.gpu).enabled }}{{ $_ := set $devices .settings.gpu.resource .settings.ranks }}{{ end -}}
-{{- if (.settings.rdma).enabled }}{{ $_ := set $devices .settings.rdma.resource 1 }}{{ end -}}
+{{- if (.settings.rdma).enabled -}}
+  {{- range .settings.rdma.rails -}}
+    {{- $resource := .resource | default $.settings.rdma.resource -}}
+    {{- $_ := set $devices $resource (add1 (get $devices $resource | default 0)) -}}
+  {{- else -}}
+    {{- $_ := set $devices .settings.rdma.resource 1 -}}
+  {{- end -}}
+{{- end -}}
 {{- merge (deepCopy .settings.resources) (empty $devices | ternary dict (dict "limits" $devices)) | toJson -}}
 {{- end }}
 
@@ -243,8 +250,12 @@ metadata:
     kubectl.kubernetes.io/default-container: baton
     {{- /* A process reads its secrets once, so each step of a rotation has to replace the pods. */}}
     baton/secret-generations: {{ join "," $values.meshSecret.generations | quote }}
-    {{- if and ($settings.rdma).enabled $settings.rdma.networks }}
-    k8s.v1.cni.cncf.io/networks: {{ join "," $settings.rdma.networks | quote }}
+    {{- if ($settings.rdma).enabled }}
+    {{- $networks := $settings.rdma.networks | default list }}
+    {{- range $settings.rdma.rails }}{{ $networks = append $networks .network }}{{ end }}
+    {{- with $networks }}
+    k8s.v1.cni.cncf.io/networks: {{ join "," . | quote }}
+    {{- end }}
     {{- end }}
     {{- with $settings.podAnnotations }}{{ toYaml . | nindent 4 }}{{ end }}
 spec:
