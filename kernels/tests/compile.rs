@@ -37,6 +37,25 @@ fn every_scheme_compiles_for_ampere_and_hopper() {
     }
 }
 
+/// These run Ampere's kernels, so a sample is enough.
+#[test]
+fn other_cards_compile_too() {
+    let samples = [
+        (86, "smollm", Scheme::Int4 { group: 128, zero_points: true }),
+        (89, "glm4_fp8", Scheme::Fp8Rows),
+        (100, "tiny_v32", Scheme::Mxfp4),
+        (120, "tiny_mla", Scheme::Nvfp4),
+    ];
+    for (capability, name, scheme) in samples {
+        let ((shape, dtype), target) = (shapes::named(name), Target::best(capability));
+        let spec = shape.spec();
+        for cubins in [Cuda::compile(&spec, dtype, LIMITS, target), Cuda::compile_quantised(&spec, scheme, target)] {
+            let cubins = cubins.unwrap_or_else(|error| panic!("sm_{capability}: {error}"));
+            assert!(cubins.iter().all(|cubin| cubin.starts_with(b"\x7fELF")), "sm_{capability}");
+        }
+    }
+}
+
 #[test]
 fn vision_towers_compile_for_ampere_and_hopper() {
     for (heads, head_size, capability) in [(16, 72, 90), (12, 64, 80), (2, 24, 90)] {

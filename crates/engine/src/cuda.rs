@@ -9,6 +9,9 @@ use baton_models::{Network, Pretrained};
 use crate::load::DevicePlan;
 use crate::{Budget, DeviceChoice, Engine, Error, Placement, Settings, SupplyWeights};
 
+/// A card with less than one part in this many free is full. A worker leaves a tenth by default.
+const FULL_PARTS: usize = 8;
+
 /// The cards that `choice` allows. None means the CPU.
 pub(crate) fn ordinals(choice: DeviceChoice) -> Result<Vec<usize>, Error> {
     if choice == DeviceChoice::Cpu {
@@ -59,28 +62,48 @@ pub(crate) fn place(
     workers: usize,
     threads: usize,
 ) -> Result<Vec<Placement>, Error> {
-    share(checkpoint, settings, &cuda::gpus()?, ordinals, workers, threads)
+    let surveyed = ordinals.iter().map(|&ordinal| Ok((ordinal, cuda::survey(ordinal)?)));
+    let (usable, unusable): (Vec<Result<_, Error>>, _) = surveyed.partition(Result::is_ok);
+    // An old card that only drives a display does not keep the others from serving.
+    let cards = if usable.is_empty() { unusable } else { usable };
+    share(checkpoint, settings, cards.into_iter().collect::<Result<_, _>>()?, workers, threads)
+}
+
+/// Each worker's card. It does not depend on the model, so the roles of one host agree on it.
+fn deal(mut cards: Vec<(usize, Gpu)>, workers: usize) -> Result<Vec<(usize, Gpu)>, Error> {
+    let is_open = |gpu: &Gpu| gpu.seats != Some(0) && gpu.free_bytes >= gpu.total_bytes / FULL_PARTS;
+    if cards.iter().any(|(_, gpu)| is_open(gpu)) {
+        cards.retain(|(_, gpu)| is_open(gpu));
+    }
+    // Workers that are added later then find the cards that the first left free.
+    cards.sort_by_key(|(_, gpu)| Reverse(gpu.free_bytes >> 30));
+    let round = |round| cards.iter().filter(move |(_, gpu)| gpu.seats.is_none_or(|seats| round < seats));
+    let dealt = Vec::from_iter((0..workers).flat_map(round).take(workers).cloned());
+    if dealt.len() < workers {
+        return Err(Error::WillNotFit(format!(
+            "{workers} processes need a GPU, but the cards here are in exclusive mode and admit {} more: start fewer, \
+             or let them share with `nvidia-smi --compute-mode=DEFAULT`",
+            dealt.len()
+        )));
+    }
+    Ok(dealt)
 }
 
 /// Deals workers out over the cards, and divides each card's free memory among those that share it.
 fn share(
     checkpoint: &Pretrained,
     settings: &Settings,
-    gpus: &[Gpu],
-    ordinals: &[usize],
+    cards: Vec<(usize, Gpu)>,
     workers: usize,
     threads: usize,
 ) -> Result<Vec<Placement>, Error> {
-    let mut ordinals = ordinals.to_vec();
-    // Workers that are added later then find the cards that the first left free.
-    ordinals.sort_by_key(|&ordinal| Reverse(gpus[ordinal].free_bytes >> 30));
-    let dealt = || ordinals.iter().copied().cycle().take(workers);
-    let place = |ordinal: usize| {
-        let sharing = dealt().filter(|&other| other == ordinal).count();
-        let usable = (gpus[ordinal].free_bytes as f64 * settings.gpu_memory_utilization) as usize;
+    let dealt = deal(cards, workers)?;
+    let place = |&(ordinal, ref gpu): &(usize, Gpu)| {
+        let sharing = dealt.iter().filter(|(other, _)| *other == ordinal).count();
+        let usable = (gpu.free_bytes as f64 * settings.gpu_memory_utilization) as usize;
         match plan(checkpoint, settings, ordinal, usable / sharing) {
             Ok(DevicePlan { device, .. }) => {
-                let gpu_memory_utilization = (usable / sharing) as f64 / gpus[ordinal].total_bytes as f64;
+                let gpu_memory_utilization = (usable / sharing) as f64 / gpu.total_bytes as f64;
                 Ok(Placement { device, threads, gpu_memory_utilization })
             }
             Err(error) if sharing > 1 && plan(checkpoint, settings, ordinal, usable).is_ok() => {
@@ -92,7 +115,7 @@ fn share(
             Err(error) => Err(error),
         }
     };
-    dealt().map(place).collect()
+    dealt.iter().map(place).collect()
 }
 
 fn plan(checkpoint: &Pretrained, settings: &Settings, ordinal: usize, budget: usize) -> Result<DevicePlan, Error> {
@@ -111,9 +134,32 @@ mod tests {
     fn place_v2_lite(cards_gib: &[usize], workers: usize) -> Result<Vec<Placement>, Error> {
         let model = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/reference/v2-lite").into();
         let checkpoint = Pretrained::open(&Spec { model, revision: None, max_model_len: None }).unwrap();
-        let gpu = |gib: &usize| Gpu { name: "test".into(), free_bytes: gib << 30, total_bytes: gib << 30 };
-        let gpus: Vec<Gpu> = cards_gib.iter().map(gpu).collect();
-        share(&checkpoint, &Settings::default(), &gpus, &Vec::from_iter(0..gpus.len()), workers, 1)
+        let cards = cards_gib.iter().map(|&gib| card(gib, gib, None)).enumerate().collect();
+        share(&checkpoint, &Settings::default(), cards, workers, 1)
+    }
+
+    fn card(free_gib: usize, total_gib: usize, seats: Option<usize>) -> Gpu {
+        Gpu { name: "test".into(), free_bytes: free_gib << 30, total_bytes: total_gib << 30, seats }
+    }
+
+    /// Deals workers out over cards of 80 GiB, given by their free GiB and their seats.
+    fn dealt(cards: &[(usize, Option<usize>)], workers: usize) -> Result<Vec<usize>, Error> {
+        let cards = cards.iter().map(|&(free_gib, seats)| card(free_gib, 80, seats)).enumerate().collect();
+        Ok(deal(cards, workers)?.into_iter().map(|(ordinal, _)| ordinal).collect())
+    }
+
+    #[test]
+    fn a_full_card_is_passed_over_while_there_is_another() {
+        assert_eq!(dealt(&[(0, None), (60, None), (8, None), (79, None)], 3).unwrap(), [3, 1, 3]);
+        assert_eq!(dealt(&[(0, None), (8, None)], 1).unwrap(), [1]);
+    }
+
+    #[test]
+    fn a_card_in_exclusive_mode_takes_one_worker_or_none() {
+        let cards = [(79, Some(0)), (79, Some(1)), (79, Some(1)), (40, None)];
+        assert_eq!(dealt(&cards, 5).unwrap(), [1, 2, 3, 3, 3]);
+        let refusal = dealt(&cards[..3], 3).unwrap_err().to_string();
+        assert!(refusal.contains("exclusive mode and admit 2 more"), "{refusal}");
     }
 
     #[cfg(feature = "nvrtc-tests")]

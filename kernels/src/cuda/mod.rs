@@ -38,7 +38,7 @@ mod weights;
 pub use self::{
     batch::Batch,
     compile::Target,
-    driver::{Gpu, gpu_count, gpus, keep_open},
+    driver::{Gpu, gpu_count, keep_open, nccl_version, survey},
     experts::Experts,
     image::Image,
     matrix::Matrix,

@@ -123,7 +123,7 @@ fn runs_are_gathered_from_an_exported_pool_that_outlives_its_owner() {
 
 #[test]
 fn a_pool_larger_than_the_card_is_out_of_memory() {
-    let total = cuda::gpus().unwrap()[0].total_bytes;
+    let total = cuda::survey(0).unwrap().total_bytes;
     let shape = shapes::gqa(16, 8, 128);
     let pages = 2 * total / shape.spec().layout(CacheDtype::Bf16).unwrap().pool_bytes(1);
     assert!(matches!(gpu(&shape, CacheDtype::Bf16).allocate_pool(pages, 0), Err(Error::OutOfMemory { .. })));

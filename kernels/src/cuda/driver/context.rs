@@ -5,18 +5,11 @@ use std::{mem::ManuallyDrop, ptr, sync::Arc};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 
 use super::{
-    discover::{attribute, capability, gpu_count, name, usable_device},
+    Gpu,
+    discover::{attribute, capability, name, usable_device},
     status::check,
 };
-use crate::Result;
-
-#[derive(Clone, Debug)]
-pub struct Gpu {
-    pub name: String,
-    /// What is left once a process has opened the card.
-    pub free_bytes: usize,
-    pub total_bytes: usize,
-}
+use crate::{Error, Result};
 
 /// A claim on one card's primary context.
 pub(in crate::cuda) struct Context {
@@ -40,7 +33,13 @@ impl Context {
         let processors = attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize;
         let mut raw = ptr::null_mut();
         // SAFETY: the driver is initialised and gave us `device`.
-        check(unsafe { sys::cuDevicePrimaryCtxRetain(&mut raw, device) }, "opening a context")?;
+        let opened = unsafe { sys::cuDevicePrimaryCtxRetain(&mut raw, device) };
+        let refuse = |why| Error::Unsupported(format!("cuda:{ordinal} {why}: nvidia-smi lists what holds it"));
+        match opened {
+            CUresult::CUDA_ERROR_OUT_OF_MEMORY => return Err(refuse("has no free memory")),
+            CUresult::CUDA_ERROR_DEVICE_UNAVAILABLE => return Err(refuse("is in exclusive mode, and is taken")),
+            opened => check(opened, "opening a context")?,
+        }
         let context = Arc::new(Self { device, raw, capability, processors });
         context.bind()?;
         Ok(context)
@@ -67,11 +66,6 @@ impl Drop for Context {
     }
 }
 
-/// Every card, by ordinal, or the reason why one cannot be used. Each is opened for a moment, to read its memory.
-pub fn gpus() -> Result<Vec<Gpu>> {
-    (0..gpu_count()).map(|ordinal| Context::open(ordinal)?.describe()).collect()
-}
-
 /// Opens one card until the process ends, and measures it. A context takes a third of a second to make again.
 pub fn keep_open(ordinal: usize) -> Result<Gpu> {
     ManuallyDrop::new(Context::open(ordinal)?).describe()
@@ -83,6 +77,6 @@ impl Context {
         let (mut free_bytes, mut total_bytes) = (0, 0);
         // SAFETY: the context is bound.
         check(unsafe { sys::cuMemGetInfo_v2(&mut free_bytes, &mut total_bytes) }, "measuring free memory")?;
-        Ok(Gpu { name: name(self.device)?, free_bytes, total_bytes })
+        Ok(Gpu { name: name(self.device)?, free_bytes, total_bytes, seats: None })
     }
 }

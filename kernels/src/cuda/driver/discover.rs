@@ -1,27 +1,31 @@
-//! Finding cards, and the libraries that they need. cudarc panics on a missing library, so each is probed first.
+//! Finding cards.
 
-use std::{ffi::CStr, sync::LazyLock};
+use std::{ffi::CStr, sync::LazyLock, thread};
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 
-use super::status::check;
+use super::{
+    libraries::{self, LIBRARIES},
+    status::check,
+};
 use crate::{Error, Result};
 
 /// Ampere brought bf16 tensor cores and asynchronous copies.
 const OLDEST_CAPABILITY: u32 = 80;
-/// CUDA 12.8 is the first that has every entry point that we call.
-const OLDEST_DRIVER: i32 = 12_080;
 
 /// How many cards this process can see: 0 without a driver. It opens none of them.
 pub fn gpu_count() -> usize {
     static COUNT: LazyLock<usize> = LazyLock::new(|| {
+        if !libraries::load("cuda") {
+            return 0;
+        }
         let mut count = 0;
-        // SAFETY: the library is probed before its first use, and initialised before the second.
-        let found = unsafe {
-            sys::is_culib_present()
-                && sys::cuInit(0).result().is_ok()
-                && sys::cuDeviceGetCount(&mut count).result().is_ok()
-        };
+        let found = thread::scope(|scope| {
+            // Either takes tenths of a second.
+            scope.spawn(|| LazyLock::force(&LIBRARIES));
+            // SAFETY: the library is loaded, and is initialised before its second use.
+            unsafe { sys::cuInit(0).result().is_ok() && sys::cuDeviceGetCount(&mut count).result().is_ok() }
+        });
         if found { count as usize } else { 0 }
     });
     *COUNT
@@ -40,25 +44,15 @@ pub(super) fn usable_device(ordinal: usize) -> Result<sys::CUdevice> {
         check(sys::cuDeviceGet(&mut device, ordinal as i32), "finding a card")?;
         check(sys::cuDriverGetVersion(&mut version), "reading the driver's version")?;
     }
-    if version < OLDEST_DRIVER {
-        let (major, minor) = (version / 1000, version % 1000 / 10);
-        return refuse(format!("the NVIDIA driver supports CUDA {major}.{minor}: upgrade it to one for 12.8 or later"));
+    if let Some(fault) = libraries::fault(version, &LIBRARIES) {
+        return refuse(fault);
     }
     let capability = capability(device)?;
     if capability < OLDEST_CAPABILITY {
         return refuse(format!("the {} is sm_{capability}: use a card of sm_80 (Ampere) or later", name(device)?));
     }
-    match *MISSING_LIBRARY {
-        Some(library) => refuse(format!("{library} was not found: install CUDA and add it to LD_LIBRARY_PATH")),
-        None => Ok(device),
-    }
+    Ok(device)
 }
-
-static MISSING_LIBRARY: LazyLock<Option<&str>> = LazyLock::new(|| {
-    // SAFETY: loading NVIDIA's libraries runs only their own initialisers.
-    let present = unsafe { [cudarc::nvrtc::sys::is_culib_present(), cudarc::cublaslt::sys::is_culib_present()] };
-    ["libnvrtc", "libcublasLt"].into_iter().zip(present).find_map(|(library, present)| (!present).then_some(library))
-});
 
 pub(super) fn name(device: sys::CUdevice) -> Result<String> {
     let mut name = [0u8; 256];
