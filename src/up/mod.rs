@@ -12,10 +12,11 @@ mod supervisor;
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use baton_engine::Settings;
+use baton_engine::{DeviceChoice, Settings};
 use baton_protocol::Role;
 use clap::ArgMatches;
 use futures_util::future::join_all;
@@ -100,11 +101,18 @@ async fn serve(
     let checkpoint = roles::open(model).await?;
     // A role with no workers yet may be given some later.
     [Role::Prefill, Role::Decode].iter().try_for_each(|role| settings[role].check(&checkpoint))?;
-    let workers = supervisor::place(
-        &checkpoint,
-        &settings,
-        &[(Role::Decode, decode), (Role::Prefill, prefill), (Role::Encode, encode)],
-    )?;
+    let Settings { load_format, device, .. } = settings[&Role::Decode];
+    let counts = [(Role::Decode, decode), (Role::Prefill, prefill), (Role::Encode, encode)];
+    let (workers, is_opened) = thread::scope(|scope| {
+        // A first start waits for the files' hashes, and a worker takes most of a second to reach a GPU. So they are
+        // begun here, and the workers read them from the records. With etcd, a peer may make them needless.
+        let is_early = device != DeviceChoice::Cpu && mesh.etcd.is_empty() && checkpoint.has_weights_on_disk();
+        let open = || checkpoint.open_weights(load_format).map(|weights| weights.hash_ahead()).is_ok();
+        let opening = is_early.then(|| scope.spawn(open));
+        let workers = supervisor::place(&checkpoint, &settings, &counts);
+        (workers, opening.is_some_and(|opening| matches!(opening.join(), Ok(true))))
+    });
+    let workers = workers?;
     // Workers that are added later get as many threads as the first.
     let threads = workers.first().map(|(_, placements)| placements[0].threads);
     settings.values_mut().for_each(|settings| settings.threads = threads);
@@ -119,11 +127,12 @@ async fn serve(
     // Clients and workers find a new router where the old one was.
     let mesh_bind = SocketAddr::new(mesh.mesh_bind.ip(), mesh_address.port());
     let relaunch = launch.with([("port", http_address.port().to_string()), ("mesh-bind", mesh_bind.to_string())]);
-    let load_format = settings[&Role::Decode].load_format;
     // In a mesh of its own no peer can have the weights, so they are downloaded here, with one progress bar.
     let checkpoint = match join {
-        Some(_) => spawn_blocking(move || checkpoint.open_weights(load_format).map(|_| checkpoint)).await??,
-        None => checkpoint,
+        Some(_) if !is_opened => {
+            spawn_blocking(move || checkpoint.open_weights(load_format).map(|_| checkpoint)).await??
+        }
+        _ => checkpoint,
     };
 
     // The ports and the public address that were asked for are the router's.

@@ -50,6 +50,7 @@ fn a_worker_with_no_weights_is_exact_with_a_peers_by_each_transport() {
         assert_eq!([source_of(&mesh, source.pid()), source_of(&mesh, worker.pid())], ["folder", "peer"]);
         let is_the_choice = |line: &str| line.contains("weights from") && line.contains(&format!("by {transport}"));
         wait_until("the transport to be logged", || worker.log().lines().any(is_the_choice));
+        assert!(worker.log().contains("has no weights, so this worker takes the mesh's"));
         model.longest_case().assert_answered_by(&mesh);
 
         let mut refuser = mesh.worker_command("decode", "--weights-from files");

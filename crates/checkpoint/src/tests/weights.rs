@@ -100,6 +100,7 @@ fn a_part_of_the_weights_is_not_taken_for_none() {
     let (index, first, second) = ((INDEX, &index[..]), ("model/1.safetensors", ""), ("model/2.safetensors", ""));
     assert_eq!(listing(&[]).unwrap(), None);
     assert_eq!(listing(&[index]).unwrap(), None);
+    assert_eq!(listing(&[("model/training_args.bin", ""), ("model/rng_state_0.pth", "")]).unwrap(), None);
     assert!(listing(&[index, first, second]).unwrap().is_some());
     assert_refused(listing(&[index, first]), "2.safetensors: listed in the shard index, but missing");
     assert_refused(listing(&[index, ("model/.1.safetensors.part", "")]), "1.safetensors: listed in the shard index");
@@ -117,6 +118,21 @@ fn the_digest_follows_the_content_and_not_the_place() {
     };
     assert_eq!(digest(1), digest(1));
     assert_ne!(digest(1), digest(2));
+}
+
+#[test]
+fn work_gives_way_only_while_there_is_a_file_to_hash() {
+    let home = Home::new();
+    home.write(SINGLE, one("a"));
+    home.write("model/config.json", llama().to_string());
+    let weights = home.open(home.path("model"), None).unwrap().open_weights(LoadFormat::Auto).unwrap();
+    let niceness = || rustix::process::getpriority_process(None).unwrap();
+    let usual = niceness();
+    for expected in [(usual + 10).min(19), usual] {
+        let (found, digest) = weights.digest_during(niceness);
+        assert_eq!((found, digest.unwrap()), (expected, Digest::of([mock::sha256(&one("a"))])));
+    }
+    assert_eq!(niceness(), usual);
 }
 
 #[test]

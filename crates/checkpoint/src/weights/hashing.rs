@@ -3,12 +3,14 @@
 use std::fs::{self, File, TryLockError};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, LazyLock};
+use std::{panic, thread};
 
 use baton_pages::Digest;
 use ring::digest::{Context, SHA256};
 
+use super::Weights;
 use super::plan::scan;
 use super::read_ahead::{Extent, READERS};
 use super::shard::{Content, Shard};
@@ -19,6 +21,8 @@ use crate::{Error, Progress, bucket, files, parallel};
 pub(crate) const REMEMBERED_BYTES_MIN: usize = 16 << 20;
 /// Files at once. One core hashes about as fast as one disk reads.
 const FILES_MAX: usize = 16;
+/// A thread this nice gets a tenth of a core that it shares with an ordinary one.
+const NICENESS: i32 = 10;
 
 /// Where a file's hash is remembered, and how that line starts for as long as the file is as it was opened.
 struct Record {
@@ -33,6 +37,25 @@ impl Record {
 
     fn open_lock(&self) -> Option<File> {
         fs::create_dir_all(self.path.parent()?).and_then(|()| File::create(self.path.with_extension("lock"))).ok()
+    }
+}
+
+impl Weights {
+    /// Takes the digest while `work` runs. No file can be hashed on more than one core, so while there is any to hash,
+    /// `work` and the threads that it starts give way.
+    pub fn digest_during<T: Send>(&self, work: impl FnOnce() -> T + Send) -> (T, Result<Digest, Error>) {
+        let is_hashing = self.stored.iter().any(|it| it.shards.iter().any(|shard| shard.hash.get().is_none()));
+        thread::scope(|scope| {
+            let working = scope.spawn(|| {
+                if is_hashing {
+                    // On Linux this holds for the calling thread alone.
+                    rustix::process::nice(NICENESS).ok();
+                }
+                work()
+            });
+            let digest = self.digest();
+            (working.join().unwrap_or_else(|cause| panic::resume_unwind(cause)), digest)
+        })
     }
 }
 
@@ -52,7 +75,8 @@ impl Hasher {
         }
         let unknown = || Vec::from_iter((0..self.shards.len()).filter(|&at| self.shards[at].hash.get().is_none()));
         let bytes = unknown().into_iter().map(|index| self.shards[index].len() as u64).sum();
-        let progress = Progress::new("hashing the weights".into(), bytes);
+        // A process that only waits for others has nothing to show.
+        let progress = LazyLock::new(|| Progress::new("hashing the weights".into(), bytes));
         // Ranks that start together share the files out: each first passes over those that another has begun.
         for waits in [false, true] {
             let unknown = unknown();
@@ -62,7 +86,13 @@ impl Hasher {
         Ok(())
     }
 
-    fn hash_one(&self, index: usize, waits: bool, readers: usize, progress: &Progress) -> Result<(), Error> {
+    fn hash_one(
+        &self,
+        index: usize,
+        waits: bool,
+        readers: usize,
+        progress: &LazyLock<Progress, impl FnOnce() -> Progress>,
+    ) -> Result<(), Error> {
         let shard = &self.shards[index];
         let record = self.record(shard);
         // Where locks do not work, ranks only repeat each other's work.
@@ -73,7 +103,9 @@ impl Hasher {
             _ => {}
         }
         if let Some(hash) = record.as_ref().and_then(Record::read) {
-            progress.skip(shard.len() as u64);
+            if let Some(progress) = LazyLock::get(progress) {
+                progress.skip(shard.len() as u64);
+            }
             shard.hash.get_or_init(|| hash);
             return Ok(());
         }

@@ -24,6 +24,8 @@ const HEADER_BYTES_MAX: u64 = 100_000_000;
 const OPENING_BYTES: usize = 64;
 pub(crate) const MISSING: &str = "listed in the shard index, but missing";
 const OTHER_FORMATS: [&str; 4] = ["bin", "pt", "pth", "gguf"];
+/// How the names begin of what trainers save beside the weights, in those formats.
+const TRAINING_STATE: [&str; 5] = ["training_args", "optimizer", "scheduler", "rng_state", "scaler"];
 
 /// The files that hold the weights. As in transformers, a single file wins over an index.
 pub(crate) fn names(folder: &Path) -> Result<BTreeSet<String>, Error> {
@@ -43,8 +45,12 @@ pub(crate) fn names(folder: &Path) -> Result<BTreeSet<String>, Error> {
 
 /// Whether a file of this name holds weights in any format, or is one that a copy has yet to finish.
 pub(crate) fn looks_like_weights(name: &str) -> bool {
-    let is_other = Path::new(name).extension().is_some_and(|it| OTHER_FORMATS.iter().any(|format| it == *format));
-    is_other || (name.contains(".safetensors") && name != files::SHARD_INDEX)
+    is_other_format(name) || (name.contains(".safetensors") && name != files::SHARD_INDEX)
+}
+
+fn is_other_format(name: &str) -> bool {
+    let extension = name.rsplit_once('.').map_or("", |(_, extension)| extension);
+    OTHER_FORMATS.contains(&extension) && !TRAINING_STATE.iter().any(|start| name.starts_with(start))
 }
 
 /// Whether the folder has no part of any weights. It may have a sound index.
@@ -71,10 +77,10 @@ pub(crate) fn tensor_names(folder: &Path) -> HashSet<String> {
 }
 
 fn no_weights(folder: &Path) -> Error {
-    let paths = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
-    let others = paths.filter(|path| OTHER_FORMATS.iter().any(|format| path.extension() == Some(format.as_ref())));
-    match others.min().as_deref().and_then(Path::file_name) {
-        Some(name) => Error::NotSafetensors(folder.to_owned(), name.to_string_lossy().into_owned()),
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let names = entries.map(|entry| entry.file_name().to_string_lossy().into_owned());
+    match names.filter(|name| is_other_format(name)).min() {
+        Some(name) => Error::NotSafetensors(folder.to_owned(), name),
         None => Error::NoWeights(folder.display().to_string()),
     }
 }

@@ -1,7 +1,6 @@
 //! A GPU rearranges weights as it loads them, so its image is its own buffers.
 
 use std::sync::Arc;
-use std::thread;
 
 use baton_checkpoint::{WeightFiles, Weights};
 use baton_kernels::cuda::{Cuda, Image};
@@ -24,17 +23,16 @@ impl HoldsWeights for Cuda {
 
     fn read(&mut self, recipe: Recipe, weights: Weights) -> Result<Held<Self>, Error> {
         let (network, untied_head, plan) = recipe.plan(&weights)?;
-        let (loaded, digest) = thread::scope(|scope| {
-            let hashing = scope.spawn(|| weights.digest());
-            let loaded = weights.stream(plan, || network.parameters.load(self, &weights));
-            (loaded, hashing.join().expect("hashing does not panic"))
+        let (loaded, digest) = weights.digest_during(|| {
+            let loaded = weights.stream(plan, || network.parameters.load(self, &weights))?;
+            let image = self.image(loaded.parts());
+            Ok::<_, Error>((loaded, self.image_checksum(&image)?, image))
         });
         let digest = digest?;
         // The card has its own copy now, so this is the last time that the files matter.
         weights.files().check()?;
-        let loaded = loaded?;
-        let image = self.image(loaded.parts());
-        let device = DeviceOutline { checksum: self.image_checksum(&image)?, untied_head, formats: weights.formats() };
+        let (loaded, checksum, image) = loaded?;
+        let device = DeviceOutline { checksum, untied_head, formats: weights.formats() };
         let (layout, parts) = (self.layout(recipe), image.parts().to_vec());
         let outline = Arc::new(Outline { weights: digest, layout, parts, device: Some(device) });
         let resident = Resident { outline, place: Place::Card(image.into()) };

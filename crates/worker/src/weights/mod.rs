@@ -67,6 +67,11 @@ impl Loader {
             let leader = self.own.leader(digest, &listing).cloned();
             let update = leader.as_ref().and_then(|leader| leader.provenance.update.as_ref());
             let weights = leader.as_ref().map(|leader| leader.fingerprint.model.weights);
+            if let (None, Some(leader)) = (self.own.provenance.files, &leader) {
+                // The folder may be one whose copying has yet to reach the weights.
+                let (folder, id) = (self.checkpoint.folder().display(), &leader.id);
+                tracing::info!("{folder} has no weights, so this worker takes the mesh's, which {id} has");
+            }
             let (engine, from) = self.load(Wanted { weights, update, parked: None }, &listing)?;
             let weights = engine.fingerprint().model.weights;
             if update.is_none() {
