@@ -8,7 +8,7 @@
 //! which starts them again from their tokens. So the oldest can always finish. A sequence is handed back as well when its
 //! request or tenant has several seats and another has none.
 //!
-//! A step may be planned while the one before runs, unless it has to verify that one's drafts.
+//! A step may be planned while the one before runs.
 
 mod moving;
 mod rows;
@@ -17,12 +17,12 @@ mod sequence;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
-use std::time::Instant;
+use std::time::Duration;
 
 use baton_cache::{PageTable, PendingPages};
 use baton_grammar::Masks;
 use baton_pages::Reserved;
-use baton_protocol::{Generate, Load, Outcome, Progress, Refusal, Sampling};
+use baton_protocol::{Accepted, Generate, Load, Outcome, Progress, Refusal, Sampling};
 use baton_scheduler::{
     Action, Admissible, Admission, Batch, Context, Event, Failed, JobId, Jobs, Policy, Received, Tally, divide_rows,
 };
@@ -235,10 +235,6 @@ impl Policy for Decode {
         }
 
         let capacity = self.context.capacity;
-        // All wait for them. Were it left out instead, it would get only every other step.
-        if self.sequences.running().any(|(_, sequence)| sequence.awaits_drafts(&capacity)) {
-            return None;
-        }
         let mut plan = StepPlan { step: self.in_flight.end, batch: Batch::default(), decode_rows: 0 };
         for (_, sequence) in self.sequences.running_mut() {
             sequence.plan_decode(&capacity, &mut plan);
@@ -255,11 +251,14 @@ impl Policy for Decode {
         }
     }
 
-    fn fill_samplings(&mut self, samplings: &mut [Sampling]) {
-        let deadline = Instant::now() + sampler::MASK_WAIT;
+    fn fill_samplings(&mut self, samplings: &mut [Sampling], mask_time: Duration) {
         for (_, sequence) in self.sequences.running_mut() {
-            sequence.fill_samplings(self.context.capacity.vocab, deadline, samplings);
+            sequence.fill_samplings(self.context.capacity.vocab, mask_time, samplings);
         }
+    }
+
+    fn verified(&mut self, accepted: &[Accepted]) {
+        self.sequences.running_mut().for_each(|(_, sequence)| sequence.verified(accepted));
     }
 
     fn complete(&mut self, outcome: Outcome) -> Tally {

@@ -8,11 +8,15 @@
 //!
 //! Each draft is one more row, sampled just as it would be had the draft been the real token. It is accepted only if
 //! the row before it sampled that very token. So drafts change how many tokens a step yields, and never which.
+//! The next step is planned once it is known how many were accepted, and the device carries its drafts too.
 
-use std::time::Instant;
+use std::iter;
+use std::time::Duration;
 
 use baton_pages::PAGE_TOKENS;
-use baton_protocol::{Capacity, Drafting, Input, Outcome, Params, Progress, Sample, Sampling, Scheduled, Work};
+use baton_protocol::{
+    Accepted, Capacity, Drafting, Input, Outcome, Params, Progress, Sample, Sampling, Scheduled, Work,
+};
 use baton_scheduler::{Batch, Tally};
 
 use crate::sequence::Sequence;
@@ -26,6 +30,15 @@ pub(crate) struct Part {
     end: usize,
     /// If it generates, its first row in the step. That samples after the last token, and the others after its drafts.
     first_row: Option<usize>,
+    /// Once its drafts have been verified: how many of its rows were rejected, and the drafts for the next step.
+    rejected: usize,
+    next_drafts: Vec<Input>,
+}
+
+impl Part {
+    fn new(step: u64, index: usize, end: usize, first_row: Option<usize>) -> Self {
+        Self { step, index, end, first_row, rejected: 0, next_drafts: Vec::new() }
+    }
 }
 
 /// A step that is being put together.
@@ -38,7 +51,7 @@ pub(crate) struct StepPlan {
 impl Sequence {
     /// The first position that is neither in place nor in flight.
     fn next_position(&self) -> usize {
-        self.parts.back().map_or(self.table.valid(), |part| part.end)
+        self.parts.back().map_or(self.table.valid(), |part| part.end - part.rejected)
     }
 
     /// The positions that it needs pages for: those of its tokens, and of one that is being sampled unless that is final.
@@ -59,11 +72,6 @@ impl Sequence {
         self.embeddings.look_ahead(self.next_position()..self.request.prompt_len)
     }
 
-    /// Whether its next rows are drafts that a step in flight has yet to make.
-    pub(crate) fn awaits_drafts(&self, capacity: &Capacity) -> bool {
-        capacity.num_speculative_tokens > 0 && self.next_position() > self.last() && self.can_run()
-    }
-
     /// Adds a row for its last token, and one for each draft that is worth verifying.
     pub(crate) fn plan_decode(&mut self, capacity: &Capacity, plan: &mut StepPlan) {
         let (start, count) = (self.next_position(), capacity.num_speculative_tokens);
@@ -71,24 +79,28 @@ impl Sequence {
         if lacks_inputs || !self.can_run() || !self.sampler.is_ready(start > self.last()) {
             return;
         }
-        let mut tokens = vec![match self.parts.back() {
-            Some(&Part { first_row: Some(row), .. }) => Input::Carried(row),
-            _ => Input::Known(self.request.tokens[start]),
-        }];
+        let mut tokens: Vec<Input> = match self.parts.back() {
+            Some(Part { first_row: Some(first_row), next_drafts, .. }) => {
+                let last_accepted = first_row + (start - 1 - self.last());
+                iter::once(Input::Carried(last_accepted)).chain(next_drafts.iter().copied()).collect()
+            }
+            _ => {
+                iter::once(&self.request.tokens[start]).chain(&self.request.drafts).copied().map(Input::Known).collect()
+            }
+        };
 
         // Drafts take only pages that are to spare, so they can never keep a sequence from finishing.
-        let ahead = self.request.drafts.len() + count.saturating_sub(1);
+        let ahead = tokens.len() - 1 + count.saturating_sub(1);
         let _spared = self.table.grow(self.positions_max().min(start + 1 + ahead));
         let held = self.table.pages().len() * PAGE_TOKENS;
         // A snapshot is taken by a step that starts at a page boundary, so with state no step crosses one.
         let end = if self.table.has_state() { (start + 1).next_multiple_of(PAGE_TOKENS) } else { held };
         let room = self.positions_max().min(end) - (start + 1);
-        self.request.drafts.truncate(room.min(count));
-        tokens.extend(self.request.drafts.iter().copied().map(Input::Known));
+        tokens.truncate(1 + room.min(count));
 
         let Params { temperature, seed, choice, .. } = self.request.params;
         let (index, first_row) = (plan.batch.step.sequences.len(), Some(plan.decode_rows));
-        self.parts.push_back(Part { step: plan.step, index, end: start + tokens.len(), first_row });
+        self.parts.push_back(Part::new(plan.step, index, start + tokens.len(), first_row));
         plan.decode_rows += tokens.len();
         let (pages, work) =
             (self.table.lend(held, &plan.batch.lease), Work::Decode(Drafting { count, temperature, seed, choice }));
@@ -120,20 +132,30 @@ impl Sequence {
             &mut self.table,
             scoring,
         );
-        self.parts.push_back(Part { step: plan.step, index, end: start + rows, first_row: None });
+        self.parts.push_back(Part::new(plan.step, index, start + rows, None));
     }
 
-    /// Fills in its rows of the one step in flight. Those that its grammar rules out, or has no mask for by the
-    /// `deadline`, are left to go to waste.
-    pub(crate) fn fill_samplings(&mut self, vocab: usize, deadline: Instant, samplings: &mut [Sampling]) {
+    /// Fills in its rows of the one step in flight. Those that its grammar rules out, or makes no mask for within
+    /// `mask_time`, are left to go to waste.
+    pub(crate) fn fill_samplings(&mut self, vocab: usize, mask_time: Duration, samplings: &mut [Sampling]) {
         let Some(Part { end, first_row: Some(first_row), .. }) = self.parts.back_mut() else { return };
-        let own = self.sampler.samplings(&self.request, vocab, deadline);
+        self.request.drafts.truncate(*end - self.request.tokens.len());
+        let own = self.sampler.samplings(&self.request, vocab, mask_time);
         let Some(drafts) = own.len().checked_sub(1) else { return self.parts.clear() };
         self.request.drafts.truncate(drafts);
         *end = self.request.tokens.len() + drafts;
         for (row, sampling) in samplings[*first_row..].iter_mut().zip(own) {
             *row = sampling;
         }
+    }
+
+    /// Learns how far the one step in flight takes it. Rows that it has let go to waste count for nothing.
+    pub(crate) fn verified(&mut self, accepted: &[Accepted]) {
+        let start = self.last();
+        let Some(part) = self.parts.back_mut() else { return };
+        let Some(Accepted { rows, drafts }) = accepted.get(part.index) else { return };
+        part.rejected = (part.end - start).saturating_sub(*rows);
+        part.next_drafts.clone_from(drafts);
     }
 
     /// Takes its share of a finished step's outcome, if it has one, and reports what that yields.

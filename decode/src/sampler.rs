@@ -13,8 +13,6 @@ use baton_grammar::{Masks, Next};
 use baton_pages::Token;
 use baton_protocol::{Adjustment, Finish, Generate, Params, Progress, Refusal, Sampling};
 
-/// The longest that a step waits for all of its masks together.
-pub(crate) const MASK_WAIT: Duration = Duration::from_millis(5);
 /// A bias that no logit outweighs. It is finite, so that a token still wins if a grammar allows no other.
 const OVERWHELMING: f32 = 1e30;
 
@@ -25,7 +23,9 @@ pub(crate) struct Sampler {
     /// Kept only when a penalty needs it.
     counts: Option<Counts>,
     masks: Option<Box<Masks>>,
-    /// Its last mask came within [`MASK_WAIT`].
+    /// When its next masks were asked for.
+    asked: Instant,
+    /// Its last mask came in time.
     is_prompt: bool,
 }
 
@@ -38,7 +38,7 @@ impl Sampler {
         let in_prompt = prompt.iter().enumerate().filter(is_text).map(|(_, &token)| (token, 0));
         let mut counts = penalised.then(|| in_prompt.collect());
         output.iter().for_each(|&token| count(&mut counts, token));
-        Self { counts, masks, is_prompt: false }
+        Self { counts, masks, asked: Instant::now(), is_prompt: false }
     }
 
     pub(crate) fn accept(&mut self, token: Token) {
@@ -52,6 +52,7 @@ impl Sampler {
     pub(crate) fn prepare(&mut self, drafts: &[Token]) {
         if let Some(masks) = &mut self.masks {
             masks.request(drafts);
+            self.asked = Instant::now();
         }
     }
 
@@ -74,13 +75,13 @@ impl Sampler {
     }
 
     /// How to sample the next token, and then the one after each draft that the grammar allows. There are none if the
-    /// grammar has ended, or has no answer by the `deadline`.
-    pub(crate) fn samplings(&mut self, request: &Generate, vocab: usize, deadline: Instant) -> Vec<Sampling> {
+    /// grammar has ended, or takes more than `mask_time` to answer.
+    pub(crate) fn samplings(&mut self, request: &Generate, vocab: usize, mask_time: Duration) -> Vec<Sampling> {
         let mut allowed = vec![None; 1 + request.drafts.len()];
         if let Some(masks) = &self.masks {
-            let answer = masks.read(deadline.saturating_duration_since(Instant::now()), |next, took| match next {
+            let answer = masks.read(mask_time.saturating_sub(self.asked.elapsed()), |next, took| match next {
                 Next::Masks(masks) => {
-                    (masks.iter().take(allowed.len()).cloned().map(Some).collect(), took <= MASK_WAIT)
+                    (masks.iter().take(allowed.len()).cloned().map(Some).collect(), took <= mask_time)
                 }
                 Next::Finished | Next::Failed(_) => (Vec::new(), false),
             });
@@ -112,13 +113,20 @@ fn adjustments(request: &Generate, counts: Option<&Counts>, position: usize, voc
     let Generate { prompt_len, params, .. } = request;
     let penalise = |(&token, &count): (&Token, &u32)| {
         let bias = -params.frequency_penalty * count as f32 - params.presence_penalty * count.min(1) as f32;
-        (token, Adjustment { token, penalty: params.repetition_penalty, bias })
+        Adjustment { token, penalty: params.repetition_penalty, bias }
     };
-    let mut adjustments: BTreeMap<Token, Adjustment> = counts.into_iter().flatten().map(penalise).collect();
+    let mut adjustments = Vec::from_iter(counts.into_iter().flatten().map(penalise));
     let too_soon = position - prompt_len < params.min_tokens;
     let banned = params.stop_tokens.iter().filter(|&&token| too_soon && (token as usize) < vocab);
-    for (token, bias) in params.logit_bias.iter().copied().chain(banned.map(|&token| (token, -OVERWHELMING))) {
-        adjustments.entry(token).or_insert(Adjustment { token, penalty: 1.0, bias: 0.0 }).bias += bias;
-    }
-    adjustments.into_values().collect()
+    let biases = params.logit_bias.iter().copied().chain(banned.map(|&token| (token, -OVERWHELMING)));
+    adjustments.extend(biases.map(|(token, bias)| Adjustment { token, penalty: 1.0, bias }));
+    // The sort is stable, so a token's first entry is the one with its penalty.
+    adjustments.sort_by_key(|adjustment| adjustment.token);
+    adjustments.dedup_by(|later, first| {
+        if later.token == first.token {
+            first.bias += later.bias;
+        }
+        later.token == first.token
+    });
+    adjustments
 }

@@ -48,7 +48,7 @@ pub trait Device: Sized + Send + 'static {
     /// calls it, before the first step. Their experts have no shared MLP, which would be counted once for each.
     fn join(&mut self, peers: Arc<dyn Peers>) -> Result<()>;
 
-    /// Queues one pass over a step, behind at most one other, or in a group behind none. The step's pages are in use
+    /// Queues one pass over a step, of at most [`crate::MAX_PASSES`] at once. The step's pages are in use
     /// until it has been finished, or has failed to start.
     ///
     /// For one program, `operations` must issue the same operations on the same tensors whenever the step only decodes,

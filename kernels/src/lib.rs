@@ -21,7 +21,7 @@ mod tower;
 pub use cost::Cost;
 pub use device::Device;
 pub use error::{Error, Result};
-pub use flight::MAX_IN_FLIGHT;
+pub use flight::{MAX_IN_FLIGHT, MAX_PASSES};
 pub use hybrid::{
     CompressedOperands, CompressedSpec, Compressor, DeltaSpec, DeltaWeights, RowIndexer, StreamWeights, StreamsSpec,
 };

@@ -22,6 +22,8 @@ pub struct Limits {
 pub struct Pass<'a> {
     /// Names the operations that it issues, so that a device keeps their recordings apart.
     pub program: u8,
+    /// Whether the tokens that it samples are kept after those of the passes before, and not in their place.
+    pub appends: bool,
     /// For each row, the row of an earlier pass that [`crate::Device::concat`] puts beside it. Missing ones are 0.
     pub sources: &'a [usize],
     /// In a group, every rank's step, this one's included. Empty for a pass without experts, which a rank runs alone.

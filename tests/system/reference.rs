@@ -36,7 +36,7 @@ for_checkpoints!(each_hybrid_is_exact, "":
 for_checkpoints!(hybrids_in_odd_chunks_with_few_slots_are_exact, "--max-num-batched-tokens 37 --state-slots 3":
     gpt_oss, qwen3_next, qwen3_5, qwen3_5_moe, deepseek_v4);
 
-for_checkpoints!(hybrids_with_drafts_are_exact, "--num-speculative-tokens 3 --transport quic":
+for_checkpoints!(hybrids_with_drafts_are_exact, "--num-speculative-tokens 3 --transport quic --overlap-steps on":
     qwen3_next, qwen3_5, qwen3_5_moe, deepseek_v4);
 
 for_checkpoints!(hybrids_over_two_ranks_are_exact, "--prefill 0 --expert-parallel-size 2":

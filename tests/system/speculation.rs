@@ -6,6 +6,8 @@ use crate::harness::{Mesh, Model, Signal, Witness, merged, together, wait_until}
 
 const COMPLETIONS: &str = "/v1/completions";
 const ONE_DRAFT: &str = "--num-speculative-tokens 1";
+/// A GPU does this unasked.
+const OVERLAP: &str = "--overlap-steps on";
 
 /// Drafted and accepted, by all workers together.
 fn counts(mesh: &Mesh) -> [u64; 2] {
@@ -43,7 +45,7 @@ fn drafts_are_the_references_through_a_handoff_a_warm_prefix_and_the_store() {
 fn glms_drafts_are_the_references_through_a_handoff_and_a_warm_prefix() {
     for name in ["glm4_moe_mtp", "glm_moe_dsa_mtp"] {
         let model = Model::small(name);
-        let mesh = Mesh::up(&model, &format!("{ONE_DRAFT} --max-num-batched-tokens 100"));
+        let mesh = Mesh::up(&model, &format!("{ONE_DRAFT} {OVERLAP} --max-num-batched-tokens 100"));
         for round in 1..=2 {
             model.cases.iter().for_each(|case| case.assert_answered_by(&mesh));
             assert_eq!(counts(&mesh), expected_counts(&model, round), "{name}");
@@ -83,8 +85,8 @@ fn drafts_are_the_references_through_a_drain() {
 #[test]
 fn sparse_attention_with_drafts_is_exact_and_drafts_alike_after_a_handoff() {
     let model = Model::small("deepseek_v32");
-    let [split, colocated] =
-        ["", "--prefill 0"].map(|flags| Mesh::up(&model, &format!("--num-speculative-tokens 3 {flags}")));
+    let [split, colocated] = ["", &format!("--prefill 0 {OVERLAP}")]
+        .map(|flags| Mesh::up(&model, &format!("--num-speculative-tokens 3 {flags}")));
     // Its draft layer is random, and is right only by the noise that it shares with the model.
     let sampled =
         merged(&model.longest_case().request("sampled"), json!({"temperature": 2, "seed": 1, "max_tokens": 100}));
@@ -102,7 +104,7 @@ fn sparse_attention_with_drafts_is_exact_and_drafts_alike_after_a_handoff() {
 #[test]
 fn preemption_with_sparse_attention_and_drafts_changes_no_answer() {
     let (model, flags) = (Model::small("deepseek_v32"), "--num-speculative-tokens 1 --host-cache-tokens 2048");
-    let mesh = Mesh::up(&model, &format!("{flags} --kv-cache-tokens 448"));
+    let mesh = Mesh::up(&model, &format!("{flags} {OVERLAP} --kv-cache-tokens 448"));
     let answer = |seed: u32| {
         let fields = json!({"temperature": 1, "seed": seed, "max_tokens": 300, "logprobs": null});
         mesh.post(COMPLETIONS, &merged(&model.case(5).request(""), fields))["choices"][0]["token_ids"].take()
@@ -128,8 +130,8 @@ fn a_seeded_answer_is_the_same_with_any_number_of_drafts() {
         json!({"regex": "(?:[^0-9]{1,7}[0-9]){6}", "temperature": 0.5}),
         json!({"echo": true, "max_tokens": 2}),
     ];
-    let answers = |drafts: usize| {
-        let mesh = Mesh::up(&model, &format!("--num-speculative-tokens {drafts}"));
+    let answers = |drafts: usize, flags: &str| {
+        let mesh = Mesh::up(&model, &format!("--num-speculative-tokens {drafts} {flags}"));
         let answer = |fields: &Value| {
             let mut reply = mesh.post(COMPLETIONS, &merged(&base, fields.clone()));
             (reply["choices"].take(), reply["usage"]["completion_tokens"].take())
@@ -138,8 +140,10 @@ fn a_seeded_answer_is_the_same_with_any_number_of_drafts() {
         assert_eq!(counts(&mesh)[1] > 0, drafts > 0);
         answers
     };
-    let plain = answers(0);
-    (1..=3).for_each(|drafts| assert_eq!(answers(drafts), plain, "with {drafts} drafts"));
+    let plain = answers(0, "");
+    for (drafts, flags) in [(1, OVERLAP), (2, ""), (3, OVERLAP)] {
+        assert_eq!(answers(drafts, flags), plain, "with {drafts} drafts");
+    }
 }
 
 #[test]

@@ -2,7 +2,8 @@
 //!
 //! [`Engine::load`] picks a device, sizes the page pool and loads a checkpoint. [`Engine::step`] runs one batch.
 //! [`Engine::forward`], [`Engine::sample`] and [`Engine::finish`] are its three parts, so that the next step can be
-//! queued, and masks and penalties worked out, while the device is busy.
+//! queued, and masks and penalties worked out, while the device is busy. With drafts, [`Engine::verify`] comes before
+//! the last.
 
 mod bench;
 #[cfg(feature = "cuda")]
@@ -21,12 +22,15 @@ use std::sync::Arc;
 
 use baton_checkpoint::WeightFiles;
 use baton_group::{Group, Watch};
-use baton_kernels::{Pass, PassOutput};
-use baton_pages::{Fingerprint, Pool};
-use baton_protocol::{Capacity, Computed, Input, Outcome, Sample, Sampling, Scheduled, StateSlots, Step, Work};
+use baton_kernels::{MAX_PASSES, Pass, PassOutput};
+use baton_pages::{Fingerprint, Pool, Token};
+use baton_protocol::{
+    Accepted, Capacity, Computed, Input, Outcome, Sample, Sampling, Scheduled, StateSlots, Step, Work,
+};
 
 pub use baton_models::{MAX_SPECULATIVE_TOKENS, Progress};
 pub use bench::{Rates, Workload, bench_model};
+use draft::Drafts;
 pub use encoder::{Encoded, Encoder};
 use forward::Program;
 use load::gpu_working_bytes;
@@ -34,6 +38,8 @@ pub use load::{Placement, SupplyWeights, place_workers, planned_pages, token_byt
 pub use memory::{Budget, Bytes, PoolSize, host_bytes_available};
 pub use settings::{DeviceChoice, Settings};
 pub use weights::{FillImage, Outline, Parked, Resident, WeightSink, check_weights};
+
+const _: () = assert!(MAX_SPECULATIVE_TOKENS + 2 <= MAX_PASSES);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -71,6 +77,10 @@ pub struct Engine {
     device: DeviceChoice,
     group: Option<Group>,
     in_flight: VecDeque<Started>,
+    /// Those that the device has started and not finished.
+    passes: usize,
+    /// With a draft layer, the tokens of the last step to finish, as [`Input::Carried`] counts them.
+    drawn: Vec<Token>,
 }
 
 /// What the engine remembers of a step until it is finished.
@@ -79,8 +89,9 @@ struct Started {
     shape: Vec<(usize, Work)>,
     /// No rank had a row, so the device has no pass.
     is_empty: bool,
-    /// The step and how it was sampled, which the draft layer goes on from.
-    for_drafts: Option<(Step, Vec<Sampling>)>,
+    drafts: Option<Drafts>,
+    /// The main pass's, once it has been verified.
+    outcome: Option<Outcome>,
     _watch: Option<Watch>,
 }
 
@@ -88,7 +99,7 @@ struct Started {
 impl Drop for Engine {
     fn drop(&mut self) {
         drop(self.runner.sample(&[]));
-        self.in_flight.iter().for_each(|_| drop(self.runner.finish()));
+        (0..self.passes).for_each(|_| drop(self.runner.finish()));
     }
 }
 
@@ -164,11 +175,13 @@ impl Engine {
         let overdraws = |sequence: &Scheduled| matches!(sequence.work, Work::Decode(drafting) if drafting.count > most);
         require(!step.sequences.iter().any(overdraws), "a sequence asks for too many drafts")?;
 
+        self.verify()?;
         let (started, _watch) = self.start_pass(Program::Main, step, &[], progress)?;
         self.in_flight.push_back(Started {
             shape: step.sequences.iter().map(|sequence| (sequence.tokens.len(), sequence.work)).collect(),
             is_empty: !started,
-            for_drafts: self.fingerprint.draft_layer.then(|| (step.clone(), Vec::new())),
+            drafts: (started && self.fingerprint.draft_layer).then(|| Drafts::new(step)),
+            outcome: None,
             _watch,
         });
         Ok(())
@@ -179,14 +192,32 @@ impl Engine {
         let Some(started) = self.in_flight.back_mut() else { return Err(Error::BadStep("it was never started")) };
         let decodes = started.shape.iter().filter(|(_, work)| matches!(work, Work::Decode(_))).map(|(rows, _)| rows);
         require(decodes.sum::<usize>() == samplings.len(), "it needs one sampling for each decode row")?;
-        if let Some((_, kept)) = &mut started.for_drafts {
-            *kept = samplings.to_vec();
-        }
         if started.is_empty {
             return Ok(());
         }
+        let has_drafts = started.drafts.is_some();
+        require(!has_drafts || self.in_flight.len() == 1, "an earlier one must finish first")?;
         let sampled = self.runner.sample(samplings);
-        self.in_group(sampled)
+        self.in_group(sampled)?;
+        let Some(mut drafts) = self.in_flight[0].drafts.take() else { return Ok(()) };
+        let queued = self.start_drafts(&mut drafts, samplings);
+        self.in_flight[0].drafts = Some(drafts);
+        queued
+    }
+
+    /// Waits for the main pass of the oldest step, queues the rest of its draft passes, and says what each decode has
+    /// accepted. It does nothing without a draft layer, or a second time. The next step does it if nobody has.
+    pub fn verify(&mut self) -> Result<Vec<Accepted>, Error> {
+        let Some(started) = self.in_flight.front_mut().filter(|it| it.outcome.is_none()) else { return Ok(Vec::new()) };
+        // Another rank may have drafts to make, with this one's experts.
+        let Some(mut drafts) = started.drafts.take_if(|drafts| drafts.has_decodes() || self.group.is_some()) else {
+            return Ok(Vec::new());
+        };
+        let output = self.finish_pass()?;
+        let outcome = outcome(&self.in_flight[0].shape, output);
+        let accepted = self.deepen_drafts(&mut drafts, &outcome)?;
+        (self.in_flight[0].drafts, self.in_flight[0].outcome) = (Some(drafts), Some(outcome));
+        Ok(accepted)
     }
 
     /// Whether [`Engine::finish`] would have to wait.
@@ -194,17 +225,20 @@ impl Engine {
         Ok(self.runner.is_running()?)
     }
 
-    /// Waits for the oldest step, and then runs the draft layer if there is one.
+    /// Waits for the oldest step, with its draft passes.
     pub fn finish(&mut self) -> Result<Outcome, Error> {
+        self.verify()?;
         let Some(started) = self.in_flight.pop_front() else { return Err(Error::BadStep("it was never started")) };
         if started.is_empty {
             return Ok(Outcome::default());
         }
-        let output = self.runner.finish();
-        let mut outcome = outcome(&started.shape, self.in_group(output)?);
+        let mut outcome = match started.outcome {
+            Some(outcome) => outcome,
+            None => outcome(&started.shape, self.finish_pass()?),
+        };
         drop(started._watch);
-        if let Some((step, samplings)) = &started.for_drafts {
-            self.draft(step, samplings, &mut outcome)?;
+        if let Some(drafts) = started.drafts {
+            self.finish_drafts(drafts, &mut outcome)?;
         }
         // The step counts only if it read the weights that the fingerprint stands for.
         if let Err(error) = self.weight_files.check() {
@@ -216,6 +250,14 @@ impl Engine {
             group.exchange(&())?;
         }
         Ok(outcome)
+    }
+
+    /// Waits for the oldest pass.
+    fn finish_pass(&mut self) -> Result<PassOutput, Error> {
+        let _watch = self.group.as_ref().map(Group::watch);
+        let output = self.runner.finish();
+        self.passes = self.passes.saturating_sub(1);
+        self.in_group(output)
     }
 
     /// Queues one pass, with the other ranks if it has experts, and says whether there is one: nobody may have a row.
@@ -234,8 +276,9 @@ impl Engine {
             return Ok((false, None));
         }
         let watch = self.group.as_ref().map(Group::watch);
-        let pass = Pass { program: program as u8, sources, ranks: &ranks };
+        let pass = Pass { program: program as u8, appends: program != Program::Main, sources, ranks: &ranks };
         let queued = self.runner.forward(program, step, pass, progress);
+        self.passes += usize::from(queued.is_ok());
         self.in_group(queued)?;
         Ok((true, watch))
     }

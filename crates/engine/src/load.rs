@@ -139,6 +139,8 @@ impl Engine {
             device: choice,
             group,
             in_flight: VecDeque::new(),
+            passes: 0,
+            drawn: Vec::new(),
         })
     }
 }

@@ -89,7 +89,7 @@ impl Settings {
         }
         group::check_model(checkpoint.config(), self.expert_parallel_size)?;
         if self.overlap_steps == Some(true) && !self.can_overlap() {
-            let problem = "--overlap-steps on cannot go with --num-speculative-tokens or --expert-parallel-size";
+            let problem = "--overlap-steps on cannot go with --expert-parallel-size";
             return Err(Error::BadSettings(problem.into()));
         }
         let problem = match self.num_speculative_tokens {
@@ -130,10 +130,9 @@ impl Settings {
         self.max_num_batched_tokens.unwrap_or(if device == DeviceChoice::Cpu { 512 } else { 8192 })
     }
 
-    /// Draft passes are made from the main pass's samples, and ranks agree on each pass and vouch for it. Both happen
-    /// on the host, in the middle of a step.
+    /// Ranks agree on each pass and vouch for it, on the host and in the middle of a step.
     fn can_overlap(&self) -> bool {
-        !self.draft_layer() && self.expert_parallel_size == 1
+        self.expert_parallel_size == 1
     }
 
     /// A CPU computes on the thread that plans, so it has no gap to close.

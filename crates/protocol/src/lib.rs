@@ -23,7 +23,7 @@ pub use namespace::Namespace;
 pub use responses::{ResponseCommand, ResponseKey, StoredResponse};
 pub use status::{BytesReceived, LinkStatus, Load, LoadReport, Seat, SnapshotStatus, Status};
 pub use step::{
-    Adjustment, Capacity, Computed, Drafting, Input, MAX_TOP_LOGPROBS, Outcome, Sample, Sampling, Scheduled,
+    Accepted, Adjustment, Capacity, Computed, Drafting, Input, MAX_TOP_LOGPROBS, Outcome, Sample, Sampling, Scheduled,
     StateSlots, Step, Work,
 };
 pub use system::{now_us, random_bytes, random_u64};

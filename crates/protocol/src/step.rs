@@ -106,14 +106,33 @@ pub struct Drafting {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Input {
     Known(Token),
-    /// Whatever this row of the step before samples. The device passes it on, so that step may still be running.
+    /// One of the tokens that the step before draws: first each decode row's, and then its drafts. The device passes it
+    /// on, so that step may still be running.
     Carried(usize),
+}
+
+impl Input {
+    /// Its token, once the step before has `drawn` its own.
+    pub fn token(self, drawn: &[Token]) -> Token {
+        match self {
+            Self::Known(token) => token,
+            Self::Carried(index) => drawn[index],
+        }
+    }
 }
 
 impl From<Token> for Input {
     fn from(token: Token) -> Self {
         Self::Known(token)
     }
+}
+
+/// What is known of a decode while its next drafts are still being made. It is enough to plan the next step.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Accepted {
+    /// How many of its rows count. The first always does.
+    pub rows: usize,
+    pub drafts: Vec<Input>,
 }
 
 /// What came of each of a step's sequences, in its order.
@@ -211,6 +230,12 @@ impl Scheduled {
 
     pub fn is_decode(&self) -> bool {
         matches!(self.work, Work::Decode(_))
+    }
+
+    /// How many of a decode's rows its `samples` accept. `drawn` is what the step before drew.
+    pub fn accepted_rows(&self, samples: &[Sample], drawn: &[Token]) -> usize {
+        let drafts = self.tokens.iter().skip(1).zip(samples);
+        1 + drafts.take_while(|(draft, before)| draft.token(drawn) == before.token).count()
     }
 
     /// The token after each row of a prompt.

@@ -2,13 +2,14 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use baton_cache::{Lease, PagePool, PageTable, PendingPages, Tiers};
 use baton_grammar::Masks;
 use baton_pages::{Filled, Fingerprint, Reserved, Token};
 use baton_protocol::{
-    Blob, Capacity, Command, Fill, Generate, Load, Outcome, Output, Peer, Prefetch, Progress, Received, Refusal,
-    Sampling, Scheduled, Step, Work,
+    Accepted, Blob, Capacity, Command, Fill, Generate, Load, Outcome, Output, Peer, Prefetch, Progress, Received,
+    Refusal, Sampling, Scheduled, Step, Work,
 };
 
 use crate::{Embeddings, PrefixLoad};
@@ -141,8 +142,12 @@ pub trait Policy: Send {
     fn plan(&mut self) -> Option<Batch>;
 
     /// Says how to sample each decode row of the step that was planned last. Every earlier step is complete by now, so
-    /// masks and penalties can depend on its tokens. A row that is left as it is is greedy.
-    fn fill_samplings(&mut self, _samplings: &mut [Sampling]) {}
+    /// masks and penalties can depend on its tokens. A row that is left as it is is greedy. A mask is waited for only
+    /// if it is made within `mask_time`, which the device spends on the forward pass anyway.
+    fn fill_samplings(&mut self, _samplings: &mut [Sampling], _mask_time: Duration) {}
+
+    /// With a draft layer it follows that call, before the next step is planned. There is an entry for each decode.
+    fn verified(&mut self, _accepted: &[Accepted]) {}
 
     /// Takes the results of the oldest step in flight, whose batch has been dropped.
     fn complete(&mut self, outcome: Outcome) -> Tally;

@@ -109,8 +109,8 @@ impl State {
         self.steps().start(Instant::now());
     }
 
-    /// Counts the oldest step in flight, which took `launch` to queue.
-    pub(crate) fn step_finished(&self, step: &Step, launch: Duration) {
+    /// Counts the oldest step in flight, which took `launch` to queue. Returns its time on the device.
+    pub(crate) fn step_finished(&self, step: &Step, launch: Duration) -> Duration {
         let (mut steps, prefilled) = (self.steps(), step.prompt_rows());
         let time = steps.finish(Instant::now());
         steps.tokens_prefilled += prefilled as u64;
@@ -118,6 +118,7 @@ impl State {
             // A step that ran as fast as it was queued had all but ended before its turn came.
             self.fetcher.prefill_pace.record(step.rows(), time.max(launch));
         }
+        time
     }
 
     pub(crate) fn count(&self, Tally { generated, drafted, accepted }: Tally) {

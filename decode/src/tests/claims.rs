@@ -118,7 +118,7 @@ fn penalties_bias_and_min_tokens_follow_from_the_tokens_alone() {
     let resumed = Generate { prompt_len: 2, params, ..request(vec![1, 2, 2, 3, 3], 9) };
     let expected = [(1, 2.0, 0.0), (2, 2.0, -0.75), (3, 2.0, 9.0), (9, 1.0, -1e30)];
     let adjustments =
-        sampler::Sampler::new(&resumed, None).samplings(&resumed, VOCAB, Instant::now()).remove(0).adjustments;
+        sampler::Sampler::new(&resumed, None).samplings(&resumed, VOCAB, Duration::ZERO).remove(0).adjustments;
     assert_eq!(adjustments, expected.map(|(token, penalty, bias)| Adjustment { token, penalty, bias }));
 }
 
@@ -213,7 +213,7 @@ proptest! {
     fn in_a_tiny_pool_every_survivor_gets_its_own_tokens_and_every_page_comes_back(
         prompts in prop::collection::vec((0..2 as Token, prop_oneof![1..200usize, 63..66usize, 127..130usize], 1..120usize), 1..7),
         turns in prop::collection::vec(0..40u8, 0..300),
-        (drafts, max_in_flight) in prop_oneof![(0..=3usize, Just(1)), Just((0, 2))],
+        (drafts, max_in_flight) in (0..=3usize, 1..=2usize),
     ) {
         let mut world = World::drafting(5, 4, drafts);
         world.decode.context.capacity.max_in_flight = max_in_flight;

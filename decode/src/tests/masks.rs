@@ -1,7 +1,6 @@
 //! Sequences whose masks are made on another thread.
 
 use std::sync::{Mutex, mpsc};
-use std::time::Duration;
 
 use baton_checkpoint::{Checkpoint, Spec};
 use baton_grammar::Grammars;
@@ -15,7 +14,9 @@ fn a_late_mask_holds_up_only_its_own_sequence_and_changes_no_token() {
     let grammars = Grammars::new(&Checkpoint::open(&Spec { model, revision: None, max_model_len: None }).unwrap(), 288);
     let grammar = Grammar::Regex("[a-m]{3}[n-z]{3}".into());
     let mut answers = Vec::new();
-    for mut world in [World::new(8, 4), World::overlapping(8, 4), World::drafting(8, 4, 2)] {
+    for (drafts, max_in_flight) in [(0, 1), (0, 2), (2, 1), (2, 2)] {
+        let mut world = World::drafting(8, 4, drafts);
+        world.decode.context.capacity.max_in_flight = max_in_flight;
         // The grammar's thread stops after each answer, until `release` is dropped.
         let ((release, released), (wake, woken)) = (mpsc::channel::<()>(), mpsc::channel());
         let released = Mutex::new(released);

@@ -13,7 +13,8 @@ use std::sync::Arc;
 use baton_cache::{Eviction, PagePool, Tiers};
 use baton_pages::{CacheDtype, Digest, Fingerprint, HostPool, Layout, ModelId, PageId, Region, Token};
 use baton_protocol::{
-    BootId, Capacity, Computed, Generate, Input, Namespace, Params, Peer, Sample, Sampling, Scheduled, Work,
+    Accepted, BootId, Capacity, Computed, Generate, Input, Namespace, Params, Peer, Sample, Sampling, Scheduled, Step,
+    Work,
 };
 use baton_scheduler::{Pull, Supply};
 
@@ -103,8 +104,10 @@ struct World {
     in_flight: VecDeque<Batch>,
     /// Those of the oldest step in flight.
     samplings: Vec<Sampling>,
-    /// What the last step sampled.
-    drawn: Vec<Sample>,
+    /// That step's outcome, if it had to be computed early to verify its drafts.
+    verified: Option<Outcome>,
+    /// What the last step sampled, and then drafted.
+    drawn: Vec<Token>,
     starts_on_an_idle_device: usize,
     source_scores: bool,
 }
@@ -148,6 +151,7 @@ impl World {
             tallies: Vec::new(),
             in_flight: VecDeque::new(),
             samplings: Vec::new(),
+            verified: None,
             drawn: Vec::new(),
             starts_on_an_idle_device: 0,
             source_scores: true,
@@ -174,16 +178,12 @@ impl World {
         all
     }
 
-    fn run(&mut self, Batch { step, lease: _held }: Batch) -> Outcome {
+    fn run(&mut self, step: &Step) -> (Outcome, Vec<Accepted>) {
         assert!(step.rows() <= 100);
         let (mut outcome, mut samplings) = (Outcome::default(), mem::take(&mut self.samplings).into_iter());
         for Scheduled { tokens, start, pages, work, .. } in &step.sequences {
             let (mut computed, mut so_far) = (Computed::default(), Vec::new());
-            let token = |input: &Input| match *input {
-                Input::Known(token) => token,
-                Input::Carried(row) => self.drawn[row].token,
-            };
-            let tokens = Vec::from_iter(tokens.iter().map(token));
+            let tokens = Vec::from_iter(tokens.iter().map(|input| input.token(&self.drawn)));
             computed.non_finite = tokens.contains(&NAN_TOKEN);
             match *work {
                 Work::Prefill { .. } => drop(self.compute(pages, *start, &tokens)),
@@ -205,14 +205,24 @@ impl World {
             }
             outcome.sequences.push(computed);
         }
-        self.drawn = outcome.sequences.iter().flat_map(|computed| computed.samples.clone()).collect();
-        outcome
+        let samples = outcome.sequences.iter().flat_map(|computed| &computed.samples);
+        let (mut drawn, mut accepted) = (Vec::from_iter(samples.map(|sample| sample.token)), Vec::new());
+        for (decode, Computed { samples, drafts, .. }) in step.sequences.iter().zip(&outcome.sequences) {
+            if decode.is_decode() {
+                let carried = (drawn.len()..).take(drafts.len()).map(Input::Carried).collect();
+                accepted.push(Accepted { rows: decode.accepted_rows(samples, &self.drawn), drafts: carried });
+                drawn.extend(drafts.iter().map(|draft| draft.token));
+            }
+        }
+        self.drawn = drawn;
+        (outcome, accepted)
     }
 
     fn finish_down_to(&mut self, in_flight: usize) {
         while self.in_flight.len() > in_flight {
             let oldest = self.in_flight.pop_front().unwrap();
-            let outcome = self.run(oldest);
+            let outcome = self.verified.take().unwrap_or_else(|| self.run(&oldest.step).0);
+            drop(oldest);
             self.tallies.push(self.decode.complete(outcome));
         }
     }
@@ -226,8 +236,13 @@ impl World {
             self.starts_on_an_idle_device += usize::from(self.in_flight.is_empty());
             self.in_flight.push_back(batch);
             self.finish_down_to(1);
-            self.decode.fill_samplings(&mut samplings);
+            self.decode.fill_samplings(&mut samplings, Duration::from_millis(5));
             self.samplings = samplings;
+            if self.decode.context.capacity.num_speculative_tokens > 0 {
+                let (outcome, accepted) = self.run(&self.in_flight[0].step.clone());
+                self.decode.verified(&accepted);
+                self.verified = Some(outcome);
+            }
             self.finish_down_to(self.decode.context.capacity.max_in_flight - 1);
         } else {
             self.finish_down_to(0);

@@ -47,7 +47,7 @@ use crate::check::Bounds;
 use crate::flight::Flights;
 use crate::{
     Activation, CompressedOperands, DeltaWeights, Device, DeviceSpec, Error, GqaOptions, Groups, IndexQueries, Limits,
-    MAX_IN_FLIGHT, MoeWeights, Pass, PassOutput, Peers, Result, StreamWeights, TowerSpec,
+    MAX_PASSES, MoeWeights, Pass, PassOutput, Peers, Result, StreamWeights, TowerSpec,
 };
 use batch::Batch;
 use cache::Pages;
@@ -76,7 +76,7 @@ pub struct Cpu {
     head: Head,
     /// A pass is computed as it starts. Its samples then wait in its lane, and its tokens for the next pass to carry.
     flights: Flights,
-    lanes: [PassOutput; MAX_IN_FLIGHT],
+    lanes: [PassOutput; MAX_PASSES],
     drawn: Vec<Token>,
 }
 
@@ -178,15 +178,16 @@ impl Device for Cpu {
         operations(self, &batch)?;
         let (scores, non_finite_rows) = (mem::take(&mut self.head.scores), batch.non_finite_rows());
         self.lanes[lane] = PassOutput { samples: Vec::new(), scores, non_finite_rows };
-        self.flights.start(step);
+        self.flights.start(step, pass);
         Ok(())
     }
 
     fn sample(&mut self, samplings: &[Sampling]) -> Result<()> {
         self.bounds().check_samplings(samplings)?;
-        let lane = self.flights.sample(samplings.len())?;
+        let (lane, first) = self.flights.sample(samplings.len())?;
         self.lanes[lane].samples = self.head.sample(&mut self.context, samplings)?;
-        self.drawn = self.lanes[lane].samples.iter().map(|sample| sample.token).collect();
+        self.drawn.truncate(first);
+        self.drawn.extend(self.lanes[lane].samples.iter().map(|sample| sample.token));
         Ok(())
     }
 

@@ -26,7 +26,7 @@ pub struct Batch {
     pub(super) page_table: Address,
     /// Holds the address of a flag for each row, in host memory, which a kernel sets if the row is not finite.
     pub(super) faults: Address,
-    /// The token that each decode has sampled: those of the pass before, until this one samples.
+    /// The sampled tokens that rows may carry.
     pub(super) drawn: Address,
     /// One for each attention spec.
     pub(super) attention: Vec<AttentionPlan>,

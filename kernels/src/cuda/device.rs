@@ -92,7 +92,7 @@ impl Cuda {
         core.copy_states(step)?;
         let batch = uploader.upload(&core.stream, step, pass, place, attention)?;
         if let Some(group) = self.group.as_mut().filter(|_| !pass.ranks.is_empty()) {
-            group.plan(&self.core.stream, pass.ranks, bucket.unwrap_or(longest))?;
+            group.plan(&self.core.stream, lane, pass.ranks, bucket.unwrap_or(longest))?;
         }
         let issue = |device: &mut Self| {
             for attention in &device.attention {
@@ -174,15 +174,15 @@ impl Device for Cuda {
         if let Err(error) = self.launch(lane, step, pass, operations) {
             return Err(self.abandon(error));
         }
-        self.timeline.flights.start(step);
+        self.timeline.flights.start(step, pass);
         Ok(())
     }
 
     fn sample(&mut self, samplings: &[Sampling]) -> Result<()> {
         self.bounds().check_samplings(samplings)?;
         self.core.stream.context.bind()?;
-        let lane = self.timeline.flights.sample(samplings.len())?;
-        let queued = self.sampler.sample(&self.core.stream, lane, samplings);
+        let (lane, first) = self.timeline.flights.sample(samplings.len())?;
+        let queued = self.sampler.sample(&self.core.stream, lane, first, samplings);
         queued.and_then(|()| self.timeline.close(&self.core.stream)).map_err(|error| self.abandon(error))
     }
 

@@ -1,8 +1,12 @@
-// Sampling, as step.rs defines it. A block takes one row of logits, and never sorts them.
+// Sampling, as step.rs defines it, with no sort.
+//
+// Many blocks `survey` a row of logits, a part each. One block then joins what they found, and reads the row again only
+// for alternatives, or for a draw from a narrowed field.
 #include "common.cuh"
 
 constexpr int THREADS = 1024;
-constexpr int QUADS = div_ceil(VOCAB, 4);
+constexpr int QUADS = div_ceil(VOCAB, 4), PITCH = div_ceil(VOCAB, 8) * 8;
+constexpr int PARTS = div_ceil(VOCAB, PART_TOKENS), PART_THREADS = 256;
 // Gumbel noise spans less than this, so a token further below the best cannot win.
 constexpr float NOISE_SPAN = 20.0f;
 
@@ -10,6 +14,8 @@ struct Adjustment {
     u32 token;
     float penalty, bias;
     float original;  // the kernel keeps the model's own logit here
+
+    INLINE float apply(float logit) const { return (logit > 0 ? logit / penalty : __fmul_rn(logit, penalty)) + bias; }
 };
 
 struct Choice {
@@ -24,8 +30,8 @@ struct Outcome {
 // It lies in host memory of the step's own, as does all that it points to.
 struct Draw {
     u64 key;
-    Adjustment* adjustments;
-    const u32* allowed;  // a bit for each token, or null
+    Adjustment* adjustments;  // in the order of their tokens
+    const u32* allowed;       // a bit for each token, or null
     Outcome* outcome;
     int adjustment_count;
     float temperature;
@@ -33,8 +39,33 @@ struct Draw {
     float top_p, min_p;
     int top_logprobs;
     int forced;  // the token of a scored prompt, or negative
+
+    // Where each part's adjustments start, and where the last part's end. The table lies before them.
+    INLINE const int* part_starts() const { return (const int*)adjustments - div_ceil(PARTS + 1, 4) * 4; }
+    INLINE float sharpness() const { return fminf(1.0f / temperature, 0x1p126f); }
+    INLINE bool is_narrowed() const {
+        return temperature > 0 && ((top_k > 0 && top_k < VOCAB) || top_p < 1.0f || min_p > 0);
+    }
+    INLINE float noise(int token) const {
+        const float uniform = (float(u32(mix(key, token) >> 41)) + 0.5f) * 0x1p-23f;
+        return -logf(-logf(uniform));
+    }
 };
 static_assert(sizeof(Draw) == 4 * DRAW_WORDS);
+
+// What one part of a row holds.
+struct Survey {
+    float peak, weight;  // of the model's own logits: the largest, and the sum of exp(logit - peak)
+    u64 best, drawn;     // ranks after adjustments and bans: by logit, and by score with the best logit as 0
+};
+static_assert(sizeof(Survey) == SURVEY_BYTES);
+
+INLINE Draw fetch(const Draw* draw) {
+    __shared__ Draw fetched;
+    if (threadIdx.x < DRAW_WORDS) ((u32*)&fetched)[threadIdx.x] = ((const u32*)draw)[threadIdx.x];
+    __syncthreads();
+    return fetched;
+}
 
 // A token and its value in one number, so that the largest is the best, and the lowest id in a tie.
 INLINE u64 rank(float value, int token) { return u64(ordered(value)) << 32 | ~u32(token); }
@@ -136,7 +167,7 @@ template <class Weigh, class Need> INLINE float find_floor(const float* logits, 
 }
 
 INLINE u32 draw_token(const float* logits, float best, const Draw& draw) {
-    const float sharpness = fminf(1.0f / draw.temperature, 0x1p126f);
+    const float sharpness = draw.sharpness();
     const auto below_best = [=](float logit) { return (logit - best) * sharpness; };
     float floor = -INFINITY;
     if (draw.top_k > 0 && draw.top_k < VOCAB)
@@ -150,8 +181,7 @@ INLINE u32 draw_token(const float* logits, float best, const Draw& draw) {
     const float reach = fmaxf(-NOISE_SPAN, logf(draw.min_p));
     const u64 own = own_best(logits, [&](float logit, int token) {
         if (!(logit >= floor && below_best(logit) >= reach)) return -INFINITY;
-        const float uniform = (float(u32(mix(draw.key, token) >> 41)) + 0.5f) * 0x1p-23f;
-        return below_best(logit) - logf(-logf(uniform));
+        return below_best(logit) + draw.noise(token);
     });
     return token_of(block_reduce<THREADS>(own, Max()));
 }
@@ -167,37 +197,17 @@ INLINE void ban(float* logits, const u32* allowed) {
     }
 }
 
-KERNEL(THREADS) sample(const Draw* draws, float* all_logits, u32* tokens) {
-    __shared__ Draw fetched;
-    if (threadIdx.x < DRAW_WORDS) ((u32*)&fetched)[threadIdx.x] = ((const u32*)(draws + blockIdx.x))[threadIdx.x];
-    await_inputs();
-    __syncthreads();
-    const Draw draw = fetched;
-    float* logits = all_logits + blockIdx.x * i64(div_ceil(VOCAB, 8) * 8);
-    Outcome& outcome = *draw.outcome;
-
-    const auto as_it_is = [](float logit, int) { return logit; };
-    const u64 own = own_best(logits, as_it_is);
-    u64 best = block_reduce<THREADS>(own, Max());
-    const float peak = value_of(best);
-    const float log_sum = peak + logf(total(logits, [=](float logit) { return __expf(logit - peak); }));
-    report_top(logits, own, draw.top_logprobs, log_sum, outcome.top);
-
-    if (draw.adjustment_count > 0 || draw.allowed) {
-        for (int i = threadIdx.x; i < draw.adjustment_count; i += THREADS) {
-            const Adjustment adjustment = draw.adjustments[i];
-            if (adjustment.token >= VOCAB) continue;
-            float& logit = logits[adjustment.token];
-            draw.adjustments[i].original = logit;
-            logit = (logit > 0 ? logit / adjustment.penalty : __fmul_rn(logit, adjustment.penalty)) + adjustment.bias;
-        }
-        __syncthreads();
-        if (draw.allowed) ban(logits, draw.allowed);
-        __syncthreads();
-        best = block_reduce<THREADS>(own_best(logits, as_it_is), Max());
+// Adjusts and bans in place, and draws from what is left. Returns the token and the model's own logit for it.
+INLINE u64 draw_narrowed(float* logits, float best, const Draw& draw) {
+    for (int i = threadIdx.x; i < draw.adjustment_count; i += THREADS) {
+        const Adjustment adjustment = draw.adjustments[i];
+        draw.adjustments[i].original = logits[adjustment.token];
+        logits[adjustment.token] = adjustment.apply(logits[adjustment.token]);
     }
-    const bool drawn = draw.temperature > 0 && fabsf(value_of(best)) < INFINITY;
-    const u32 token = draw.forced >= 0 ? draw.forced : drawn ? draw_token(logits, value_of(best), draw) : token_of(best);
+    __syncthreads();
+    if (draw.allowed) ban(logits, draw.allowed);
+    __syncthreads();
+    const u32 token = draw_token(logits, best, draw);
 
     __shared__ float original;
     if (threadIdx.x == 0) original = logits[token];
@@ -205,7 +215,99 @@ KERNEL(THREADS) sample(const Draw* draws, float* all_logits, u32* tokens) {
     for (int i = threadIdx.x; i < draw.adjustment_count; i += THREADS)
         if (draw.adjustments[i].token == token) original = draw.adjustments[i].original;
     __syncthreads();
+    return rank(original, token);
+}
+
+KERNEL(PART_THREADS) survey(const Draw* draws, const float* logits, Survey* surveys) {
+    constexpr int OWN = PART_TOKENS / PART_THREADS;
+    __shared__ float adjusted[PART_TOKENS];
+    __shared__ u32 allowed[PART_TOKENS / 32];
+    __shared__ int own_adjustments[2];
+    const Draw draw = fetch(draws + blockIdx.y);
+    const int thread = threadIdx.x, first = blockIdx.x * PART_TOKENS;
+    const auto place = [=](int i) { return i * PART_THREADS + thread; };
+    if (thread < PART_TOKENS / 32)
+        allowed[thread] = draw.allowed && first + 32 * thread < VOCAB ? draw.allowed[first / 32 + thread] : ~0u;
+    if (thread < 2) own_adjustments[thread] = draw.adjustment_count > 0 ? draw.part_starts()[blockIdx.x + thread] : 0;
+    await_inputs();
+
+    logits += blockIdx.y * i64(PITCH) + first;
+    float values[OWN], peak = -INFINITY, weight = 0;
+    UNROLL for (int i = 0; i < OWN; i++) values[i] = first + place(i) < VOCAB ? logits[place(i)] : -INFINITY;
+    UNROLL for (int i = 0; i < OWN; i++) peak = fmaxf(peak, values[i]);
+    peak = block_reduce<PART_THREADS>(peak, Max());
+    UNROLL for (int i = 0; i < OWN; i++) weight += __expf(values[i] - peak);
+    weight = block_reduce<PART_THREADS>(weight, Sum());
+
+    if (own_adjustments[0] < own_adjustments[1]) {
+        UNROLL for (int i = 0; i < OWN; i++) adjusted[place(i)] = values[i];
+        __syncthreads();
+        for (int i = own_adjustments[0] + thread; i < own_adjustments[1]; i += PART_THREADS) {
+            const Adjustment adjustment = draw.adjustments[i];
+            adjusted[adjustment.token - first] = adjustment.apply(adjusted[adjustment.token - first]);
+        }
+        __syncthreads();
+        UNROLL for (int i = 0; i < OWN; i++) values[i] = adjusted[place(i)];
+    }
+    UNROLL for (int i = 0; i < OWN; i++)
+        if (!(allowed[place(i) / 32] >> thread % 32 & 1)) values[i] = -INFINITY;
+
+    const auto best_by = [&](auto score) {
+        float best = -INFINITY;
+        int best_token = 0;
+        UNROLL for (int i = 0; i < OWN; i++) {
+            const float value = score(values[i], first + place(i));
+            if (value > best) best = value, best_token = first + place(i);
+        }
+        return block_reduce<PART_THREADS>(rank(best, best_token), Max());
+    };
+    const u64 best = best_by([](float logit, int) { return logit; });
+    u64 drawn = best;
+    if (draw.temperature > 0 && !draw.is_narrowed()) {
+        const float sharpness = draw.sharpness(), top = value_of(best);
+        drawn = best_by([&](float logit, int token) {
+            const float below_best = (logit - top) * sharpness;
+            return below_best >= -NOISE_SPAN ? below_best + draw.noise(token) : -INFINITY;
+        });
+    }
+    if (thread == 0) surveys[blockIdx.y * PARTS + blockIdx.x] = {peak, weight, best, drawn};
+}
+
+// Joins one `term` of each of a row's surveys.
+template <class T, class Op, class Term> INLINE T join(const Survey* surveys, T joined, Op op, Term term) {
+    for (int part = lane_id(); part < PARTS; part += 32) joined = op(joined, term(surveys[part]));
+    return warp_reduce(joined, op);
+}
+
+KERNEL(THREADS) sample(const Draw* draws, float* logits, const Survey* surveys, u32* tokens) {
+    const Draw draw = fetch(draws + blockIdx.x);
+    await_inputs();
+    logits += blockIdx.x * i64(PITCH), surveys += blockIdx.x * PARTS;
+    const float peak = join(surveys, -INFINITY, Max(), [](Survey part) { return part.peak; });
+    const float weight = join(surveys, 0.0f, Sum(), [=](Survey part) { return part.weight * __expf(part.peak - peak); });
+    const float log_sum = peak + logf(weight);
+    const u64 best = join(surveys, u64(0), Max(), [](Survey part) { return part.best; });
+
+    if (draw.top_logprobs > 0) {
+        const u64 own = own_best(logits, [](float logit, int) { return logit; });
+        report_top(logits, own, draw.top_logprobs, log_sum, draw.outcome->top);
+    }
+
+    const bool is_drawn = draw.temperature > 0 && fabsf(value_of(best)) < INFINITY;
+    u32 token = draw.forced >= 0 ? draw.forced : token_of(best);
+    float logit;
+    if (is_drawn && draw.is_narrowed()) {
+        const u64 drawn = draw_narrowed(logits, value_of(best), draw);
+        token = token_of(drawn), logit = value_of(drawn);
+    } else {
+        const auto score = [&](Survey part) {
+            const float below_best = (value_of(part.best) - value_of(best)) * draw.sharpness();
+            return rank(value_of(part.drawn) + below_best, token_of(part.drawn));
+        };
+        if (is_drawn) token = token_of(join(surveys, u64(0), Max(), score));
+        logit = logits[token];
+    }
     if (threadIdx.x != 0) return;
-    outcome.drawn = {token, original - log_sum};
+    draw.outcome->drawn = {token, logit - log_sum};
     if (tokens) tokens[blockIdx.x] = token;
 }

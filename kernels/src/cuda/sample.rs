@@ -1,5 +1,5 @@
-//! The output head and sampling. The kernel writes its results straight to host memory, and keeps the tokens on
-//! the card for the next step.
+//! The output head and sampling. The kernels write their results straight to host memory, and keep the tokens on
+//! the card for later passes.
 
 use std::ops::Range;
 
@@ -13,26 +13,32 @@ use super::{
     driver::{Address, Buffer, Kernel, Kernels, Pinned, Stream},
     product::Product,
     setup::Setup,
+    tables::ALIGNMENT_WORDS,
     tensor::{Plain, Tensor, padded},
 };
-use crate::{Error, MAX_IN_FLIGHT, PassOutput, Result};
+use crate::{Error, MAX_PASSES, PassOutput, Result};
 
 /// The sizes of the kernel's `Draw`, `Adjustment` and `Outcome`.
 const DRAW_WORDS: usize = 16;
 const ADJUSTMENT_WORDS: usize = 4;
 const OUTCOME_WORDS: usize = 2 * (1 + MAX_TOP_LOGPROBS);
-/// Room at first for each sequence's adjustments. Room for a whole vocabulary each would pin gigabytes for nothing, so
-/// a step that has more in all doubles it. It is host memory, which the kernel reads in place.
-const USUAL_ADJUSTMENTS: usize = 2048;
+/// The tokens that a block of `survey` takes, and the size of what it finds.
+const PART_TOKENS: usize = 4096;
+const SURVEY_BYTES: usize = 24;
+/// Room at first for a pass's adjustments and masks. Room for the most would pin gigabytes for nothing, so a pass that
+/// has more doubles it. It is host memory, which the kernels read in place.
+const USUAL_CONSTRAINT_WORDS: usize = 1 << 20;
 /// The fewest rows of a scored prompt whose logits exist at once: enough to pay for reading the head.
 const MIN_SCORED_ROWS: usize = 64;
 
 pub(super) struct Sampler {
-    kernel: Kernel,
+    survey: Kernel,
+    sample: Kernel,
     vocab: usize,
     logits: Buffer,
     logit_rows: usize,
-    /// The token of each decode that has last sampled.
+    surveys: Buffer,
+    /// The tokens that rows may carry.
     pub(super) drawn: Buffer,
     lanes: Vec<SampleLane>,
     /// The lane of the pass that is being queued.
@@ -45,9 +51,8 @@ struct SampleLane {
     draws: Pinned,
     outcomes: Pinned,
     faults: Pinned,
-    adjustments: Pinned,
-    /// Room for each decode's bits of allowed tokens.
-    masks: Pinned,
+    /// The decodes' adjustments and masks.
+    constraints: Pinned,
     /// How many alternatives each row reports.
     alternatives: Vec<usize>,
     sampled: usize,
@@ -58,7 +63,41 @@ fn logit_rows(setup: &Setup) -> usize {
     setup.limits.sequences.max(MIN_SCORED_ROWS)
 }
 
+fn parts(vocab: usize) -> usize {
+    vocab.div_ceil(PART_TOKENS)
+}
+
+/// The words of a row's table of where each part's adjustments start, of those adjustments, and of its mask.
+fn constraint_words(sampling: &Sampling, vocab: usize) -> [usize; 3] {
+    let (adjustments, mask) = (sampling.adjustments.len(), sampling.allowed.as_ref().map_or(0, Vec::len));
+    let starts = if adjustments == 0 { 0 } else { parts(vocab) + 1 };
+    [starts, ADJUSTMENT_WORDS * adjustments, mask].map(|words| words.next_multiple_of(ALIGNMENT_WORDS))
+}
+
 impl SampleLane {
+    /// Writes a row's adjustments and mask from word `at` on, and returns the addresses of the two, or 0 for none.
+    fn set_constraints(&mut self, at: usize, sampling: &Sampling, vocab: usize) -> [Address; 2] {
+        let [starts, adjustments, _] = constraint_words(sampling, vocab);
+        let base = self.constraints.address() + 4 * at as u64;
+        let (words, mut addresses) = (&mut self.constraints.words()[at..], [0; 2]);
+        if adjustments > 0 {
+            let mut sorted = sampling.adjustments.clone();
+            sorted.sort_unstable_by_key(|adjustment| adjustment.token);
+            for (part, start) in words[..=parts(vocab)].iter_mut().enumerate() {
+                *start = sorted.partition_point(|adjustment| (adjustment.token as usize) < part * PART_TOKENS) as u32;
+            }
+            for (record, adjustment) in words[starts..].as_chunks_mut().0.iter_mut().zip(sorted) {
+                *record = [adjustment.token, adjustment.penalty.to_bits(), adjustment.bias.to_bits(), 0];
+            }
+            addresses[0] = base + 4 * starts as u64;
+        }
+        if let Some(bits) = &sampling.allowed {
+            words[starts + adjustments..][..bits.len()].copy_from_slice(bits);
+            addresses[1] = base + 4 * (starts + adjustments) as u64;
+        }
+        addresses
+    }
+
     /// Writes the `Draw` of `row`, which points at its `adjustments` and its mask of `allowed` tokens.
     fn set_draw(
         &mut self,
@@ -99,34 +138,38 @@ impl Sampler {
             .define("VOCAB", setup.spec.vocab)
             .define("MAX_TOP_LOGPROBS", MAX_TOP_LOGPROBS)
             .define("DRAW_WORDS", DRAW_WORDS)
+            .define("PART_TOKENS", PART_TOKENS)
+            .define("SURVEY_BYTES", SURVEY_BYTES)
     }
 
-    pub(super) fn scratch(setup: &Setup) -> [usize; 2] {
-        [4 * logit_rows(setup) * padded(setup.spec.vocab), 4 * setup.limits.sequences]
+    pub(super) fn scratch(setup: &Setup) -> [usize; 3] {
+        let (rows, vocab) = (logit_rows(setup), setup.spec.vocab);
+        [4 * rows * padded(vocab), SURVEY_BYTES * rows * parts(vocab), 4 * MAX_PASSES * setup.limits.sequences]
     }
 
     pub(super) fn new(Core { setup, stream, .. }: &Core, kernels: &Kernels) -> Result<Self> {
-        let ([logits, drawn], limits, vocab) = (Self::scratch(setup), setup.limits, setup.spec.vocab);
+        let ([logits, surveys, drawn], limits, vocab) = (Self::scratch(setup), setup.limits, setup.spec.vocab);
         let pinned = |what, words| Pinned::new(&stream.context, what, words);
         let lane = |_| {
             Ok(SampleLane {
                 draws: pinned("samples", limits.rows * DRAW_WORDS)?,
                 outcomes: pinned("samples", limits.rows * OUTCOME_WORDS)?,
                 faults: pinned("samples", limits.rows)?,
-                adjustments: pinned("adjustments", limits.sequences * USUAL_ADJUSTMENTS * ADJUSTMENT_WORDS)?,
-                masks: pinned("token masks", limits.sequences * vocab.div_ceil(32))?,
+                constraints: pinned("masks and penalties", USUAL_CONSTRAINT_WORDS)?,
                 alternatives: Vec::with_capacity(limits.rows),
                 sampled: 0,
                 scored: Vec::with_capacity(limits.sequences),
             })
         };
         Ok(Self {
-            kernel: kernels.get("sample")?,
+            survey: kernels.get("survey")?,
+            sample: kernels.get("sample")?,
+            surveys: stream.zeroed("samples", surveys)?,
             vocab,
             logits: stream.zeroed("logits", logits)?,
             logit_rows: logit_rows(setup),
             drawn: stream.zeroed("samples", drawn)?,
-            lanes: (0..MAX_IN_FLIGHT).map(lane).collect::<Result<_>>()?,
+            lanes: (0..MAX_PASSES).map(lane).collect::<Result<_>>()?,
             current: 0,
         })
     }
@@ -159,37 +202,38 @@ impl Sampler {
             for first in rows.clone().step_by(self.logit_rows) {
                 let count = self.logit_rows.min(rows.end - first);
                 core.multiply(&Product::logits(count, x.at(first, 0), head, logits))?;
-                core.stream.launch(&self.kernel, [count, 1, 1], &[&lane.draw_address(first), &logits, &0u64])?;
+                self.draw(&core.stream, lane.draw_address(first), count, 0)?;
             }
         }
         core.multiply(&Product::logits(batch.decodes, x, head, logits))
     }
 
-    /// Queues the draws of the leading rows. It is no part of a graph, so it can follow long after the logits.
-    pub(super) fn sample(&mut self, stream: &Stream, lane: usize, samplings: &[Sampling]) -> Result<()> {
-        let (lane, mask_words) = (&mut self.lanes[lane], self.vocab.div_ceil(32));
-        let adjustments = || samplings.iter().flat_map(|sampling| &sampling.adjustments);
-        let words = ADJUSTMENT_WORDS * adjustments().count();
-        if words > lane.adjustments.words().len() {
-            lane.adjustments = Pinned::new(&stream.context, "adjustments", words.next_power_of_two())?;
+    /// Queues the draws of the leading rows, whose tokens are kept from place `first` on. It is no part of a graph, so it
+    /// can follow long after the logits.
+    pub(super) fn sample(&mut self, stream: &Stream, lane: usize, first: usize, samplings: &[Sampling]) -> Result<()> {
+        let (lane, vocab) = (&mut self.lanes[lane], self.vocab);
+        let own_words = |sampling| constraint_words(sampling, vocab).iter().sum::<usize>();
+        let words: usize = samplings.iter().map(own_words).sum();
+        if words > lane.constraints.words().len() {
+            lane.constraints = Pinned::new(&stream.context, "masks and penalties", words.next_power_of_two())?;
         }
-        for (record, adjustment) in lane.adjustments.words().as_chunks_mut().0.iter_mut().zip(adjustments()) {
-            *record = [adjustment.token, adjustment.penalty.to_bits(), adjustment.bias.to_bits(), 0];
-        }
-        let mut own_adjustments = lane.adjustments.address();
+        let mut at = 0;
         for (row, sampling) in samplings.iter().enumerate() {
-            let mut allowed = 0;
-            if let Some(bits) = &sampling.allowed {
-                lane.masks.words()[row * mask_words..][..mask_words].copy_from_slice(bits);
-                allowed = lane.masks.address() + (4 * row * mask_words) as u64;
-            }
-            lane.alternatives[row] = sampling.top_logprobs.min(self.vocab);
-            lane.set_draw(row, sampling, None, [own_adjustments, allowed]);
-            own_adjustments += (4 * ADJUSTMENT_WORDS * sampling.adjustments.len()) as u64;
+            let constraints = lane.set_constraints(at, sampling, vocab);
+            lane.alternatives[row] = sampling.top_logprobs.min(vocab);
+            lane.set_draw(row, sampling, None, constraints);
+            at += own_words(sampling);
         }
         lane.sampled = samplings.len();
-        let (logits, drawn) = (self.logits.address, self.drawn.address);
-        stream.launch(&self.kernel, [samplings.len(), 1, 1], &[&lane.draw_address(0), &logits, &drawn])
+        let draws = lane.draw_address(0);
+        self.draw(stream, draws, samplings.len(), self.drawn.address + 4 * first as u64)
+    }
+
+    /// Queues the `draws` of the leading `rows` of logits. Their tokens also go to `kept`, unless that is 0.
+    fn draw(&self, stream: &Stream, draws: Address, rows: usize, kept: Address) -> Result<()> {
+        let (logits, surveys) = (self.logits.address, self.surveys.address);
+        stream.launch(&self.survey, [parts(self.vocab), rows, 1], &[&draws, &logits, &surveys])?;
+        stream.launch(&self.sample, [rows, 1, 1], &[&draws, &logits, &surveys, &kept])
     }
 
     /// What the finished pass in `lane` wrote.

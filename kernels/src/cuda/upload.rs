@@ -16,7 +16,7 @@ use super::{
     setup::Setup,
     tables::{ALIGNMENT_WORDS, PADDING, SequenceRows, Tables},
 };
-use crate::{Limits, MAX_IN_FLIGHT, Pass, Result};
+use crate::{Limits, MAX_PASSES, Pass, Result};
 
 /// The tables that a step has, and those that each attention spec adds.
 const OWN_TABLES: usize = 8;
@@ -55,7 +55,7 @@ impl Uploader {
         let bytes = Self::scratch(setup);
         let lane = |_| Pinned::new(&stream.context, "a step's tables", bytes / 4);
         Ok(Self {
-            lanes: (0..MAX_IN_FLIGHT).map(lane).collect::<Result<_>>()?,
+            lanes: (0..MAX_PASSES).map(lane).collect::<Result<_>>()?,
             device: stream.zeroed("a step's tables", bytes)?,
             has_state: state.bytes > 0,
             has_rope_sections: setup.spec.rope_sections.is_some(),

@@ -55,6 +55,13 @@ fn assert_same_samples(vocab: usize, deviation: f32) {
     let sizes = [(1, 0), (3, 10), (13, 0), (13, 200), (LIMITS.sequences, 0), (LIMITS.sequences, vocab as u32), (40, 1)];
     let mut steps: Vec<_> =
         (1..).zip(sizes).map(|(seed, (decodes, adjusted))| varied_step(vocab, seed, decodes, adjusted)).collect();
+    // A field that is not narrowed is drawn from in another way. These adjustments reach every part, out of order.
+    let (step, mut whole) = varied_step(vocab, 8, LIMITS.sequences, vocab as u32);
+    for sampling in &mut whole {
+        (sampling.top_k, sampling.top_p, sampling.min_p) = (0, 1.0, 0.0);
+        sampling.adjustments = sampling.adjustments.iter().rev().step_by(7).copied().collect();
+    }
+    steps.push((step, whole));
     // Scored rows fill the room for logits several times over, between decodes and a chunk that wants none.
     let chunks = &mut steps[2].0.sequences;
     chunks.extend(steps::step(9, &[], &[(0, 5), (3, 150), (0, 1)]).sequences);

@@ -2,7 +2,7 @@
 
 use std::sync::mpsc;
 
-use baton_kernels::{Device, Error, Pass};
+use baton_kernels::{Device, Error, MAX_PASSES, Pass};
 use baton_pages::{CacheDtype, PageId, mix, pages_for};
 use baton_protocol::{Input, Sample, Scheduled, Step};
 
@@ -117,6 +117,19 @@ fn queued_steps_with_carried_tokens_sample_just_what_steps_in_turn_do() {
 }
 
 #[test]
+fn a_pass_is_refused_while_every_lane_is_taken() {
+    let mut device = gpu(&shapes::gqa(6, 3, 16), CacheDtype::Bf16);
+    let _pool = device.allocate_pool(PAGES, 0).unwrap();
+    let mut start = || {
+        device.forward(&step(1, &[], &[(0, 9)]), Pass::default(), |_, _| Ok(()))?;
+        device.sample(&[])
+    };
+    (0..MAX_PASSES).for_each(|_| start().unwrap());
+    assert!(start().unwrap_err().to_string().contains("must finish first"));
+    (0..MAX_PASSES).for_each(|_| drop(device.finish().unwrap()));
+}
+
+#[test]
 fn a_queued_step_has_made_its_calls_when_it_has_ended_and_one_that_failed_makes_no_more() {
     let mut device = gpu(&shapes::gqa(6, 3, 16), CacheDtype::Bf16);
     let (_pool, (sender, calls)) = (device.allocate_pool(PAGES, 0).unwrap(), mpsc::channel());
@@ -134,7 +147,6 @@ fn a_queued_step_has_made_its_calls_when_it_has_ended_and_one_that_failed_makes_
     // It may have made calls before it failed.
     let mut made = String::from_iter(calls.try_iter().filter(|&name| name != 'x'));
     start('b', Ok(())).unwrap();
-    assert!(start('c', Ok(())).unwrap_err().to_string().contains("must finish first"));
     while device.is_running().unwrap() {}
     made.extend(calls.try_iter());
     assert!(made.starts_with("aa"), "{made}");

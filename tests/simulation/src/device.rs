@@ -10,7 +10,7 @@ use baton_pages::{
     BufferDescriptor, Digest, Fingerprint, Layout, Memory, ModelId, PAGE_TOKENS, PageId, Pool, PoolError, Region, Span,
     Token, mix,
 };
-use baton_protocol::{Computed, Drafting, Input, Outcome, Sample, Sampling, Scheduled, Step, Work};
+use baton_protocol::{Computed, Drafting, Outcome, Sample, Sampling, Scheduled, Step, Work};
 
 use super::env::Bug;
 use super::state::{self, SLOT_WORDS, SLOTS_MAX};
@@ -88,16 +88,12 @@ impl Device {
         &self,
         step: &Step,
         samplings: &[Sampling],
-        before: &[Sample],
+        before: &[Token],
         planted: Option<Bug>,
     ) -> Option<Outcome> {
         let mut outcome = Outcome::default();
         for (first_row, sequence) in step.by_first_row() {
-            let token = |input: &Input| match *input {
-                Input::Known(token) => token,
-                Input::Carried(row) => before[row].token,
-            };
-            let tokens = Vec::from_iter(sequence.tokens.iter().map(token));
+            let tokens = Vec::from_iter(sequence.tokens.iter().map(|input| input.token(before)));
             assert_eq!(sequence.state.is_some(), self.has_state);
             if self.has_state {
                 let mut words = self.words();

@@ -130,13 +130,9 @@ fn a_third_step_a_token_that_nobody_samples_and_a_finish_too_many_are_refused() 
 }
 
 #[test]
-fn steps_overlap_on_a_cpu_only_if_asked_to_and_never_with_a_draft_layer() {
+fn steps_overlap_on_a_cpu_only_if_asked_to() {
     let fixture = Fixture::small("deepseek_v3");
     let mut engine = fixture.load(&fixture.settings(CHUNK, 0));
     engine.step(&decode(Input::Known(5)), &[Sampling::GREEDY]).unwrap();
     assert!(engine.forward(&decode(Input::Carried(0)), None).unwrap_err().to_string().contains("do not overlap"));
-
-    let drafting = Settings { num_speculative_tokens: 1, ..overlapping(&fixture) };
-    let refusal = Engine::load(&fixture.checkpoint, &drafting).err().unwrap().to_string();
-    assert!(refusal.contains("--overlap-steps") && refusal.contains("--num-speculative-tokens"), "{refusal}");
 }

@@ -6,6 +6,8 @@
 //! host     plan 2, forward 2, wait | complete 1, sample 2, plan 3, forward 3, wait | complete 2, sample 3, …
 //! device   forward 1, sample 1     | forward 2, sample 2                           | forward 3, …
 //! ```
+//!
+//! With drafts the next step is planned later, while the first draft pass runs.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::atomic::Ordering::Relaxed;
@@ -21,6 +23,11 @@ use baton_transfer::Supply;
 use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::state::State;
+
+/// The least and the most that a step waits for masks. In between, it is three quarters of a recent step's time, which
+/// leaves the rest for queuing the next step.
+const MASK_TIME_MIN: Duration = Duration::from_millis(1);
+const MASK_TIME_MAX: Duration = Duration::from_millis(50);
 
 /// What the streams' tasks send to the loop.
 pub(crate) enum Message {
@@ -89,6 +96,8 @@ pub(crate) struct StepLoop {
     abandoned: Vec<JobId>,
     /// How many layers of the planned step have their rows in the pool.
     layers_done: watch::Sender<usize>,
+    /// How long the last step without prompts took, and the last with some.
+    step_times: [Duration; 2],
 }
 
 impl StepLoop {
@@ -103,6 +112,7 @@ impl StepLoop {
             images: HashMap::new(),
             abandoned: Vec::new(),
             layers_done: watch::Sender::new(0),
+            step_times: [Duration::ZERO; 2],
         }
     }
 
@@ -143,10 +153,13 @@ impl StepLoop {
             idle = false;
             if let Some(batch) = batch {
                 let mut samplings = vec![Sampling::GREEDY; batch.step.decode_rows()];
+                let has_prompts = batch.step.prompt_rows() > 0;
                 self.start(batch)?;
                 self.finish_down_to(1)?;
-                self.policy.fill_samplings(&mut samplings);
+                let mask_time = self.step_times[usize::from(has_prompts)] * 3 / 4;
+                self.policy.fill_samplings(&mut samplings, mask_time.clamp(MASK_TIME_MIN, MASK_TIME_MAX));
                 self.engine.sample(&samplings)?;
+                self.policy.verified(&self.engine.verify()?);
                 self.finish_down_to(self.engine.capacity().max_in_flight - 1)?;
             } else if !self.in_flight.is_empty() {
                 // There is room to queue a step, so a newcomer should not wait for this one.
@@ -182,7 +195,7 @@ impl StepLoop {
         let outcome = self.engine.finish()?;
         if let Some(Flight { batch, layers_done, launch }) = self.in_flight.pop_front() {
             layers_done.send_replace(usize::MAX);
-            self.state.step_finished(&batch.step, launch);
+            self.step_times[usize::from(batch.step.prompt_rows() > 0)] = self.state.step_finished(&batch.step, launch);
         }
         Ok(outcome)
     }

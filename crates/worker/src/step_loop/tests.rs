@@ -48,7 +48,7 @@ impl Policy for Script {
     }
 
     /// Each decode reports as many alternatives as steps are complete.
-    fn fill_samplings(&mut self, samplings: &mut [Sampling]) {
+    fn fill_samplings(&mut self, samplings: &mut [Sampling], _: Duration) {
         samplings.iter_mut().for_each(|sampling| sampling.top_logprobs = self.completed);
     }
 

@@ -34,7 +34,7 @@ pub(super) struct Group {
     ranks: usize,
     /// The rows that each rank gives in this pass, padding included.
     share: usize,
-    host_table: Pinned,
+    host_tables: Vec<Pinned>,
     table: Buffer,
     /// The ranks' own tables of rows, for experts that are chosen by token.
     tokens: Buffer,
@@ -53,7 +53,9 @@ impl Group {
         let group = Self {
             ranks: peers.size(),
             share: 0,
-            host_table: Pinned::new(&stream.context, "the ranks' rows", table / 4)?,
+            host_tables: (0..crate::MAX_PASSES)
+                .map(|_| Pinned::new(&stream.context, "the ranks' rows", table / 4))
+                .collect::<Result<_>>()?,
             table: stream.zeroed("the ranks' rows", table)?,
             tokens: stream.zeroed("the ranks' rows", tokens)?,
             gathered: stream.zeroed("the ranks' rows", gathered)?,
@@ -70,14 +72,15 @@ impl Group {
     }
 
     /// Queues the upload of a pass's table. No rank has more than `share` rows.
-    pub(super) fn plan(&mut self, stream: &Stream, ranks: &[RankStep], share: usize) -> Result<()> {
+    pub(super) fn plan(&mut self, stream: &Stream, lane: usize, ranks: &[RankStep], share: usize) -> Result<()> {
         if ranks.len() != self.ranks {
             return Err(Error::Unsupported(format!("a pass has {} ranks of {}", ranks.len(), self.ranks)));
         }
         self.share = share;
         let rows = ranks.iter().flat_map(|rank| (0..share).map(|row| if row < rank.rows { [0; _] } else { PADDING }));
-        self.host_table.words().as_chunks_mut().0.iter_mut().zip(rows).for_each(|(entry, row)| *entry = row);
-        stream.upload(self.table.address, &self.host_table.bytes()[..ROW_BYTES * self.ranks * share])
+        let host_table = &mut self.host_tables[lane];
+        host_table.words().as_chunks_mut().0.iter_mut().zip(rows).for_each(|(entry, row)| *entry = row);
+        stream.upload(self.table.address, &host_table.bytes()[..ROW_BYTES * self.ranks * share])
     }
 
     /// Runs this rank's experts on every rank's rows, and replaces its own with the sum of what all ranks made of them.

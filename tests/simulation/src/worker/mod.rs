@@ -7,11 +7,9 @@ use std::sync::Arc;
 
 use baton_cache::{Eviction, Feed, PagePool, Tiers, WritePolicy, image_bytes, state_view};
 use baton_decode::Decode;
-use baton_pages::{Fingerprint, PAGE_TOKENS, Pool};
+use baton_pages::{Fingerprint, PAGE_TOKENS, Pool, Token};
 use baton_prefill::Prefill;
-use baton_protocol::{
-    Capacity, Fill, Limits, Load, Member, Pause, Peer, Progress, Provenance, Refusal, Request, Role, Sample,
-};
+use baton_protocol::{Capacity, Fill, Limits, Load, Member, Pause, Peer, Progress, Provenance, Refusal, Request, Role};
 use baton_scheduler::{Context, Event, JobId, Policy, Supply};
 use baton_store::Store;
 
@@ -54,7 +52,7 @@ impl Settings {
             max_num_seqs: seats,
             max_num_batched_tokens: dice.pick(&[48, 64, 256]),
             num_speculative_tokens: if fingerprint.draft_layer { dice.within(1..=3) } else { 0 },
-            max_in_flight: if fingerprint.draft_layer { 1 } else { dice.pick(&[1, 2, 2]) },
+            max_in_flight: dice.pick(&[1, 2, 2]),
         };
         Self {
             role,
@@ -105,8 +103,8 @@ pub(super) struct Worker {
     in_flight: VecDeque<Running>,
     /// Whether the loop can do nothing more until the oldest of those ends.
     waits: bool,
-    /// What the last step sampled.
-    drawn: Vec<Sample>,
+    /// What the last step sampled, and then drafted.
+    drawn: Vec<Token>,
     load: Load,
     drain_deadline: Option<Tick>,
     /// While it has one, a drain ends in other weights, and not in an exit.

@@ -1,10 +1,11 @@
 //! The stand-in for a worker's step loop.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use baton_cache::Lease;
 use baton_pages::{Filled, PageId};
-use baton_protocol::{Command, Input, Progress, Sampling};
+use baton_protocol::{Accepted, Command, Input, Outcome, Progress, Sampling};
 use baton_scheduler::{Action, Batch, Event, JobId, Supply};
 
 use super::{Job, Task, Worker};
@@ -14,10 +15,13 @@ use crate::network::Message;
 use crate::tiers::Fetch;
 
 /// A step on the device. It is computed only as it ends, so it meets whatever has become of its pages by then.
+/// One that verifies drafts for the next has to be computed sooner.
 pub(super) struct Running {
     batch: Batch,
     /// They are asked for once the step before is complete.
     samplings: Option<Vec<Sampling>>,
+    /// What [`Worker::compute`] gave, if it has been called.
+    computed: Option<Option<Outcome>>,
     supplies: Vec<(JobId, Vec<Filled>)>,
 }
 
@@ -77,25 +81,50 @@ impl Worker {
         if env.planted == Some(Bug::NoLease) {
             batch.lease = Lease::default();
         }
-        self.in_flight.push_back(Running { batch, samplings: None, supplies: Vec::new() });
-        self.sample();
+        self.in_flight.push_back(Running { batch, samplings: None, computed: None, supplies: Vec::new() });
+        self.sample(env);
     }
 
     /// As in a worker, no event comes between a step's plan, or the end of the step before it, and this.
-    fn sample(&mut self) {
-        if let Some(Running { batch, samplings: samplings @ None, .. }) = self.in_flight.front_mut() {
-            self.policy.fill_samplings(samplings.insert(vec![Sampling::GREEDY; batch.step.decode_rows()]));
+    fn sample(&mut self, env: &Env) {
+        let Some(mut running) = self.in_flight.pop_front_if(|running| running.samplings.is_none()) else { return };
+        let samplings = running.samplings.insert(vec![Sampling::GREEDY; running.batch.step.decode_rows()]);
+        self.policy.fill_samplings(samplings, Duration::ZERO);
+        let capacity = self.context.capacity;
+        if capacity.num_speculative_tokens > 0 && capacity.max_in_flight > 1 && !samplings.is_empty() {
+            let (outcome, accepted) = self.compute(env, &running).unzip();
+            self.policy.verified(&accepted.unwrap_or_default());
+            running.computed = Some(outcome);
         }
+        self.in_flight.push_front(running);
     }
 
-    fn finish(&mut self, env: &mut Env, Running { batch, samplings, supplies }: Running) -> Option<()> {
-        let outcome = self.device.run(&batch.step, &samplings.unwrap(), &self.drawn, env.planted)?;
-        let carried = batch.step.inputs().filter(|input| matches!(input, Input::Carried(_))).count();
+    /// `None` if the step kills the worker.
+    fn compute(&mut self, env: &Env, Running { batch, samplings, .. }: &Running) -> Option<(Outcome, Vec<Accepted>)> {
+        let outcome = self.device.run(&batch.step, samplings.as_ref().unwrap(), &self.drawn, env.planted)?;
+        let decodes = || batch.step.sequences.iter().zip(&outcome.sequences).filter(|(it, _)| it.is_decode());
+        let mut drawn = Vec::from_iter(decodes().flat_map(|(_, it)| &it.samples).map(|sample| sample.token));
+        let mut accepted = Vec::new();
+        for (decode, computed) in decodes() {
+            let (rows, first) = (decode.accepted_rows(&computed.samples, &self.drawn), drawn.len());
+            drawn.extend(computed.drafts.iter().map(|draft| draft.token));
+            accepted.push(Accepted { rows, drafts: (first..drawn.len()).map(Input::Carried).collect() });
+        }
+        self.drawn = drawn;
+        Some((outcome, accepted))
+    }
+
+    fn finish(&mut self, env: &mut Env, mut running: Running) -> Option<()> {
+        let outcome = match running.computed.take() {
+            Some(outcome) => outcome?,
+            None => self.compute(env, &running)?.0,
+        };
+        let Running { batch, supplies, .. } = running;
+        let carried = batch.step.sequences.iter().filter(|it| matches!(it.tokens[0], Input::Carried(_))).count();
         drop(batch);
-        self.drawn = outcome.sequences.iter().flat_map(|computed| computed.samples.clone()).collect();
         supplies.into_iter().for_each(|(id, pages)| self.supply(env, id, Supply::Pages(pages)));
         let tally = self.policy.complete(outcome);
-        self.sample();
+        self.sample(env);
         if tally.drafted > 0 {
             env.note(if tally.accepted > 0 { "draft accepted" } else { "draft rejected" }, tally.drafted);
         }
