@@ -137,7 +137,7 @@ impl Device for Cuda {
 
     fn tensor(&mut self, width: usize) -> Result<Tensor> {
         let buffer = self.core.stream.zeroed("activations", 2 * self.core.setup.limits.rows * tensor::padded(width))?;
-        Ok(Tensor { buffer, capacity: width, width })
+        Ok(Tensor::new(buffer, width))
     }
 
     fn tower(&mut self, spec: TowerSpec) -> Result<Tower> {

@@ -133,7 +133,7 @@ impl Cuda {
             streams: spec.streams.map(|spec| StreamKernels::new(&core, spec, &streams[0])).transpose()?,
             timeline: Timeline::default(),
             uploader: Uploader::new(&core)?,
-            rows: RowKernels::new(&core.setup, common)?,
+            rows: RowKernels::new(&core, common)?,
             attention: attention.collect::<Result<_>>()?,
             moe: moe.collect::<Result<_>>()?,
             sampler: Sampler::new(&core, common)?,
@@ -160,7 +160,7 @@ impl Cuda {
     /// The most memory that a device takes beside its weights, its tensors and its pool. It needs no GPU.
     pub fn scratch_bytes(spec: &DeviceSpec, dtype: CacheDtype, limits: Limits) -> usize {
         let setup = &Setup::new(spec, dtype, limits);
-        let mut sizes = vec![DRIVER_BYTES, blas::WORKSPACE_BYTES, Uploader::scratch(setup)];
+        let mut sizes = vec![DRIVER_BYTES, blas::WORKSPACE_BYTES, Uploader::scratch(setup), RowKernels::scratch(setup)];
         sizes
             .extend(Copier::SCRATCH.into_iter().chain(Sampler::scratch(setup)).chain(QuantisedKernels::scratch(setup)));
         sizes.extend(AttentionSetup::all(setup).flat_map(|attention| Attention::scratch(&attention)));

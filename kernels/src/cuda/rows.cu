@@ -44,8 +44,28 @@ KERNEL(THREADS) gate_rows(Rows x, Rows gates, int width) {
     store8(x[row] + column, values);
 }
 
+// A residual is the nearest bf16 and a signed *remainder*, which is what the next 8 bits of its float32 differ by.
+INLINE void add_remainders(Eight& values, uint2 remainders) {
+    UNROLL for (int i = 0; i < 8; i++) {
+        const int remainder = (signed char)((i < 4 ? remainders.x : remainders.y) >> i % 4 * 8);
+        values[i] = __int_as_float(__float_as_int(values[i]) + 256 * remainder);
+    }
+}
+
+INLINE uint2 remainders_of(const Eight& values) {
+    const Eight nearest = unpack(pack(values));
+    u32 words[2] = {};
+    UNROLL for (int i = 0; i < 8; i++) {
+        const int remainder = min((__float_as_int(values[i]) - __float_as_int(nearest[i]) + 128) >> 8, 127);
+        words[i / 4] |= u32(remainder & 0xff) << i % 4 * 8;
+    }
+    return {words[0], words[1]};
+}
+
 // `to = RMSNorm(from) * weight` for one row, after `from += factor * to` if ADD.
-template <bool ADD> INLINE void normalise(bf16* from, const float* weight, bf16* to, int width, float eps, float factor) {
+template <bool ADD>
+INLINE void normalise(bf16* from, const float* weight, bf16* to, int width, float eps, float factor = 0,
+                      u8* remainders = nullptr, bool has_remainders = false) {
     constexpr int VECTORS = div_ceil(WIDEST_NORM, 8 * THREADS);
     Eight values[VECTORS], weights[VECTORS];
     const auto column = [](int vector) { return 8 * (vector * THREADS + (int)threadIdx.x); };
@@ -58,8 +78,11 @@ template <bool ADD> INLINE void normalise(bf16* from, const float* weight, bf16*
         values[v] = load8(from + column(v));
         if (ADD) {
             const Eight added = load8(to + column(v));
+            uint2& own_remainders = *(uint2*)(remainders + column(v));
+            add_remainders(values[v], has_remainders ? own_remainders : uint2{});
             UNROLL for (int i = 0; i < 8; i++) values[v][i] += factor * added[i];
             store8(from + column(v), values[v]);
+            own_remainders = remainders_of(values[v]);
         }
         squares += sum_of_squares(values[v]);
     }
@@ -72,11 +95,13 @@ template <bool ADD> INLINE void normalise(bf16* from, const float* weight, bf16*
 }
 
 KERNEL(THREADS) rms_norm(Rows x, const float* weight, Rows out, int width, float eps) {
-    normalise<false>(x[blockIdx.x], weight, out[blockIdx.x], width, eps, 0);
+    normalise<false>(x[blockIdx.x], weight, out[blockIdx.x], width, eps);
 }
 
-KERNEL(THREADS) add_rms_norm(Rows residual, const float* weight, Rows x, int width, float eps, float factor) {
-    normalise<true>(residual[blockIdx.x], weight, x[blockIdx.x], width, eps, factor);
+KERNEL(THREADS) add_rms_norm(Rows residual, const float* weight, Rows x, int width, float eps, float factor,
+                             u8* remainders, int has_remainders) {
+    remainders += blockIdx.x * i64(width);
+    normalise<true>(residual[blockIdx.x], weight, x[blockIdx.x], width, eps, factor, remainders, has_remainders);
 }
 
 KERNEL(256) concat_rows(Rows left, Rows right, const int* sources, Rows out, int width) {

@@ -3,7 +3,8 @@
 use super::{
     batch::Batch,
     compile::Source,
-    driver::{Kernel, Kernels, Stream},
+    core::Core,
+    driver::{Buffer, Kernel, Kernels, Stream},
     setup::Setup,
     tensor::{Plain, Tensor, VECTOR, Vector, to_bf16},
 };
@@ -21,6 +22,8 @@ pub(super) struct RowKernels {
     gate: Kernel,
     concat: Kernel,
     widest_norm: usize,
+    /// A byte for each value of the residual. Rounding it to bf16 twice a layer would be a model's largest error.
+    remainders: Buffer,
 }
 
 /// A thread for each vector of each row.
@@ -33,7 +36,11 @@ impl RowKernels {
         Source::new("rows.cu", include_str!("rows.cu")).define("WIDEST_NORM", setup.spec.widest_norm.max(VECTOR))
     }
 
-    pub(super) fn new(setup: &Setup, kernels: &Kernels) -> Result<Self> {
+    pub(super) fn scratch(setup: &Setup) -> usize {
+        setup.limits.rows * setup.spec.widest_norm.max(VECTOR)
+    }
+
+    pub(super) fn new(Core { setup, stream, .. }: &Core, kernels: &Kernels) -> Result<Self> {
         Ok(Self {
             embed: kernels.get("embed")?,
             norm: kernels.get("rms_norm")?,
@@ -43,6 +50,7 @@ impl RowKernels {
             gate: kernels.get("gate_rows")?,
             concat: kernels.get("concat_rows")?,
             widest_norm: setup.spec.widest_norm,
+            remainders: stream.zeroed("the residual", Self::scratch(setup))?,
         })
     }
 
@@ -84,17 +92,18 @@ impl RowKernels {
         &self,
         stream: &Stream,
         batch: &Batch,
-        [residual, x]: [&Tensor; 2],
+        [residual, x]: [&mut Tensor; 2],
         scale: f32,
         weight: &Vector,
         eps: f32,
     ) -> Result<()> {
         let width = self.norm_width(weight)?;
+        let has_remainders = usize::from(std::mem::replace(&mut residual.has_remainders, true));
         let (residual, x) = (residual.input(width)?, x.input(width)?);
         stream.launch(
             &self.add_norm,
             [batch.rows, 1, 1],
-            &[&residual, &weight.buffer.address, &x, &width, &eps, &scale],
+            &[&residual, &weight.buffer.address, &x, &width, &eps, &scale, &self.remainders.address, &has_remainders],
         )
     }
 

@@ -43,9 +43,15 @@ pub struct Tensor {
     pub(super) capacity: usize,
     /// What the last operation to write it gave it.
     pub(super) width: usize,
+    /// Whether that was an addition to the residual, which keeps 8 more bits of each value aside.
+    pub(super) has_remainders: bool,
 }
 
 impl Tensor {
+    pub(super) fn new(buffer: Buffer, width: usize) -> Self {
+        Self { buffer, capacity: width, width, has_remainders: false }
+    }
+
     /// Its rows, for an operation that reads their first `width` values.
     pub(super) fn input(&self, width: usize) -> Result<Rows> {
         if width > self.width {
@@ -59,7 +65,7 @@ impl Tensor {
         if width > self.capacity {
             return Err(Error::Unsupported(format!("an operation writes {width} values to rows of {}", self.capacity)));
         }
-        self.width = width;
+        (self.width, self.has_remainders) = (width, false);
         self.input(width)
     }
 }

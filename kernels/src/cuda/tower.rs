@@ -103,7 +103,7 @@ impl TowerDevice for Tower {
 
     fn tensor(&mut self, rows: usize, width: usize) -> Result<Tensor> {
         let buffer = self.stream.zeroed("a vision tower's activations", 2 * rows * padded(width))?;
-        Ok(Tensor { buffer, capacity: width, width })
+        Ok(Tensor::new(buffer, width))
     }
 
     fn write(&mut self, values: &[f32], width: usize, out: &mut Tensor) -> Result<()> {

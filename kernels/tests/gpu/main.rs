@@ -3,6 +3,7 @@
 mod operations;
 mod pool;
 mod quantised;
+mod residual;
 mod sampling;
 #[path = "../shapes/mod.rs"]
 mod shapes;
