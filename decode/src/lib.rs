@@ -191,7 +191,8 @@ impl Decode {
             decoding => (rows / CHUNK_DIVISOR).min(rows.saturating_sub(decoding)).max(1),
         };
         let prompts = Vec::from_iter(self.sequences.running().map(|(_, it)| (it.owner(), it.computable())));
-        for ((_, sequence), rows) in self.sequences.running_mut().zip(divide_rows(budget, &prompts)) {
+        let shares = divide_rows(budget, self.context.capacity.chunk_alignment, &prompts);
+        for ((_, sequence), rows) in self.sequences.running_mut().zip(shares) {
             if rows > 0 {
                 sequence.plan_chunk(rows, plan);
             }

@@ -15,6 +15,9 @@ pub struct Limits {
     pub sequences: usize,
     /// Positions in one sequence.
     pub context: usize,
+    /// Whether a row's results must be the same to the bit in any step, if prompts are cut only between pages. That
+    /// rules out every choice of kernel, and every split of a sum, that depends on the other rows.
+    pub batch_invariant: bool,
 }
 
 /// What sets one run of a step apart from others.

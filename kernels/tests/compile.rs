@@ -9,7 +9,7 @@ use baton_kernels::{
 use baton_pages::CacheDtype;
 use baton_weights::Scheme;
 
-const LIMITS: Limits = Limits { rows: 8192, sequences: 256, context: 163_840 };
+const LIMITS: Limits = Limits { rows: 8192, sequences: 256, context: 163_840, batch_invariant: false };
 
 #[test]
 fn every_shape_compiles_for_ampere_and_hopper() {

@@ -121,7 +121,8 @@ impl Policy for Prefill {
             self.actions.extend(job.images_to_ask_for().into_iter().map(|index| Action::Embed(id, index)));
         }
         let prompts = Vec::from_iter(self.jobs.running().map(|(_, job)| (job.owner(), job.chunk_max())));
-        let shares = divide_rows(self.context.capacity.max_num_batched_tokens, &prompts);
+        let capacity = self.context.capacity;
+        let shares = divide_rows(capacity.max_num_batched_tokens, capacity.chunk_alignment, &prompts);
         let mut batch = Batch::default();
         for ((id, job), rows) in self.jobs.running_mut().zip(shares).filter(|&(_, rows)| rows > 0) {
             job.plan_chunk(self.in_flight.end, rows, &mut batch);

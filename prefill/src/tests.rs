@@ -31,6 +31,7 @@ fn prefill(pages: usize, max_num_batched_tokens: usize) -> Prefill {
             max_num_batched_tokens,
             num_speculative_tokens: 0,
             max_in_flight: 1,
+            chunk_alignment: 1,
         },
         fingerprint: Fingerprint { model, kv_cache_dtype: CacheDtype::Bf16, layout: any, draft_layer: false },
         here: peer(0),

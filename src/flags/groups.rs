@@ -117,6 +117,9 @@ pub(crate) struct EngineFlags {
     /// Queue each step behind the one that runs [default: on for a GPU without ranks]
     #[arg(long, value_name = "on|off", value_parser = values::switch(), hide_possible_values = true)]
     overlap_steps: Option<bool>,
+    /// Give a request the same tokens and logprobs in any batch, on a GPU too. It costs speed
+    #[arg(long)]
+    enable_deterministic_inference: bool,
     /// Tokens that the checkpoint's MTP layer drafts ahead. Both roles need it on, or both off
     #[arg(long, alias = "speculative-num-steps", default_value_t = 0, value_name = "N")]
     #[arg(value_parser = count(0..=MAX_SPECULATIVE_TOKENS as u64))]
@@ -147,6 +150,7 @@ impl EngineFlags {
             max_num_batched_tokens: self.max_num_batched_tokens,
             cuda_graphs: !self.enforce_eager,
             overlap_steps: self.overlap_steps,
+            batch_invariant: self.enable_deterministic_inference,
             num_speculative_tokens: self.num_speculative_tokens,
             activation_scales: self.activation_scales,
             ..Settings::default()

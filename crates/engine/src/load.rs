@@ -132,6 +132,7 @@ impl Engine {
                 max_num_batched_tokens,
                 num_speculative_tokens: settings.num_speculative_tokens,
                 max_in_flight: settings.max_in_flight(choice),
+                chunk_alignment: settings.chunk_alignment(choice),
             },
             fingerprint,
             weight_files,

@@ -29,6 +29,8 @@ pub struct Settings {
     pub cuda_graphs: bool,
     /// Whether a step is queued behind the one that runs.
     pub overlap_steps: Option<bool>,
+    /// Whether a sequence's results on a GPU must not depend on its batch. On a CPU they never do.
+    pub batch_invariant: bool,
     /// How many tokens the checkpoint's NextN layer may draft ahead. With 0 it is not loaded.
     pub num_speculative_tokens: usize,
     /// How many ranks share the routed experts.
@@ -55,6 +57,7 @@ impl Default for Settings {
             max_num_batched_tokens: None,
             cuda_graphs: true,
             overlap_steps: None,
+            batch_invariant: false,
             num_speculative_tokens: 0,
             expert_parallel_size: 1,
             group: None,
@@ -90,6 +93,10 @@ impl Settings {
         group::check_model(checkpoint.config(), self.expert_parallel_size)?;
         if self.overlap_steps == Some(true) && !self.can_overlap() {
             let problem = "--overlap-steps on cannot go with --expert-parallel-size";
+            return Err(Error::BadSettings(problem.into()));
+        }
+        if self.batch_invariant && self.expert_parallel_size > 1 {
+            let problem = "--enable-deterministic-inference needs one rank: the order of a group's sums varies";
             return Err(Error::BadSettings(problem.into()));
         }
         let problem = match self.num_speculative_tokens {
@@ -140,9 +147,15 @@ impl Settings {
         if self.can_overlap() && self.overlap_steps.unwrap_or(device != DeviceChoice::Cpu) { MAX_IN_FLIGHT } else { 1 }
     }
 
+    /// A GPU's delta layers take a prompt a page at a time, so a cut within a page would change their rounding.
+    pub(crate) fn chunk_alignment(&self, device: DeviceChoice) -> usize {
+        if self.batch_invariant && device != DeviceChoice::Cpu { PAGE_TOKENS } else { 1 }
+    }
+
     pub(crate) fn limits(&self, device: DeviceChoice, context: usize) -> Limits {
         let sequences = self.max_num_seqs(device) * (self.num_speculative_tokens + 1);
-        Limits { rows: self.max_num_batched_tokens(device).max(sequences), sequences, context }
+        let rows = self.max_num_batched_tokens(device).max(sequences + self.chunk_alignment(device) - 1);
+        Limits { rows, sequences, context, batch_invariant: self.batch_invariant }
     }
 }
 

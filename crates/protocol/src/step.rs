@@ -29,6 +29,8 @@ pub struct Capacity {
     pub num_speculative_tokens: usize,
     /// How many steps may be started and not finished: 2 if they overlap, or else 1.
     pub max_in_flight: usize,
+    /// Prompts are cut into multiples of this many rows. A step always has room for one such run beside its decodes.
+    pub chunk_alignment: usize,
 }
 
 /// One forward pass, with a row for each token. The sequences that decode come first.

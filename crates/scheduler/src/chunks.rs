@@ -6,8 +6,15 @@
 
 use crate::Owner;
 
-/// Takes each prompt's owner and the tokens that it has left, in the order that they started. Returns each one's rows.
-pub fn divide_rows(budget: usize, prompts: &[(Owner, usize)]) -> Vec<usize> {
+/// Takes each prompt's owner and the tokens that it has left, in the order that they started. Returns each one's rows,
+/// which are all that it has left or else a multiple of `alignment`. A smaller `budget` than that counts as that.
+pub fn divide_rows(budget: usize, alignment: usize, prompts: &[(Owner, usize)]) -> Vec<usize> {
+    let in_runs = Vec::from_iter(prompts.iter().map(|&(owner, left)| (owner, left.div_ceil(alignment))));
+    let runs = divide((budget / alignment).max(1), &in_runs);
+    runs.into_iter().zip(prompts).map(|(runs, &(_, left))| left.min(runs * alignment)).collect()
+}
+
+fn divide(budget: usize, prompts: &[(Owner, usize)]) -> Vec<usize> {
     let mut tenants: Vec<Vec<usize>> = Vec::new();
     for (index, (owner, _)) in prompts.iter().enumerate().filter(|(_, (_, left))| *left > 0) {
         match tenants.iter_mut().find(|own| prompts[own[0]].0.tenant == owner.tenant) {
@@ -45,8 +52,12 @@ mod tests {
 
     /// Each prompt is a tenant, a priority and a length.
     fn rows(budget: usize, prompts: &[(u64, i64, usize)]) -> Vec<usize> {
+        aligned(budget, 1, prompts)
+    }
+
+    fn aligned(budget: usize, alignment: usize, prompts: &[(u64, i64, usize)]) -> Vec<usize> {
         let prompt = |&(tenant, priority, left)| (Owner { tenant, priority, arrival_us: 0 }, left);
-        divide_rows(budget, &Vec::from_iter(prompts.iter().map(prompt)))
+        divide_rows(budget, alignment, &Vec::from_iter(prompts.iter().map(prompt)))
     }
 
     #[test]
@@ -54,6 +65,12 @@ mod tests {
         assert_eq!(rows(100, &[(0, 0, 900), (0, 0, 5)]), [95, 5]);
         assert_eq!(rows(100, &[(0, 0, 900), (0, 0, 40), (0, 0, 30)]), [50, 20, 30]);
         assert_eq!(rows(100, &[(0, 0, 900), (0, 0, 30), (0, -1, 999)]), [50, 0, 50]);
+    }
+
+    #[test]
+    fn aligned_prompts_are_cut_only_at_multiples_and_one_always_moves() {
+        assert_eq!(aligned(300, 64, &[(0, 0, 900), (0, 0, 5)]), [192, 5]);
+        assert_eq!(aligned(10, 64, &[(0, 0, 900), (0, 0, 5)]), [64, 0]);
     }
 
     #[test]

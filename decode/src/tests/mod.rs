@@ -136,6 +136,7 @@ impl World {
             max_num_batched_tokens,
             num_speculative_tokens,
             max_in_flight: 1,
+            chunk_alignment: 1,
         };
         let memory = HostPool::new(&Layout::without_state(vec![Region::of_tokens(0, vec![4])]), pages).unwrap();
         let pages = PagePool::new(pages, Some(Eviction::Lru));

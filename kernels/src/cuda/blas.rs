@@ -17,8 +17,12 @@ use crate::{Error, Result};
 
 /// What NVIDIA recommends for Hopper.
 pub(super) const WORKSPACE_BYTES: usize = 32 << 20;
+/// Too little for any partial sums.
+const UNSPLIT_WORKSPACE_BYTES: usize = 1 << 10;
 /// Every count of rows is a new shape, so the plans are dropped when there are this many.
 const MAX_PLANS: usize = 1 << 14;
+/// For batch invariance any number of rows takes the algorithm that suits this many, among those that split no sum.
+const INVARIANT_ROWS: usize = 256;
 
 fn check(status: sys::cublasStatus_t) -> Result<()> {
     status.result().map_err(|_| Error::Driver(format!("cuBLASLt failed: {status:?}")))
@@ -29,18 +33,19 @@ pub(super) struct Blas {
     handle: sys::cublasLtHandle_t,
     workspace: Buffer,
     plans: HashMap<Shape, MatmulPlan>,
+    pub(super) batch_invariant: bool,
 }
 
 // SAFETY: handles and descriptors belong to no thread.
 unsafe impl Send for Blas {}
 
 impl Blas {
-    pub(super) fn new(context: &Arc<Context>) -> Result<Self> {
+    pub(super) fn new(context: &Arc<Context>, batch_invariant: bool) -> Result<Self> {
         let workspace = Buffer::new(context, "the matrix library", WORKSPACE_BYTES)?;
         let mut handle = ptr::null_mut();
         // SAFETY: opening the context probed the library.
         check(unsafe { sys::cublasLtCreate(&mut handle) })?;
-        Ok(Self { context: context.clone(), handle, workspace, plans: HashMap::new() })
+        Ok(Self { context: context.clone(), handle, workspace, plans: HashMap::new(), batch_invariant })
     }
 
     pub(super) fn multiply(&mut self, stream: &Stream, product: &Product) -> Result<()> {
@@ -48,7 +53,12 @@ impl Blas {
             if self.plans.len() == MAX_PLANS {
                 self.plans.clear();
             }
-            self.plans.insert(product.shape, MatmulPlan::new(self.handle, &product.shape)?);
+            let mut plan = MatmulPlan::new(self.handle, &product.shape, true)?;
+            if self.batch_invariant {
+                let shape = Shape { rows: INVARIANT_ROWS, ..product.shape };
+                plan.algorithm = MatmulPlan::new(self.handle, &shape, false)?.algorithm;
+            }
+            self.plans.insert(product.shape, plan);
         }
         let MatmulPlan { operation, layouts: [weights, x, out], algorithm } = &self.plans[&product.shape];
         // SAFETY: the plan was made for this shape, and the caller owns the three matrices.
@@ -100,7 +110,7 @@ macro_rules! set {
 }
 
 impl MatmulPlan {
-    fn new(handle: sys::cublasLtHandle_t, shape: &Shape) -> Result<Self> {
+    fn new(handle: sys::cublasLtHandle_t, shape: &Shape, may_split: bool) -> Result<Self> {
         let bf16 = DataType::CUDA_R_16BF;
         let matrices = [
             (bf16, shape.inputs, shape.outputs, shape.weights),
@@ -123,16 +133,24 @@ impl MatmulPlan {
             }
             let mut preference = ptr::null_mut();
             check(sys::cublasLtMatmulPreferenceCreate(&mut preference))?;
-            let chosen = plan.choose(handle, preference);
+            let chosen = plan.choose(handle, preference, may_split);
             sys::cublasLtMatmulPreferenceDestroy(preference);
             chosen.map(|()| plan)
         }
     }
 
-    fn choose(&mut self, handle: sys::cublasLtHandle_t, preference: sys::cublasLtMatmulPreference_t) -> Result<()> {
+    fn choose(
+        &mut self,
+        handle: sys::cublasLtHandle_t,
+        preference: sys::cublasLtMatmulPreference_t,
+        may_split: bool,
+    ) -> Result<()> {
         let partial_sums_in_float32 = sys::cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE as u32;
         let wishes = [
-            (Preference::CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, partial_sums_in_float32),
+            (
+                Preference::CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+                if may_split { partial_sums_in_float32 } else { 0 },
+            ),
             (Preference::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, 16),
             (Preference::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, 16),
             (Preference::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, 16),
@@ -145,7 +163,8 @@ impl MatmulPlan {
                 set!(cublasLtMatmulPreferenceSetAttribute, preference, attribute, value)?;
             }
             let workspace = Preference::CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES;
-            set!(cublasLtMatmulPreferenceSetAttribute, preference, workspace, WORKSPACE_BYTES as u64)?;
+            let bytes = if may_split { WORKSPACE_BYTES } else { UNSPLIT_WORKSPACE_BYTES };
+            set!(cublasLtMatmulPreferenceSetAttribute, preference, workspace, bytes as u64)?;
             let mut best: sys::cublasLtMatmulHeuristicResult_t = mem::zeroed();
             let search = sys::cublasLtMatmulAlgoGetHeuristic;
             check(search(handle, self.operation, weights, x, out, out, preference, 1, &mut best, &mut found))?;

@@ -24,14 +24,15 @@ impl Dense {
         Source::new("dense.cu", include_str!("dense.cu"))
     }
 
-    pub(super) fn new(stream: &Stream, kernels: &Kernels) -> Result<Self> {
-        Ok(Self { thin: kernels.get("thin_product")?, blas: Blas::new(&stream.context)? })
+    pub(super) fn new(stream: &Stream, kernels: &Kernels, batch_invariant: bool) -> Result<Self> {
+        Ok(Self { thin: kernels.get("thin_product")?, blas: Blas::new(&stream.context, batch_invariant)? })
     }
 
     pub(super) fn multiply(&mut self, stream: &Stream, product: &Product) -> Result<()> {
         let Shape { heads, rows, inputs, outputs, x, weights, out, float_out } = product.shape;
         let row_tiles = rows.div_ceil(TILE);
-        if row_tiles > 1 && row_tiles * heads * inputs * outputs > MAX_REREAD_WEIGHTS {
+        let is_thick = row_tiles > 1 && row_tiles * heads * inputs * outputs > MAX_REREAD_WEIGHTS;
+        if is_thick || (self.blas.batch_invariant && rows > 0) {
             return self.blas.multiply(stream, product);
         }
         let rows_of = |address, strides: Strides| Rows { address, stride: strides.row };

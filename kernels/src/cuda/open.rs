@@ -104,7 +104,7 @@ impl Cuda {
         let (compressed, streams) = rest.split_at(spec.compressed.len());
 
         let stream = Stream::for_steps(&context, target.hopper)?;
-        let (loader, dense) = (Loader::new(common)?, Dense::new(&stream, common)?);
+        let (loader, dense) = (Loader::new(common)?, Dense::new(&stream, common, limits.batch_invariant)?);
         let stager = Stager::new(&context);
         let core = Core {
             setup,

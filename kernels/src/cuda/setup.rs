@@ -35,7 +35,7 @@ impl Setup {
             return Err(Error::Unsupported(message.into()));
         }
         self.spec.layout(self.dtype)?;
-        let Limits { rows, sequences, context } = self.limits;
+        let Limits { rows, sequences, context, .. } = self.limits;
         if !(1..=rows.min(MAX_SEQUENCES)).contains(&sequences) || rows > MAX_ROWS || context > MAX_CONTEXT {
             return Err(Error::Unsupported(format!(
                 "a GPU cannot run steps of {rows} tokens from {sequences} sequences of {context}: it takes at most \

@@ -69,7 +69,7 @@ impl Tower {
         let [taps, cos_sin] = Self::tables(spec).map(|bytes| stream.zeroed("a vision tower's tables", bytes));
         Ok(Self {
             spec,
-            dense: Dense::new(&stream, &kernels)?,
+            dense: Dense::new(&stream, &kernels, false)?,
             stream,
             add_positions: kernels.get("add_positions")?,
             finish_linear: kernels.get("finish_linear")?,

@@ -43,7 +43,7 @@ pub(super) struct Uploader {
 
 impl Uploader {
     pub(super) fn scratch(setup: &Setup) -> usize {
-        let Limits { rows, sequences, context } = setup.limits;
+        let Limits { rows, sequences, context, .. } = setup.limits;
         let own = rows * (PADDING.len() + 1) + sequences * pages_for(context) + 2 + OWN_TABLES * ALIGNMENT_WORDS;
         // A run for each row, and at most one chunk and one tile.
         let own = own + rows * (RUN_WORDS + 2) + rows * ROTARY_WORDS;

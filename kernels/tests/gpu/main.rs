@@ -19,7 +19,7 @@ use baton_weights::{Values, Weight};
 
 use shapes::Shape;
 
-const LIMITS: Limits = Limits { rows: 700, sequences: 48, context: 9000 };
+const LIMITS: Limits = Limits { rows: 700, sequences: 48, context: 9000, batch_invariant: false };
 
 fn cpu(shape: &Shape, dtype: CacheDtype) -> Cpu {
     Cpu::new(4, &shape.spec(), dtype, LIMITS).unwrap()

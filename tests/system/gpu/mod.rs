@@ -12,6 +12,7 @@ use crate::harness::{
 use crate::{images, quantised};
 
 mod alone;
+mod batches;
 
 /// A mesh may take most of the card's memory, so the tests of one process take turns. `tests/gpu` gives each test a
 /// process, and runs several at a time unless they are in [`alone`].

@@ -71,6 +71,7 @@ impl Worker {
             max_num_batched_tokens: pages * PAGE_TOKENS,
             num_speculative_tokens: 0,
             max_in_flight: 1,
+            chunk_alignment: 1,
         };
         let (tiers, fingerprint, here) = (Arc::new(tiers), member.fingerprint, member.peer);
         let (totals, queue, table, busy_until) = Default::default();

@@ -103,7 +103,12 @@ fn cpu_bytes_per_second(threads: usize) -> Result<f64, Error> {
 
 fn cpu_flops(threads: usize) -> Result<f64, Error> {
     let spec = DeviceSpec { vocab: 1, ..DeviceSpec::default() };
-    let mut cpu = Cpu::new(threads, &spec, CacheDtype::Bf16, Limits { rows: ROWS, sequences: 1, context: ROWS })?;
+    let mut cpu = Cpu::new(
+        threads,
+        &spec,
+        CacheDtype::Bf16,
+        Limits { rows: ROWS, sequences: 1, context: ROWS, batch_invariant: false },
+    )?;
     let pages = Vec::from_iter(0..(ROWS / PAGE_TOKENS) as PageId);
     cpu.allocate_pool(pages.len(), 0)?;
     let values = Values::Random { seed: 0, mean: 0.0, deviation: 1.0 };

@@ -20,7 +20,7 @@ use super::memory::Tensor;
 use super::simd::Isa;
 use crate::{AttentionKind, AttentionSpec, Device, DeviceSpec, Gqa, Limits, Rope};
 
-const LIMITS: Limits = Limits { rows: 256, sequences: 64, context: 1024 };
+const LIMITS: Limits = Limits { rows: 256, sequences: 64, context: 1024, batch_invariant: false };
 
 type Rows<T = f32> = Vec<Vec<T>>;
 

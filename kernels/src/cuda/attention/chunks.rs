@@ -67,8 +67,14 @@ pub(super) struct ChunkAttention {
     log_sums: Buffer,
 }
 
+/// For batch invariance a window's tiles of keys lie at the same positions wherever its chunk starts.
+fn window_alignment(setup: &AttentionSetup) -> usize {
+    if setup.limits.batch_invariant { SEGMENT_ALIGNMENT } else { 1 }
+}
+
 fn pass_keys(setup: &AttentionSetup) -> usize {
-    (setup.limits.rows.max(MIN_PASS_KEYS) + setup.ring).next_multiple_of(SEGMENT_ALIGNMENT)
+    (setup.limits.rows.max(MIN_PASS_KEYS) + setup.ring + window_alignment(setup) - 1)
+        .next_multiple_of(SEGMENT_ALIGNMENT)
 }
 
 /// The widths of a gathered row and of an expanded one.
@@ -115,7 +121,8 @@ impl ChunkAttention {
 
     /// The passes, and where their segments will be.
     pub(super) fn plan(&self, chunks: &[SequenceRows], tables: &mut Tables) -> (Vec<KeyPass>, Address) {
-        let (passes, segments) = plan::passes(chunks, self.pass_keys, self.tile.queries, self.setup.spec.window());
+        let (window, alignment) = (self.setup.spec.window(), window_alignment(&self.setup));
+        let (passes, segments) = plan::passes(chunks, self.pass_keys, self.tile.queries, window, alignment);
         (passes, tables.push(segments.iter().flat_map(plan::Segment::words)))
     }
 

@@ -87,8 +87,13 @@ fn max_blocks(setup: &AttentionSetup) -> usize {
     MAX_RESIDENT_HEADS.div_ceil(setup.spec.heads.max(Tile::PORTABLE.heads))
 }
 
+/// The most pieces that so many rows have, for so many blocks.
+fn pieces_of(setup: &AttentionSetup, rows: usize, blocks: usize) -> usize {
+    blocks + rows * if setup.limits.batch_invariant { plan::MAX_OWN_PIECES } else { 1 }
+}
+
 fn max_pieces(setup: &AttentionSetup) -> usize {
-    max_blocks(setup) + setup.limits.sequences
+    pieces_of(setup, setup.limits.sequences, max_blocks(setup))
 }
 
 impl DecodeAttention {
@@ -135,12 +140,13 @@ impl DecodeAttention {
             |it: &SequenceRows| SequenceRows { start: it.start.min(self.setup.ring - 1), pages: it.state_slot, ..*it };
         let rings = (self.setup.ring > 0).then(|| Vec::from_iter(decodes.iter().map(ring)));
         let decodes = rings.as_deref().unwrap_or(decodes);
-        let plan::Split { block_starts, row_starts, pieces } = plan::split(decodes, self.tile.keys, self.blocks);
+        let split = if self.setup.limits.batch_invariant { plan::split_each_alone } else { plan::split };
+        let plan::Split { block_starts, row_starts, pieces } = split(decodes, self.tile.keys, self.blocks);
         let mut starts = |starts: Vec<u32>, count: usize| {
             tables.push(starts.into_iter().chain(iter::repeat(pieces.len() as u32)).take(count + 1))
         };
         let (block_starts, row_starts) = (starts(block_starts, self.blocks), starts(row_starts, rows));
-        let pieces = pieces.into_iter().chain(iter::repeat([0; _])).take(self.blocks + rows);
+        let pieces = pieces.into_iter().chain(iter::repeat([0; _])).take(pieces_of(&self.setup, rows, self.blocks));
         Splits { block_starts, row_starts, pieces: tables.push(pieces.flatten()) }
     }
 
@@ -178,7 +184,11 @@ impl DecodeAttention {
         } else {
             launch(&keys.rows)?;
         }
-        let merge = if batch.decodes <= FEW_ROWS { &self.merge_many } else { &self.merge };
+        let merge = if batch.decodes <= FEW_ROWS && !self.setup.limits.batch_invariant {
+            &self.merge_many
+        } else {
+            &self.merge
+        };
         core.stream.launch(merge, [self.setup.spec.heads, batch.decodes, 1], &[&results])
     }
 }

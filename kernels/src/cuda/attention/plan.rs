@@ -7,6 +7,9 @@ const ROW_COST: usize = 2;
 /// A block runs over by up to one part in this many, if that saves cutting a row.
 const OVERRUN_PARTS: usize = 24;
 pub(super) const PIECE_WORDS: usize = 4;
+/// A row that is cut by its own length alone has at most this many pieces, and all but its last have this many keys.
+pub(super) const MAX_OWN_PIECES: usize = 8;
+const MIN_OWN_PIECE_KEYS: usize = 512;
 
 /// A segment's keys are padded with zeros to a multiple of this, which every tile of keys divides.
 pub(super) const SEGMENT_ALIGNMENT: usize = 128;
@@ -43,6 +46,25 @@ pub(super) fn split(decodes: &[SequenceRows], tile: usize, blocks: usize) -> Spl
     split
 }
 
+/// As [`split`], but where a row is cut depends on no other row. There may be [`MAX_OWN_PIECES`] for each.
+pub(super) fn split_each_alone(decodes: &[SequenceRows], tile: usize, blocks: usize) -> Split {
+    let mut split = Split::default();
+    for &SequenceRows { first_row: row, start, pages, .. } in decodes {
+        let length = start + 1;
+        let keys = length.div_ceil(MAX_OWN_PIECES).max(MIN_OWN_PIECE_KEYS).next_multiple_of(tile);
+        split.row_starts.push(split.pieces.len() as u32);
+        let piece = |first: usize| [row, first, length.min(first + keys), pages].map(|number| number as u32);
+        split.pieces.extend((0..length).step_by(keys).map(piece));
+    }
+    let cost = |&[_, first, end, _]: &[u32; PIECE_WORDS]| ROW_COST + ((end - first) as usize).div_ceil(tile);
+    let (stretch, mut at) = (split.pieces.iter().map(cost).sum::<usize>().div_ceil(blocks), 0);
+    for (index, piece) in split.pieces.iter().enumerate() {
+        split.block_starts.resize(at / stretch + 1, index as u32);
+        at += cost(piece);
+    }
+    split
+}
+
 /// A run of one sequence's keys, and the rows of its chunk that see any of them. It mirrors the kernels' `Segment`.
 pub(super) struct Segment {
     first_row: usize,
@@ -64,18 +86,22 @@ impl Segment {
     }
 }
 
-/// With a `window`, a chunk is one segment, which starts at the first key in sight. Its "pages" are its state slot.
+/// With a `window`, a chunk is one segment, which starts at the last multiple of `alignment` before the first key in
+/// sight. Its "pages" are its state slot.
 pub(super) fn passes(
     chunks: &[SequenceRows],
     room: usize,
     query_tile: usize,
     window: Option<usize>,
+    alignment: usize,
 ) -> (Vec<KeyPass>, Vec<Segment>) {
     let (mut passes, mut segments) = (Vec::<KeyPass>::new(), Vec::new());
     for chunk in chunks {
         let end = chunk.start + chunk.rows;
-        let (first, pages) =
-            window.map_or((0, chunk.pages), |window| ((chunk.start + 1).saturating_sub(window), chunk.state_slot));
+        let (first, pages) = match window {
+            Some(window) => ((chunk.start + 1).saturating_sub(window) / alignment * alignment, chunk.state_slot),
+            None => (0, chunk.pages),
+        };
         for first_key in (first..end).step_by(room) {
             let (keys, blind) = (room.min(end - first_key), first_key.saturating_sub(chunk.start));
             let (rows, padded) = (chunk.rows - blind, keys.next_multiple_of(SEGMENT_ALIGNMENT));
@@ -136,6 +162,19 @@ mod tests {
     }
 
     #[test]
+    fn a_row_that_is_cut_alone_has_the_same_pieces_in_any_batch() {
+        let lengths = [1, 512, 513, 100_000, 5, 4097];
+        for blocks in [1, 3, 264] {
+            let Split { block_starts, row_starts, pieces } = split_each_alone(&decodes(&lengths), 64, blocks);
+            assert!(block_starts.len() <= blocks && block_starts[0] == 0 && block_starts.is_sorted());
+            assert_eq!(row_starts, [0, 1, 2, 4, 12, 13]);
+            let alone = lengths.iter().flat_map(|&length| split_each_alone(&decodes(&[length]), 64, 7).pieces);
+            assert!(pieces.iter().map(|piece| [piece[1], piece[2]]).eq(alone.map(|piece| [piece[1], piece[2]])));
+            assert_eq!(pieces.iter().map(|piece| (piece[2] - piece[1]) as usize).sum::<usize>(), lengths.iter().sum());
+        }
+    }
+
+    #[test]
     fn rows_that_about_fill_a_block_each_are_not_cut() {
         let Split { block_starts, pieces, .. } = split(&decodes(&[4096; 128]), 64, 132);
         assert_eq!(block_starts, Vec::from_iter(0..128));
@@ -146,7 +185,7 @@ mod tests {
     fn passes_show_each_row_exactly_its_past_in_order() {
         let chunk = |first_row, rows, start| SequenceRows { first_row, rows, start, pages: first_row, state_slot: 0 };
         let chunks = [chunk(0, 10, 0), chunk(10, 300, 900), chunk(310, 1, 512), chunk(311, 100, 3)];
-        let (passes, segments) = passes(&chunks, 512, 64, None);
+        let (passes, segments) = passes(&chunks, 512, 64, None, 1);
         let mut seen = [0; 411];
         for pass in &passes {
             let own = &segments[pass.segments.clone()];

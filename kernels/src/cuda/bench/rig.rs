@@ -32,7 +32,7 @@ impl Work {
 }
 
 /// V3.2's own context, so that scratch memory and slabs are as they are in serving.
-pub(super) const LIMITS: Limits = Limits { rows: 4096, sequences: 128, context: 163_840 };
+pub(super) const LIMITS: Limits = Limits { rows: 4096, sequences: 128, context: 163_840, batch_invariant: false };
 /// Enough for the largest work, with no page shared.
 const PAGES: usize = 32_768;
 const VOCAB: usize = 4096;

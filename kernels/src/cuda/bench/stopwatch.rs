@@ -45,7 +45,7 @@ impl Card {
     pub fn ceilings(&self) -> Result<Ceilings> {
         self.0.bind()?;
         let mut stream = Stream::for_steps(&self.0, false)?;
-        let (stopwatch, mut blas) = (Stopwatch::new(&stream)?, Blas::new(&self.0)?);
+        let (stopwatch, mut blas) = (Stopwatch::new(&stream)?, Blas::new(&self.0, false)?);
         let memory = stream.zeroed("measuring the card", 4 * FLUSH_BYTES)?;
         let copying = stopwatch.time(&mut stream, |stream| stream, |stream| stream.copy_half(&memory))?;
 

@@ -219,7 +219,7 @@ impl GroupedProducts {
     ) -> Result<()> {
         if let (Some(both), [first], [second]) = (&self.both, &experts.gate_up[..], &experts.down[..])
             && let (Weights::Plain(gate_up), Weights::Plain(down)) = (&first.weights, &second.weights)
-            && !self.exceeds(rows, BUSY_EXPERT_ROWS)
+            && !self.exceeds(core, rows, BUSY_EXPERT_ROWS)
         {
             let gate_up = Operands { weights: gate_up.address, from: x, to: inner };
             let down = Operands { weights: down.address, from: inner, to: outputs };
@@ -266,9 +266,9 @@ impl GroupedProducts {
         (self.moe.experts.max(experts.start)..experts.end).len()
     }
 
-    /// Whether the average expert has more than `limit` of these rows.
-    fn exceeds(&self, rows: usize, limit: usize) -> bool {
-        rows * self.moe.active > limit * self.moe.experts
+    /// Whether the average expert has more than `limit` of these rows. Batch invariance takes every step for busy.
+    fn exceeds(&self, core: &Core, rows: usize, limit: usize) -> bool {
+        core.setup.limits.batch_invariant || rows * self.moe.active > limit * self.moe.experts
     }
 
     fn multiply_plain(
@@ -280,7 +280,7 @@ impl GroupedProducts {
         [from, to]: [Rows; 2],
         company: Company,
     ) -> Result<()> {
-        let products = self.busy.as_ref().filter(|_| self.exceeds(rows, BUSY_EXPERT_ROWS)).unwrap_or(&self.quiet);
+        let products = self.busy.as_ref().filter(|_| self.exceeds(core, rows, BUSY_EXPERT_ROWS)).unwrap_or(&self.quiet);
         let (kernel, lists) = (&products.kernels[group.projection as usize], self.lists_of(core, group));
         // Shared experts are fetched while the kernel waits for its inputs, and one that follows does not wait.
         let shared = match company {
@@ -317,7 +317,7 @@ impl GroupedProducts {
         };
         let by_pair = usize::from(readers.copies > 1);
         let operands = weights.operands(weights.inputs(&core.stream, from, inputs, space, readers)?, to, outputs);
-        let busy = self.exceeds(rows, BUSY_QUANTISED_ROWS);
+        let busy = self.exceeds(core, rows, BUSY_QUANTISED_ROWS);
         let products = &weights.kernels.products[usize::from(busy)];
         let kernel = &kernels[usize::from(busy)][group.projection as usize];
         core.stream.launch(kernel, [products.blocks, 1, 1], &[&operands, &lists, &by_pair, &company])

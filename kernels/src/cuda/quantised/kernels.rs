@@ -35,6 +35,7 @@ pub(in crate::cuda) struct QuantisedKernels {
     pub(in crate::cuda) rounded: Buffer,
     pub(super) split_sums: Buffer,
     pub(super) tickets: Buffer,
+    pub(super) batch_invariant: bool,
 }
 
 /// The products for one size of task.
@@ -129,6 +130,7 @@ impl QuantisedKernels {
             round,
             split_sums: zeroed(split_sums)?,
             tickets: zeroed(tickets)?,
+            batch_invariant: setup.limits.batch_invariant,
         })
     }
 }

@@ -109,10 +109,11 @@ impl Packed {
         let kernels = &self.kernels;
         let inputs = self.inputs(stream, x, rows, &kernels.rounded, Readers::ONE)?;
         let (quiet_runs, tiles) = (rows.div_ceil(FEW_TOKENS), self.rows.div_ceil(TILE_ROWS));
-        let busy = quiet_runs > 1 && quiet_runs * self.buffer.bytes > MAX_REREAD_BYTES;
+        let busy = kernels.batch_invariant || (quiet_runs > 1 && quiet_runs * self.buffer.bytes > MAX_REREAD_BYTES);
         let products = &kernels.products[usize::from(busy)];
         let tasks = rows.div_ceil(products.tokens) * tiles;
-        let room = stream.context.processors.min(MAX_SPLIT_TASKS) / tasks.max(1);
+        let room =
+            if kernels.batch_invariant { 1 } else { stream.context.processors.min(MAX_SPLIT_TASKS) / tasks.max(1) };
         let ways = room.min(self.columns.div_ceil(STEP_COLUMNS) / MIN_SPLIT_STEPS).clamp(1, MAX_WAYS);
         let split = Split { sums: kernels.split_sums.address, tickets: kernels.tickets.address, ways };
         let grid = [products.blocks.min(tasks * ways), 1, 1];

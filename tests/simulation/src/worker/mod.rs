@@ -52,6 +52,7 @@ impl Settings {
             max_num_seqs: seats,
             max_num_batched_tokens: dice.pick(&[48, 64, 256]),
             num_speculative_tokens: if fingerprint.draft_layer { dice.within(1..=3) } else { 0 },
+            chunk_alignment: 1,
             max_in_flight: dice.pick(&[1, 2, 2]),
         };
         Self {

@@ -111,7 +111,7 @@ impl SelectedAttention {
     ) -> Result<()> {
         let [absorbed, mixed, partials] = self.rows();
         let (cache, log_sums) = (core.cache(operands.layer, 0)?.base, self.log_sums.address);
-        let pieces = pieces(slab.len(), self.key_tiles, self.wave);
+        let pieces = if core.setup.limits.batch_invariant { 1 } else { pieces(slab.len(), self.key_tiles, self.wave) };
         let means = if pieces == 1 { mixed } else { partials };
         core.stream.launch(
             &self.attend,

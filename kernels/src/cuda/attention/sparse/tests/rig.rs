@@ -9,7 +9,7 @@ use half::bf16;
 
 use crate::{AttentionKind, AttentionSpec, Device, DeviceSpec, Indexer, Limits, Mla, Result, Rope};
 
-pub(super) const LIMITS: Limits = Limits { rows: 700, sequences: 48, context: 20_000 };
+pub(super) const LIMITS: Limits = Limits { rows: 700, sequences: 48, context: 20_000, batch_invariant: false };
 /// Not the first, so that a layer's offset matters.
 pub(super) const LAYER: usize = 1;
 /// A prime, so that stepping through the pool by any stride shuffles it.
