@@ -46,6 +46,13 @@ pub(super) struct WorkloadFlags {
     #[arg(long, default_value_t = 0, value_name = "N", value_parser = count(0..=TOKENS_MAX))]
     #[arg(conflicts_with = "trace")]
     random_prefix_len: usize,
+    /// Different prefixes, which prompts take in turn. With one for each prompt, they are conversations' histories
+    #[arg(long, default_value_t = 1, value_name = "N", value_parser = count(1..=STREAMS_MAX))]
+    #[arg(conflicts_with = "trace")]
+    random_prefix_count: usize,
+    /// Send each prefix first, unmeasured, so that the server can cache it
+    #[arg(long, conflicts_with = "trace")]
+    warm_prefixes: bool,
     /// Replay a trace in Mooncake's format, with its times, lengths and shared prefixes
     #[arg(long, alias = "dataset-path", value_name = "FILE")]
     trace: Option<PathBuf>,
@@ -138,7 +145,7 @@ impl Workload {
     }
 
     pub(super) fn request(&self, index: usize) -> Request {
-        let WorkloadFlags { random_input_len, random_output_len, random_prefix_len, vocab_size, .. } = self.flags;
+        let WorkloadFlags { random_input_len, random_output_len, vocab_size, .. } = self.flags;
         if let Some(record) = self.trace.get(index) {
             // The seed moves every id alike, which keeps what is shared and misses an earlier run's cache.
             let (vocab, shift) = (vocab_size as Token, self.tokens(Draw::Prefix, 0, 1)[0]);
@@ -149,17 +156,26 @@ impl Workload {
             let change = self.flags.random_range_ratio * (2.0 * self.uniform(draw, index) - 1.0);
             ((len as f64 * (1.0 + change)).round() as usize).max(1)
         };
-        let mut prompt = self.tokens(Draw::Prefix, 0, random_prefix_len);
+        let mut prompt = self.prefix(index);
         prompt.extend(self.tokens(Draw::Prompt, index, varied(random_input_len, Draw::InputLength)));
         Request { prompt, max_tokens: varied(random_output_len, Draw::OutputLength) }
     }
 
-    /// As long as the first request, and sharing nothing with any.
+    fn prefix(&self, request: usize) -> Vec<Token> {
+        self.tokens(Draw::Prefix, request % self.flags.random_prefix_count, self.flags.random_prefix_len)
+    }
+
+    /// First some that are as long as the first request and share nothing with any, and then the prefixes to warm.
     pub(super) fn warmups(&self) -> impl Iterator<Item = Request> {
-        (0..self.flags.num_warmups).map(|index| {
+        let WorkloadFlags { num_warmups, warm_prefixes, random_prefix_len, random_prefix_count, .. } = self.flags;
+        let unrelated = (0..num_warmups).map(|index| {
             let first = self.request(0);
             Request { prompt: self.tokens(Draw::Warmup, index, first.prompt.len()), ..first }
-        })
+        });
+        let prefixes = if warm_prefixes && random_prefix_len > 0 { random_prefix_count.min(self.requests) } else { 0 };
+        // A server need not cache a prompt's last token, so one more follows.
+        let warm = |index| Request { prompt: [self.prefix(index), vec![0]].concat(), max_tokens: 1 };
+        unrelated.chain((0..prefixes).map(warm))
     }
 
     pub(super) fn background(&self, stream: usize, round: usize) -> Request {
@@ -239,6 +255,16 @@ mod tests {
         assert_eq!(second(""), Some(Duration::ZERO));
         assert_eq!(second("--max-concurrency 2"), None);
         assert!(second("--max-concurrency 2 --request-rate 5") > Some(Duration::ZERO));
+    }
+
+    #[test]
+    fn prompts_take_the_prefixes_in_turn_and_each_is_warmed_once() {
+        let flags = "--num-prompts 5 --random-prefix-len 20 --random-prefix-count 2 --vocab-size 5000";
+        assert_eq!(workload(flags).warmups().count(), 0);
+        let workload = workload(&format!("{flags} --warm-prefixes"));
+        let warmed = Vec::from_iter(workload.warmups().map(|request| request.prompt[..20].to_vec()));
+        assert!(warmed.len() == 2 && warmed[0] != warmed[1]);
+        assert!((0..5).all(|index| workload.request(index).prompt.starts_with(&warmed[index % 2])));
     }
 
     #[test]
