@@ -39,6 +39,12 @@ groups:
         labels: {severity: warning}
         annotations: {summary: "A {{ $labels.role }} worker is {{ $labels.state }}. Run baton status."}
 
+      - alert: BatonLinksAreDegraded
+        expr: sum by (namespace, job) (baton_kv_links_degraded) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $value }} pairs of workers have fallen back to a slower transport, or lost a lane. Run baton status."}
+
       - alert: BatonNeedsMoreWorkers
         expr: >
           max by (namespace, job, role) (baton_workers_needed)

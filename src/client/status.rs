@@ -84,7 +84,7 @@ fn report(MeshStatus { workers, queued, .. }: &MeshStatus) -> String {
                 worker.id
             );
         }
-        for LinkStatus { peer, transport, reason } in &worker.status.links {
+        for LinkStatus { peer, transport, reason, .. } in &worker.status.links {
             let source = workers.iter().find(|other| other.address == *peer).map_or(peer.to_string(), |w| w.id.clone());
             text += &format!("{} gets pages from {source} by {transport}: {reason}\n", worker.id);
         }

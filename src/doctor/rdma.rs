@@ -17,8 +17,12 @@ struct Facts {
 
 pub(super) fn check(config: &Config) -> Vec<Finding> {
     let is_required = config.transport == Some(Transport::Rdma);
-    let options =
-        Options { devices: config.rdma_device.clone(), gid_index: config.rdma_gid_index, ..Options::default() };
+    let options = Options {
+        devices: config.rdma_device.clone(),
+        gid_index: config.rdma_gid_index,
+        pkey_index: config.rdma_pkey_index,
+        ..Options::default()
+    };
     #[cfg(feature = "rdma")]
     let opened = Some(baton_verbs::Nics::open(&options).map(drop).map_err(|error| error.to_string()));
     #[cfg(not(feature = "rdma"))]

@@ -251,12 +251,24 @@ pub(crate) struct TransferFlags {
     /// How KV pages travel. auto takes the fastest that both ends prove; a named one never falls back
     #[arg(long, default_value = "auto", value_parser = ["auto", "quic", "rdma", "local"])]
     transport: String,
-    /// The RDMA devices to use [default: those nearest the GPU]
+    /// The RDMA devices to use, of which a GPU prefers the nearest [default: all]
     #[arg(long, alias = "disaggregation-ib-device", value_name = "NAME[,NAME]")]
     rdma_device: Option<String>,
     /// The RDMA GID to use [default: a routable one]
     #[arg(long, value_name = "N")]
     rdma_gid_index: Option<u8>,
+    /// The traffic class of RDMA packets, which on RoCE is four times the DSCP [default: NCCL_IB_TC, or 0]
+    #[arg(long, value_name = "N")]
+    rdma_traffic_class: Option<u8>,
+    /// Their InfiniBand service level [default: NCCL_IB_SL, or 0]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(..=SERVICE_LEVEL_MAX as i64))]
+    rdma_service_level: Option<u8>,
+    /// Their InfiniBand partition, by its index in the port's table [default: NCCL_IB_PKEY, or 0]
+    #[arg(long, value_name = "N")]
+    rdma_pkey_index: Option<u16>,
+    /// Whether NICs read and write a GPU's memory directly. auto lets those that share a PCIe switch with it
+    #[arg(long, default_value = "auto", value_parser = ["auto", "on", "off"])]
+    rdma_gpu_direct: String,
 }
 
 impl TransferFlags {
@@ -266,6 +278,18 @@ impl TransferFlags {
             transport: [Transport::Quic, Transport::Rdma, Transport::Local].into_iter().find(named),
             rdma_device: self.rdma_device.clone(),
             rdma_gid_index: self.rdma_gid_index,
+            rdma_traffic_class: or_nccls(self.rdma_traffic_class, "NCCL_IB_TC"),
+            rdma_service_level: or_nccls(self.rdma_service_level, "NCCL_IB_SL").min(SERVICE_LEVEL_MAX),
+            rdma_pkey_index: or_nccls(self.rdma_pkey_index, "NCCL_IB_PKEY"),
+            rdma_gpu_direct: (self.rdma_gpu_direct != "auto").then_some(self.rdma_gpu_direct == "on"),
         }
     }
+}
+
+/// It has four bits.
+const SERVICE_LEVEL_MAX: u8 = 15;
+
+/// Clusters give NCCL what their fabric needs in variables, and pages cross the same fabric.
+fn or_nccls<T: std::str::FromStr + Default>(flag: Option<T>, variable: &str) -> T {
+    flag.or_else(|| std::env::var(variable).ok()?.parse().ok()).unwrap_or_default()
 }

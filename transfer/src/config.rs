@@ -36,6 +36,11 @@ pub struct Config {
     pub transport: Option<Transport>,
     pub rdma_device: Option<String>,
     pub rdma_gid_index: Option<u8>,
+    pub rdma_traffic_class: u8,
+    pub rdma_service_level: u8,
+    pub rdma_pkey_index: u16,
+    /// Whether NICs reach into a GPU's memory. `None` leaves that to those behind one PCIe switch with it.
+    pub rdma_gpu_direct: Option<bool>,
 }
 
 impl Config {

@@ -135,6 +135,9 @@ pub struct LinkStatus {
     pub transport: String,
     /// Why it is this transport and not a faster one.
     pub reason: String,
+    /// Whether a faster transport, or some lane of this one, should work and does not. Those are tried again.
+    #[serde(default)]
+    pub degraded: bool,
 }
 
 /// KV payload by transport.

@@ -22,6 +22,11 @@ pub(crate) fn scrape(state: Option<&State>) -> Scrape {
         ("backlog_tokens", "Prompt tokens that are accepted and not yet computed", load.backlog_tokens),
         ("kv_cache_pages", "Pages in the pool", status.pages_total),
         ("kv_cache_cached_pages", "Unused pages that the prefix cache keeps", status.pages_cached),
+        (
+            "kv_links_degraded",
+            "Sources to which a faster transport, or a lane, has failed",
+            status.links.iter().filter(|link| link.degraded).count(),
+        ),
     ] {
         scrape.gauge(name, help, count as f64);
     }

@@ -61,9 +61,9 @@ pub(super) async fn choose(
         (None, None) => "the fastest that passed a test read",
     };
     reasons.insert(0, format!("{why}, {detail}"));
-    let status =
-        LinkStatus { peer: source.address, transport: reader.transport().to_string(), reason: reasons.join("; ") };
-    let link = Link { reader, buffers, status, provisional: provisional || partial, failure: watch::Sender::new(None) };
+    let (transport, reason) = (reader.transport().to_string(), reasons.join("; "));
+    let status = LinkStatus { peer: source.address, transport, reason, degraded: provisional || partial };
+    let link = Link { reader, buffers, status, failure: watch::Sender::new(None) };
     Ok((link, lifeline))
 }
 
@@ -94,16 +94,16 @@ pub(super) async fn prove(
         let unshared = || transport.unavailable("a pool cannot be read in place");
         let (ours, theirs) = node.pool.extent().zip(offer.pool.as_ref()).ok_or_else(unshared)?;
         let buffers = theirs.descriptors(&node.all_buffers()).ok_or(Error::BadRange)?;
-        let (detail, reader) = if transport == Transport::Local {
-            local::Reader::connect(node, source, theirs)
-                .await
-                .map(|reader| (reader.to_string(), Reader::Local(reader)))?
+        let (detail, partial, reader) = if transport == Transport::Local {
+            let reader = local::Reader::connect(node, source, theirs).await?;
+            (reader.to_string(), false, Reader::Local(reader))
         } else {
-            rdma::Reader::connect(node, source).await.map(|reader| (reader.to_string(), Reader::Rdma(reader.into())))?
+            let reader = rdma::Reader::connect(node, source).await?;
+            (reader.to_string(), reader.is_partial(), Reader::Rdma(reader.into()))
         };
         let [proof, _] = spare(Span { address: 0, len: theirs.bytes });
         test_read(node, &reader, proof, spare(ours)[1], offer.proof).await?;
-        Ok(Proven { reader, buffers: Some(buffers), detail, partial: false })
+        Ok(Proven { reader, buffers: Some(buffers), detail, partial })
     };
     timeout(node.tuning.stall_timeout, proving)
         .await

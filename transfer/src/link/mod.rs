@@ -27,8 +27,6 @@ pub(crate) struct Link {
     /// The source's pool, by offsets, if the transport reads it in place.
     pub(crate) buffers: Option<Vec<BufferDescriptor>>,
     status: LinkStatus,
-    /// Whether a faster transport was passed over for a reason that may pass.
-    provisional: bool,
     failure: watch::Sender<Option<Error>>,
 }
 
@@ -95,8 +93,9 @@ async fn renew(node: &Arc<Node>, source: Peer, publisher: &watch::Sender<Latest>
             Err(error) => return error,
         };
         if logged.replace(link.status.clone()).as_ref() != Some(&link.status) {
-            let LinkStatus { peer, transport, reason } = &link.status;
-            tracing::info!("{} from {peer} travel by {transport}: {reason}", node.cargo.name());
+            let LinkStatus { peer, transport, reason, degraded } = &link.status;
+            let line = format!("{} from {peer} travel by {transport}: {reason}", node.cargo.name());
+            if *degraded { tracing::warn!("{line}") } else { tracing::info!("{line}") }
         }
         publisher.send_replace(Some(Ok(Arc::clone(&link))));
         let mut failure = link.failure.subscribe();
@@ -105,7 +104,7 @@ async fn renew(node: &Arc<Node>, source: Peer, publisher: &watch::Sender<Latest>
             Ok(error) = failure.wait_for(Option::is_some) => {
                 failed = error.clone().map(|error| (link.reader.transport(), error));
             }
-            () = sleep(node.tuning.retry_after), if link.provisional => {}
+            () = sleep(node.tuning.retry_after), if link.status.degraded => {}
         }
     }
 }

@@ -38,6 +38,10 @@ impl Reader {
         Err(Transport::Rdma.unavailable(ABSENT))
     }
 
+    pub(crate) fn is_partial(&self) -> bool {
+        match *self {}
+    }
+
     pub(crate) fn appetite(&self) -> Appetite {
         match *self {}
     }

@@ -80,7 +80,7 @@ async fn a_named_transport_never_falls_back() {
         let error = failure(soon(receiver.pull(&source, &case)).await, &case);
         assert_eq!(error.to_string(), format!("the local transport cannot be used: {expected}"));
     }
-    let config = Config { transport: Some(Transport::Rdma), rdma_device: Some("absent".into()), rdma_gid_index: None };
+    let config = Config { transport: Some(Transport::Rdma), rdma_device: Some("absent".into()), ..Config::default() };
     let refused = Transfer::new(config, endpoint(0), TestPool::new(&nsa(), 1, Host));
     assert!(matches!(refused, Err(Error::Unavailable { transport: Transport::Rdma, .. })));
 }

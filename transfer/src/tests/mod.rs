@@ -71,6 +71,8 @@ mod softroce {
     use super::*;
     suite!(Setup { transport: Transport::Rdma, source: Host, receiver: Host });
 
+    mod rails;
+
     mod staged_at_the_source {
         use super::*;
         suite!(Setup { transport: Transport::Rdma, source: Device, receiver: Host };

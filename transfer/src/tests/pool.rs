@@ -2,7 +2,7 @@
 
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use baton_pages::{
     BufferDescriptor, HostPool, Layout, Mapping, Memory, PAGE_TOKENS, PageId, PageOwner, Pool, PoolError, Reserved,
@@ -33,6 +33,7 @@ pub(super) struct TestPool {
     /// Calls that touched a page that nobody claimed.
     trespasses: AtomicUsize,
     pub(super) bytes_summed: AtomicUsize,
+    pub(super) pci_address: OnceLock<String>,
     hook: Mutex<Option<Hook>>,
     this: Weak<Self>,
 }
@@ -48,6 +49,7 @@ impl TestPool {
             claims: (0..pages).map(|_| AtomicUsize::new(0)).collect(),
             trespasses: AtomicUsize::new(0),
             bytes_summed: AtomicUsize::new(0),
+            pci_address: OnceLock::new(),
             hook: Mutex::new(None),
             this: this.clone(),
             host,
@@ -148,6 +150,10 @@ impl Pool for TestPool {
 
     fn extent(&self) -> Option<Span> {
         self.host.extent().map(|extent| Span { address: extent.address + self.shift, ..extent })
+    }
+
+    fn pci_address(&self) -> Option<String> {
+        self.pci_address.get().cloned()
     }
 
     fn export(&self) -> Result<OwnedFd, PoolError> {

@@ -110,7 +110,10 @@ pub(super) fn endpoint(port: u16) -> Endpoint {
 impl Worker {
     pub(super) fn new(transport: Option<Transport>, tuning: Tuning, pool: Arc<TestPool>) -> Self {
         // The emulated machine's two devices cannot reach each other.
-        let config = Config { transport, rdma_device: Some("rxe0".into()), rdma_gid_index: None };
+        Self::with(Config { transport, rdma_device: Some("rxe0".into()), ..Config::default() }, tuning, pool)
+    }
+
+    pub(super) fn with(config: Config, tuning: Tuning, pool: Arc<TestPool>) -> Self {
         let endpoint = endpoint(0);
         let transfer = Transfer::tuned(config, tuning, endpoint.clone(), pool.clone()).unwrap();
         let ((asked, fills), mut accepting) = (mpsc::unbounded_channel(), JoinSet::new());

@@ -37,7 +37,7 @@ impl WeightImage for NeverCopied {
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn a_source_of_weights_that_hangs_on_a_live_link_is_given_up() {
-    let config = Config { transport: Some(Transport::Quic), rdma_device: None, rdma_gid_index: None };
+    let config = Config { transport: Some(Transport::Quic), ..Config::default() };
     let open = |tuning| Ports::open(config.clone(), tuning, endpoint(0)).unwrap();
     let (source, receiver) = (open(TUNING), open(Tuning { stall_timeout: Duration::from_secs(1), ..TUNING }));
     let (pages, fingerprint) = (source.transfer(small_pool().unwrap()).unwrap(), fill(1, 0).fingerprint);

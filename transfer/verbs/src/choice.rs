@@ -5,27 +5,44 @@ use std::ops::RangeInclusive;
 use std::path::Path;
 
 use crate::handshake::LANES_MAX;
-use crate::ports::{SYSFS, place_of};
+use crate::ports::{SYSFS, place_of, port_under};
 use crate::{Error, Fabric, Gid, Port, Result};
 
 /// Deeper queues only cost locked memory: a NIC works on a few dozen reads at a time.
 pub(crate) const QUEUE_DEPTHS: RangeInclusive<u32> = 1..=4096;
+/// Two devices that share a host bridge and a root port are behind one PCIe switch.
+const ONE_SWITCH_DEPTH: usize = 2;
 
 #[derive(Clone, Debug)]
 pub struct Options {
-    /// Devices or ports, such as `mlx5_0,mlx5_1:2`. Otherwise the usable ports nearest the GPU, or all of them.
+    /// Devices or ports, such as `mlx5_0,mlx5_1:2`. Otherwise all that are usable.
     pub devices: Option<String>,
     /// Otherwise each port's most routable address.
     pub gid_index: Option<u8>,
     /// Such as `0000:3b:00.0`.
     pub gpu_pci: Option<String>,
+    /// Whether to use every one of those ports, and not just the nearest to the GPU.
+    pub every_port: bool,
+    /// For the global route header. On RoCE it becomes the IP header's DSCP and ECN bits.
+    pub traffic_class: u8,
+    pub service_level: u8,
+    pub pkey_index: u16,
     /// The most reads outstanding on one lane.
     pub queue_depth: u32,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { devices: None, gid_index: None, gpu_pci: None, queue_depth: 256 }
+        Self {
+            devices: None,
+            gid_index: None,
+            gpu_pci: None,
+            every_port: false,
+            traffic_class: 0,
+            service_level: 0,
+            pkey_index: 0,
+            queue_depth: 256,
+        }
     }
 }
 
@@ -35,6 +52,18 @@ pub struct Choice {
     pub device: String,
     pub port: u8,
     pub gid: Gid,
+    /// Its place among the host's ports. Like hosts cable the same place to the same rail.
+    pub rail: u8,
+    /// Whether it is behind one PCIe switch with the GPU. Between others, direct reads are slow or do not work.
+    pub is_beside_gpu: bool,
+}
+
+impl Choice {
+    /// The same port as it is now. An interface that goes down or gets another address changes its table of GIDs.
+    pub(crate) fn again(&self, gid_index: Option<u8>) -> Result<Self> {
+        let port = port_under(Path::new(SYSFS), &self.device, self.port)?;
+        Ok(Self { gid: usable([&port], gid_index)?[0].1, ..self.clone() })
+    }
 }
 
 impl fmt::Display for Choice {
@@ -73,11 +102,19 @@ pub(crate) fn choose_near(ports: &[Port], options: &Options, gpu: Option<&Path>)
     if chosen.is_empty() {
         chosen = usable(ports, options.gid_index)?;
         // A port with no routable address is seldom cabled for use, however near it is.
-        let merit = |(port, gid): &(&Port, Gid)| (gid.is_routable(), shared_depth(port.place.as_deref(), gpu));
-        let best = chosen.iter().map(merit).max();
-        chosen.retain(|candidate| Some(merit(candidate)) == best);
+        let any_is_routable = chosen.iter().any(|(_, gid)| gid.is_routable());
+        chosen.retain(|(_, gid)| gid.is_routable() == any_is_routable);
     }
-    let choice = |(port, gid): (&Port, Gid)| Choice { device: port.device.clone(), port: port.number, gid };
+    let depth = |port: &Port| shared_depth(port.place.as_deref(), gpu);
+    let nearest = chosen.iter().map(|(port, _)| depth(port)).max();
+    chosen.retain(|(port, _)| options.every_port || Some(depth(port)) == nearest);
+    let choice = |(port, gid): (&Port, Gid)| Choice {
+        device: port.device.clone(),
+        port: port.number,
+        gid,
+        rail: ports.iter().take_while(|other| *other != port).count() as u8,
+        is_beside_gpu: depth(port) >= ONE_SWITCH_DEPTH,
+    };
     Ok(chosen.into_iter().take(LANES_MAX).map(choice).collect())
 }
 

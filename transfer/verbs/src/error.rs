@@ -23,6 +23,8 @@ pub enum Error {
     UnknownDevice { wanted: String, known: String },
     #[error("no RDMA port is usable: {0}")]
     NoUsablePort(String),
+    #[error("{device} has {entries} partitions, so --rdma-pkey-index cannot be {index}")]
+    NoPartition { device: String, entries: u16, index: u16 },
     #[error("an RDMA queue must be {} to {} deep, not {found}", QUEUE_DEPTHS.start(), QUEUE_DEPTHS.end())]
     QueueDepth { found: u32 },
     #[error(
@@ -41,6 +43,9 @@ pub enum Error {
         "no RDMA port here ({ours}) can reach one of the peer's ({theirs}); check --rdma-device and --rdma-gid-index"
     )]
     NoCommonFabric { ours: String, theirs: String },
+
+    #[error("no lane works: {0}")]
+    NoLane(String),
 
     #[error("a read of {bytes} bytes at {address:#x} is outside the {side}'s registered memory")]
     Outside { side: &'static str, address: u64, bytes: u64 },

@@ -19,6 +19,9 @@ pub(crate) const NUMBER_MAX: u32 = (1 << 24) - 1;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Offer {
     pub(crate) ends: Vec<End>,
+    /// Asks for the source's ports on the rails of these, however far they are from its GPU.
+    #[serde(default)]
+    pub keeps_to_rail: bool,
 }
 
 /// The source's half of each lane, and the memory that may be read through them.
@@ -27,6 +30,9 @@ pub struct Answer {
     /// In the offer's order, with a gap for an end that no port of the source can reach.
     pub(crate) ends: Vec<Option<End>>,
     pub(crate) regions: Vec<Region>,
+    /// The gaps where a lane was tried, each with its failure.
+    #[serde(default)]
+    pub(crate) pathless: Vec<String>,
 }
 
 /// One queue pair.
@@ -44,6 +50,11 @@ pub(crate) struct PortFacts {
     pub(crate) gid: Ipv6Addr,
     /// InfiniBand's address within a subnet.
     pub(crate) lid: u16,
+    /// Whether the LID alone is not enough, as for a virtual function, which shares it with others.
+    #[serde(default)]
+    pub(crate) needs_global_route: bool,
+    #[serde(default)]
+    pub(crate) rail: u8,
     pub(crate) mtu: u32,
     pub(crate) message_bytes_max: u32,
     /// How many READs one queue pair can have on the wire as their sender, and as their target.
@@ -74,8 +85,14 @@ impl PortFacts {
         self.fabric == other.fabric && self.gid.to_ipv4_mapped().is_some() == other.gid.to_ipv4_mapped().is_some()
     }
 
+    /// Whether packets between the two carry a global route header.
+    pub(crate) fn routes_globally(&self, other: &Self) -> bool {
+        let is_local = self.fabric == Fabric::InfiniBand && self.shares_subnet(other);
+        !is_local || self.needs_global_route || other.needs_global_route
+    }
+
     /// Exact for InfiniBand. For IP it assumes the usual /24 or /64.
-    pub(crate) fn shares_subnet(&self, other: &Self) -> bool {
+    fn shares_subnet(&self, other: &Self) -> bool {
         let host_bits = if self.gid.to_ipv4_mapped().is_some() { 8 } else { 64 };
         self.gid.to_bits() >> host_bits == other.gid.to_bits() >> host_bits
     }
@@ -94,15 +111,20 @@ impl End {
 impl Offer {
     /// For each offered end, the one of `ours` that should face it.
     ///
-    /// Networks with a rail for each NIC often do not route between rails, so a port in the same subnet comes first.
-    /// Among equals the least used does, which pairs two like hosts' NICs in order.
+    /// Networks with a rail for each NIC often do not route between rails, so a lane leaves its subnet only if all must.
+    /// Among equals the least used port comes first, which pairs two like hosts' NICs in order.
     pub(crate) fn pair_with(&self, ours: &[PortFacts]) -> Result<Vec<Option<usize>>> {
         require((1..=LANES_MAX).contains(&self.ends.len()), "it offers no lanes, or too many")?;
         self.ends.iter().try_for_each(End::check)?;
         let mut uses = vec![0; ours.len()];
+        let is_local = |port: &PortFacts, end: &End| port.can_reach(&end.port) && port.shares_subnet(&end.port);
+        let any_is_local = self.ends.iter().any(|end| ours.iter().any(|port| is_local(port, end)));
         let face = |end: &End| {
-            let reaching = (0..ours.len()).filter(|&nic| ours[nic].can_reach(&end.port));
-            let nic = reaching.min_by_key(|&nic| (!ours[nic].shares_subnet(&end.port), uses[nic]))?;
+            let suits = |port: &PortFacts| if any_is_local { is_local(port, end) } else { port.can_reach(&end.port) };
+            // Separate InfiniBand fabrics tend to have the same subnet prefix.
+            let changes_rail = |port: &PortFacts| self.keeps_to_rail && port.rail != end.port.rail;
+            let suitable = (0..ours.len()).filter(|&nic| suits(&ours[nic]));
+            let nic = suitable.min_by_key(|&nic| (changes_rail(&ours[nic]), uses[nic]))?;
             uses[nic] += 1;
             Some(nic)
         };
@@ -120,6 +142,7 @@ impl Answer {
         let lanes = self.ends.iter().flatten().count();
         require(self.ends.len() == ends_offered && lanes > 0, "its lanes are not those that were offered")?;
         self.ends.iter().flatten().try_for_each(End::check)?;
+        require(!self.regions.is_empty(), "it has no memory to read")?;
         let is_sound = |region: &Region| !region.range.is_empty() && region.keys.len() == lanes;
         require(self.regions.iter().all(is_sound), "a region is empty, or lacks a key for each lane")
     }

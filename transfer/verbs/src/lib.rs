@@ -9,8 +9,8 @@
 //! Reader::read     ◀═══════ bytes ════════   (its processor takes no part)
 //! ```
 //!
-//! A link has one *lane*, a pair of reliably connected queue pairs, for each of the receiver's NICs. Peers can never
-//! write. Only `sys` calls libibverbs; whatever makes a decision is built and tested without it.
+//! A link has one *lane*, a pair of reliably connected queue pairs, for each of the receiver's NICs that passes a trial
+//! read. Peers can never write. Only `sys` calls libibverbs; whatever makes a decision is built and tested without it.
 
 // Without the feature, only tests call the logic behind links.
 #![cfg_attr(not(feature = "rdma"), allow(dead_code))]

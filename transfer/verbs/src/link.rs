@@ -1,18 +1,31 @@
 //! The two ends of a link.
 
-use std::fmt;
 use std::time::Duration;
+use std::{fmt, slice};
 
-use crate::handshake::Terms;
-use crate::pump::{Queues, Request, pump};
-use crate::regions::{Regions, split};
+use crate::handshake::{End, Terms};
+use crate::pump::{Queues, Request, pump, try_each};
+use crate::regions::{Piece, Region, Regions, split};
 use crate::sys::{self, QueuePair, Role};
 use crate::{Access, Answer, Error, Memory, Nics, Offer, Result, Run};
 
+/// Two of the largest packets. A switch whose MTU is too small passes shorter ones.
+const TRIAL_BYTES: usize = 8192;
+
 /// A receiver's end that awaits its [`Answer`].
 pub struct Pending {
-    queue_pairs: Vec<QueuePair>,
+    /// Each with its NIC.
+    queue_pairs: Vec<(usize, QueuePair)>,
     nics: Nics,
+}
+
+/// What a receiver knows of a lane while it connects.
+struct Lane {
+    nic: usize,
+    /// Which of each region's keys in the answer is this lane's.
+    key: usize,
+    terms: Terms,
+    name: String,
 }
 
 /// A source's end. The peer can read for as long as it lives.
@@ -30,65 +43,109 @@ pub struct Reader {
     queue_depth: usize,
     piece_bytes_max: u32,
     description: String,
+    /// The lanes that were answered but do not work, and why.
+    dead: Vec<String>,
     _memory: Vec<Memory>,
 }
 
 impl Nics {
     /// Begins a link through which this process will read.
     pub fn offer(&self) -> Result<(Pending, Offer)> {
-        let create = |device| QueuePair::new(device, Role::Receiver { queue_depth: self.queue_depth });
-        let queue_pairs: Vec<_> = self.devices.iter().map(create).collect::<Result<_>>()?;
-        let offer = Offer { ends: queue_pairs.iter().map(QueuePair::end).collect() };
+        let (role, mut queue_pairs) = (Role::Receiver { queue_depth: self.queue_depth }, Vec::new());
+        for (nic, address) in self.addresses()? {
+            queue_pairs.push((nic, QueuePair::new(&self.devices[nic], address, role)?));
+        }
+        let offer = Offer { ends: queue_pairs.iter().map(|(_, ours)| ours.end()).collect(), keeps_to_rail: false };
         Ok((Pending { queue_pairs, nics: self.clone() }, offer))
     }
 
-    /// Lets the maker of the offer read `memory`.
+    /// Lets the maker of the offer read `memory`. An end to which there is no path gets no lane.
     pub fn accept(&self, offer: &Offer, memory: &[Memory]) -> Result<(Responder, Answer)> {
-        let ports: Vec<_> = self.devices.iter().map(|device| device.facts).collect();
-        let pairs = offer.pair_with(&ports)?;
-        let lanes: Vec<usize> = pairs.iter().flatten().copied().collect();
-        let mut answer = Answer { ends: Vec::new(), regions: self.regions(memory, Access::Export, &lanes)? };
-        let mut queue_pairs = Vec::new();
-        for (theirs, nic) in offer.ends.iter().zip(pairs) {
-            let ours = nic.map(|nic| {
-                let mut ours = QueuePair::new(&self.devices[nic], Role::Source)?;
-                ours.connect(theirs, Terms::between(&theirs.port, &ports[nic]))?;
-                Ok(ours)
-            });
-            let ours = ours.transpose()?;
-            answer.ends.push(ours.as_ref().map(QueuePair::end));
-            queue_pairs.extend(ours);
+        let addresses = self.addresses()?;
+        let pairs = offer.pair_with(&Vec::from_iter(addresses.iter().map(|(_, address)| address.facts)))?;
+        let (mut ends, mut queue_pairs, mut nics, mut dead) = (vec![None; pairs.len()], vec![], vec![], vec![]);
+        for ((theirs, port), end) in offer.ends.iter().zip(pairs).zip(&mut ends) {
+            let Some((nic, address)) = port.map(|port| &addresses[port]) else { continue };
+            let mut ours = QueuePair::new(&self.devices[*nic], address.clone(), Role::Source)?;
+            if let Err(error) = ours.connect(theirs, Terms::between(&theirs.port, &address.facts)) {
+                dead.push(format!("{} ({error})", name(&ours, theirs)));
+                continue;
+            }
+            *end = Some(ours.end());
+            queue_pairs.push(ours);
+            nics.push(*nic);
         }
+        if queue_pairs.is_empty() {
+            return Err(Error::NoLane(dead.join("; ")));
+        }
+        let answer = Answer { ends, regions: self.regions(memory, Access::Export, &nics)?, pathless: dead };
         Ok((Responder { _queue_pairs: queue_pairs, _memory: memory.to_vec() }, answer))
     }
 }
 
 impl Pending {
-    /// Completes the link. Reads can land in `memory` and nowhere else.
-    pub fn connect(self, answer: &Answer, memory: &[Memory]) -> Result<Reader> {
+    /// Completes the link with those lanes that pass a read within `timeout`. Later reads can land only in `memory`.
+    pub fn connect(self, answer: &Answer, memory: &[Memory], timeout: Duration) -> Result<Reader> {
         answer.check(self.queue_pairs.len())?;
-        let (mut queue_pairs, mut lanes, mut descriptions) = (Vec::new(), Vec::new(), Vec::new());
-        let mut piece_bytes_max = u32::MAX;
-        for (nic, (mut ours, theirs)) in self.queue_pairs.into_iter().zip(&answer.ends).enumerate() {
-            let Some(theirs) = theirs else { continue };
-            let device = &self.nics.devices[nic];
-            let terms = Terms::between(&device.facts, &theirs.port);
-            ours.connect(theirs, terms)?;
-            piece_bytes_max = piece_bytes_max.min(terms.piece_bytes_max);
-            descriptions.push(format!("{} to {}, MTU {}", device.choice, theirs.port.gid.to_canonical(), terms.mtu));
-            queue_pairs.push(ours);
-            lanes.push(nic);
+        // It is dropped after the queue pairs that write to it.
+        let scratch = self.nics.scratch(TRIAL_BYTES)?;
+        let (mut queue_pairs, mut lanes, mut dead) = (Vec::new(), Vec::new(), answer.pathless.clone());
+        let answered = self.queue_pairs.into_iter().zip(&answer.ends).filter_map(|(ours, end)| Some((ours, (*end)?)));
+        for (key, ((nic, mut ours), theirs)) in answered.enumerate() {
+            let (terms, name) = (Terms::between(&ours.address.facts, &theirs.port), name(&ours, &theirs));
+            match ours.connect(&theirs, terms) {
+                Ok(()) => {
+                    queue_pairs.push(ours);
+                    lanes.push(Lane { nic, key, terms, name });
+                }
+                Err(error) => dead.push(format!("{name} ({error})")),
+            }
         }
+        let regions = |lanes: &[Lane], memory: &[Memory]| {
+            let local = self.nics.regions(memory, Access::Land, &Vec::from_iter(lanes.iter().map(|lane| lane.nic)))?;
+            let keyed = |region: &Region| Region {
+                range: region.range.clone(),
+                keys: lanes.iter().map(|lane| region.keys[lane.key]).collect(),
+            };
+            Ok::<_, Error>((Vec::from_iter(answer.regions.iter().map(keyed)), local))
+        };
+
+        let (remote, local) = regions(&lanes, slice::from_ref(&scratch))?;
+        let outcomes = try_each(&mut queue_pairs, trial(&remote[0], &local[0]), timeout)?;
+        let mut live = Vec::new();
+        for ((ours, lane), outcome) in queue_pairs.into_iter().zip(lanes).zip(outcomes) {
+            match outcome {
+                Ok(()) => live.push((ours, lane)),
+                Err(error) => dead.push(format!("{} ({error})", lane.name)),
+            }
+        }
+        let (queue_pairs, lanes): (Vec<_>, Vec<_>) = live.into_iter().unzip();
+        let Some(piece_bytes_max) = lanes.iter().map(|lane| lane.terms.piece_bytes_max).min() else {
+            return Err(Error::NoLane(dead.join("; ")));
+        };
+        let (remote, local) = regions(&lanes, memory)?;
+        let descriptions = Vec::from_iter(lanes.iter().map(|lane| format!("{}, MTU {}", lane.name, lane.terms.mtu)));
         Ok(Reader {
             queue_pairs,
-            remote: Regions::new(answer.regions.clone()),
-            local: Regions::new(self.nics.regions(memory, Access::Land, &lanes)?),
+            remote: Regions::new(remote),
+            local: Regions::new(local),
             queue_depth: self.nics.queue_depth as usize,
             piece_bytes_max,
             description: descriptions.join("; "),
+            dead,
             _memory: memory.to_vec(),
         })
     }
+}
+
+fn name(ours: &QueuePair, theirs: &End) -> String {
+    format!("{} to {}", ours.address.choice, theirs.port.gid.to_canonical())
+}
+
+/// A read of whatever the source has at the start of a region.
+fn trial<'a>(from: &'a Region, into: &'a Region) -> Piece<'a> {
+    let bytes = (from.range.end - from.range.start).min(into.range.end - into.range.start) as u32;
+    Piece { remote: from.range.start, local: into.range.start, bytes, remote_keys: &from.keys, local_keys: &into.keys }
 }
 
 impl Reader {
@@ -106,6 +163,16 @@ impl Reader {
         pump(&mut queue_pairs, pieces, self.queue_depth, timeout)?;
         self.queue_pairs = queue_pairs;
         Ok(())
+    }
+
+    /// So many runs of at most a packet each are read one on each lane.
+    pub fn lanes(&self) -> usize {
+        self.queue_pairs.len()
+    }
+
+    /// Each lane that does not work, and why.
+    pub fn dead_lanes(&self) -> &[String] {
+        &self.dead
     }
 
     /// False once a read has failed.

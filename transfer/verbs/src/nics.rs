@@ -9,7 +9,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use crate::regions::{Region, cover};
-use crate::sys::{self, Device, Registration};
+use crate::sys::{self, Address, Device, Registration};
 use crate::{Error, Options, Result, choose, memlock, ports};
 
 /// Memory is locked in whole pages, which are no smaller than this.
@@ -20,6 +20,7 @@ const PAGE_BYTES: u64 = 4096;
 pub struct Nics {
     pub(crate) devices: Arc<[Arc<Device>]>,
     pub(crate) queue_depth: u32,
+    has_farther_ports: bool,
 }
 
 /// What may be done to registered memory. Peers can never write it.
@@ -53,10 +54,42 @@ impl Nics {
         if let ([], [port, ..]) = (&ports[..], &hidden[..]) {
             return Err(Error::Unreachable(port.device.clone()));
         }
-        let devices = choose(&ports, options)?.into_iter().map(|choice| Device::open(choice).map(Arc::new));
+        let devices = choose(&ports, options)?.into_iter().map(|choice| Device::open(choice, options).map(Arc::new));
         let devices: Arc<[_]> = devices.collect::<Result<_>>()?;
         let queue_depth = devices.iter().map(|device| device.queue_depth_max).fold(options.queue_depth, u32::min);
-        Ok(Self { devices, queue_depth })
+        let every = choose(&ports, &Options { every_port: true, ..options.clone() })?;
+        Ok(Self { has_farther_ports: every.len() > devices.len(), devices, queue_depth })
+    }
+
+    /// Whether [`Options::every_port`] would open more.
+    pub fn has_farther_ports(&self) -> bool {
+        self.has_farther_ports
+    }
+
+    /// Whether each is behind one PCIe switch with the GPU.
+    pub fn are_beside_gpu(&self) -> bool {
+        self.devices.iter().all(|device| device.choice.is_beside_gpu)
+    }
+
+    /// The ports that are usable now, each with its NIC, which must be one at least.
+    pub(crate) fn addresses(&self) -> Result<Vec<(usize, Address)>> {
+        let (mut addresses, mut fault) = (Vec::new(), Error::NoDevice);
+        for (nic, device) in self.devices.iter().enumerate() {
+            match device.address() {
+                Ok(address) => addresses.push((nic, address)),
+                Err(error) => fault = error,
+            }
+        }
+        if addresses.is_empty() { Err(fault) } else { Ok(addresses) }
+    }
+
+    /// Memory that reads can land in, and that nobody looks at.
+    pub(crate) fn scratch(&self, bytes: usize) -> Result<Memory> {
+        let mut owner = vec![0u8; bytes];
+        let Range { start, end } = owner.as_mut_ptr_range();
+        let range = start as u64..end as u64;
+        // SAFETY: the owner is the allocation, which nothing else can reach.
+        unsafe { self.register(&[range], Access::Land, Arc::new(owner)) }
     }
 
     /// Registers ranges of host addresses, which may overlap. Give all of a pool at once, so that an error can say how

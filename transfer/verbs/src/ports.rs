@@ -84,18 +84,23 @@ pub fn ports() -> Result<Vec<Port>> {
 pub(crate) fn ports_under(sysfs: &Path) -> Result<Vec<Port>> {
     let mut ports = Vec::new();
     for (device, folder) in entries(&sysfs.join("class/infiniband"))? {
-        let place = folder.join("device").canonicalize().ok();
-        for (number, folder) in entries(&folder.join("ports"))? {
+        for (number, _) in entries(&folder.join("ports"))? {
             let Ok(number) = number.parse() else { continue };
-            // The file reads "4: ACTIVE".
-            let state = line(&folder.join("state")).and_then(|text| Some(text.split_once(": ")?.1.to_owned()));
-            let state = state.unwrap_or_else(|| "in an unknown state".to_owned());
-            ports.push(Port { device: device.clone(), number, state, gids: gids(&folder)?, place: place.clone() });
+            ports.push(port_under(sysfs, &device, number)?);
         }
     }
     // Shorter names first, so that mlx5_2 precedes mlx5_10.
     ports.sort_by_key(|port| (port.device.len(), port.device.clone(), port.number));
     Ok(ports)
+}
+
+pub(crate) fn port_under(sysfs: &Path, device: &str, number: u8) -> Result<Port> {
+    let folder = sysfs.join("class/infiniband").join(device);
+    let (place, folder) = (folder.join("device").canonicalize().ok(), folder.join(format!("ports/{number}")));
+    // The file reads "4: ACTIVE".
+    let state = line(&folder.join("state")).and_then(|text| Some(text.split_once(": ")?.1.to_owned()));
+    let state = state.unwrap_or_else(|| "in an unknown state".to_owned());
+    Ok(Port { device: device.to_owned(), number, state, gids: gids(&folder)?, place })
 }
 
 /// Where a PCI device hangs in the tree of buses. CUDA writes addresses in capitals, and NVML with a longer domain.

@@ -92,3 +92,18 @@ pub(crate) fn pump(queues: &mut impl Queues, pieces: Vec<Piece>, depth: usize, t
         }
     }
 }
+
+/// Reads one piece on every lane at once, and says how each fared. A lane that failed may still have it in flight.
+pub(crate) fn try_each(queues: &mut impl Queues, piece: Piece, timeout: Duration) -> Result<Vec<Result<()>>> {
+    let (start, request) = (Instant::now(), [Request { piece, number: 1, is_signalled: true }]);
+    let mut outcomes = Vec::from_iter((0..queues.lanes()).map(|lane| queues.post(lane, &request).err().map(Err)));
+    loop {
+        for (lane, outcome) in outcomes.iter_mut().enumerate().filter(|(_, outcome)| outcome.is_none()) {
+            *outcome = queues.completed(lane).transpose().map(|completed| completed.map(drop));
+        }
+        match timeout.checked_sub(start.elapsed()) {
+            Some(left) if outcomes.iter().any(Option::is_none) => queues.wait(left)?,
+            _ => return Ok(outcomes.into_iter().map(|it| it.unwrap_or(Err(Error::TimedOut(timeout)))).collect()),
+        }
+    }
+}

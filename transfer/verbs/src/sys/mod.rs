@@ -15,7 +15,7 @@ use std::io;
 use std::ptr::NonNull;
 
 pub(crate) use completions::wait;
-pub(crate) use device::{Device, device_names};
+pub(crate) use device::{Address, Device, device_names};
 pub(crate) use queue_pair::{QueuePair, Role};
 pub(crate) use registration::Registration;
 

@@ -7,10 +7,10 @@ use std::{mem, ptr};
 use rdma_sys::*;
 
 use super::completions::Completions;
-use super::{Device, During, Owned, status};
+use super::{Address, Device, During, Owned, status};
+use crate::Result;
 use crate::handshake::{End, NUMBER_MAX, Terms};
 use crate::pump::Request;
-use crate::{Fabric, Result};
 
 /// A lost packet is sent again after 4.096 µs × 2^17, about half a second, which outlasts a congested switch's pauses.
 const ACK_TIMEOUT: u8 = 17;
@@ -28,11 +28,12 @@ pub(crate) enum Role {
 pub(crate) struct QueuePair {
     pair: Owned<ibv_qp>,
     pub(crate) completions: Completions,
+    pub(crate) address: Address,
     first_packet: u32,
 }
 
 impl QueuePair {
-    pub(crate) fn new(device: &Arc<Device>, role: Role) -> Result<Self> {
+    pub(crate) fn new(device: &Arc<Device>, address: Address, role: Role) -> Result<Self> {
         let (depth, peer_may) = match role {
             Role::Receiver { queue_depth } => (queue_depth, ibv_access_flags(0)),
             Role::Source => (1, ibv_access_flags::IBV_ACCESS_REMOTE_READ),
@@ -59,11 +60,12 @@ impl QueuePair {
             .during(&device.choice, "create a queue pair")?;
         // Queue pair numbers are reused. A random start keeps a predecessor's stray packets from being accepted.
         let first_packet = RandomState::new().hash_one(()) as u32 & NUMBER_MAX;
-        let mut this = Self { pair, completions, first_packet };
+        let mut this = Self { pair, completions, address, first_packet };
 
         let mask =
             ibv_qp_attr_mask::IBV_QP_PKEY_INDEX | ibv_qp_attr_mask::IBV_QP_PORT | ibv_qp_attr_mask::IBV_QP_ACCESS_FLAGS;
         this.enter(ibv_qp_state::IBV_QPS_INIT, mask, "prepare a queue pair", |set| {
+            set.pkey_index = device.options.pkey_index;
             set.port_num = device.choice.port;
             set.qp_access_flags = peer_may.0;
         })?;
@@ -73,11 +75,12 @@ impl QueuePair {
     pub(crate) fn end(&self) -> End {
         // SAFETY: the pair is live, and its number never changes.
         let queue_pair = unsafe { (*self.pair.as_ptr()).qp_num };
-        End { port: self.completions.device.facts, queue_pair, first_packet: self.first_packet }
+        End { port: self.address.facts, queue_pair, first_packet: self.first_packet }
     }
 
     pub(crate) fn connect(&mut self, peer: &End, terms: Terms) -> Result<()> {
         let (device, first_packet) = (self.completions.device.clone(), self.first_packet);
+        let (facts, gid_index) = (self.address.facts, self.address.choice.gid.index);
         let mask = ibv_qp_attr_mask::IBV_QP_AV
             | ibv_qp_attr_mask::IBV_QP_PATH_MTU
             | ibv_qp_attr_mask::IBV_QP_DEST_QPN
@@ -88,14 +91,15 @@ impl QueuePair {
             set.path_mtu = (terms.mtu / 128).ilog2();
             set.dest_qp_num = peer.queue_pair;
             set.rq_psn = peer.first_packet;
-            set.max_dest_rd_atomic = terms.read_depth.min(device.facts.reads_served_max);
+            set.max_dest_rd_atomic = terms.read_depth.min(facts.reads_served_max);
             set.ah_attr.port_num = device.choice.port;
             set.ah_attr.dlid = peer.port.lid;
-            // Within an InfiniBand subnet the LID is enough.
-            if device.facts.fabric != Fabric::InfiniBand || !device.facts.shares_subnet(&peer.port) {
+            set.ah_attr.sl = device.options.service_level;
+            if facts.routes_globally(&peer.port) {
                 set.ah_attr.is_global = 1;
                 set.ah_attr.grh.dgid = ibv_gid { raw: peer.port.gid.octets() };
-                set.ah_attr.grh.sgid_index = device.choice.gid.index;
+                set.ah_attr.grh.sgid_index = gid_index;
+                set.ah_attr.grh.traffic_class = device.options.traffic_class;
                 set.ah_attr.grh.hop_limit = HOP_LIMIT;
             }
         })?;
@@ -108,7 +112,7 @@ impl QueuePair {
             set.sq_psn = first_packet;
             set.timeout = ACK_TIMEOUT;
             set.retry_cnt = RETRIES;
-            set.max_rd_atomic = terms.read_depth.min(device.facts.reads_sent_max);
+            set.max_rd_atomic = terms.read_depth.min(facts.reads_sent_max);
         })
     }
 
@@ -127,6 +131,18 @@ impl QueuePair {
         // SAFETY: the pair is live, and the call only reads the attributes.
         status(unsafe { ibv_modify_qp(self.pair.as_ptr(), &mut attributes, mask.0 as i32) })
             .during(&self.completions.device.choice, action)
+    }
+
+    /// As the kernel holds it.
+    #[cfg(all(test, feature = "rdma-tests"))]
+    pub(crate) fn traffic_class(&self) -> u8 {
+        // SAFETY: both are plain data, which the call fills in for a live pair.
+        unsafe {
+            let (mut found, mut initial): (ibv_qp_attr, ibv_qp_init_attr) = mem::zeroed();
+            status(ibv_query_qp(self.pair.as_ptr(), &mut found, ibv_qp_attr_mask::IBV_QP_AV.0 as i32, &mut initial))
+                .unwrap();
+            found.ah_attr.grh.traffic_class
+        }
     }
 
     /// Returns how many of the requests the queue accepted.

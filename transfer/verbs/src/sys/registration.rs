@@ -65,5 +65,6 @@ fn flags(access: Access) -> c_int {
         Access::Land => ibv_access_flags::IBV_ACCESS_LOCAL_WRITE,
         Access::Both => ibv_access_flags::IBV_ACCESS_REMOTE_READ | ibv_access_flags::IBV_ACCESS_LOCAL_WRITE,
     };
-    flags.0 as c_int
+    // Many hosts need this for a NIC's full speed, and others ignore it. A completion still comes after its bytes.
+    (flags | ibv_access_flags::IBV_ACCESS_RELAXED_ORDERING).0 as c_int
 }

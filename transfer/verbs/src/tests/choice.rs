@@ -134,6 +134,16 @@ fn the_ports_behind_the_fewest_bridges_from_the_gpu_are_used() {
     assert_eq!(near("0000:3c:00.0"), ["a:1", "b:1"]);
     assert_eq!(near("0000:3d:00.0"), ["a:1", "b:1", "c:1"]);
     assert_eq!(near("unknown"), ["a:1", "b:1", "c:1"]);
+
+    let gpu_pci = Some("0000:3b:00.0".to_owned());
+    assert_eq!(sysfs.ports(Options { gpu_pci: gpu_pci.clone(), ..named("c,a") }), ["a:1"]);
+    let every = |gpu_pci| {
+        let choices = sysfs.choose(Options { gpu_pci, every_port: true, ..Options::default() }).unwrap();
+        Vec::from_iter(choices.iter().map(|choice| (choice.rail, choice.is_beside_gpu)))
+    };
+    assert_eq!(every(gpu_pci), [(0, true), (1, true), (2, false)]);
+    // It has only the host bridge in common with the first two.
+    assert_eq!(every(Some("0000:3c:00.0".into())), [(0, false), (1, false), (2, false)]);
 }
 
 #[test]

@@ -9,6 +9,8 @@ fn port(gid: &str) -> PortFacts {
         fabric: Fabric::RoceV2,
         gid: gid.parse().unwrap(),
         lid: 0,
+        needs_global_route: false,
+        rail: 0,
         mtu: 4096,
         message_bytes_max: 1 << 30,
         reads_sent_max: 16,
@@ -20,8 +22,12 @@ fn end(port: PortFacts) -> End {
     End { port, queue_pair: 17, first_packet: 5 }
 }
 
+fn offer(ends: Vec<End>) -> Offer {
+    Offer { ends, keeps_to_rail: false }
+}
+
 fn pairs(theirs: &[&str], ours: &[&str]) -> crate::Result<Vec<Option<usize>>> {
-    let offer = Offer { ends: theirs.iter().map(|gid| end(port(gid))).collect() };
+    let offer = offer(theirs.iter().map(|gid| end(port(gid))).collect());
     offer.pair_with(&ours.iter().map(|gid| port(gid)).collect::<Vec<_>>())
 }
 
@@ -43,9 +49,32 @@ fn lanes_keep_to_their_rail_and_otherwise_share_the_nics() {
 }
 
 #[test]
+fn a_lane_leaves_its_subnet_only_if_all_must() {
+    let (theirs, on_second_rail) = (["::ffff:10.0.1.7", "::ffff:10.0.2.7"], ["::ffff:10.0.2.8"]);
+    assert_eq!(pairs(&theirs, &on_second_rail).unwrap(), [None, Some(0)]);
+    assert_eq!(pairs(&theirs[..1], &on_second_rail).unwrap(), [Some(0)]);
+}
+
+#[test]
+fn rails_with_one_prefix_are_told_apart_by_their_place() {
+    let on_rail = |rail| PortFacts { fabric: Fabric::InfiniBand, rail, ..port("fe80::1") };
+    let offer = Offer { ends: vec![end(on_rail(2))], keeps_to_rail: true };
+    assert_eq!(offer.pair_with(&[0, 1, 2, 3].map(on_rail)).unwrap(), [Some(2)]);
+}
+
+#[test]
+fn infiniband_leaves_out_the_global_header_only_where_both_ports_can() {
+    let at = |gid| PortFacts { fabric: Fabric::InfiniBand, ..port(gid) };
+    let (plain, virtual_function) = (at("fe80::1"), PortFacts { needs_global_route: true, ..at("fe80::2") });
+    assert!(!plain.routes_globally(&at("fe80::2")));
+    assert!(plain.routes_globally(&virtual_function) && virtual_function.routes_globally(&plain));
+    assert!(plain.routes_globally(&at("fec0::2")) && port("fe80::1").routes_globally(&port("fe80::2")));
+}
+
+#[test]
 fn ports_on_unlike_networks_are_never_paired() {
     assert_eq!(pairs(&["2001:db8::1", "::ffff:10.0.1.7"], &["::ffff:10.9.9.9"]).unwrap(), [None, Some(0)]);
-    let offer = Offer { ends: vec![end(PortFacts { fabric: Fabric::InfiniBand, ..port("fe80::1") })] };
+    let offer = offer(vec![end(PortFacts { fabric: Fabric::InfiniBand, ..port("fe80::1") })]);
     let refusal = offer.pair_with(&[port("fe80::2")]).unwrap_err().to_string();
     assert!(refusal.contains("RoCE v2 at fe80::2") && refusal.contains("InfiniBand at fe80::1"), "{refusal}");
 }
@@ -60,11 +89,13 @@ fn a_malformed_offer_or_answer_is_refused() {
         End { queue_pair: 1 << 24, ..good },
     ];
     for ends in bad.map(|end| vec![good, end]).into_iter().chain([vec![], vec![good; LANES_MAX + 1]]) {
-        assert!(matches!(Offer { ends }.pair_with(&[good.port]), Err(Error::Malformed(_))));
+        assert!(matches!(offer(ends).pair_with(&[good.port]), Err(Error::Malformed(_))));
     }
 
     let passes = |ends: &[Option<End>], range, keys: &[u32]| {
-        Answer { ends: ends.to_vec(), regions: vec![Region { range, keys: keys.to_vec() }] }.check(2).is_ok()
+        Answer { ends: ends.to_vec(), regions: vec![Region { range, keys: keys.to_vec() }], pathless: vec![] }
+            .check(2)
+            .is_ok()
     };
     assert!(passes(&[None, Some(good)], 0..8, &[1]));
     assert!(!passes(&[Some(good)], 0..8, &[1]));

@@ -72,7 +72,7 @@ impl Pair {
     fn connect(&self) -> (Reader, Responder) {
         let (pending, offer) = self.target_nics.offer().unwrap();
         let (responder, answer) = self.source_nics.accept(&offer, &self.exported).unwrap();
-        (pending.connect(&answer, &self.landing).unwrap(), responder)
+        (pending.connect(&answer, &self.landing, PATIENCE).unwrap(), responder)
     }
 
     fn run(&self, from: usize, to: usize, words: usize) -> Run {
@@ -146,7 +146,7 @@ fn both_ends_keep_to_a_peers_smaller_mtu() {
     offer.ends[0].port.mtu = 1024;
     let (_responder, mut answer) = pair.source_nics.accept(&offer, &pair.exported).unwrap();
     answer.ends[0].as_mut().unwrap().port.mtu = 1024;
-    let mut reader = pending.connect(&answer, &pair.landing).unwrap();
+    let mut reader = pending.connect(&answer, &pair.landing, PATIENCE).unwrap();
     reader.read(&pair.everything(), PATIENCE).unwrap();
     assert!(reader.to_string().ends_with("MTU 1024") && pair.target.values() == pair.source.values());
 }
@@ -160,6 +160,59 @@ fn a_dead_peer_is_an_error_that_closes_the_link() {
         assert!(error.contains(message), "{error}");
         assert!(matches!(reader.read(&[], PATIENCE), Err(Error::Closed)) && pair.is_untouched());
     }
+}
+
+#[test]
+fn a_dead_lane_is_named_and_left_out() {
+    let pair = Pair::new("rxe0,rxe1", 300_000);
+    let connect = |dead: &[usize]| {
+        let (pending, offer) = pair.target_nics.offer().unwrap();
+        let (responder, mut answer) = pair.source_nics.accept(&offer, &pair.exported).unwrap();
+        // Packets for a queue pair that does not exist are dropped without a word.
+        dead.iter().for_each(|&lane| answer.ends[lane].as_mut().unwrap().queue_pair ^= 1 << 15);
+        (pending.connect(&answer, &pair.landing, PATIENCE), responder)
+    };
+    let (reader, _responder) = connect(&[0]);
+    let mut reader = reader.unwrap();
+    let [dead] = reader.dead_lanes() else { panic!("one dead lane") };
+    assert!(dead.starts_with("rxe0:1") && dead.contains("cannot be reached") && pair.is_untouched(), "{dead}");
+    reader.read(&pair.everything(), PATIENCE).unwrap();
+    assert!(reader.lanes() == 1 && pair.target.values() == pair.source.values());
+    assert!(matches!(connect(&[0, 1]).0, Err(Error::NoLane(_))));
+}
+
+#[test]
+fn a_new_link_finds_the_ports_as_they_are_by_then() {
+    let ip = |words: &str| {
+        let status = Command::new("ip").args(words.split(' ')).env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin").status();
+        assert!(status.unwrap().success(), "{words}");
+    };
+    let pair = Pair::new("rxe0,rxe1", 1024);
+    // The kernel changes its table of GIDs a moment later.
+    let readdress = |old: &str, new: &str| {
+        ip(&format!("addr del {old}/24 dev roce1"));
+        ip(&format!("addr add {new}/24 dev roce1"));
+        while !open("rxe1").to_string().contains(&format!("({new},")) {
+            thread::sleep(Duration::from_millis(20));
+        }
+        let (mut reader, _responder) = pair.connect();
+        reader.read(&pair.everything(), PATIENCE).map(|()| reader.to_string())
+    };
+    let moved = readdress("198.51.100.1", "203.0.113.1");
+    assert!(readdress("203.0.113.1", "198.51.100.1").unwrap().contains("to 198.51.100.1"));
+    assert!(moved.unwrap().contains("(203.0.113.1, RoCE v2) to 203.0.113.1"));
+}
+
+#[test]
+fn the_traffic_class_reaches_the_queue_pairs_and_a_partition_must_exist() {
+    let options = Options { devices: Some("rxe0".into()), traffic_class: 104, ..Options::default() };
+    let (nics, words) = (Nics::open(&options).unwrap(), Words::counting(64));
+    let memory = [words.register(&nics, Access::Both).unwrap()];
+    let (pending, offer) = nics.offer().unwrap();
+    let (_responder, answer) = nics.accept(&offer, &memory).unwrap();
+    assert_eq!(pending.connect(&answer, &memory, PATIENCE).unwrap().queue_pairs[0].traffic_class(), 104);
+    let refusal = Nics::open(&Options { pkey_index: 999, ..options }).err().unwrap().to_string();
+    assert!(refusal.contains("--rdma-pkey-index cannot be 999"), "{refusal}");
 }
 
 #[test]
@@ -178,15 +231,16 @@ fn nothing_lands_after_a_read_has_timed_out() {
 
 #[test]
 fn a_read_outside_the_region_is_refused_here_and_by_the_peers_nic() {
-    let pair = Pair::new("rxe0", 64);
+    let pair = Pair::new("rxe0", 2048);
     let (mut reader, _responder) = pair.connect();
-    let refusal = reader.read(&[pair.run(0, 0, 8), pair.run(60, 8, 5)], PATIENCE);
+    let refusal = reader.read(&[pair.run(0, 0, 8), pair.run(2044, 8, 5)], PATIENCE);
     assert!(matches!(refusal, Err(Error::Outside { side: "source", .. })) && !reader.is_open());
 
     let (pending, offer) = pair.target_nics.offer().unwrap();
     let (_responder, mut answer) = pair.source_nics.accept(&offer, &pair.exported).unwrap();
     answer.regions[0].range.end += 8;
-    let refusal = pending.connect(&answer, &pair.landing).unwrap().read(&[pair.run(60, 8, 5)], PATIENCE).unwrap_err();
+    let refusal =
+        pending.connect(&answer, &pair.landing, PATIENCE).unwrap().read(&[pair.run(2044, 8, 5)], PATIENCE).unwrap_err();
     assert!(refusal.to_string().contains("the peer's NIC refused it") && pair.is_untouched(), "{refusal}");
 }
 
@@ -214,7 +268,7 @@ fn memory_serves_only_the_nics_and_the_direction_that_it_was_registered_for() {
     assert!(matches!(pair.target_nics.accept(&offer, &pair.landing), Err(Error::WrongMemory(_))));
     let exported = pair.source.register(&pair.source_nics, Access::Export).unwrap();
     let (_responder, answer) = pair.source_nics.accept(&offer, &[exported]).unwrap();
-    assert!(matches!(pending.connect(&answer, &pair.exported), Err(Error::WrongMemory(_))));
+    assert!(matches!(pending.connect(&answer, &pair.exported, PATIENCE), Err(Error::WrongMemory(_))));
 }
 
 #[test]
