@@ -1,4 +1,4 @@
-//! `baton prefill` and `baton decode` with `--expert-parallel-size`: this node's ranks as child processes.
+//! `baton prefill` and `baton decode` with several ranks: this node's ranks as child processes.
 //!
 //! One port speaks for them all. When the group fails this exits, and whatever runs it starts every node again.
 
@@ -10,7 +10,7 @@ use std::sync::{Arc, OnceLock};
 use anyhow::{Result, bail};
 use axum::http::{StatusCode, header};
 use axum::routing::get;
-use baton_engine::{Settings, place_workers};
+use baton_engine::place_workers;
 use baton_group::Group;
 use baton_mesh::http;
 use baton_protocol::Role;
@@ -53,13 +53,12 @@ async fn node(role: Role, flags: flags::Worker, ranks: Range<usize>, launch: Lau
     let probed = Probed::default();
     tokio::spawn(http::serve(listener, routes(&probed), pending()));
 
-    let size = rank_flags.group.expert_parallel_size;
-    let settings = Settings { expert_parallel_size: size, ..engine.settings_as(role, &model) };
+    let settings = rank_flags.group.parallel.apply(engine.settings_as(role, &model));
     let placements = tokio::select! {
         checkpoint = roles::open(model) => place_workers(&checkpoint?, &settings, ranks.len())?,
         () = signals.leave() => return Ok(()),
     };
-    let local = LocalRanks { size, first: ranks.start, mesh_bind: mesh.mesh_bind, placements };
+    let local = LocalRanks { sizes: settings.parallelism, first: ranks.start, mesh_bind: mesh.mesh_bind, placements };
     let mut group = WorkerGroup::new(&launch, &local);
     let serve = async {
         let addresses = group.start(role).await?;

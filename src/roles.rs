@@ -75,6 +75,7 @@ async fn admit_workers(endpoint: Endpoint, embedded: Option<Embedded>) {
 }
 
 pub(crate) async fn worker(role: Role, flags: flags::Worker, group: Option<Group>, supervised: bool) -> Result<()> {
+    let parallel = flags.ranks.group.parallel;
     let flags::Worker { join, supervisor, host, port, model, engine, cache, mesh, transfer, weight_version, .. } =
         flags;
     let directory = join.map(Location::Router).or(mesh.cluster().map(Location::Etcd));
@@ -83,17 +84,16 @@ pub(crate) async fn worker(role: Role, flags: flags::Worker, group: Option<Group
     with_endpoint(&mesh, supervised, async |endpoint, signals| {
         let listener = http::listen(&host, port).await?;
         writeln!(io::stdout(), "{HTTP_LINE}{}", listener.local_addr()?)?;
+        let settings = Settings { group, ..parallel.apply(engine.settings_as(role, &model)) };
+        let has_pages = role != Role::Encode && settings.rank().is_leader();
         let config = baton_worker::Config {
             role,
-            engine: Settings {
-                expert_parallel_size: group.as_ref().map_or(1, Group::size),
-                group,
-                ..engine.settings_as(role, &model)
-            },
+            engine: settings,
             checkpoint: open(model).await?,
-            cache: match role {
-                Role::Encode => CacheConfig { host_tokens: 0, store: None, ..cache.config()? },
-                Role::Prefill | Role::Decode => cache.config()?,
+            cache: if has_pages {
+                cache.config()?
+            } else {
+                CacheConfig { host_tokens: 0, store: None, ..cache.config()? }
             },
             saver: saver.clone(),
             endpoint: endpoint.clone(),

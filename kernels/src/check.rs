@@ -31,8 +31,8 @@ impl Bounds {
     pub(crate) fn check_step(self, step: &Step, pass: Pass) -> Result<()> {
         let (limits, rows) = (self.limits, step.rows());
         let runs = step.decode_rows() + step.sequences.iter().filter(|sequence| !sequence.is_decode()).count();
-        let pass_fits =
-            pass.sources.iter().all(|&row| row < limits.rows) && pass.ranks.iter().all(|rank| rank.rows <= limits.rows);
+        let pass_fits = pass.sources.iter().all(|&row| row < limits.rows)
+            && pass.replicas.iter().all(|other| other.rows <= limits.rows);
         if rows > limits.rows || runs > limits.sequences || !pass_fits {
             return refuse(format!("{rows} rows of {runs} sequences are more than {limits:?}"));
         }

@@ -7,8 +7,8 @@ use baton_protocol::{Sampling, Step};
 use baton_weights::Weight;
 
 use crate::{
-    CompressedOperands, DeltaWeights, GqaOptions, Groups, IndexQueries, MoeWeights, Pass, PassOutput, Peers, Result,
-    StreamWeights, TowerDevice, TowerSpec,
+    CompressedOperands, DeltaWeights, ExpertMap, GqaOptions, Groups, IndexQueries, MoeWeights, Pass, PassOutput, Peers,
+    Result, StreamWeights, TowerDevice, TowerSpec,
 };
 
 /// A processor, set up for one [`crate::DeviceSpec`], one cache type and one set of [`crate::Limits`].
@@ -44,8 +44,8 @@ pub trait Device: Sized + Send + 'static {
     /// Makes the page pool, with its state slots. It is called once, before the first step.
     fn allocate_pool(&mut self, pages: usize, state_slots: usize) -> Result<Arc<dyn Pool>>;
 
-    /// Makes this one rank of a group, whose devices then add up their experts in [`Device::mix_experts`]. Every rank
-    /// calls it, before the first step. Their experts have no shared MLP, which would be counted once for each.
+    /// Connects it to the other ranks of its spec's group. Every rank calls it, before the first step. A rank that has not
+    /// runs its own share and leaves every collective out, which is of use only for timing.
     fn join(&mut self, peers: Arc<dyn Peers>) -> Result<()>;
 
     /// Queues one pass over a step, of at most [`crate::MAX_PASSES`] at once. The step's pages are in use
@@ -61,7 +61,7 @@ pub trait Device: Sized + Send + 'static {
     ) -> Result<()>;
 
     /// Ends the pass that was queued last, by sampling from the [`Device::logits`] of its leading rows. It is called
-    /// once for every pass, with no `samplings` if that made no logits.
+    /// once for every pass, with no `samplings` if that made no logits. Tensor ranks carry on with the first one's tokens.
     fn sample(&mut self, samplings: &[Sampling]) -> Result<()>;
 
     /// Waits for the oldest pass.
@@ -88,6 +88,7 @@ pub trait Device: Sized + Send + 'static {
     fn when_done(&mut self, batch: &Self::Batch, then: Box<dyn FnOnce() + Send>) -> Result<()>;
 
     /// `out` = the rows of `table` that the step's tokens name, or the embeddings that it brings, times `scale`.
+    /// A tensor rank has its part of the vocabulary, and gives zeros for the other tokens.
     fn embed(&mut self, batch: &Self::Batch, table: &Self::Matrix, scale: f32, out: &mut Self::Tensor) -> Result<()>;
 
     /// `out = RMSNorm(x) * weight`, over as many columns as `weight` has.
@@ -100,7 +101,22 @@ pub trait Device: Sized + Send + 'static {
         out: &mut Self::Tensor,
     ) -> Result<()>;
 
-    /// `residual += scale * x`, and then `x = RMSNorm(residual) * weight`.
+    /// Sums `x` over the tensor ranks. In a long step each rank gets only its own part of the rows.
+    fn reduce_scatter(&mut self, batch: &Self::Batch, x: &mut Self::Tensor) -> Result<()>;
+
+    /// Gives every tensor rank the others' parts of the rows, in a step that divides them.
+    fn all_gather(&mut self, batch: &Self::Batch, x: &mut Self::Tensor) -> Result<()>;
+
+    /// Hands `x` to this rank's counterpart in the next stage.
+    fn send_to_next_stage(&mut self, batch: &Self::Batch, x: &Self::Tensor) -> Result<()>;
+
+    fn receive_from_last_stage(&mut self, batch: &Self::Batch, width: usize, x: &mut Self::Tensor) -> Result<()>;
+
+    /// `x += term`.
+    fn add(&mut self, batch: &Self::Batch, x: &mut Self::Tensor, term: &Self::Tensor) -> Result<()>;
+
+    /// `residual += scale * x`, and then `x = RMSNorm(residual) * weight`, in the rows that
+    /// [`Device::reduce_scatter`] leaves with this rank.
     fn add_norm(
         &mut self,
         batch: &Self::Batch,
@@ -146,6 +162,22 @@ pub trait Device: Sized + Send + 'static {
 
     /// Routes each row of `x`, and replaces it with the weighted sum of its experts plus the shared MLP.
     fn mix_experts(&mut self, batch: &Self::Batch, experts: &Self::Experts, x: &mut Self::Tensor) -> Result<()>;
+
+    /// With the next two, it does that for experts that are spread over ranks and have no shared MLP. This one routes
+    /// the rows, and starts them on their way. Work that is queued before the next runs meanwhile.
+    fn dispatch(&mut self, batch: &Self::Batch, experts: &Self::Experts, x: &Self::Tensor) -> Result<()>;
+
+    /// Runs this rank's experts on the rows that have come, and likewise starts the results on their way back.
+    fn multiply_experts(&mut self, batch: &Self::Batch, experts: &Self::Experts) -> Result<()>;
+
+    /// Replaces `x` with a term of the experts' sum, which [`Device::reduce_scatter`] completes.
+    fn combine(&mut self, batch: &Self::Batch, experts: &Self::Experts, x: &mut Self::Tensor) -> Result<()>;
+
+    /// The rows that it has routed to each cell of an [`ExpertMap`] since the last call. It waits for every pass.
+    fn take_expert_loads(&mut self, experts: &mut Self::Experts) -> Result<Vec<u32>>;
+
+    /// Makes the copies that `map` calls for, and routes by it. A stage's ranks all do so between the same two passes.
+    fn move_experts(&mut self, experts: &mut Self::Experts, map: &ExpertMap) -> Result<()>;
 
     /// Takes rows of `[queries | keys | values]` through the `options` and rope. The queries stay in place, and the keys
     /// and values are cached. A window has them only after [`Device::attend_gqa`].
@@ -247,14 +279,8 @@ pub trait Device: Sized + Send + 'static {
         x: &mut Self::Tensor,
     ) -> Result<()>;
 
-    /// Adds `x` to the streams by those weights. A block that does so twice `mixes` them only the first time.
-    fn write_streams(
-        &mut self,
-        batch: &Self::Batch,
-        streams: &mut Self::Tensor,
-        x: &Self::Tensor,
-        mixes: bool,
-    ) -> Result<()>;
+    /// Adds `x` to the streams by those weights. It mixes them as it does.
+    fn write_streams(&mut self, batch: &Self::Batch, streams: &mut Self::Tensor, x: &Self::Tensor) -> Result<()>;
 
     /// The RMSNorm of each stream apart.
     fn norm_streams(
@@ -266,6 +292,7 @@ pub trait Device: Sized + Send + 'static {
     ) -> Result<()>;
 
     /// Applies `head`, in float32, to the rows of `x` that want logits. Those of a scored prompt are read off at once,
-    /// a block at a time. The decodes' wait for [`Device::sample`].
+    /// a block at a time. The decodes' wait for [`Device::sample`]. Tensor ranks each apply their part of the head, and
+    /// all get all logits.
     fn logits(&mut self, batch: &Self::Batch, x: &Self::Tensor, head: &Self::Matrix) -> Result<()>;
 }

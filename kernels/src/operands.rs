@@ -5,7 +5,7 @@ use std::iter;
 use baton_protocol::Sample;
 use baton_weights::Weight;
 
-use crate::{Error, MoeSpec, RankStep, Result};
+use crate::{Error, MoeSpec, ReplicaStep, Result};
 
 /// The largest step that a device is asked to run. Scratch memory is sized from it, once.
 #[derive(Clone, Copy, Debug)]
@@ -29,8 +29,8 @@ pub struct Pass<'a> {
     pub appends: bool,
     /// For each row, the row of an earlier pass that [`crate::Device::concat`] puts beside it. Missing ones are 0.
     pub sources: &'a [usize],
-    /// In a group, every rank's step, this one's included. Empty for a pass without experts, which a rank runs alone.
-    pub ranks: &'a [RankStep],
+    /// Every replica's step, if there are several. Empty for a pass without experts, which a replica runs alone.
+    pub replicas: &'a [ReplicaStep],
 }
 
 impl Pass<'_> {
@@ -67,7 +67,7 @@ pub struct MoeWeights {
     pub router: Weight,
     /// For a gate that has one.
     pub bias: Option<Weight>,
-    /// The experts that this device holds, which are consecutive from `first_routed`. The others count as zero.
+    /// The experts that this device holds, which are consecutive from `first_routed`.
     pub routed: Vec<Mlp>,
     pub first_routed: usize,
     pub shared: Option<Mlp>,

@@ -1,6 +1,6 @@
 //! What a device is set up for: the sizes and constants of operations, and no model.
 
-use crate::{CompressedSpec, DeltaSpec, Error, Result, StreamsSpec};
+use crate::{CompressedSpec, DeltaSpec, Error, Rank, Result, StreamsSpec};
 
 /// Every operation that a device will be asked for. It compiles kernels and sets scratch memory aside for each spec.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -22,6 +22,12 @@ pub struct DeviceSpec {
     /// M-RoPE: how many pairs turn by a row's height, and by its width. Pairs take time, height and width in turn,
     /// and time once these have run out.
     pub rope_sections: Option<[usize; 2]>,
+    /// Its place in its group. Every size above but the vocabulary is already that of its own share.
+    pub rank: Rank,
+    /// The number in the whole model of its first layer.
+    pub first_layer: usize,
+    /// The slots that each layer has for copies of other ranks' experts.
+    pub spare_experts: usize,
 }
 
 /// Each names its place in one of the [`DeviceSpec`]'s lists.

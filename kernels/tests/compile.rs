@@ -3,7 +3,7 @@
 mod shapes;
 
 use baton_kernels::{
-    Limits, TowerSpec,
+    DeviceSpec, Limits, Parallelism, TowerSpec,
     cuda::{Cuda, Target, Tower},
 };
 use baton_pages::CacheDtype;
@@ -34,6 +34,17 @@ fn every_scheme_compiles_for_ampere_and_hopper() {
                 .unwrap_or_else(|error| panic!("{scheme:?}: {error}"));
             assert!(cubins.iter().all(|cubin| cubin.starts_with(b"\x7fELF")), "{scheme:?}");
         }
+    }
+}
+
+#[test]
+fn a_rank_among_others_compiles_for_ampere_and_hopper() {
+    for (name, tensor, experts, capability) in [("v3", 2, 8, 90), ("v2_lite", 2, 2, 80)] {
+        let (shape, dtype) = shapes::named(name);
+        let rank = Parallelism { tensor, pipeline: 2, experts }.rank(1);
+        let spec = DeviceSpec { rank, spare_experts: 2, ..shape.spec() };
+        let cubins = Cuda::compile(&spec, dtype, LIMITS, Target::best(capability));
+        assert!(cubins.unwrap_or_else(|error| panic!("{name}: {error}")).iter().all(|it| it.starts_with(b"\x7fELF")));
     }
 }
 

@@ -136,9 +136,9 @@ impl Estimator {
     }
 }
 
-/// The size of its group.
+/// How many schedulers its group has.
 fn ranks(status: &Status) -> f64 {
-    status.group.map_or(1, |seat| seat.size.max(1)) as f64
+    status.group.map_or(1, |seat| seat.replicas.unwrap_or(seat.size).max(1)) as f64
 }
 
 /// How full a decode worker is, by slots or by pages.
@@ -229,7 +229,7 @@ mod tests {
     #[test]
     fn a_group_counts_as_one_worker() {
         let rank = |rank| {
-            let group = Some(Seat { group: BootId(9), rank, size: 4 });
+            let group = Some(Seat { group: BootId(9), rank, size: 4, replicas: None, follows: None });
             Status { group, ..worker(0, 0.0, 0.0, load(10, 0, 0)) }
         };
         let (ranks, mut estimator) = ([0, 1, 2, 3].map(rank), Estimator::new(Targets::default()));

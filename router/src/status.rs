@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use baton_mesh::Endpoint;
 use baton_pages::Fingerprint;
-use baton_protocol::{BootId, Member, Pause, Peer, Request, Role, Status};
+use baton_protocol::{BootId, Member, Pause, Peer, Request, Role, Seat, Status};
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
@@ -173,9 +173,29 @@ pub(crate) async fn gather(endpoint: &Endpoint, dispatcher: &Dispatcher) -> Vec<
             mismatch: mismatches(member, differences, &members),
         });
     }
+    let followers = workers
+        .iter()
+        .zip(&members)
+        .flat_map(|(leader, member)| member.followers.iter().map(move |&peer| (leader, peer)));
+    workers.extend(join_all(followers.map(|(leader, peer)| follower(endpoint, leader, peer))).await);
     let seat = |worker: &WorkerStatus| worker.status.group.map(|seat| (seat.group, seat.rank));
     workers.sort_by(|a, b| (a.role, seat(a), &a.id).cmp(&(b.role, seat(b), &b.id)));
     workers
+}
+
+/// A rank that has no scheduler shares its leader's state.
+async fn follower(endpoint: &Endpoint, leader: &WorkerStatus, peer: Peer) -> WorkerStatus {
+    let answer = timeout(ANSWER_TIMEOUT, ask(endpoint, peer)).await.ok().flatten();
+    // One that does not answer must still not be counted as a worker.
+    let seat = leader.status.group.map(|seat| Seat { rank: seat.size, follows: Some(seat.rank), ..seat });
+    WorkerStatus {
+        id: peer.boot.name(leader.role),
+        state: if answer.is_some() { leader.state } else { WorkerState::Unreachable },
+        status: answer.unwrap_or(Status { group: seat, ..Status::default() }),
+        address: peer.address,
+        boot: peer.boot,
+        ..leader.clone()
+    }
 }
 
 /// Asks every worker about once a second, for ever, and works out how many each role needs.
@@ -197,6 +217,7 @@ pub(crate) async fn keep_surveying(
         warn_of_mismatches(&workers, &mut mismatched);
         let serving =
             workers.iter().filter(|worker| worker.state.takes_work() || worker.state == WorkerState::Draining);
+        let serving = serving.filter(|worker| worker.status.group.is_none_or(|seat| seat.follows.is_none()));
         let serving: Vec<_> = serving.map(|worker| (worker.boot, worker.role, &worker.status)).collect();
         let (sequences, tokens) = dispatcher.queued();
         let needed = estimator.observe(Instant::now(), &serving, Queued { sequences, tokens });

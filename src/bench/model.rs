@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use anyhow::Result;
-use baton_engine::{Bytes, Rates, Workload, bench_model};
+use baton_engine::{Bytes, Parallelism, Rates, Settings, Workload, bench_model};
 use clap::Args;
 
 use crate::flags::{EngineFlags, ModelFlags, count};
@@ -25,6 +25,9 @@ pub(crate) struct Flags {
     /// Tokens in each prompt
     #[arg(long, default_value_t = 512, value_name = "N", value_parser = count(1..=1 << 24))]
     prompt_tokens: usize,
+    /// Time the first of this many tensor ranks, alone on its card. Every collective is left out
+    #[arg(long, aliases = ["tp-size", "tp"], default_value_t = 1, value_name = "N", value_parser = count(1..=512))]
+    tensor_parallel_size: usize,
     /// Print the figures as JSON
     #[arg(long)]
     json: bool,
@@ -37,7 +40,9 @@ pub(crate) struct Flags {
 pub(super) fn run(flags: &Flags) -> Result<()> {
     let &Flags { batch, context, steps, prompts, prompt_tokens, .. } = flags;
     let workload = Workload { batch, context, steps, prompts, prompt_tokens };
-    let rates = bench_model(&flags.model.open()?, &flags.engine.settings(&flags.model), workload)?;
+    let parallelism = Parallelism { tensor: flags.tensor_parallel_size, ..Parallelism::default() };
+    let rates =
+        bench_model(&flags.model.open()?, &Settings { parallelism, ..flags.engine.settings(&flags.model) }, workload)?;
     let report = if flags.json { serde_json::to_string(&rates)? } else { describe(workload, &rates) };
     Ok(writeln!(io::stdout(), "{report}")?)
 }
@@ -58,6 +63,7 @@ fn describe(Workload { batch, context, prompts, prompt_tokens, .. }: Workload, r
             floor(rates.decode_floor_ms, rates.decode_share_of_floor)
         ),
     ];
+    lines.extend(rates.left_out.as_ref().map(|what| format!("left out: {what}")));
     if let Some(timed) = rates.speculation {
         for (verdict, ms) in [("rejected", timed.rejected_step_ms), ("accepted", timed.accepted_step_ms)] {
             let (drafts, cost) = (timed.drafts, ms / decode_step_ms);

@@ -33,8 +33,8 @@ pub(super) const SHORT_NAMES: [(&str, &str); 12] = [
     ("-O3", "enable-torch-compile"),
 ];
 
-const USE_EXPERT_PARALLELISM: &str = "use --expert-parallel-size N to spread a model's experts over N GPUs, or \
-    --prefill N and --decode N for more workers with a GPU each";
+const USE_REPLICAS: &str = "use --prefill N and --decode N for more workers, or --expert-parallel-size N for \
+    replicas that share a model's experts";
 const USE_HOST_CACHE: &str = "use --host-cache-tokens N to keep KV pages in host memory";
 
 /// Names are separated by spaces.
@@ -72,11 +72,8 @@ const TABLE: &[(&str, Treatment)] = &[
          ignore-patterns mm-processor-cache-type",
         IgnoreValue,
     ),
-    (
-        "tensor-parallel-size tp-size tp pipeline-parallel-size pp-size decode-context-parallel-size",
-        IgnoreOnly(&["1"], USE_EXPERT_PARALLELISM),
-    ),
-    ("data-parallel-size dp-size dp data-parallel-size-local", IgnoreOnly(&["1"], USE_EXPERT_PARALLELISM)),
+    ("decode-context-parallel-size", IgnoreOnly(&["1"], "a context stays whole; use --tensor-parallel-size N")),
+    ("data-parallel-size dp-size dp data-parallel-size-local", IgnoreOnly(&["1"], USE_REPLICAS)),
     ("enable-expert-parallel enable-ep-moe", Refuse("use --expert-parallel-size N, where N is the number of GPUs")),
     (
         "dtype",
@@ -111,7 +108,7 @@ const TABLE: &[(&str, Treatment)] = &[
         ),
     ),
     ("override-generation-config", Refuse("use sampling fields in each request, or edit generation_config.json")),
-    ("cpu-offload-gb", IgnoreOnly(&["0"], "weights stay on the GPU; use --expert-parallel-size N or --device cpu")),
+    ("cpu-offload-gb", IgnoreOnly(&["0"], "weights stay on the GPU; use --tensor-parallel-size N or --device cpu")),
     ("kv-offloading-size enable-hierarchical-cache hicache-ratio hicache-size", Refuse(USE_HOST_CACHE)),
     ("hicache-storage-backend kv-offloading-backend", Refuse("use --kv-store with a folder or an s3:// URL")),
     ("kv-cache-memory-bytes num-gpu-blocks-override", Refuse("use --kv-cache-tokens N")),
@@ -142,7 +139,7 @@ const TABLE: &[(&str, Treatment)] = &[
     ),
     ("structured-outputs-config", Refuse("use `response_format` in each request; it needs no setting here")),
     ("kv-events-config", Refuse("leave it out to use Baton's router, which follows the workers' caches itself")),
-    ("enable-eplb eplb-config", Refuse("experts are spread evenly and stay there; use --expert-parallel-size alone")),
+    ("eplb-config", Refuse("use --num-redundant-experts N and --eplb-step-interval N")),
     ("max-queued-requests", Refuse("the queue has a fixed length; use --max-request-memory to bound what it holds")),
     ("download-dir", Refuse("use the variable HF_HUB_CACHE")),
     ("hf-token", Refuse("use the variable HF_TOKEN")),

@@ -23,7 +23,7 @@ use cache::CacheFlags;
 pub(crate) use groups::{EngineFlags, MeshFlags, ModelFlags, RouterModelFlags, TransferFlags};
 pub(crate) use parse::{Parsed, command, parse, variable};
 use ranks::RankFlags;
-pub(crate) use ranks::SizeFlags;
+pub(crate) use ranks::{ParallelFlags, SizeFlags};
 pub(crate) use values::{bind_address, count, duration, role, size};
 
 use crate::bench::Bench;

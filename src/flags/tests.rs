@@ -38,7 +38,7 @@ fn a_vllm_command_line_is_taken_as_it_is() {
     let (up, ignored) = try_up(words).unwrap();
     assert_eq!((up.model_operand.as_deref(), up.model.max_model_len), (Some("org/my_model"), Some(32_768)));
     assert_eq!((up.api.served_model_name, up.api.api_key), (vec!["a_b".into()], vec!["k1".into(), "k2".into()]));
-    assert_eq!(ignored.len(), 7, "{ignored:?}");
+    assert_eq!(ignored.len(), 6, "{ignored:?}");
     assert_eq!(try_up("up --max-model-len -1").unwrap().0.model.max_model_len, None);
 }
 

@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use baton_engine::{DeviceChoice, Placement};
+use baton_engine::{DeviceChoice, Parallelism, Placement};
 use baton_protocol::Role;
 use futures_util::future::{join_all, select_all};
 use tokio::time::timeout;
@@ -20,9 +20,8 @@ const EXIT_TIMEOUT: Duration = Duration::from_secs(13);
 
 /// This host's part of a worker.
 pub(crate) struct LocalRanks {
-    /// The worker's ranks on all hosts.
-    pub size: usize,
-    /// The first of them that is here.
+    pub sizes: Parallelism,
+    /// The first of its ranks that is here.
     pub first: usize,
     pub mesh_bind: SocketAddr,
     /// One for each rank here.
@@ -107,12 +106,14 @@ async fn first_death(children: &mut [Child]) -> String {
 impl LocalRanks {
     fn launch(&self, launch: &Launch, index: usize) -> (Option<usize>, Launch) {
         let Placement { device, threads, gpu_memory_utilization } = self.placements[index];
-        let (rank, mut mesh_bind) = ((self.size > 1).then_some(self.first + index), self.mesh_bind);
+        let (rank, mut mesh_bind) = ((self.sizes.ranks() > 1).then_some(self.first + index), self.mesh_bind);
         if mesh_bind.port() != 0 {
             mesh_bind.set_port((usize::from(mesh_bind.port()) + index * PORTS_PER_RANK).try_into().unwrap_or(0));
         }
         let mut launch = launch.with(rank.map(|rank| ("rank", rank.to_string()))).with([
-            ("expert-parallel-size", self.size.to_string()),
+            ("tensor-parallel-size", self.sizes.tensor.to_string()),
+            ("pipeline-parallel-size", self.sizes.pipeline.to_string()),
+            ("expert-parallel-size", self.sizes.experts.to_string()),
             ("device", device.to_string()),
             ("threads", threads.to_string()),
             ("gpu-memory-utilization", gpu_memory_utilization.to_string()),
@@ -123,6 +124,8 @@ impl LocalRanks {
         if let (Some(rank), DeviceChoice::Cuda(_)) = (rank, device) {
             // Otherwise NCCL does not say why a call failed.
             launch.default_variable("NCCL_DEBUG", "WARN");
+            // Otherwise it may leave connecting an algorithm to the first request that needs that one.
+            launch.default_variable("NCCL_RUNTIME_CONNECT", "0");
             if mesh_bind.ip().is_loopback() {
                 // NCCL would listen on the first outward interface.
                 launch.default_variable("NCCL_SOCKET_IFNAME", "lo");

@@ -94,7 +94,7 @@ async fn serve(
     supervisor: &mut Supervisor,
 ) -> Result<()> {
     let flags::Up { prefill, decode, encode, autoscale, max_workers, model, api, engine, sizes, mut mesh, .. } = flags;
-    let of = |role| (role, Settings { expert_parallel_size: sizes.of(role), ..engine.settings_as(role, &model) });
+    let of = |role| (role, sizes.apply(role, engine.settings_as(role, &model)));
     let mut settings = BTreeMap::from(Role::ALL.map(of));
     api.keys()?;
     let scheme = if api.tls()?.is_some() { "https" } else { "http" };
@@ -117,8 +117,9 @@ async fn serve(
     let threads = workers.first().map(|(_, placements)| placements[0].threads);
     settings.values_mut().for_each(|settings| settings.threads = threads);
 
-    let ranks = |role, workers: usize| (workers * sizes.of(role)).to_string();
-    let expected = [("expect-prefill", ranks(Role::Prefill, prefill)), ("expect-decode", ranks(Role::Decode, decode))];
+    let replicas = |role, workers: usize| (workers * settings[&role].parallelism.replicas()).to_string();
+    let expected =
+        [("expect-prefill", replicas(Role::Prefill, prefill)), ("expect-decode", replicas(Role::Decode, decode))];
     let router = router.insert(launch.with(expected).spawn("router")?);
     let http_address: SocketAddr = router.reported(HTTP_LINE).await?.parse()?;
     let mesh_address: SocketAddr = router.reported(MESH_LINE).await?.parse()?;

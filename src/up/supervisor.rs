@@ -66,11 +66,11 @@ pub(super) fn place(
     settings: &BTreeMap<Role, Settings>,
     counts: &[(Role, usize)],
 ) -> Result<Vec<Placed>> {
-    let ranks = counts.iter().map(|&(role, count)| count * settings[&role].expert_parallel_size).sum();
+    let ranks = counts.iter().map(|&(role, count)| count * settings[&role].parallelism.ranks()).sum();
     let (mut workers, mut taken) = (Vec::new(), 0);
     for &(role, count) in counts.iter().filter(|(_, count)| *count > 0) {
         // What a rank must hold depends on the size of its group, but which place each is dealt does not.
-        let size = settings[&role].expert_parallel_size;
+        let size = settings[&role].parallelism.ranks();
         let all = place_workers(checkpoint, &settings[&role], ranks)?;
         workers.extend(all[taken..].chunks(size).take(count).map(|placements| (role, placements.to_vec())));
         taken += count * size;
@@ -87,7 +87,8 @@ impl Supervisor {
     pub(super) async fn start(&mut self, spec: &WorkerSpec, workers: Vec<Placed>) -> Result<()> {
         let mut joins = Vec::new();
         for (role, placements) in workers {
-            let local = LocalRanks { size: placements.len(), first: 0, mesh_bind: spec.mesh_bind, placements };
+            let local =
+                LocalRanks { sizes: spec.settings[&role].parallelism, first: 0, mesh_bind: spec.mesh_bind, placements };
             let (entry, (joined, join)) = (Entry { role, goal: Goal::Serve, draining: false }, oneshot::channel());
             self.started += 1;
             self.table.send_modify(|table| _ = table.insert(self.started, entry));

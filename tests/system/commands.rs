@@ -123,6 +123,15 @@ fn a_worker_that_has_not_joined_is_healthy_but_not_ready() {
 }
 
 #[test]
+fn bench_model_runs_one_tensor_rank_and_says_what_it_leaves_out() {
+    let home = Home::new();
+    let mut command =
+        home.baton("bench model --device cpu --batch 1 --context 100 --prompts 1 --tensor-parallel-size 4");
+    let printed = Process::spawn(command.arg("--model").arg(Model::small("deepseek_v32").folder)).wait().success();
+    assert!(printed.contains("left out: the other 3 ranks, 7 all-reduces"), "{printed}");
+}
+
+#[test]
 fn bench_model_prints_both_rates_as_json() {
     let home = Home::new();
     let mut command =

@@ -24,10 +24,10 @@ mod default_model;
 mod doctor;
 mod drain;
 mod edge;
-mod experts;
 mod failover;
 #[cfg(feature = "gpu-tests")]
 mod gpu;
+mod groups;
 mod hang_up;
 #[cfg(feature = "namespace-tests")]
 mod hosts;
@@ -35,6 +35,7 @@ mod hybrids;
 mod images;
 #[cfg(feature = "kubernetes-tests")]
 mod kubernetes;
+mod layouts;
 mod non_finite;
 #[cfg(feature = "client-tests")]
 mod openai;

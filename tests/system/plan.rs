@@ -105,6 +105,34 @@ fn the_advice_is_whole_hosts_with_a_pool_that_is_of_use() {
 }
 
 #[test]
+fn each_role_is_given_a_layout_of_whole_hosts_and_the_figures_say_where_they_come_from() {
+    let plan = figures("v32", "--gpu-memory 141");
+    for layout in plan["layouts"].as_array().unwrap() {
+        assert!(layout["gpus"].as_u64().unwrap() % 8 == 0 && layout["kv_tokens"].as_u64() >= Some(131_072), "{layout}");
+    }
+    assert_eq!(plan["quickest_stream_layout"]["tensor_parallel_size"], 8);
+    assert!(plan["decode_layout"]["expert_parallel_size"].as_u64() >= Some(8), "{plan}");
+    assert!(["Measured", "Modelled"].iter().all(|word| plan["basis"].as_str().unwrap().contains(word)));
+}
+
+#[test]
+fn a_dense_model_that_fits_no_card_is_given_tensor_ranks() {
+    let llama_70b = json!({
+        "model_type": "llama", "vocab_size": 128_256, "hidden_size": 8192, "intermediate_size": 28_672,
+        "num_hidden_layers": 80, "num_attention_heads": 64, "num_key_value_heads": 8, "max_position_embeddings": 131_072,
+    });
+    let home = Home::new();
+    fs::write(home.path().join("config.json"), llama_70b.to_string()).unwrap();
+    let planned = |flags: &str| figures(home.path().to_str().unwrap(), &format!("--gpu-memory 80 {flags}"));
+    let [alone, tensor, stages] = ["", "--tensor-parallel-size 4", "--pipeline-parallel-size 4"].map(planned);
+    assert!(alone["fits"] == false && alone["decode_layout"]["tensor_parallel_size"].as_u64() >= Some(4), "{alone}");
+    for plan in [tensor, stages] {
+        let share = plan["weight_bytes"].as_f64().unwrap() / alone["weight_bytes"].as_f64().unwrap();
+        assert!(plan["fits"] == true && (0.25..0.27).contains(&share), "{plan}");
+    }
+}
+
+#[test]
 fn settings_that_a_worker_would_refuse_are_refused() {
     for (flags, words) in
         [("--num-speculative-tokens 1", "needs an MTP layer"), ("--kv-cache-dtype float32", "float32")]

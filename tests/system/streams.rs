@@ -64,6 +64,7 @@ fn hold(model: &str, streams: usize, workload: &str) -> f64 {
             let (endpoint, id) = (Endpoint::bind(config).unwrap(), format!("decode-{number}"));
             let member = Member {
                 id,
+                followers: Vec::new(),
                 role: Role::Decode,
                 peer: endpoint.peer(),
                 fingerprint,

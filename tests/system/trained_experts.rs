@@ -7,12 +7,16 @@ use crate::harness::{Home, Mesh, Model, repository, together};
 const MODEL: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
 
 #[test]
-fn granite_gives_transformers_tokens_alone_and_with_its_experts_over_two_ranks() {
+fn granite_gives_transformers_tokens_alone_and_with_each_kind_of_parallelism() {
     let answers = Model::at(repository("tests/reference/granite"));
-    for flags in ["--threads 2", "--prefill 0 --expert-parallel-size 2"] {
+    for (flags, ranks) in [
+        ("--threads 2", 2),
+        ("--prefill-pipeline-parallel-size 3 --decode-tensor-parallel-size 2", 5),
+        ("--prefill 0 --tensor-parallel-size 2 --expert-parallel-size 4", 4),
+    ] {
         let home = Home::new();
         let mesh = Mesh::up_by(&mut home.baton(&format!("up --model {MODEL} --kv-cache-tokens 1024 {flags}")), home);
-        assert_eq!(mesh.workers().len(), 2);
+        assert_eq!(mesh.workers().len(), ranks);
         together(&answers.cases, |case| case.assert_answered_by(&mesh));
 
         let (case, messages) = (&answers.cases[0], answers.json("expected.json")["cases"][0]["messages"].take());

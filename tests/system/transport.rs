@@ -113,6 +113,20 @@ mod softroce {
     }
 
     #[test]
+    fn pages_go_by_rdma_from_one_layout_to_another() {
+        let model = Model::small("llama");
+        let mesh = Mesh::router(&model, "");
+        let _workers = ["prefill --tensor-parallel-size 2", "decode --pipeline-parallel-size 2"].map(|role| {
+            let mut command = mesh.worker_command(role, "--transport rdma --kv-cache-tokens 1024 --peer-timeout 30s");
+            Process::spawn(command.arg("--model").arg(&model.folder))
+        });
+        wait_until("every rank to be ready", || mesh.status().iter().filter(|it| it.state == "ready").count() == 4);
+        model.case(65).assert_answered_by(&mesh);
+        let by_rdma: u64 = mesh.workers().iter().filter_map(|rank| rank.bytes_received.get("rdma")).sum();
+        assert!(by_rdma > 0 && by_rdma == mesh.bytes_received());
+    }
+
+    #[test]
     fn too_low_a_memlock_limit_stops_the_start_with_the_limit_and_the_bytes_needed() {
         let home = Home::new();
         // Root is exempt from the limit, so it gives that up first.

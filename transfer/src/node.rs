@@ -43,6 +43,8 @@ pub(crate) struct Node {
     pub(crate) cards: rdma::Cards,
     /// For QUIC.
     pub(crate) slots: Slots,
+    /// For `local`, if the pool is sharded.
+    pub(crate) shared_slots: local::Staging,
     /// The fills that are being served.
     pub(crate) offered: Mutex<HashMap<Ticket, Arc<Offered>>>,
     pub(crate) received: Mutex<BytesReceived>,
@@ -62,6 +64,7 @@ impl Node {
         let node = Arc::new(Self {
             slots: Slots::new(&*pool, lanes.len())?,
             cards: rdma::Cards::default(),
+            shared_slots: local::Staging::default(),
             offered: Mutex::default(),
             received: Mutex::default(),
             landing: tokio::sync::Mutex::default(),

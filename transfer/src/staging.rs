@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
-use baton_pages::{BufferDescriptor, Pool, Staging};
+use baton_pages::{BufferDescriptor, Pool, Span, Staging};
 
 use crate::item_pool::{ItemPool, PoolGuard};
 use crate::manifest::RANGE_BYTES_MAX;
 use crate::node::Node;
 use crate::runs::{merged, total_len};
+use crate::source::Offered;
 use crate::wire::Target;
 use crate::{Error, lock};
 
@@ -18,11 +19,25 @@ const INCOMING_PER_LANE: usize = 4;
 /// Room for any planned range.
 pub(crate) struct Slot(Box<dyn Staging>);
 
+pub(crate) fn slot_bytes(pool: &dyn Pool) -> usize {
+    pool.buffers().iter().map(BufferDescriptor::page_bytes).fold(RANGE_BYTES_MAX, usize::max)
+}
+
+/// A fill, and some spans of its pages.
+type Located = (Arc<Offered>, Vec<Span>);
+
+/// Where a target lies, if it has been announced and its fill is still held. A test read's lies in no fill.
+pub(crate) fn locate(node: &Node, target: &Target) -> Result<Option<Located>, Error> {
+    let Target::Range(ticket, range) = target else { return Ok(None) };
+    let offered = lock(&node.offered).get(ticket).cloned().ok_or(Error::Cancelled)?;
+    let spans = merged(&offered.announced_spans(range)?);
+    Ok(Some((offered, spans)))
+}
+
 impl Slot {
     /// Slots are made ahead of time, because pinning can stall a GPU. Unpinned, one costs nothing until it is used.
     pub(crate) fn new(pool: &dyn Pool) -> Result<Self, Error> {
-        let spans = pool.buffers().iter().map(BufferDescriptor::page_bytes);
-        Ok(Self(pool.staging(spans.fold(RANGE_BYTES_MAX, usize::max))?))
+        Ok(Self(pool.staging(slot_bytes(pool))?))
     }
 
     pub(crate) fn bytes(&mut self) -> &mut [u8] {
@@ -54,15 +69,14 @@ impl Slots {
         Ok(Self { outgoing: buffers(OUTGOING_PER_LANE)?, incoming: buffers(INCOMING_PER_LANE)? })
     }
 
-    /// Copies out what a receiver asks for, if it has been announced and its fill is still held.
+    /// Copies out what a receiver asks for.
     pub(crate) async fn stage(&self, node: &Node, target: &Target) -> Result<Staged, Error> {
         let mut slot = self.outgoing.acquire().await;
-        let Target::Range(ticket, range) = target else {
+        let Some((offered, spans)) = locate(node, target)? else {
             slot.bytes()[..node.proof.len()].copy_from_slice(&node.proof);
             return Ok(Staged { slot, len: node.proof.len() });
         };
-        let offered = lock(&node.offered).get(ticket).cloned().ok_or(Error::Cancelled)?;
-        let (spans, pool) = (merged(&offered.announced_spans(range)?), Arc::clone(&node.pool));
+        let pool = Arc::clone(&node.pool);
         let copy = move || {
             let len = total_len(&spans);
             pool.read(&spans, slot.bytes().get_mut(..len).ok_or(Error::BadRange)?)?;

@@ -58,7 +58,9 @@ pub(crate) enum Ask {
     Read(Target),
     /// Answered with where an RDMA READ will find the bytes for as long as the stream is open.
     Stage(Target),
-    /// The same, of the pool through which weights pass.
+    /// Likewise, with an offset in what a [`Door`] has given.
+    StageLocal(Target),
+    /// Any of those, of the pool through which weights pass.
     Weights(Box<Ask>),
 }
 
@@ -132,6 +134,9 @@ impl Declined {
 pub(crate) struct Door {
     pub(crate) name: u64,
     pub(crate) key: [u64; 2],
+    /// If it hands out slots in host memory instead, their bytes. Each piece must then be staged.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) staged: Option<usize>,
 }
 
 #[cfg(any(test, feature = "fuzz"))]

@@ -48,11 +48,7 @@ pub(crate) fn load(
 pub(crate) fn scratch_bytes(network: &Network, settings: &Settings, limits: Limits) -> usize {
     let (spec, dtype) = (&network.device, settings.kv_cache_dtype);
     let tower = network.tower.as_ref().map_or(0, |tower| cuda::Tower::scratch_bytes(tower.spec));
-    let group = match settings.expert_parallel_size {
-        1 => 0,
-        ranks => Cuda::group_bytes(spec, dtype, limits, ranks),
-    };
-    Cuda::scratch_bytes(spec, dtype, limits) + group + tower
+    Cuda::scratch_bytes(spec, dtype, limits) + tower
 }
 
 pub(crate) fn place(

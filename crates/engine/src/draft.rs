@@ -186,7 +186,7 @@ impl Engine {
         Ok(is_queued)
     }
 
-    /// There is no pass if no rank has a row for it.
+    /// There is no pass if no replica has a row for it.
     fn queue_draft_pass(
         &mut self,
         program: Program,
@@ -194,8 +194,10 @@ impl Engine {
         sources: &[usize],
         samplings: &[Sampling],
     ) -> Result<bool, Error> {
-        let (true, _watch) = self.start_pass(program, step, sources, None)? else { return Ok(false) };
-        let sampled = self.runner.sample(samplings);
+        if !self.start_pass(program, step, sources, None)? {
+            return Ok(false);
+        }
+        let sampled = self.runner()?.sample(samplings);
         self.in_group(sampled).map(|()| true)
     }
 }

@@ -21,22 +21,25 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use baton_checkpoint::WeightFiles;
-use baton_group::{Group, Watch};
-use baton_kernels::{MAX_PASSES, Pass, PassOutput};
+use baton_group::Group;
+use baton_kernels::{MAX_PASSES, PassOutput};
 use baton_pages::{Fingerprint, Pool, Token};
 use baton_protocol::{
     Accepted, Capacity, Computed, Input, Outcome, Sample, Sampling, Scheduled, StateSlots, Step, Work,
 };
 
+pub use baton_kernels::{Parallelism, Rank};
 pub use baton_models::{MAX_SPECULATIVE_TOKENS, Progress};
-pub use bench::{Rates, Workload, bench_model};
+pub use bench::{Estimate, Hardware, Rates, Workload, bench_model, estimate};
 use draft::Drafts;
 pub use encoder::{Encoded, Encoder};
-use forward::Program;
+use forward::{ModelRunner, Program};
+pub use group::ExpertCounters;
+use group::Follower;
 use load::gpu_working_bytes;
 pub use load::{Placement, SupplyWeights, place_workers, planned_pages, token_bytes};
 pub use memory::{Budget, Bytes, PoolSize, host_bytes_available};
-pub use settings::{DeviceChoice, Settings};
+pub use settings::{Balancing, DeviceChoice, Settings};
 pub use weights::{FillImage, Outline, Parked, Resident, WeightSink, check_weights};
 
 const _: () = assert!(MAX_SPECULATIVE_TOKENS + 2 <= MAX_PASSES);
@@ -63,9 +66,15 @@ pub enum Error {
     BadStep(&'static str),
 }
 
-/// A loaded model with its page pool.
+enum Part {
+    /// An engine that is alone leads a replica of one rank.
+    Leads(Box<dyn ModelRunner>),
+    Follows(Box<Follower>),
+}
+
+/// A loaded model with its page pool. In a replica of several ranks, only the leader's takes steps and has whole pages.
 pub struct Engine {
-    runner: Box<dyn forward::ModelRunner>,
+    part: Part,
     encoder: Option<Arc<Encoder>>,
     /// An encode worker's engine has no text model.
     can_step: bool,
@@ -76,6 +85,8 @@ pub struct Engine {
     resident: Resident,
     device: DeviceChoice,
     group: Option<Group>,
+    rank: Rank,
+    expert_counters: Option<ExpertCounters>,
     in_flight: VecDeque<Started>,
     /// Those that the device has started and not finished.
     passes: usize,
@@ -87,19 +98,20 @@ pub struct Engine {
 struct Started {
     /// Each sequence's rows, and what was wanted of them.
     shape: Vec<(usize, Work)>,
-    /// No rank had a row, so the device has no pass.
+    /// No replica had a row, so the device has no pass.
     is_empty: bool,
     drafts: Option<Drafts>,
     /// The main pass's, once it has been verified.
     outcome: Option<Outcome>,
-    _watch: Option<Watch>,
 }
 
 /// Memory must outlast the steps that use it, even if an error has left some in flight.
 impl Drop for Engine {
     fn drop(&mut self) {
-        drop(self.runner.sample(&[]));
-        (0..self.passes).for_each(|_| drop(self.runner.finish()));
+        if let Part::Leads(runner) = &mut self.part {
+            drop(runner.sample(&[]));
+            (0..self.passes).for_each(|_| drop(runner.finish()));
+        }
     }
 }
 
@@ -129,10 +141,37 @@ impl Engine {
         Arc::clone(&self.pool)
     }
 
-    /// The ranks that this engine shares its experts with. They all step together: when [`Group::is_called`], one
-    /// that has nothing to do must run an empty step.
     pub fn group(&self) -> Option<&Group> {
         self.group.as_ref()
+    }
+
+    pub fn rank(&self) -> Rank {
+        self.rank
+    }
+
+    /// If its experts are spread over ranks.
+    pub fn expert_counters(&self) -> Option<ExpertCounters> {
+        self.expert_counters.clone()
+    }
+
+    /// Whether another replica waits for this one's experts, or the group has failed. Replicas all step together, so
+    /// one that has nothing to do must then run an empty step.
+    pub fn is_called(&self) -> bool {
+        self.rank.is_leader() && self.group.as_ref().is_some_and(Group::is_called)
+    }
+
+    /// Does what a follower's leader has asked, and says whether there may be more to do before [`Group::on_call`].
+    pub fn follow(&mut self) -> Result<bool, Error> {
+        let Part::Follows(follower) = &mut self.part else { return Ok(false) };
+        let is_busy = follower.follow();
+        self.in_group(is_busy)
+    }
+
+    fn runner(&mut self) -> Result<&mut dyn ModelRunner, Error> {
+        match &mut self.part {
+            Part::Leads(runner) => Ok(&mut **runner),
+            Part::Follows(_) => Err(Error::BadStep("only a replica's leader takes steps")),
+        }
     }
 
     /// Runs a step to its end on an idle engine.
@@ -143,10 +182,14 @@ impl Engine {
         self.finish()
     }
 
-    /// Tries the weights on a short prompt. It is for an engine whose pool holds nothing yet.
+    /// Tries the weights on a short prompt. It is for an engine whose pool holds nothing yet. Every rank calls it.
     pub fn computes_finite_values(&mut self) -> Result<bool, Error> {
         if !self.can_step {
             return Ok(true);
+        }
+        if let Part::Follows(follower) = &mut self.part {
+            let followed = follower.follow_to_rest();
+            return self.in_group(followed).map(|()| true);
         }
         let Capacity { vocab, state_slots, max_model_len, max_num_batched_tokens, .. } = self.capacity;
         let len = baton_pages::PAGE_TOKENS.min(max_model_len - 1).min(max_num_batched_tokens);
@@ -160,7 +203,9 @@ impl Engine {
             media: Default::default(),
             work: Work::Score { next: 0, top_logprobs: 0 },
         };
-        Ok(!self.step(&Step { sequences: vec![prompt] }, &[])?.sequences[0].non_finite)
+        let outcome = self.step(&Step { sequences: vec![prompt] }, &[])?;
+        self.runner()?.rest();
+        Ok(!outcome.sequences[0].non_finite)
     }
 
     /// Queues a step's forward pass. Its pages are in use until it has been finished. If it has prompts, `progress`
@@ -176,13 +221,12 @@ impl Engine {
         require(!step.sequences.iter().any(overdraws), "a sequence asks for too many drafts")?;
 
         self.verify()?;
-        let (started, _watch) = self.start_pass(Program::Main, step, &[], progress)?;
+        let started = self.start_pass(Program::Main, step, &[], progress)?;
         self.in_flight.push_back(Started {
             shape: step.sequences.iter().map(|sequence| (sequence.tokens.len(), sequence.work)).collect(),
             is_empty: !started,
             drafts: (started && self.fingerprint.draft_layer).then(|| Drafts::new(step)),
             outcome: None,
-            _watch,
         });
         Ok(())
     }
@@ -197,7 +241,7 @@ impl Engine {
         }
         let has_drafts = started.drafts.is_some();
         require(!has_drafts || self.in_flight.len() == 1, "an earlier one must finish first")?;
-        let sampled = self.runner.sample(samplings);
+        let sampled = self.runner()?.sample(samplings);
         self.in_group(sampled)?;
         let Some(mut drafts) = self.in_flight[0].drafts.take() else { return Ok(()) };
         let queued = self.start_drafts(&mut drafts, samplings);
@@ -209,8 +253,9 @@ impl Engine {
     /// accepted. It does nothing without a draft layer, or a second time. The next step does it if nobody has.
     pub fn verify(&mut self) -> Result<Vec<Accepted>, Error> {
         let Some(started) = self.in_flight.front_mut().filter(|it| it.outcome.is_none()) else { return Ok(Vec::new()) };
-        // Another rank may have drafts to make, with this one's experts.
-        let Some(mut drafts) = started.drafts.take_if(|drafts| drafts.has_decodes() || self.group.is_some()) else {
+        // Another replica may have drafts to make, with this one's experts.
+        let Some(mut drafts) = started.drafts.take_if(|drafts| drafts.has_decodes() || self.rank.sizes.replicas() > 1)
+        else {
             return Ok(Vec::new());
         };
         let output = self.finish_pass()?;
@@ -222,7 +267,8 @@ impl Engine {
 
     /// Whether [`Engine::finish`] would have to wait.
     pub fn is_running(&mut self) -> Result<bool, Error> {
-        Ok(self.runner.is_running()?)
+        let is_running = self.runner()?.is_running();
+        self.in_group(is_running)
     }
 
     /// Waits for the oldest step, with its draft passes.
@@ -236,7 +282,6 @@ impl Engine {
             Some(outcome) => outcome,
             None => outcome(&started.shape, self.finish_pass()?),
         };
-        drop(started._watch);
         if let Some(drafts) = started.drafts {
             self.finish_drafts(drafts, &mut outcome)?;
         }
@@ -245,42 +290,27 @@ impl Engine {
             self.group.iter().for_each(|group| group.fail(&error));
             return Err(error.into());
         }
-        // A rank that aborts a collective may feed the others garbage before they hear of it. It never comes here.
-        if let Some(group) = &self.group {
-            group.exchange(&())?;
-        }
         Ok(outcome)
     }
 
     /// Waits for the oldest pass.
     fn finish_pass(&mut self) -> Result<PassOutput, Error> {
-        let _watch = self.group.as_ref().map(Group::watch);
-        let output = self.runner.finish();
+        let output = self.runner()?.finish();
         self.passes = self.passes.saturating_sub(1);
         self.in_group(output)
     }
 
-    /// Queues one pass, with the other ranks if it has experts, and says whether there is one: nobody may have a row.
+    /// Queues one pass, and says whether there is one: no replica may have a row.
     fn start_pass(
         &mut self,
         program: Program,
         step: &Step,
         sources: &[usize],
         progress: Option<&Progress>,
-    ) -> Result<(bool, Option<Watch>), Error> {
-        let ranks = match &self.group {
-            Some(group) if program != Program::Store => group::meet(group, step)?,
-            _ => Vec::new(),
-        };
-        if step.rows() == 0 && ranks.iter().all(|rank| rank.rows == 0) {
-            return Ok((false, None));
-        }
-        let watch = self.group.as_ref().map(Group::watch);
-        let pass = Pass { program: program as u8, appends: program != Program::Main, sources, ranks: &ranks };
-        let queued = self.runner.forward(program, step, pass, progress);
-        self.passes += usize::from(queued.is_ok());
-        self.in_group(queued)?;
-        Ok((true, watch))
+    ) -> Result<bool, Error> {
+        let queued = self.runner()?.forward(program, step, sources, &[], progress);
+        self.passes += usize::from(matches!(queued, Ok(true)));
+        self.in_group(queued)
     }
 
     /// One rank's failure is that of all. An aborted collective leaves garbage or an error of its own, and the group

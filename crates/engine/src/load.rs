@@ -6,20 +6,20 @@ use std::num::NonZero;
 use std::sync::Arc;
 use std::thread;
 
-use baton_checkpoint::LoadFormat;
+use baton_checkpoint::{LoadFormat, WeightFiles};
 use baton_group::Group;
 use baton_kernels::cpu::Cpu;
-use baton_models::{LoadError, Network, Pretrained};
-use baton_pages::{Digest, Fingerprint, ModelId, PAGE_TOKENS};
+use baton_models::{LoadError, ModelConfig, Network, Pretrained};
+use baton_pages::{Digest, Fingerprint, ModelId, PAGE_TOKENS, Pool, ShardedPool};
 use baton_protocol::Capacity;
 
 #[cfg(feature = "cuda")]
 use crate::cuda;
-use crate::forward::Runner;
-use crate::group::{self, Links};
+use crate::forward::{ModelRunner, Runner};
+use crate::group::{self, Balancer, Executor, Follower, Leader, Links};
 use crate::memory::{self, Bytes, PoolSize};
 use crate::weights::{Held, HoldsWeights, Recipe, Sink};
-use crate::{DeviceChoice, Encoder, Engine, Error, Settings, WeightSink};
+use crate::{DeviceChoice, Encoder, Engine, Error, ExpertCounters, Part, Settings, WeightSink};
 
 /// What a process takes on a card without asking: its context, modules, graphs and cuBLAS's own kernels.
 const CONTEXT_BYTES: usize = 5 << 28;
@@ -41,9 +41,9 @@ impl Engine {
 
     fn load_rank(checkpoint: &Pretrained, settings: &Settings, supply: SupplyWeights) -> Result<Self, Error> {
         settings.check(checkpoint)?;
-        let (asked, found) = (settings.expert_parallel_size, settings.group.as_ref().map_or(1, Group::size));
-        if asked != found {
-            return Err(Error::BadSettings(format!("--expert-parallel-size is {asked}, but the group has {found}")));
+        let (asked, found) = (settings.parallelism.ranks(), settings.group.as_ref().map_or(1, Group::size));
+        if asked != found && !settings.leaves_out_collectives {
+            return Err(Error::BadSettings(format!("these sizes take {asked} ranks, but the group has {found}")));
         }
         #[cfg(feature = "cuda")]
         if let Some(&ordinal) = cuda::ordinals(settings.device)?.first() {
@@ -66,7 +66,9 @@ impl Engine {
     ) -> Result<Self, Error> {
         let limits = settings.limits(choice, max_model_len);
         let (model, group) = (checkpoint.config(), settings.group.clone().filter(|group| group.size() > 1));
-        let layout = settings.network(model, false).device.layout(settings.kv_cache_dtype)?;
+        let (rank, layout) = (settings.rank(), settings.whole(model).layout(settings.kv_cache_dtype)?);
+        let own_layout = settings.network(model, false).device.layout(settings.kv_cache_dtype)?;
+        let links = group.clone().map(|group| Links { group, counters: ExpertCounters::default() });
         let (tokenizer, config) = (checkpoint.tokenizer_digest(), checkpoint.config_digest());
         let fingerprint_with = |weights| Fingerprint {
             model: ModelId { weights, tokenizer, config },
@@ -75,10 +77,10 @@ impl Engine {
             draft_layer: settings.draft_layer(),
         };
         // All but the weights themselves is compared before the time that they take.
-        if let Some(group) = &group {
+        if let Some(links @ Links { group, .. }) = &links {
             group::check_ranks(group, settings, fingerprint_with(Digest::of(["any"])), choice, limits)?;
             let _watch = group.watch();
-            device.join(Arc::new(Links(group.clone())))?;
+            device.join(Arc::new(links.clone()))?;
         }
         let mut sink = Sink { device: &mut device, recipe: Recipe { checkpoint, settings }, held: None };
         supply(&mut sink)?;
@@ -88,7 +90,8 @@ impl Engine {
             tracing::info!("config.json ties the head to the embeddings, but the files have another, which is used");
             // The plan was made from the config, so a pool that was to fill a GPU gives up the head's room.
             if choice != DeviceChoice::Cpu && settings.kv_cache_tokens.is_none() {
-                let head_pages = (2 * model.vocab * model.hidden).div_ceil(layout.page_bytes());
+                let head_pages =
+                    (2 * rank.vocabulary(model.vocab).len() * model.hidden).div_ceil(own_layout.page_bytes());
                 size.pages = size.pages.saturating_sub(head_pages).max(1);
                 max_model_len = memory::max_model_len(settings, max_model_len, size.pages)?;
             }
@@ -97,12 +100,15 @@ impl Engine {
         let encoder = network.tower.take().map(|it| Encoder::new(it, &mut device, &mut loaded, weight_files.clone()));
         let encoder = encoder.transpose()?.map(Arc::new);
         let activations = network.widths.allocate(|width| device.tensor(width))?;
+        if let Some(group) = &group {
+            (size, max_model_len) = group::common_size(group, settings, size, max_model_len)?;
+        }
         let PoolSize { pages, state_slots } = size;
-        let pool = device.allocate_pool(pages, state_slots)?;
+        let pool = device.allocate_pool(pages, if own_layout.state_bytes > 0 { state_slots } else { 0 })?;
         // A rank that served now would wait in its first step for the slowest to load.
         group.iter().try_for_each(|group| group::check_ranks(group, settings, fingerprint, choice, limits))?;
 
-        let (tokens, bytes) = (pages * PAGE_TOKENS, Bytes(layout.pool_bytes(pages)));
+        let (tokens, bytes) = (pages * PAGE_TOKENS, Bytes(own_layout.pool_bytes(pages)));
         tracing::info!("loaded on {choice}, with a {} KV pool of {tokens} tokens ({bytes})", settings.kv_cache_dtype);
         let (max_num_seqs, max_num_batched_tokens) =
             (size.seats(settings.max_num_seqs(choice)), settings.max_num_batched_tokens(choice));
@@ -116,8 +122,12 @@ impl Engine {
             let limit = checkpoint.max_model_len();
             tracing::info!("sequences are limited to the {max_model_len} tokens that the pool holds, not {limit}");
         }
+        let balancing = settings.balancing.zip(links.clone()).filter(|_| network.device.spare_experts > 0);
+        let balancer = balancing.map(|(balancing, links)| Balancer::new(links, &network, balancing.interval));
+        let runner = Box::new(Runner { network, weights: loaded, activations, balancer, device });
+        let (part, pool) = take_part(runner, pool, model, settings, size, &weight_files)?;
         Ok(Self {
-            runner: Box::new(Runner { network, weights: loaded, activations, device }),
+            part,
             encoder,
             can_step: !settings.tower_only,
             pool,
@@ -139,11 +149,44 @@ impl Engine {
             resident,
             device: choice,
             group,
+            rank,
+            expert_counters: links.filter(|_| rank.sizes.experts > 1).map(|links| links.counters),
             in_flight: VecDeque::new(),
             passes: 0,
             drawn: Vec::new(),
         })
     }
+}
+
+/// Makes a rank's runner a leader's or a follower's. A leader's pool then stands for those of its whole replica.
+fn take_part(
+    runner: Box<dyn ModelRunner>,
+    pool: Arc<dyn Pool>,
+    model: &ModelConfig,
+    settings: &Settings,
+    size: PoolSize,
+    files: &WeightFiles,
+) -> Result<(Part, Arc<dyn Pool>), Error> {
+    let Some(group) = settings.group.as_ref().filter(|group| group.size() > 1) else {
+        return Ok((Part::Leads(runner), pool));
+    };
+    let (rank, whole, dtype) = (settings.rank(), settings.whole(model), settings.kv_cache_dtype);
+    let executor = Executor::new(runner, group.clone(), rank, !pool.state_buffers().is_empty(), files.clone());
+    if !rank.is_leader() {
+        return Ok((Part::Follows(Follower::new(executor, Arc::clone(&pool)).into()), pool));
+    }
+    let shard_of = |index| settings.network_of(rank.sizes.rank(index), model, false).device.shard(&whole, dtype);
+    let (mut shards, mut links) = (vec![(Arc::clone(&pool), shard_of(rank.index)?)], Vec::new());
+    for follower in rank.followers() {
+        let (theirs, link) = group::reach_pool(group, follower, &*pool);
+        shards.push((theirs, shard_of(follower)?));
+        links.push(link);
+    }
+    let whole_pages: Arc<dyn Pool> = match shards.len() {
+        1 => pool,
+        _ => Arc::new(Arc::new(ShardedPool::new(&whole.layout(dtype)?, size.pages, size.state_slots, shards))),
+    };
+    Ok((Part::Leads(Box::new(Leader::new(executor, links, model.hidden))), whole_pages))
 }
 
 impl From<LoadError> for Error {
@@ -205,9 +248,9 @@ pub fn planned_pages(checkpoint: &Pretrained, settings: &Settings) -> Result<Opt
     plan_cpu(checkpoint, settings, 1).map(|_| None)
 }
 
-/// What a token takes in the KV cache.
+/// What a token takes in a whole page, on all ranks together and without their copies.
 pub fn token_bytes(checkpoint: &Pretrained, settings: &Settings) -> Result<usize, Error> {
-    Ok(settings.network(checkpoint.config(), false).device.layout(settings.kv_cache_dtype)?.bytes_per_token())
+    Ok(settings.whole(checkpoint.config()).layout(settings.kv_cache_dtype)?.bytes_per_token())
 }
 
 /// What a worker takes on a card beside its weights and its pool. It needs no GPU, but a build without the `cuda`
@@ -234,9 +277,9 @@ fn plan_cpu(checkpoint: &Pretrained, settings: &Settings, workers: usize) -> Res
     let layout = network.device.layout(settings.kv_cache_dtype)?;
     let size =
         PoolSize::new(settings, DeviceChoice::Cpu, &layout, memory::cpu_pool_bytes(settings.gpu_memory_utilization));
-    // Weights that stay mapped from their files need no memory of their own.
+    // Weights that stay mapped from their files need no memory of their own. Slices of their columns are copies.
     let weights = match settings.load_format {
-        LoadFormat::Auto if !checkpoint.copies_weights() => 0,
+        LoadFormat::Auto if !checkpoint.copies_weights() && settings.parallelism.tensor == 1 => 0,
         LoadFormat::Auto | LoadFormat::Dummy => network.parameters.gpu_bytes(checkpoint),
     };
     let pool = size.bytes(&layout);

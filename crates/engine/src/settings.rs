@@ -2,12 +2,12 @@ use std::fmt;
 use std::str::FromStr;
 
 use baton_checkpoint::{ActivationScales, LoadFormat};
-use baton_group::Group;
-use baton_kernels::{Limits, MAX_IN_FLIGHT};
-use baton_models::{ModelConfig, Network, Options, Pretrained, Sharding};
+use baton_group::{Group, RANKS_MAX};
+use baton_kernels::{DeviceSpec, Limits, MAX_IN_FLIGHT, Parallelism, Rank};
+use baton_models::{ModelConfig, Network, Options, Pretrained};
 use baton_pages::{CacheDtype, PAGE_TOKENS};
 
-use crate::{Error, MAX_SPECULATIVE_TOKENS, group};
+use crate::{Error, MAX_SPECULATIVE_TOKENS};
 
 /// How to run a model. What is `None` is chosen to suit the device.
 #[derive(Clone, Debug)]
@@ -33,12 +33,23 @@ pub struct Settings {
     pub batch_invariant: bool,
     /// How many tokens the checkpoint's NextN layer may draft ahead. With 0 it is not loaded.
     pub num_speculative_tokens: usize,
-    /// How many ranks share the routed experts.
-    pub expert_parallel_size: usize,
-    /// This rank's end of a group of that size, if it is more than 1. Planning needs none.
+    pub parallelism: Parallelism,
+    pub balancing: Option<Balancing>,
+    /// This rank's end of a group of those sizes, if it has more than one rank. Planning needs none.
     pub group: Option<Group>,
+    /// For timing: runs the first tensor rank without the others, which gives meaningless results.
+    pub leaves_out_collectives: bool,
     /// Whether to load the vision tower and nothing else. See [`Settings::for_encoding`].
     pub tower_only: bool,
+}
+
+/// How the load on spread experts is evened out.
+#[derive(Clone, Copy, Debug)]
+pub struct Balancing {
+    /// The copies that each layer may have, on all ranks together. Without it, each rank has two.
+    pub redundant_experts: Option<usize>,
+    /// The steps from one look at a layer's load to the next.
+    pub interval: usize,
 }
 
 impl Default for Settings {
@@ -59,8 +70,10 @@ impl Default for Settings {
             overlap_steps: None,
             batch_invariant: false,
             num_speculative_tokens: 0,
-            expert_parallel_size: 1,
+            parallelism: Parallelism::default(),
+            balancing: None,
             group: None,
+            leaves_out_collectives: false,
             tower_only: false,
         }
     }
@@ -77,6 +90,7 @@ impl Settings {
             max_num_seqs: Some(1),
             max_num_batched_tokens: Some(PAGE_TOKENS),
             num_speculative_tokens: 0,
+            balancing: None,
             ..self
         }
     }
@@ -87,17 +101,26 @@ impl Settings {
         if self.tower_only && checkpoint.config().vision.is_none() {
             return Err(Error::BadSettings("the encode role needs a vision tower, and this model has none".into()));
         }
-        if self.tower_only && self.expert_parallel_size > 1 {
-            return Err(Error::BadSettings("an encode worker has no experts: leave out --expert-parallel-size".into()));
+        let Parallelism { tensor, experts, .. } = self.parallelism;
+        if self.tower_only && self.parallelism.ranks() > 1 {
+            return Err(Error::BadSettings(format!("an encode worker has one rank: leave out {}", self.parallelism)));
         }
-        group::check_model(checkpoint.config(), self.expert_parallel_size)?;
-        if self.overlap_steps == Some(true) && !self.can_overlap() {
-            let problem = "--overlap-steps on cannot go with --expert-parallel-size";
+        if self.parallelism.ranks() > RANKS_MAX {
+            return Err(Error::BadSettings(format!("{} takes more than {RANKS_MAX} ranks", self.parallelism)));
+        }
+        checkpoint.config().check_parallelism(self.parallelism).map_err(Error::BadSettings)?;
+        if self.batch_invariant && tensor.max(experts) > 1 {
+            let problem = "--enable-deterministic-inference cannot go with tensor or expert parallelism: the order of their sums varies";
             return Err(Error::BadSettings(problem.into()));
         }
-        if self.batch_invariant && self.expert_parallel_size > 1 {
-            let problem = "--enable-deterministic-inference needs one rank: the order of a group's sums varies";
-            return Err(Error::BadSettings(problem.into()));
+        let homed = checkpoint.config().routed_experts().unwrap_or(0) / experts;
+        if let Some(asked) =
+            self.balancing.and_then(|it| it.redundant_experts).filter(|&asked| experts > 1 && asked > homed * experts)
+        {
+            return Err(Error::BadSettings(format!(
+                "--num-redundant-experts {asked} must be at most {}",
+                homed * experts
+            )));
         }
         let problem = match self.num_speculative_tokens {
             0 => return Ok(()),
@@ -112,20 +135,41 @@ impl Settings {
         self.num_speculative_tokens > 0
     }
 
-    /// The network of this rank or, where there is no group yet, of the rank with the most experts.
+    /// The first, where there is no group.
+    pub fn rank(&self) -> Rank {
+        self.parallelism.rank(self.group.as_ref().map_or(0, Group::rank))
+    }
+
+    /// This rank or, where there is no group yet, those of each stage that may need the most memory.
+    pub(crate) fn ranks_to_plan(&self) -> Vec<Rank> {
+        let (sizes, each) = (self.parallelism, self.parallelism.stage_ranks());
+        let is_planned = |&index: &usize| match &self.group {
+            Some(group) => index == group.rank(),
+            None => index == 0 || index % each == each - 1,
+        };
+        (0..sizes.ranks()).filter(is_planned).map(|index| sizes.rank(index)).collect()
+    }
+
+    /// The slots that a rank has for copies in each layer. Experts that are not spread have nothing to balance.
+    pub(crate) fn spare_experts(&self, model: &ModelConfig) -> usize {
+        let (ranks, routed) = (self.parallelism.experts, model.routed_experts().unwrap_or(0));
+        let Some(balancing) = self.balancing.filter(|_| ranks > 1) else { return 0 };
+        balancing.redundant_experts.map_or(2, |all| all.div_ceil(ranks).max(1)).min(routed / ranks)
+    }
+
     pub(crate) fn network(&self, model: &ModelConfig, untied_head: bool) -> Network {
-        let ranks = self.expert_parallel_size;
-        let sharding = Sharding { rank: self.group.as_ref().map_or(ranks - 1, Group::rank), ranks };
-        Network::new(
-            model,
-            Options {
-                sharding,
-                draft_layer: self.draft_layer(),
-                untied_head,
-                tower: true,
-                tower_only: self.tower_only,
-            },
-        )
+        self.network_of(self.rank(), model, untied_head)
+    }
+
+    pub(crate) fn network_of(&self, rank: Rank, model: &ModelConfig, untied_head: bool) -> Network {
+        let spare_experts = if rank.sizes.experts > 1 { self.spare_experts(model) } else { 0 };
+        let (draft_layer, tower_only) = (self.draft_layer(), self.tower_only);
+        Network::new(model, Options { rank, spare_experts, draft_layer, untied_head, tower: true, tower_only })
+    }
+
+    /// The model on one rank. Its pages are those that other workers and the tiers see.
+    pub(crate) fn whole(&self, model: &ModelConfig) -> DeviceSpec {
+        self.network_of(Rank::default(), model, false).device
     }
 
     pub(crate) fn max_num_seqs(&self, device: DeviceChoice) -> usize {
@@ -137,14 +181,15 @@ impl Settings {
         self.max_num_batched_tokens.unwrap_or(if device == DeviceChoice::Cpu { 512 } else { 8192 })
     }
 
-    /// Ranks agree on each pass and vouch for it, on the host and in the middle of a step.
-    fn can_overlap(&self) -> bool {
-        self.expert_parallel_size == 1
-    }
-
-    /// A CPU computes on the thread that plans, so it has no gap to close.
+    /// A CPU computes on the thread that plans, so it has no gap to close. A pipeline needs a prompt's chunk in each stage,
+    /// unless drafts are made between them.
     pub(crate) fn max_in_flight(&self, device: DeviceChoice) -> usize {
-        if self.can_overlap() && self.overlap_steps.unwrap_or(device != DeviceChoice::Cpu) { MAX_IN_FLIGHT } else { 1 }
+        let stages = self.parallelism.pipeline;
+        match self.overlap_steps.unwrap_or(device != DeviceChoice::Cpu || stages > 1) {
+            false => 1,
+            true if self.draft_layer() => MAX_IN_FLIGHT,
+            true => MAX_IN_FLIGHT + stages - 1,
+        }
     }
 
     /// A GPU's delta layers take a prompt a page at a time, so a cut within a page would change their rounding.

@@ -1,13 +1,38 @@
-//! What the engine's thread does with the other ranks. Every rank makes the same calls in the same order.
+//! What a rank's threads send to other ranks, and wait for. Messages of one channel and sender keep their order.
 
 use std::sync::{Arc, PoisonError};
 use std::time::{Duration, Instant};
 
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
-use crate::shared::{Collective, Inbox, Note, Shared};
+use crate::shared::{Inbox, Note, Shared};
 use crate::{Error, Group};
+
+/// What a message is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Channel {
+    /// [`Group::exchange`].
+    Everybody,
+    /// A device's own: a CPU's collectives, and what sets a GPU's up.
+    Device,
+    /// From a replica's leader to its followers, and back.
+    Calls,
+    Reports,
+    /// Between leaders: the size of a pass before it, and their word for it afterwards.
+    Sizes,
+    Confirmations,
+    /// From a leader to its followers' pools, and back.
+    PoolRequests,
+    PoolAnswers,
+}
+
+impl Channel {
+    /// Whether a message on it asks an idle rank to step.
+    pub(crate) fn is_call(self) -> bool {
+        matches!(self, Self::Calls | Self::Sizes)
+    }
+}
 
 /// While it lives, the device is in collectives of its own.
 pub struct Watch(Arc<Shared>);
@@ -19,55 +44,54 @@ impl Drop for Watch {
 }
 
 impl Group {
-    /// Every rank's value, in rank order.
-    pub fn exchange<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Vec<T>, Error> {
-        self.exchange_within(value, self.shared.patience)
+    /// It never waits. A link that has failed fails the group, which the next wait finds.
+    pub fn send_bytes(&self, channel: Channel, to: usize, bytes: Vec<u8>) {
+        self.shared.send_to(to, (Note::Message(channel, bytes.len()), bytes));
     }
 
-    /// As [`exchange`](Self::exchange), but waits for as long as the others live: they may be loading weights.
-    pub fn exchange_patiently<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Vec<T>, Error> {
-        self.exchange_within(value, Duration::MAX)
-    }
-
-    fn exchange_within<T: Serialize + DeserializeOwned>(&self, value: &T, patience: Duration) -> Result<Vec<T>, Error> {
+    pub fn send<T: Serialize>(&self, channel: Channel, to: &[usize], value: &T) {
         let mut bytes = Vec::new();
-        ciborium::into_writer(value, &mut bytes).map_err(|_| self.out_of_step(self.rank()))?;
-        let parts = self.all_to_all(Collective::Exchange, patience, |_| bytes.clone())?;
-        let decode = |(rank, part): (usize, &Vec<u8>)| baton_mesh::decode(part).map_err(|_| self.out_of_step(rank));
-        parts.iter().enumerate().map(decode).collect()
+        ciborium::into_writer(value, &mut bytes).expect("a list takes any bytes");
+        to.iter().for_each(|&rank| self.send_bytes(channel, rank, bytes.clone()));
     }
 
-    /// Every rank's floats, one after another in rank order. Their numbers may differ.
-    pub fn all_gather(&self, own: &[f32]) -> Result<Vec<f32>, Error> {
-        let bytes = to_bytes(own);
-        let parts = self.all_to_all(Collective::AllGather, self.shared.patience, |_| bytes.clone())?;
-        Ok(parts.iter().flat_map(|part| to_floats(part)).collect())
+    /// Fails the group if nothing comes within its patience.
+    pub fn receive_bytes(&self, channel: Channel, from: usize) -> Result<Vec<u8>, Error> {
+        self.take(channel, from, self.shared.patience)
     }
 
-    /// `all` holds a share for each rank in turn, of `counts[rank]` floats. Gives the sum of this rank's shares, added
-    /// in rank order so that it does not depend on which came first.
-    pub fn reduce_scatter(&self, all: &[f32], counts: &[usize]) -> Result<Vec<f32>, Error> {
-        if counts.len() != self.size() || counts.iter().sum::<usize>() != all.len() {
-            return Err(self.out_of_step(self.rank()));
-        }
-        let share = |rank: usize| to_bytes(&all[counts[..rank].iter().sum()..][..counts[rank]]);
-        let parts = self.all_to_all(Collective::ReduceScatter, self.shared.patience, share)?;
-        let mut sums = vec![0.0; counts[self.rank()]];
-        for (rank, part) in parts.iter().enumerate() {
-            if part.len() != size_of_val(&*sums) {
-                return Err(self.out_of_step(rank));
-            }
-            sums.iter_mut().zip(to_floats(part)).for_each(|(sum, term)| *sum += term);
-        }
-        Ok(sums)
+    pub fn receive<T: DeserializeOwned>(&self, channel: Channel, from: usize) -> Result<T, Error> {
+        self.decode(from, &self.receive_bytes(channel, from)?)
     }
 
-    /// Whether another rank waits for this one in a collective, or the group has failed. Ask before going idle.
+    /// As [`receive`](Self::receive), but waits for as long as the others live.
+    pub fn receive_patiently<T: DeserializeOwned>(&self, channel: Channel, from: usize) -> Result<T, Error> {
+        self.decode(from, &self.take(channel, from, Duration::MAX)?)
+    }
+
+    /// Waits up to `limit`, and says whether a receive would now return at once.
+    pub fn is_ready(&self, channel: Channel, from: usize, limit: Duration) -> bool {
+        self.wait(channel, from, limit).is_ready(channel, from)
+    }
+
+    /// Every rank's value, in rank order. Every rank makes the same calls of this in the same order.
+    pub fn exchange<T: Serialize + DeserializeOwned>(&self, value: T) -> Result<Vec<T>, Error> {
+        let others = Vec::from_iter((0..self.size()).filter(|&rank| rank != self.rank()));
+        self.send(Channel::Everybody, &others, &value);
+        // They may be loading weights.
+        let theirs = others.iter().map(|&rank| self.receive_patiently(Channel::Everybody, rank));
+        let mut all = theirs.collect::<Result<Vec<T>, _>>()?;
+        all.insert(self.rank(), value);
+        Ok(all)
+    }
+
+    /// Whether another rank waits for this one to step, or the group has failed. Ask before going idle.
     pub fn is_called(&self) -> bool {
-        self.shared.inbox().is_called()
+        let inbox = self.shared.inbox();
+        inbox.failure.is_some() || inbox.calls > 0
     }
 
-    /// Runs `wake` whenever [`is_called`](Self::is_called) turns true between collectives. It must not block.
+    /// Runs `wake` whenever [`is_called`](Self::is_called) may have turned true. It must not block.
     pub fn on_call(&self, wake: impl Fn() + Send + Sync + 'static) {
         self.shared.inbox().wake = Some(Arc::new(wake));
     }
@@ -78,51 +102,28 @@ impl Group {
         Watch(Arc::clone(&self.shared))
     }
 
-    /// Gives each rank its `part`, and returns what each had for this one.
-    fn all_to_all(
-        &self,
-        collective: Collective,
-        patience: Duration,
-        part: impl Fn(usize) -> Vec<u8>,
-    ) -> Result<Vec<Vec<u8>>, Error> {
-        let shared = &self.shared;
-        shared.inbox().waiting = true;
-        shared.send(|rank| {
-            let bytes = part(rank);
-            (Note::Part(collective, bytes.len()), bytes)
-        });
-        let mut parts = self.collect(patience).inspect_err(|error| shared.fail(error.clone()))?;
-        parts.insert(self.rank(), (collective, part(self.rank())));
-        match parts.iter().position(|(theirs, _)| *theirs != collective) {
-            Some(rank) => Err(self.out_of_step(rank)),
-            None => Ok(parts.into_iter().map(|(_, bytes)| bytes).collect()),
-        }
+    fn wait(&self, channel: Channel, from: usize, limit: Duration) -> std::sync::MutexGuard<'_, Inbox> {
+        let pending = |inbox: &mut Inbox| !inbox.is_ready(channel, from);
+        let waited = self.shared.changed.wait_timeout_while(self.shared.inbox(), limit, pending);
+        waited.unwrap_or_else(PoisonError::into_inner).0
     }
 
-    fn collect(&self, patience: Duration) -> Result<Vec<(Collective, Vec<u8>)>, Error> {
-        let left = |inbox: &Inbox| inbox.awaited().find(|rank| inbox.left.contains(rank)).map(Error::Left);
-        let hopeless = |inbox: &Inbox| inbox.failure.clone().or_else(|| left(inbox));
-        let pending = |inbox: &mut Inbox| inbox.awaited().next().is_some() && hopeless(inbox).is_none();
-        let waited = self.shared.changed.wait_timeout_while(self.shared.inbox(), patience, pending);
-        let (mut inbox, _) = waited.unwrap_or_else(PoisonError::into_inner);
-        inbox.waiting = false;
-        if let Some(error) = hopeless(&inbox) {
-            return Err(error);
-        }
-        let parts = inbox.parts.values_mut().map(|parts| parts.pop_front());
-        parts.collect::<Option<_>>().ok_or(Error::Stalled { rank: self.rank(), patience })
+    fn take(&self, channel: Channel, from: usize, patience: Duration) -> Result<Vec<u8>, Error> {
+        let mut inbox = self.wait(channel, from, patience);
+        let error = match (inbox.failure.clone(), inbox.pop(channel, from)) {
+            (Some(failure), _) => failure,
+            (None, Some(bytes)) => return Ok(bytes),
+            (None, None) if inbox.left.contains(&from) => Error::Left(from),
+            (None, None) => Error::Stalled { rank: self.rank(), patience },
+        };
+        drop(inbox);
+        self.shared.fail(error.clone());
+        Err(error)
     }
 
-    fn out_of_step(&self, rank: usize) -> Error {
-        self.shared.fail(Error::OutOfStep(rank));
-        Error::OutOfStep(rank)
+    fn decode<T: DeserializeOwned>(&self, from: usize, bytes: &[u8]) -> Result<T, Error> {
+        ciborium::from_reader(bytes)
+            .map_err(|_| Error::OutOfStep(from))
+            .inspect_err(|error| self.shared.fail(error.clone()))
     }
-}
-
-fn to_bytes(floats: &[f32]) -> Vec<u8> {
-    floats.iter().map(|float| float.to_le_bytes()).collect::<Vec<_>>().into_flattened()
-}
-
-fn to_floats(bytes: &[u8]) -> impl Iterator<Item = f32> {
-    bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes)
 }

@@ -1,7 +1,7 @@
-//! The ranks that share one model's experts.
+//! The links between the ranks of one worker.
 //!
-//! Each rank is a whole worker process. The ranks meet at rank 0's address, and then each holds a link to every other,
-//! so a message takes one hop and all see a death for themselves. The engine's thread uses the blocking collectives,
+//! Each rank is a process. The ranks meet at rank 0's address, and then each holds a link to every other,
+//! so a message takes one hop and all see a death for themselves. The engine's thread sends and waits for messages,
 //! and the worker's lifecycle the orders and barriers. A failure is final: a group starts again as new processes.
 
 mod collective;
@@ -19,9 +19,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use baton_mesh::{EndpointConfig, Secret};
-use baton_protocol::{Seat, random_u64};
+use baton_protocol::{BootId, random_u64};
 
-pub use collective::Watch;
+pub use collective::{Channel, Watch};
 pub use error::Error;
 pub use orders::Order;
 use shared::Shared;
@@ -35,7 +35,7 @@ pub struct Config {
     pub size: usize,
     /// Where rank 0 listens, as `HOST:PORT`. Rank 0 itself has no use for it.
     pub leader: String,
-    /// For an endpoint of the group's own, so that no KV transfer stands in a round's way.
+    /// For an endpoint of the group's own, so that no other worker's transfer stands in a step's way.
     pub endpoint: EndpointConfig,
     /// Whatever else the ranks must agree on, in words.
     pub terms: String,
@@ -100,9 +100,9 @@ impl Group {
         self.owner.address
     }
 
-    /// Known once the ranks have met.
-    pub fn seat(&self) -> Option<Seat> {
-        self.shared.id.get().map(|&group| Seat { group, rank: self.rank(), size: self.size() })
+    /// Names this run of the group. It is known once the ranks have met.
+    pub fn id(&self) -> Option<BootId> {
+        self.shared.id.get().copied()
     }
 
     /// Fails every rank.

@@ -72,7 +72,7 @@ async fn run(
     });
     let outcome = tokio::select! { outcome = serve => outcome, outcome = ending => outcome };
     let farewell = outcome.clone().map_or_else(Note::Failed, |()| Note::Left);
-    shared.send(|_| (farewell.clone(), Vec::new()));
+    shared.send(&farewell);
     shared.fail(outcome.err().unwrap_or(Error::Left(shared.rank)));
     timeout(FAREWELL_PATIENCE, writers.join_all()).await.ok();
     endpoint.close().await;
@@ -105,10 +105,10 @@ async fn read(shared: Arc<Shared>, rank: usize, mut receiver: Receiver) {
 async fn next_letter(receiver: &mut Receiver) -> Result<Letter, LinkError> {
     let note = receiver.recv().await?;
     let mut bytes = match note {
-        Note::Part(_, len) if len > PART_BYTES_MAX => {
+        Note::Message(_, len) if len > PART_BYTES_MAX => {
             return Err(LinkError::Malformed(format!("a part of {len} bytes is over the limit of {PART_BYTES_MAX}")));
         }
-        Note::Part(_, len) => vec![0; len],
+        Note::Message(_, len) => vec![0; len],
         _ => Vec::new(),
     };
     receiver.recv_bytes(&mut bytes).await?;

@@ -92,7 +92,9 @@ async fn admit(config: &Config, endpoint: &Endpoint) -> (Roster, Streams) {
 fn objection(config: &Config, Hello { rank, size, terms, .. }: &Hello, admitted: &Streams) -> Option<String> {
     let Config { rank: ours, size: our_size, terms: our_terms, .. } = config;
     if size != our_size {
-        Some(format!("rank {rank} has --expert-parallel-size {size}, and rank {ours} has {our_size}"))
+        Some(format!(
+            "rank {rank} is one of {size} ranks, and rank {ours} one of {our_size}; give every node the same sizes"
+        ))
     } else if terms != our_terms {
         Some(format!("rank {rank} has {terms}, and rank {ours} has {our_terms}"))
     } else if rank <= ours || rank >= size || admitted.contains_key(rank) {

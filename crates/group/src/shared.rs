@@ -8,16 +8,16 @@ use baton_protocol::BootId;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, watch};
 
-use crate::{Config, Error, Order};
+use crate::{Channel, Config, Error, Order};
 
-/// Notes that may wait for one link. A rank is never more than a collective and a barrier ahead of another.
-const OUTBOX_LEN: usize = 64;
+/// Notes that may wait for one link. A rank is never more than its steps in flight ahead of another.
+const OUTBOX_LEN: usize = 256;
 
 /// What ranks say to each other once they have met.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Note {
-    /// The sender's part in a collective. That many raw bytes follow.
-    Part(Collective, usize),
+    /// That many raw bytes follow.
+    Message(Channel, usize),
     /// An order, and the term of service that it ends.
     Order(u64, Order),
     /// The sender has reached its next barrier.
@@ -26,13 +26,6 @@ pub(crate) enum Note {
     Left,
     /// Nothing follows.
     Failed(Error),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Collective {
-    Exchange,
-    AllGather,
-    ReduceScatter,
 }
 
 pub(crate) type Letter = (Note, Vec<u8>);
@@ -44,7 +37,7 @@ pub(crate) struct Shared {
     pub patience: Duration,
     pub id: OnceLock<BootId>,
     pub progress: watch::Sender<Progress>,
-    /// Signalled when a collective that waits may be able to end.
+    /// Signalled when a thread that waits may be able to go on.
     pub changed: Condvar,
     inbox: Mutex<Inbox>,
     outboxes: BTreeMap<usize, mpsc::Sender<Letter>>,
@@ -69,10 +62,10 @@ pub(crate) struct Progress {
 /// What the engine's thread waits on.
 #[derive(Default)]
 pub(crate) struct Inbox {
-    /// By sender, oldest first.
-    pub parts: BTreeMap<usize, VecDeque<(Collective, Vec<u8>)>>,
-    /// The engine's thread is in a collective, so it needs no waking.
-    pub waiting: bool,
+    /// By channel and sender, oldest first.
+    messages: BTreeMap<(Channel, usize), VecDeque<Vec<u8>>>,
+    /// How many of those ask this rank to step.
+    pub calls: usize,
     /// Since when the device has been in collectives of its own.
     pub watched: Option<Instant>,
     /// Ranks that have exited as agreed.
@@ -83,13 +76,15 @@ pub(crate) struct Inbox {
 }
 
 impl Inbox {
-    pub(crate) fn is_called(&self) -> bool {
-        self.failure.is_some() || self.parts.values().any(|parts| !parts.is_empty())
+    pub(crate) fn is_ready(&self, channel: Channel, from: usize) -> bool {
+        let has_message = self.messages.get(&(channel, from)).is_some_and(|queue| !queue.is_empty());
+        has_message || self.failure.is_some() || self.left.contains(&from)
     }
 
-    /// Ranks whose part in the next collective has not come.
-    pub(crate) fn awaited(&self) -> impl Iterator<Item = usize> {
-        self.parts.iter().filter(|(_, parts)| parts.is_empty()).map(|(&rank, _)| rank)
+    pub(crate) fn pop(&mut self, channel: Channel, from: usize) -> Option<Vec<u8>> {
+        let bytes = self.messages.get_mut(&(channel, from))?.pop_front()?;
+        self.calls -= usize::from(channel.is_call());
+        Some(bytes)
     }
 }
 
@@ -102,11 +97,9 @@ impl Shared {
             let (outbox, letters) = mpsc::channel(OUTBOX_LEN);
             ((other, outbox), (other, letters))
         };
-        let (outboxes, letters) = others.clone().map(channel).unzip();
-        let parts = others.map(|other| (other, VecDeque::new())).collect();
-        let inbox = Mutex::new(Inbox { parts, ..Inbox::default() });
+        let (outboxes, letters) = others.map(channel).unzip();
         let progress = watch::Sender::new(Progress { arrivals: vec![0; size], ..Progress::default() });
-        let (id, changed) = Default::default();
+        let (id, changed, inbox) = Default::default();
         (Self { rank, size, patience, id, progress, changed, inbox, outboxes }, letters)
     }
 
@@ -114,47 +107,47 @@ impl Shared {
         self.inbox.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Sends each other rank its letter, without waiting. A link that has ended has said why already.
-    pub(crate) fn send(&self, letter: impl Fn(usize) -> Letter) {
-        for (&rank, outbox) in &self.outboxes {
-            if let Err(mpsc::error::TrySendError::Full(_)) = outbox.try_send(letter(rank)) {
-                self.fail(Error::Lost { rank, cause: "it reads nothing".into() });
-            }
+    /// It never waits. A link that has ended has said why already.
+    pub(crate) fn send_to(&self, rank: usize, letter: Letter) {
+        if let Err(mpsc::error::TrySendError::Full(_)) = self.outboxes[&rank].try_send(letter) {
+            self.fail(Error::Lost { rank, cause: "it reads nothing".into() });
         }
+    }
+
+    /// Tells every other rank.
+    pub(crate) fn send(&self, note: &Note) {
+        self.outboxes.keys().for_each(|&rank| self.send_to(rank, (note.clone(), Vec::new())));
     }
 
     /// Tells every rank, this one included.
     pub(crate) fn announce(&self, note: Note) {
-        self.send(|_| (note.clone(), Vec::new()));
+        self.send(&note);
         self.receive(self.rank, (note, Vec::new()));
     }
 
     pub(crate) fn receive(&self, from: usize, (note, bytes): Letter) {
         match note {
-            Note::Part(collective, _) => {
-                self.deliver(|inbox| inbox.parts.entry(from).or_default().push_back((collective, bytes)));
-            }
+            Note::Message(channel, _) => self.deliver(channel.is_call(), |inbox| {
+                inbox.calls += usize::from(channel.is_call());
+                inbox.messages.entry((channel, from)).or_default().push_back(bytes);
+            }),
             Note::Order(term, order) => self.progress.send_modify(|progress| {
                 let standing = progress.orders.entry(term).or_insert(order);
                 *standing = order.max(*standing);
             }),
             Note::Arrived => self.progress.send_modify(|progress| progress.arrivals[from] += 1),
-            Note::Left => self.deliver(|inbox| inbox.left.push(from)),
+            Note::Left => self.deliver(false, |inbox| inbox.left.push(from)),
             Note::Failed(error) => self.fail(error),
         }
     }
 
-    /// Changes the inbox, and rouses the engine's thread only if it now has something to do.
-    fn deliver(&self, change: impl FnOnce(&mut Inbox)) {
+    /// Changes the inbox, and rouses whoever waits. A call rouses an idle engine too.
+    fn deliver(&self, is_call: bool, change: impl FnOnce(&mut Inbox)) {
         let mut inbox = self.inbox();
-        let was_called = inbox.is_called();
         change(&mut inbox);
-        let may_end = inbox.failure.is_some() || !inbox.left.is_empty() || inbox.awaited().next().is_none();
-        let wake = inbox.wake.clone().filter(|_| !inbox.waiting && !was_called && inbox.is_called());
+        let wake = inbox.wake.clone().filter(|_| is_call);
         drop(inbox);
-        if may_end {
-            self.changed.notify_all();
-        }
+        self.changed.notify_all();
         wake.inspect(|wake| wake());
     }
 
@@ -163,7 +156,7 @@ impl Shared {
         let first =
             |progress: &mut Progress| progress.failure.is_none() && progress.failure.replace(error.clone()).is_none();
         if self.progress.send_if_modified(first) {
-            self.deliver(|inbox| inbox.failure = Some(error));
+            self.deliver(true, |inbox| inbox.failure = Some(error));
             self.inbox().aborts.drain(..).for_each(|abort| drop(std::thread::spawn(abort)));
         }
     }

@@ -30,7 +30,7 @@ fn on_each<T: Send>(ranks: &[Group], work: impl Fn(&Group) -> T + Sync) -> Vec<T
 /// A group whose ranks have met.
 fn whole(size: usize) -> Vec<Group> {
     let ranks = Group::on_loopback(size).unwrap();
-    on_each(&ranks, |rank| rank.exchange(&()).unwrap());
+    on_each(&ranks, |rank| rank.exchange(()).unwrap());
     ranks
 }
 
@@ -41,40 +41,36 @@ fn impatient_pair() -> [Group; 2] {
         let second = Group::start(Config { patience: 5 * SHORT, ..config(1, 2, leader.address()) }).unwrap();
         let pair = [leader, second];
         // A busy machine may take longer than that to introduce them.
-        if on_each(&pair, |rank| rank.exchange_patiently(&()).inspect_err(|_| pair[0].fail("")).is_ok()) == [true; 2] {
+        if on_each(&pair, |rank| rank.exchange(()).inspect_err(|_| pair[0].fail("")).is_ok()) == [true; 2] {
             return pair;
         }
     }
 }
 
 #[test]
-fn collectives_keep_rank_order_whatever_the_sizes() {
-    // The first share is more than a stream's window, and the second is empty.
-    let counts = [600_000, 0, 1, 2];
-    let terms = [1e8, 1.0, -1e8, 0.5];
+fn messages_keep_their_order_within_a_channel_whatever_their_sizes() {
+    // The first is more than a stream's window, and the second is empty.
+    let lens = [2_400_000, 0, 1, 2];
     on_each(&whole(4), |group| {
-        let rank = group.rank();
+        let (rank, next, last) = (group.rank(), (group.rank() + 1) % 4, (group.rank() + 3) % 4);
+        lens.iter().for_each(|&len| group.send_bytes(Channel::Device, next, vec![rank as u8; len]));
         for round in 0..20 {
-            assert_eq!(group.exchange(&(round, rank)).unwrap(), [0, 1, 2, 3].map(|rank| (round, rank)));
+            assert_eq!(group.exchange((round, rank)).unwrap(), [0, 1, 2, 3].map(|rank| (round, rank)));
         }
-        assert_eq!(group.all_gather(&vec![rank as f32; rank]).unwrap(), [1.0, 2.0, 2.0, 3.0, 3.0, 3.0]);
-        // Added in this order, the 1.0 is rounded away and the 0.5 is not.
-        let sums = group.reduce_scatter(&vec![terms[rank]; counts.iter().sum()], &counts).unwrap();
-        assert!(sums == vec![0.5; counts[rank]]);
+        assert!(lens.iter().all(|&len| group.receive_bytes(Channel::Device, last).unwrap() == vec![last as u8; len]));
     });
 }
 
 #[test]
-fn an_idle_rank_is_woken_by_another_ranks_round() {
+fn an_idle_rank_is_woken_by_a_call_and_by_nothing_else() {
     let (ranks, (wake, woken)) = (whole(2), mpsc::channel());
     ranks[1].on_call(move || wake.send(()).unwrap_or(()));
-    assert!(!ranks[1].is_called());
-    thread::scope(|scope| {
-        scope.spawn(|| ranks[0].exchange(&0).unwrap());
-        woken.recv_timeout(LONG).unwrap();
-        assert!(ranks[1].is_called());
-        assert_eq!(ranks[1].exchange(&1).unwrap(), [0, 1]);
-    });
+    ranks[0].send(Channel::Reports, &[1], &());
+    assert!(ranks[1].is_ready(Channel::Reports, 0, LONG) && !ranks[1].is_called());
+    ranks[0].send(Channel::Calls, &[1], &7);
+    woken.recv_timeout(LONG).unwrap();
+    assert!(ranks[1].is_called());
+    assert_eq!(ranks[1].receive(Channel::Calls, 0), Ok(7));
     assert!(!ranks[1].is_called());
 }
 
@@ -86,7 +82,7 @@ fn a_failure_ends_every_wait_with_its_cause_and_runs_the_abort() {
         if group.rank() == 2 {
             group.fail("its device is on fire");
         }
-        group.exchange_patiently(&()).and_then(|_| group.exchange_patiently(&())).unwrap_err().to_string()
+        group.exchange(()).and_then(|_| group.exchange(())).unwrap_err().to_string()
     });
     assert_eq!(errors, ["rank 2 failed: its device is on fire"; 3]);
     aborted.recv_timeout(LONG).unwrap();
@@ -109,9 +105,9 @@ async fn a_stall_fails_the_group_but_a_long_load_does_not() {
     on_each(&pair, |group| {
         drop(group.watch());
         thread::sleep(if group.rank() == 0 { 8 * SHORT } else { Duration::ZERO });
-        group.exchange_patiently(&()).unwrap()
+        group.exchange(()).unwrap()
     });
-    assert_eq!(pair[1].all_gather(&[]), Err(stalled.clone()));
+    assert_eq!(pair[1].receive_bytes(Channel::Device, 0), Err(stalled.clone()));
     assert_eq!(pair[0].failed().await, stalled);
 
     let [leader, second] = impatient_pair();
@@ -121,7 +117,8 @@ async fn a_stall_fails_the_group_but_a_long_load_does_not() {
 
 #[test]
 fn ranks_that_make_different_calls_are_told_so() {
-    let call = |group: &Group| if group.rank() == 0 { group.all_gather(&[]).err() } else { group.exchange(&()).err() };
+    let call =
+        |group: &Group| if group.rank() == 0 { group.exchange([1, 2]).err() } else { group.exchange(true).err() };
     assert!(on_each(&whole(2), call).iter().all(|error| matches!(error, Some(Error::OutOfStep(_)))));
 }
 
@@ -156,7 +153,7 @@ async fn a_rank_waits_for_a_leader_that_starts_later_under_a_name() {
     drop(placeholder);
     let first = Group::start(first).unwrap();
     assert_eq!(tokio::join!(first.meet(), second.meet()), (Ok(()), Ok(())));
-    assert_eq!(first.seat().map(|seat| Seat { rank: 1, ..seat }), Some(second.seat().unwrap()));
+    assert_eq!(first.id(), Some(second.id().unwrap()));
 }
 
 #[tokio::test]
@@ -167,7 +164,7 @@ async fn a_rank_that_does_not_belong_is_refused_by_cause() {
     stranger.endpoint.secret = Secret::from_bytes(b"the secret of another mesh").unwrap();
     for (config, cause) in [
         (stranger, "different mesh secret"),
-        (Config { size: 2, ..ours() }, "rank 1 has --expert-parallel-size 2, and rank 0 has 3"),
+        (Config { size: 2, ..ours() }, "rank 1 is one of 2 ranks, and rank 0 one of 3"),
         (Config { terms: "the role prefill".into(), ..ours() }, "the role prefill, and rank 0 has the role decode"),
     ] {
         let error = Group::start(config).unwrap().failed().await.to_string();

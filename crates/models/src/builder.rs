@@ -2,29 +2,10 @@
 
 use std::ops::Range;
 
-use baton_kernels::DeviceSpec;
+use baton_kernels::{DeviceSpec, Rank};
+use baton_weights::Window;
 
-use crate::parameters::{MatrixId, MatrixParameter, Module, Parameters, VectorId, VectorParameter};
-
-/// Which of the ranks that share the routed experts this is.
-#[derive(Clone, Copy, Debug)]
-pub struct Sharding {
-    pub rank: usize,
-    pub ranks: usize,
-}
-
-impl Default for Sharding {
-    fn default() -> Self {
-        Self { rank: 0, ranks: 1 }
-    }
-}
-
-impl Sharding {
-    /// The routed experts that it holds. No two ranks' shares differ by more than one, and the last rank has the most.
-    pub(crate) fn experts(self, experts: usize) -> Range<usize> {
-        experts * self.rank / self.ranks..experts * (self.rank + 1) / self.ranks
-    }
-}
+use crate::parameters::{MatrixId, MatrixParameter, Module, Parameters, VectorId, VectorParameter, VectorPart};
 
 /// Every tensor of a step, or the width of each. They are made once, and used by each layer in turn.
 #[derive(Clone, Copy, Default)]
@@ -36,7 +17,7 @@ pub struct Activations<T> {
     pub(crate) projected: T,
     /// What a block's last projection reads. Before that, the query latent.
     pub(crate) inner: T,
-    /// Also what a grouped output projection gives.
+    /// Also what a grouped output projection gives, and a shared MLP that runs apart.
     pub(crate) queries: T,
     /// An indexer's inputs, or the gate of a shared MLP.
     pub(crate) index: T,
@@ -66,12 +47,16 @@ pub(crate) fn widen(width: &mut usize, needed: usize) {
     *width = needed.max(*width);
 }
 
+/// The values of some heads, each of `size`, in a row where they start at `offset`.
+pub(crate) fn of_heads(heads: &Range<usize>, size: usize, offset: usize) -> Range<usize> {
+    offset + heads.start * size..offset + heads.end * size
+}
+
 #[derive(Default)]
 pub(crate) struct Builder {
     pub hidden: usize,
     pub norm_eps: f32,
     pub norm_offset: f32,
-    pub sharding: Sharding,
     /// The layer that is being declared, and what its tensors' names start with.
     pub layer: Option<usize>,
     pub prefix: String,
@@ -81,19 +66,55 @@ pub(crate) struct Builder {
 }
 
 impl Builder {
+    pub(crate) fn rank(&self) -> Rank {
+        self.device.rank
+    }
+
     pub(crate) fn name(&self, name: &str) -> String {
         format!("{}{name}", self.prefix)
     }
 
     pub(crate) fn module(&self, name: &str, rows: usize, columns: usize) -> Module {
-        Module { name: self.name(name), suffix: ".weight", rows, columns, kernel: None }
+        Module {
+            name: self.name(name),
+            suffix: ".weight",
+            rows,
+            columns,
+            own: Window::whole(rows, columns),
+            kernel: None,
+        }
     }
 
     /// Projections of one input, each a name and its rows, stacked into one matrix.
     pub(crate) fn matrix(&mut self, parts: &[(&str, usize)], columns: usize) -> MatrixId {
+        self.own_rows(&Vec::from_iter(parts.iter().map(|&(name, rows)| (name, rows, 0..rows))), columns)
+    }
+
+    /// Likewise, with only this rank's rows of each.
+    pub(crate) fn own_rows(&mut self, parts: &[(&str, usize, Range<usize>)], columns: usize) -> MatrixId {
         widen(&mut self.device.widest_input, columns);
-        let parts = parts.iter().map(|&(name, rows)| self.module(name, rows, columns)).collect();
-        self.push_matrix(parts, false)
+        let mut modules: Vec<Module> = Vec::new();
+        for (name, rows, own) in parts.iter().cloned() {
+            let module = self.module(name, rows, columns).with_rows(own);
+            match modules.last_mut() {
+                Some(last) if last.name == module.name && last.own.rows.end == module.own.rows.start => {
+                    last.own.rows.end = module.own.rows.end;
+                }
+                _ => modules.push(module),
+            }
+        }
+        self.push_matrix(modules, false)
+    }
+
+    /// A block's last projection, with only this rank's columns. Its result is one term of the tensor ranks' sum.
+    pub(crate) fn own_columns(&mut self, name: &str, columns: usize, own: Range<usize>) -> MatrixId {
+        widen(&mut self.device.widest_input, own.len());
+        self.push_matrix(vec![self.module(name, self.hidden, columns).with_columns(own)], false)
+    }
+
+    /// This rank's part of a [`Builder::table`].
+    pub(crate) fn own_table(&mut self, module: Module) -> MatrixId {
+        self.push_matrix(vec![module], true)
     }
 
     /// A matrix that is read by rows or by columns, and so is not kept quantised on a GPU.
@@ -123,7 +144,17 @@ impl Builder {
 
     /// Tensors, each a name and its shape, laid end to end.
     pub(crate) fn joined_vector(&mut self, parts: &[(&str, &[usize])]) -> VectorId {
-        let parts = parts.iter().map(|&(name, shape)| (self.name(name), shape.to_vec())).collect();
+        self.own_values(&Vec::from_iter(parts.iter().map(|&(name, shape)| (name, shape, 0..shape.iter().product()))))
+    }
+
+    /// Likewise, with only this rank's values of each.
+    pub(crate) fn own_values(&mut self, parts: &[(&str, &[usize], Range<usize>)]) -> VectorId {
+        let part = |(name, shape, own): &(&str, &[usize], Range<usize>)| VectorPart {
+            name: self.name(name),
+            shape: shape.to_vec(),
+            own: own.clone(),
+        };
+        let parts = parts.iter().map(part).collect();
         self.parameters.vectors.push(VectorParameter { parts, offset: 0.0, scale: 1.0 });
         VectorId(self.parameters.vectors.len() - 1)
     }
@@ -139,19 +170,5 @@ impl Builder {
         let norm = self.vector(&format!("{name}.weight"), len);
         self.parameters.vectors[norm.0].offset = self.norm_offset;
         norm
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn every_expert_has_one_rank_and_the_last_rank_has_the_most() {
-        for (experts, ranks) in (1..=20usize).flat_map(|experts| (1..=experts).map(move |ranks| (experts, ranks))) {
-            let shares = Vec::from_iter((0..ranks).map(|rank| Sharding { rank, ranks }.experts(experts)));
-            assert!(shares.iter().cloned().flatten().eq(0..experts));
-            assert!(shares.iter().all(|share| (1..=shares[ranks - 1].len()).contains(&share.len())));
-        }
     }
 }

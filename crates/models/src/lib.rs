@@ -18,11 +18,12 @@ mod network;
 mod parameters;
 mod pretrained;
 mod reader;
+mod sharding;
 #[cfg(test)]
 mod tests;
 mod vision;
 
-pub use builder::{Activations, Sharding};
+pub use builder::Activations;
 pub use config::{AttentionConfig, FeedForwardConfig, LayerConfig, ModelConfig};
 pub use layers::Forward;
 pub use layers::compressed::CompressedConfig;

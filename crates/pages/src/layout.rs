@@ -130,11 +130,11 @@ impl Region {
         Self { layer, rows: PAGE_TOKENS, row_bytes }
     }
 
-    fn page_stride(&self) -> usize {
+    pub fn page_stride(&self) -> usize {
         self.rows * self.row_bytes.iter().sum::<usize>()
     }
 
-    fn bytes(&self, pages: usize) -> usize {
+    pub(crate) fn bytes(&self, pages: usize) -> usize {
         (pages * self.page_stride()).next_multiple_of(REGION_ALIGNMENT)
     }
 }

@@ -2,7 +2,9 @@
 //!
 //! Nothing here knows about models. A page is what [`PAGE_TOKENS`] tokens leave in every buffer of a [`Layout`].
 
+pub mod byte_string;
 mod checksum;
+pub mod descriptor;
 mod digest;
 mod handle;
 mod host;
@@ -11,6 +13,7 @@ mod key;
 mod layout;
 mod mix;
 mod pool;
+mod sharded;
 mod weights;
 
 pub use checksum::checksum;
@@ -22,6 +25,7 @@ pub use key::{Chain, PageKey};
 pub use layout::{BufferDescriptor, Layout, Memory, Region, Span};
 pub use mix::mix;
 pub use pool::{Mapping, Pool, PoolError, Run, SPARE_BYTES, Staging};
+pub use sharded::{Shard, ShardedPool, Slice};
 pub use weights::WeightImage;
 
 /// Tokens in a page.

@@ -1,6 +1,7 @@
 //! A pool's memory, as transfers see it.
 
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 
 use memmap2::MmapMut;
 
@@ -66,6 +67,11 @@ pub trait Pool: Send + Sync {
         Err(PoolError::Unsupported("only a GPU can map a pool that is on a GPU".into()))
     }
 
+    /// Likewise, but as a pool of its own, which has an extent and no buffers. Only a replica's leader may write one.
+    fn attach(&self, _handle: OwnedFd, _bytes: usize, _writable: bool) -> Result<Arc<dyn Pool>, PoolError> {
+        Err(PoolError::Unsupported("only a GPU can map a pool that is on a GPU".into()))
+    }
+
     /// The extent of a pool on a GPU, in the form that a network card can register.
     fn dma_buf(&self) -> Result<OwnedFd, PoolError> {
         Err(PoolError::Unsupported("the pool has no dma-buf".into()))
@@ -74,6 +80,11 @@ pub trait Pool: Send + Sync {
     /// Where the pool's GPU is, such as `0000:3b:00.0`.
     fn pci_address(&self) -> Option<String> {
         None
+    }
+
+    /// Whether its pages lie on several ranks. Its extent is then only a way to name them, and cannot be exported.
+    fn is_sharded(&self) -> bool {
+        false
     }
 }
 

@@ -21,7 +21,7 @@ pub use message::{
 };
 pub use namespace::Namespace;
 pub use responses::{ResponseCommand, ResponseKey, StoredResponse};
-pub use status::{BytesReceived, LinkStatus, Load, LoadReport, Seat, SnapshotStatus, Status};
+pub use status::{BytesReceived, ExpertStatus, LinkStatus, Load, LoadReport, Seat, SnapshotStatus, Status};
 pub use step::{
     Accepted, Adjustment, Capacity, Computed, Drafting, Input, MAX_TOP_LOGPROBS, Outcome, Sample, Sampling, Scheduled,
     StateSlots, Step, Work,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use baton_pages::{Digest, ModelId};
 use bytes::Bytes;
-use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+use serde::{Deserialize, Serialize};
 
 use crate::Peer;
 
@@ -61,9 +61,11 @@ pub struct Embedded {
 }
 
 /// What media changes in one sequence's rows of a step.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct MediaRows {
     /// Each replaces the embeddings of the rows from this one on, counted from the sequence's first in the step.
+    /// Only a replica's leader needs them, so they are never sent.
+    #[serde(skip)]
     pub embeddings: Vec<(usize, Bytes)>,
     /// Unless it is empty, rope takes each row's time, height and width from here, and not its position.
     pub rotary: Vec<[u32; 3]>,
@@ -147,42 +149,13 @@ impl Media {
 }
 
 /// Bytes that are sent as one string of them, and never shown in a log.
-#[derive(Clone, PartialEq)]
-pub struct Blob(pub Bytes);
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Blob(#[serde(with = "baton_pages::byte_string")] pub Bytes);
 
 impl fmt::Debug for Blob {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} bytes", self.0.len())
-    }
-}
-
-impl Serialize for Blob {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_bytes(&self.0)
-    }
-}
-
-impl<'de> Deserialize<'de> for Blob {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Visitor;
-
-        impl de::Visitor<'_> for Visitor {
-            type Value = Blob;
-
-            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.write_str("bytes")
-            }
-
-            fn visit_bytes<E>(self, bytes: &[u8]) -> Result<Blob, E> {
-                Ok(Blob(Bytes::copy_from_slice(bytes)))
-            }
-
-            fn visit_byte_buf<E>(self, bytes: Vec<u8>) -> Result<Blob, E> {
-                Ok(Blob(bytes.into()))
-            }
-        }
-
-        deserializer.deserialize_byte_buf(Visitor)
     }
 }
 

@@ -39,6 +39,13 @@ impl fmt::Display for Role {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct BootId(pub u64);
 
+impl BootId {
+    /// What people call that process.
+    pub fn name(self, role: Role) -> String {
+        format!("{role}-{:06x}", self.0 >> 40)
+    }
+}
+
 /// Where a process listens, and which run of it is meant.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Peer {
@@ -57,6 +64,9 @@ pub struct Member {
     pub limits: Limits,
     #[serde(default, skip_serializing_if = "Provenance::is_unknown")]
     pub provenance: Provenance,
+    /// The other ranks of its replica. They take no requests, but tell their status and lend their weights.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub followers: Vec<Peer>,
 }
 
 /// Where a worker's weights came from. Routers judge by it whether they are the mesh's.

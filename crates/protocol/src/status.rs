@@ -89,6 +89,8 @@ pub struct Status {
     pub unreachable: Vec<Peer>,
     pub tiers: Vec<TierStatus>,
     pub group: Option<Seat>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub experts: Option<ExpertStatus>,
     #[serde(default)]
     pub weights_from: Option<WeightsFrom>,
 }
@@ -119,13 +121,30 @@ pub struct SnapshotStatus {
     pub tiers: Vec<TierStatus>,
 }
 
-/// A rank's place among those that share one model's experts.
+/// A rank's place in its group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Seat {
     /// Names one run of the group.
     pub group: BootId,
     pub rank: usize,
     pub size: usize,
+    /// How many of its ranks have a scheduler, unless all do.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub replicas: Option<usize>,
+    /// The rank whose steps this one runs, if it has no scheduler.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub follows: Option<usize>,
+}
+
+/// What a rank has done for experts that are spread over its group.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct ExpertStatus {
+    /// Of rows on their way to other ranks' experts, and of results on their way back.
+    pub bytes_sent: u64,
+    /// With balancing: copies of experts that have been made in the group.
+    pub moves: u64,
+    /// With balancing: the busiest rank's rows over the mean, in the layers' last intervals.
+    pub imbalance: Option<f64>,
 }
 
 /// How this worker gets pages from one source.

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use baton_pages::{PageId, Token};
+use serde::{Deserialize, Serialize};
 
 use crate::{MediaRows, Output};
 
@@ -27,7 +28,7 @@ pub struct Capacity {
     pub max_num_batched_tokens: usize,
     /// The most drafts of one sequence. With 0 there is no draft layer.
     pub num_speculative_tokens: usize,
-    /// How many steps may be started and not finished: 2 if they overlap, or else 1.
+    /// How many steps may be started and not finished: 2 if they overlap, or else 1. A pipeline takes more, of prompts.
     pub max_in_flight: usize,
     /// Prompts are cut into multiples of this many rows. A step always has room for one such run beside its decodes.
     pub chunk_alignment: usize,
@@ -36,13 +37,13 @@ pub struct Capacity {
 /// One forward pass, with a row for each token. The sequences that decode come first.
 ///
 /// It says nothing of how to sample. That is given apart, as a [`Sampling`] for each decode row, while the pass runs.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Step {
     pub sequences: Vec<Scheduled>,
 }
 
 /// One sequence's part in a step.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Scheduled {
     /// At least one.
     pub tokens: Vec<Input>,
@@ -60,7 +61,7 @@ pub struct Scheduled {
 ///
 /// A slot can go on from the end of a chunk. After a decode it can go on from any of that decode's rows or from their
 /// end, and even from the position before them, so rejected drafts and unwanted tokens leave no trace.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StateSlots {
     pub working: PageId,
     /// Whether the sequence starts here, from no state.
@@ -84,7 +85,7 @@ impl StateSlots {
 }
 
 /// What is wanted of a sequence's rows, beside caching them. `next` is the token after the last.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Work {
     /// No logits. A prompt's last token is always a decode, so a first token is no special case.
     Prefill { next: Token },
@@ -96,7 +97,7 @@ pub enum Work {
 
 /// How to draft after the last row that is accepted. A row is accepted if it is the first, or if the row before was
 /// accepted and sampled its token.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Drafting {
     pub count: usize,
     pub temperature: f32,
@@ -105,7 +106,7 @@ pub struct Drafting {
 }
 
 /// A row's token.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Input {
     Known(Token),
     /// One of the tokens that the step before draws: first each decode row's, and then its drafts. The device passes it
@@ -158,7 +159,7 @@ pub struct Computed {
 /// The adjustments and `allowed` come first. A temperature of 0 then takes the largest logit, and the lowest id in a tie. Any other
 /// divides the logits, and `top_k`, `top_p` and `min_p` narrow the field in that order, each keeping ties. The winner
 /// has the largest scaled logit plus [`Sampling::noise`], which is a draw from the softmax that needs no sort.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Sampling {
     pub temperature: f32,
     /// 0 keeps every token.
@@ -178,7 +179,7 @@ pub struct Sampling {
 }
 
 /// Changes one token's logit: a positive one is divided by `penalty`, a negative one multiplied, then `bias` is added.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Adjustment {
     pub token: Token,
     pub penalty: f32,
@@ -187,7 +188,7 @@ pub struct Adjustment {
 }
 
 /// A sampled token. Logprobs are the model's own, before adjustments and temperature.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Sample {
     /// Always inside the vocabulary, even if the logits are not numbers.
     pub token: Token,

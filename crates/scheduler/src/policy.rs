@@ -134,7 +134,7 @@ pub struct Tally {
 /// A role's scheduler.
 ///
 /// A step is *in flight* from [`Policy::plan`] to [`Policy::complete`]. Events may come at any time, and so may one
-/// more call of `plan`, for a step that is queued behind it.
+/// more call of `plan`, for a step that is queued behind it. In a pipeline more may, while no step has a decode.
 pub trait Policy: Send {
     fn handle(&mut self, event: Event);
 

@@ -37,7 +37,7 @@ pub enum Scheme {
     Int8,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Quantised {
     pub scheme: Scheme,
     pub codes: Codes,
@@ -49,10 +49,10 @@ pub struct Quantised {
     pub input: Option<StaticScale>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Codes {
     /// Row by row, with no gaps. They need not be aligned.
-    Stored(Bytes),
+    Stored(#[serde(with = "baton_pages::byte_string")] Bytes),
     /// Dummy ones, which each device makes for itself with [`Scheme::random_word`] or [`Scheme::random_group_word`].
     Random { seed: u64 },
 }

@@ -1,27 +1,32 @@
 use bytes::Bytes;
 use half::{bf16, f16};
+use serde::{Deserialize, Serialize};
 
 use crate::Quantised;
 
 /// A tensor of a checkpoint, row by row. Matrices are `[out, in]`, and a vector is one row.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Weight {
     pub rows: usize,
     pub columns: usize,
     pub values: Values,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Values {
     /// Little-endian values in a mapped file. They need not be aligned.
-    Stored { dtype: Dtype, bytes: Bytes },
+    Stored {
+        dtype: Dtype,
+        #[serde(with = "baton_pages::byte_string")]
+        bytes: Bytes,
+    },
     /// Dummy weights, which each device makes for itself with [`Values::random`].
     Random { seed: u64, mean: f32, deviation: f32 },
     /// Codes and their scales, stored or dummy. Only matrices are quantised.
     Quantised(Box<Quantised>),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Dtype {
     Bf16,
     F16,
@@ -49,6 +54,17 @@ impl Weight {
             }
             Values::Quantised(ref quantised) => quantised.value(self.columns, index),
         }
+    }
+
+    /// For another rank of the same build.
+    pub fn encode(weights: &[&Self]) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        ciborium::into_writer(weights, &mut bytes).expect("a list takes any bytes");
+        bytes
+    }
+
+    pub fn decode(bytes: &[u8]) -> Option<Vec<Self>> {
+        ciborium::from_reader(bytes).ok()
     }
 
     pub fn quantised(&self) -> Option<&Quantised> {

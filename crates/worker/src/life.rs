@@ -4,7 +4,7 @@ use std::future::pending;
 use std::sync::Arc;
 
 use baton_engine::{Engine, Parked};
-use baton_protocol::{Capacity, Limits, Member, Status, UpdateOrder};
+use baton_protocol::{Capacity, Limits, Member, Peer, Status, UpdateOrder};
 use tokio::task::spawn_blocking;
 
 use crate::Error;
@@ -17,6 +17,7 @@ pub(crate) struct Life<'a> {
     pub ranks: &'a Ranks,
     /// The fields of a status that no engine changes.
     fixed: Status,
+    followers: Vec<Peer>,
     /// Of the running engine, or else of the last.
     version: Arc<Version>,
     /// `None` while it sleeps.
@@ -26,8 +27,10 @@ pub(crate) struct Life<'a> {
 
 impl<'a> Life<'a> {
     pub(crate) async fn begin(setup: Setup<'a>, ranks: &'a Ranks, fixed: Status) -> Result<Self, Error> {
+        let peers = in_thread(&setup.loader, |loader| loader.exchange(loader.endpoint.peer())).await?;
+        let followers = ranks.1.followers().into_iter().map(|rank| peers[rank]).collect();
         let (engine, version) = in_thread(&setup.loader, Loader::load_first).await?;
-        let mut life = Self { setup, ranks, fixed, version: Arc::new(version), running: None, parked: None };
+        let mut life = Self { setup, ranks, fixed, followers, version: Arc::new(version), running: None, parked: None };
         life.start(engine)?;
         Ok(life)
     }
@@ -46,9 +49,16 @@ impl<'a> Life<'a> {
         let Version { fingerprint, capacity, ref provenance, .. } = *self.version;
         let Capacity { pages, state_slots, max_model_len, max_num_seqs, .. } = capacity;
         let (role, peer) = (*self.setup.worker.role.borrow(), self.setup.loader.endpoint.peer());
-        let (id, limits) =
-            (format!("{role}-{:06x}", peer.boot.0 >> 40), Limits { max_model_len, max_num_seqs, pages, state_slots });
-        Member { id, role, peer, fingerprint, limits, provenance: provenance.clone() }
+        let (id, limits) = (peer.boot.name(role), Limits { max_model_len, max_num_seqs, pages, state_slots });
+        Member {
+            id,
+            role,
+            peer,
+            fingerprint,
+            limits,
+            provenance: provenance.clone(),
+            followers: self.followers.clone(),
+        }
     }
 
     /// Resolves only if the device fails or hangs.

@@ -87,7 +87,8 @@ pub async fn run(
     report: impl Fn(Option<Role>),
     leave: impl Future<Output = ()>,
 ) -> Result<(), Error> {
-    let (leave, ranks, (changes, mut asked)) = (leave.shared(), Ranks(config.engine.group.clone()), mpsc::channel(1));
+    let ranks = Ranks(config.engine.group.clone(), config.engine.rank());
+    let (leave, (changes, mut asked)) = (leave.shared(), mpsc::channel(1));
     let worker = Arc::new(Worker::new(config.role, changes));
     let mut life = tokio::select! {
         life = start(config, &worker, &ranks, &policy) => life?,
@@ -179,8 +180,11 @@ async fn start<'a>(
     Life::begin(Setup { worker: Arc::clone(worker), loader, cache, saver, policy }, ranks, fixed).await
 }
 
-/// Lists the worker as it is now, unless it is listed so already.
+/// Lists the worker as it is now, unless it is listed so already. A follower is listed by its leader.
 async fn join(life: &Life<'_>, listed: &mut Option<(Member, Registration)>) -> Result<(), Error> {
+    if !life.ranks.1.is_leader() {
+        return Ok(());
+    }
     let (member, Loader { directory, endpoint, .. }) = (life.member(), &*life.setup.loader);
     let has_joined = life.setup.worker.has_joined.load(Relaxed);
     if let Some((_, registration)) = listed.take_if(|(old, _)| *old != member) {

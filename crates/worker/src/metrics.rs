@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use baton_pages::PAGE_TOKENS;
-use baton_protocol::{BytesReceived, SnapshotStatus, Status, TierStatus};
+use baton_protocol::{BytesReceived, ExpertStatus, SnapshotStatus, Status, TierStatus};
 use baton_telemetry::Scrape;
 
 use crate::state::State;
@@ -55,6 +55,17 @@ pub(crate) fn scrape(state: Option<&State>) -> Scrape {
     add_tiers(&mut scrape, state, status);
     if let Some(snapshots) = &status.snapshots {
         add_snapshots(&mut scrape, snapshots);
+    }
+    if let Some(ExpertStatus { bytes_sent, moves, imbalance }) = status.experts {
+        scrape.counter(
+            "expert_sent_bytes",
+            "Rows and results that were sent to other ranks for experts",
+            bytes_sent as f64,
+        );
+        scrape.counter("expert_moves", "Copies of hot experts that were made in this stage", moves as f64);
+        if let Some(imbalance) = imbalance {
+            scrape.gauge("expert_imbalance", "The busiest rank's load over the mean, averaged over layers", imbalance);
+        }
     }
     scrape
 }

@@ -2,16 +2,25 @@
 
 use std::future::pending;
 
+use baton_engine::Rank;
 use baton_group::{Group, Order};
 use baton_protocol::Seat;
 
 use crate::Error;
 
-pub(crate) struct Ranks(pub Option<Group>);
+pub(crate) struct Ranks(pub Option<Group>, pub Rank);
 
 impl Ranks {
     pub(crate) fn seat(&self) -> Option<Seat> {
-        self.0.as_ref()?.seat()
+        let (group, rank @ Rank { sizes, index }) = (self.0.as_ref()?.id()?, self.1);
+        let replicas = (sizes.replicas() < sizes.ranks()).then_some(sizes.replicas());
+        Some(Seat {
+            group,
+            rank: index,
+            size: sizes.ranks(),
+            replicas,
+            follows: (!rank.is_leader()).then_some(rank.leader()),
+        })
     }
 
     /// Waits until every rank has come this far.

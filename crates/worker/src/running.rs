@@ -67,7 +67,9 @@ impl Running {
         worker.resting.send_replace(fixed.clone());
         let (fetcher, grammars) = (Fetcher::new(cache.prefetch), Grammars::new(&loader.checkpoint, capacity.vocab));
         let embedder = Embedder::new(engine.encoder(), loader.checkpoint.config().hidden);
-        let state = Arc::new(State::new(worker, context.clone(), transfer, fetcher, grammars, embedder, fixed));
+        let mut state = State::new(worker, context.clone(), transfer, fetcher, grammars, embedder, fixed);
+        state.experts = engine.expert_counters();
+        let state = Arc::new(state);
 
         let ((inbox, messages), pool) = (mpsc::channel(INBOX_LEN), Arc::downgrade(&engine.pool()));
         let (waker, role) = (Waker::new(&inbox), *worker.role.borrow());

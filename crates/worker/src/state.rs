@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use baton_engine::ExpertCounters;
 use baton_grammar::Grammars;
 use baton_protocol::{Load, Role, Status, Step};
 use baton_scheduler::{Context, Tally};
@@ -34,6 +35,7 @@ pub(crate) struct State {
     pub reachability: Reachability,
     pub preemptions: AtomicU64,
     pub non_finite: AtomicU64,
+    pub experts: Option<ExpertCounters>,
     pub transfer_time: Latency,
     /// Each stream that has something to deliver holds a receiver, so an exit can wait for them all.
     pub deliveries: watch::Sender<()>,
@@ -93,6 +95,7 @@ impl State {
             reachability: worker.reachability.clone(),
             preemptions,
             non_finite: AtomicU64::new(0),
+            experts: None,
             transfer_time,
             deliveries,
             fixed,
@@ -159,6 +162,7 @@ impl State {
             unreachable: self.reachability.unreachable(),
             tiers: self.context.tiers.statuses(),
             snapshots: self.context.tiers.snapshot_status(),
+            experts: self.experts.as_ref().map(ExpertCounters::status),
             ..self.fixed.clone()
         }
     }

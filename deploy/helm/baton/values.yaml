@@ -111,13 +111,17 @@ workers:
   rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   # A volume source for downloads, compiled kernels and digests. By default each pod starts with an empty one.
   cache: {}
-  # With a size above 1, each replica is a group of that many ranks, which share the routed experts and have a GPU each.
-  # A group on one node is one pod. One on several is a LeaderWorkerSet's replica, and needs that controller.
+  # With a size above 1, each replica is a group of ranks that have a GPU each: the larger of the tensor and expert
+  # sizes, times the pipeline's. Its nodes are counted the same way. A group on one node is one pod. One on several is a
+  # LeaderWorkerSet's replica, and needs that controller.
+  tensorParallel: {size: 1, nodes: 1}
+  pipelineParallel: {size: 1, nodes: 1}
   expertParallel: {size: 1, nodes: 1}
   # auto, static or dynamic, for a checkpoint that has static activation scales.
   activationScales: auto
   hostCache:
-    # KV pages that each rank keeps in host memory. Add tokens x bytes a token x ranks a pod to the memory request.
+    # KV pages that each scheduler keeps in host memory. Add tokens x bytes a token to the memory request, for each
+    # rank of a pod that is not the second or later of a tensor group or a pipeline.
     tokens: 0
     # Lifts the limit on locked memory, as `rdma.lockMemory` does.
     lockMemory: false
@@ -149,6 +153,8 @@ decode:
 encode:
   replicas: 0
   autoscaling: {enabled: false, minReplicas: 1, maxReplicas: 8}
+  tensorParallel: {size: 1, nodes: 1}
+  pipelineParallel: {size: 1, nodes: 1}
   expertParallel: {size: 1, nodes: 1}
 
 # For the roles with `autoscaling`. It needs KEDA, and a Prometheus that scrapes the routers.

@@ -7,7 +7,7 @@ use baton_protocol::{Input, Step, Work};
 use bytes::Bytes;
 
 use super::norm::all_finite;
-use crate::{AttentionSpec, DeviceSpec, Pass, RankStep};
+use crate::{AttentionSpec, DeviceSpec, Pass};
 
 /// A page, and a row in it.
 pub(super) type Slot = (PageId, usize);
@@ -24,7 +24,8 @@ pub struct Batch {
     pub(super) scored: Vec<Scored>,
     pub(super) embeddings: Vec<(usize, Bytes)>,
     pub(super) sources: Vec<usize>,
-    pub(super) ranks: Vec<RankStep>,
+    /// Whether tensor ranks divide its rows between the norms.
+    pub(super) is_split: bool,
     /// For each attention spec, the cosine and sine of each row's rope pairs. Its layers share them.
     cos_sin: Vec<Vec<(f32, f32)>>,
 }
@@ -85,7 +86,7 @@ impl Batch {
                 batch.scored.push(Scored { first_row, following: sequence.following(), top_logprobs });
             }
         }
-        (batch.sources, batch.ranks) = (pass.sources(step.rows()).collect(), pass.ranks.to_vec());
+        (batch.sources, batch.is_split) = (pass.sources(step.rows()).collect(), spec.splits_rows(step));
         let [heights, widths] = spec.rope_sections.unwrap_or_default();
         let axis = move |pair: usize| if pair / 3 < [0, heights, widths][pair % 3] { pair % 3 } else { 0 };
         for AttentionSpec { rope, .. } in &spec.attention {

@@ -1,38 +1,55 @@
 //! Mixtures of experts. Each expert runs once, on all the rows that chose it, and rows add them up in order of id.
 
+use std::cell::Cell;
+
 use baton_pages::Token;
+use baton_weights::Weight;
 
 use super::best::Best;
 use super::context::Context;
-use super::grid::GridMut;
+use super::grid::{Grid, GridMut};
 use super::matrix::{Matrix, load_vector};
 use super::memory::Tensor;
 use super::norm::{add_scaled, all_finite, sigmoid, softplus};
-use crate::{Activation, Error, Gate, Mlp, MoeSpec, MoeWeights, Result};
+use crate::{Activation, DeviceSpec, Error, ExpertMap, Gate, Mlp, MoeSpec, MoeWeights, Result, SHARES};
 
 /// One layer's experts.
 pub struct Experts {
-    moe: MoeSpec,
+    pub(super) moe: MoeSpec,
     router: Matrix,
     bias: Vec<f32>,
-    /// Those that this device holds, from `first_routed` on.
+    /// Those whose home this device is, and copies of others.
     routed: Vec<Expert>,
-    first_routed: usize,
+    pub(super) spares: Vec<Option<Expert>>,
+    /// As [`crate::MoeExtras::biases`].
+    pub(super) biases: Option<[Weight; 2]>,
     shared: Option<Expert>,
     by_token: Option<Vec<u32>>,
+    pub(super) map: ExpertMap,
+    /// For each of its cells.
+    pub(super) loads: Vec<Cell<u32>>,
 }
 
-struct Expert {
+pub(super) struct Expert {
+    /// The matrices share their bytes with these.
+    pub weights: Mlp,
     gate_up: Matrix,
     down: Matrix,
     /// Of `gate_up` and of `down`. Most are empty.
     biases: [Vec<f32>; 2],
 }
 
+/// One of a row's experts.
+#[derive(Clone, Copy)]
+pub(super) struct Choice {
+    pub row: usize,
+    pub expert: usize,
+    pub weight: f32,
+}
+
 /// The scratch that every layer's experts share.
 pub(super) struct MoeKernel {
     gathered: Tensor,
-    sum: Tensor,
     gate_up: Tensor,
     activated: Tensor,
 }
@@ -42,40 +59,44 @@ impl Experts {
         self.moe.hidden
     }
 
-    pub(super) fn needs_tokens(&self) -> bool {
-        self.by_token.is_some()
+    pub(super) fn held(&self, rank: usize, expert: usize) -> Option<&Expert> {
+        match self.map.spare_of(rank, expert) {
+            Some(spare) => self.spares[spare].as_ref(),
+            None => self.routed.get(expert.checked_sub(self.map.homed(rank).start)?),
+        }
     }
 
-    pub(super) fn load(context: &mut Context, weights: &MoeWeights) -> Result<Self> {
-        let (Context { isa, threads, .. }, moe) = (context, weights.spec);
+    pub(super) fn load(context: &mut Context, spec: &DeviceSpec, weights: &MoeWeights) -> Result<Self> {
+        let (Context { isa, threads, .. }, moe) = (&mut *context, weights.spec);
         weights.check_extras()?;
         let router = Matrix::load(threads, [&weights.router].into_iter().chain(&weights.extras.shared_gate))?;
         if (router.rows, router.columns) != (moe.experts + usize::from(moe.shared_gate), moe.hidden) {
             return Err(Error::Unsupported(format!("a router needs {} by {} values", moe.experts, moe.hidden)));
         }
         let bias = weights.bias.as_ref().map_or(Ok(vec![0.0; moe.experts]), |bias| load_vector(*isa, threads, bias))?;
-        let first_routed = weights.first_routed;
-        if first_routed + weights.routed.len() > moe.experts || bias.len() != moe.experts {
-            return Err(Error::Unsupported(format!("a layer has up to {} experts, and a bias for each", moe.experts)));
+        let held = weights.first_routed..weights.first_routed + weights.routed.len();
+        if held != spec.rank.experts(moe.experts) || bias.len() != moe.experts {
+            return Err(Error::Unsupported(format!(
+                "a layer needs its share of {} experts, and a bias each",
+                moe.experts
+            )));
         }
-        let mut load = |mlp: &Mlp| {
-            let (gate_up, down) = (Matrix::load(threads, [&mlp.gate, &mlp.up])?, Matrix::load(threads, [&mlp.down])?);
-            if (gate_up.rows, gate_up.columns, down.rows) != (2 * down.columns, moe.hidden, moe.hidden) {
-                return Err(Error::Unsupported("an expert's three weights do not fit each other and the model".into()));
-            }
-            Ok(Expert { gate_up, down, biases: Default::default() })
-        };
-        let mut routed: Vec<Expert> = weights.routed.iter().map(&mut load).collect::<Result<_>>()?;
-        if let Some([gate_up, down]) = &weights.extras.biases {
-            for (expert, id) in routed.iter_mut().zip(first_routed..) {
-                let alternating =
-                    (0..2).flat_map(|half| (0..moe.width).map(move |at| 2 * (id * moe.width + at) + half));
-                expert.biases[0] = alternating.map(|index| gate_up.value(index)).collect();
-                expert.biases[1] = (0..moe.hidden).map(|at| down.value(id * moe.hidden + at)).collect();
-            }
+        let (biases, mut routed) = (weights.extras.biases.clone(), Vec::new());
+        for (mlp, id) in weights.routed.iter().zip(held) {
+            routed.push(Expert::load(context, &moe, mlp)?.with_biases(&moe, biases.as_ref(), id));
         }
-        let shared = weights.shared.as_ref().map(load).transpose()?;
-        Ok(Self { moe, router, bias, routed, first_routed, shared, by_token: weights.extras.by_token.clone() })
+        Ok(Self {
+            moe,
+            router,
+            bias,
+            routed,
+            spares: (0..spec.spare_experts).map(|_| None).collect(),
+            biases,
+            shared: weights.shared.as_ref().map(|mlp| Expert::load(context, &moe, mlp)).transpose()?,
+            by_token: weights.extras.by_token.clone(),
+            map: ExpertMap::new(moe.experts, spec.rank.sizes.experts, spec.spare_experts),
+            loads: vec![Cell::new(0); moe.experts * SHARES],
+        })
     }
 }
 
@@ -86,52 +107,66 @@ impl MoeKernel {
         let width = most(|moe| moe.width * moe.shared.max(1));
         Ok(Self {
             gathered: Tensor::new(rows, hidden.max(experts + 1))?,
-            sum: Tensor::new(rows, hidden)?,
             gate_up: Tensor::new(rows, 2 * width)?,
             activated: Tensor::new(rows, width)?,
         })
     }
 
-    pub(super) fn mix(
+    /// Each row's experts, row by row, and the weight of its shared MLP.
+    pub(super) fn route(
         &mut self,
         context: &mut Context,
         experts: &Experts,
         tokens: &[Token],
-        mut x: GridMut,
-    ) -> Result<()> {
-        let (rows, hidden) = (x.rows(), x.columns());
+        x: Grid,
+    ) -> Result<(Vec<Choice>, Vec<f32>)> {
+        let (moe, rows) = (&experts.moe, x.rows());
         let mut logits = self.gathered.write(rows, experts.router.rows)?;
-        context.linear(x.view(), &experts.router, logits.reborrow());
-        let held = experts.first_routed..experts.first_routed + experts.routed.len();
-        let mut choices = Vec::with_capacity(rows * experts.moe.active);
-        let (moe, mut shared_weights) = (&experts.moe, Vec::with_capacity(rows));
+        context.linear(x, &experts.router, logits.reborrow());
+        let (mut choices, mut shared_weights) = (Vec::with_capacity(rows * moe.active), Vec::with_capacity(rows));
         for (row, logits) in logits.into_rows().enumerate() {
             let (logits, shared_logit) = logits.split_at_mut(moe.experts);
             shared_weights.push(shared_logit.first().copied().map_or(1.0, sigmoid));
             let given =
                 experts.by_token.as_ref().map(|table| &table[tokens[row] as usize * moe.active..][..moe.active]);
             let chosen = route(context, moe, &experts.bias, given, logits);
-            let held = chosen.into_iter().filter(|(expert, _)| held.contains(expert));
-            choices.extend(held.map(|(expert, weight)| (expert - experts.first_routed, row, weight)));
+            choices.extend(chosen.into_iter().map(|(expert, weight)| Choice { row, expert, weight }));
         }
-        choices.sort_unstable_by_key(|&(expert, row, _)| (expert, row));
+        Ok((choices, shared_weights))
+    }
 
-        let mut sum = self.sum.write(rows, hidden)?;
+    /// One routed expert's outputs for `inputs`.
+    pub(super) fn apply<'a>(
+        &mut self,
+        context: &mut Context,
+        experts: &Experts,
+        expert: &Expert,
+        inputs: impl ExactSizeIterator<Item = &'a [f32]>,
+    ) -> Result<GridMut<'_>> {
+        let mut rows = self.gathered.write(inputs.len(), experts.hidden())?;
+        rows.reborrow().into_rows().zip(inputs).for_each(|(row, input)| row.copy_from_slice(input));
+        expert.apply(context, experts.moe.activation, rows.reborrow(), &mut self.gate_up, &mut self.activated)?;
+        Ok(rows)
+    }
+
+    /// For a device that holds every expert. `sum` is scratch.
+    pub(super) fn mix(
+        &mut self,
+        context: &mut Context,
+        experts: &Experts,
+        tokens: &[Token],
+        sum: &mut Tensor,
+        mut x: GridMut,
+    ) -> Result<()> {
+        let (moe, (mut choices, shared_weights)) = (&experts.moe, self.route(context, experts, tokens, x.view())?);
+        choices.sort_unstable_by_key(|choice| (choice.expert, choice.row));
+        let mut sum = sum.write(x.rows(), x.columns())?;
         sum.clear();
-        for choices in choices.chunk_by(|a, b| a.0 == b.0) {
-            let mut gathered = self.gathered.write(choices.len(), hidden)?;
-            for (index, &(_, row, _)) in choices.iter().enumerate() {
-                gathered.row(index).copy_from_slice(x.row(row));
-            }
-            experts.routed[choices[0].0].apply(
-                context,
-                moe.activation,
-                gathered.reborrow(),
-                &mut self.gate_up,
-                &mut self.activated,
-            )?;
-            for (result, &(_, row, weight)) in gathered.into_rows().zip(choices) {
-                add_scaled(sum.row(row), weight, result);
+        for choices in choices.chunk_by(|a, b| a.expert == b.expert) {
+            let (expert, inputs) = (&experts.routed[choices[0].expert], x.view());
+            let results = self.apply(context, experts, expert, choices.iter().map(|choice| inputs.row(choice.row)))?;
+            for (result, choice) in results.into_rows().zip(choices) {
+                add_scaled(sum.row(choice.row), choice.weight, result);
             }
         }
         match &experts.shared {
@@ -148,6 +183,24 @@ impl MoeKernel {
 }
 
 impl Expert {
+    pub(super) fn load(Context { threads, .. }: &mut Context, moe: &MoeSpec, mlp: &Mlp) -> Result<Self> {
+        let (gate_up, down) = (Matrix::load(threads, [&mlp.gate, &mlp.up])?, Matrix::load(threads, [&mlp.down])?);
+        if (gate_up.rows, gate_up.columns, down.rows) != (2 * down.columns, moe.hidden, moe.hidden) {
+            return Err(Error::Unsupported("an expert's three weights do not fit each other and the model".into()));
+        }
+        Ok(Self { weights: mlp.clone(), gate_up, down, biases: Default::default() })
+    }
+
+    /// With those of routed expert `id`, if the layer has any.
+    pub(super) fn with_biases(mut self, moe: &MoeSpec, all: Option<&[Weight; 2]>, id: usize) -> Self {
+        if let Some([gate_up, down]) = all {
+            let alternating = (0..2).flat_map(|half| (0..moe.width).map(move |at| 2 * (id * moe.width + at) + half));
+            self.biases[0] = alternating.map(|index| gate_up.value(index)).collect();
+            self.biases[1] = (0..moe.hidden).map(|at| down.value(id * moe.hidden + at)).collect();
+        }
+        self
+    }
+
     /// Replaces `x` with the expert's output.
     fn apply(
         &self,

@@ -8,6 +8,7 @@ mod batch;
 mod best;
 mod cache;
 mod check;
+mod collectives;
 mod compressed;
 mod context;
 mod delta;
@@ -15,7 +16,6 @@ mod experts;
 mod fp8;
 mod gqa;
 mod grid;
-mod group;
 mod head;
 mod indexer;
 mod matrix;
@@ -28,6 +28,7 @@ mod probe;
 mod sample;
 mod simd;
 mod softmax;
+mod spread;
 mod state;
 mod streams;
 #[cfg(test)]
@@ -36,6 +37,7 @@ mod threads;
 mod tower;
 mod window;
 
+use std::cell::Cell;
 use std::mem;
 use std::sync::Arc;
 
@@ -46,11 +48,12 @@ use baton_weights::Weight;
 use crate::check::Bounds;
 use crate::flight::Flights;
 use crate::{
-    Activation, CompressedOperands, DeltaWeights, Device, DeviceSpec, Error, GqaOptions, Groups, IndexQueries, Limits,
-    MAX_PASSES, MoeWeights, Pass, PassOutput, Peers, Result, StreamWeights, TowerSpec,
+    Activation, CompressedOperands, DeltaWeights, Device, DeviceSpec, Error, ExpertMap, GqaOptions, Groups,
+    IndexQueries, Limits, MAX_PASSES, MoeWeights, Pass, PassOutput, Peers, Result, StreamWeights, TowerSpec,
 };
 use batch::Batch;
 use cache::Pages;
+use collectives::Collectives;
 use context::Context;
 use experts::{Experts, MoeKernel};
 use head::Head;
@@ -60,6 +63,7 @@ use memory::Tensor;
 use mla::{ABSORBED_ROWS, Absorbed, Inputs};
 use norm::{add_scaled, rms_norm, sigmoid};
 use simd::Isa;
+use spread::Dispatched;
 use streams::Streams;
 
 /// The host's processor.
@@ -71,8 +75,10 @@ pub struct Cpu {
     /// The positions that each row attends to, as the pass's last indexer chose them.
     selected: Vec<Vec<u32>>,
     moe: MoeKernel,
+    expert_sums: Tensor,
+    dispatched: Dispatched,
     streams: Option<Streams>,
-    peers: Option<Arc<dyn Peers>>,
+    ranks: Collectives,
     head: Head,
     /// A pass is computed as it starts. Its samples then wait in its lane, and its tokens for the next pass to carry.
     flights: Flights,
@@ -98,7 +104,9 @@ impl Cpu {
             absorbed: Absorbed::new(&spec.attention)?,
             selected: Vec::new(),
             moe: MoeKernel::new(&spec.experts, limits.rows)?,
-            peers: None,
+            expert_sums: Tensor::new(limits.rows, spec.experts.iter().map(|moe| moe.hidden).max().unwrap_or(0))?,
+            dispatched: Dispatched::default(),
+            ranks: Collectives { rank: spec.rank, peers: None },
             head: Head::new(limits, spec.vocab)?,
             flights: Flights::default(),
             lanes: Default::default(),
@@ -141,7 +149,7 @@ impl Device for Cpu {
     }
 
     fn load_experts(&mut self, weights: &MoeWeights) -> Result<Experts> {
-        Experts::load(&mut self.context, weights)
+        Experts::load(&mut self.context, &self.pages.spec, weights)
     }
 
     fn tensor(&mut self, width: usize) -> Result<Tensor> {
@@ -159,7 +167,7 @@ impl Device for Cpu {
     }
 
     fn join(&mut self, peers: Arc<dyn Peers>) -> Result<()> {
-        self.peers = Some(peers);
+        self.ranks.peers = Some(peers);
         Ok(())
     }
 
@@ -188,7 +196,7 @@ impl Device for Cpu {
         self.lanes[lane].samples = self.head.sample(&mut self.context, samplings)?;
         self.drawn.truncate(first);
         self.drawn.extend(self.lanes[lane].samples.iter().map(|sample| sample.token));
-        Ok(())
+        self.ranks.share_tokens(&mut self.drawn[first..])
     }
 
     fn finish(&mut self) -> Result<PassOutput> {
@@ -201,8 +209,12 @@ impl Device for Cpu {
     }
 
     fn embed(&mut self, batch: &Batch, table: &Matrix, scale: f32, out: &mut Tensor) -> Result<()> {
+        let own = self.ranks.rank.vocabulary(self.pages.spec.vocab);
         for (out, row) in out.write(batch.len(), table.columns)?.into_rows().zip(&batch.rows) {
-            table.read_row(self.context.isa, row.token as usize, out)?;
+            out.fill(0.0);
+            if own.contains(&(row.token as usize)) {
+                table.read_row(self.context.isa, row.token as usize - own.start, out)?;
+            }
             out.iter_mut().for_each(|value| *value *= scale);
         }
         for (first_row, bytes) in &batch.embeddings {
@@ -219,6 +231,28 @@ impl Device for Cpu {
         Ok(())
     }
 
+    fn reduce_scatter(&mut self, batch: &Batch, x: &mut Tensor) -> Result<()> {
+        self.ranks.reduce_scatter(x.edit(batch.len(), x.width())?, batch.is_split)
+    }
+
+    fn all_gather(&mut self, batch: &Batch, x: &mut Tensor) -> Result<()> {
+        if batch.is_split { self.ranks.all_gather(x.edit(batch.len(), x.width())?) } else { Ok(()) }
+    }
+
+    fn send_to_next_stage(&mut self, batch: &Batch, x: &Tensor) -> Result<()> {
+        x.read(batch.len(), x.width()).map(|x| self.ranks.send_to_next_stage(x))
+    }
+
+    fn receive_from_last_stage(&mut self, batch: &Batch, width: usize, x: &mut Tensor) -> Result<()> {
+        self.ranks.receive_from_last_stage(x.write(batch.len(), width)?)
+    }
+
+    fn add(&mut self, batch: &Batch, x: &mut Tensor, term: &Tensor) -> Result<()> {
+        let term = term.read(batch.len(), x.width())?;
+        self.context.for_each_row(x.edit(batch.len(), x.width())?, |row, sum| add_scaled(sum, 1.0, term.row(row)));
+        Ok(())
+    }
+
     fn add_norm(
         &mut self,
         batch: &Batch,
@@ -228,9 +262,13 @@ impl Device for Cpu {
         weight: &Vec<f32>,
         eps: f32,
     ) -> Result<()> {
-        let (sum, term) = (residual.edit(batch.len(), weight.len())?, x.read(batch.len(), weight.len())?);
-        self.context.for_each_row(sum, |row, sum| add_scaled(sum, scale, term.row(row)));
-        self.norm(batch, residual, weight, eps, x)
+        let own = if batch.is_split { self.ranks.rank.rows(batch.len()) } else { 0..batch.len() };
+        let (mut sums, terms) = (residual.edit(batch.len(), weight.len())?, x.read(batch.len(), weight.len())?);
+        let (first, context) = (own.start, &mut self.context);
+        context.for_each_row(sums.slice_rows(own.clone()), |row, sum| add_scaled(sum, scale, terms.row(first + row)));
+        let (sums, mut out) = (sums.view(), x.write(batch.len(), weight.len())?);
+        context.for_each_row(out.slice_rows(own), |row, out| rms_norm(sums.row(first + row), weight, eps, out));
+        Ok(())
     }
 
     fn concat(&mut self, batch: &Batch, left: &Tensor, right: &Tensor, out: &mut Tensor) -> Result<()> {
@@ -294,10 +332,27 @@ impl Device for Cpu {
 
     fn mix_experts(&mut self, batch: &Batch, experts: &Experts, x: &mut Tensor) -> Result<()> {
         let x = x.edit(batch.len(), experts.hidden())?;
-        match self.peers.clone() {
-            Some(peers) => self.mix_among(&*peers, batch, experts, x),
-            None => self.moe.mix(&mut self.context, experts, &batch.tokens(), x),
-        }
+        self.moe.mix(&mut self.context, experts, &batch.tokens(), &mut self.expert_sums, x)
+    }
+
+    fn dispatch(&mut self, batch: &Batch, experts: &Experts, x: &Tensor) -> Result<()> {
+        self.dispatch_rows(batch, experts, x.read(batch.len(), experts.hidden())?)
+    }
+
+    fn multiply_experts(&mut self, _: &Batch, experts: &Experts) -> Result<()> {
+        self.multiply_rows(experts)
+    }
+
+    fn combine(&mut self, batch: &Batch, experts: &Experts, x: &mut Tensor) -> Result<()> {
+        self.combine_rows(x.write(batch.len(), experts.hidden())?)
+    }
+
+    fn take_expert_loads(&mut self, experts: &mut Experts) -> Result<Vec<u32>> {
+        Ok(experts.loads.iter().map(Cell::take).collect())
+    }
+
+    fn move_experts(&mut self, experts: &mut Experts, map: &ExpertMap) -> Result<()> {
+        self.move_to(experts, map)
     }
 
     fn store_gqa(
@@ -460,9 +515,9 @@ impl Device for Cpu {
         kernel.read(context, batch.len(), streams, weights, x)
     }
 
-    fn write_streams(&mut self, batch: &Batch, streams: &mut Tensor, x: &Tensor, mixes: bool) -> Result<()> {
+    fn write_streams(&mut self, batch: &Batch, streams: &mut Tensor, x: &Tensor) -> Result<()> {
         let (kernel, context) = self.streams()?;
-        kernel.write(context, batch.len(), streams, x, mixes)
+        kernel.write(context, batch.len(), streams, x)
     }
 
     fn norm_streams(&mut self, batch: &Batch, streams: &Tensor, weight: &Vec<f32>, out: &mut Tensor) -> Result<()> {
@@ -471,7 +526,7 @@ impl Device for Cpu {
     }
 
     fn logits(&mut self, batch: &Batch, x: &Tensor, head: &Matrix) -> Result<()> {
-        self.head.logits(&mut self.context, batch, x.read(batch.len(), head.columns)?, head)
+        self.head.logits(&mut self.context, &self.ranks, batch, x.read(batch.len(), head.columns)?, head)
     }
 }
 

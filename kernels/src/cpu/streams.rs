@@ -76,24 +76,15 @@ impl Streams {
         Ok(())
     }
 
-    pub(super) fn write(
-        &self,
-        context: &mut Context,
-        rows: usize,
-        streams: &mut Tensor,
-        x: &Tensor,
-        mixes: bool,
-    ) -> Result<()> {
+    pub(super) fn write(&self, context: &mut Context, rows: usize, streams: &mut Tensor, x: &Tensor) -> Result<()> {
         let (StreamsSpec { count, width, .. }, len) = (self.spec, self.spec.logits());
         let (x, weights) = (x.read(rows, width)?, sized(&self.weights, rows * len)?);
         context.for_each_row(streams.edit(rows, self.width())?, |row, streams| {
             let (before, (adding, mixing)) = (streams.to_vec(), weights[row * len + count..].split_at(count));
             for (to, stream) in streams.chunks_mut(width).enumerate() {
-                if mixes {
-                    stream.fill(0.0);
-                    for (from, old) in before.chunks(width).enumerate() {
-                        add_scaled(stream, mixing[from * count + to], old);
-                    }
+                stream.fill(0.0);
+                for (from, old) in before.chunks(width).enumerate() {
+                    add_scaled(stream, mixing[from * count + to], old);
                 }
                 add_scaled(stream, adding[to], x.row(row));
             }

@@ -11,6 +11,10 @@ pub struct Batch {
     pub(super) rows: usize,
     /// The leading rows that are decodes, padding included.
     pub(super) decodes: usize,
+    /// This rank's rows, if tensor ranks divide them between the norms.
+    pub(super) own_rows: Option<Range<usize>>,
+    /// If no replica of several has a chunk, the rows that each is padded to.
+    pub(super) padded_to: Option<usize>,
     /// A `Row` for each row.
     pub(super) row_table: Address,
     /// [`Pass::sources`](crate::Pass::sources), one for each row.

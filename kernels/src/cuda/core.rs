@@ -6,12 +6,13 @@ use baton_pages::{BufferDescriptor, Pool};
 use baton_weights::Scheme;
 
 use super::{
-    compile::Target, dense::Dense, driver::Stream, pool::DevicePool, product::Product, quantised::QuantisedKernels,
-    setup::Setup, stager::Stager, weights::Loader,
+    compile::Target, dense::Dense, driver::Stream, group::Collectives, pool::DevicePool, product::Product,
+    quantised::QuantisedKernels, setup::Setup, stager::Stager, weights::Loader,
 };
 use crate::{Error, Result, state::StateLayout};
 
 pub(super) struct Core {
+    pub(super) ranks: Collectives,
     pub(super) setup: Setup,
     pub(super) state: StateLayout,
     pub(super) target: Target,

@@ -10,10 +10,9 @@ use super::{
     attention::{Attention, Stage},
     batch::Batch,
     core::Core,
-    experts::{Experts, MoeKernel, RoutedRows},
-    group::Group,
+    experts::{Experts, MoeKernel},
     matrix::Matrix,
-    open::Cuda,
+    open::{Cuda, Recorded},
     pool::DevicePool,
     product::Product,
     streams::StreamKernels,
@@ -23,8 +22,8 @@ use super::{
     weights,
 };
 use crate::{
-    CacheLayer, CompressedOperands, DeltaWeights, Device, Error, GqaOptions, Groups, IndexQueries, MoeSpec, MoeWeights,
-    Pass, PassOutput, Peers, Result, StreamWeights, TowerSpec, check::Bounds,
+    CacheLayer, CompressedOperands, DeltaWeights, Device, Error, ExpertMap, GqaOptions, Groups, IndexQueries, MoeSpec,
+    MoeWeights, Pass, PassOutput, Peers, Result, StreamWeights, TowerSpec, check::Bounds,
 };
 
 /// Kernels name a cached row with a signed 32-bit number.
@@ -71,7 +70,7 @@ impl Cuda {
     /// Queues a pass, through its graph if it has or should have one.
     ///
     /// NCCL needs all ranks to record a collective together and to replay those very recordings. So the choice of a graph
-    /// depends only on what they all know, and a rank with no rows runs the same program on padding.
+    /// depends only on what they all know, and a replica with no rows runs the same program on padding.
     fn launch(
         &mut self,
         lane: usize,
@@ -79,8 +78,8 @@ impl Cuda {
         pass: Pass,
         forward: impl FnOnce(&mut Self, &Batch) -> Result<()>,
     ) -> Result<()> {
-        let has_chunks = step.is_irregular() || pass.ranks.iter().any(|rank| rank.has_chunks);
-        let longest = pass.ranks.iter().map(|rank| rank.rows).fold(step.rows(), usize::max);
+        let has_chunks = step.is_irregular() || pass.replicas.iter().any(|other| other.has_chunks);
+        let longest = pass.replicas.iter().map(|other| other.rows).fold(step.rows(), usize::max);
         let faults = self.sampler.begin(lane, step);
         if longest == 0 {
             return Ok(());
@@ -90,10 +89,9 @@ impl Cuda {
         let Self { core, uploader, attention, sampler, .. } = self;
         let place = Place { lane, decodes, faults, drawn: sampler.drawn.address };
         core.copy_states(step)?;
-        let batch = uploader.upload(&core.stream, step, pass, place, attention)?;
-        if let Some(group) = self.group.as_mut().filter(|_| !pass.ranks.is_empty()) {
-            group.plan(&self.core.stream, lane, pass.ranks, bucket.unwrap_or(longest))?;
-        }
+        let mut batch = uploader.upload(&core.stream, step, pass, place, attention)?;
+        batch.own_rows = core.setup.spec.splits_rows(step).then(|| core.setup.spec.rank.rows(batch.rows));
+        batch.padded_to = (!pass.replicas.is_empty() && !has_chunks).then(|| bucket.unwrap_or(longest));
         let issue = |device: &mut Self| {
             for attention in &device.attention {
                 attention.writer.compute_cos_sin(&device.core, &batch)?;
@@ -101,13 +99,15 @@ impl Cuda {
             forward(device, &batch)
         };
         let Some(key) = bucket.map(|rows| (pass.program, rows)) else { return issue(self) };
-        if let Some(graph) = self.graphs.as_ref().and_then(|graphs| graphs.get(&key)) {
+        if let Some(Recorded { graph, expert_bytes }) = self.graphs.as_ref().and_then(|graphs| graphs.get(&key)) {
+            self.core.ranks.expert_bytes = *expert_bytes;
             return self.core.stream.replay(graph);
         }
         self.core.stream.begin_recording()?;
         let issued = issue(self);
         let graph = issued.and(self.core.stream.end_recording())?;
-        self.core.stream.replay(self.graphs.get_or_insert_default().entry(key).or_insert(graph))
+        let recorded = Recorded { graph, expert_bytes: self.core.ranks.expert_bytes };
+        self.core.stream.replay(&self.graphs.get_or_insert_default().entry(key).or_insert(recorded).graph)
     }
 }
 
@@ -136,7 +136,9 @@ impl Device for Cuda {
     }
 
     fn tensor(&mut self, width: usize) -> Result<Tensor> {
-        let buffer = self.core.stream.zeroed("activations", 2 * self.core.setup.limits.rows * tensor::padded(width))?;
+        // Collectives take equal shares of the rows, of which the last may reach past them.
+        let rows = self.core.setup.limits.rows.next_multiple_of(self.core.setup.spec.rank.sizes.tensor);
+        let buffer = self.core.stream.zeroed("activations", 2 * rows * tensor::padded(width))?;
         Ok(Tensor::new(buffer, width))
     }
 
@@ -158,8 +160,7 @@ impl Device for Cuda {
 
     fn join(&mut self, peers: Arc<dyn Peers>) -> Result<()> {
         self.core.stream.context.bind()?;
-        self.group = Some(Group::join(&self.core, &*peers)?);
-        Ok(())
+        self.core.ranks.join(&self.core.stream, peers)
     }
 
     fn forward(
@@ -174,6 +175,7 @@ impl Device for Cuda {
         if let Err(error) = self.launch(lane, step, pass, operations) {
             return Err(self.abandon(error));
         }
+        self.core.ranks.count_expert_bytes();
         self.timeline.flights.start(step, pass);
         Ok(())
     }
@@ -182,8 +184,10 @@ impl Device for Cuda {
         self.bounds().check_samplings(samplings)?;
         self.core.stream.context.bind()?;
         let (lane, first) = self.timeline.flights.sample(samplings.len())?;
-        let queued = self.sampler.sample(&self.core.stream, lane, first, samplings);
-        queued.and_then(|()| self.timeline.close(&self.core.stream)).map_err(|error| self.abandon(error))
+        let (Core { stream, ranks, .. }, drawn) = (&self.core, self.sampler.drawn.address + 4 * first as u64);
+        let queued = self.sampler.sample(stream, lane, first, samplings);
+        let shared = queued.and_then(|()| ranks.share_tokens(stream, drawn, samplings.len()));
+        shared.and_then(|()| self.timeline.close(stream)).map_err(|error| self.abandon(error))
     }
 
     fn finish(&mut self) -> Result<PassOutput> {
@@ -207,6 +211,26 @@ impl Device for Cuda {
 
     fn norm(&mut self, batch: &Batch, x: &Tensor, weight: &Vector, eps: f32, out: &mut Tensor) -> Result<()> {
         self.rows.norm(&self.core.stream, batch, x, weight, eps, out)
+    }
+
+    fn reduce_scatter(&mut self, batch: &Batch, x: &mut Tensor) -> Result<()> {
+        self.core.ranks.reduce_scatter(&self.core.stream, batch, x.input(x.width)?)
+    }
+
+    fn all_gather(&mut self, batch: &Batch, x: &mut Tensor) -> Result<()> {
+        self.core.ranks.all_gather(&self.core.stream, batch, x.input(x.width)?)
+    }
+
+    fn send_to_next_stage(&mut self, batch: &Batch, x: &Tensor) -> Result<()> {
+        self.core.ranks.send_to_next_stage(&self.core.stream, batch, x.input(x.width)?)
+    }
+
+    fn receive_from_last_stage(&mut self, batch: &Batch, width: usize, x: &mut Tensor) -> Result<()> {
+        self.core.ranks.receive_from_last_stage(&self.core.stream, batch, x.output(width)?)
+    }
+
+    fn add(&mut self, batch: &Batch, x: &mut Tensor, term: &Tensor) -> Result<()> {
+        self.rows.add(&self.core.stream, batch, x, term)
     }
 
     fn add_norm(
@@ -254,13 +278,31 @@ impl Device for Cuda {
 
     fn mix_experts(&mut self, batch: &Batch, experts: &Experts, x: &mut Tensor) -> Result<()> {
         let kernel = moe_kernel(&mut self.moe, &experts.spec)?;
-        match &self.group {
-            Some(group) => group.mix(&mut self.core, batch, kernel, experts, x),
-            None => {
-                let rows = RoutedRows { table: batch.row_table, tokens: batch.row_table, drawn: batch.drawn };
-                kernel.mix(&mut self.core, rows, batch.rows, experts, x.input(experts.spec.hidden)?)
-            }
-        }
+        kernel.mix(&mut self.core, batch, experts, x.input(experts.spec.hidden)?)
+    }
+
+    fn dispatch(&mut self, batch: &Batch, experts: &Experts, x: &Tensor) -> Result<()> {
+        let kernel = moe_kernel(&mut self.moe, &experts.spec)?;
+        kernel.dispatch(&mut self.core, batch, experts, x.input(experts.spec.hidden)?)
+    }
+
+    fn multiply_experts(&mut self, batch: &Batch, experts: &Experts) -> Result<()> {
+        moe_kernel(&mut self.moe, &experts.spec)?.multiply_dispatched(&mut self.core, batch, experts)
+    }
+
+    fn combine(&mut self, batch: &Batch, experts: &Experts, x: &mut Tensor) -> Result<()> {
+        let kernel = moe_kernel(&mut self.moe, &experts.spec)?;
+        kernel.combine_dispatched(&self.core, batch, experts, x.output(experts.spec.hidden)?)
+    }
+
+    fn take_expert_loads(&mut self, experts: &mut Experts) -> Result<Vec<u32>> {
+        self.core.stream.context.bind()?;
+        experts.placement()?.take_loads(&self.core.stream)
+    }
+
+    fn move_experts(&mut self, experts: &mut Experts, map: &ExpertMap) -> Result<()> {
+        self.core.stream.context.bind()?;
+        experts.move_to(&self.core, map)
     }
 
     fn store_gqa(&mut self, batch: &Batch, layer: usize, qkv: &mut Tensor, options: GqaOptions<Vector>) -> Result<()> {
@@ -372,9 +414,9 @@ impl Device for Cuda {
         kernels.read(core, batch, streams, weights, x)
     }
 
-    fn write_streams(&mut self, batch: &Batch, streams: &mut Tensor, x: &Tensor, mixes: bool) -> Result<()> {
+    fn write_streams(&mut self, batch: &Batch, streams: &mut Tensor, x: &Tensor) -> Result<()> {
         let (core, kernels) = self.streams()?;
-        kernels.write(core, batch, streams, x, mixes)
+        kernels.write(core, batch, streams, x)
     }
 
     fn norm_streams(&mut self, batch: &Batch, streams: &Tensor, weight: &Vector, out: &mut Tensor) -> Result<()> {

@@ -13,8 +13,8 @@ use super::{
     delta::DeltaKernels,
     dense::Dense,
     driver::{self, Context, Graph, Kernels, Stream},
-    experts::{self, MoeKernel},
-    group::Group,
+    experts::{self, MoeKernel, Spread},
+    group::Collectives,
     pool::Copier,
     quantised::QuantisedKernels,
     rows::RowKernels,
@@ -31,10 +31,15 @@ use crate::{DeviceSpec, Limits, Result};
 /// Device memory that the driver takes as it goes, for our code, cuBLASLt's and the graphs.
 const DRIVER_BYTES: usize = 256 << 20;
 
+pub(super) struct Recorded {
+    pub(super) graph: Graph,
+    /// What a replay sends to other ranks' experts, and back.
+    pub(super) expert_bytes: usize,
+}
+
 pub struct Cuda {
     /// Recorded passes by their program and rows, if graphs are on. They go first, since NCCL cannot close under them.
-    pub(super) graphs: Option<HashMap<(u8, usize), Graph>>,
-    pub(super) group: Option<Group>,
+    pub(super) graphs: Option<HashMap<(u8, usize), Recorded>>,
     pub(super) core: Core,
     pub(super) timeline: Timeline,
     pub(super) uploader: Uploader,
@@ -56,11 +61,14 @@ fn sources(setup: &Setup, target: Target) -> Result<Vec<Vec<Source>>> {
     setup.check()?;
     let common =
         [Loader::source(), Copier::source(), Dense::source(), RowKernels::source(setup), Sampler::source(setup)];
-    let mut lists = vec![Vec::from(common)];
+    let mut lists = vec![common.into_iter().chain(Collectives::source(setup)).collect()];
     for attention in AttentionSetup::all(setup) {
         lists.push(Attention::sources(&attention, target)?);
     }
-    lists.extend(setup.spec.experts.iter().map(|moe| experts::sources::floats(moe, target).into()));
+    for moe in &setup.spec.experts {
+        let spread = (setup.spec.rank.sizes.experts > 1).then(|| experts::sources::spread(moe));
+        lists.push(experts::sources::floats(moe, target).into_iter().chain(spread).collect());
+    }
     for index in 0..setup.spec.delta.len() {
         lists.push(DeltaKernels::sources(setup, index, target)?);
     }
@@ -107,6 +115,7 @@ impl Cuda {
         let (loader, dense) = (Loader::new(common)?, Dense::new(&stream, common, limits.batch_invariant)?);
         let stager = Stager::new(&context);
         let core = Core {
+            ranks: Collectives::new(&setup, &stream, common)?,
             setup,
             state: spec.state_layout(dtype)?,
             target,
@@ -138,7 +147,6 @@ impl Cuda {
             moe: moe.collect::<Result<_>>()?,
             sampler: Sampler::new(&core, common)?,
             copier: Some(Copier::new(&context, common)?),
-            group: None,
             graphs: graphs.then(HashMap::new),
             core,
         })
@@ -165,14 +173,11 @@ impl Cuda {
             .extend(Copier::SCRATCH.into_iter().chain(Sampler::scratch(setup)).chain(QuantisedKernels::scratch(setup)));
         sizes.extend(AttentionSetup::all(setup).flat_map(|attention| Attention::scratch(&attention)));
         sizes.extend(spec.experts.iter().flat_map(|moe| MoeKernel::scratch(moe, limits)));
+        sizes.extend(spec.experts.iter().flat_map(|moe| Spread::scratch(setup, moe)));
+        sizes.extend(Collectives::scratch(setup));
         sizes.extend(spec.delta.iter().flat_map(|delta| DeltaKernels::scratch(delta, limits)));
         sizes.extend(spec.compressed.iter().flat_map(|compressed| CompressedAttention::scratch(setup, compressed)));
         sizes.extend(spec.streams.into_iter().flat_map(|streams| StreamKernels::scratch(streams, limits)));
         driver::footprint(sizes)
-    }
-
-    /// What joining a group of `ranks` adds to [`Cuda::scratch_bytes`].
-    pub fn group_bytes(spec: &DeviceSpec, dtype: CacheDtype, limits: Limits, ranks: usize) -> usize {
-        driver::footprint(Group::scratch(&Setup::new(spec, dtype, limits), ranks))
     }
 }

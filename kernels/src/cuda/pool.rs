@@ -279,8 +279,21 @@ impl Pool for DevicePool {
     }
 
     fn import(&self, handle: OwnedFd, bytes: usize) -> Result<Box<dyn Mapping>, PoolError> {
-        let theirs = Shared::import(&self.copier.context, &handle, bytes)?;
+        let theirs = Shared::import(&self.copier.context, &handle, bytes, false)?;
         Ok(Box::new(Neighbour { copier: self.copier.clone(), theirs, ours: self.extent }))
+    }
+
+    fn attach(&self, handle: OwnedFd, bytes: usize, writable: bool) -> Result<Arc<dyn Pool>, PoolError> {
+        let theirs = Shared::import(&self.copier.context, &handle, bytes, writable)?;
+        Ok(Arc::new(Self {
+            copier: self.copier.clone(),
+            extent: Span { address: theirs.address, len: bytes },
+            backing: Backing::Shared(theirs),
+            buffers: Vec::new(),
+            state_buffers: Vec::new(),
+            pages: 0,
+            state_slots: 0,
+        }))
     }
 
     fn dma_buf(&self) -> Result<OwnedFd, PoolError> {

@@ -6,12 +6,13 @@ constexpr int THREADS = 256;
 INLINE int own_column() { return 8 * (blockIdx.y * THREADS + threadIdx.x); }
 
 // A negative token is the complement of the row that drew it in the step before.
-KERNEL(THREADS) embed(const Row* table, const int* drawn, Rows embeddings, float scale, Rows out, int width) {
+KERNEL(THREADS) embed(const Row* table, const int* drawn, Rows embeddings, float scale, Rows out, int width,
+                      int first_token, int tokens) {
     await_inputs();
     const int row = blockIdx.x, column = own_column();
     const int named = table[row].token, token = named < 0 ? drawn[~named] : named;
     if (column >= width) return;
-    Eight values = load8(embeddings[token] + column);
+    Eight values = u32(token - first_token) < tokens ? load8(embeddings[token - first_token] + column) : Eight{};
     UNROLL for (int i = 0; i < 8; i++) values[i] *= scale;
     store8(out[row] + column, values);
 }
@@ -30,6 +31,15 @@ KERNEL(THREADS) add_bias(Rows x, const float* bias, int width) {
     const int row = blockIdx.x, column = own_column();
     if (column >= width) return;
     Eight values = load8(x[row] + column), added = load8(bias + column);
+    UNROLL for (int i = 0; i < 8; i++) values[i] += added[i];
+    store8(x[row] + column, values);
+}
+
+KERNEL(THREADS) add_rows(Rows x, Rows terms, int width) {
+    await_inputs();
+    const int row = blockIdx.x, column = own_column();
+    if (column >= width) return;
+    Eight values = load8(x[row] + column), added = load8(terms[row] + column);
     UNROLL for (int i = 0; i < 8; i++) values[i] += added[i];
     store8(x[row] + column, values);
 }

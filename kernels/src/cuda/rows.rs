@@ -18,10 +18,13 @@ pub(super) struct RowKernels {
     norm: Kernel,
     add_norm: Kernel,
     swiglu: Kernel,
+    add: Kernel,
     add_bias: Kernel,
     gate: Kernel,
     concat: Kernel,
     widest_norm: usize,
+    /// That of an embedding table's first row.
+    first_token: usize,
     /// A byte for each value of the residual. Rounding it to bf16 twice a layer would be a model's largest error.
     remainders: Buffer,
 }
@@ -46,10 +49,12 @@ impl RowKernels {
             norm: kernels.get("rms_norm")?,
             add_norm: kernels.get("add_rms_norm")?,
             swiglu: kernels.get("swiglu")?,
+            add: kernels.get("add_rows")?,
             add_bias: kernels.get("add_bias")?,
             gate: kernels.get("gate_rows")?,
             concat: kernels.get("concat_rows")?,
             widest_norm: setup.spec.widest_norm,
+            first_token: setup.spec.rank.vocabulary(setup.spec.vocab).start,
             remainders: stream.zeroed("the residual", Self::scratch(setup))?,
         })
     }
@@ -64,7 +69,11 @@ impl RowKernels {
     ) -> Result<()> {
         let (width, out) = (table.columns, out.output(table.columns)?);
         let grid = vector_grid(batch.rows, width);
-        stream.launch(&self.embed, grid, &[&batch.row_table, &batch.drawn, &table.view(), &scale, &out, &width])?;
+        stream.launch(
+            &self.embed,
+            grid,
+            &[&batch.row_table, &batch.drawn, &table.view(), &scale, &out, &width, &self.first_token, &table.rows],
+        )?;
         for (first_row, bytes) in &batch.embeddings {
             let values = crate::check::embeddings(*first_row, bytes, width, batch.rows)?;
             // A matrix is whole vectors wide, so rows have no gaps between them.
@@ -99,10 +108,11 @@ impl RowKernels {
     ) -> Result<()> {
         let width = self.norm_width(weight)?;
         let has_remainders = usize::from(std::mem::replace(&mut residual.has_remainders, true));
-        let (residual, x) = (residual.input(width)?, x.input(width)?);
+        let own = batch.own_rows.clone().unwrap_or(0..batch.rows);
+        let (residual, x) = (residual.input(width)?.at(own.start, 0), x.input(width)?.at(own.start, 0));
         stream.launch(
             &self.add_norm,
-            [batch.rows, 1, 1],
+            [own.len(), 1, 1],
             &[&residual, &weight.buffer.address, &x, &width, &eps, &scale, &self.remainders.address, &has_remainders],
         )
     }
@@ -128,6 +138,14 @@ impl RowKernels {
         let width = gate_up.width / 2;
         let (gate_up, out) = (gate_up.input(2 * width)?, out.output(width)?);
         stream.launch(&self.swiglu, vector_grid(batch.rows, width), &[&gate_up, &out, &width, &limit])
+    }
+
+    pub(super) fn add(&self, stream: &Stream, batch: &Batch, x: &Tensor, term: &Tensor) -> Result<()> {
+        stream.launch(
+            &self.add,
+            vector_grid(batch.rows, x.width),
+            &[&x.input(x.width)?, &term.input(x.width)?, &x.width],
+        )
     }
 
     pub(super) fn add_bias(&self, stream: &Stream, batch: &Batch, x: &Tensor, bias: &Vector) -> Result<()> {

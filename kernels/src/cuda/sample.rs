@@ -11,7 +11,6 @@ use super::{
     compile::Source,
     core::Core,
     driver::{Address, Buffer, Kernel, Kernels, Pinned, Stream},
-    product::Product,
     setup::Setup,
     tables::ALIGNMENT_WORDS,
     tensor::{Plain, Tensor, padded},
@@ -59,7 +58,7 @@ struct SampleLane {
     scored: Vec<Range<usize>>,
 }
 
-fn logit_rows(setup: &Setup) -> usize {
+pub(super) fn logit_rows(setup: &Setup) -> usize {
     setup.limits.sequences.max(MIN_SCORED_ROWS)
 }
 
@@ -194,18 +193,19 @@ impl Sampler {
 
     /// The decodes go last, so that their logits stay for [`Sampler::sample`].
     pub(super) fn logits(&self, core: &mut Core, batch: &Batch, x: &Tensor, head: &Plain) -> Result<()> {
-        if head.rows != self.vocab {
-            return Err(Error::Unsupported(format!("the head has {} rows for {} tokens", head.rows, self.vocab)));
+        let tokens = core.setup.spec.rank.vocabulary(self.vocab).len();
+        if head.rows != tokens {
+            return Err(Error::Unsupported(format!("the head has {} rows for {tokens} tokens", head.rows)));
         }
         let (x, lane, logits) = (x.input(head.columns)?, &self.lanes[self.current], self.logits.address);
         for rows in &lane.scored {
             for first in rows.clone().step_by(self.logit_rows) {
                 let count = self.logit_rows.min(rows.end - first);
-                core.multiply(&Product::logits(count, x.at(first, 0), head, logits))?;
+                core.logits(count, x.at(first, 0), head, logits)?;
                 self.draw(&core.stream, lane.draw_address(first), count, 0)?;
             }
         }
-        core.multiply(&Product::logits(batch.decodes, x, head, logits))
+        core.logits(batch.decodes, x, head, logits)
     }
 
     /// Queues the draws of the leading rows, whose tokens are kept from place `first` on. It is no part of a graph, so it

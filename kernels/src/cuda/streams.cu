@@ -80,7 +80,7 @@ KERNEL(THREADS) read_streams(Rows streams, const float* logits, int count, const
     if (own < STREAMS * STREAMS) weights[row].mixing[own / STREAMS][own % STREAMS] = mixing;
 }
 
-KERNEL(THREADS) write_streams(Rows streams, Rows x, const Weights* weights, int mixes) {
+KERNEL(THREADS) write_streams(Rows streams, Rows x, const Weights* weights) {
     await_inputs();
     const int row = blockIdx.x, column = column_of(blockIdx.y);
     if (column >= WIDTH) return;
@@ -92,7 +92,7 @@ KERNEL(THREADS) write_streams(Rows streams, Rows x, const Weights* weights, int 
         Eight sum;
         UNROLL for (int i = 0; i < 8; i++) sum[i] = own.adding[to] * result[i];
         UNROLL for (int from = 0; from < STREAMS; from++) {
-            const float weight = mixes ? own.mixing[from][to] : from == to;
+            const float weight = own.mixing[from][to];
             UNROLL for (int i = 0; i < 8; i++) sum[i] += weight * before[from][i];
         }
         store8(streams[row] + to * WIDTH + column, sum);

@@ -99,13 +99,9 @@ impl StreamKernels {
         )
     }
 
-    pub(super) fn write(&self, core: &Core, batch: &Batch, streams: &Tensor, x: &Tensor, mixes: bool) -> Result<()> {
+    pub(super) fn write(&self, core: &Core, batch: &Batch, streams: &Tensor, x: &Tensor) -> Result<()> {
         let (streams, x) = (streams.input(self.width())?, x.input(self.spec.width)?);
-        core.stream.launch(
-            &self.write,
-            self.vector_grid(batch),
-            &[&streams, &x, &self.weights.address, &usize::from(mixes)],
-        )
+        core.stream.launch(&self.write, self.vector_grid(batch), &[&streams, &x, &self.weights.address])
     }
 
     pub(super) fn norm(

@@ -125,6 +125,8 @@ impl Uploader {
         Ok(Batch {
             rows: rows.len(),
             decodes,
+            own_rows: None,
+            padded_to: None,
             row_table,
             sources,
             rotary,

@@ -1,7 +1,6 @@
 //! Putting weights on the device.
 
-use std::ops::Range;
-
+pub(super) use baton_weights::Window;
 use baton_weights::{Scheme, StaticScale, Values, Weight};
 
 use super::{
@@ -14,12 +13,6 @@ use crate::{Error, Result};
 
 /// Vectors that one block of `fill_random` writes.
 const FILL_THREADS: usize = 256;
-
-/// The part of a weight that is loaded.
-pub(super) struct Window {
-    pub(super) rows: Range<usize>,
-    pub(super) columns: Range<usize>,
-}
 
 /// Rows to be loaded: a window of a weight and, if that is an expert's gate, the same window of its up.
 pub(super) struct Block<'a> {

@@ -20,6 +20,7 @@ fn worker(boot: u64) -> Member {
     let model = ModelId { weights: any, tokenizer: any, config: any };
     Member {
         id: format!("decode-{boot}"),
+        followers: Vec::new(),
         role: Role::Decode,
         peer: Peer { boot: BootId(boot), address: ([127, 0, 0, 1], 1).into() },
         fingerprint: Fingerprint { model, kv_cache_dtype: CacheDtype::Bf16, layout: any, draft_layer: false },

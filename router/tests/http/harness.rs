@@ -251,6 +251,7 @@ impl Mesh {
         let limits = Limits { max_model_len: 100, max_num_seqs: 8, pages: 1000, state_slots: 0 };
         let mut member = Member {
             id,
+            followers: Vec::new(),
             role,
             peer: endpoint.peer(),
             fingerprint: self.fingerprint,

@@ -8,7 +8,7 @@ use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
 
 use baton_pages::{
     BufferDescriptor, Digest, Fingerprint, Layout, Memory, ModelId, PAGE_TOKENS, PageId, Pool, PoolError, Region, Span,
-    Token, mix,
+    Token, checksum, mix,
 };
 use baton_protocol::{Computed, Drafting, Outcome, Sample, Sampling, Scheduled, Step, Work};
 
@@ -19,7 +19,8 @@ pub(super) const PAGES_MAX: usize = 8;
 /// The model picks tokens below this one, and its worker dies if it is ever given it.
 pub(super) const POISON: Token = 50;
 const ROWS: usize = PAGES_MAX * PAGE_TOKENS;
-const WORD_BYTES: usize = size_of::<u32>();
+pub(super) const LAYERS: usize = 3;
+pub(super) const WORD_BYTES: usize = size_of::<u32>();
 
 /// The tokens, the hashes, and the draft layer.
 pub(super) static BUFFERS: LazyLock<Vec<BufferDescriptor>> = LazyLock::new(|| {
@@ -193,7 +194,7 @@ impl Device {
         }
     }
 
-    fn words(&self) -> MutexGuard<'_, Vec<u32>> {
+    pub(super) fn words(&self) -> MutexGuard<'_, Vec<u32>> {
         self.words.lock().unwrap()
     }
 }
@@ -225,10 +226,16 @@ impl Pool for Device {
     }
 
     fn checksums(&self, spans: &[Span]) -> Result<Vec<u64>, PoolError> {
-        let words = self.words();
-        let checksum = |span| words[words_of(span)].iter().fold(Context(1), |sum, &word| sum.then(word)).0.into();
-        Ok(spans.iter().map(checksum).collect())
+        checksums(self, spans)
     }
+}
+
+pub(super) fn checksums(pool: &dyn Pool, spans: &[Span]) -> Result<Vec<u64>, PoolError> {
+    let of = |&span: &Span| {
+        let mut bytes = vec![0; span.len];
+        pool.read(&[span], &mut bytes).map(|()| checksum(&bytes))
+    };
+    spans.iter().map(of).collect()
 }
 
 fn words_of(span: &Span) -> std::ops::Range<usize> {

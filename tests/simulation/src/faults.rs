@@ -11,6 +11,7 @@ const STORM_STARTS: Tick = 16;
 #[derive(Clone, Copy)]
 pub(super) enum Fault {
     Kill,
+    KillRank,
     Freeze,
     Partition,
     Drain,
@@ -31,7 +32,7 @@ impl Storm {
     pub(super) fn new(dice: &mut Dice) -> Self {
         use Fault::*;
         // Drains have the most states to be caught in, and a router's crash leaves the least to check.
-        let odds = [(Kill, 3), (Freeze, 3), (Partition, 3), (Drain, 2), (Drain, 2), (DamageFills, 3)];
+        let odds = [(Kill, 3), (KillRank, 3), (Freeze, 3), (Partition, 3), (Drain, 2), (Drain, 2), (DamageFills, 3)];
         let odds = odds.into_iter().chain([(HarmStore, 2), (CrashRouter, 8), (DirectoryOutage, 4)]);
         let kinds = odds.filter(|&(_, one_in)| dice.one_in(one_in)).map(|(fault, _)| fault).collect();
         Self { kinds, interval: dice.pick(&[6, 15, 30]), ends: dice.within(60..=140) }
@@ -53,11 +54,12 @@ impl World {
         let host = if is_busy(hosts[0]) { hosts[0] } else { hosts[1] };
         let running = self.slots[host].worker.as_mut().filter(|_| env.network.hosts[host].health == Health::Up);
         match (env.dice.pick(&storm.kinds), running) {
-            (Fault::Kill | Fault::Freeze | Fault::Drain, None) => {}
+            (Fault::Kill | Fault::KillRank | Fault::Freeze | Fault::Drain, None) => {}
             (Fault::Kill, Some(worker)) => {
                 env.note("kill", &worker.member.id);
                 self.set_health(host, Health::Dead, until);
             }
+            (Fault::KillRank, Some(worker)) => worker.kill_a_rank(env),
             (Fault::Freeze, Some(worker)) => {
                 env.note("freeze", format_args!("{} until {until}", worker.member.id));
                 self.set_health(host, Health::Frozen, until);

@@ -2,12 +2,12 @@
 
 use std::collections::VecDeque;
 
-use baton_pages::{Filled, PageId, Pool, Reserved};
+use baton_pages::{Filled, PageId, Pool, PoolError, Reserved};
 use baton_protocol::{Fill, Output, Peer, Request};
 use baton_scheduler::{Failed, Pull, Received, Supply};
 use baton_transfer::{Error, Manifest};
 
-use super::device::{BUFFERS, Device, STATE_BUFFERS};
+use super::device::{BUFFERS, STATE_BUFFERS};
 use super::env::{Bug, Env, Tick};
 use super::network::{Message, Socket};
 
@@ -25,7 +25,7 @@ impl Receiver {
     }
 
     /// The outcome, once there is one.
-    pub(super) fn tick(&mut self, env: &mut Env, device: &Device) -> Option<Result<Received, Failed>> {
+    pub(super) fn tick(&mut self, env: &mut Env, device: &dyn Pool) -> Option<Result<Received, Failed>> {
         let outcome = self.receive(env, device).transpose()?;
         let what = match &outcome {
             Ok(_) => "fill committed",
@@ -34,6 +34,9 @@ impl Receiver {
             Err(_) => "fill failed",
         };
         env.note(what, format_args!("{outcome:?}"));
+        if outcome.is_ok() && device.is_sharded() {
+            env.note("fill into a replica", self.pages.len());
+        }
         let (pages, scores) = (std::mem::take(&mut self.pages), std::mem::take(&mut self.scores));
         Some(match outcome {
             Ok(cached_tokens) => {
@@ -43,15 +46,15 @@ impl Receiver {
         })
     }
 
-    fn receive(&mut self, env: &mut Env, device: &Device) -> Result<Option<usize>, Error> {
+    fn receive(&mut self, env: &mut Env, device: &dyn Pool) -> Result<Option<usize>, Error> {
         loop {
             match self.socket.recv(env) {
                 Ok(None) => return Ok(None),
                 Ok(Some(Message::Range(range, bytes))) => {
                     let ids: Vec<PageId> = self.pages.iter().map(Reserved::id).collect();
                     let spans = self.manifest.spans(&range, &ids)?;
-                    device.write(&spans, &bytes).unwrap();
-                    self.manifest.record(&range, &device.checksums(&spans).unwrap());
+                    device.write(&spans, &bytes)?;
+                    self.manifest.record(&range, &device.checksums(&spans)?);
                 }
                 Ok(Some(Message::Scores(scores))) => {
                     env.note("prompt scored by a source", scores.len());
@@ -122,7 +125,7 @@ impl Source {
     }
 
     /// Sends what it can, and says whether there is more to come.
-    pub(super) fn tick(&mut self, env: &mut Env, socket: &Socket, device: &Device) -> bool {
+    pub(super) fn tick(&mut self, env: &mut Env, socket: &Socket, device: &dyn Pool) -> bool {
         while self.sent < self.ids.len() {
             let damage = self.damage.filter(|&(page, _)| page == self.sent).map(|(_, damage)| damage);
             if damage == Some(Damage::Truncated) {
@@ -130,7 +133,10 @@ impl Source {
             } else if !env.dice.one_in(self.pace) {
                 return true;
             }
-            self.send_page(env, socket, device, damage);
+            if let Err(error) = self.send_page(env, socket, device, damage) {
+                env.note("pages of a lost rank", error);
+                return false;
+            }
         }
         if !self.scores.is_empty() {
             socket.send(env, Message::Scores(std::mem::take(&mut self.scores)));
@@ -146,12 +152,18 @@ impl Source {
         false
     }
 
-    fn send_page(&mut self, env: &mut Env, socket: &Socket, device: &Device, damage: Option<Damage>) {
+    fn send_page(
+        &mut self,
+        env: &mut Env,
+        socket: &Socket,
+        device: &dyn Pool,
+        damage: Option<Damage>,
+    ) -> Result<(), PoolError> {
         for range in self.manifest.plan(self.sent..self.sent + 1) {
             let spans = self.manifest.spans(&range, &self.ids).expect("a source has its own ranges wrong");
-            self.manifest.record(&range, &device.checksums(&spans).unwrap());
+            self.manifest.record(&range, &device.checksums(&spans)?);
             let mut bytes = vec![0; spans.iter().map(|span| span.len).sum()];
-            device.read(&spans, &mut bytes).unwrap();
+            device.read(&spans, &mut bytes)?;
             if damage == Some(Damage::Flipped) {
                 let byte = env.dice.below(bytes.len());
                 bytes[byte] ^= 1;
@@ -162,5 +174,6 @@ impl Source {
         }
         self.claims.pop_front();
         self.sent += 1;
+        Ok(())
     }
 }

@@ -22,6 +22,7 @@ mod env;
 mod faults;
 mod fill;
 mod network;
+mod replica;
 mod router;
 mod state;
 mod tiers;
@@ -48,6 +49,10 @@ fn storm(env: Env) -> Env {
 /// What must happen somewhere in the default seeds, or they would pass by testing nothing.
 const EXPECTED: &[&str] = &[
     "kill",
+    "kill of a rank",
+    "fill into a replica",
+    "pages of a lost rank",
+    "chunks in three stages",
     "freeze",
     "partition",
     "drain",

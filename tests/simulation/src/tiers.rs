@@ -10,7 +10,6 @@ use baton_protocol::{Fill, Tier};
 use baton_scheduler::{Context, PrefixLoad, Supply};
 use baton_store::{Backend, Entry};
 
-use super::device::Device;
 use super::env::{Dice, Env};
 use super::fill::Receiver;
 
@@ -118,7 +117,12 @@ impl Fetch {
     }
 
     /// Says whether it is over. The store gives a page a tick, until it has no more or the time is up.
-    pub(super) fn tick(&mut self, env: &mut Env, Context { tiers, here, .. }: &Context, device: &Device) -> bool {
+    pub(super) fn tick(
+        &mut self,
+        env: &mut Env,
+        Context { tiers, here, .. }: &Context,
+        device: &dyn baton_pages::Pool,
+    ) -> bool {
         if let Some(pull) = &mut self.pull {
             let Some(outcome) = pull.tick(env, device) else { return false };
             let (usable, pages) = (self.prefix.pending.usable(), self.prefix.holder_answered(outcome));

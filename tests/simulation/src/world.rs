@@ -202,7 +202,8 @@ impl World {
         let Env { tick, network, fills_damaged_until, .. } = &mut self.env;
         network.cuts.retain(|(_, until)| until > tick);
         let is_down = network.hosts.iter().any(|host| matches!(host.health, Health::Frozen | Health::Dead));
-        if is_down || !network.cuts.is_empty() || tick < fills_damaged_until {
+        let is_lame = self.slots.iter().flat_map(|slot| &slot.worker).any(Worker::has_lost_a_rank);
+        if is_down || is_lame || !network.cuts.is_empty() || tick < fills_damaged_until {
             (self.harmed, self.disturbed) = (Some(*tick), *tick);
         }
         let is_leaving = self.slots.iter().any(|slot| slot.worker.as_ref().is_none_or(Worker::is_draining));

@@ -2,6 +2,7 @@
 
 use std::env;
 use std::iter::zip;
+use std::process::Command;
 use std::sync::{Mutex, PoisonError};
 
 use serde_json::{Value, json};
@@ -19,11 +20,16 @@ mod batches;
 static CARD: Mutex<()> = Mutex::new(());
 
 fn on_the_card(model: &Model, flags: &str, test: impl FnOnce(&Mesh)) {
+    on_the_card_with(model, flags, |_, _| (), test);
+}
+
+fn on_the_card_with(model: &Model, flags: &str, prepare: impl FnOnce(&Home, &mut Command), test: impl FnOnce(&Mesh)) {
     let _turn = CARD.lock().unwrap_or_else(PoisonError::into_inner);
     let home = Home::new();
     let mut command = home.baton(&format!("up --device cuda --threads 4 {flags}"));
     // Shared, so that each kernel is compiled once and not once a test.
     command.env("XDG_CACHE_HOME", repository("target/tests/cache"));
+    prepare(&home, &mut command);
     let mesh = Mesh::up_by(command.arg("--model").arg(&model.folder), home);
     assert!(mesh.workers().iter().all(|worker| worker.device.starts_with("cuda")));
     test(&mesh);
@@ -58,6 +64,8 @@ macro_rules! stay_close {
     };
 }
 
+mod ranks;
+
 // Not deepseek_v32: any rounding changes what its random indexer selects. The engine's tests take all the others.
 stay_close!(small_in_bf16_stays_close, small, "--kv-cache-dtype bf16":
     llama, llama3, deepseek_v2_lite, deepseek_v2_grouped, deepseek_v3, moonlight, glm4_moe_lite, deepseek_v32_aligned);
@@ -87,10 +95,6 @@ stay_close!(wide_hybrids_in_chunks_with_drafts_stay_close, wide,
     qwen3_5_moe, deepseek_v4);
 stay_close!(wide_hybrids_in_fp8_stay_close, wide, "--kv-cache-dtype fp8 --state-slots 16", assert_close_for_gqa_in_fp8:
     gpt_oss, qwen3_5, deepseek_v4);
-// `baton up` has NCCL take the ranks on one card for separate hosts.
-stay_close!(two_ranks_stay_close, small, "--kv-cache-dtype bf16 --expert-parallel-size 2": deepseek_v3, granitemoe, deepseek_v4_all_rows);
-stay_close!(two_speculating_ranks_stay_close, small,
-    "--kv-cache-dtype bf16 --prefill 0 --expert-parallel-size 2 --num-speculative-tokens 1": deepseek_v3_mtp);
 
 /// The same bounds that the right selection passes, so the passes above prove that the indexer is used.
 #[test]
@@ -107,18 +111,6 @@ fn wide_hybrids_whose_selection_is_skipped_do_not_stay_close() {
     let model = wide("deepseek_v4").with_config(json!({"index_topk": 2048}));
     on_the_card(&model, "--prefill 0 --kv-cache-tokens 16384 --kv-cache-dtype bf16 --state-slots 16", |mesh| {
         Errors(vec![model.longest_case().errors(mesh, "")]).assert_far();
-    });
-}
-
-#[test]
-fn a_stream_outlives_a_rank_that_is_killed_while_the_other_waits_for_it_in_nccl() {
-    let flags = "--kv-cache-tokens 16384 --kv-cache-dtype bf16 --prefill 0 --expert-parallel-size 2 --peer-timeout 15s";
-    on_the_card(&small("deepseek_v3"), flags, |mesh| {
-        let (mut witness, old) = (Witness::start(mesh), mesh.workers());
-        signal(old.iter().find(|rank| rank.running == 0).unwrap().pid, Signal::KILL);
-        let took_over = |rank: &WorkerStatus| rank.running > 0 && old.iter().all(|old| old.pid != rank.pid);
-        let new = wait_for("a new group to take over", || mesh.status().into_iter().find(took_over));
-        witness.follow_to(mesh, new.pid);
     });
 }
 

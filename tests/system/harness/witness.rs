@@ -67,6 +67,10 @@ impl Witness {
         }
     }
 
+    pub(crate) fn read_more(&mut self, tokens: usize) {
+        self.read_to(ANSWER_LEN.min(self.seen.len() + tokens));
+    }
+
     /// Waits until the process `pid` generates, and reads until some of the tokens must have come from it since.
     pub(crate) fn follow_to(&mut self, client: &Client, pid: u32) {
         self.read_to(

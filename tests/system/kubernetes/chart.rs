@@ -17,6 +17,7 @@ fn mistaken_values_are_refused_by_name() {
         (json!({"etcd": {"caSecret": "ca"}}), "etcd.urls"),
         (json!({"decode": {"autoscaling": {"enabled": true}}}), "serviceMonitor.enabled"),
         (json!({"decode": {"expertParallel": {"size": 4, "nodes": 3}}}), "multiple of expertParallel.nodes"),
+        (json!({"workers": {"pipelineParallel": {"nodes": 2}}}), "multiple of pipelineParallel.nodes"),
         (json!({"kvStore": {"s3": {"url": "s3://pages"}}}), "kvStore.s3.secret"),
         (json!({"image": {"digest": "latest"}}), "digest"),
         (json!({"httpRoute": {"enabled": true}}), "httpRoute.parentRefs"),
@@ -32,12 +33,13 @@ fn mistaken_values_are_refused_by_name() {
 fn the_encode_role_is_there_once_it_is_asked_for() {
     let namespace = Namespace::new("encode", "restricted");
     assert!(!namespace.helm("template", &[], &json!({})).success().contains("component: encode"));
-    let values = json!({"encode": {"replicas": 2}, "workers": {"expertParallel": {"size": 2}}});
+    let values =
+        json!({"encode": {"replicas": 2}, "workers": {"expertParallel": {"size": 2}, "tensorParallel": {"size": 2}}});
     namespace.helm("install", &[], &values).success();
     let spec = namespace.object("deployment/llm-baton-encode")["spec"].take();
     let container = &spec["template"]["spec"]["containers"][0];
     assert!(spec["replicas"] == 2 && container["args"][0] == "encode", "{spec}");
-    assert!(!container["args"].to_string().contains("expert-parallel"));
+    assert!(!container["args"].to_string().contains("-parallel"));
     assert_understood(container);
 }
 

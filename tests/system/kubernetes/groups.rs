@@ -106,8 +106,8 @@ fn a_group_in_one_pod_and_a_group_in_two_answer_together() {
     let (namespace, model) = (Namespace::new("groups", "restricted"), Model::small("deepseek_v3"));
     define_the_kind(&namespace);
     let mut values = super::serving::values(json!({"name": model.folder}));
-    values["prefill"] = json!({"expertParallel": {"size": 2}});
-    values["decode"] = json!({"expertParallel": {"size": 4, "nodes": 2}});
+    values["prefill"] = json!({"tensorParallel": {"size": 2}});
+    values["decode"] = json!({"expertParallel": {"size": 2}, "pipelineParallel": {"size": 2, "nodes": 2}});
     namespace.helm("install", &["cpu"], &values).success();
     let mut node = Node::running(&namespace).with_controller(reconcile);
     node.during(&mut namespace.baton("scale decode 1")).success();

@@ -10,7 +10,7 @@ const HYBRIDS: [&str; 5] = ["gpt_oss", "qwen3_next", "qwen3_5", "qwen3_5_moe", "
 /// One of a tier's counters of snapshots, over all workers.
 fn snapshots(client: &Client, tier: &str, counter: &str) -> u64 {
     let workers = client.workers();
-    let tiers = workers.iter().flat_map(|worker| worker.rest["snapshots"]["tiers"].as_array().unwrap());
+    let tiers = workers.iter().flat_map(|worker| worker.rest["snapshots"]["tiers"].as_array()).flatten();
     tiers.filter(|counters| counters["tier"] == tier).map(|counters| counters[counter].as_u64().unwrap()).sum()
 }
 
@@ -34,8 +34,11 @@ fn the_device_serves_a_repeated_prompt_a_next_turn_and_a_fork() {
 
 #[test]
 fn the_host() {
-    for model in HYBRIDS.map(Model::small) {
-        let mesh = Mesh::up(&model, "--prefill 0 --kv-cache-tokens 704 --state-slots 3 --host-cache-tokens 16384");
+    let replica = ("qwen3_5", "--tensor-parallel-size 2 --pipeline-parallel-size 2");
+    for (name, sizes) in HYBRIDS.map(|name| (name, "")).into_iter().chain([replica]) {
+        let flags = format!("--prefill 0 --kv-cache-tokens 704 --state-slots 3 --host-cache-tokens 16384 {sizes}");
+        let model = Model::small(name);
+        let mesh = Mesh::up(&model, &flags);
         ask(&mesh, model.case(600), "");
         let is_saved = || count(&mesh, "host", "written") == PAGES as u64 && snapshots(&mesh, "host", "written") == 1;
         wait_until("the pages and the snapshot to be saved", is_saved);
@@ -59,6 +62,22 @@ fn a_peer() {
         assert_eq!(ask(&mesh, model.case(600), ""), ALL);
         assert_eq!(newcomer.probes.metric(r#"snapshot_hits_total{role="decode",tier="peer"}"#), 1.0);
         mesh.wait_until_clean();
+    }
+}
+
+#[test]
+fn what_one_layout_has_stored_hits_in_the_others() {
+    let layouts = ["--tensor-parallel-size 4", "", "--tensor-parallel-size 2 --pipeline-parallel-size 2"];
+    for (index, name) in ["llama", "deepseek_v32", "qwen3_5", "gpt_oss"].into_iter().enumerate() {
+        let (model, folder) = (Model::small(name), Folder::new());
+        let mesh = folder.serve(&model, layouts[index % 3]);
+        warm(&mesh, model.case(600), 600, "");
+        let has_snapshot = || index < 2 || snapshots(&mesh, "storage", "written") == 1;
+        wait_until("a chain to be stored", || count(&mesh, "storage", "written") == PAGES as u64 && has_snapshot());
+        drop(mesh);
+        for other in [index + 1, index + 2] {
+            assert_eq!(ask(&folder.serve(&model, layouts[other % 3]), model.case(600), ""), ALL, "{name}");
+        }
     }
 }
 

@@ -41,7 +41,8 @@ fn a_sleep_finishes_streams_frees_the_pools_and_refuses_requests_until_a_wake() 
 #[test]
 fn an_update_wakes_a_sleeping_mesh_and_groups_of_ranks_obey_as_one() {
     let [old, new] = two_versions();
-    let mesh = Mesh::up(&old, "--expert-parallel-size 2");
+    let mesh =
+        Mesh::up(&old, "--expert-parallel-size 2 --prefill-pipeline-parallel-size 2 --decode-tensor-parallel-size 2");
     for order in ["sleep", "wake"] {
         mesh.run(order).success();
     }

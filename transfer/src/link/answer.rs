@@ -39,6 +39,10 @@ async fn dispatch(nodes: &Nodes, mut stream: Stream) -> Result<(), Error> {
             allow(Transport::Local)?;
             local::admit(node, stream).await
         }
+        Ask::StageLocal(target) => {
+            allow(Transport::Local)?;
+            local::stage(node, &target, stream).await
+        }
         Ask::Read(target) => {
             allow(Transport::Quic)?;
             quic::send(node, &target, stream).await

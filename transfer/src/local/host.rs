@@ -27,9 +27,15 @@ pub(crate) fn map(handle: OwnedFd, bytes: usize, ours: Arc<dyn Pool>) -> io::Res
 
 impl Mapping for HostMapping {
     fn copy(&self, runs: &[Run]) -> Result<(), PoolError> {
-        runs.iter().try_for_each(|&Run { offset, into }| {
-            let bytes = self.theirs.get(offset as usize..offset as usize + into.len).ok_or(PoolError::BadSpan)?;
-            self.ours.write(&[into], bytes)
-        })
+        let bytes = |run: &Run| {
+            let from = self.theirs.get(run.offset as usize..).and_then(|rest| rest.get(..run.into.len));
+            from.ok_or(PoolError::BadSpan)
+        };
+        // Each write to a replica waits for all its ranks, which costs more than gathering the runs first.
+        if self.ours.is_sharded() {
+            let gathered = runs.iter().map(bytes).collect::<Result<Vec<_>, _>>()?.concat();
+            return self.ours.write(&Vec::from_iter(runs.iter().map(|run| run.into)), &gathered);
+        }
+        runs.iter().try_for_each(|run| self.ours.write(&[run.into], bytes(run)?))
     }
 }

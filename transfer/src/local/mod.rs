@@ -2,28 +2,33 @@
 //!
 //! The handle crosses an abstract Unix socket, which exists in one network namespace only. The source makes a new one
 //! for each receiver, and the key that opens it travels over their QUIC link.
+//!
+//! A replica's pages lie on several ranks, so it shares slots instead, and puts each piece together in one.
 
-mod handle;
 pub(crate) mod host;
+mod staged;
 
 use std::fmt;
+use std::os::fd::OwnedFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::SocketAddr;
 use std::sync::Arc;
 
 use baton_mesh::Stream;
-use baton_pages::Mapping;
+use baton_pages::{Mapping, Pool, Span, descriptor};
 use baton_protocol::{Peer, random_u64};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::time::timeout;
 
+pub(crate) use self::staged::{Staging, stage};
 use crate::gate::blocking;
 use crate::item_pool::ItemPool;
 use crate::link::ask;
+use crate::manifest::RANGE_BYTES_MAX;
 use crate::node::Node;
 use crate::piece::{Appetite, Piece, Sums};
-use crate::runs::runs;
+use crate::runs::{runs, total_len};
 use crate::wire::{Ask, Declined, Door, Extent};
 use crate::{Error, Transport::Local};
 
@@ -34,14 +39,26 @@ const GPU_PIECE_BYTES: usize = 256 << 20;
 
 /// Whether this process could hand out its pool.
 pub(crate) fn check(node: &Node) -> Result<(), Error> {
-    node.pool.export().map(drop).map_err(|error| Local.unavailable(error))
+    export(node).map(drop)
+}
+
+/// The handle of the pool, or that of its slots and their bytes.
+fn export(node: &Node) -> Result<(OwnedFd, Option<usize>), Error> {
+    let mut exported = (node.pool.export(), None);
+    if node.pool.is_sharded() {
+        let memory = &node.shared_slots.open(node)?.memory;
+        exported = (memory.export(), memory.extent().map(|extent| extent.len));
+    }
+    Ok((exported.0.map_err(|error| Local.unavailable(error))?, exported.1))
 }
 
 /// Gives the pool's handle to the peer at the other end of `stream`, if it is on this host.
 pub(crate) async fn admit(node: &Arc<Node>, Stream { mut sender, receiver: _open }: Stream) -> Result<(), Error> {
-    let (door, pool) = (Door { name: random_u64(), key: [random_u64(), random_u64()] }, Arc::clone(&node.pool));
-    let exported = blocking(move || pool.export().map_err(|error| Local.unavailable(error))).await;
-    let opened = exported.and_then(|handle| Ok((handle, listen(&door).map_err(|error| Local.failed(error))?)));
+    let exporter = Arc::clone(node);
+    let exported = blocking(move || export(&exporter)).await;
+    let staged = exported.as_ref().ok().and_then(|&(_, staged)| staged);
+    let door = Door { name: random_u64(), key: [random_u64(), random_u64()], staged };
+    let opened = exported.and_then(|(handle, _)| Ok((handle, listen(&door).map_err(|error| Local.failed(error))?)));
     sender.send(&opened.as_ref().map(|_| &door).map_err(Declined::from)).await?;
     let handing = async {
         let (handle, listener) = opened?;
@@ -49,7 +66,10 @@ pub(crate) async fn admit(node: &Arc<Node>, Stream { mut sender, receiver: _open
             // There is one guess, so the time that the comparison takes tells nobody anything.
             let (mut visitor, _) = listener.accept().await?;
             let key = [visitor.read_u64().await?, visitor.read_u64().await?];
-            if key == door.key && is_same_user(&visitor)? { handle::send(&visitor, &handle).await } else { Ok(()) }
+            if key != door.key || !is_same_user(&visitor)? {
+                return Ok(());
+            }
+            visitor.async_io(Interest::WRITABLE, || descriptor::send(&visitor, &handle)).await
         };
         handed.await.map_err(|error| Local.failed(error))
     };
@@ -75,6 +95,8 @@ fn is_same_user(socket: &UnixStream) -> std::io::Result<bool> {
 pub(crate) struct Reader {
     mapping: Arc<dyn Mapping>,
     on_gpu: bool,
+    /// The source, if it stages each piece.
+    stager: Option<Peer>,
     /// One for each copy that may run at once, whatever the number of fills.
     turns: ItemPool<()>,
 }
@@ -92,28 +114,42 @@ impl Reader {
         }
         let fetched = async {
             socket.write_all(door.key.map(u64::to_be_bytes).as_flattened()).await?;
-            handle::receive(&socket).await
+            socket.async_io(Interest::READABLE, || descriptor::receive(&socket)).await
         };
         let handle =
             fetched.await.map_err(|error| Local.failed(format!("the source's pool did not arrive: {error}")))?;
 
-        let (pool, &Extent { bytes, on_gpu, .. }) = (Arc::clone(&node.pool), theirs);
+        let (bytes, on_gpu) = door.staged.map_or((theirs.bytes, theirs.on_gpu), |bytes| (bytes, false));
+        let pool = Arc::clone(&node.pool);
         let map = move || match on_gpu {
             true => pool.import(handle, bytes).map_err(|error| Local.unavailable(error)),
             false => host::map(handle, bytes, pool)
                 .map_err(|error| Local.failed(format!("cannot map the source's pool: {error}"))),
         };
         let turns = (0..node.tuning.lanes.get()).map(drop).collect();
-        Ok(Self { mapping: blocking(map).await?.into(), on_gpu, turns })
+        Ok(Self { mapping: blocking(map).await?.into(), on_gpu, stager: door.staged.map(|_| source), turns })
     }
 
     pub(crate) fn appetite(&self) -> Appetite {
-        let piece_bytes = if self.on_gpu { GPU_PIECE_BYTES } else { HOST_PIECE_BYTES };
+        let piece_bytes = match self.stager {
+            Some(_) => RANGE_BYTES_MAX,
+            None if self.on_gpu => GPU_PIECE_BYTES,
+            None => HOST_PIECE_BYTES,
+        };
         Appetite { piece_bytes, pieces_at_once: self.turns.len() }
     }
 
-    pub(crate) async fn read(&self, piece: Piece) -> Result<Sums, Error> {
+    pub(crate) async fn read(&self, mut piece: Piece) -> Result<Sums, Error> {
         let (turn, mapping, gate) = (self.turns.acquire().await, Arc::clone(&self.mapping), piece.gate.clone());
+        // The source keeps the piece while this is open.
+        let mut staged = None;
+        if let Some(source) = self.stager {
+            let (node, stage) = (&piece.node, Ask::StageLocal(piece.target.clone()));
+            let stream = staged.insert(ask(&node.endpoint, source, &node.cargo.ask(stage)).await?);
+            let address =
+                timeout(node.tuning.stall_timeout, stream.receiver.recv()).await.map_err(|_| Error::Stalled)??;
+            piece.from = vec![Span { address, len: total_len(&piece.into) }];
+        }
         let copy = move || {
             let _turn = turn;
             mapping.copy(&runs(&piece.from, &piece.into)).map_err(|error| Local.failed(error))?;
@@ -125,6 +161,10 @@ impl Reader {
 
 impl fmt::Display for Reader {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(if self.on_gpu { "mapping the source's GPU memory" } else { "mapping the source's memory" })
+        f.write_str(match self.stager {
+            Some(_) => "staged at the source, in memory that it shares",
+            None if self.on_gpu => "mapping the source's GPU memory",
+            None => "mapping the source's memory",
+        })
     }
 }

@@ -158,7 +158,7 @@ async fn the_pool_goes_only_to_whoever_has_the_key() {
     let source = worker(None, TUNING, Host);
     for (wrong_bits, handed) in [(0, true), (1, false)] {
         let mut stream = ask(&source.endpoint, source.endpoint.peer(), &Ask::Local).await.unwrap();
-        let Door { name, key } = stream.receiver.recv::<Result<Door, Declined>>().await.unwrap().unwrap();
+        let Door { name, key, .. } = stream.receiver.recv::<Result<Door, Declined>>().await.unwrap().unwrap();
         let address = std::os::unix::net::SocketAddr::from_abstract_name(format!("baton-{name:016x}")).unwrap();
         let mut socket = UnixStream::connect_addr(&address.into()).await.unwrap();
         socket.write_all([key[0], key[1] ^ wrong_bits].map(u64::to_be_bytes).as_flattened()).await.unwrap();

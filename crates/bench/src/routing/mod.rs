@@ -106,6 +106,7 @@ fn fingerprint() -> Fingerprint {
 fn member(role: Role, index: usize, pages: usize, max_num_seqs: usize) -> Member {
     Member {
         id: format!("{role}-{index}"),
+        followers: Vec::new(),
         role,
         peer: Peer { boot: BootId(index as u64), address: ([127, 0, 0, 1], 0).into() },
         fingerprint: fingerprint(),

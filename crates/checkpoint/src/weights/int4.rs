@@ -24,6 +24,7 @@ impl Parts<'_> {
     pub(super) fn int4(&self, group: usize, has_zero_points: bool) -> Result<Quantised, Error> {
         let (rows, columns, groups) = (self.rows, self.columns, self.columns.div_ceil(group));
         self.refuse_act_order(group)?;
+        let own_rows = |codes: Bytes| codes.slice(self.own.start * columns / 2..self.own.end * columns / 2);
         let (codes, scales, zero_points) = match self.form.packing {
             Packing::Plain | Packing::CompressedTensors | Packing::Blocks => {
                 let mut zero_points = None;
@@ -32,11 +33,11 @@ impl Parts<'_> {
                     let word = |eight, group| word(&words, eight * groups + group);
                     zero_points = Some(unpack_zero_points(rows, groups, IN_ORDER, word));
                 }
-                let codes = self.tensor("weight_packed")?.bytes(Dtype::I32, &[rows, columns / 8])?;
+                let codes = self.tensor("weight_packed")?.rows(Dtype::I32, [rows, columns / 8], &self.own)?;
                 (codes, self.scales("weight_scale")?, zero_points)
             }
             Packing::Awq => {
-                (self.awq_codes()?, self.transposed_scales(groups)?, Some(self.qzeros(groups, AWQ_ORDER, 0)?))
+                (own_rows(self.awq_codes()?), self.transposed_scales(groups)?, Some(self.qzeros(groups, AWQ_ORDER, 0)?))
             }
             Packing::Gptq { first_version } => {
                 // Its writers subtract from whole words, so a zero point of 0 has borrowed from its neighbour.
@@ -44,7 +45,7 @@ impl Parts<'_> {
                 if !has_zero_points && zero_points.iter().any(|&point| point != 8) {
                     return Err(self.tensor("qzeros")?.error("has zero points other than 8, but config.json says sym"));
                 }
-                (self.gptq_codes()?, self.transposed_scales(groups)?, has_zero_points.then_some(zero_points))
+                (own_rows(self.gptq_codes()?), self.transposed_scales(groups)?, has_zero_points.then_some(zero_points))
             }
         };
         Ok(Quantised {

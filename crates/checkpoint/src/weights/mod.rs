@@ -18,7 +18,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use baton_pages::Digest;
-use baton_weights::{Scheme, StaticScale, Values, Weight};
+use baton_weights::{FP8_BLOCK, Scheme, StaticScale, Values, Weight, Window};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
@@ -201,6 +201,21 @@ impl Weights {
 
     /// The matrix with this full name, which must have the shape `[rows, columns]`. A quantised one brings its scales.
     pub fn matrix(&self, name: &str, rows: usize, columns: usize) -> Result<Weight, Error> {
+        self.matrix_rows(name, [rows, columns], 0..rows)
+    }
+
+    /// A window of such a matrix. Only the blocks of rows that it touches are read.
+    pub fn matrix_window(&self, name: &str, shape: [usize; 2], window: &Window) -> Result<Weight, Error> {
+        let Range { start, end } = window.rows;
+        let read = start / FP8_BLOCK * FP8_BLOCK..end.next_multiple_of(FP8_BLOCK).min(shape[0]);
+        let within = Window { rows: start - read.start..end - read.start, columns: window.columns.clone() };
+        Ok(self.matrix_rows(name, shape, read)?.slice(&within))
+    }
+
+    /// `own` starts on the edge of a block.
+    fn matrix_rows(&self, name: &str, [rows, columns]: [usize; 2], own: Range<usize>) -> Result<Weight, Error> {
+        let window = Window { rows: own.clone(), columns: 0..columns };
+        let made_up = |values| Ok(Weight { rows, columns, values }.slice(&window));
         let module = name.strip_suffix(".weight").unwrap_or(name);
         // Keeps a dummy's outputs about as large as its inputs.
         let deviation =
@@ -214,25 +229,26 @@ impl Weights {
         if let (None, Some(&(scheme, input))) = (&self.stored, lock(&self.formats).0.get(module)) {
             let form = Form { scheme, packing: Packing::Plain, input: Input::Dynamic };
             let blank = baton_weights::Quantised { input, ..quantised::dummy(module, form, rows, columns, deviation) };
-            return Ok(Weight { rows, columns, values: Values::Quantised(blank.into()) });
+            return made_up(Values::Quantised(blank.into()));
         }
         let Some(mut form) = self.quantisation.form(module, columns, in_floats) else {
-            let values = self.floats(name, &[rows, columns], 0..rows * columns)?;
-            return Ok(Weight { rows, columns, values: values.unwrap_or_else(|| random(name, 0.0, deviation)) });
+            return match self.floats(name, &[rows, columns], own.start * columns..own.end * columns)? {
+                Some(values) => Ok(Weight { rows: own.len(), columns, values }),
+                None => made_up(random(name, 0.0, deviation)),
+            };
         };
         self.quantisation.check_columns(module, form, columns)?;
         if self.activation_scales == ActivationScales::Dynamic {
             form.input = Input::Dynamic;
         }
-        let quantised = match self.stored.as_ref().map(|stored| Parts { stored, module, form, rows, columns }) {
+        match self.stored.as_ref().map(|stored| Parts { stored, module, form, rows, columns, own: own.clone() }) {
             Some(parts) if !parts.stored.note(|| parts.extents())? => {
-                let quantised = parts.gather()?;
+                let quantised = parts.gather()?.slice_scales(columns, &window);
                 lock(&self.formats).0.insert(module.to_owned(), (quantised.scheme, quantised.input));
-                quantised
+                Ok(Weight { rows: own.len(), columns, values: Values::Quantised(quantised.into()) })
             }
-            _ => quantised::dummy(module, form, rows, columns, deviation),
-        };
-        Ok(Weight { rows, columns, values: Values::Quantised(quantised.into()) })
+            _ => made_up(Values::Quantised(quantised::dummy(module, form, rows, columns, deviation).into())),
+        }
     }
 
     /// The tensor with this full name, which must have the shape `[len]`.

@@ -1,5 +1,6 @@
 //! Gathers a quantised matrix from its tensors, or describes a dummy one.
 
+use std::ops::Range;
 use std::str::FromStr;
 use std::{fmt, iter};
 
@@ -16,7 +17,8 @@ use crate::config::quantisation::{Form, Input, Packing};
 const DUMMY_INPUT_SCALE: f32 = 1.0 / 16.0;
 
 /// What the names of a quantised matrix's tensors end in. One that is missing here is still read, but not ahead.
-const CODES: [&str; 3] = ["weight", "weight_packed", "qweight"];
+const CODES: [&str; 2] = ["weight", "weight_packed"];
+const TRANSPOSED_CODES: &str = "qweight";
 const BESIDE_CODES: [&str; 12] = [
     "weight_scale",
     "weight_scale_inv",
@@ -100,6 +102,8 @@ pub(super) struct Parts<'a> {
     pub(super) form: Form,
     pub(super) rows: usize,
     pub(super) columns: usize,
+    /// The rows whose codes are read. The scales are read whole.
+    pub(super) own: Range<usize>,
 }
 
 impl Parts<'_> {
@@ -107,7 +111,9 @@ impl Parts<'_> {
     pub(super) fn extents(&self) -> Result<Vec<Extent>, Error> {
         let extents =
             |parts: &[&str]| Vec::from_iter(parts.iter().filter_map(|part| Some(self.tensor(part).ok()?.extent())));
-        let mut found = extents(&CODES);
+        let codes = CODES.iter().filter_map(|part| self.tensor(part).ok());
+        let mut found = Vec::from_iter(codes.map(|tensor| tensor.rows_extent(self.rows, &self.own)));
+        found.extend(extents(&[TRANSPOSED_CODES]));
         if found.is_empty() {
             self.tensor(CODES[0])?;
         }
@@ -126,7 +132,7 @@ impl Parts<'_> {
             Scheme::Int8 => (Scheme::Int8, Dtype::I8),
         };
         let tensor = self.tensor("weight")?;
-        let codes = tensor.bytes(dtype, &[self.rows, self.columns])?;
+        let codes = tensor.rows(dtype, [self.rows, self.columns], &self.own)?;
         // Kernels that widen FP8 by moving its bits would take this code for a number.
         if scheme.is_fp8() && codes.iter().fold(0, |most, code| (code & FP8_NAN).max(most)) == FP8_NAN {
             return Err(tensor.error("holds a NaN"));
@@ -167,9 +173,11 @@ impl Parts<'_> {
         let (scheme, rows) = (self.form.scheme, self.rows);
         let is_packed = self.form.packing == Packing::CompressedTensors;
         let codes = self.tensor(if is_packed { "weight_packed" } else { "weight" })?;
-        let codes = Codes::Stored(
-            codes.bytes(if codes.dtype() == Dtype::I8 { Dtype::I8 } else { Dtype::U8 }, &[rows, self.columns / 2])?,
-        );
+        let codes = Codes::Stored(codes.rows(
+            if codes.dtype() == Dtype::I8 { Dtype::I8 } else { Dtype::U8 },
+            [rows, self.columns / 2],
+            &self.own,
+        )?);
 
         let tensor = self.tensor(self.scales_name())?;
         let (dtype, most) = match scheme {

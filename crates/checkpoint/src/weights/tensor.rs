@@ -1,5 +1,7 @@
 //! One tensor of a checkpoint.
 
+use std::ops::Range;
+
 use baton_weights::{Dtype, Values};
 use bytes::Bytes;
 use safetensors::tensor::TensorInfo;
@@ -61,22 +63,38 @@ impl Tensor<'_> {
     }
 
     pub(super) fn bytes(&self, dtype: safetensors::Dtype, shape: &[usize]) -> Result<Bytes, Error> {
-        if self.info.dtype != dtype {
-            return Err(self.wrong_type(&dtype.to_string()));
-        }
-        self.check_shape(shape)?;
+        self.check(dtype, shape)?;
         self.stored.read(self.extent())
+    }
+
+    /// Some rows of a matrix.
+    pub(super) fn rows(
+        &self,
+        dtype: safetensors::Dtype,
+        shape: [usize; 2],
+        own: &Range<usize>,
+    ) -> Result<Bytes, Error> {
+        self.check(dtype, &shape)?;
+        self.stored.read(self.rows_extent(shape[0], own))
     }
 
     /// Where the part lies that has this `index` along its first side.
     pub(super) fn part(&self, dtype: safetensors::Dtype, shape: &[usize], index: usize) -> Result<Extent, Error> {
+        self.check(dtype, shape).map(|()| self.rows_extent(shape[0], &(index..index + 1)))
+    }
+
+    /// Where `own` lie, if it has this many rows.
+    pub(super) fn rows_extent(&self, rows: usize, own: &Range<usize>) -> Extent {
+        let Extent { shard, range } = self.extent();
+        let [start, end] = [own.start, own.end].map(|row| range.start + row * (range.len() / rows));
+        Extent { shard, range: start..end }
+    }
+
+    fn check(&self, dtype: safetensors::Dtype, shape: &[usize]) -> Result<(), Error> {
         if self.info.dtype != dtype {
             return Err(self.wrong_type(&dtype.to_string()));
         }
-        self.check_shape(shape)?;
-        let Extent { shard, range } = self.extent();
-        let len = range.len() / shape[0];
-        Ok(Extent { shard, range: range.start + index * len..range.start + (index + 1) * len })
+        self.check_shape(shape)
     }
 
     pub(super) fn extent(&self) -> Extent {

@@ -3,7 +3,7 @@
 use baton_models::{Network, Options, Pretrained};
 use baton_pages::CacheDtype;
 
-use crate::Error;
+use crate::{Error, Parallelism};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Work {
@@ -15,11 +15,17 @@ pub(super) struct Floors<'a> {
     checkpoint: &'a Pretrained,
     network: Network,
     dtype: CacheDtype,
+    /// What a prompt's token is multiplied by.
+    prompt_weights: usize,
 }
 
 impl<'a> Floors<'a> {
-    pub(super) fn new(checkpoint: &'a Pretrained, dtype: CacheDtype) -> Self {
-        Self { checkpoint, dtype, network: Network::new(checkpoint.config(), Options::default()) }
+    /// For one rank of each stage together.
+    pub(super) fn new(checkpoint: &'a Pretrained, dtype: CacheDtype, sizes: Parallelism) -> Self {
+        let rank = Parallelism { pipeline: 1, ..sizes }.rank(0);
+        let network = Network::new(checkpoint.config(), Options { rank, ..Options::default() });
+        let prompt_weights = network.parameters.multiplied(checkpoint.config().layers.len() - 1, sizes.replicas());
+        Self { checkpoint, dtype, network, prompt_weights }
     }
 
     pub(super) fn weight_bytes(&self) -> usize {
@@ -29,25 +35,34 @@ impl<'a> Floors<'a> {
     /// One step of sequences that each see `keys` tokens.
     pub(super) fn decode(&self, batch: usize, keys: usize) -> Result<Work, Error> {
         let (model, parameters) = (self.checkpoint.config(), &self.network.parameters);
-        let (mut cache, mut each) = (0, parameters.multiplied(model.layers.len()) + model.vocab * model.hidden);
+        let rank = self.network.device.rank;
+        let (head, replicas) = (rank.vocabulary(model.vocab).len() * model.hidden, rank.sizes.replicas());
+        let (mut cache, mut each) = (0, parameters.multiplied(model.layers.len(), replicas) + head);
         for layer in 0..model.layers.len() {
             let cost = self.network.device.cost(layer, self.dtype, keys, true)?;
             cache += cost.bytes;
             each += cost.multiplications;
         }
-        let embedding = if model.tied_head { 0 } else { 2 * model.vocab * model.hidden };
-        let weights = (self.weight_bytes() - embedding) as f64 - parameters.untouched_bytes(self.checkpoint, batch);
+        let embedding = if model.tied_head { 0 } else { 2 * head };
+        let weights =
+            (self.weight_bytes() - embedding) as f64 - parameters.untouched_bytes(self.checkpoint, batch * replicas);
         Ok(Work { bytes: weights + (batch * cache) as f64, multiplications: batch as f64 * each as f64 })
     }
 
-    /// Only arithmetic counts. A fill ends where the last layer has its pages, so that layer is left out.
+    /// Only arithmetic counts.
     pub(super) fn prefill(&self, prompts: usize, tokens: usize) -> Result<Work, Error> {
-        let layers = self.checkpoint.config().layers.len() - 1;
-        let mut each = tokens as f64 * self.network.parameters.multiplied(layers) as f64;
-        for (layer, keys) in (0..layers).flat_map(|layer| (1..=tokens).map(move |keys| (layer, keys))) {
-            each += self.network.device.cost(layer, self.dtype, keys, false)?.multiplications as f64;
-        }
+        let each = (1..=tokens).map(|keys| self.prompt_token(keys)).sum::<Result<f64, _>>()?;
         Ok(Work { bytes: 0.0, multiplications: prompts as f64 * each })
+    }
+
+    /// The multiplications of one that sees `keys` tokens. A fill ends where the last layer has its pages, so that layer
+    /// is left out.
+    pub(super) fn prompt_token(&self, keys: usize) -> Result<f64, Error> {
+        let mut each = self.prompt_weights;
+        for layer in 0..self.checkpoint.config().layers.len() - 1 {
+            each += self.network.device.cost(layer, self.dtype, keys, false)?.multiplications;
+        }
+        Ok(each as f64)
     }
 }
 
@@ -60,7 +75,7 @@ mod tests {
     fn with_floors<T>(folder: &str, measure: impl FnOnce(&Floors) -> T) -> T {
         let model = format!("{}/../../tests/reference/{folder}", env!("CARGO_MANIFEST_DIR"));
         let checkpoint = Pretrained::open(&Spec { model, revision: None, max_model_len: None }).unwrap();
-        measure(&Floors::new(&checkpoint, CacheDtype::Bf16))
+        measure(&Floors::new(&checkpoint, CacheDtype::Bf16, Parallelism::default()))
     }
 
     /// To the nearest tenth of a billion.

@@ -1,6 +1,7 @@
 //! Times the model step alone, with no scheduler, mesh or HTTP, and compares it with what the device could do.
 
 mod ceilings;
+mod estimate;
 mod floor;
 mod steps;
 
@@ -11,6 +12,7 @@ use baton_pages::{PAGE_TOKENS, pages_for};
 use serde::Serialize;
 
 use self::ceilings::{Ceilings, Meter};
+pub use self::estimate::{Estimate, Hardware, estimate};
 use self::floor::Floors;
 use self::steps::{Drafts, Steps};
 use crate::{Engine, Error, Settings, place_workers};
@@ -30,7 +32,7 @@ pub struct Workload {
 }
 
 /// What the model does without its draft layer. A floor is the least time that the work could take at the ceilings.
-#[derive(Clone, Copy, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct Rates {
     pub prefill_tokens_per_s: f64,
     pub prefill_ms: f64,
@@ -47,6 +49,8 @@ pub struct Rates {
     /// How much of a card's free memory went, the pool and scratch included.
     pub gpu_bytes: Option<usize>,
     pub speculation: Option<Speculation>,
+    /// What a step of a whole replica would do besides, if this was one rank of several.
+    pub left_out: Option<String>,
 }
 
 /// A step that verifies each sequence's drafts and then makes as many new ones.
@@ -78,11 +82,18 @@ impl Workload {
         let pages = (self.batch * pages_for(decoded)).max(self.prompts * pages_for(self.prompt_tokens));
         let (kv_cache_tokens, max_num_seqs) = (Some(pages * PAGE_TOKENS), Some(self.batch.max(self.prompts)));
         let state_slots = max_num_seqs.map(|sequences| sequences + 1);
-        Ok(Settings { kv_cache_tokens, state_slots, max_num_seqs, max_model_len: None, ..settings.clone() })
+        Ok(Settings {
+            kv_cache_tokens,
+            state_slots,
+            max_num_seqs,
+            max_model_len: None,
+            leaves_out_collectives: true,
+            ..settings.clone()
+        })
     }
 }
 
-/// With speculation the model is loaded twice, since the draft layer adds work to every step.
+/// Of several tensor ranks only the first runs. With speculation the model is loaded twice, since the draft layer adds work to every step.
 pub fn bench_model(checkpoint: &Pretrained, settings: &Settings, workload: Workload) -> Result<Rates, Error> {
     settings.check(checkpoint)?;
     let Workload { batch, context, steps, prompts, prompt_tokens } = workload;
@@ -107,9 +118,13 @@ pub fn bench_model(checkpoint: &Pretrained, settings: &Settings, workload: Workl
     };
     let speculation = Some(settings.num_speculative_tokens).filter(|&drafts| drafts > 0).map(speculate).transpose()?;
 
-    let floors = Floors::new(checkpoint, settings.kv_cache_dtype);
+    let floors = Floors::new(checkpoint, settings.kv_cache_dtype, settings.parallelism);
     let prefill_floor_ms = ceilings.ms(floors.prefill(prompts, prompt_tokens)?);
     let decode_floor_ms = ceilings.ms(floors.decode(batch, context + steps.div_ceil(2))?);
+    let left_out = (settings.parallelism.tensor > 1).then(|| {
+        let (others, sums) = (settings.parallelism.tensor - 1, 2 * checkpoint.config().layers.len() + 1);
+        format!("the other {others} ranks, {sums} all-reduces a step, the gathering of logits and the sharing of tokens, so a real step takes longer")
+    });
     Ok(Rates {
         prefill_tokens_per_s: 1e3 * (prompts * prompt_tokens) as f64 / prefill_ms,
         prefill_ms,
@@ -123,6 +138,7 @@ pub fn bench_model(checkpoint: &Pretrained, settings: &Settings, workload: Workl
         weight_bytes: floors.weight_bytes(),
         gpu_bytes: free_before.zip(free_after).map(|(before, after)| before.saturating_sub(after)),
         speculation,
+        left_out,
     })
 }
 

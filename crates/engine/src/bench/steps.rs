@@ -103,7 +103,9 @@ impl<'a> Steps<'a> {
     }
 
     fn token(&self, sequence: usize, position: usize) -> Token {
-        (mix(mix(0, sequence as u64), position as u64) % self.engine.capacity().vocab as u64) as Token
+        // A tensor rank that runs alone would embed any other rank's token as zeros.
+        let tokens = self.engine.rank.vocabulary(self.engine.capacity().vocab).len();
+        (mix(mix(0, sequence as u64), position as u64) % tokens as u64) as Token
     }
 
     fn state(&self, sequence: usize, start: usize) -> Option<StateSlots> {

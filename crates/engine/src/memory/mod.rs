@@ -3,12 +3,13 @@
 mod host;
 mod weights;
 
+use std::cmp::Reverse;
 use std::fmt;
 
 use baton_models::Pretrained;
 use baton_pages::{Layout, PAGE_TOKENS, pages_for};
 
-use crate::{DeviceChoice, Error, Settings, gpu_working_bytes};
+use crate::{DeviceChoice, Error, Rank, Settings, gpu_working_bytes};
 pub use host::host_bytes_available;
 use weights::expert_padding_bytes;
 
@@ -49,8 +50,19 @@ pub struct Budget {
 }
 
 impl Budget {
+    /// That of this rank or, where there is no group yet, of the rank that has the least room.
     pub fn new(checkpoint: &Pretrained, settings: &Settings, share: usize) -> Result<Self, Error> {
-        let network = settings.network(checkpoint.config(), false);
+        let of_rank = |rank| Self::of_rank(checkpoint, settings, rank, share);
+        let all = settings.ranks_to_plan().into_iter().map(of_rank).collect::<Result<Vec<_>, _>>()?;
+        let room = |it: &&Self| (it.weights + it.working + it.pool <= share, it.size.pages, Reverse(it.weights));
+        let mut tightest = *all.iter().min_by_key(room).expect("a group has a rank");
+        let slots = all.iter().map(|it| it.size.state_slots).filter(|&slots| slots > 0).min();
+        tightest.size.state_slots = slots.unwrap_or(0);
+        Ok(tightest)
+    }
+
+    fn of_rank(checkpoint: &Pretrained, settings: &Settings, rank: Rank, share: usize) -> Result<Self, Error> {
+        let network = settings.network_of(rank, checkpoint.config(), false);
         let (layout, weights) =
             (network.device.layout(settings.kv_cache_dtype)?, network.parameters.gpu_bytes(checkpoint));
         let working =

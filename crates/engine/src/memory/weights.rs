@@ -26,11 +26,12 @@ mod tests {
     use baton_models::{FeedForwardConfig, ModelConfig, Pretrained};
 
     use super::*;
-    use crate::Settings;
+    use crate::{Parallelism, Settings};
 
-    fn network(model: &ModelConfig, expert_parallel_size: usize, draft_layer: bool) -> Network {
-        Settings { expert_parallel_size, num_speculative_tokens: draft_layer.into(), ..Settings::default() }
-            .network(model, false)
+    /// That of the last rank, which has the most experts.
+    fn network(model: &ModelConfig, experts: usize, draft_layer: bool) -> Network {
+        let rank = Parallelism { experts, ..Parallelism::default() }.rank(experts - 1);
+        Settings { num_speculative_tokens: draft_layer.into(), ..Settings::default() }.network_of(rank, model, false)
     }
 
     fn rank_weight_bytes(checkpoint: &Pretrained, ranks: usize, draft_layer: bool) -> usize {
@@ -109,6 +110,14 @@ mod tests {
             }
         }
         assert_eq!(expert_padding_bytes(&network(&model, 1, false)), 26 * (64 + 2) * 3 * 8 * 2048 * 2);
+    }
+
+    #[test]
+    fn the_ranks_of_a_replica_hold_a_dense_model_once() {
+        let (checkpoint, sizes) = (open("models/llama3"), Parallelism { tensor: 2, pipeline: 3, experts: 1 });
+        let held = |index| Settings::default().network_of(sizes.rank(index), checkpoint.config(), true);
+        let bytes: usize = (0..6).map(|index| held(index).parameters.gpu_bytes(&checkpoint)).sum();
+        assert_eq!(bytes, Settings::default().network(checkpoint.config(), true).parameters.gpu_bytes(&checkpoint));
     }
 
     #[test]

@@ -13,8 +13,7 @@ impl HoldsWeights for Cuda {
     const MAPS_FILES: bool = false;
 
     fn layout(&self, Recipe { settings, checkpoint }: Recipe) -> Digest {
-        let seat = settings.group.as_ref().map(|group| (group.rank(), group.size()));
-        let mut choices = format!("{seat:?} {} {}", settings.draft_layer(), settings.activation_scales);
+        let mut choices = format!("{:?} {} {}", settings.rank(), settings.draft_layer(), settings.activation_scales);
         if checkpoint.config().vision.is_some() {
             choices += if settings.tower_only { " only a tower" } else { " and a tower" };
         }

@@ -5,6 +5,7 @@ use std::{env, fs};
 
 use baton_checkpoint::Spec;
 use baton_engine::{DeviceChoice, Engine, Settings};
+use baton_group::Channel;
 use baton_models::{AttentionConfig, Pretrained};
 use baton_pages::{CacheDtype, PAGE_TOKENS, PageId, Token};
 use baton_protocol::{
@@ -252,7 +253,14 @@ pub(crate) fn greedy_drafts(count: usize) -> Work {
     Work::Decode(Drafting { count, ..Drafting::default() })
 }
 
-/// Runs the cases in shared steps, so short prompts decode beside the chunks of long ones. A rank goes on with empty
+/// Whether any replica's leader says yes. They ask between steps, when nothing else is on this channel.
+fn any_replica(engine: &Engine, own: bool) -> bool {
+    let (Some(group), others) = (engine.group(), engine.rank().counterparts().others()) else { return own };
+    group.send(Channel::Sizes, &others, &own);
+    others.iter().fold(own, |any, &rank| any | group.receive::<bool>(Channel::Sizes, rank).unwrap())
+}
+
+/// Runs the cases in shared steps, so short prompts decode beside the chunks of long ones. A replica goes on with empty
 /// steps until its whole group is done.
 pub(crate) fn run<'a>(engine: &mut Engine, cases: &'a [Case], chunk: usize, mode: Drafts) -> Vec<Record> {
     let has_state = engine.capacity().state_slots > 0;
@@ -283,8 +291,7 @@ pub(crate) fn run<'a>(engine: &mut Engine, cases: &'a [Case], chunk: usize, mode
         planned.sort_by_key(|(_, scheduled)| !scheduled.is_decode());
         let (owners, scheduled): (Vec<usize>, Vec<Scheduled>) = planned.into_iter().unzip();
         let step = Step::from(scheduled);
-        let rows = engine.group().map_or(vec![step.rows()], |group| group.exchange(&step.rows()).unwrap());
-        if rows.iter().all(|&rows| rows == 0) {
+        if !any_replica(engine, step.rows() > 0) {
             assert!(sequences.iter().all(|sequence| sequence.record.errors.len() == sequence.case.tokens.len()));
             return sequences.into_iter().map(|sequence| sequence.record).collect();
         }

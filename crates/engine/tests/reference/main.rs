@@ -4,14 +4,17 @@
 //! `median` in their names on a GPU, and `REFERENCE_MODELS` names another folder of checkpoints for them, such as the
 //! wide ones. `REFERENCE_SHARD=1/4` gives those with `every_checkpoint` in their names the second of every four.
 
+mod balancing;
 mod experts;
+mod group;
 mod harness;
+mod layouts;
 mod naive;
 mod overlap;
 mod speculation;
 mod state;
 
-use baton_engine::Settings;
+use baton_engine::{Engine, Settings};
 use baton_pages::{CacheDtype, PageId, pages_for};
 use baton_protocol::{MAX_TOP_LOGPROBS, Scheduled, Work};
 
@@ -56,8 +59,7 @@ fn fp8_pages_match_in_the_median() {
 }
 
 /// Each case's prompt and expected tokens, scored in chunks.
-fn score(fixture: &Fixture, settings: &Settings) -> Vec<Record> {
-    let mut engine = fixture.load(settings);
+fn score(fixture: &Fixture, engine: &mut Engine) -> Vec<Record> {
     let record = |case: &harness::Case| {
         let (tokens, mut scores) = ([&case.prompt[..], &case.tokens].concat(), Vec::new());
         for start in (0..tokens.len() - 1).step_by(CHUNKS[1]) {
@@ -79,10 +81,8 @@ fn scored_chunks_match_in_float32_and_in_the_median() {
     for (name, drafts) in [("llama3", 0), ("deepseek_v3_mtp", 1)] {
         let fixture = Fixture::small(name);
         let exact = fixture.settings(CHUNKS[1], drafts);
-        fixture.assert_exact(&score(&fixture, &exact));
-        assert!(fixture.medians_match(&score(
-            &fixture,
-            &Settings { device: device(), kv_cache_dtype: CacheDtype::Bf16, ..exact }
-        )));
+        fixture.assert_exact(&score(&fixture, &mut fixture.load(&exact)));
+        let rounded = Settings { device: device(), kv_cache_dtype: CacheDtype::Bf16, ..exact };
+        assert!(fixture.medians_match(&score(&fixture, &mut fixture.load(&rounded))));
     }
 }

@@ -6,6 +6,7 @@ use baton_engine::{Engine, Progress, Settings};
 use baton_pages::{CacheDtype, PageId, pages_for};
 use baton_protocol::{Input, Sampling, Scheduled, StateSlots, Step};
 
+use crate::group::{on_replicas, sized};
 use crate::harness::{Case, Fixture, Record, device, forcing};
 
 const CHUNK: usize = 50;
@@ -73,6 +74,15 @@ fn run(engine: &mut Engine, cases: &[Case]) -> Vec<Record> {
 fn float32_matches_at_every_step_with_carried_tokens() {
     for fixture in Fixture::all() {
         fixture.assert_exact(&run(&mut fixture.load(&overlapping(&fixture)), &fixture.cases));
+    }
+}
+
+#[test]
+fn carried_tokens_reach_every_tensor_rank_and_the_first_stage() {
+    for (name, sizes) in [("llama", [2, 1, 1]), ("qwen3_5", [1, 3, 1]), ("deepseek_v3", [2, 2, 2])] {
+        let fixture = Fixture::small(name);
+        let settings = sized(overlapping(&fixture), sizes);
+        fixture.assert_exact(&on_replicas(&fixture.checkpoint, &settings, |_, it| run(it, &fixture.cases)).remove(0));
     }
 }
 

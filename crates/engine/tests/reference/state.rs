@@ -6,6 +6,7 @@ use baton_engine::{Engine, Settings};
 use baton_pages::{CacheDtype, PageId, Token};
 use baton_protocol::{Input, Sample, Scheduled, StateSlots, Work};
 
+use crate::group::{on_replicas, sized};
 use crate::harness::{Drafts, Fixture, Record, device, forcing, greedy_drafts, run};
 
 /// Every offset in a page, a window and a group of 128.
@@ -26,13 +27,13 @@ fn score(engine: &mut Engine, tokens: &[Token], positions: Range<usize>, state: 
 
 /// A trunk decodes through the cuts, with drafts that are all rejected, and leaves a snapshot at each. A branch goes on
 /// from that in a slot which another branch has used. Their errors are against a run that was never cut.
-fn errors_after_each_cut(fixture: &Fixture, settings: Settings) -> [Record; 2] {
-    let (mut engine, count) = (fixture.load(&settings), settings.num_speculative_tokens);
+fn errors_after_each_cut(fixture: &Fixture, engine: &mut Engine) -> [Record; 2] {
+    let count = engine.capacity().num_speculative_tokens;
     let tokens = &fixture.cases.last().unwrap().prompt;
     let wrong = Vec::from_iter(tokens.iter().rev().copied());
-    let cold = score(&mut engine, tokens, 0..CUTS.end + BRANCH, StateSlots::at(TRUNK, 0));
-    score(&mut engine, &wrong, 0..CUTS.end + BRANCH, StateSlots::at(OTHER, 0));
-    score(&mut engine, tokens, 0..CUTS.start, StateSlots::at(TRUNK, 0));
+    let cold = score(engine, tokens, 0..CUTS.end + BRANCH, StateSlots::at(TRUNK, 0));
+    score(engine, &wrong, 0..CUTS.end + BRANCH, StateSlots::at(OTHER, 0));
+    score(engine, tokens, 0..CUTS.start, StateSlots::at(TRUNK, 0));
 
     let [mut trunk, mut branches] = [Record::default(), Record::default()];
     for cut in CUTS {
@@ -51,8 +52,8 @@ fn errors_after_each_cut(fixture: &Fixture, settings: Settings) -> [Record; 2] {
         trunk.errors.push((outcome.sequences[0].samples[0].logprob - cold[cut].logprob).abs());
 
         let restored = StateSlots { restore: Some(SNAPSHOT), ..StateSlots::at(OTHER, cut) };
-        score(&mut engine, &wrong, cut..cut + BRANCH, restored);
-        let scores = score(&mut engine, tokens, cut..cut + BRANCH, restored);
+        score(engine, &wrong, cut..cut + BRANCH, restored);
+        let scores = score(engine, tokens, cut..cut + BRANCH, restored);
         branches.errors.extend(scores.iter().zip(&cold[cut..]).map(|(warm, cold)| (warm.logprob - cold.logprob).abs()));
     }
     [trunk, branches]
@@ -66,7 +67,17 @@ fn settings(fixture: &Fixture) -> Settings {
 fn float32_goes_on_exactly_from_every_offset() {
     for name in ["mistral_window", "gpt_oss", "qwen3_next", "qwen3_5", "qwen3_5_moe", "deepseek_v4"] {
         let fixture = Fixture::small(name);
-        fixture.assert_exact(&errors_after_each_cut(&fixture, settings(&fixture)));
+        fixture.assert_exact(&errors_after_each_cut(&fixture, &mut fixture.load(&settings(&fixture))));
+    }
+}
+
+#[test]
+fn ranks_go_on_exactly_from_every_offset() {
+    for (name, sizes) in [("qwen3_next", [2, 2, 1]), ("gpt_oss", [2, 1, 2])] {
+        let fixture = Fixture::small(name);
+        let settings = sized(settings(&fixture), sizes);
+        let errors = on_replicas(&fixture.checkpoint, &settings, |_, engine| errors_after_each_cut(&fixture, engine));
+        fixture.assert_exact(&errors[0]);
     }
 }
 
@@ -75,7 +86,7 @@ fn bf16_goes_on_from_every_offset_and_matches_in_the_median() {
     for name in ["gpt_oss", "qwen3_5", "deepseek_v4_all_rows"] {
         let fixture = Fixture::small(name);
         let settings = Settings { device: device(), kv_cache_dtype: CacheDtype::Bf16, ..settings(&fixture) };
-        assert!(fixture.medians_match(&errors_after_each_cut(&fixture, settings)));
+        assert!(fixture.medians_match(&errors_after_each_cut(&fixture, &mut fixture.load(&settings))));
     }
 }
 

@@ -41,6 +41,7 @@ pub(crate) fn member(id: &str, endpoint: &Endpoint) -> Member {
     let limits = Limits { max_model_len: 4096, max_num_seqs: 8, pages: 64, state_slots: 0 };
     Member {
         id: id.into(),
+        followers: Vec::new(),
         role: Role::Decode,
         peer: endpoint.peer(),
         fingerprint: fingerprint(),

@@ -3,7 +3,7 @@
 use baton_kernels::{CompressedOperands, CompressedSpec, Device, Groups, Result};
 
 use super::Forward;
-use crate::builder::{Builder, widen};
+use crate::builder::{Builder, of_heads, widen};
 use crate::parameters::{MatrixId, VectorId};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -38,8 +38,15 @@ impl CompressedLayer {
         let &CompressedConfig { ref spec, query_rank, groups, output_rank } = config;
         let (queries, outputs) = (spec.heads * spec.head_size, groups * output_rank);
         widen(&mut b.widths.projected, query_rank + spec.input_width());
-        widen(&mut b.widths.inner, queries.max(query_rank));
-        widen(&mut b.widths.queries, queries.max(outputs));
+        let own = b.rank().heads(spec.heads, groups);
+        let (own_queries, own_outputs) =
+            (of_heads(&own.heads, spec.head_size, 0), of_heads(&own.groups, output_rank, 0));
+        widen(&mut b.widths.inner, own_queries.len().max(query_rank));
+        widen(&mut b.widths.queries, own_queries.len().max(own_outputs.len()));
+        // A rank that has only some of a group's heads makes one term of that group's output.
+        let first = own_queries.start % (queries / groups);
+        let by_group = b.module("attn.wo_a", outputs, queries / groups).with_rows(own_outputs.clone());
+        let by_group = by_group.with_columns(first..first + own_queries.len() / own.groups.len());
 
         let mut input = vec![("attn.wq_a".to_owned(), query_rank), ("attn.wkv".to_owned(), spec.head_size)];
         let mut compressors = Vec::new();
@@ -56,17 +63,17 @@ impl CompressedLayer {
             b.matrix(&[("attn.indexer.wq_b", indexer.heads * indexer.keys.size)], query_rank)
         });
         Self {
-            cache: b.device.add_compressed_layer(spec),
+            cache: b.device.add_compressed_layer(&CompressedSpec { heads: own.heads.len(), ..spec.clone() }),
             norm_eps: b.norm_eps,
             input: b.matrix(&Vec::from_iter(input.iter().map(|(name, rows)| (name.as_str(), *rows))), b.hidden),
             query_norm: b.norm("attn.q_norm", query_rank),
-            queries: b.matrix(&[("attn.wq_b", queries)], query_rank),
+            queries: b.own_rows(&[("attn.wq_b", queries, own_queries)], query_rank),
             index_queries,
             window_norm: b.head_norm("attn.kv_norm", spec.head_size),
-            sinks: b.vector("attn.attn_sink", spec.heads),
+            sinks: b.own_values(&[("attn.attn_sink", &[spec.heads], own.heads)]),
             compressors,
-            groups,
-            out: [b.table("attn.wo_a", outputs, queries / groups), b.matrix(&[("attn.wo_b", b.hidden)], outputs)],
+            groups: own.groups.len(),
+            out: [b.own_table(by_group), b.own_columns("attn.wo_b", outputs, own_outputs)],
         }
     }
 

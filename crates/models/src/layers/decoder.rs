@@ -63,30 +63,26 @@ impl DecoderLayer {
         }
     }
 
-    /// All that follows [`DecoderLayer::store`]. It leaves the result in `x`, through the `next` entry.
-    pub(crate) fn finish<D: Device>(&self, forward: &mut Forward<D>, next: Entry) -> Result<()> {
+    /// All that follows [`DecoderLayer::store`]. It leaves the result in `x`, through the `next` entry. With none,
+    /// the residual goes to the next stage.
+    pub(crate) fn finish<D: Device>(&self, forward: &mut Forward<D>, next: Option<Entry>) -> Result<()> {
         match &self.attention {
             Attention::Gqa(gqa) => gqa.finish(forward)?,
             Attention::Mla(mla) => mla.attend(forward)?,
             Attention::Delta(delta) => delta.project(forward)?,
             Attention::Compressed(compressed) => compressed.project(forward)?,
         }
-        self.mlp_entry.add_and_enter(forward, false)?;
+        self.mlp_entry.add_and_enter(forward)?;
         match &self.feed_forward {
             FeedForward::Dense(mlp) => {
                 mlp.activate(forward)?;
                 mlp.project(forward)?;
             }
-            FeedForward::Moe(moe @ MoeLayer { shared: None, .. }) => moe.mix(forward)?,
-            FeedForward::Moe(moe @ MoeLayer { shared: Some(shared), .. }) => {
-                shared.activate(forward)?;
-                moe.mix(forward)?;
-                // This frees `x` for the shared MLP's result.
-                self.mlp_entry.add(forward)?;
-                shared.project(forward)?;
-                return next.add_and_enter(forward, true);
-            }
+            FeedForward::Moe(moe) => moe.run(forward)?,
         }
-        next.add_and_enter(forward, false)
+        match next {
+            Some(next) => next.add_and_enter(forward),
+            None => self.mlp_entry.add_and_hand_on(forward),
+        }
     }
 }

@@ -39,8 +39,6 @@ impl DraftLayer {
             DraftNames::DeepSeekV4 => ("mtp.0.", "", ["enorm", "hnorm", "e_proj", "norm"]),
         };
         b.prefix = prefix.into();
-        // Whatever the depth, so that workers that draft at all have the same snapshots.
-        b.device.drafts = MAX_SPECULATIVE_TOKENS;
         let (embedding_norm, state_norm) = (b.norm(embedding_norm, hidden), b.norm(state_norm, hidden));
         let count = model.streams.map_or(1, |streams| streams.count);
         b.widths.states = count * hidden;
@@ -84,7 +82,7 @@ impl DraftLayer {
     }
 
     pub(crate) fn finish<D: Device>(&self, forward: &mut Forward<D>) -> Result<()> {
-        self.layer.finish(forward, self.head)?;
+        self.layer.finish(forward, Some(self.head))?;
         self.keep_states(forward)
     }
 

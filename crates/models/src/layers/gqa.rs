@@ -3,7 +3,7 @@
 use baton_kernels::{AttentionKind, AttentionSpec, Device, Gqa, GqaOptions, Result, Rope};
 
 use super::Forward;
-use crate::builder::{Builder, widen};
+use crate::builder::{Builder, of_heads, widen};
 use crate::parameters::{MatrixId, VectorId};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -35,34 +35,43 @@ impl GqaLayer {
         let &GqaConfig { heads, sizes, softmax_scale, ref rope, qkv_bias, out_bias, head_norms } = config;
         let (queries, keys, results) =
             (heads * sizes.query_pitch(), sizes.kv_heads * sizes.head_size, heads * sizes.head_size);
-        widen(&mut b.widths.projected, queries + 2 * keys);
-        widen(&mut b.widths.inner, results);
+        let own = b.rank().heads(heads, sizes.kv_heads);
+        let (own_queries, own_keys) =
+            (of_heads(&own.heads, sizes.query_pitch(), 0), of_heads(&own.groups, sizes.head_size, 0));
+        let own_results = of_heads(&own.heads, sizes.head_size, 0);
+        widen(&mut b.widths.projected, own_queries.len() + 2 * own_keys.len());
+        widen(&mut b.widths.inner, own_results.len());
 
         let spec = AttentionSpec {
-            heads,
-            kind: AttentionKind::Gqa(sizes),
+            heads: own.heads.len(),
+            kind: AttentionKind::Gqa(Gqa { kv_heads: own.groups.len(), ..sizes }),
             softmax_scale,
             rope: rope.clone(),
             norm_eps: b.norm_eps,
         };
-        let biases: [(_, &[_]); 3] = [
-            ("self_attn.q_proj.bias", &[queries]),
-            ("self_attn.k_proj.bias", &[keys]),
-            ("self_attn.v_proj.bias", &[keys]),
+        let biases: [(_, &[_], _); 3] = [
+            ("self_attn.q_proj.bias", &[queries], own_queries.clone()),
+            ("self_attn.k_proj.bias", &[keys], own_keys.clone()),
+            ("self_attn.v_proj.bias", &[keys], own_keys.clone()),
         ];
         let norms = ["self_attn.q_norm", "self_attn.k_norm"];
         Self {
             cache: b.device.add_layer(&spec, false),
-            qkv: b.matrix(
-                &[("self_attn.q_proj", queries), ("self_attn.k_proj", keys), ("self_attn.v_proj", keys)],
+            qkv: b.own_rows(
+                &[
+                    ("self_attn.q_proj", queries, own_queries),
+                    ("self_attn.k_proj", keys, own_keys.clone()),
+                    ("self_attn.v_proj", keys, own_keys),
+                ],
                 b.hidden,
             ),
-            bias: qkv_bias.then(|| b.joined_vector(&biases)),
+            bias: qkv_bias.then(|| b.own_values(&biases)),
             head_norms: head_norms.then(|| norms.map(|name| b.head_norm(name, sizes.head_size))),
-            sinks: sizes.sinks.then(|| b.vector("self_attn.sinks", heads)),
+            sinks: sizes.sinks.then(|| b.own_values(&[("self_attn.sinks", &[heads], own.heads.clone())])),
             has_window: sizes.window.is_some(),
-            out: b.matrix(&[("self_attn.o_proj", b.hidden)], results),
-            out_bias: out_bias.then(|| b.vector("self_attn.o_proj.bias", b.hidden)),
+            out: b.own_columns("self_attn.o_proj", results, own_results),
+            // The ranks' results are added up, so only the first has it.
+            out_bias: (out_bias && own.heads.start == 0).then(|| b.vector("self_attn.o_proj.bias", b.hidden)),
         }
     }
 

@@ -4,7 +4,7 @@ use baton_kernels::{AttentionKind, AttentionSpec, Device, IndexQueries, Mla, Res
 
 use super::Forward;
 use super::sparse::IndexerLayer;
-use crate::builder::{Builder, widen};
+use crate::builder::{Builder, of_heads, widen};
 use crate::parameters::{MatrixId, VectorId};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -38,16 +38,19 @@ impl MlaLayer {
         let &MlaConfig { heads, sizes, softmax_scale, ref rope, query_rank, reuses_selection } = config;
         let (queries, cached, values) =
             (heads * (sizes.nope + sizes.rope), sizes.latent + sizes.rope, heads * sizes.value);
+        // Every tensor rank makes the latents, and runs the indexer, for itself.
+        let own = b.rank().heads(heads, heads).heads;
+        let own_queries = of_heads(&own, sizes.nope + sizes.rope, 0);
         let first = match query_rank {
-            Some(rank) => ("self_attn.q_a_proj", rank),
-            None => ("self_attn.q_proj", queries),
+            Some(rank) => ("self_attn.q_a_proj", rank, 0..rank),
+            None => ("self_attn.q_proj", queries, own_queries.clone()),
         };
-        widen(&mut b.widths.projected, first.1 + cached);
-        widen(&mut b.widths.inner, values);
+        widen(&mut b.widths.projected, first.2.len() + cached);
+        widen(&mut b.widths.inner, own.len() * sizes.value);
         let query = query_rank.map(|rank| {
             widen(&mut b.widths.inner, rank);
-            widen(&mut b.widths.queries, queries);
-            (b.norm("self_attn.q_a_layernorm", rank), b.matrix(&[("self_attn.q_b_proj", queries)], rank))
+            widen(&mut b.widths.queries, own_queries.len());
+            (b.norm("self_attn.q_a_layernorm", rank), b.own_rows(&[("self_attn.q_b_proj", queries, own_queries)], rank))
         });
         let indexer = match (sizes.indexer, query_rank) {
             (Some(indexer), Some(rank)) if !reuses_selection => Some(IndexerLayer::declare(b, indexer, rank)),
@@ -55,18 +58,24 @@ impl MlaLayer {
         };
 
         let norm_eps = b.norm_eps;
-        let spec =
-            AttentionSpec { heads, kind: AttentionKind::Mla(sizes), softmax_scale, rope: rope.clone(), norm_eps };
+        let spec = AttentionSpec {
+            heads: own.len(),
+            kind: AttentionKind::Mla(sizes),
+            softmax_scale,
+            rope: rope.clone(),
+            norm_eps,
+        };
+        let up = b.module("self_attn.kv_b_proj", heads * (sizes.nope + sizes.value), sizes.latent);
         Self {
             cache: b.device.add_layer(&spec, indexer.is_some()),
             norm_eps,
-            input: b.matrix(&[first, ("self_attn.kv_a_proj_with_mqa", cached)], b.hidden),
+            input: b.own_rows(&[first, ("self_attn.kv_a_proj_with_mqa", cached, 0..cached)], b.hidden),
             latent_norm: b.vector("self_attn.kv_a_layernorm.weight", sizes.latent),
             query,
             is_sparse: sizes.indexer.is_some(),
             indexer,
-            up: b.table("self_attn.kv_b_proj", heads * (sizes.nope + sizes.value), sizes.latent),
-            out: b.matrix(&[("self_attn.o_proj", b.hidden)], values),
+            up: b.own_table(up.with_rows(of_heads(&own, sizes.nope + sizes.value, 0))),
+            out: b.own_columns("self_attn.o_proj", values, of_heads(&own, sizes.value, 0)),
         }
     }
 

@@ -18,13 +18,14 @@ pub(crate) struct MlpLayer {
 
 impl MlpLayer {
     pub(crate) fn declare(b: &mut Builder, block: &str, names: [&str; 3], width: usize, limit: f32) -> Self {
-        widen(&mut b.widths.projected, 2 * width);
-        widen(&mut b.widths.inner, width);
+        let own = b.rank().mlp_width(width);
+        widen(&mut b.widths.projected, 2 * own.len());
+        widen(&mut b.widths.inner, own.len());
         let [gate, up, down] = names.map(|name| format!("{block}.{name}"));
         Self {
-            gate_up: b.matrix(&[(&gate, width), (&up, width)], b.hidden),
+            gate_up: b.own_rows(&[(&gate, width, own.clone()), (&up, width, own.clone())], b.hidden),
             limit,
-            down: b.matrix(&[(&down, b.hidden)], width),
+            down: b.own_columns(&down, width, own),
             output_gate: None,
         }
     }
@@ -40,7 +41,15 @@ impl MlpLayer {
 
     /// The second half, from `inner` to `x`.
     pub(crate) fn project<D: Device>(&self, Forward { device, batch, weights, t }: &mut Forward<D>) -> Result<()> {
-        device.linear(batch, &t.inner, &weights[self.down], &mut t.x)?;
-        if self.output_gate.is_some() { device.gate_rows(batch, &mut t.x, &t.index) } else { Ok(()) }
+        device.linear(batch, &t.inner, &weights[self.down], &mut t.x)
+    }
+
+    /// Likewise to `queries`, for a shared MLP whose experts still need `x`.
+    pub(crate) fn project_aside<D: Device>(
+        &self,
+        Forward { device, batch, weights, t }: &mut Forward<D>,
+    ) -> Result<()> {
+        device.linear(batch, &t.inner, &weights[self.down], &mut t.queries)?;
+        if self.output_gate.is_some() { device.gate_rows(batch, &mut t.queries, &t.index) } else { Ok(()) }
     }
 }

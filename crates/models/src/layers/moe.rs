@@ -4,7 +4,7 @@ use baton_kernels::{Device, Gate, MoeSpec, Result};
 
 use super::Forward;
 use super::mlp::{MlpLayer, PROJECTIONS};
-use crate::builder::Builder;
+use crate::builder::{Builder, of_heads, widen};
 use crate::parameters::{ExpertNames, ExpertsId, ExpertsParameter};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -46,8 +46,10 @@ impl MoeConfig {
 
 pub(crate) struct MoeLayer {
     experts: ExpertsId,
-    /// In a group the routed experts see every rank's rows and the shared MLP only this rank's, so it runs apart.
-    pub shared: Option<MlpLayer>,
+    /// Whether other ranks hold some of them.
+    is_spread: bool,
+    /// Unless it runs as more experts that every row chooses.
+    shared: Option<MlpLayer>,
 }
 
 impl MoeLayer {
@@ -56,33 +58,61 @@ impl MoeLayer {
         let (hidden, block) = (spec.hidden, format!("{}.{}", names.block, names.shared));
         let parts = if let ExpertNames::Separate(parts) = names.experts { parts } else { PROJECTIONS };
         let (gate, mut together, mut apart) = (format!("{block}_gate"), None, None);
-        if width > 0 && (b.sharding.ranks > 1 || width != spec.shared * spec.width) {
+        let (whole_width, slice, is_spread) =
+            (spec.width, b.rank().expert_width(spec.width), b.rank().sizes.experts > 1);
+        if width > 0 && (is_spread || width != spec.shared * spec.width) {
+            widen(&mut b.widths.queries, hidden);
             let mut mlp = MlpLayer::declare(b, &block, parts, width, spec.activation.limit());
             mlp.output_gate = spec.shared_gate.then(|| b.table(&gate, 1, hidden));
             (apart, spec.shared, spec.shared_gate) = (Some(mlp), 0, false);
         } else if width > 0 {
-            let shapes = [(parts[0], width, hidden), (parts[1], width, hidden), (parts[2], hidden, width)];
-            together = Some(shapes.map(|(part, rows, columns)| b.module(&format!("{block}.{part}"), rows, columns)));
+            let ([gate, up, down], own) =
+                (parts.map(|part| format!("{block}.{part}")), of_heads(&slice, spec.shared, 0));
+            let [gate, up] = [gate, up].map(|name| b.module(&name, width, hidden).with_rows(own.clone()));
+            together = Some([gate, up, b.module(&down, hidden, width).with_columns(own)]);
         }
+        spec.width = slice.len();
         let router = b.module(&format!("{}.{}", names.block, names.router), spec.experts, hidden);
         b.device.add_experts(&spec);
         b.parameters.experts.push(ExpertsParameter {
             layer: b.layer.unwrap_or(0),
             spec,
+            slice,
+            width: whole_width,
             bias: (spec.gate != Gate::Softmax && !by_token).then(|| format!("{}.{}", router.name, names.router_bias)),
             by_token: by_token.then(|| (format!("{}.tid2eid", router.name), b.device.vocab)),
             router,
-            held: b.sharding.experts(spec.experts),
+            held: b.device.rank.experts(spec.experts),
+            spares: b.device.spare_experts,
             block: b.name(names.block),
             names: names.experts,
             shared: together,
             shared_gate: spec.shared_gate.then(|| b.module(&gate, 1, hidden)),
         });
-        Self { experts: ExpertsId(b.parameters.experts.len() - 1), shared: apart }
+        Self { experts: ExpertsId(b.parameters.experts.len() - 1), is_spread, shared: apart }
     }
 
-    /// Replaces `x` with the experts' sum.
-    pub(crate) fn mix<D: Device>(&self, Forward { device, batch, weights, t }: &mut Forward<D>) -> Result<()> {
-        device.mix_experts(batch, &weights[self.experts], &mut t.x)
+    /// Replaces `x` with the experts' sum. A shared MLP's halves run while rows travel to other ranks, and back.
+    pub(crate) fn run<D: Device>(&self, forward: &mut Forward<D>) -> Result<()> {
+        let experts = &forward.weights[self.experts];
+        if self.is_spread {
+            forward.device.dispatch(forward.batch, experts, &forward.t.x)?;
+        }
+        if let Some(shared) = &self.shared {
+            shared.activate(forward)?;
+        }
+        if self.is_spread {
+            forward.device.multiply_experts(forward.batch, experts)?;
+        }
+        if let Some(shared) = &self.shared {
+            shared.project_aside(forward)?;
+        }
+        let Forward { device, batch, t, .. } = forward;
+        if self.is_spread {
+            device.combine(batch, experts, &mut t.x)?;
+        } else {
+            device.mix_experts(batch, experts, &mut t.x)?;
+        }
+        if self.shared.is_some() { device.add(batch, &mut t.x, &t.queries) } else { Ok(()) }
     }
 }

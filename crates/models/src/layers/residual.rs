@@ -25,6 +25,19 @@ pub(crate) enum Block {
     Head,
 }
 
+/// Each tensor rank has its part of the vocabulary, so a token's row is the sum of theirs.
+pub(crate) fn embed<D: Device>(
+    device: &mut D,
+    batch: &D::Batch,
+    table: &D::Matrix,
+    scale: f32,
+    out: &mut D::Tensor,
+) -> Result<()> {
+    device.embed(batch, table, scale, out)?;
+    device.reduce_scatter(batch, out)?;
+    device.all_gather(batch, out)
+}
+
 impl Entry {
     pub(crate) fn declare(b: &mut Builder, model: &ModelConfig, norm: &str, block: Block) -> Self {
         let streams = model.streams.map(|spec| {
@@ -52,11 +65,17 @@ impl Entry {
     pub(crate) fn embed<D: Device>(self, forward: &mut Forward<D>, table: MatrixId, scale: f32) -> Result<()> {
         let Forward { device, batch, weights, t } = forward;
         if self.streams.is_some() {
-            device.embed(batch, &weights[table], scale, &mut t.x)?;
+            embed(*device, batch, &weights[table], scale, &mut t.x)?;
             device.start_streams(batch, &t.x, None, &mut t.residual)?;
         } else {
-            device.embed(batch, &weights[table], scale, &mut t.residual)?;
+            embed(*device, batch, &weights[table], scale, &mut t.residual)?;
         }
+        self.enter(forward)
+    }
+
+    /// Starts the residual, of this `width`, from the stage before, and enters.
+    pub(crate) fn take_over<D: Device>(self, forward: &mut Forward<D>, width: usize) -> Result<()> {
+        forward.device.receive_from_last_stage(forward.batch, width, &mut forward.t.residual)?;
         self.enter(forward)
     }
 
@@ -71,10 +90,11 @@ impl Entry {
         }
     }
 
-    /// Adds `x`, the first part of the last block's result, to the residual. What it leaves in `x` is of no use.
-    pub(crate) fn add<D: Device>(self, Forward { device, batch, weights, t }: &mut Forward<D>) -> Result<()> {
+    /// Adds the last block's result to the residual. `x` is this rank's term of it.
+    fn add<D: Device>(self, Forward { device, batch, weights, t }: &mut Forward<D>) -> Result<()> {
+        device.reduce_scatter(batch, &mut t.x)?;
         match self.streams {
-            Some(_) => device.write_streams(batch, &mut t.residual, &t.x, true),
+            Some(_) => device.write_streams(batch, &mut t.residual, &t.x),
             None => device.add_norm(
                 batch,
                 &mut t.residual,
@@ -86,13 +106,18 @@ impl Entry {
         }
     }
 
-    /// Adds `x`, which is the last block's result or, after [`Entry::add`], its rest. Then it enters.
-    pub(crate) fn add_and_enter<D: Device>(self, forward: &mut Forward<D>, is_rest: bool) -> Result<()> {
-        if self.streams.is_none() {
-            return self.add(forward);
+    pub(crate) fn add_and_enter<D: Device>(self, forward: &mut Forward<D>) -> Result<()> {
+        self.add(forward)?;
+        match self.streams {
+            Some(_) => self.enter(forward),
+            None => forward.device.all_gather(forward.batch, &mut forward.t.x),
         }
+    }
+
+    pub(crate) fn add_and_hand_on<D: Device>(self, forward: &mut Forward<D>) -> Result<()> {
+        self.add(forward)?;
         let Forward { device, batch, t, .. } = forward;
-        device.write_streams(batch, &mut t.residual, &t.x, !is_rest)?;
-        self.enter(forward)
+        device.all_gather(batch, &mut t.residual)?;
+        device.send_to_next_stage(batch, &t.residual)
     }
 }

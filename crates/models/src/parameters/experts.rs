@@ -4,18 +4,25 @@ use std::ops::Range;
 
 use baton_checkpoint::{Checkpoint, Error, Weights};
 use baton_kernels::{Mlp, MoeExtras, MoeSpec, MoeWeights};
+use baton_weights::{Values, Weight, Window};
 
 use super::Module;
 
 pub(crate) struct ExpertsParameter {
     pub layer: usize,
+    /// With the width of this rank's slice of each expert.
     pub spec: MoeSpec,
+    /// That slice, and a whole expert's width.
+    pub slice: Range<usize>,
+    pub width: usize,
     pub router: Module,
     pub bias: Option<String>,
     /// The table that gives each token its experts, and the size of the vocabulary.
     pub by_token: Option<(String, usize)>,
     /// The routed experts that this rank holds.
     pub held: Range<usize>,
+    /// Its slots for copies of others.
+    pub spares: usize,
     /// What their names start with.
     pub block: String,
     pub names: ExpertNames,
@@ -38,16 +45,26 @@ pub(crate) enum ExpertNames {
 const FUSED: [&str; 2] = ["experts.gate_up_proj", "experts.down_proj"];
 
 impl ExpertsParameter {
-    fn modules(&self, expert: usize, [gate, up, down]: [&str; 3]) -> [Module; 3] {
-        let MoeSpec { hidden, width, .. } = self.spec;
+    /// The gate, up and down of these names.
+    fn modules(&self, [gate, up, down]: [String; 3]) -> [Module; 3] {
+        let (hidden, width, own) = (self.spec.hidden, self.width, || self.slice.clone());
         let module = |name, rows, columns| Module {
             kernel: None,
-            name: format!("{}.experts.{expert}.{name}", self.block),
+            name,
             suffix: ".weight",
             rows,
             columns,
+            own: Window::whole(rows, columns),
         };
-        [module(gate, width, hidden), module(up, width, hidden), module(down, hidden, width)]
+        [
+            module(gate, width, hidden).with_rows(own()),
+            module(up, width, hidden).with_rows(own()),
+            module(down, hidden, width).with_columns(own()),
+        ]
+    }
+
+    fn separate(&self, expert: usize, names: [&str; 3]) -> [Module; 3] {
+        self.modules(names.map(|name| format!("{}.experts.{expert}.{name}", self.block)))
     }
 
     fn in_block(&self, names: [&str; 2]) -> [String; 2] {
@@ -55,34 +72,43 @@ impl ExpertsParameter {
     }
 
     fn read_expert(&self, weights: &Weights, names: ExpertNames, expert: usize) -> Result<Mlp, Error> {
-        let MoeSpec { hidden, experts, width, .. } = self.spec;
+        let (MoeSpec { hidden, experts, .. }, width, own) = (self.spec, self.width, self.slice.clone());
+        let (rows, columns) =
+            (Window { rows: own.clone(), columns: 0..hidden }, Window { rows: 0..hidden, columns: own.clone() });
         let (gate_up_shape, down_shape) = ([experts, 2 * width, hidden], [experts, hidden, width]);
         match names {
-            ExpertNames::Separate(names) => read_mlp(&self.modules(expert, names), weights),
+            ExpertNames::Separate(names) => read_mlp(&self.separate(expert, names), weights),
             ExpertNames::Stacked(names) => {
                 let [gate_up, down] = self.in_block(names);
                 Ok(Mlp {
-                    gate: weights.stacked_matrix(&gate_up, gate_up_shape, expert, 0..width)?,
-                    up: weights.stacked_matrix(&gate_up, gate_up_shape, expert, width..2 * width)?,
-                    down: weights.stacked_matrix(&down, down_shape, expert, 0..hidden)?,
+                    gate: weights.stacked_matrix(&gate_up, gate_up_shape, expert, own.clone())?,
+                    up: weights.stacked_matrix(&gate_up, gate_up_shape, expert, width + own.start..width + own.end)?,
+                    down: weights.stacked_matrix(&down, down_shape, expert, 0..hidden)?.slice(&columns),
                 })
             }
             ExpertNames::Alternating => {
                 let [gate_up, down] = self.in_block(FUSED);
                 let [gate, up] = weights.alternating_matrices(&gate_up, gate_up_shape, expert)?;
                 let [down] = weights.alternating_matrices(&down, down_shape, expert)?;
-                Ok(Mlp { gate, up, down })
+                Ok(Mlp { gate: gate.slice(&rows), up: up.slice(&rows), down: down.slice(&columns) })
             }
         }
     }
 
     fn read_extras(&self, weights: &Weights) -> Result<MoeExtras, Error> {
-        let MoeSpec { hidden, experts, active, width, biased, .. } = self.spec;
+        let (MoeSpec { hidden, experts, active, biased, .. }, width) = (self.spec, self.width);
         let mut extras = MoeExtras::default();
         if biased {
             let [gate_up, down] = self.in_block(FUSED).map(|name| name + "_bias");
-            extras.biases =
-                Some([weights.flat(&gate_up, &[experts, 2 * width])?, weights.flat(&down, &[experts, hidden])?]);
+            let gate_up =
+                Weight { rows: experts, columns: 2 * width, ..weights.flat(&gate_up, &[experts, 2 * width])? };
+            let own = Window { rows: 0..experts, columns: 2 * self.slice.start..2 * self.slice.end };
+            let mut down = weights.flat(&down, &[experts, hidden])?;
+            // The slices' results are added up, so only the first has these.
+            if self.slice.start > 0 {
+                down.values = Values::Random { seed: 0, mean: 0.0, deviation: 0.0 };
+            }
+            extras.biases = Some([gate_up.slice(&own), down]);
         }
         if let Some(gate) = &self.shared_gate {
             extras.shared_gate = Some(gate.read(weights)?);
@@ -120,15 +146,16 @@ impl ExpertsParameter {
         let MoeSpec { hidden, width, .. } = self.spec;
         let bytes = |modules: &[Module; 3]| modules.iter().map(|module| module.gpu_bytes(checkpoint)).sum::<usize>();
         let expert = match self.names {
-            ExpertNames::Separate(names) => bytes(&self.modules(0, names)),
+            ExpertNames::Separate(names) => bytes(&self.separate(0, names)),
             ExpertNames::Stacked(_) => 2 * 3 * width * hidden,
             ExpertNames::Alternating => {
                 let [gate_up, down] = self.in_block(FUSED);
-                checkpoint.matrix_size(&gate_up, 2 * width, hidden).bytes
-                    + checkpoint.matrix_size(&down, hidden, width).bytes
+                let [gate, _, down] = self.modules([gate_up.clone(), gate_up, down]);
+                Module { rows: 2 * gate.rows, ..gate }.with_rows(0..2 * width).gpu_bytes(checkpoint)
+                    + down.gpu_bytes(checkpoint)
             }
         };
-        (self.held.len() * expert, 2 * self.router.values() + self.shared.as_ref().map_or(0, bytes))
+        ((self.held.len() + self.spares) * expert, 2 * self.router.values() + self.shared.as_ref().map_or(0, bytes))
     }
 }
 

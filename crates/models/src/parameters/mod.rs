@@ -2,11 +2,11 @@
 
 mod experts;
 
-use std::ops::Index;
+use std::ops::{Index, Range};
 
 use baton_checkpoint::{Checkpoint, Weights};
 use baton_kernels::{Device, MoeSpec};
-use baton_weights::{Dtype, Values, Weight};
+use baton_weights::{Dtype, Values, Weight, Window};
 
 pub(crate) use self::experts::{ExpertNames, ExpertsParameter};
 
@@ -40,6 +40,8 @@ pub(crate) struct Module {
     pub suffix: &'static str,
     pub rows: usize,
     pub columns: usize,
+    /// The part that this rank holds.
+    pub own: Window,
     /// For a convolution, the sides that its columns are stored as.
     pub kernel: Option<Vec<usize>>,
 }
@@ -56,10 +58,18 @@ pub(crate) struct MatrixParameter {
 
 #[derive(Clone)]
 pub(crate) struct VectorParameter {
-    /// Names and shapes. They are laid end to end, and each value `w` becomes `(w + offset) * scale`.
-    pub parts: Vec<(String, Vec<usize>)>,
+    /// They are laid end to end, and each value `w` becomes `(w + offset) * scale`.
+    pub parts: Vec<VectorPart>,
     pub offset: f32,
     pub scale: f32,
+}
+
+#[derive(Clone)]
+pub(crate) struct VectorPart {
+    pub name: String,
+    pub shape: Vec<usize>,
+    /// The values that this rank holds.
+    pub own: Range<usize>,
 }
 
 /// The parameters on a device.
@@ -70,20 +80,35 @@ pub struct Loaded<D: Device> {
 }
 
 impl Module {
+    pub(crate) fn with_rows(mut self, rows: Range<usize>) -> Self {
+        self.own.rows = rows;
+        self
+    }
+
+    pub(crate) fn with_columns(mut self, columns: Range<usize>) -> Self {
+        self.own.columns = columns;
+        self
+    }
+
     fn read(&self, weights: &Weights) -> Result<Weight, baton_checkpoint::Error> {
         let (name, rows, columns) = (format!("{}{}", self.name, self.suffix), self.rows, self.columns);
         match &self.kernel {
             Some(sides) => Ok(Weight { rows, columns, ..weights.flat(&name, &[&[rows], &sides[..]].concat())? }),
-            None => weights.matrix(&name, rows, columns),
+            None => weights.matrix_window(&name, [rows, columns], &self.own),
         }
     }
 
     fn values(&self) -> usize {
-        self.rows * self.columns
+        self.own.values()
     }
 
     fn gpu_bytes(&self, checkpoint: &Checkpoint) -> usize {
-        checkpoint.matrix_size(&self.name, self.rows, self.columns).bytes
+        match checkpoint.matrix_size(&self.name, self.rows, self.columns).scheme {
+            Some(scheme) if scheme.can_slice(self.columns, &self.own) => {
+                scheme.packed_bytes(self.own.rows.len(), self.own.columns.len())
+            }
+            _ => 2 * self.values(),
+        }
     }
 }
 
@@ -96,11 +121,9 @@ impl MatrixParameter {
 impl VectorParameter {
     fn read(&self, weights: &Weights) -> Result<Weight, baton_checkpoint::Error> {
         let mut bytes = Vec::new();
-        for (name, shape) in &self.parts {
+        for VectorPart { name, shape, own } in &self.parts {
             let part = weights.flat(name, shape)?;
-            bytes.extend(
-                (0..part.columns).flat_map(|index| ((part.value(index) + self.offset) * self.scale).to_le_bytes()),
-            );
+            bytes.extend(own.clone().flat_map(|index| ((part.value(index) + self.offset) * self.scale).to_le_bytes()));
         }
         Ok(Weight {
             rows: 1,
@@ -154,17 +177,20 @@ impl Parameters {
         self.experts.iter().map(untouched).sum()
     }
 
-    /// The weights that one token is multiplied by in the first `layers`.
-    pub fn multiplied(&self, layers: usize) -> usize {
+    /// The weights that this rank multiplies by in the first `layers`, for one token of each of its group's `replicas`.
+    pub fn multiplied(&self, layers: usize, replicas: usize) -> usize {
         let matrices = self.matrices.iter().filter(|matrix| matrix.layer.is_some_and(|layer| layer < layers));
-        let experts = self.experts.iter().filter(|experts| experts.layer < layers).map(|experts| experts.spec);
-        let experts = experts.map(|moe| moe.hidden * (3 * (moe.active + moe.shared) * moe.width + moe.experts));
+        let experts = self.experts.iter().filter(|experts| experts.layer < layers);
+        let experts = experts.map(|ExpertsParameter { spec: moe, held, .. }| {
+            let expert = 3 * moe.width * moe.hidden;
+            expert * moe.active * replicas * held.len() / moe.experts + expert * moe.shared + moe.hidden * moe.experts
+        });
         matrices.flat_map(|matrix| &matrix.parts).map(Module::values).chain(experts).sum()
     }
 
-    /// Each layer of experts, and how many routed ones this rank holds of it.
+    /// Each layer of experts, and how many routed ones this rank has room for.
     pub fn held_experts(&self) -> impl Iterator<Item = (MoeSpec, usize)> {
-        self.experts.iter().map(|experts| (experts.spec, experts.held.len()))
+        self.experts.iter().map(|experts| (experts.spec, experts.held.len() + experts.spares))
     }
 }
 
@@ -175,6 +201,11 @@ impl<D: Device> Loaded<D> {
     pub fn parts(&self) -> Parts<'_, D> {
         let Self { matrices, vectors, experts } = self;
         (matrices, vectors, experts)
+    }
+
+    /// Layer by layer.
+    pub fn experts_mut(&mut self) -> &mut [D::Experts] {
+        &mut self.experts
     }
 
     /// Takes away the last matrices and vectors, as many as `tail` has.

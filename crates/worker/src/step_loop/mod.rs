@@ -16,7 +16,6 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use baton_engine::{Engine, Error};
-use baton_group::Group;
 use baton_protocol::{Load, Outcome, Progress, Refusal, Sampling, now_us};
 use baton_scheduler::{Action, Batch, Event, JobId, Policy, PrefixLoad, Pull};
 use baton_transfer::Supply;
@@ -146,7 +145,8 @@ impl StepLoop {
             std::mem::take(&mut self.abandoned).into_iter().for_each(|job| self.handle(Event::Closed(job)));
             // An action for a job that has closed holds its pages until here, and no event would say that they are free.
             self.dispatch();
-            let batch = self.policy.plan();
+            // Another replica may need this one's experts.
+            let batch = self.policy.plan().or_else(|| self.engine.is_called().then(Batch::default));
             let mut batches = batch.iter().chain(self.in_flight.iter().map(|flight| &flight.batch));
             self.state.fetcher.set_prefilling(batches.any(|batch| batch.step.prompt_rows() > 0));
             self.dispatch();
@@ -155,7 +155,11 @@ impl StepLoop {
                 let mut samplings = vec![Sampling::GREEDY; batch.step.decode_rows()];
                 let has_prompts = batch.step.prompt_rows() > 0;
                 self.start(batch)?;
-                self.finish_down_to(1)?;
+                // How to sample depends on the step before. Chunks do not, so they follow each other through a pipeline.
+                let decodes = self.in_flight.iter().any(|flight| flight.batch.step.decode_rows() > 0);
+                if decodes || self.engine.capacity().max_in_flight <= 2 {
+                    self.finish_down_to(1)?;
+                }
                 let mask_time = self.step_times[usize::from(has_prompts)] * 3 / 4;
                 self.policy.fill_samplings(&mut samplings, mask_time.clamp(MASK_TIME_MIN, MASK_TIME_MAX));
                 self.engine.sample(&samplings)?;
@@ -164,14 +168,9 @@ impl StepLoop {
             } else if !self.in_flight.is_empty() {
                 // There is room to queue a step, so a newcomer should not wait for this one.
                 if ends_first(&inbox, || self.engine.is_running())? {
-                    self.finish_down_to(0)?;
+                    self.finish_down_to(self.in_flight.len() - 1)?;
                 }
-            } else if self.engine.group().is_some_and(Group::is_called) {
-                // The other ranks need this one's experts.
-                self.start(Batch::default())?;
-                self.engine.sample(&[])?;
-                self.finish()?;
-            } else {
+            } else if !self.engine.follow()? {
                 idle = self.abandoned.is_empty();
             }
         }
@@ -203,8 +202,12 @@ impl StepLoop {
     /// Hands the policy the outcomes of all but the last `in_flight` steps.
     fn finish_down_to(&mut self, in_flight: usize) -> Result<(), Error> {
         while self.in_flight.len() > in_flight {
+            // The policy has not planned a step that is only for other replicas.
+            let was_planned = self.in_flight[0].batch.step.rows() > 0;
             let outcome = self.finish()?;
-            self.state.count(self.policy.complete(outcome));
+            if was_planned {
+                self.state.count(self.policy.complete(outcome));
+            }
             self.dispatch();
         }
         Ok(())

@@ -103,6 +103,7 @@ mod tests {
         let model = ModelId { weights: id(weights), tokenizer: id("same"), config: id("same") };
         Member {
             id: weights.into(),
+            followers: Vec::new(),
             role: Role::Decode,
             peer: Peer { boot: BootId(started_us), address: ([127, 0, 0, 1], 1).into() },
             fingerprint: Fingerprint {

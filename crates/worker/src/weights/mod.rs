@@ -224,9 +224,9 @@ impl Loader {
     }
 
     /// Every rank's value.
-    fn exchange<T: Serialize + DeserializeOwned>(&self, value: T) -> Result<Vec<T>, Error> {
+    pub(crate) fn exchange<T: Serialize + DeserializeOwned>(&self, value: T) -> Result<Vec<T>, Error> {
         match &self.settings.group {
-            Some(group) => group.exchange_patiently(&value).map_err(Error::Group),
+            Some(group) => group.exchange(value).map_err(Error::Group),
             None => Ok(vec![value]),
         }
     }

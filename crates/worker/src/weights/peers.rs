@@ -62,8 +62,9 @@ impl Lender {
 impl Loader {
     /// Says whether the sink now has the weights of `model`, from those of `members` that have them.
     pub(super) fn take_from_peers(&self, sink: &mut dyn WeightSink, model: ModelId, members: &[Member]) -> bool {
-        let is_source = |member: &&Member| member.fingerprint.model == model && member.peer != self.endpoint.peer();
-        let mut members = Vec::from_iter(members.iter().filter(is_source));
+        let alike = members.iter().filter(|member| member.fingerprint.model == model);
+        let ranks = alike.flat_map(|member| member.followers.iter().copied().chain([member.peer]));
+        let mut members = Vec::from_iter(ranks.filter(|&peer| peer != self.endpoint.peer()));
         // Workers that start together spread over the sources.
         members.sort_by_cached_key(|_| random_u64());
         let offers = self.runtime.block_on(self.offers(&members, model, sink.layout()));
@@ -91,15 +92,15 @@ impl Loader {
         false
     }
 
-    async fn offers(&self, members: &[&Member], model: ModelId, layout: Digest) -> Vec<(Peer, Outline)> {
+    async fn offers(&self, members: &[Peer], model: ModelId, layout: Digest) -> Vec<(Peer, Outline)> {
         let request = &Request::Weights { model, layout };
-        let ask = async |member: &&Member| {
-            let offer = async { self.endpoint.open(member.peer, request).await?.receiver.recv().await }.await;
+        let ask = async |&peer: &Peer| {
+            let offer = async { self.endpoint.open(peer, request).await?.receiver.recv().await }.await;
             let offer: Result<Outline, String> = offer.unwrap_or_else(|error: LinkError| Err(error.to_string()));
             match offer {
-                Ok(outline) => Some((member.peer, outline)),
+                Ok(outline) => Some((peer, outline)),
                 Err(why) => {
-                    tracing::debug!("{} cannot lend its weights: {why}", member.id);
+                    tracing::debug!("{} cannot lend its weights: {why}", peer.address);
                     None
                 }
             }

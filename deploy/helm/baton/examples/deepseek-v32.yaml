@@ -51,3 +51,4 @@ prefill:
 decode:
   replicas: 2
   expertParallel: {size: 16, nodes: 2}
+  flags: {enable-eplb: true}

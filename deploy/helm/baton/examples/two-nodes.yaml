@@ -18,4 +18,6 @@ workers:
 
 decode:
   replicas: 1
-  expertParallel: {size: 8, nodes: 1}
+  # For the quickest streams. Without it the ranks keep sequences of their own, so eight times as many tokens fit.
+  tensorParallel: {size: 8}
+  expertParallel: {size: 1, nodes: 1}

@@ -66,11 +66,17 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
   {{- if or ($narrower.image).repository ($narrower.image).tag }}{{ $_ := unset $settings.image "digest" }}{{ end -}}
   {{- $settings = mergeOverwrite $settings $narrower -}}
 {{- end -}}
-{{- $group := $settings.expertParallel | default (dict "size" 1 "nodes" 1) -}}
-{{- if mod $group.size $group.nodes -}}
-  {{- fail (printf "%s: expertParallel.size must be a multiple of expertParallel.nodes" .role) -}}
+{{- $one := dict "size" 1 "nodes" 1 -}}
+{{- range $kind := list "tensorParallel" "pipelineParallel" "expertParallel" -}}
+  {{- $_ := set $settings $kind (get $settings $kind | default $one) -}}
+  {{- if mod (get $settings $kind).size (get $settings $kind).nodes -}}
+    {{- fail (printf "%s: %s.size must be a multiple of %s.nodes" $.role $kind $kind) -}}
+  {{- end -}}
 {{- end -}}
-{{- merge (dict "nodes" $group.nodes "ranks" (div $group.size $group.nodes)) $settings | toJson -}}
+{{- /* A stage's tensor ranks and its expert ranks are the same ranks. */ -}}
+{{- $size := max $settings.tensorParallel.size $settings.expertParallel.size | mul $settings.pipelineParallel.size -}}
+{{- $nodes := max $settings.tensorParallel.nodes $settings.expertParallel.nodes | mul $settings.pipelineParallel.nodes -}}
+{{- merge (dict "nodes" $nodes "ranks" (div $size $nodes)) $settings | toJson -}}
 {{- end }}
 
 {{/* As JSON: the kind of object that runs a role with these settings. */}}

@@ -20,8 +20,11 @@ capabilities: {drop: [ALL]}
 {{- define "baton.workerFlags" -}}
 {{- $settings := .settings -}}
 {{- $store := .root.Values.kvStore -}}
-{{- if gt (int $settings.expertParallel.size) 1 }}
-expert-parallel-size: {{ int $settings.expertParallel.size }}
+{{- range $kind := list "tensor" "pipeline" "expert" }}
+{{- $size := (get $settings (print $kind "Parallel")).size | int }}
+{{- if gt $size 1 }}
+{{ $kind }}-parallel-size: {{ $size }}
+{{- end }}
 {{- end }}
 {{- if gt (int $settings.nodes) 1 }}
 nnodes: {{ int $settings.nodes }}
@@ -180,7 +183,7 @@ etcd-password: {secretName: {{ quote $etcd.passwordSecret.name }}}
 {{- if and .root.Values.kvStore.volume (ne .role "router") }}
 /kv-store: {{ merge (dict "name" "kv-store") .root.Values.kvStore.volume | toJson }}
 {{- end }}
-{{- if and (.settings.gpu).enabled (gt (int .settings.expertParallel.size) 1) }}
+{{- if and (.settings.gpu).enabled (gt (mul .settings.ranks .settings.nodes) 1) }}
 /dev/shm: {name: shm, emptyDir: {medium: Memory}}
 {{- end }}
 {{- end }}

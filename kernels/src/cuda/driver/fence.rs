@@ -30,6 +30,13 @@ impl Fence {
         check(unsafe { sys::cuEventRecord(self.raw, stream.raw) }, "queueing an event")
     }
 
+    /// Has the work that is queued on `next` from now on wait for all that is queued on `first`.
+    pub(in crate::cuda) fn order(&self, first: &Stream, next: &Stream) -> Result<()> {
+        self.place(first)?;
+        // SAFETY: the event and the stream are alive.
+        check(unsafe { sys::cuStreamWaitEvent(next.raw, self.raw, 0) }, "ordering two streams")
+    }
+
     /// Nothing is pending on a card that has failed. [`Fence::wait`] then says why.
     pub(in crate::cuda) fn is_pending(&self) -> bool {
         // SAFETY: `self` keeps the event alive.

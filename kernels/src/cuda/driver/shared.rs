@@ -61,14 +61,21 @@ impl Shared {
         Self::map(context, handle, bytes, Access::CU_MEM_ACCESS_FLAGS_PROT_READWRITE)
     }
 
-    /// Maps, read-only, all `bytes` of what another process exported.
-    pub(in crate::cuda) fn import(context: &Arc<Context>, exported: &OwnedFd, bytes: usize) -> Result<Self> {
+    /// Maps all `bytes` of what another process exported.
+    pub(in crate::cuda) fn import(
+        context: &Arc<Context>,
+        exported: &OwnedFd,
+        bytes: usize,
+        writable: bool,
+    ) -> Result<Self> {
         context.bind()?;
         let (mut handle, descriptor) = (0, exported.as_raw_fd() as usize as *mut c_void);
         // SAFETY: the context is bound. The driver takes the descriptor's number in the place of a pointer.
         let result = unsafe { sys::cuMemImportFromShareableHandle(&mut handle, descriptor, DESCRIPTOR) };
         check(result, "opening another process's memory")?;
-        Self::map(context, handle, bytes, Access::CU_MEM_ACCESS_FLAGS_PROT_READ)
+        let access =
+            if writable { Access::CU_MEM_ACCESS_FLAGS_PROT_READWRITE } else { Access::CU_MEM_ACCESS_FLAGS_PROT_READ };
+        Self::map(context, handle, bytes, access)
     }
 
     fn map(

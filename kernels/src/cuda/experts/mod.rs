@@ -6,16 +6,20 @@
 //! not depend on its place in a list, neither does it on the order in which rows are routed.
 
 mod bands;
+mod placement;
 mod products;
+mod rounds;
 pub(super) mod sources;
+mod spread;
 
-use std::ops::Range;
-
+pub(super) use self::spread::Spread;
 use self::{
+    placement::Placement,
     products::{ExpertWeights, GroupedProducts, Routing},
     sources::COUNTER_BYTES,
 };
 use super::{
+    batch::Batch,
     core::Core,
     driver::{Address, Buffer, Kernel, Kernels},
     matrix::Matrix,
@@ -39,29 +43,18 @@ pub struct Experts {
     down_biases: Option<Vector>,
     /// Each token's experts. It holds integers.
     by_token: Option<Vector>,
-    held: Range<usize>,
+    /// If they are spread over ranks.
+    placement: Option<Placement>,
     weights: ExpertWeights,
 }
 
 impl Experts {
     pub(super) fn buffers(&self) -> impl Iterator<Item = &Buffer> {
         // Taken apart whole, so that a new weight cannot be left out of a copy.
-        let Self { spec: _, router, bias, down_biases, by_token, held: _, weights } = self;
+        let Self { spec: _, router, bias, down_biases, by_token, placement: _, weights } = self;
         let vectors = [bias, down_biases, by_token].into_iter().flatten().map(|vector| &vector.buffer);
         router.buffers().chain(vectors).chain(weights.buffers())
     }
-
-    pub(super) fn needs_tokens(&self) -> bool {
-        self.by_token.is_some()
-    }
-}
-
-/// Two tables of `Row`s: one says which rows are padding, and one has their tokens, or else names one in `drawn`.
-#[derive(Clone, Copy)]
-pub(super) struct RoutedRows {
-    pub(super) table: Address,
-    pub(super) tokens: Address,
-    pub(super) drawn: Address,
 }
 
 pub(super) struct MoeKernel {
@@ -72,6 +65,7 @@ pub(super) struct MoeKernel {
     logits: Buffer,
     shares: Buffer,
     inner: Buffer,
+    spread: Option<Spread>,
 }
 
 impl MoeKernel {
@@ -95,6 +89,7 @@ impl MoeKernel {
             logits: logits?,
             shares: shares?,
             inner: inner?,
+            spread: Spread::new(core, moe, kernels)?,
         })
     }
 
@@ -108,14 +103,18 @@ impl MoeKernel {
         let router = Vec::from_iter([&layer.router].into_iter().chain(&layer.extras.shared_gate).cloned());
         let (biases, by_token) = (layer.extras.biases.as_ref(), layer.extras.by_token.as_ref());
         let by_token = by_token.map(|table| weights::floats(&core.stream, table.iter().copied().map(f32::from_bits)));
+        let spec = &core.setup.spec;
+        let placement = self.spread.as_ref().map(|_| Placement::new(&core.stream, spec, &self.moe)).transpose()?;
+        let first_spare = placement.as_ref().map_or(0, |it| it.first_spare_list(spec.rank.expert_rank()));
+        let spare_lists = first_spare..first_spare + spec.spare_experts;
         Ok(Experts {
             down_biases: biases.map(|[_, down]| weights::vector(&core.stream, down)).transpose()?,
             by_token: by_token.transpose()?,
             spec: self.moe,
             router: Matrix::load_floats(core, &router)?,
             bias: layer.bias.as_ref().map(|bias| weights::vector(&core.stream, bias)).transpose()?,
-            held: layer.first_routed..layer.first_routed + layer.routed.len(),
-            weights: self.products.load(core, layer)?,
+            placement,
+            weights: self.products.load(core, layer, spare_lists)?,
         })
     }
 
@@ -134,39 +133,66 @@ impl MoeKernel {
         if matches { Ok(()) } else { Err(Error::Unsupported("a layer's experts are not their spec's sizes".into())) }
     }
 
-    /// Replaces each row of `x` that is not padding with the sum of those of its experts that this device holds.
-    pub(super) fn mix(
+    /// Replaces each row of `x` that is not padding with the sum of its experts, which this device all holds.
+    pub(super) fn mix(&self, core: &mut Core, batch: &Batch, experts: &Experts, x: Rows) -> Result<()> {
+        self.route(core, (batch.row_table, batch.drawn), batch.rows, experts, x, true)?;
+        self.multiply(core, experts, batch.rows, x)?;
+        self.add_up(core, (batch.row_table, self.products.routing.choices.address), batch.rows, experts, x)
+    }
+
+    /// Chooses the experts of the rows in `table`, and if it `enlists` puts each pair on its expert's list.
+    fn route(
         &self,
         core: &mut Core,
-        RoutedRows { table: row_table, tokens, drawn }: RoutedRows,
+        (table, drawn): (Address, Address),
+        rows: usize,
+        experts: &Experts,
+        x: Rows,
+        enlists: bool,
+    ) -> Result<()> {
+        let (routing, capacity) = (&self.products.routing, core.setup.limits.rows);
+        let [logits, counts, choices, shares] =
+            [&self.logits, &routing.counts, &routing.choices, &self.shares].map(|buffer| buffer.address);
+        let lists = if enlists { routing.lists.address } else { 0 };
+        core.multiply(&Product::logits(rows, x, experts.router.plain()?, logits))?;
+        let [bias, by_token] = [&experts.bias, &experts.by_token].map(|vector| address_of(vector.as_ref()));
+        core.stream.launch(
+            &self.route,
+            [rows.div_ceil(ROUTED_ROWS), 1, 1],
+            &[&table, &rows, &logits, &bias, &counts, &lists, &capacity, &choices, &shares, &by_token, &drawn],
+        )
+    }
+
+    fn outputs(&self) -> Rows {
+        Rows::new(self.products.routing.outputs.address, self.moe.hidden)
+    }
+
+    /// Both products, for the pairs that are on the lists.
+    fn multiply(&self, core: &Core, experts: &Experts, rows: usize, x: Rows) -> Result<()> {
+        let inner = Rows::new(self.inner.address, self.moe.width);
+        self.products.multiply(core, &experts.weights, rows, [x, inner, self.outputs()])
+    }
+
+    /// Writes the weighted sums of the rows in `table`. `choices` has each pair's expert.
+    fn add_up(
+        &self,
+        core: &Core,
+        (table, choices): (Address, Address),
         rows: usize,
         experts: &Experts,
         x: Rows,
     ) -> Result<()> {
-        let (hidden, capacity) = (self.moe.hidden, core.setup.limits.rows);
-        let routing = &self.products.routing;
-        let [logits, counts, lists, choices, shares] =
-            [&self.logits, &routing.counts, &routing.lists, &routing.choices, &self.shares]
-                .map(|buffer| buffer.address);
-        let (inner, outputs) =
-            (Rows::new(self.inner.address, self.moe.width), Rows::new(routing.outputs.address, hidden));
-
-        core.multiply(&Product::logits(rows, x, experts.router.plain()?, logits))?;
-        let [bias, down_biases, by_token] = [&experts.bias, &experts.down_biases, &experts.by_token]
-            .map(|vector| vector.as_ref().map_or(0, |vector| vector.buffer.address));
-        let (first, held) = (experts.held.start, experts.held.len());
+        let (shares, counts) = (self.shares.address, self.products.routing.counts.address);
+        let (grid, biases) =
+            ([rows, self.moe.hidden.div_ceil(VECTOR * COMBINE_THREADS), 1], experts.down_biases.as_ref());
         core.stream.launch(
-            &self.route,
-            [rows.div_ceil(ROUTED_ROWS), 1, 1],
-            &[
-                &row_table, &rows, &logits, &bias, &first, &held, &counts, &lists, &capacity, &choices, &shares,
-                &by_token, &tokens, &drawn,
-            ],
-        )?;
-
-        self.products.multiply(core, &experts.weights, rows, [x, inner, outputs])?;
-
-        let grid = [rows, hidden.div_ceil(VECTOR * COMBINE_THREADS), 1];
-        core.stream.launch(&self.combine, grid, &[&row_table, &outputs, &shares, &x, &counts, &choices, &down_biases])
+            &self.combine,
+            grid,
+            &[&table, &self.outputs(), &shares, &x, &counts, &choices, &address_of(biases)],
+        )
     }
+}
+
+fn address_of(vector: Option<&Vector>) -> Address {
+    vector.map_or(0, |vector| vector.buffer.address)
 }

@@ -9,7 +9,7 @@ use super::{
     sources::{self, COUNTER_BYTES},
 };
 use crate::{
-    Mlp, MoeSpec, MoeWeights, Result,
+    Error, Mlp, MoeSpec, MoeWeights, Result,
     cuda::{
         compile::compile,
         core::Core,
@@ -59,20 +59,51 @@ pub(super) struct ExpertWeights {
 }
 
 impl ExpertWeights {
-    pub(super) fn buffers(&self) -> impl Iterator<Item = &Buffer> {
-        self.gate_up.iter().chain(&self.down).flat_map(|ExpertGroup { weights, biases, .. }| {
-            let weights = match weights {
-                Weights::Plain(buffer) => buffer,
-                Weights::Packed(packed, _) => &packed.buffer,
+    /// The scheme for which the first product rounds its inputs, if all its groups have one and the same.
+    pub(super) fn input_rounding(&self) -> Option<Scheme> {
+        let mut schemes = self.gate_up.iter().map(|group| match &group.weights {
+            Weights::Packed(packed, _) if packed.kernels.rounds_inputs() => Some(packed.kernels.scheme),
+            _ => None,
+        });
+        schemes.next().flatten().filter(|&first| schemes.all(|other| other == Some(first)))
+    }
+
+    /// Every byte of the expert that has this list.
+    pub(super) fn regions(&self, list: usize) -> Vec<(Address, usize)> {
+        let mut regions = Vec::new();
+        for group in self.gate_up.iter().chain(&self.down).filter(|group| group.experts.contains(&list)) {
+            let mut arrays = match &group.weights {
+                Weights::Plain(buffer) => vec![(buffer.address, buffer.bytes)],
+                Weights::Packed(packed, _) => packed.arrays().into(),
             };
-            [weights].into_iter().chain(biases.as_ref().map(|biases| &biases.buffer))
-        })
+            arrays.extend(group.biases.as_ref().map(|biases| (biases.buffer.address, biases.buffer.bytes)));
+            for (address, bytes) in arrays {
+                let each = bytes / group.experts.len();
+                regions.push((address + ((list - group.experts.start) * each) as u64, each));
+            }
+        }
+        regions
+    }
+
+    /// Spare slots are left out, since what they hold changes.
+    pub(super) fn buffers(&self) -> impl Iterator<Item = &Buffer> {
+        self.gate_up.iter().chain(&self.down).filter(|group| !group.is_spare).flat_map(
+            |ExpertGroup { weights, biases, .. }| {
+                let weights = match weights {
+                    Weights::Plain(buffer) => buffer,
+                    Weights::Packed(packed, _) => &packed.buffer,
+                };
+                [weights].into_iter().chain(biases.as_ref().map(|biases| &biases.buffer))
+            },
+        )
     }
 }
 
 struct ExpertGroup {
     projection: Projection,
     experts: Range<usize>,
+    /// Whether those are the lists of slots for copies.
+    is_spare: bool,
     weights: Weights,
     /// Its experts' gate and up biases.
     biases: Option<Vector>,
@@ -171,11 +202,28 @@ impl GroupedProducts {
         Ok(products)
     }
 
-    pub(super) fn load(&mut self, core: &mut Core, layer: &MoeWeights) -> Result<ExpertWeights> {
-        Ok(ExpertWeights {
-            gate_up: self.load_groups(core, layer, Projection::GateUp)?,
-            down: self.load_groups(core, layer, Projection::Down)?,
-        })
+    pub(super) fn load(
+        &mut self,
+        core: &mut Core,
+        layer: &MoeWeights,
+        spare_lists: Range<usize>,
+    ) -> Result<ExpertWeights> {
+        let mut load = |projection| {
+            let mut groups = self.load_groups(core, layer, projection)?;
+            if spare_lists.is_empty() {
+                return Ok(groups);
+            }
+            if groups.len() > 1 {
+                return Err(Error::Unsupported("--enable-eplb needs a layer's experts to have one format".into()));
+            }
+            // Loading some of our own experts again makes slots of the right form.
+            let routed = layer.routed[..spare_lists.len()].to_vec();
+            let spares = MoeWeights { routed, first_routed: spare_lists.start, ..layer.clone() };
+            let spares = self.load_groups(core, &spares, projection)?;
+            groups.extend(spares.into_iter().map(|group| ExpertGroup { is_spare: true, ..group }));
+            Ok(groups)
+        };
+        Ok(ExpertWeights { gate_up: load(Projection::GateUp)?, down: load(Projection::Down)? })
     }
 
     fn load_groups(&mut self, core: &mut Core, layer: &MoeWeights, projection: Projection) -> Result<Vec<ExpertGroup>> {
@@ -204,7 +252,7 @@ impl GroupedProducts {
                 let bias = |index| if index < moe.experts * each { all.value(index) } else { 0.0 };
                 floats(&core.stream, (experts.start * each..experts.end * each).map(bias))
             });
-            Ok(ExpertGroup { projection, experts, weights, biases: biases.transpose()? })
+            Ok(ExpertGroup { projection, experts, is_spare: false, weights, biases: biases.transpose()? })
         };
         blocks.chunk_by(|a, b| a.0 + 1 == b.0 && kind(&a.1) == kind(&b.1)).map(load).collect()
     }

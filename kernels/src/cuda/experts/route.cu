@@ -39,13 +39,11 @@ INLINE void drop_weak_groups(u32 (&keys)[OWN]) {
         if (!(kept >> own_expert(i) / GROUP_SIZE % 32 & 1)) keys[i] = 0;
 }
 
-// A warp routes each row, and its lane s then speaks for slot s. A routed expert that is not among the `held` from
-// `first` on is another device's work: its pair goes on no list, and has a share of 0.
+// A warp routes each row, and its lane s then speaks for slot s. Without `lists` it only chooses.
 //
-// If `by_token` is not null it names the experts of the token in `tokens`, and the scores only weigh them.
-KERNEL(128) route(const Row* table, int rows, const float* logits, const float* bias, int first, int held,
-                  Counters* counters, int* lists, int capacity, int* choices, float* shares, const int* by_token,
-                  const Row* tokens, const int* drawn) {
+// If `by_token` is not null it names the experts of the row's token, and the scores only weigh them.
+KERNEL(128) route(const Row* table, int rows, const float* logits, const float* bias, Counters* counters, int* lists,
+                  int capacity, int* choices, float* shares, const int* by_token, const int* drawn) {
     const int row = 4 * blockIdx.x + warp_id(), slot = lane_id();
     const bool live = row < rows && table[row].slot >= 0, last = row + 1 >= rows || table[row + 1].slot < 0;
     float scores[OWN], biases[OWN];
@@ -78,7 +76,7 @@ KERNEL(128) route(const Row* table, int rows, const float* logits, const float* 
 
     int expert = ROUTED + slot - ACTIVE;
     float share = 0;
-    if (SOFTPLUS && by_token) by_token += ACTIVE * (tokens[row].token < 0 ? drawn[~tokens[row].token] : tokens[row].token);
+    if (SOFTPLUS && by_token) by_token += ACTIVE * (table[row].token < 0 ? drawn[~table[row].token] : table[row].token);
     UNROLL for (int place = 0; place < ACTIVE; place++) {
         const int chosen = SOFTPLUS && by_token ? by_token[place] : take_best(keys).y;
         float score = 0;
@@ -90,10 +88,9 @@ KERNEL(128) route(const Row* table, int rows, const float* logits, const float* 
     if (NORMALISE) share /= warp_reduce(share, Sum()) + 1e-20f;
     if (slot >= SLOTS) return;
     const int pair = row * SLOTS + slot;
-    const bool here = slot >= ACTIVE || u32(expert - first) < held;
     choices[pair] = expert;
-    shares[pair] = slot >= ACTIVE ? (SHARED_GATE ? sigmoid(logits[ROUTED]) : 1.0f) : here ? share * ROUTED_SCALE : 0.0f;
-    if (!here) return;
+    shares[pair] = slot >= ACTIVE ? (SHARED_GATE ? sigmoid(logits[ROUTED]) : 1.0f) : share * ROUTED_SCALE;
+    if (!lists) return;
 
     // Where there are shared experts padding only follows the live rows, so their lists are simply those in order.
     int* counter = &counters[expert].pairs;

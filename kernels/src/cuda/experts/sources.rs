@@ -51,6 +51,11 @@ pub(in crate::cuda) fn floats(moe: &MoeSpec, target: Target) -> [Source; 3] {
     [route, bands, products].map(|source| shaped(moe, source))
 }
 
+/// What sends rows to other ranks' experts.
+pub(in crate::cuda) fn spread(moe: &MoeSpec) -> Source {
+    shaped(moe, Source::new("spread.cu", include_str!("spread.cu")).define("SHARES", crate::SHARES))
+}
+
 /// The products with weights of one scheme.
 pub(in crate::cuda) fn quantised(moe: &MoeSpec, target: Target, scheme: Scheme) -> Source {
     let source = Source::new("products_quantised.cu", include_str!("products_quantised.cu"));

@@ -1,136 +1,220 @@
-//! Experts that are spread over cards, with rows that travel by NCCL.
-//!
-//! A collective takes equally many rows from every rank, so each rank's are padded to the longest step's. A table of
-//! `Row`s marks the padding, which then chooses no expert.
+//! What a GPU does with the other ranks' cards, by NCCL. It has a communicator for each team that it is in.
 
 mod nccl;
 
 use std::{
-    sync::{Arc, mpsc},
+    sync::{Arc, Weak, mpsc},
     thread,
     time::Duration,
 };
 
-use self::nccl::Communicator;
+pub(super) use self::nccl::{Communicator, Parcel};
 use super::{
     batch::Batch,
+    compile::Source,
     core::Core,
-    driver::{Buffer, Pinned, Stream},
-    experts::{Experts, MoeKernel, RoutedRows},
+    driver::{Address, Buffer, Kernel, Kernels, Stream},
+    product::Product,
+    sample::logit_rows,
     setup::Setup,
-    tables::PADDING,
-    tensor::{Rows, Tensor},
+    tensor::{Plain, Rows, padded},
 };
-use crate::{Error, Peers, RankStep, Result};
+use crate::{Peers, Rank, Result, Team};
 
-/// An allowance for the buffers and code that NCCL puts on a card.
-const NCCL_BYTES: usize = 1 << 30;
+/// An allowance for what NCCL puts on a card: its code, and each communicator's buffers.
+const NCCL_BYTES: usize = 512 << 20;
 /// NCCL may never finish closing if a rank on its host has died, and that must not keep this process alive.
 const CLOSING_TIME_MAX: Duration = Duration::from_secs(5);
-const ROW_BYTES: usize = size_of_val(&PADDING);
+/// How often NCCL is asked whether a link has broken.
+const LINK_POLL: Duration = Duration::from_millis(100);
+/// NCCL picks its algorithm by a collective's size, and connects each at its first use. That should neither fail in a
+/// request nor fall into a recording, so it is tried with this many bytes in all.
+const WARM_UP_BYTES: [usize; 3] = [16 << 10, 1 << 20, 32 << 20];
+/// The tokens that a block of `join_logits` takes.
+const JOINED_TOKENS: usize = 1024;
 
-pub(super) struct Group {
-    communicator: Arc<Communicator>,
-    ranks: usize,
-    /// The rows that each rank gives in this pass, padding included.
-    share: usize,
-    host_tables: Vec<Pinned>,
-    table: Buffer,
-    /// The ranks' own tables of rows, for experts that are chosen by token.
-    tokens: Buffer,
-    gathered: Buffer,
+/// Until it has joined a group it has no communicators, and every collective is left out.
+pub(super) struct Collectives {
+    rank: Rank,
+    peers: Option<Arc<dyn Peers>>,
+    /// Which of the next three it needs.
+    needs: [bool; 3],
+    tensor: Option<Arc<Communicator>>,
+    pipeline: Option<Arc<Communicator>>,
+    pub(super) experts: Option<Arc<Communicator>>,
+    /// For tensor ranks: each one's logits, and what joins them.
+    logits: Option<(Buffer, Kernel)>,
+    /// What the pass that is being queued sends to other ranks' experts, and back.
+    pub(super) expert_bytes: usize,
 }
 
-impl Group {
-    pub(super) fn scratch(setup: &Setup, ranks: usize) -> [usize; 4] {
-        let rows = ranks * setup.limits.rows;
-        let hidden = setup.spec.experts.iter().map(|moe| moe.hidden).max().unwrap_or(0);
-        [ROW_BYTES * rows, ROW_BYTES * rows, 2 * rows * hidden, NCCL_BYTES]
+fn needs(Setup { spec, .. }: &Setup) -> [bool; 3] {
+    let sizes = spec.rank.sizes;
+    [sizes.tensor > 1, sizes.pipeline > 1, sizes.replicas() > 1 || spec.spare_experts > 0]
+}
+
+fn logit_bytes(setup: &Setup) -> usize {
+    let rank = setup.spec.rank;
+    4 * logit_rows(setup) * rank.sizes.tensor * rank.vocabulary_share(setup.spec.vocab)
+}
+
+impl Collectives {
+    pub(super) fn source(setup: &Setup) -> Option<Source> {
+        needs(setup)[0].then(|| Source::new("logits.cu", include_str!("logits.cu")))
     }
 
-    pub(super) fn join(Core { setup, stream, .. }: &Core, peers: &dyn Peers) -> Result<Self> {
-        let [table, tokens, gathered, _] = Self::scratch(setup, peers.size());
-        let group = Self {
-            ranks: peers.size(),
-            share: 0,
-            host_tables: (0..crate::MAX_PASSES)
-                .map(|_| Pinned::new(&stream.context, "the ranks' rows", table / 4))
-                .collect::<Result<_>>()?,
-            table: stream.zeroed("the ranks' rows", table)?,
-            tokens: stream.zeroed("the ranks' rows", tokens)?,
-            gathered: stream.zeroed("the ranks' rows", gathered)?,
-            communicator: Arc::new(Communicator::connect(&stream.context, peers)?),
+    pub(super) fn scratch(setup: &Setup) -> Vec<usize> {
+        let needs = needs(setup);
+        match needs.into_iter().filter(|&needed| needed).count() {
+            0 => Vec::new(),
+            teams => vec![(1 + teams) * NCCL_BYTES, usize::from(needs[0]) * logit_bytes(setup)],
+        }
+    }
+
+    pub(super) fn new(setup: &Setup, stream: &Stream, kernels: &Kernels) -> Result<Self> {
+        let (needs, mut logits) = (needs(setup), None);
+        if needs[0] {
+            logits = Some((stream.zeroed("logits", logit_bytes(setup))?, kernels.get("join_logits")?));
+        }
+        let (peers, tensor, pipeline, experts) = Default::default();
+        Ok(Self { rank: setup.spec.rank, peers, needs, tensor, pipeline, experts, logits, expert_bytes: 0 })
+    }
+
+    pub(super) fn join(&mut self, stream: &Stream, peers: Arc<dyn Peers>) -> Result<()> {
+        let teams = [self.rank.tensor_team(), self.rank.pipeline_team(), self.rank.expert_team()];
+        let slots = [&mut self.tensor, &mut self.pipeline, &mut self.experts];
+        for (((slot, team), passes_rows), needed) in
+            slots.into_iter().zip(teams).zip([false, true, true]).zip(self.needs)
+        {
+            if needed {
+                let communicator = slot.insert(Arc::new(Communicator::connect(&stream.context, &*peers, &team)?));
+                watch(Arc::downgrade(communicator), &peers);
+                warm_up(stream, communicator, &team, passes_rows)?;
+                peers.check()?;
+            }
+        }
+        self.peers = Some(peers);
+        Ok(())
+    }
+
+    pub(super) fn count_expert_bytes(&mut self) {
+        let bytes = std::mem::take(&mut self.expert_bytes);
+        self.peers.iter().for_each(|peers| peers.count_expert_bytes(bytes));
+    }
+
+    /// Whether the group has failed, after which nothing that came by NCCL can be trusted.
+    pub(super) fn check(&self) -> Result<()> {
+        self.peers.as_ref().map_or(Ok(()), |peers| peers.check())
+    }
+
+    /// This rank's equal share of the rows, and its values.
+    fn own_share(&self, batch: &Batch, x: Rows) -> (Address, usize) {
+        let each = batch.rows.div_ceil(self.rank.sizes.tensor);
+        (x.at(self.rank.tensor_rank() * each, 0).address, each * x.stride)
+    }
+
+    pub(super) fn reduce_scatter(&self, stream: &Stream, batch: &Batch, x: Rows) -> Result<()> {
+        let Some(tensor) = &self.tensor else { return Ok(()) };
+        if batch.own_rows.is_none() {
+            return tensor.all_reduce(stream, x.address, batch.rows * x.stride);
+        }
+        let (own, count) = self.own_share(batch, x);
+        tensor.reduce_scatter(stream, x.address, own, count)
+    }
+
+    pub(super) fn all_gather(&self, stream: &Stream, batch: &Batch, x: Rows) -> Result<()> {
+        let Some(tensor) = self.tensor.as_ref().filter(|_| batch.own_rows.is_some()) else { return Ok(()) };
+        let (own, count) = self.own_share(batch, x);
+        tensor.all_gather(stream, own, x.address, 2 * count)
+    }
+
+    /// Queues the copying of the first tensor rank's `count` tokens over the others'.
+    pub(super) fn share_tokens(&self, stream: &Stream, tokens: Address, count: usize) -> Result<()> {
+        let Some(tensor) = self.tensor.as_ref().filter(|_| count > 0) else { return Ok(()) };
+        tensor.broadcast(stream, tokens, 4 * count)
+    }
+
+    pub(super) fn send_to_next_stage(&self, stream: &Stream, batch: &Batch, x: Rows) -> Result<()> {
+        let Some(pipeline) = &self.pipeline else { return Ok(()) };
+        let rows = Parcel { place: self.rank.stage() + 1, address: x.address, bytes: 2 * batch.rows * x.stride };
+        pipeline.exchange(stream, &[rows], &[])
+    }
+
+    pub(super) fn receive_from_last_stage(&self, stream: &Stream, batch: &Batch, x: Rows) -> Result<()> {
+        let Some(pipeline) = &self.pipeline else { return Ok(()) };
+        let rows = Parcel { place: self.rank.stage() - 1, address: x.address, bytes: 2 * batch.rows * x.stride };
+        pipeline.exchange(stream, &[], &[rows])
+    }
+}
+
+impl Core {
+    /// Writes the logits of the whole vocabulary for `rows` of `x`, with this rank's part of the head.
+    pub(super) fn logits(&mut self, rows: usize, x: Rows, head: &Plain, out: Address) -> Result<()> {
+        let Some((parts, join)) = self.ranks.logits.clone().filter(|_| rows > 0) else {
+            return self.multiply(&Product::logits(rows, x, head, out));
         };
-        let communicator = Arc::downgrade(&group.communicator);
-        peers.on_failure(Box::new(move || communicator.upgrade().iter().for_each(|live| live.abort())));
-
-        // NCCL makes its links at the first collective. That should neither fail in a request nor fall into a recording.
-        let (own, all, count) = (group.table.address, group.gathered.address, ROW_BYTES / 2);
-        group.communicator.all_gather(stream, own, all, count)?;
-        group.communicator.reduce_scatter(stream, all, own, count)?;
-        stream.finish().and(peers.check()).map(|()| group)
-    }
-
-    /// Queues the upload of a pass's table. No rank has more than `share` rows.
-    pub(super) fn plan(&mut self, stream: &Stream, lane: usize, ranks: &[RankStep], share: usize) -> Result<()> {
-        if ranks.len() != self.ranks {
-            return Err(Error::Unsupported(format!("a pass has {} ranks of {}", ranks.len(), self.ranks)));
+        let (rank, vocab) = (self.ranks.rank, self.setup.spec.vocab);
+        let share = rank.vocabulary_share(vocab);
+        let own = parts.address + (4 * rank.tensor_rank() * rows * share) as u64;
+        let mut product = Product::logits(rows, x, head, own);
+        product.shape.out.row = share;
+        self.multiply(&product)?;
+        if let Some(tensor) = &self.ranks.tensor {
+            tensor.all_gather(&self.stream, own, parts.address, 4 * rows * share)?;
         }
-        self.share = share;
-        let rows = ranks.iter().flat_map(|rank| (0..share).map(|row| if row < rank.rows { [0; _] } else { PADDING }));
-        let host_table = &mut self.host_tables[lane];
-        host_table.words().as_chunks_mut().0.iter_mut().zip(rows).for_each(|(entry, row)| *entry = row);
-        stream.upload(self.table.address, &host_table.bytes()[..ROW_BYTES * self.ranks * share])
-    }
-
-    /// Runs this rank's experts on every rank's rows, and replaces its own with the sum of what all ranks made of them.
-    pub(super) fn mix(
-        &self,
-        core: &mut Core,
-        batch: &Batch,
-        kernel: &MoeKernel,
-        experts: &Experts,
-        x: &mut Tensor,
-    ) -> Result<()> {
-        let (hidden, block) = (experts.spec.hidden, core.setup.limits.rows);
-        if x.width != hidden {
-            return Err(Error::Unsupported(format!("experts take rows of {hidden} values, not {}", x.width)));
-        }
-        let (own, all) = (x.input(hidden)?, Rows::new(self.gathered.address, hidden));
-        let (rows, count) = (self.ranks * self.share, self.share * hidden);
-        self.communicator.all_gather(&core.stream, own.address, all.address, count)?;
-        if experts.needs_tokens() {
-            // A shorter step sends the tables that follow its own too. They count as padding.
-            self.communicator.all_gather(
-                &core.stream,
-                batch.row_table,
-                self.tokens.address,
-                self.share * ROW_BYTES / 2,
-            )?;
-        }
-        // In blocks, so that the kernel's scratch need not grow with the group.
-        for first in (0..rows).step_by(block) {
-            let [table, tokens] = [&self.table, &self.tokens].map(|rows| rows.address + (ROW_BYTES * first) as u64);
-            kernel.mix(
-                core,
-                RoutedRows { table, tokens, drawn: batch.drawn },
-                block.min(rows - first),
-                experts,
-                all.at(first, 0),
-            )?;
-        }
-        self.communicator.reduce_scatter(&core.stream, all.address, own.address, count)
+        let grid = [rows, padded(vocab).div_ceil(JOINED_TOKENS), 1];
+        self.stream.launch(&join, grid, &[&parts.address, &share, &out, &padded(vocab)])
     }
 }
 
-impl Drop for Group {
+/// Fails the group when one of the communicator's links breaks, and aborts it when the group fails.
+fn watch(communicator: Weak<Communicator>, peers: &Arc<dyn Peers>) {
+    let aborted = communicator.clone();
+    peers.on_failure(Box::new(move || aborted.upgrade().iter().for_each(|live| live.abort())));
+    let peers = Arc::downgrade(peers);
+    thread::spawn(move || {
+        while let Some(links) = communicator.upgrade().map(|live| live.check_links()) {
+            if let (Err(error), Some(peers)) = (links, peers.upgrade()) {
+                return peers.fail(&error.to_string());
+            }
+            thread::sleep(LINK_POLL);
+        }
+    });
+}
+
+fn warm_up(stream: &Stream, communicator: &Communicator, team: &Team, passes_rows: bool) -> Result<()> {
+    let memory = stream.zeroed("connecting the ranks", 2 * WARM_UP_BYTES[2])?;
+    let (all, members) = (memory.address, team.ranks.len());
+    for total in WARM_UP_BYTES {
+        let bytes = total / members / 16 * 16;
+        let parcel = |base: Address| move |place| Parcel { place, address: base + (place * bytes) as u64, bytes };
+        let own = parcel(all)(team.place).address;
+        communicator.all_gather(stream, own, all, bytes)?;
+        communicator.reduce_scatter(stream, all, own, bytes / 2)?;
+        if passes_rows {
+            let [sent, received] = [all, all + total as u64].map(|base| Vec::from_iter((0..members).map(parcel(base))));
+            communicator.exchange(stream, &sent, &received)?;
+        } else {
+            communicator.all_reduce(stream, all, total / 2)?;
+            communicator.broadcast(stream, all, bytes)?;
+        }
+    }
+    stream.finish()
+}
+
+impl Drop for Collectives {
     fn drop(&mut self) {
-        let (communicator, (closed, closing)) = (self.communicator.clone(), mpsc::sync_channel(1));
-        thread::spawn(move || {
-            communicator.abort();
-            closed.send(())
-        });
-        if closing.recv_timeout(CLOSING_TIME_MAX).is_err() {
+        // All at once, since the ranks close theirs in no set order and each may wait for its peers.
+        let (closed, closing) = mpsc::channel::<()>();
+        for communicator in [&self.tensor, &self.pipeline, &self.experts].into_iter().flatten() {
+            let (communicator, closed) = (Arc::clone(communicator), closed.clone());
+            thread::spawn(move || {
+                communicator.abort();
+                drop(closed);
+            });
+        }
+        drop(closed);
+        if closing.recv_timeout(CLOSING_TIME_MAX) == Err(mpsc::RecvTimeoutError::Timeout) {
             tracing::warn!("NCCL did not close within {CLOSING_TIME_MAX:?}");
         }
     }

@@ -162,6 +162,13 @@ impl Packed {
         Ok(Self { kernels, rows, columns, buffer, row_scales, statics: (!statics.is_empty()).then_some(statics_at) })
     }
 
+    /// The slabs and the two tables. Blocks that fill whole tiles have equal parts of each, in their order.
+    pub(in crate::cuda) fn arrays(&self) -> [(Address, usize); 3] {
+        let end = self.buffer.address + self.buffer.bytes as u64;
+        let edges = [self.buffer.address, self.row_scales, self.statics.unwrap_or(end), end];
+        [0, 1, 2].map(|array| (edges[array], (edges[array + 1] - edges[array]) as usize))
+    }
+
     pub(in crate::cuda) fn is_static(&self) -> bool {
         self.statics.is_some()
     }

@@ -15,6 +15,7 @@ fn member(role: Role, boot: u64) -> Member {
     let model = ModelId { weights: same, tokenizer: same, config: same };
     Member {
         id: format!("{role}-{boot}"),
+        followers: Vec::new(),
         role,
         peer: Peer { boot: BootId(boot), address: ([127, 0, 0, 1], 1).into() },
         fingerprint: Fingerprint { model, kv_cache_dtype: CacheDtype::Bf16, layout: same, draft_layer: false },

@@ -4,6 +4,7 @@ mod steps;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use baton_cache::{Eviction, Feed, PagePool, Tiers, WritePolicy, image_bytes, state_view};
 use baton_decode::Decode;
@@ -17,7 +18,8 @@ use self::steps::Running;
 use super::device::{Device, PAGES_MAX, POISON, WITH_STATE};
 use super::env::{Dice, Env, Tick};
 use super::fill::{Receiver, Source};
-use super::network::{Health, Message, Socket, host_of};
+use super::network::{Health, Message, PEER_TIMEOUT, Socket, host_of};
+use super::replica;
 use super::state::SLOTS_MAX;
 use super::tiers::{Disk, Fetch};
 
@@ -37,11 +39,14 @@ pub(super) struct Settings {
     local_prefill_tokens: usize,
     /// Like release 59e794a, it skips a fill's wish for logprobs.
     cannot_score: bool,
+    tensor_ranks: usize,
+    stages: usize,
 }
 
 impl Settings {
     pub(super) fn new(dice: &mut Dice, role: Role, fingerprint: Fingerprint, pages: usize) -> Self {
-        let seats = dice.pick(&[1, 3, 7]);
+        let (seats, tensor_ranks, stages) =
+            (dice.pick(&[1, 3, 7]), dice.pick(&[1, 1, 1, 2]), dice.pick(&[1, 1, 1, 2, 3]));
         let capacity = Capacity {
             pages,
             state_slots: if fingerprint.layout == *WITH_STATE { dice.within(seats + 1..=SLOTS_MAX) } else { 0 },
@@ -53,7 +58,7 @@ impl Settings {
             max_num_batched_tokens: dice.pick(&[48, 64, 256]),
             num_speculative_tokens: if fingerprint.draft_layer { dice.within(1..=3) } else { 0 },
             chunk_alignment: 1,
-            max_in_flight: dice.pick(&[1, 2, 2]),
+            max_in_flight: dice.pick(&[1, 2, if fingerprint.draft_layer { 2 } else { 1 + stages }]),
         };
         Self {
             role,
@@ -65,6 +70,8 @@ impl Settings {
             write: dice.pick(&[WritePolicy::Through, WritePolicy::Through, WritePolicy::Back, WritePolicy::SecondHit]),
             local_prefill_tokens: dice.pick(&[0, 128]),
             cannot_score: dice.one_in(4),
+            tensor_ranks,
+            stages,
         }
     }
 
@@ -98,6 +105,11 @@ pub(super) struct Worker {
     policy: Box<dyn Policy>,
     context: Context,
     device: Arc<Device>,
+    /// The device's, or that of all its ranks.
+    memory: Arc<dyn Pool>,
+    is_rank_lost: Arc<AtomicBool>,
+    /// When the others will have noticed that.
+    fails_at: Option<Tick>,
     jobs: BTreeMap<JobId, Job>,
     last_job: JobId,
     inbox: Vec<Event>,
@@ -125,6 +137,8 @@ impl Worker {
             write,
             local_prefill_tokens,
             cannot_score,
+            tensor_ranks,
+            stages,
         } = settings;
         let Capacity { pages, state_slots, max_model_len, max_num_seqs, .. } = capacity;
         let (pool, device) = (PagePool::of(&capacity, eviction), Device::new(&fingerprint));
@@ -139,16 +153,29 @@ impl Worker {
                 None => tiers,
             }
         };
-        let mut tiers = tiers_of(&pool, device.clone());
+        let is_rank_lost = Arc::default();
+        let memory = match tensor_ranks * stages {
+            1 => device.clone(),
+            _ => replica::pool(&device, tensor_ranks, stages, &is_rank_lost),
+        };
+        let mut tiers = tiers_of(&pool, memory.clone());
         if let Some(slots) = pool.state_slots() {
-            tiers = tiers.with_snapshots(tiers_of(slots, state_view(device.clone())));
+            tiers = tiers.with_snapshots(tiers_of(slots, state_view(memory.clone())));
         }
         let context = Context { pages: pool, tiers: Arc::new(tiers), capacity, fingerprint, here: peer };
         // Both sets of weights are meant to serve, as in a rolling update.
         let provenance = Provenance { version: Some(fingerprint.model.weights.to_string()), ..Provenance::default() };
         let limits = Limits { max_model_len, max_num_seqs, pages, state_slots };
         Self {
-            member: Member { id: format!("{role}-{}", host_of(peer)), role, peer, fingerprint, limits, provenance },
+            member: Member {
+                id: format!("{role}-{}", host_of(peer)),
+                role,
+                peer,
+                fingerprint,
+                limits,
+                provenance,
+                followers: Vec::new(),
+            },
             policy: match role {
                 Role::Encode => unreachable!("no simulated prompt has an image"),
                 Role::Decode => Box::new(Decode::new(context.clone(), local_prefill_tokens)),
@@ -156,6 +183,9 @@ impl Worker {
             },
             context,
             device,
+            memory,
+            is_rank_lost,
+            fails_at: None,
             jobs: BTreeMap::new(),
             last_job: 0,
             inbox: Vec::new(),
@@ -172,6 +202,19 @@ impl Worker {
     pub(super) fn drain(&mut self, env: &Env) {
         self.drain_deadline.get_or_insert(env.tick + DRAIN_TIMEOUT);
         self.inbox.push(Event::Drain);
+    }
+
+    /// If it has several. Its leader goes on serving streams until it notices, but finishes no step.
+    pub(super) fn kill_a_rank(&mut self, env: &mut Env) {
+        if self.memory.is_sharded() {
+            env.note("kill of a rank", &self.member.id);
+            self.is_rank_lost.store(true, Relaxed);
+            self.fails_at.get_or_insert(env.tick + env.dice.within(1..=PEER_TIMEOUT));
+        }
+    }
+
+    pub(super) fn has_lost_a_rank(&self) -> bool {
+        self.fails_at.is_some()
     }
 
     pub(super) fn is_draining(&self) -> bool {
@@ -215,6 +258,9 @@ impl Worker {
                 tiers.save_to_host(&chain);
                 tiers.save_to_store(&chain, || {});
             }
+        }
+        if let Some(fails_at) = self.fails_at {
+            return if env.tick < fails_at { Health::Up } else { Health::Dead };
         }
         // Here, so that its last report has gone out.
         if self.has_drained() && self.pause.is_none() {
@@ -264,18 +310,18 @@ impl Worker {
                 Err(_) => return false,
             }
         }
-        if let Some(fetch) = fetch.take_if(|fetch| fetch.tick(env, &self.context, &self.device)) {
+        if let Some(fetch) = fetch.take_if(|fetch| fetch.tick(env, &self.context, &*self.memory)) {
             self.inbox.push(Event::PrefixLoaded(id, fetch.finish()));
         }
         match task {
             Task::AwaitingRequest => {}
             Task::Sequence(pull) => {
-                if let Some(outcome) = pull.as_mut().and_then(|receiver| receiver.tick(env, &self.device)) {
+                if let Some(outcome) = pull.as_mut().and_then(|receiver| receiver.tick(env, &*self.memory)) {
                     self.inbox.push(Event::Pulled(id, outcome));
                     *pull = None;
                 }
             }
-            Task::Fill(source) => return source.tick(env, socket, &self.device),
+            Task::Fill(source) => return source.tick(env, socket, &*self.memory),
             Task::WatchCache(None) => return false,
             Task::WatchCache(Some(feed)) => {
                 feed.poll().into_iter().for_each(|events| socket.send(env, Message::Cache(events)))

@@ -33,9 +33,13 @@ impl Worker {
             return Some(());
         }
         // While there is room for another step, an event may end the wait too.
-        let has_room = self.in_flight.len() < self.context.capacity.max_in_flight;
+        let has_room = self.in_flight.len() < self.context.capacity.max_in_flight && !self.awaits_sampling();
         let interrupted = self.waits && has_room && !self.inbox.is_empty() && env.dice.one_in(2);
         if let Some(oldest) = self.in_flight.pop_front_if(|_| self.waits && !interrupted) {
+            self.finish(env, oldest)?;
+        }
+        while self.awaits_sampling() {
+            let oldest = self.in_flight.pop_front()?;
             self.finish(env, oldest)?;
         }
         for event in self.inbox.drain(..) {
@@ -49,10 +53,14 @@ impl Worker {
         let batch = self.policy.plan();
         let may_run_on = if batch.is_some() { self.context.capacity.max_in_flight - 1 } else { 0 };
         batch.into_iter().for_each(|batch| self.start(env, batch));
-        self.waits = self.in_flight.len() > may_run_on;
+        self.waits = self.in_flight.len() > may_run_on || self.awaits_sampling();
         self.dispatch(env);
         self.load = self.policy.load();
         Some(())
+    }
+
+    fn awaits_sampling(&self) -> bool {
+        self.in_flight.back().is_some_and(|running| running.samplings.is_none())
     }
 
     /// The device would notice only if a page were given out and written in that very moment.
@@ -82,12 +90,18 @@ impl Worker {
             batch.lease = Lease::default();
         }
         self.in_flight.push_back(Running { batch, samplings: None, computed: None, supplies: Vec::new() });
+        if self.in_flight.len() > 2 && self.in_flight.iter().all(|running| running.batch.step.decode_rows() == 0) {
+            env.note("chunks in three stages", &self.member.id);
+        }
         self.sample(env);
     }
 
-    /// As in a worker, no event comes between a step's plan, or the end of the step before it, and this.
+    /// As in a worker, no event comes between a step's plan, or the end of the step before it, and this. In a
+    /// pipeline, chunks do not wait for that end.
     fn sample(&mut self, env: &Env) {
-        let Some(mut running) = self.in_flight.pop_front_if(|running| running.samplings.is_none()) else { return };
+        let has_decodes = self.in_flight.iter().any(|running| running.batch.step.decode_rows() > 0);
+        let is_due = self.in_flight.len() == 1 || (self.context.capacity.max_in_flight > 2 && !has_decodes);
+        let Some(mut running) = self.in_flight.pop_back_if(|it| is_due && it.samplings.is_none()) else { return };
         let samplings = running.samplings.insert(vec![Sampling::GREEDY; running.batch.step.decode_rows()]);
         self.policy.fill_samplings(samplings, Duration::ZERO);
         let capacity = self.context.capacity;
@@ -96,7 +110,7 @@ impl Worker {
             self.policy.verified(&accepted.unwrap_or_default());
             running.computed = Some(outcome);
         }
-        self.in_flight.push_front(running);
+        self.in_flight.push_back(running);
     }
 
     /// `None` if the step kills the worker.

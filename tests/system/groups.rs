@@ -1,6 +1,8 @@
 //! Workers that are groups of CPU ranks: they match the reference, and fail, drain, scale and change role as one.
 
 use std::collections::BTreeMap;
+use std::thread;
+use std::time::Duration;
 
 use crate::harness::{
     Client, Home, Mesh, Model, Process, Signal, Witness, WorkerStatus, free_address, is_alive, signal, wait_for,
@@ -66,11 +68,12 @@ fn two_and_four_ranks_match_the_reference_in_either_role() {
 }
 
 /// The victim is a rank with no stream of its own, so only its group's failure can disturb one.
-fn outlive(model: &Model, how: Signal, size: usize) -> Mesh {
-    let mesh = Mesh::up(model, &format!("--prefill 0 --expert-parallel-size {size} {PEER_TIMEOUT}"));
+fn outlive(model: &Model, how: Signal, sizes: &str) -> Mesh {
+    let mesh = Mesh::up(model, &format!("--prefill 0 {sizes} {PEER_TIMEOUT}"));
     let witness = Witness::start(&mesh);
     let old = busy_group(&mesh);
-    signal(old[1].pid, how);
+    let size = old.len();
+    signal(old[size - 1].pid, how);
     assert_moves_from(&old, witness, &mesh);
     wait_until_gone(&old);
     assert!(mesh.metric("failovers_total") >= 1.0);
@@ -82,19 +85,52 @@ fn outlive(model: &Model, how: Signal, size: usize) -> Mesh {
 #[test]
 fn a_group_restarts_as_one_after_a_rank_is_killed_and_loses_no_token() {
     let model = Model::small("deepseek_v3");
-    model.compare(&outlive(&model, Signal::KILL, 2)).assert_exact();
+    model.compare(&outlive(&model, Signal::KILL, "--expert-parallel-size 2")).assert_exact();
 }
 
 #[test]
 fn a_group_restarts_as_one_after_a_rank_freezes_and_loses_no_token() {
     let model = Model::small("deepseek_v3");
-    model.longest_case().assert_answered_by(&outlive(&model, Signal::STOP, 4));
+    model.longest_case().assert_answered_by(&outlive(&model, Signal::STOP, "--expert-parallel-size 4"));
+}
+
+#[test]
+fn a_replica_restarts_as_one_after_a_follower_is_killed_and_loses_no_token() {
+    let model = Model::small("llama");
+    for sizes in ["--tensor-parallel-size 2", "--pipeline-parallel-size 3"] {
+        model.longest_case().assert_answered_by(&outlive(&model, Signal::KILL, sizes));
+    }
+}
+
+#[test]
+fn a_pause_of_five_seconds_ends_no_group() {
+    let model = Model::small("deepseek_v3");
+    let mesh = Mesh::up(&model, "--prefill 0 --tensor-parallel-size 2 --expert-parallel-size 4");
+    let (mut witness, group) = (Witness::start(&mesh), busy_group(&mesh));
+    // First the others, and then the stream's own rank.
+    for paused in [&group[1..], &group[..1]] {
+        paused.iter().for_each(|rank| signal(rank.pid, Signal::STOP));
+        thread::sleep(Duration::from_secs(5));
+        paused.iter().for_each(|rank| signal(rank.pid, Signal::CONT));
+        witness.read_more(200);
+    }
+    witness.assert_within(&mesh, 0.001);
+    assert!(group.iter().all(|rank| is_alive(rank.pid)), "{}", mesh.process.log());
 }
 
 #[test]
 fn a_group_scales_drains_and_changes_role_as_one() {
+    scale_drain_and_change_role("--expert-parallel-size 2");
+}
+
+#[test]
+fn a_replica_scales_drains_and_changes_role_as_one() {
+    scale_drain_and_change_role("--tensor-parallel-size 2");
+}
+
+fn scale_drain_and_change_role(sizes: &str) {
     let model = Model::small("deepseek_v3");
-    let mesh = Mesh::up(&model, "--prefill 0 --expert-parallel-size 2");
+    let mesh = Mesh::up(&model, &format!("--prefill 0 {sizes}"));
     assert!(mesh.run(&format!("role {} prefill", mesh.workers()[1].id)).only_error().contains("the only decode"));
     assert_eq!(mesh.run("scale decode 3").success(), "decode workers: 3\n");
     assert_eq!(mesh.workers().len(), 6);
