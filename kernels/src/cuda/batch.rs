@@ -49,6 +49,8 @@ pub(super) struct AttentionPlan {
     pub(super) splits: Splits,
     pub(super) passes: Vec<KeyPass>,
     pub(super) segments: Address,
+    /// Whether the chunks of sparse attention take those passes too.
+    pub(super) masked: bool,
 }
 
 /// The pieces that the decodes' contexts are cut into.

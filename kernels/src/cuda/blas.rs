@@ -112,8 +112,10 @@ macro_rules! set {
 impl MatmulPlan {
     fn new(handle: sys::cublasLtHandle_t, shape: &Shape, may_split: bool) -> Result<Self> {
         let bf16 = DataType::CUDA_R_16BF;
+        let (width, height) =
+            if shape.transposed { (shape.outputs, shape.inputs) } else { (shape.inputs, shape.outputs) };
         let matrices = [
-            (bf16, shape.inputs, shape.outputs, shape.weights),
+            (bf16, width, height, shape.weights),
             (bf16, shape.inputs, shape.rows, shape.x),
             (if shape.float_out { DataType::CUDA_R_32F } else { bf16 }, shape.outputs, shape.rows, shape.out),
         ];
@@ -123,7 +125,7 @@ impl MatmulPlan {
             let compute = sys::cublasComputeType_t::CUBLAS_COMPUTE_32F;
             check(sys::cublasLtMatmulDescCreate(&mut plan.operation, compute, DataType::CUDA_R_32F))?;
             let transpose = sys::cublasLtMatmulDescAttributes_t::CUBLASLT_MATMUL_DESC_TRANSA;
-            set!(cublasLtMatmulDescSetAttribute, plan.operation, transpose, 1i32)?;
+            set!(cublasLtMatmulDescSetAttribute, plan.operation, transpose, i32::from(!shape.transposed))?;
             for (layout, (dtype, width, rows, strides)) in plan.layouts.iter_mut().zip(matrices) {
                 check(sys::cublasLtMatrixLayoutCreate(layout, dtype, width as u64, rows as u64, strides.row as i64))?;
                 let count = LayoutAttribute::CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT;

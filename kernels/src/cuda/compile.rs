@@ -19,12 +19,13 @@ use crate::{Error, Result};
 pub(super) type File = (&'static str, &'static str);
 
 /// What any source may include.
-const HEADERS: [File; 5] = [
+const HEADERS: [File; 6] = [
     ("common.cuh", include_str!("include/common.cuh")),
     ("hopper.cuh", include_str!("include/hopper.cuh")),
     ("mma.cuh", include_str!("include/mma.cuh")),
     ("rope.cuh", include_str!("include/rope.cuh")),
     ("softmax.cuh", include_str!("include/softmax.cuh")),
+    ("thin.cuh", include_str!("include/thin.cuh")),
 ];
 
 /// The kind of card that kernels are compiled for.

@@ -7,7 +7,7 @@ use baton_weights::Scheme;
 
 use super::{
     compile::Target, dense::Dense, driver::Stream, group::Collectives, pool::DevicePool, product::Product,
-    quantised::QuantisedKernels, setup::Setup, stager::Stager, weights::Loader,
+    quantised::QuantisedKernels, setup::Setup, stager::Stager, thin, weights::Loader,
 };
 use crate::{Error, Result, state::StateLayout};
 
@@ -28,6 +28,11 @@ pub(super) struct Core {
 impl Core {
     pub(super) fn multiply(&mut self, product: &Product) -> Result<()> {
         self.dense.multiply(&self.stream, product)
+    }
+
+    /// Whether a step takes the kernels for very few rows, whose sums have an order of their own.
+    pub(super) fn is_few(&self, rows: usize) -> bool {
+        rows <= thin::MAX_ROWS && !self.setup.limits.batch_invariant
     }
 
     pub(super) fn quantised_kernels(&mut self, scheme: Scheme) -> Result<Arc<QuantisedKernels>> {

@@ -17,6 +17,11 @@ INLINE uint4 load_once(const bf16* from, bool valid) {
     return v;
 }
 
+INLINE void store_output(Rows out, bool float_out, i64 at, float sum) {
+    if (float_out) ((float*)out.data)[at] = sum;
+    else out.data[at] = pack(sum, 0);
+}
+
 KERNEL(32 * WARPS, 2) thin_product(Rows x, i64 x_head, Rows weights, i64 weights_head, Rows out, i64 out_head,
                                    int float_out, int rows, int inputs, int outputs) {
     const int g = lane_id() / 4, t = lane_id() % 4, warp = warp_id();
@@ -53,7 +58,23 @@ KERNEL(32 * WARPS, 2) thin_product(Rows x, i64 x_head, Rows weights, i64 weights
     if (first_row + row >= rows || first_output + output >= outputs) return;
     float sum = 0;
     UNROLL for (int i = 0; i < WARPS; i++) sum += partial[i][row][output];
-    const i64 at = (first_row + row) * out.stride + head * out_head + first_output + output;
-    if (float_out) ((float*)out.data)[at] = sum;
-    else out.data[at] = pack(sum, 0);
+    store_output(out, float_out, (first_row + row) * out.stride + head * out_head + first_output + output, sum);
+}
+
+// For a matrix of so few rows that its tiles would leave most of the card idle. A block takes one output, and has all
+// of its weights before the inputs are there.
+KERNEL(32 * WARPS) dot_product(Rows x, Rows weights, Rows out, int float_out, int inputs) {
+    constexpr int VECTORS = MAX_DOT_INPUTS / (8 * 32 * WARPS);
+    const auto column = [](int i) { return 8 * (32 * WARPS * i + int(threadIdx.x)); };
+    uint4 own[VECTORS];
+    UNROLL for (int i = 0; i < VECTORS; i++) own[i] = load_once(weights[blockIdx.x] + column(i), column(i) < inputs);
+    await_inputs();
+    float sums[VECTORS] = {}, sum = 0;
+    UNROLL for (int i = 0; i < VECTORS; i++) {
+        const Eight left = unpack(own[i]), right = column(i) < inputs ? load8(x[blockIdx.y] + column(i)) : Eight{};
+        UNROLL for (int at = 0; at < 8; at++) sums[i] += left[at] * right[at];
+        sum += sums[i];
+    }
+    sum = block_reduce<32 * WARPS>(sum, Sum());
+    if (threadIdx.x == 0) store_output(out, float_out, blockIdx.y * out.stride + blockIdx.x, sum);
 }

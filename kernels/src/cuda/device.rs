@@ -7,7 +7,7 @@ use baton_protocol::{Sampling, Step};
 use baton_weights::Weight;
 
 use super::{
-    attention::{Attention, Stage},
+    attention::Attention,
     batch::Batch,
     core::Core,
     experts::{Experts, MoeKernel},
@@ -361,8 +361,7 @@ impl Device for Cuda {
         out: &mut Tensor,
     ) -> Result<()> {
         let (core, attention) = self.layer(layer)?;
-        let sparse = attention.sparse()?;
-        sparse.run(core, &sparse.operands(batch, layer, queries, index, up.plain()?, out)?, &Stage::ALL)
+        attention.sparse_mla(core, batch, layer, (queries, index), up.plain()?, out)
     }
 
     fn delta(

@@ -74,7 +74,7 @@ impl Matrix {
         for part in &self.parts {
             let outputs = match part {
                 Part::Plain(plain) => core.multiply(&Product::new(batch.rows, x, plain, out)).map(|()| plain.rows),
-                Part::Packed(packed) => packed.multiply(&core.stream, batch.rows, x, out).map(|()| packed.rows),
+                Part::Packed(packed) => packed.multiply(core, batch.rows, x, out).map(|()| packed.rows),
             };
             out = out.at(0, outputs?);
         }

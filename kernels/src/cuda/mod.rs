@@ -30,6 +30,7 @@ mod state;
 mod streams;
 mod tables;
 mod tensor;
+mod thin;
 mod timeline;
 mod tower;
 mod upload;

@@ -161,7 +161,7 @@ impl Cuda {
     /// The cubins that weights of `scheme` add to [`Cuda::compile`].
     pub fn compile_quantised(spec: &DeviceSpec, scheme: baton_weights::Scheme, target: Target) -> Result<Vec<Vec<u8>>> {
         let mut sources = QuantisedKernels::sources(target, scheme);
-        sources.extend(spec.experts.iter().map(|moe| experts::sources::quantised(moe, target, scheme)));
+        sources.extend(spec.experts.iter().flat_map(|moe| experts::sources::quantised(moe, target, scheme)));
         compile::compile(&sources, target)
     }
 

@@ -26,6 +26,8 @@ pub(super) struct Shape {
     pub(super) out: Strides,
     /// Whether `out` is float32 rather than bf16.
     pub(super) float_out: bool,
+    /// Whether the weights are `[in, out]`.
+    pub(super) transposed: bool,
 }
 
 /// In elements, and multiples of 8.
@@ -47,6 +49,7 @@ impl Product {
             weights: strides(matrix.columns),
             out: strides(out.stride),
             float_out: false,
+            transposed: false,
         };
         Self { x: x.address, weights: matrix.view().address, out: out.address, shape }
     }

@@ -82,17 +82,24 @@ INLINE void normalise(bf16* from, const float* weight, bf16* to, int width, floa
     UNROLL for (int v = 0; v < VECTORS; v++)
         if (column(v) < width) weights[v] = load8(weight + column(v));
     await_inputs();
+    // All loads go before the first store, which they might otherwise have to follow.
+    uint4 loaded[VECTORS], added[VECTORS];
+    uint2 kept[VECTORS] = {};
+    UNROLL for (int v = 0; v < VECTORS; v++) {
+        if (column(v) >= width) continue;
+        loaded[v] = *(const uint4*)(from + column(v));
+        if (ADD) added[v] = *(const uint4*)(to + column(v));
+        if (ADD && has_remainders) kept[v] = *(const uint2*)(remainders + column(v));
+    }
     float squares = 0;
     UNROLL for (int v = 0; v < VECTORS; v++) {
         if (column(v) >= width) break;
-        values[v] = load8(from + column(v));
+        values[v] = unpack(loaded[v]);
         if (ADD) {
-            const Eight added = load8(to + column(v));
-            uint2& own_remainders = *(uint2*)(remainders + column(v));
-            add_remainders(values[v], has_remainders ? own_remainders : uint2{});
-            UNROLL for (int i = 0; i < 8; i++) values[v][i] += factor * added[i];
+            add_remainders(values[v], kept[v]);
+            UNROLL for (int i = 0; i < 8; i++) values[v][i] += factor * unpack(added[v])[i];
             store8(from + column(v), values[v]);
-            own_remainders = remainders_of(values[v]);
+            *(uint2*)(remainders + column(v)) = remainders_of(values[v]);
         }
         squares += sum_of_squares(values[v]);
     }

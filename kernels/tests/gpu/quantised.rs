@@ -1,6 +1,6 @@
 //! Products with quantised weights, against the CPU's.
 
-use baton_kernels::{Device, Mlp};
+use baton_kernels::{Device, Mlp, MoeSpec};
 use baton_pages::{CacheDtype, mix};
 use baton_weights::{Codes, Dtype, FP8_BLOCK, Quantised, Scheme, StaticScale, Values, Weight};
 use half::bf16;
@@ -132,6 +132,35 @@ macro_rules! each_scheme {
 
 each_scheme!(stacked_products_match_the_cpu, compare_linear);
 each_scheme!(experts_match_the_cpu, compare_experts);
+
+/// So many outputs fill a card with tasks of two tiles, and the last task has only one.
+#[test]
+fn large_fp8_products_match_the_cpu() {
+    let [_, shape] = shapes::quantised();
+    for scheme in [FP8, UE8M0, Scheme::Fp8Rows] {
+        let parts =
+            Vec::from([(10, 144), (12, 5848)].map(|(seed, rows)| quantised(scheme, false, seed, rows, shape.hidden)));
+        compare(&shape, CacheDtype::Bf16, &Case { matrices: vec![parts], ..case(&shape, scheme, Operation::Linear) });
+    }
+}
+
+/// Only then do a few rows take the thin products.
+#[test]
+fn experts_that_are_all_in_fp8_match_the_cpu() {
+    let [with_shared, mut odd] = shapes::quantised();
+    odd.moe = odd.moe.map(|moe| MoeSpec { experts: 9, shared: 0, width: 296, ..moe });
+    for (shape, scheme, held) in [(&with_shared, UE8M0, 0..4), (&odd, FP8, 0..9), (&odd, FP8, 2..6)] {
+        let mut case = case(shape, scheme, Operation::Experts);
+        let weights = case.moe_weights.as_mut().unwrap();
+        (weights.first_routed, weights.routed) = (held.start, weights.routed[held].to_vec());
+        let parts =
+            weights.routed.iter_mut().chain(&mut weights.shared).flat_map(|Mlp { gate, up, down }| [gate, up, down]);
+        for (seed, weight) in (0..).zip(parts) {
+            *weight = quantised(scheme, false, seed, weight.rows, weight.columns);
+        }
+        compare(shape, CacheDtype::Bf16, &case);
+    }
+}
 
 #[test]
 fn attention_with_a_quantised_up_projection_matches_the_cpu() {

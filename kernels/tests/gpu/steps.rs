@@ -47,6 +47,8 @@ pub(crate) fn all() -> Vec<Step> {
         // Decodes read pages before their last that their own step writes.
         drafting(9, 3, &[65, 64, 129, 2999, 65, 128, 64, 65, 129, 64, 65, 128, 64, 65, 193, 64]),
         prompt_end(),
+        // As many rows as the thin products take, one of which is padding.
+        step(11, &[3000, 0, 65], &[]),
     ]
 }
 

@@ -2,8 +2,9 @@
 //
 // K is [nope][latent], so a lane loads 4 neighbouring latent columns from each of 4 rows, and feeds column 4g + j to
 // product j. That leaves it with 8 neighbouring results, and needs neither shared memory nor a transposed copy of K.
-#include "mma.cuh"
+#include "hopper.cuh"
 #include "rope.cuh"
+#include "softmax.cuh"
 
 constexpr int THREADS = 128, ROWS = 32;
 constexpr int DEPTH = NOPE < 128 ? (NOPE > 0 ? NOPE : 16) : 128;  // rows of K in registers at a time
@@ -13,6 +14,11 @@ KERNEL(THREADS) absorb(Rows queries, Rows up, const float2* cos_sin, int first_r
     const auto query = [&](int row) { return queries[first_row + row] + head * (NOPE + ROPE); };
     const auto result = [&](int row) { return absorbed[row] + head * (LATENT + ROPE); };
     if (blockIdx.x == gridDim.x - 1) {
+#if HOPPER
+        // Memory is idle in a small batch's attention, so L2 fetches the head's V for what follows that.
+        const bf16* values = up[head * (NOPE + VALUE) + NOPE];
+        if (rows <= 4 && threadIdx.x < VALUE / 16) prefetch(values + 16 * LATENT * threadIdx.x, 2 * 16 * LATENT);
+#endif
         await_inputs();
         for (int i = threadIdx.x; i < min(ROWS, rows - tile) * ROPE_UNITS; i += THREADS) {
             const int row = tile + i / ROPE_UNITS;
@@ -56,4 +62,64 @@ KERNEL(THREADS) absorb(Rows queries, Rows up, const float2* cos_sin, int first_r
         UNROLL for (int j = 0; j < 8; j++) values[j] = sums[i / 2][j % 4][i % 2 * 2 + j / 4];
         if (row < rows && column < LATENT) store8(result(row) + column, values);
     }
+}
+
+// What attention left of each row: pieces, each a weighted mean of latents and the logarithm of its weight.
+struct Pieces {
+    const int* row_starts;  // if null, every row has `each`
+    i64 each;
+    const bf16* means;
+    const float* log_sums;
+    Rows whole;  // for rows of one piece
+};
+
+constexpr int WAYS = 8, WAY_THREADS = 64, WARP_OUTPUTS = 2, BLOCK_OUTPUTS = WAYS * WAY_THREADS / 32 * WARP_OUTPUTS;
+static_assert(BLOCK_OUTPUTS == UNABSORBED_OUTPUTS && LATENT <= 8 * WAY_THREADS);
+
+// For a few rows, merges a head's pieces and multiplies the result by V. The grid is runs of outputs by heads by rows.
+KERNEL(WAYS * WAY_THREADS, 2) merge_and_unabsorb(Pieces pieces, Rows up, Rows out) {
+    constexpr int BATCH = 4, VECTORS = div_ceil(LATENT, 8 * 32);
+    const int head = blockIdx.y, row = blockIdx.z, way = threadIdx.x / WAY_THREADS, own = threadIdx.x % WAY_THREADS;
+    const int output = BLOCK_OUTPUTS * blockIdx.x + WARP_OUTPUTS * warp_id();
+    const auto column = [](int vector) { return 8 * (32 * vector + lane_id()); };
+    uint4 values[WARP_OUTPUTS][VECTORS] = {};
+    UNROLL for (int i = 0; i < WARP_OUTPUTS; i++) {
+        const bf16* from = up[head * (NOPE + VALUE) + NOPE + min(output + i, VALUE - 1)];
+        UNROLL for (int v = 0; v < VECTORS; v++)
+            if (column(v) < LATENT) values[i][v] = __ldcs((const uint4*)(from + column(v)));
+    }
+    const int start = pieces.row_starts ? pieces.row_starts[row] : row * pieces.each;
+    const int count = pieces.row_starts ? pieces.row_starts[row + 1] - start : pieces.each;
+    const bf16* means = count == 1 ? pieces.whole[row] : pieces.means + i64(start) * HEADS * LATENT;
+    await_inputs();
+
+    Mean mean;
+    mean.add_pieces<BATCH, WAYS>(means + head * LATENT + min(8 * own, LATENT - 8), HEADS * LATENT,
+                                 pieces.log_sums + start * HEADS + head, way, count);
+    __shared__ alignas(16) float sums[WAYS][8 * WAY_THREADS], tops[WAYS], weights[WAYS];
+    __shared__ alignas(16) bf16 merged[8 * WAY_THREADS];
+    ((float4*)sums[way])[2 * own] = {mean.sum[0], mean.sum[1], mean.sum[2], mean.sum[3]};
+    ((float4*)sums[way])[2 * own + 1] = {mean.sum[4], mean.sum[5], mean.sum[6], mean.sum[7]};
+    if (own == 0) tops[way] = mean.top, weights[way] = mean.weight;
+    __syncthreads();
+    float top = tops[0], sum = 0, weight = 0;
+    UNROLL for (float other : tops) top = fmaxf(top, other);
+    UNROLL for (int i = 0; i < WAYS; i++) {
+        const float factor = fast_exp2(tops[i] - top);
+        sum += factor * sums[i][threadIdx.x], weight += factor * weights[i];
+    }
+    // Padding has no weight.
+    merged[threadIdx.x] = pack(weight == 0 ? 0.0f : __fdividef(sum, weight), 0);
+    __syncthreads();
+
+    float results[WARP_OUTPUTS] = {};
+    UNROLL for (int v = 0; v < VECTORS; v++) {
+        const Eight latent = load8(merged + column(v));
+        UNROLL for (int i = 0; i < WARP_OUTPUTS; i++) {
+            const Eight factors = unpack(values[i][v]);
+            UNROLL for (int at = 0; at < 8; at++) results[i] += factors[at] * latent[at];
+        }
+    }
+    const u32 pair = pack(warp_reduce(results[0], Sum()), warp_reduce(results[1], Sum()));
+    if (lane_id() == 0 && output < VALUE) *(u32*)(out[row] + head * VALUE + output) = pair;
 }

@@ -8,7 +8,7 @@ use crate::{
     cuda::{
         compile::Source,
         core::Core,
-        driver::{Address, Kernel, Kernels},
+        driver::{Address, Argument, Kernel, Kernels},
         product::{Product, Shape, Strides},
         tensor::{Plain, Rows},
     },
@@ -17,9 +17,30 @@ use crate::{
 /// A block computes this many rows by this many latent values of one head.
 const TILE: [usize; 2] = [32, 128];
 
+/// The values of one head that a block of `merge_and_unabsorb` computes.
+const UNABSORBED_OUTPUTS: usize = 32;
+
+/// With more heads in all rows, its blocks would not fit on the card together.
+const MAX_MERGED_HEADS: usize = 64;
+/// From this many heads in all rows on, the library absorbs them sooner.
+const LIBRARY_HEADS: usize = 8192;
+
+/// What `absorb.cu` calls `Pieces`.
+#[repr(C)]
+pub(super) struct Pieces {
+    pub(super) row_starts: Address,
+    pub(super) each: usize,
+    pub(super) means: Address,
+    pub(super) log_sums: Address,
+    pub(super) whole: Rows,
+}
+
+impl Argument for Pieces {}
+
 #[derive(Clone)]
 pub(in crate::cuda) struct Absorber {
     kernel: Kernel,
+    merge: Kernel,
     heads: usize,
     mla: Mla,
     cos_sin: Address,
@@ -27,25 +48,48 @@ pub(in crate::cuda) struct Absorber {
 
 impl Absorber {
     pub(super) fn source() -> Source {
-        Source::new("absorb.cu", include_str!("absorb.cu"))
+        Source::new("absorb.cu", include_str!("absorb.cu")).define("UNABSORBED_OUTPUTS", UNABSORBED_OUTPUTS)
     }
 
     pub(super) fn new(setup: &AttentionSetup, cos_sin: Address, kernels: &Kernels) -> Result<Self> {
-        Ok(Self { kernel: kernels.get("absorb")?, heads: setup.spec.heads, mla: setup.mla()?, cos_sin })
+        Ok(Self {
+            kernel: kernels.get("absorb")?,
+            merge: kernels.get("merge_and_unabsorb")?,
+            heads: setup.spec.heads,
+            mla: setup.mla()?,
+            cos_sin,
+        })
     }
 
     /// Turns each head of `rows` of the step's `queries` into `[Kᵀ nope | rotated rope]`, from row 0 of `absorbed` on.
     pub(in crate::cuda) fn absorb(
         &self,
-        core: &Core,
+        core: &mut Core,
         rows: Range<usize>,
         queries: Rows,
         up: &Plain,
         absorbed: Rows,
     ) -> Result<()> {
         let mla = self.check(up)?;
+        let mut column_tiles = mla.latent.div_ceil(TILE[1]);
+        if rows.len() * self.heads >= LIBRARY_HEADS && mla.nope > 0 && !core.setup.limits.batch_invariant {
+            let shape = Shape {
+                heads: self.heads,
+                rows: rows.len(),
+                inputs: mla.nope,
+                outputs: mla.latent,
+                x: Strides { row: queries.stride, head: mla.nope + mla.rope },
+                weights: Strides { row: mla.latent, head: (mla.nope + mla.value) * mla.latent },
+                out: Strides { row: absorbed.stride, head: mla.latent + mla.rope },
+                float_out: false,
+                transposed: true,
+            };
+            let (x, weights) = (queries.at(rows.start, 0).address, up.view().address);
+            core.multiply(&Product { x, weights, out: absorbed.address, shape })?;
+            column_tiles = 0;
+        }
         // One more block for each tile of rows does the rotating.
-        let grid = [mla.latent.div_ceil(TILE[1]) + 1, self.heads, rows.len().div_ceil(TILE[0])];
+        let grid = [column_tiles + 1, self.heads, rows.len().div_ceil(TILE[0])];
         core.stream.launch(
             &self.kernel,
             grid,
@@ -72,6 +116,7 @@ impl Absorber {
             weights: Strides { row: mla.latent, head: (mla.nope + mla.value) * mla.latent },
             out: Strides { row: out.stride, head: mla.value },
             float_out: false,
+            transposed: false,
         };
         core.multiply(&Product {
             x: mixed.address,
@@ -79,6 +124,24 @@ impl Absorber {
             out: out.address,
             shape,
         })
+    }
+
+    /// Whether so few rows have their pieces merged by [`Absorber::unabsorb_pieces`], which reads V again for each.
+    pub(super) fn merges(&self, core: &Core, rows: usize) -> bool {
+        core.is_few(rows) && rows * self.heads <= MAX_MERGED_HEADS
+    }
+
+    /// As [`Absorber::unabsorb`], for results that are still in pieces.
+    pub(super) fn unabsorb_pieces(
+        &self,
+        core: &Core,
+        rows: usize,
+        pieces: &Pieces,
+        up: &Plain,
+        out: Rows,
+    ) -> Result<()> {
+        let grid = [self.check(up)?.value.div_ceil(UNABSORBED_OUTPUTS), self.heads, rows];
+        core.stream.launch(&self.merge, grid, &[pieces, &up.view(), &out])
     }
 
     fn check(&self, up: &Plain) -> Result<Mla> {

@@ -11,7 +11,7 @@ struct Shared {
 
 SHARED_BYTES(attend_chunks, sizeof(Shared))
 KERNEL(THREADS) attend_chunks(Rows queries, Rows own, Rows gathered, const Segment* segments, int count, Rows out,
-                              float* log_sums, const float* sinks) {
+                              float* log_sums, const float* sinks, const u32* masks) {
     extern __shared__ uint4 memory[];
     Shared& shared = *(Shared*)memory;
     const Work work(segments, count);
@@ -47,6 +47,7 @@ KERNEL(THREADS) attend_chunks(Rows queries, Rows own, Rows gathered, const Segme
         await_copies<0>();
         __syncthreads();
         if (tile + 1 < work.key_tiles) load_keys(tile + 1);
+        work.load_mask(masks, warp, tile).apply(scores);
         work.hide(scores, warp, tile);
         softmax.weigh(scores);
         softmax.rescale(sums);

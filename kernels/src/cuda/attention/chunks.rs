@@ -93,7 +93,10 @@ impl ChunkAttention {
             false => Source::new("chunks.cu", include_str!("chunks.cu")),
         };
         let source = source.header("segments.cuh", include_str!("segments.cuh"));
-        Ok(source.define("QUERY_TILE", tile.queries).define("KEY_TILE", tile.keys))
+        Ok(source
+            .define("QUERY_TILE", tile.queries)
+            .define("KEY_TILE", tile.keys)
+            .define("MASK_WORDS", setup.mask_keys() / 32))
     }
 
     pub(super) fn scratch(setup: &AttentionSetup) -> [usize; 3] {
@@ -131,7 +134,7 @@ impl ChunkAttention {
         &self,
         core: &mut Core,
         batch: &Batch,
-        Keys { layer, rows: cache, sinks }: Keys,
+        Keys { layer, rows: cache, sinks, masks }: Keys,
         queries: Rows,
         up: Option<&Plain>,
         out: Rows,
@@ -161,13 +164,13 @@ impl ChunkAttention {
                 core.stream.launch(
                     &self.attend,
                     grid,
-                    &[&queries, &own?, &gathered?, &segments, &count, &out, &log_sums, &sinks],
+                    &[&queries, &own?, &gathered?, &segments, &count, &out, &log_sums, &sinks, &masks],
                 )?;
             } else {
                 core.stream.launch(
                     &self.attend,
                     grid,
-                    &[&queries, &own, &gathered, &segments, &count, &out, &log_sums, &sinks],
+                    &[&queries, &own, &gathered, &segments, &count, &out, &log_sums, &sinks, &masks],
                 )?;
             }
         }

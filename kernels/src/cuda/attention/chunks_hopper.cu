@@ -56,15 +56,15 @@ INLINE void load(Shared& shared, const Work& work, const TensorMap& queries, con
     }
 }
 
-INLINE void await_turn(int group) { asm volatile("bar.sync %0, 256;" :: "r"(1 + group) : "memory"); }
-INLINE void pass_turn(int group) { asm volatile("bar.arrive %0, 256;" :: "r"(2 - group) : "memory"); }
-
-INLINE void attend(Shared& shared, const Work& work, int warp, Rows out, float* log_sums, const float* sinks) {
+INLINE void attend(Shared& shared, const Work& work, int warp, Rows out, float* log_sums, const float* sinks,
+                   const u32* masks) {
     const int group = warp / 4;
     Softmax softmax = work.softmax(sinks);
     float scores[KEY_TILE / 2], sums[VALUE / 2] = {};
     Fragment weights[KEY_TILE / 16];
+    Mask selected;
     const auto queue_scores = [&](u32 tile) {
+        selected = work.load_mask(masks, warp, tile);
         const u64 queries = describe(shared.queries[0][64 * group]), keys = describe(shared.keys[tile % STAGES][0][0]);
         begin_products();
         UNROLL for (int depth = 0; depth < HEAD_SIZE; depth += 16) {
@@ -86,6 +86,7 @@ INLINE void attend(Shared& shared, const Work& work, int warp, Rows out, float* 
     const auto weigh = [&](int tile) {
         pin(scores);
         shared.key_gate.release(tile);
+        selected.apply(scores);
         work.hide(scores, warp, tile);
         softmax.weigh(scores);
     };
@@ -128,7 +129,7 @@ INLINE void attend(Shared& shared, const Work& work, int warp, Rows out, float* 
 SHARED_BYTES(attend_chunks, sizeof(Shared) + PANEL_ALIGNMENT)
 KERNEL(3 * WARPGROUP, 1) attend_chunks(const __grid_constant__ TensorMap queries, const __grid_constant__ TensorMap own,
                                        const __grid_constant__ TensorMap gathered, const Segment* segments, int count,
-                                       Rows out, float* log_sums, const float* sinks) {
+                                       Rows out, float* log_sums, const float* sinks, const u32* masks) {
     Shared& shared = aligned_shared<Shared>();
     const int warp = warp_id();
     if (threadIdx.x == 0) {
@@ -147,6 +148,6 @@ KERNEL(3 * WARPGROUP, 1) attend_chunks(const __grid_constant__ TensorMap queries
         if (threadIdx.x == 32 * COMPUTE_WARPS) load(shared, work, queries, own, gathered);
     } else {
         grow_registers<232>();
-        attend(shared, work, warp, out, log_sums, sinks);
+        attend(shared, work, warp, out, log_sums, sinks, masks);
     }
 }

@@ -5,6 +5,7 @@ use std::iter;
 use baton_pages::CacheDtype;
 
 use super::{
+    absorb::Pieces,
     plan,
     setup::{AttentionSetup, Keys},
 };
@@ -100,7 +101,8 @@ impl DecodeAttention {
     pub(super) fn source(setup: &AttentionSetup, target: Target) -> Source {
         let tile = Tile::paged(setup, target);
         let source = match tile {
-            Tile::WIDE => Source::new("decode_wide.cu", include_str!("decode_wide.cu")),
+            Tile::WIDE => Source::new("decode_wide.cu", include_str!("decode_wide.cu"))
+                .header("wide.cuh", include_str!("wide.cuh")),
             Tile::NARROW => Source::new("decode_narrow.cu", include_str!("decode_narrow.cu"))
                 .header("page_ring.cuh", include_str!("page_ring.cuh")),
             _ => Source::new("decode.cu", include_str!("decode.cu")),
@@ -152,11 +154,32 @@ impl DecodeAttention {
 
     /// `queries` are rotated, and absorbed if the cache holds latents.
     pub(super) fn attend(&self, core: &Core, batch: &Batch, keys: Keys, queries: Rows, out: Rows) -> Result<()> {
-        if batch.decodes == 0 {
-            return Ok(());
-        }
+        let Pieces { row_starts, means: partials, log_sums, .. } =
+            self.attend_pieces(core, batch, keys, queries, out)?;
+        let merge = if batch.decodes <= FEW_ROWS && !self.setup.limits.batch_invariant {
+            &self.merge_many
+        } else {
+            &self.merge
+        };
+        let results = Results { row_starts, partials, log_sums, out };
+        core.stream.launch(merge, [self.setup.spec.heads, batch.decodes, 1], &[&results])
+    }
+
+    /// The same, but only rows of one piece reach `out`.
+    pub(super) fn attend_pieces(
+        &self,
+        core: &Core,
+        batch: &Batch,
+        keys: Keys,
+        queries: Rows,
+        out: Rows,
+    ) -> Result<Pieces> {
         let Splits { block_starts, row_starts, pieces } = batch.attention[self.setup.index].splits;
         let results = Results { row_starts, partials: self.partials.address, log_sums: self.log_sums.address, out };
+        let unmerged = Pieces { row_starts, each: 0, means: results.partials, log_sums: results.log_sums, whole: out };
+        if batch.decodes == 0 {
+            return Ok(unmerged);
+        }
         let states = core.states(batch, keys.layer)?;
         let launch = |cache: &dyn Argument| {
             core.stream.launch(
@@ -173,6 +196,7 @@ impl DecodeAttention {
                     &batch.row_table,
                     &states,
                     &keys.sinks,
+                    &keys.rows,
                 ],
             )
         };
@@ -184,11 +208,6 @@ impl DecodeAttention {
         } else {
             launch(&keys.rows)?;
         }
-        let merge = if batch.decodes <= FEW_ROWS && !self.setup.limits.batch_invariant {
-            &self.merge_many
-        } else {
-            &self.merge
-        };
-        core.stream.launch(merge, [self.setup.spec.heads, batch.decodes, 1], &[&results])
+        Ok(unmerged)
     }
 }

@@ -128,10 +128,15 @@ struct Attended {
 
 // The step writes only a sequence's last `step_rows` rows at most, so earlier pages need not wait for its kernels.
 INLINE void load_piece(Ring& ring, Turn<STAGES>& turn, Piece piece, const int* page_table, const Cache& cache,
-                       int step_rows) {
+                       const u8* pool, int step_rows) {
     const int* page = page_table + piece.pages + piece.first_key / PAGE_TOKENS;
     for (int left = piece.end_key - piece.first_key; left > 0; left -= PAGE_TOKENS, page++, turn.next()) {
-        if (left < PAGE_TOKENS + step_rows) await_inputs();
+        if (left < PAGE_TOKENS + step_rows) {
+            // L2 sees their writes, so it may fetch the page meanwhile.
+            const u8* rows = pool + i64(*page) * PAGE_TOKENS * CACHED_BYTES;
+            if (threadIdx.x == 32 * WARPS) prefetch(rows, min(left, PAGE_TOKENS) * CACHED_BYTES);
+            await_inputs();
+        }
         ring.load(turn, cache, page, left, threadIdx.x / 32 - WARPS);
     }
 }
@@ -139,20 +144,21 @@ INLINE void load_piece(Ring& ring, Turn<STAGES>& turn, Piece piece, const int* p
 SHARED_BYTES(attend_decodes, sizeof(Shared) + PANEL_ALIGNMENT)
 KERNEL(32 * (WARPS + LOADERS), 1) attend_decodes(const int* page_table, const int* block_starts, const Piece* pieces,
                                                  const __grid_constant__ Cache cache, Rows queries, Results results,
-                                                 int step_rows) {
+                                                 int step_rows, const Row*, States, const float*, const u8* pool) {
     Shared& shared = aligned_shared<Shared>();
     const int first_piece = block_starts[blockIdx.y], end_piece = block_starts[blockIdx.y + 1];
     shared.ring.open(cache, WARPS);
     Turn<STAGES> turn;
     if (warp_id() >= WARPS) {
         for (int index = first_piece; index < end_piece; index++)
-            load_piece(shared.ring, turn, pieces[index], page_table, cache, step_rows);
+            load_piece(shared.ring, turn, pieces[index], page_table, cache, pool, step_rows);
         return;
     }
-    await_inputs();
+    if (first_piece == end_piece) await_inputs();
     for (int index = first_piece; index < end_piece; index++) {
         const Piece piece = pieces[index];
         bf16* heads = results.of(index, piece.row);
+        if (index == first_piece) await_inputs();
         load_queries(shared, queries[piece.row]);
         Attended attended;
         for (int key = piece.first_key; key < piece.end_key; key += KEY_TILE, turn.next()) {

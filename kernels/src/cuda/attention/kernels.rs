@@ -6,11 +6,11 @@ use super::{
     chunks::ChunkAttention,
     decode::DecodeAttention,
     setup::{AttentionSetup, Keys},
-    sparse::Sparse,
+    sparse::{Sparse, Stage},
     store::CacheWriter,
 };
 use crate::{
-    Error, Result,
+    Error, IndexQueries, Result,
     cuda::{
         batch::{AttentionPlan, Batch},
         compile::{Source, Target},
@@ -94,7 +94,8 @@ impl Attention {
     ) -> AttentionPlan {
         let splits = self.decode.plan(decodes, rows, tables);
         let (passes, segments) = self.chunks.plan(chunks, tables);
-        AttentionPlan { splits, passes, segments }
+        let masked = self.sparse.as_ref().is_some_and(|sparse| sparse.prefers_masks(chunks));
+        AttentionPlan { splits, passes, segments, masked }
     }
 
     pub(in crate::cuda) fn sparse(&self) -> Result<&Sparse> {
@@ -116,14 +117,14 @@ impl Attention {
             return Err(Error::Unsupported("a layer's sinks are not as its spec says".into()));
         }
         let sinks = sinks.map_or(Ok(0), |sinks| sinks.sized(heads))?;
-        let keys = Keys { layer, rows: self.writer.rows_of(core, layer)?, sinks };
+        let keys = Keys { layer, rows: self.writer.rows_of(core, layer)?, sinks, masks: 0 };
         self.decode.attend(core, batch, keys, queries, out)?;
         self.chunks.attend(core, batch, keys, queries, None, out)?;
         self.writer.finish_gqa(core, batch, layer, queries, out)
     }
 
     fn latents(&self, core: &Core, layer: usize) -> Result<Keys> {
-        Ok(Keys { layer, rows: self.writer.rows_of(core, layer)?, sinks: 0 })
+        Ok(Keys { layer, rows: self.writer.rows_of(core, layer)?, sinks: 0, masks: 0 })
     }
 
     fn latent_rows(&self) -> [Rows; 2] {
@@ -151,10 +152,37 @@ impl Attention {
         let (queries, out) = (queries.input(heads * (mla.nope + mla.rope))?, out.output(heads * mla.value)?);
         let [absorbed, mixed] = self.latent_rows();
         absorber.absorb(core, 0..batch.decodes, queries, up, absorbed)?;
-        self.attend_absorbed(core, batch, layer)?;
-        absorber.unabsorb(core, batch.decodes, mixed, up, out)?;
-        self.writer.rotate_queries(core, batch.decodes..batch.rows, queries)?;
         let keys = self.latents(core, layer)?;
+        if absorber.merges(core, batch.decodes) {
+            let pieces = self.decode.attend_pieces(core, batch, keys, absorbed, mixed)?;
+            absorber.unabsorb_pieces(core, batch.decodes, &pieces, up, out)?;
+        } else {
+            self.attend_absorbed(core, batch, layer)?;
+            absorber.unabsorb(core, batch.decodes, mixed, up, out)?;
+        }
+        self.writer.rotate_queries(core, batch.decodes..batch.rows, queries)?;
         self.chunks.attend(core, batch, keys, queries, Some(up), out)
+    }
+
+    /// Chunks near their sequences' starts attend in the expanded form, with their selections as masks.
+    pub(in crate::cuda) fn sparse_mla(
+        &self,
+        core: &mut Core,
+        batch: &Batch,
+        layer: usize,
+        (queries, index): (&Tensor, Option<IndexQueries<'_, Tensor>>),
+        up: &Plain,
+        out: &mut Tensor,
+    ) -> Result<()> {
+        let sparse = self.sparse()?;
+        let operands = sparse.operands(batch, layer, queries, index, up, out)?;
+        if !batch.attention[self.setup.index].masked {
+            return sparse.run(core, &operands, 0..batch.rows, &Stage::ALL);
+        }
+        sparse.run(core, &operands, 0..batch.decodes, &Stage::ALL)?;
+        sparse.run(core, &operands, batch.decodes..batch.rows, &[Stage::Score, Stage::Mask])?;
+        self.writer.rotate_queries(core, batch.decodes..batch.rows, operands.queries)?;
+        let keys = Keys { masks: sparse.masks(), ..self.latents(core, layer)? };
+        self.chunks.attend(core, batch, keys, operands.queries, Some(up), operands.out)
     }
 }

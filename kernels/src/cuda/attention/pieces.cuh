@@ -22,18 +22,6 @@ struct Results {
     }
 };
 
-// A weighted mean whose weights are scaled by 2^top.
-struct Mean {
-    float top = -0x1p100f, weight = 0;
-    Eight sum = {};
-
-    INLINE void add(float other_top, float other_weight, const Eight& other) {
-        const float best = fmaxf(top, other_top), kept = fast_exp2(top - best), added = fast_exp2(other_top - best);
-        top = best, weight = weight * kept + other_weight * added;
-        UNROLL for (int i = 0; i < 8; i++) sum[i] = sum[i] * kept + other[i] * added;
-    }
-};
-
 constexpr int MERGE_THREADS = div_ceil(VALUE_SIZE, 8 * 32) * 32;
 
 // Merges the pieces of one head of one row, WAYS at a time. Padding has none, and comes out as zeros.
@@ -46,16 +34,8 @@ template <int WAYS> INLINE void merge(const Results& results) {
     if (end - start != 1 || head + row == 0) await_inputs();
     if (end - start == 1) return;
     Mean mean;
-    for (int first = start + way; first < end; first += BATCH * WAYS) {
-        float tops[BATCH];
-        uint4 values[BATCH];
-        UNROLL for (int i = 0; i < BATCH; i++) {
-            const int at = min(first + i * WAYS, end - 1) * HEADS + head;
-            tops[i] = log_sums[at], values[i] = *(const uint4*)(partials + i64(at) * VALUE_SIZE + column);
-        }
-        UNROLL for (int i = 0; i < BATCH; i++)
-            mean.add(first + i * WAYS < end ? tops[i] : -INFINITY, 1, unpack(values[i]));
-    }
+    mean.add_pieces<BATCH, WAYS>(partials + (i64(start) * HEADS + head) * VALUE_SIZE + column, HEADS * VALUE_SIZE,
+                                 log_sums + start * HEADS + head, way, end - start);
     if constexpr (WAYS > 1) {
         __shared__ float sums[WAYS][8][MERGE_THREADS], tops[WAYS], weights[WAYS];
         UNROLL for (int i = 0; i < 8; i++) sums[way][i][own] = mean.sum[i];

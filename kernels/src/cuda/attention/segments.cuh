@@ -37,28 +37,57 @@ KERNEL(256) gather_keys(const Segment* segments, int count, const int* page_tabl
         ((uint4*)gathered[row])[vector] = key < segment.keys ? cached_vector(cached, vector) : uint4{};
 }
 
+// If MASK_WORDS is not 0, a step's rows may have masks of the keys that they attend to. Each 128 keys have a word for
+// each t = lane % 4, whose bit 2j + i is key 8j + 2t + i.
+struct Mask {
+    u32 words[2] = {~0u, ~0u};
+
+    INLINE void apply(float (&scores)[KEY_TILE / 2]) const {
+        if (!MASK_WORDS || __all_sync(WARP, (words[0] & words[1]) == ~0u)) return;
+        UNROLL for (int half = 0; half < 2; half++)
+            UNROLL for (int bit = 0; bit < KEY_TILE / 4; bit++)
+                if (!(words[half] >> bit & 1)) scores[bit / 2 * 4 + 2 * half + bit % 2] = OUT_OF_SIGHT;
+    }
+};
+
+// With MLA each head has keys of its own. Blocks that run together take few heads, so that they find those in L2.
+constexpr int HEAD_GROUP = MLA && HEADS % 16 == 0 ? 16 : HEADS;
+
 // One head of one tile of a segment's rows.
 struct Work {
-    int head, first_row, rows, lead, keys, key_offset, key_tiles;
+    int head, first_row, rows, lead, first_position, keys, key_offset, key_tiles;
     bool resumes;
 
     // A segment's last rows see the most keys, so they go first.
     INLINE Work(const Segment* segments, int count) {
-        const int tile = blockIdx.x / HEADS;
+        const int in_group = gridDim.x / HEADS * HEAD_GROUP, tile = blockIdx.x % in_group / HEAD_GROUP;
         const Segment segment = find_segment(segments, count, &Segment::tile_offset, tile);
         const int skipped = (div_ceil(segment.rows, QUERY_TILE) - 1 - (tile - segment.tile_offset)) * QUERY_TILE;
-        head = blockIdx.x % HEADS;
+        head = blockIdx.x / in_group * HEAD_GROUP + blockIdx.x % HEAD_GROUP;
         first_row = segment.first_row + skipped, rows = min(segment.rows - skipped, QUERY_TILE);
         const int behind = WINDOW ? max(segment.lead + skipped + 1 - WINDOW, 0) / KEY_TILE * KEY_TILE : 0;
         lead = segment.lead + skipped - behind, keys = min(segment.keys - behind, lead + rows);
         key_tiles = div_ceil(keys, KEY_TILE), key_offset = segment.key_offset + behind;
-        resumes = !WINDOW && segment.first_key > 0;
+        first_position = segment.first_key, resumes = !WINDOW && segment.first_key > 0;
     }
 
     INLINE Softmax softmax(const float* sinks) const {
         Softmax softmax;
         if (SINKS && !resumes) UNROLL for (int half = 0; half < 2; half++) softmax.start_from_sink(half, sinks[head]);
         return softmax;
+    }
+
+    // Of one tile of keys, for the 16 rows of `warp`.
+    INLINE Mask load_mask(const u32* masks, int warp, int key_tile) const {
+        Mask mask;
+        if (!MASK_WORDS || !masks) return mask;
+        const u32 key = first_position + key_tile * KEY_TILE;
+        UNROLL for (int half = 0; half < 2; half++) {
+            const int row = first_row + min(16 * warp + 8 * half + lane_id() / 4, rows - 1);
+            mask.words[half] = masks[row * MASK_WORDS + key / 128 * 4 + lane_id() % 4];
+            if (KEY_TILE < 128) mask.words[half] >>= key % 128 / 4;
+        }
+        return mask;
     }
 
     // Hides the future, the padding and what has left the window from the 16 rows of `warp`.

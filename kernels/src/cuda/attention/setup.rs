@@ -2,6 +2,7 @@
 
 use baton_pages::CacheDtype;
 
+use super::plan::SEGMENT_ALIGNMENT;
 use crate::{
     AttentionKind, AttentionSpec, Limits, Mla, Result,
     cuda::{
@@ -33,6 +34,8 @@ pub(super) struct Keys {
     pub(super) rows: Address,
     /// 0 if there are none.
     pub(super) sinks: Address,
+    /// The keys that each row of a chunk attends to, as `segments.cuh` describes, or 0 for all that it sees.
+    pub(super) masks: Address,
 }
 
 impl AttentionSetup {
@@ -62,6 +65,12 @@ impl AttentionSetup {
     /// The widths of a row of queries in the latent's space, and of a row of results there.
     pub(in crate::cuda) fn latent_widths(&self) -> [usize; 2] {
         self.mla().map_or([0; 2], |mla| [mla.latent + mla.rope, mla.latent].map(|head| self.spec.heads * head))
+    }
+
+    /// The keys that a mask covers. Past a few selections' length, attending to only the selected ones costs less.
+    pub(in crate::cuda) fn mask_keys(&self) -> usize {
+        let keys = self.spec.indexer().map_or(0, |indexer| indexer.top_k.saturating_mul(4).min(self.limits.context));
+        keys.next_multiple_of(SEGMENT_ALIGNMENT)
     }
 
     /// Defines the shape of attention. GQA is given as a head with no latent, all of which counts as its rope part.

@@ -38,28 +38,33 @@ KERNEL(THREADS) rotate_queries(Rows queries, const float2* cos_sin, int first_ro
     rotate_unit(rope, rope, cos_sin, row, unit);
 }
 
-// A warp caches each row.
-KERNEL(128) store(const Row* table, int rows, Rows projected, const float* norm, const float2* cos_sin, u8* cache,
-                  Faults faults) {
-    const int row = 4 * blockIdx.x + warp_id(), slot = row < rows ? table[row].slot : -1;
-    await_inputs();
-    if (slot < 0) return;
+// Each row has a warp for its latent, and one for its rope key.
+KERNEL(THREADS) store(const Row* table, int rows, Rows projected, const float* norm, const float2* cos_sin, u8* cache,
+                      Faults faults) {
+    const int row = THREADS / 64 * blockIdx.x + warp_id() / 2, slot = row < rows ? table[row].slot : -1;
+    if (slot < 0) return await_inputs();
     const bf16* fresh = projected[row];
     u8* cached = cache + i64(slot) * CACHED_BYTES;
+    if (warp_id() % 2) {
+        // Finding the page takes longer than all the rest, and need not wait.
+        prefetch_line(cached);
+        await_inputs();
+        const Eight key = load8(fresh + LATENT + 8 * min(lane_id(), ROPE / 8 - 1));
+        bf16* rope = (bf16*)(cached + CACHED_BYTES) - ROPE;
+        if (lane_id() < ROPE_UNITS) rotate_unit(fresh + LATENT, rope, cos_sin, row, lane_id());
+        return faults.check(row, key);
+    }
 
     constexpr int VECTORS = div_ceil(LATENT, 8 * 32);
-    Eight values[VECTORS], weights[VECTORS];
+    Eight values[VECTORS] = {}, weights[VECTORS];
     const auto column = [](int vector) { return 8 * (32 * vector + lane_id()); };
+    UNROLL for (int v = 0; v < VECTORS; v++)
+        if (column(v) < LATENT) weights[v] = load8(norm + column(v));
+    await_inputs();
+    UNROLL for (int v = 0; v < VECTORS; v++)
+        if (column(v) < LATENT) values[v] = load8(fresh + column(v));
     float squares = 0;
-    UNROLL for (int v = 0; v < VECTORS; v++) {
-        if (column(v) >= LATENT) break;
-        values[v] = load8(fresh + column(v));
-        weights[v] = load8(norm + column(v));
-        squares += sum_of_squares(values[v]);
-    }
-    if (lane_id() < ROPE / 8) faults.check(row, load8(fresh + LATENT + 8 * lane_id()));
-    bf16* rope = (bf16*)(cached + CACHED_BYTES) - ROPE;
-    if (lane_id() < ROPE_UNITS) rotate_unit(fresh + LATENT, rope, cos_sin, row, lane_id());
+    UNROLL for (const Eight& eight : values) squares += sum_of_squares(eight);
     const float scale = rsqrtf(warp_reduce(squares, Sum()) / LATENT + NORM_EPS);
     UNROLL for (int v = 0; v < VECTORS; v++) {
         if (column(v) >= LATENT) break;

@@ -17,7 +17,7 @@ use crate::{
 };
 
 const THREADS: usize = 256;
-/// Rows in a block that stores latents, which gives each a warp.
+/// Rows in a block that stores latents, which gives each two warps.
 const LATENT_ROWS: usize = 4;
 
 pub(in crate::cuda) struct CacheWriter {

@@ -127,7 +127,7 @@ impl Floors {
                 sequences * context * (INDEXER.head_size + 4) + 4 * scores,
                 scores * INDEXER.heads * INDEXER.head_size / 2,
             ),
-            Stage::Select => self.seconds(4 * (scores + rows * INDEXER.top_k), 0),
+            Stage::Select | Stage::Mask => self.seconds(4 * (scores + rows * INDEXER.top_k), 0),
             Stage::Absorb => projection(NOPE),
             Stage::Attend => self.attention(INDEXER.top_k),
             Stage::Unabsorb => projection(VALUE),

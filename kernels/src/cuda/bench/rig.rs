@@ -145,8 +145,8 @@ impl Rig {
             let ([(_, queries), (_, index), (_, head_weights)], (core, attention)) = (inputs, device.layer(0)?);
             let (sparse, index) = (attention.sparse()?, IndexQueries { queries: index, head_weights });
             let operands = sparse.operands(batch, 0, queries, Some(index), up.plain()?, out)?;
-            sparse.run(core, &operands, &Stage::ALL)?;
-            stopwatch.time(core, |core| &core.stream, |core| sparse.run(core, &operands, stages))
+            sparse.run(core, &operands, 0..batch.rows, &Stage::ALL)?;
+            stopwatch.time(core, |core| &core.stream, |core| sparse.run(core, &operands, 0..batch.rows, stages))
         })
     }
 

@@ -64,6 +64,7 @@ impl Card {
             weights: rows,
             out: rows,
             float_out: false,
+            transposed: false,
         };
         let product = Product { x, weights, out, shape };
         let multiplying = stopwatch.time(&mut stream, |stream| stream, |stream| blas.multiply(stream, &product))?;

@@ -189,7 +189,7 @@ impl CompressedAttention {
                 stream.launch(
                     select,
                     [rows, 1, 1],
-                    &[&batch.row_table, &first, &batch.page_table, &scores, &stride, &selected],
+                    &[&batch.row_table, &first, &batch.page_table, &scores, &stride, &selected, &0u64, &0usize],
                 )?;
             }
         }

@@ -117,6 +117,11 @@ impl Kernels {
 }
 
 impl Kernel {
+    /// The same in smaller blocks, for a kernel that allows them.
+    pub(in crate::cuda) fn with_block(&self, threads: usize, shared_bytes: usize) -> Self {
+        Self { threads: threads as u32, shared_bytes: shared_bytes as u32, ..self.clone() }
+    }
+
     /// How many of its blocks the whole card runs at once.
     pub(in crate::cuda) fn resident_blocks(&self, context: &Context) -> Result<usize> {
         let (mut blocks, threads, shared) = (0, self.threads as i32, self.shared_bytes as usize);

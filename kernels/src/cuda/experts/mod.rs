@@ -11,6 +11,7 @@ mod products;
 mod rounds;
 pub(super) mod sources;
 mod spread;
+mod thin;
 
 pub(super) use self::spread::Spread;
 use self::{
@@ -100,7 +101,9 @@ impl MoeKernel {
     pub(super) fn load(&mut self, core: &mut Core, layer: &MoeWeights) -> Result<Experts> {
         self.check_shapes(layer)?;
         layer.check_extras()?;
-        let router = Vec::from_iter([&layer.router].into_iter().chain(&layer.extras.shared_gate).cloned());
+        // The library is many times slower for an odd number of outputs, so the shared gate fills their padding too.
+        let gates = layer.extras.shared_gate.iter().cycle().take(padded(self.moe.experts + 1) - self.moe.experts);
+        let router = Vec::from_iter([&layer.router].into_iter().chain(gates).cloned());
         let (biases, by_token) = (layer.extras.biases.as_ref(), layer.extras.by_token.as_ref());
         let by_token = by_token.map(|table| weights::floats(&core.stream, table.iter().copied().map(f32::from_bits)));
         let spec = &core.setup.spec;
@@ -136,6 +139,10 @@ impl MoeKernel {
     /// Replaces each row of `x` that is not padding with the sum of its experts, which this device all holds.
     pub(super) fn mix(&self, core: &mut Core, batch: &Batch, experts: &Experts, x: Rows) -> Result<()> {
         self.route(core, (batch.row_table, batch.drawn), batch.rows, experts, x, true)?;
+        let (inner, tables) = (Rows::new(self.inner.address, self.moe.width), [batch.row_table, self.shares.address]);
+        if self.products.mix_few(core, &experts.weights, batch.rows, [x, inner], tables)? {
+            return Ok(());
+        }
         self.multiply(core, experts, batch.rows, x)?;
         self.add_up(core, (batch.row_table, self.products.routing.choices.address), batch.rows, experts, x)
     }

@@ -7,14 +7,15 @@ use baton_weights::Scheme;
 use super::{
     bands::{Arranger, BAND_ROWS, Projection},
     sources::{self, COUNTER_BYTES},
+    thin::{Arguments, ThinExperts},
 };
 use crate::{
     Error, Mlp, MoeSpec, MoeWeights, Result,
     cuda::{
         compile::compile,
         core::Core,
-        driver::{Address, Argument, Buffer, Kernel, Kernels},
-        quantised::{Packed, Readers},
+        driver::{Address, Argument, Buffer, Kernel, Kernels, PANEL},
+        quantised::{Packed, Readers, STEP_COLUMNS},
         tensor::{Rows, Vector},
         weights::{Block, Window, check_length, floats},
     },
@@ -35,12 +36,16 @@ pub(super) struct GroupedProducts {
     busy: Option<Products>,
     /// The quiet products in one launch, also only on Hopper.
     both: Option<Kernel>,
+    thin: Option<ThinExperts>,
     /// For each scheme among the weights so far.
     quantised: Vec<(Scheme, Arc<QuantisedProducts>)>,
 }
 
-/// The quiet and then the busy kernels, each by projection.
-type QuantisedProducts = [[Kernel; 2]; 2];
+struct QuantisedProducts {
+    /// The quiet and then the busy, each by projection.
+    kernels: [[Kernel; 2]; 2],
+    thin: Option<ThinExperts>,
+}
 
 /// What routing writes for the products, and where they leave their results.
 pub(super) struct Routing {
@@ -179,25 +184,39 @@ impl Projection {
 
 impl GroupedProducts {
     pub(super) fn new(core: &Core, moe: &MoeSpec, kernels: &Kernels, routing: Routing) -> Result<Self> {
-        let (mut busy, mut both) = (None, None);
+        let (mut busy, mut both, mut thin) = (None, None, None);
         if core.target.hopper {
             busy = Some(Products::new(core, kernels, ["busy_experts_gate_up", "busy_experts_down"])?);
             both = Some(kernels.get("experts_both")?);
+            thin = Some(ThinExperts::new(kernels, PANEL)?);
         }
         let quiet = Products::new(core, kernels, ["experts_gate_up", "experts_down"])?;
-        Ok(Self { moe: *moe, routing, arranger: Arranger::new(kernels)?, quiet, busy, both, quantised: Vec::new() })
+        Ok(Self {
+            moe: *moe,
+            routing,
+            arranger: Arranger::new(kernels)?,
+            quiet,
+            busy,
+            both,
+            thin,
+            quantised: Vec::new(),
+        })
     }
 
     fn quantised_products(&mut self, core: &Core, scheme: Scheme) -> Result<Arc<QuantisedProducts>> {
         if let Some((_, products)) = self.quantised.iter().find(|(known, _)| *known == scheme) {
             return Ok(products.clone());
         }
-        let cubins = compile(&[sources::quantised(&self.moe, core.target, scheme)], core.target)?;
+        let cubins = compile(&sources::quantised(&self.moe, core.target, scheme), core.target)?;
         let kernels = Kernels::load(&core.stream.context, cubins)?;
-        let products = Arc::new([
-            [kernels.get("quiet_gate_up")?, kernels.get("quiet_down")?],
-            [kernels.get("busy_gate_up")?, kernels.get("busy_down")?],
-        ]);
+        let thin = sources::has_thin(scheme, core.target).then(|| ThinExperts::new(&kernels, STEP_COLUMNS));
+        let products = Arc::new(QuantisedProducts {
+            kernels: [
+                [kernels.get("quiet_gate_up")?, kernels.get("quiet_down")?],
+                [kernels.get("busy_gate_up")?, kernels.get("busy_down")?],
+            ],
+            thin: thin.transpose()?,
+        });
         self.quantised.push((scheme, products.clone()));
         Ok(products)
     }
@@ -255,6 +274,40 @@ impl GroupedProducts {
             Ok(ExpertGroup { projection, experts, is_spare: false, weights, biases: biases.transpose()? })
         };
         blocks.chunk_by(|a, b| a.0 + 1 == b.0 && kind(&a.1) == kind(&b.1)).map(load).collect()
+    }
+
+    /// For a few rows whose experts have one format, queues both projections and the sum into `x`, and says so.
+    pub(super) fn mix_few(
+        &self,
+        core: &Core,
+        experts: &ExpertWeights,
+        rows: usize,
+        [x, inner]: [Rows; 2],
+        [table, shares]: [Address; 2],
+    ) -> Result<bool> {
+        let ([first], [second]) = (&experts.gate_up[..], &experts.down[..]) else { return Ok(false) };
+        let (kernels, gate_up, down) = match (&first.weights, &second.weights) {
+            (Weights::Plain(gate_up), Weights::Plain(down)) => (&self.thin, gate_up, down),
+            (Weights::Packed(gate_up, kernels), Weights::Packed(down, others)) if Arc::ptr_eq(kernels, others) => {
+                (&kernels.thin, &gate_up.buffer, &down.buffer)
+            }
+            _ => return Ok(false),
+        };
+        let Some(kernels) = kernels.as_ref().filter(|kernels| core.is_few(rows) && kernels.takes(&self.moe)) else {
+            return Ok(false);
+        };
+        let arguments = Arguments {
+            weights: gate_up.address,
+            from: x,
+            to: inner,
+            table,
+            choices: self.routing.choices.address,
+            shares,
+            counters: self.routing.counts.address,
+            first: first.experts.start as u32,
+            experts: first.experts.len() as u32,
+        };
+        kernels.mix(&core.stream, &self.moe, rows, arguments, down.address).map(|()| true)
     }
 
     /// Queues both projections for the pairs of `rows` routed rows.
@@ -367,7 +420,7 @@ impl GroupedProducts {
         let operands = weights.operands(weights.inputs(&core.stream, from, inputs, space, readers)?, to, outputs);
         let busy = self.exceeds(core, rows, BUSY_QUANTISED_ROWS);
         let products = &weights.kernels.products[usize::from(busy)];
-        let kernel = &kernels[usize::from(busy)][group.projection as usize];
+        let kernel = &kernels.kernels[usize::from(busy)][group.projection as usize];
         core.stream.launch(kernel, [products.blocks, 1, 1], &[&operands, &lists, &by_pair, &company])
     }
 }

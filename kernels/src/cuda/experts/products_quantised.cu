@@ -1,11 +1,12 @@
 // The grouped products with quantised weights. A band is one of their tiles, whose gate and up rows alternate.
+#include "large_fp8.cuh"
 #include "pipeline.cuh"
 #include "tiles.cuh"
 
 static_assert(TILE_ROWS == BAND_ROWS);
 
-template <int TOKENS, bool GATE_UP> struct Grouped {
-    using P = Projection<GATE_UP>;
+template <int TOKENS, bool GATE_UP, int BANDS> struct Grouped {
+    using P = Projection<GATE_UP, BANDS>;
     static constexpr bool GATED = GATE_UP;
     const Schedule<TOKENS>& schedule;
     Lists lists;
@@ -28,26 +29,33 @@ template <int TOKENS, bool GATE_UP> struct Grouped {
     INLINE bool merge(float (&)[TOKENS / 2], int, int) const { return true; }
 };
 
-template <int TOKENS, int BLOCKS> struct Shared {
-    Pipeline<TOKENS, BLOCKS, sizeof(Schedule<TOKENS>)> pipeline;
+template <int TOKENS, int BANDS, class Product> struct Shared {
+    Product product;
     Schedule<TOKENS> schedule;
 
     template <bool GATE_UP>
     INLINE void run(const Operands& operands, const Lists& lists, bool by_pair, Company company) {
         company.await_inputs();
         if (warp_id() == 0) schedule.fill(lists);
-        pipeline.run(Grouped<TOKENS, GATE_UP>{schedule, lists, by_pair}, operands);
+        product.run(Grouped<TOKENS, GATE_UP, BANDS>{schedule, lists, by_pair}, operands);
         company.leave();
     }
 };
 
-#define PRODUCT(name, TOKENS, BLOCKS, GATE_UP)                                                                         \
-    SHARED_BYTES(name, sizeof(Shared<TOKENS, BLOCKS>) + PANEL_ALIGNMENT)                                               \
+using Quiet = Shared<FEW_TOKENS, 1, Pipeline<FEW_TOKENS, FEW_BLOCKS, sizeof(Schedule<FEW_TOKENS>)>>;
+#if FP8 && HOPPER
+using Busy = Shared<MANY_TOKENS, LARGE_TILES, LargeProduct>;
+#else
+using Busy = Shared<MANY_TOKENS, 1, Pipeline<MANY_TOKENS, 1, sizeof(Schedule<MANY_TOKENS>)>>;
+#endif
+
+#define PRODUCT(name, Kind, BLOCKS, GATE_UP)                                                                           \
+    SHARED_BYTES(name, sizeof(Kind) + PANEL_ALIGNMENT)                                                                 \
     KERNEL(PIPELINE_THREADS, BLOCKS) name(Operands operands, Lists lists, int by_pair, Company company) {              \
-        aligned_shared<Shared<TOKENS, BLOCKS>>().run<GATE_UP>(operands, lists, by_pair, company);                      \
+        aligned_shared<Kind>().run<GATE_UP>(operands, lists, by_pair, company);                                        \
     }
 
-PRODUCT(quiet_gate_up, FEW_TOKENS, FEW_BLOCKS, true)
-PRODUCT(quiet_down, FEW_TOKENS, FEW_BLOCKS, false)
-PRODUCT(busy_gate_up, MANY_TOKENS, 1, true)
-PRODUCT(busy_down, MANY_TOKENS, 1, false)
+PRODUCT(quiet_gate_up, Quiet, FEW_BLOCKS, true)
+PRODUCT(quiet_down, Quiet, FEW_BLOCKS, false)
+PRODUCT(busy_gate_up, Busy, 1, true)
+PRODUCT(busy_down, Busy, 1, false)

@@ -50,8 +50,10 @@ template <int WORKERS, int BANDS, int STAGE_COUNT> struct Ring {
             const bool inside = P::INPUTS % PANEL == 0 || first + 8 * vector < P::INPUTS;
             UNROLL for (int i = 0; i < PAIRS / 16; i++) {
                 bf16* to = &stage.inputs[first_row + 16 * i][8 * (vector ^ first_row % 8)];
-                if (first_row + 16 * i < tile.pair_count)
-                    copy_async(to, inputs[i] + (inside ? first + 8 * vector : 0), inside);
+                // Where arithmetic is the limit so is power, and zeros take less of that.
+                const bool is_pair = first_row + 16 * i < tile.pair_count;
+                if (QUIET ? is_pair : i / 4 * 64 < tile.pair_count)
+                    copy_async(to, inputs[i] + (inside ? first + 8 * vector : 0), inside && is_pair);
             }
             landed.arrive_after_copies();
         }

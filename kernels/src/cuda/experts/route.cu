@@ -7,33 +7,40 @@ constexpr int GROUP_SIZE = ROUTED / GROUPS;
 
 INLINE int own_expert(int i) { return 32 * i + lane_id(); }
 
-// Removes the warp's best key, the lowest expert's in a tie. Returns the key and the expert.
-INLINE uint2 take_best(u32 (&keys)[OWN]) {
-    u32 best = 0, expert = ROUTED - 1;
-    UNROLL for (int i = 0; i < OWN; i++) best = max(best, keys[i]);
-    best = __reduce_max_sync(WARP, best);
-    UNROLL for (int i = OWN - 1; i >= 0; i--)
-        if (keys[i] == best) expert = own_expert(i);
-    expert = __reduce_min_sync(WARP, expert);
+// Removes the warp's best key, the lowest expert's in a tie, and returns the expert.
+INLINE int take_best(u32 (&keys)[OWN]) {
+    u32 own = keys[0], expert = own_expert(0);
+    UNROLL for (int i = 1; i < OWN; i++)
+        if (keys[i] > own) own = keys[i], expert = own_expert(i);
+    expert = __reduce_min_sync(WARP, own == __reduce_max_sync(WARP, own) ? expert : ROUTED - 1);
     UNROLL for (int i = 0; i < OWN; i++)
         if (own_expert(i) == expert) keys[i] = 0;
-    return {best, expert};
+    return expert;
+}
+
+// A group's best key or, with a sigmoid, the sum of its best two.
+INLINE u32 merit_of(const u32 (&keys)[OWN], int group) {
+    u32 first = 0, second = 0;
+    UNROLL for (int i = 0; i < OWN; i++) {
+        if (i < group * GROUP_SIZE / 32 || 32 * i >= (group + 1) * GROUP_SIZE) continue;
+        const u32 key = GROUP_SIZE % 32 == 0 || own_expert(i) / GROUP_SIZE == group ? keys[i] : 0;
+        second = max(second, min(first, key)), first = max(first, key);
+    }
+    const u32 best = __reduce_max_sync(WARP, first);
+    if (!SIGMOID || GROUP_SIZE == 1) return best;
+    const bool had_it = __ballot_sync(WARP, first == best) == 1u << lane_id();
+    return ordered(unordered(best) + unordered(__reduce_max_sync(WARP, had_it ? second : first)));
 }
 
 INLINE void drop_weak_groups(u32 (&keys)[OWN]) {
-    u32 merit = 0;  // of the group with this lane's number
-    for (int group = 0; group < GROUPS; group++) {
-        u32 members[OWN];
-        UNROLL for (int i = 0; i < OWN; i++) members[i] = own_expert(i) / GROUP_SIZE == group ? keys[i] : 0;
-        u32 best = take_best(members).x;
-        if (SIGMOID && GROUP_SIZE > 1) best = ordered(unordered(best) + unordered(take_best(members).x));
-        if (lane_id() == group) merit = best;
+    u32 merits[GROUPS], merit = 0;  // of the group with this lane's number
+    UNROLL for (int group = 0; group < GROUPS; group++) {
+        merits[group] = merit_of(keys, group);
+        if (lane_id() == group) merit = merits[group];
     }
     int better = 0;
-    for (int group = 0; group < GROUPS; group++) {
-        const u32 other = __shfl_sync(WARP, merit, group);
-        better += other > merit || (other == merit && group < lane_id());
-    }
+    UNROLL for (int group = 0; group < GROUPS; group++)
+        better += merits[group] > merit || (merits[group] == merit && group < lane_id());
     const u32 kept = __ballot_sync(WARP, better < GROUPS_KEPT);
     UNROLL for (int i = 0; i < OWN; i++)
         if (!(kept >> own_expert(i) / GROUP_SIZE % 32 & 1)) keys[i] = 0;
@@ -58,18 +65,20 @@ KERNEL(128) route(const Row* table, int rows, const float* logits, const float* 
         if (LOGIT_BIAS) scores[i] += biases[i], biases[i] = 0;
         peak = fmaxf(peak, scores[i]);
     }
-    peak = unordered(__reduce_max_sync(WARP, ordered(peak)));
+    if (!SIGMOID && !SOFTPLUS) peak = unordered(__reduce_max_sync(WARP, ordered(peak)));
     UNROLL for (int i = 0; i < OWN; i++) {
         const float logit = scores[i];
-        sum += scores[i] = SIGMOID ? 1 / (1 + expf(-logit)) : SOFTPLUS ? sqrtf(softplus(logit)) : expf(logit - peak);
+        if (SIGMOID) scores[i] = __fdividef(1, 1 + expf(-logit));
+        else scores[i] = SOFTPLUS ? sqrtf(softplus(logit)) : expf(logit - peak);
+        sum += scores[i];
     }
     // Ranking passes over a NaN, which must still show in the result. So one NaN makes every score NaN.
     UNROLL for (int i = 0; i < OWN; i++) sum = fmaf(biases[i], 0.0f, sum);
     if (SIGMOID || SOFTPLUS) sum = __any_sync(WARP, sum != sum) ? __int_as_float(0x7fffffff) : 1.0f;
-    else sum = warp_reduce(sum, Sum());
+    else sum = 1 / warp_reduce(sum, Sum());
     u32 keys[OWN];
     UNROLL for (int i = 0; i < OWN; i++) {
-        scores[i] /= sum;
+        scores[i] *= sum;
         keys[i] = own_expert(i) < ROUTED ? ordered(scores[i] + biases[i]) : 0;
     }
     if (GROUPS_KEPT < GROUPS) drop_weak_groups(keys);
@@ -77,13 +86,14 @@ KERNEL(128) route(const Row* table, int rows, const float* logits, const float* 
     int expert = ROUTED + slot - ACTIVE;
     float share = 0;
     if (SOFTPLUS && by_token) by_token += ACTIVE * (table[row].token < 0 ? drawn[~table[row].token] : table[row].token);
-    UNROLL for (int place = 0; place < ACTIVE; place++) {
-        const int chosen = SOFTPLUS && by_token ? by_token[place] : take_best(keys).y;
-        float score = 0;
-        UNROLL for (int i = 0; i < OWN; i++)
-            if (chosen / 32 == i) score = scores[i];
-        score = __shfl_sync(WARP, score, chosen % 32);
-        if (slot == place) expert = chosen, share = score;
+    // A lone warp runs this once, so fetching its instructions costs more than a loop does.
+    _Pragma("unroll 1") for (int place = 0; place < ACTIVE; place++) {
+        const int chosen = SOFTPLUS && by_token ? by_token[place] : take_best(keys);
+        if (slot == place) expert = chosen;
+    }
+    UNROLL for (int i = 0; i < OWN; i++) {
+        const float score = __shfl_sync(WARP, scores[i], expert % 32);
+        if (slot < ACTIVE && expert / 32 == i) share = score;
     }
     if (NORMALISE) share /= warp_reduce(share, Sum()) + 1e-20f;
     if (slot >= SLOTS) return;

@@ -7,7 +7,7 @@ use crate::{
     Activation, Gate, MoeSpec,
     cuda::{
         compile::{Source, Target},
-        quantised::QuantisedKernels,
+        quantised::{QuantisedKernels, is_native_fp8},
     },
 };
 
@@ -31,7 +31,7 @@ fn shaped(moe: &MoeSpec, source: Source) -> Source {
 }
 
 /// Routing, and the products with bf16 weights.
-pub(in crate::cuda) fn floats(moe: &MoeSpec, target: Target) -> [Source; 3] {
+pub(in crate::cuda) fn floats(moe: &MoeSpec, target: Target) -> Vec<Source> {
     let route = Source::new("route.cu", include_str!("route.cu"))
         .define("SIGMOID", moe.gate == Gate::BiasedSigmoid)
         .define("SOFTPLUS", moe.gate == Gate::SqrtSoftplus)
@@ -46,9 +46,19 @@ pub(in crate::cuda) fn floats(moe: &MoeSpec, target: Target) -> [Source; 3] {
             .header("ring.cuh", include_str!("ring.cuh")),
         false => Source::new("products.cu", include_str!("products.cu")),
     };
-    let [bands, products] = [Source::new("bands.cu", include_str!("bands.cu")), products]
+    let banded = [Source::new("bands.cu", include_str!("bands.cu")), products].into_iter();
+    let banded = (banded.chain(target.hopper.then(thin)))
         .map(|source| source.header("bands.cuh", include_str!("bands.cuh")).define("PANEL_BYTES", PANEL_BYTES));
-    [route, bands, products].map(|source| shaped(moe, source))
+    banded.chain([route]).map(|source| shaped(moe, source)).collect()
+}
+
+fn thin() -> Source {
+    Source::new("products_thin.cu", include_str!("products_thin.cu"))
+}
+
+/// Whether a scheme has thin products. Those of experts know only blocks of scales.
+pub(super) fn has_thin(scheme: Scheme, target: Target) -> bool {
+    is_native_fp8(scheme, target) && scheme != Scheme::Fp8Rows
 }
 
 /// What sends rows to other ranks' experts.
@@ -57,7 +67,8 @@ pub(in crate::cuda) fn spread(moe: &MoeSpec) -> Source {
 }
 
 /// The products with weights of one scheme.
-pub(in crate::cuda) fn quantised(moe: &MoeSpec, target: Target, scheme: Scheme) -> Source {
-    let source = Source::new("products_quantised.cu", include_str!("products_quantised.cu"));
-    QuantisedKernels::specialise(shaped(moe, source), target, scheme)
+pub(in crate::cuda) fn quantised(moe: &MoeSpec, target: Target, scheme: Scheme) -> Vec<Source> {
+    let mut sources = vec![Source::new("products_quantised.cu", include_str!("products_quantised.cu"))];
+    sources.extend(has_thin(scheme, target).then(thin));
+    sources.into_iter().map(|source| QuantisedKernels::specialise(shaped(moe, source), target, scheme)).collect()
 }

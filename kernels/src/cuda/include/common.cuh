@@ -50,6 +50,9 @@ struct Company {
     }
 };
 
+// Starts bringing a line into L2.
+INLINE void prefetch_line(const void* from) { asm volatile("prefetch.global.L2 [%0];" :: "l"(from)); }
+
 // Adds one to a counter. A thread of any block that reads the sum with `load_acquire` sees what this one saw before.
 INLINE void count_release(int* counter) {
     asm volatile("red.release.gpu.global.add.s32 [%0], 1;" :: "l"(counter) : "memory");
@@ -177,6 +180,23 @@ INLINE u32 to_fp8(float x) {
     const u32 normal = ((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - (120 << 3);
     return (size < 0x1p-6f ? __float2uint_rn(size * 512.0f) : normal) | (__float_as_uint(x) >> 24 & 0x80);
 }
+
+#if HOPPER
+// Two at once. Unlike the above, it keeps a NaN.
+INLINE u32 to_fp8(float low, float high) {
+    unsigned short codes;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(high), "f"(low));
+    return codes;
+}
+
+// The two codes in a word's low or high half, as f16.
+INLINE u32 fp8_to_halves(u32 word, bool high) {
+    unsigned short halves[2];
+    asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(word));
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(word) : "h"(halves[high]));
+    return word;
+}
+#endif
 
 // The least power of two that is no smaller.
 INLINE float power_of_two_above(float x) { return __uint_as_float((__float_as_uint(x) + 0x7fffff) & 0x7f800000); }

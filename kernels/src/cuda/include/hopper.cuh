@@ -39,6 +39,10 @@ struct Barrier {
     INLINE void arrive_after_copies() {
         asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" :: "r"(shared_address(this)) : "memory");
     }
+    // Keeps the phase from ending until they have.
+    INLINE void expect_copies() {
+        asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" :: "r"(shared_address(this)) : "memory");
+    }
     // Waits for the end of phase number `phase`. Phase -1 has always ended.
     INLINE void await(int phase) {
 #if HOPPER
@@ -114,6 +118,10 @@ INLINE void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%
 template <int N> INLINE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(N)); }
 template <int N> INLINE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(N)); }
 
+// Two warpgroups take turns on the tensor cores. The second passes first, and the first awaits last.
+INLINE void await_turn(int group) { asm volatile("bar.sync %0, 256;" :: "r"(1 + group) : "memory"); }
+INLINE void pass_turn(int group) { asm volatile("bar.arrive %0, 256;" :: "r"(2 - group) : "memory"); }
+
 // Describes an operand that starts in row 0 of a group of 8. Only a transposed one spans panels, `panel_bytes` apart.
 INLINE u64 describe(const bf16* start, int panel_bytes = 16, int eight_rows_bytes = PANEL_ALIGNMENT) {
     constexpr u64 SWIZZLE_128 = 1ull << 62;
@@ -165,22 +173,24 @@ template <int N> INLINE void pin(Fragment (&left)[N]) {
 // Defines two products of 64 rows, COLUMNS columns and depth 16. The letters number the operands after the sums.
 //   wgmma(sums, left, right, add):       both in shared memory, [row][depth] and [column][depth]
 //   wgmma_transposed(sums, left, right): the left in registers, the right [depth][column]; it always adds
-#define DEFINE_WGMMA(COLUMNS, N, a, b, c, d, e)                                                                        \
-    INLINE void wgmma(float (&sums)[N], u64 left, u64 right, bool add) {                                               \
+#define DEFINE_WGMMA(name, TYPES, COLUMNS, N, a, b, c, d, e)                                                           \
+    INLINE void name(float (&sums)[N], u64 left, u64 right, bool add) {                                                \
         asm volatile("{\n .reg .pred add;\n setp.ne.b32 add, %" #c ", 0;\n"                                            \
-                     " wgmma.mma_async.sync.aligned.m64n" #COLUMNS "k16.f32.bf16.bf16 {" NAMES_##N "}, "               \
+                     " wgmma.mma_async.sync.aligned.m64n" #COLUMNS "k16.f32." TYPES " {" NAMES_##N "}, "               \
                      "%" #a ", %" #b ", add, 1, 1, 0, 0;\n}"                                                           \
                      : SUMS_##N("+f", 0) : "l"(left), "l"(right), "r"(int(add)));                                      \
     }                                                                                                                  \
-    INLINE void wgmma_transposed(float (&sums)[N], Fragment left, u64 right) {                                         \
-        asm volatile("wgmma.mma_async.sync.aligned.m64n" #COLUMNS "k16.f32.bf16.bf16 {" NAMES_##N "}, "                \
+    INLINE void name##_transposed(float (&sums)[N], Fragment left, u64 right) {                                        \
+        asm volatile("wgmma.mma_async.sync.aligned.m64n" #COLUMNS "k16.f32." TYPES " {" NAMES_##N "}, "                \
                      "{%" #a ", %" #b ", %" #c ", %" #d "}, %" #e ", 1, 1, 1, 1;"                                      \
                      : SUMS_##N("+f", 0) : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "l"(right));            \
     }
 
-DEFINE_WGMMA(64, 32, 32, 33, 34, 35, 36)
-DEFINE_WGMMA(128, 64, 64, 65, 66, 67, 68)
-DEFINE_WGMMA(256, 128, 128, 129, 130, 131, 132)
+DEFINE_WGMMA(wgmma, "bf16.bf16", 64, 32, 32, 33, 34, 35, 36)
+DEFINE_WGMMA(wgmma, "bf16.bf16", 128, 64, 64, 65, 66, 67, 68)
+DEFINE_WGMMA(wgmma, "bf16.bf16", 256, 128, 128, 129, 130, 131, 132)
+DEFINE_WGMMA(wgmma_f16, "f16.f16", 64, 32, 32, 33, 34, 35, 36)
+DEFINE_WGMMA(wgmma_f16, "f16.f16", 256, 128, 128, 129, 130, 131, 132)
 
 // A product of 64 rows, 16 columns and depth 16. A TRANSPOSED left is [depth][row].
 template <bool TRANSPOSED> INLINE void wgmma_narrow(float (&sums)[8], u64 left, u64 right, bool add) {
@@ -210,3 +220,10 @@ DEFINE_PRODUCTS(16, 8, 8, 9, 10, 11, 12, 13)
 DEFINE_PRODUCTS(32, 16, 16, 17, 18, 19, 20, 21)
 DEFINE_PRODUCTS(64, 32, 32, 33, 34, 35, 36, 37)
 DEFINE_PRODUCTS(128, 64, 64, 65, 66, 67, 68, 69)
+
+// A product of 64 rows, 128 columns and depth 32 in FP8. Both operands are in shared memory.
+INLINE void wgmma_fp8(float (&sums)[64], u64 left, u64 right, bool add) {
+    asm volatile("{\n .reg .pred add;\n setp.ne.b32 add, %66, 0;\n"
+                 " wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {" NAMES_64 "}, %64, %65, add, 1, 1;\n}"
+                 : SUMS_64("+f", 0) : "l"(left), "l"(right), "r"(int(add)));
+}

@@ -48,4 +48,44 @@ struct Softmax {
     }
 
     INLINE float log_sum(int row) const { return top[row] + __log2f(sum[row]); }
+
+#ifdef HEADS
+    // Finishes rows that are heads `head` and `head + 8`, and returns what turns their sums into means, or into zeros.
+    INLINE float2 conclude(float* log_sums, int head) {
+        finish();
+        UNROLL for (int row = 0; row < 2; row++)
+            if (lane_id() % 4 == 0 && head + 8 * row < HEADS) log_sums[head + 8 * row] = log_sum(row);
+        const auto inverse = [](float sum) { return sum == 0 ? 0.0f : __fdividef(1.0f, sum); };
+        return {inverse(sum[0]), inverse(sum[1])};
+    }
+#endif
 };
+
+#ifdef HEADS
+// A weighted mean whose weights are scaled by 2^top.
+struct Mean {
+    float top = -0x1p100f, weight = 0;
+    Eight sum = {};
+
+    INLINE void add(float other_top, float other_weight, const Eight& other) {
+        const float best = fmaxf(top, other_top), kept = fast_exp2(top - best), added = fast_exp2(other_top - best);
+        top = best, weight = weight * kept + other_weight * added;
+        UNROLL for (int i = 0; i < 8; i++) sum[i] = sum[i] * kept + other[i] * added;
+    }
+
+    // Adds every WAYSth of `count` pieces, from `first` on. Their means are `stride` apart, and their logarithms HEADS.
+    template <int BATCH, int WAYS>
+    INLINE void add_pieces(const bf16* means, int stride, const float* log_sums, int first, int count) {
+        for (; first < count; first += BATCH * WAYS) {
+            float tops[BATCH];
+            uint4 values[BATCH];
+            UNROLL for (int i = 0; i < BATCH; i++) {
+                const int at = min(first + i * WAYS, count - 1);
+                tops[i] = log_sums[at * HEADS], values[i] = *(const uint4*)(means + i64(at) * stride);
+            }
+            UNROLL for (int i = 0; i < BATCH; i++)
+                add(first + i * WAYS < count ? tops[i] : -INFINITY, 1, unpack(values[i]));
+        }
+    }
+};
+#endif

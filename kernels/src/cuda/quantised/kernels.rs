@@ -13,12 +13,14 @@ use crate::cuda::{
 pub(in crate::cuda) const STRIP_ROWS: usize = 16;
 const STRIPS: usize = 8;
 pub(super) const TILE_ROWS: usize = STRIPS * STRIP_ROWS;
-pub(super) const STEP_COLUMNS: usize = 128;
+pub(in crate::cuda) const STEP_COLUMNS: usize = 128;
 /// The tokens in a task of the quiet kernels, and the most in one of the busy kernels.
 pub(super) const FEW_TOKENS: usize = 32;
-const MANY_TOKENS: usize = 128;
+pub(super) const MANY_TOKENS: usize = 128;
 /// The most tasks that a dense product is split into, each of which has room for its sums.
 pub(super) const MAX_SPLIT_TASKS: usize = 160;
+/// Steps that half a warp rounds to FP8.
+pub(super) const ROUNDED_UNITS: usize = 4;
 /// The size of a `Rounding`.
 const ROUNDING_BYTES: usize = 8;
 
@@ -31,6 +33,9 @@ pub(in crate::cuda) struct QuantisedKernels {
     pub(super) round: Option<Kernel>,
     /// The quiet, and then the busy.
     pub(in crate::cuda) products: [Products; 2],
+    /// Only for FP8 on Hopper: the dense products for very few rows, and for very many.
+    pub(super) thin: Option<Kernel>,
+    pub(super) large: Option<Kernel>,
     /// Room for one product's rounded inputs.
     pub(in crate::cuda) rounded: Buffer,
     pub(super) split_sums: Buffer,
@@ -49,12 +54,16 @@ pub(in crate::cuda) struct Products {
 /// The room that rounded inputs take, in any scheme.
 pub(in crate::cuda) fn rounded_bytes(rows: usize, columns: usize) -> usize {
     let steps = columns.div_ceil(STEP_COLUMNS);
-    rows * (steps * STEP_COLUMNS + ROUNDING_BYTES.max(4 * steps))
+    rows * (steps * STEP_COLUMNS + ROUNDING_BYTES.max(4 * steps.next_multiple_of(4)))
+}
+
+pub(in crate::cuda) fn is_native_fp8(scheme: Scheme, target: Target) -> bool {
+    scheme.is_fp8() && target.hopper
 }
 
 /// Without tensor cores for FP8, its weights are widened in registers as int4's are.
 fn rounds_inputs(scheme: Scheme, target: Target) -> bool {
-    scheme == Scheme::Int8 || (scheme.is_fp8() && target.hopper)
+    scheme == Scheme::Int8 || is_native_fp8(scheme, target)
 }
 
 /// Only Hopper can give a warp the registers for the sums of so many.
@@ -74,6 +83,9 @@ impl QuantisedKernels {
             .header("strips.cuh", include_str!("strips.cuh"))
             .header("step.cuh", include_str!("step.cuh"))
             .header("pipeline.cuh", include_str!("pipeline.cuh"))
+            .header("large_fp8.cuh", include_str!("large_fp8.cuh"))
+            .header("thin_fp8.cuh", include_str!("thin_fp8.cuh"))
+            .define("POWER_OF_TWO_SCALES", scheme == Scheme::Fp8 { power_of_two_scales: true })
             .define("FP8", u8::from(scheme.is_fp8()))
             .define("FP8_ROWS", u8::from(scheme == Scheme::Fp8Rows))
             .define("FP4", u8::from(scheme.is_fp4()))
@@ -93,10 +105,12 @@ impl QuantisedKernels {
             .define("RANDOM_MASK", format_args!("{}ull", scheme.random_mask()))
             .define("RANDOM_GROUP_LEAST", scheme.random_group_bytes().0)
             .define("RANDOM_GROUP_MASK", scheme.random_group_bytes().1);
-        let round = Source::new("round.cu", include_str!("round.cu"))
-            .define("POWER_OF_TWO_SCALES", scheme == Scheme::Fp8 { power_of_two_scales: true });
+        let round = Source::new("round.cu", include_str!("round.cu")).define("UNITS", ROUNDED_UNITS);
         let mut sources = vec![pack, Source::new("linear.cu", include_str!("linear.cu"))];
         sources.extend(rounds_inputs(scheme, target).then_some(round));
+        if is_native_fp8(scheme, target) {
+            sources.push(Source::new("linear_thin.cu", include_str!("linear_thin.cu")));
+        }
         sources.into_iter().map(|source| Self::specialise(source, target, scheme)).collect()
     }
 
@@ -119,6 +133,7 @@ impl QuantisedKernels {
             Ok(Products { tokens, blocks, linear })
         };
         let round = rounds_inputs(scheme, target).then(|| kernels.get("round_inputs")).transpose()?;
+        let native = is_native_fp8(scheme, target);
         let [rounded, split_sums, tickets] = Self::scratch(setup);
         let zeroed = |bytes| stream.zeroed("quantised products", bytes);
         Ok(Self {
@@ -126,6 +141,8 @@ impl QuantisedKernels {
             pack: kernels.get("pack_strips")?,
             dequantise: kernels.get("dequantise_window")?,
             products: [products(FEW_TOKENS, "quiet_linear")?, products(many_tokens(target), "busy_linear")?],
+            thin: native.then(|| kernels.get("thin_linear")).transpose()?,
+            large: native.then(|| kernels.get("large_linear")).transpose()?,
             rounded: zeroed(if round.is_some() { rounded } else { 1 })?,
             round,
             split_sums: zeroed(split_sums)?,

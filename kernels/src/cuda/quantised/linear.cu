@@ -1,4 +1,5 @@
 // out = x Wᵀ. When there are too few tasks to fill the card, each is split into several that share its steps.
+#include "large_fp8.cuh"
 #include "pipeline.cuh"
 
 // Blocks that run together take this many runs of tokens by a few tiles, so that both are mostly found in L2.
@@ -11,7 +12,8 @@ struct Split {
     i64 ways;
 };
 
-template <int TOKENS> struct Linear {
+// A task takes TILES tiles, and `tiles` counts such runs of them.
+template <int TOKENS, int TILES = 1> struct Linear {
     static constexpr bool GATED = false;
     int rows, tiles, steps, ways;
     Split split;
@@ -22,7 +24,7 @@ template <int TOKENS> struct Linear {
     INLINE Task task(int index) const {
         const int way = index % ways, whole = index / ways, within = whole % (BAND_RUNS * tiles);
         const int first_run = whole / (BAND_RUNS * tiles) * BAND_RUNS, band = min(runs() - first_run, BAND_RUNS);
-        const int tile = within / band, first = (first_run + within % band) * TOKENS;
+        const int tile = within / band * TILES, first = (first_run + within % band) * TOKENS;
         return {tile, tile * TILE_ROWS, steps * way / ways, steps * (way + 1) / ways, first, min(rows - first, TOKENS)};
     }
 
@@ -74,3 +76,12 @@ template <int TOKENS, int BLOCKS> INLINE void linear(const Operands& operands, i
 
 LINEAR(quiet_linear, FEW_TOKENS, FEW_BLOCKS)
 LINEAR(busy_linear, MANY_TOKENS, 1)
+
+#if FP8 && HOPPER
+SHARED_BYTES(large_linear, sizeof(LargeProduct) + PANEL_ALIGNMENT)
+KERNEL(PIPELINE_THREADS, 1) large_linear(Operands operands, int rows) {
+    const int tiles = div_ceil(operands.outputs, LARGE_TILES * TILE_ROWS);
+    await_inputs();
+    aligned_shared<LargeProduct>().run(Linear<MANY_TOKENS, LARGE_TILES>{rows, tiles, operands.steps(), 1}, operands);
+}
+#endif

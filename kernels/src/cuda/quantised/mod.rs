@@ -5,7 +5,7 @@ mod pack;
 mod product;
 
 pub(super) use self::{
-    kernels::{QuantisedKernels, STRIP_ROWS, rounded_bytes},
+    kernels::{QuantisedKernels, STEP_COLUMNS, STRIP_ROWS, is_native_fp8, rounded_bytes},
     pack::Packed,
     product::Readers,
 };

@@ -117,9 +117,17 @@ KERNEL(32) pack_strips(Window even, Window odd, int first_strip, Slab* slabs, Ro
     await_inputs();
     const int lane = lane_id(), row = STRIP_ROWS / 2 * blockIdx.x + lane / 4, first = STEP_COLUMNS * blockIdx.y;
     const int index = first_strip + blockIdx.x;
-    Strip& strip = slabs[i64(index / STRIPS) * gridDim.y + blockIdx.y].strips[index % STRIPS];
+    Slab& slab = slabs[i64(index / STRIPS) * gridDim.y + blockIdx.y];
     RowScale* own = row_scales + STRIP_ROWS * index + lane / 4 * 2;
-#if INT4 || FP4
+#if FP8 && HOPPER
+    UNROLL for (int i = 0; i < 4; i++) {
+        const int vector = i / 2 * 4 + lane % 4;
+        const auto word = [&](int at) { return (i % 2 ? odd : even).word(row, first + 16 * vector + 4 * at); };
+        const int place = index % STRIPS * STRIP_ROWS + i % 2 * 8 + lane / 4;
+        slab.vectors[place][vector ^ place % 8] = {word(0), word(1), word(2), word(3)};
+    }
+#elif INT4 || FP4
+    Strip& strip = slab.strips[index % STRIPS];
     for (int i = 0; i < 8; i++) {
         u32 word = 0;
         UNROLL for (int at = 0; at < 4; at++) {
@@ -130,6 +138,7 @@ KERNEL(32) pack_strips(Window even, Window odd, int first_strip, Slab* slabs, Ro
     }
     pack_groups(strip, even, odd, row, first);
 #else
+    Strip& strip = slab.strips[index % STRIPS];
     UNROLL for (int i = 0; i < 4; i++) {
         const int column = first + 32 * i;
         strip.codes[i][lane] = {own_codes(even, row, column), own_codes(odd, row, column),
@@ -138,6 +147,8 @@ KERNEL(32) pack_strips(Window even, Window odd, int first_strip, Slab* slabs, Ro
 #endif
 #if INT8
     add_row(own[0], even, row, first), add_row(own[1], odd, row, first);
+#elif FP8 && !FP8_ROWS && HOPPER
+    if (lane < 2) slab.scales[lane][index % STRIPS] = lane ? odd.scale(row, first) : even.scale(row, first);
 #elif FP8 && !FP8_ROWS
     if (lane == 0) strip.even_scale = even.scale(row, first), strip.odd_scale = odd.scale(row, first);
 #endif

@@ -63,7 +63,7 @@ template <int TOKENS, int BLOCKS, int JOB_BYTES = 0> struct Pipeline {
         }
         int own = 8 * first + (vector ^ first % 8);
         asm volatile("" : "+r"(own));
-        const float* scales = (const float*)operands.inputs.scales + row(thread) * operands.steps();
+        const float* scales = (const float*)operands.inputs.scales + row(thread) * scale_pitch(operands.steps());
         const Slab* slabs = operands.weights + i64(task.tile) * operands.steps();
 
         for (int step = task.first_step; step < task.end_step; step++, turn.next()) {
@@ -95,7 +95,7 @@ template <int TOKENS, int BLOCKS, int JOB_BYTES = 0> struct Pipeline {
             const int stage = turn.stage;
             full[stage].await(turn.lap);
             __syncwarp();
-            add_step<GATED, USED, TOKENS>(sums, weights[stage].strips[warp], inputs[stage], input_scales[stage]);
+            add_step<GATED, USED, TOKENS>(sums, weights[stage], warp, inputs[stage], input_scales[stage]);
             __syncwarp();
             if (lane_id() == 0) empty[stage].arrive();
         }

@@ -3,19 +3,25 @@
 use baton_weights::Scheme;
 
 use super::{
-    kernels::{FEW_TOKENS, MAX_SPLIT_TASKS, STEP_COLUMNS, TILE_ROWS, rounded_bytes},
+    kernels::{
+        FEW_TOKENS, MANY_TOKENS, MAX_SPLIT_TASKS, ROUNDED_UNITS, STEP_COLUMNS, STRIP_ROWS, TILE_ROWS, rounded_bytes,
+    },
     pack::Packed,
 };
 use crate::{
     Error, Result,
     cuda::{
+        core::Core,
         driver::{Address, Argument, Buffer, Stream},
         tensor::Rows,
+        thin,
     },
 };
 
 /// Steps that one block rounds to FP8.
-const ROUNDED_STEPS: usize = 8;
+const ROUNDED_STEPS: usize = 8 * ROUNDED_UNITS;
+/// The tiles in a task of the large kernel.
+const LARGE_TILES: usize = 2;
 /// Small tasks fill the card sooner, but each run of tokens reads the weights again. That pays up to this many bytes.
 const MAX_REREAD_BYTES: usize = 32 << 20;
 /// Adding up a split costs about as much as this many steps.
@@ -47,6 +53,18 @@ struct Split {
     ways: usize,
 }
 
+#[repr(C)]
+struct ThinOperands {
+    weights: Address,
+    row_scales: Address,
+    from: Rows,
+    to: Rows,
+    columns: u32,
+    outputs: u32,
+    rows: usize,
+}
+
+impl Argument for ThinOperands {}
 impl Argument for Inputs {}
 impl Argument for Operands {}
 impl Argument for Split {}
@@ -105,18 +123,35 @@ impl Packed {
     }
 
     /// `out = x Wᵀ`.
-    pub(in crate::cuda) fn multiply(&self, stream: &Stream, rows: usize, x: Rows, out: Rows) -> Result<()> {
-        let kernels = &self.kernels;
-        let inputs = self.inputs(stream, x, rows, &kernels.rounded, Readers::ONE)?;
+    pub(in crate::cuda) fn multiply(&self, core: &Core, rows: usize, x: Rows, out: Rows) -> Result<()> {
+        let (kernels, stream, processors) = (&self.kernels, &core.stream, core.stream.context.processors);
+        if let Some(kernel) = &kernels.thin
+            && core.is_few(rows)
+            && self.columns.div_ceil(STEP_COLUMNS) <= thin::MAX_CHUNKS
+        {
+            let (weights, row_scales) = (self.buffer.address, self.row_scales);
+            let (columns, outputs) = (self.columns as u32, self.rows as u32);
+            let operands = ThinOperands { weights, row_scales, from: x, to: out, columns, outputs, rows };
+            let grid = [self.rows.div_ceil(STRIP_ROWS) * rows.div_ceil(thin::TOKENS), 1, 1];
+            return thin::launch(stream, kernel, grid, self.columns.div_ceil(STEP_COLUMNS), &operands);
+        }
+        let operands = self.operands(self.inputs(stream, x, rows, &kernels.rounded, Readers::ONE)?, out, self.rows);
+        let large_tasks = rows.div_ceil(MANY_TOKENS) * self.rows.div_ceil(LARGE_TILES * TILE_ROWS);
+        if let Some(large) = &kernels.large
+            && !kernels.batch_invariant
+            && rows > MANY_TOKENS
+            && 2 * large_tasks > processors
+        {
+            return stream.launch(large, [processors.min(large_tasks), 1, 1], &[&operands, &rows]);
+        }
         let (quiet_runs, tiles) = (rows.div_ceil(FEW_TOKENS), self.rows.div_ceil(TILE_ROWS));
         let busy = kernels.batch_invariant || (quiet_runs > 1 && quiet_runs * self.buffer.bytes > MAX_REREAD_BYTES);
         let products = &kernels.products[usize::from(busy)];
         let tasks = rows.div_ceil(products.tokens) * tiles;
-        let room =
-            if kernels.batch_invariant { 1 } else { stream.context.processors.min(MAX_SPLIT_TASKS) / tasks.max(1) };
+        let room = if kernels.batch_invariant { 1 } else { processors.min(MAX_SPLIT_TASKS) / tasks.max(1) };
         let ways = room.min(self.columns.div_ceil(STEP_COLUMNS) / MIN_SPLIT_STEPS).clamp(1, MAX_WAYS);
         let split = Split { sums: kernels.split_sums.address, tickets: kernels.tickets.address, ways };
         let grid = [products.blocks.min(tasks * ways), 1, 1];
-        stream.launch(&products.linear, grid, &[&self.operands(inputs, out, self.rows), &rows, &split])
+        stream.launch(&products.linear, grid, &[&operands, &rows, &split])
     }
 }

@@ -20,27 +20,34 @@ INLINE float largest(float size, const Eight& values) {
     return size;
 }
 
+#if FP8
+// Each step of each row has a scale of its own, and half a warp, which takes UNITS of them.
+KERNEL(THREADS) round_inputs(Rows x, int rows, int columns, Inputs to) {
+    const u32 steps = div_ceil(columns, STEP_COLUMNS), first = THREADS / 16 * UNITS * blockIdx.x + threadIdx.x / 16;
+    const auto unit = [=](int i) { return first + THREADS / 16 * i; };
+    await_inputs();
+    Eight values[UNITS];
+    UNROLL for (int i = 0; i < UNITS; i++) {
+        const int column = unit(i) % steps * STEP_COLUMNS + threadIdx.x % 16 * 8;
+        values[i] = load_padded(x[min(unit(i) / steps, rows - 1)], column, columns);
+    }
+    UNROLL for (int i = 0; i < UNITS; i++) {
+        const float scale = input_scale(warp_reduce<16>(largest(LEAST_INPUT_SIZE, values[i]), MaxOrNan()));
+        if (unit(i) >= rows * steps) continue;
+        const float inverse = 1 / scale;
+        const auto two = [&](int at) { return to_fp8(values[i][at] * inverse, values[i][at + 1] * inverse); };
+        // Rows of codes have no gaps between them.
+        ((uint2*)to.data)[16ull * unit(i) + threadIdx.x % 16] = {two(0) | two(2) << 16, two(4) | two(6) << 16};
+        if (threadIdx.x % 16 == 0) ((float*)to.scales)[unit(i) / steps * scale_pitch(steps) + unit(i) % steps] = scale;
+    }
+}
+#else
 template <class Encode> INLINE void store_codes(u8* to, const Eight& values, Encode encode) {
     u32 words[2] = {};
     UNROLL for (int i = 0; i < 8; i++) words[i / 4] |= encode(values[i]) << i % 4 * 8;
     *(uint2*)to = {words[0], words[1]};
 }
 
-#if FP8
-// Each step of each row has a scale of its own, and half a warp.
-KERNEL(THREADS) round_inputs(Rows x, int rows, int columns, Inputs to) {
-    const int steps = div_ceil(columns, STEP_COLUMNS), unit = THREADS / 16 * blockIdx.x + threadIdx.x / 16;
-    const int row = min(unit / steps, rows - 1), column = unit % steps * STEP_COLUMNS + threadIdx.x % 16 * 8;
-    await_inputs();
-    const Eight values = load_padded(x[row], column, columns);
-    float scale = warp_reduce<16>(largest(1e-10f, values), MaxOrNan()) / FP8_MAX;
-    if (POWER_OF_TWO_SCALES && scale < INFINITY) scale = power_of_two_above(scale);
-    if (unit >= rows * steps) return;
-    const float inverse = 1 / scale;
-    store_codes(to.data + row * to.stride + column, values, [=](float value) { return to_fp8(value * inverse); });
-    if (threadIdx.x % 16 == 0) ((float*)to.scales)[unit] = scale;
-}
-#else
 // Whom each row of codes is for. product.rs describes the fields.
 struct Readers {
     const int* choices;

@@ -16,6 +16,13 @@ using Total = float;
 constexpr int PANELS = ROUNDED ? 1 : 2, OPERANDS = 4 * PANELS;
 template <int TOKENS> using Panels = uint4[PANELS][TOKENS][8];
 
+#if FP8 && HOPPER
+INLINE void load_operands(Fragment (&left)[OPERANDS], const Slab& slab, int strip) {
+    const uint4* row = slab.vectors[STRIP_ROWS * strip + lane_id() % 16];
+    UNROLL for (int i = 0; i < OPERANDS; i++)
+        left[i] = load_matrices((const bf16*)(row + ((2 * i + lane_id() / 16) ^ lane_id() % 8)));
+}
+#else
 // Only codes of 4 bits may be loaded a part at a time.
 template <int FIRST = 0, int COUNT> INLINE void load_operands(Fragment (&left)[COUNT], const Strip& strip) {
 #if INT4 || FP4
@@ -55,7 +62,7 @@ template <int FIRST = 0, int COUNT> INLINE void load_operands(Fragment (&left)[C
 #else
     UNROLL for (int i = 0; i < 4; i++) {
         const Fragment codes = strip.codes[i][lane_id()];
-#if FP8 && !HOPPER
+#if FP8
         const uint4 even = dequantise({codes.x, codes.z}, strip.even_scale);
         const uint4 odd = dequantise({codes.y, codes.w}, strip.odd_scale);
         left[2 * i] = {even.x, odd.x, even.y, odd.y}, left[2 * i + 1] = {even.z, odd.z, even.w, odd.w};
@@ -65,6 +72,7 @@ template <int FIRST = 0, int COUNT> INLINE void load_operands(Fragment (&left)[C
     }
 #endif
 }
+#endif
 
 #if HOPPER && FP4
 // Widens the weights of one panel, and starts their products.
@@ -116,22 +124,22 @@ INLINE void multiply(Total (&sums)[USED / 2], Fragment (&left)[OPERANDS], const 
 
 // Only FP8 has `input_scales`, one for each token. Unless GATED, a strip's rows are of one block and share a scale.
 template <bool GATED, int USED, int TOKENS>
-INLINE void add_step(Total (&sums)[USED / 2], const Strip& strip, const Panels<TOKENS>& inputs,
+INLINE void add_step(Total (&sums)[USED / 2], const Slab& slab, int strip, const Panels<TOKENS>& inputs,
                      const float* input_scales) {
 #if HOPPER && FP4
     // The second panel's weights are widened while the first's are multiplied.
     Fragment first[4], second[4];
     pin(sums);
-    start_panel<0, USED, TOKENS>(sums, first, strip, inputs);
-    start_panel<1, USED, TOKENS>(sums, second, strip, inputs);
+    start_panel<0, USED, TOKENS>(sums, first, slab.strips[strip], inputs);
+    start_panel<1, USED, TOKENS>(sums, second, slab.strips[strip], inputs);
     await_products<0>();
     pin(sums);
 #else
     Fragment left[OPERANDS];
-    load_operands(left, strip);
 #if FP8 && HOPPER
+    load_operands(left, slab, strip);
     // Summing outside the tensor cores also restores precision, since they keep only 14 bits of an FP8 sum.
-    const float even = strip.even_scale, odd = GATED ? strip.odd_scale : even;
+    const float even = slab.even_scale(strip), odd = GATED ? slab.odd_scale(strip) : even;
     float unscaled[USED / 2];
     multiply<USED, TOKENS>(unscaled, left, inputs);
     UNROLL for (int j = 0; j < USED / 8; j++) {
@@ -140,6 +148,7 @@ INLINE void add_step(Total (&sums)[USED / 2], const Strip& strip, const Panels<T
             sums[4 * j + i] += unscaled[4 * j + i] * ((i < 2 ? even : odd) * (i % 2 ? token.y : token.x));
     }
 #else
+    load_operands(left, slab.strips[strip]);
     multiply<USED, TOKENS>(sums, left, inputs);
 #endif
 #endif

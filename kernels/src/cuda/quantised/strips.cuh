@@ -4,6 +4,9 @@
 // neighbours, 2g and 2g + 1, so it ends with two outputs that it stores together, or with a gate and its up. A *slab*
 // is eight strips above each other, which one copy brings in. A *tile* of 128 rows is its slabs from left to right, one
 // for each *step*. Whatever lies past the matrix's edges is zero.
+//
+// On Hopper, FP8 codes may be either operand. So there a slab is a swizzled panel, in which each strip has its even
+// rows above its odd ones, and then the strips' scales.
 #pragma once
 #include "mma.cuh"
 
@@ -35,6 +38,28 @@ template <int N> struct alignas(N < 4 ? 4 * N : 16) Words {
     u32 at[N];
 };
 
+#if FP8 && HOPPER
+struct Slab {
+    uint4 vectors[TILE_ROWS][8];
+#if FP8_ROWS
+    INLINE float even_scale(int) const { return 1; }
+    INLINE float odd_scale(int) const { return 1; }
+#else
+    // Padded to a cache line.
+    alignas(128) float scales[2][STRIPS];
+
+    INLINE float even_scale(int strip) const { return scales[0][strip]; }
+    INLINE float odd_scale(int strip) const { return scales[1][strip]; }
+#endif
+};
+
+// The scale of a step of inputs, from the size of the largest, which counts as no less than this.
+constexpr float LEAST_INPUT_SIZE = 1e-10f;
+INLINE float input_scale(float largest) {
+    const float scale = largest / FP8_MAX;
+    return POWER_OF_TWO_SCALES && scale < INFINITY ? power_of_two_above(scale) : scale;
+}
+#else
 struct alignas(16) Strip {
 #if INT4
     // A word is a whole operand: rotated left by 4i, its INT4_FIELDS are the pair of register i.
@@ -51,7 +76,7 @@ struct alignas(16) Strip {
     // For each g and each group, a byte for each of the two rows.
     Words<GROUPS / 2> scales[8];
 #else
-    // Unless ROUNDED, a word holds the columns of two registers: 2t, 2t + 1, 2t + 8 and 2t + 9.
+    // In FP8 a word holds the columns of two registers: 2t, 2t + 1, 2t + 8 and 2t + 9.
     Fragment codes[4][32];
 #endif
 #if FP8_ROWS
@@ -64,6 +89,7 @@ struct alignas(16) Strip {
 struct Slab {
     Strip strips[STRIPS];
 };
+#endif
 static_assert(sizeof(Slab) == SLAB_BYTES);
 
 // What is kept for each row apart from the slabs, in int8 and if ROW_SCALED.
@@ -79,6 +105,9 @@ struct alignas(8) Rounding {
     float scale;
     int zero_point;
 };
+
+// From one row's scales to the next row's, in FP8. They are read four at a time.
+INLINE int scale_pitch(int steps) { return div_ceil(steps, 4) * 4; }
 
 // A product's inputs: bf16 or, if ROUNDED, whole steps of codes.
 struct Inputs {

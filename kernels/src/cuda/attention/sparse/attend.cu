@@ -26,11 +26,10 @@ INLINE void gather(bf16* to, const u8* row) {
 }
 
 SHARED_BYTES(attend_selected, sizeof(Shared))
-KERNEL(THREADS, 2) attend_selected(const Row* table, int first_row, const int* selected, const u8* cache, Rows queries,
-                                   Rows means, float* log_sums) {
+KERNEL(THREADS, 2) attend_selected(Selections selections, const u8* cache, Rows queries, Rows means, float* log_sums) {
     extern __shared__ uint4 memory[];
     Shared& shared = *(Shared*)memory;
-    const Piece piece(table, first_row, selected);
+    const Piece piece(selections, blockIdx.y);
     const int warp = warp_id(), t = lane_id() % 4, head = HEAD_TILE * blockIdx.x + lane_id() / 4;
     const int own_key = threadIdx.x / ROW_THREADS;
     const auto own_column = [=](int step) { return 16 * (WARPS * step + warp); };
@@ -45,10 +44,11 @@ KERNEL(THREADS, 2) attend_selected(const Row* table, int first_row, const int* s
     };
     load(0);
 
+    const bf16* heads = queries[blockIdx.y / selections.pieces];
     Fragment query[KEY_STEPS];
     UNROLL for (int step = 0; step < KEY_STEPS; step++) {
         const auto pair = [&](int below, int further) {
-            const bf16* at = queries[blockIdx.z] + (head + below) * KEY_SIZE + own_column(step) + further + 2 * t;
+            const bf16* at = heads + (head + below) * KEY_SIZE + own_column(step) + further + 2 * t;
             return head + below < HEADS && own_column(step) < KEY_SIZE ? *(const u32*)at : 0;
         };
         query[step] = {pair(0, 0), pair(8, 0), pair(0, 8), pair(8, 8)};
@@ -73,7 +73,8 @@ KERNEL(THREADS, 2) attend_selected(const Row* table, int first_row, const int* s
             scores[i] = shared.scores[0][i][lane_id()];
             UNROLL for (int other = 1; other < WARPS; other++) scores[i] += shared.scores[other][i][lane_id()];
         }
-        piece.hide_excess(scores, tile);
+        const int left = piece.keys - tile * KEY_TILE;
+        if (left < KEY_TILE) mask(scores, left, left);
         softmax.weigh(scores);
         softmax.rescale(sums);
         UNROLL for (int key = 0; key < KEY_TILE; key += 16) {
@@ -85,11 +86,11 @@ KERNEL(THREADS, 2) attend_selected(const Row* table, int first_row, const int* s
         }
     }
 
-    const float2 scales = conclude(softmax, head, log_sums);
+    const float2 scales = softmax.conclude(log_sums + blockIdx.y * HEADS, head);
     UNROLL for (int i = 0; i < 8 * VALUE_STEPS; i += 2) {
         const int own_head = head + i / 2 % 2 * 8, column = own_column(i / 8) + i / 4 % 2 * 8 + 2 * t;
         const float scale = i / 2 % 2 ? scales.y : scales.x;
         if (own_head < HEADS && column < LATENT)
-            *(u32*)(means[Piece::index()] + own_head * LATENT + column) = pack(sums[i] * scale, sums[i + 1] * scale);
+            *(u32*)(means[blockIdx.y] + own_head * LATENT + column) = pack(sums[i] * scale, sums[i + 1] * scale);
     }
 }

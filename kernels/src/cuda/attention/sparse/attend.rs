@@ -6,10 +6,14 @@ use super::slab::{Operands, slab_rows};
 use crate::{
     Result,
     cuda::{
-        attention::{absorb::Absorber, decode::Tile, setup::AttentionSetup},
+        attention::{
+            absorb::{Absorber, Pieces},
+            decode::Tile,
+            setup::AttentionSetup,
+        },
         compile::{Source, Target},
         core::Core,
-        driver::{Address, Buffer, Kernel, Kernels},
+        driver::{Address, Argument, Buffer, Kernel, Kernels},
         tensor::{Rows, VECTOR},
     },
 };
@@ -20,12 +24,24 @@ const MAX_PIECES: usize = 256;
 const PIECE_COST: usize = 4;
 const MERGE_THREADS: usize = 256;
 
+#[repr(C)]
+struct Selections {
+    table: Address,
+    slots: Address,
+    first_row: u32,
+    pieces: u32,
+}
+
+impl Argument for Selections {}
+
 pub(super) struct SelectedAttention {
     absorber: Absorber,
     latent_widths: [usize; 2],
     attend: Kernel,
     merge: Kernel,
     head_tiles: usize,
+    /// Whether a block takes several pieces in turn.
+    is_resident: bool,
     /// Tiles in a full selection.
     key_tiles: usize,
     /// The pieces that the card works on at once.
@@ -48,7 +64,8 @@ impl SelectedAttention {
     pub(super) fn source(setup: &AttentionSetup, target: Target) -> Source {
         let tile = Tile::gathered(setup, target);
         let source = match tile {
-            Tile::WIDE => Source::new("attend_hopper.cu", include_str!("attend_hopper.cu")),
+            Tile::WIDE => Source::new("attend_hopper.cu", include_str!("attend_hopper.cu"))
+                .header("wide.cuh", include_str!("../wide.cuh")),
             _ => Source::new("attend.cu", include_str!("attend.cu")),
         };
         source
@@ -80,6 +97,7 @@ impl SelectedAttention {
             latent_widths: setup.latent_widths(),
             merge: kernels.get("merge_selected")?,
             head_tiles,
+            is_resident: tile == Tile::WIDE,
             key_tiles: top_k.div_ceil(tile.keys),
             wave: (attend.resident_blocks(&core.stream.context)? / head_tiles).max(1),
             attend,
@@ -97,7 +115,7 @@ impl SelectedAttention {
             .map(|(buffer, width)| Rows::new(buffer.address, width))
     }
 
-    pub(super) fn absorb(&self, core: &Core, operands: &Operands, slab: &Range<usize>) -> Result<()> {
+    pub(super) fn absorb(&self, core: &mut Core, operands: &Operands, slab: &Range<usize>) -> Result<()> {
         let [absorbed, ..] = self.rows();
         self.absorber.absorb(core, slab.clone(), operands.queries, operands.up, absorbed)
     }
@@ -113,12 +131,11 @@ impl SelectedAttention {
         let (cache, log_sums) = (core.cache(operands.layer, 0)?.base, self.log_sums.address);
         let pieces = if core.setup.limits.batch_invariant { 1 } else { pieces(slab.len(), self.key_tiles, self.wave) };
         let means = if pieces == 1 { mixed } else { partials };
-        core.stream.launch(
-            &self.attend,
-            [self.head_tiles, pieces, slab.len()],
-            &[&operands.batch.row_table, &slab.start, &selected, &cache, &absorbed, &means, &log_sums],
-        )?;
-        if pieces == 1 {
+        let (table, count) = (operands.batch.row_table, pieces * slab.len());
+        let selections = Selections { table, slots: selected, first_row: slab.start as u32, pieces: pieces as u32 };
+        let grid = [self.head_tiles, if self.is_resident { count.min(self.wave) } else { count }, 1];
+        core.stream.launch(&self.attend, grid, &[&selections, &cache, &absorbed, &means, &log_sums, &count])?;
+        if pieces == 1 || self.absorber.merges(core, slab.len()) {
             return Ok(());
         }
         let grid = [mixed.stride.div_ceil(VECTOR * MERGE_THREADS), slab.len(), 1];
@@ -126,8 +143,13 @@ impl SelectedAttention {
     }
 
     pub(super) fn unabsorb(&self, core: &mut Core, operands: &Operands, slab: &Range<usize>) -> Result<()> {
-        let [_, mixed, _] = self.rows();
-        self.absorber.unabsorb(core, slab.len(), mixed, operands.up, operands.out.at(slab.start, 0))
+        let ([_, mixed, partials], out) = (self.rows(), operands.out.at(slab.start, 0));
+        if !self.absorber.merges(core, slab.len()) {
+            return self.absorber.unabsorb(core, slab.len(), mixed, operands.up, out);
+        }
+        let (each, log_sums) = (pieces(slab.len(), self.key_tiles, self.wave), self.log_sums.address);
+        let pieces = Pieces { row_starts: 0, each, means: partials.address, log_sums, whole: mixed };
+        self.absorber.unabsorb_pieces(core, slab.len(), &pieces, operands.up, out)
     }
 }
 

@@ -41,6 +41,9 @@ pub(super) struct Selector {
     scores: Buffer,
     /// The cache slots that each row of the step attends to, in order of position.
     pub(super) selected: Buffer,
+    /// The same as masks, of so many words each.
+    pub(super) masks: Buffer,
+    mask_words: usize,
 }
 
 pub(super) fn check(Indexer { heads, head_size, .. }: Indexer) -> Result<()> {
@@ -75,9 +78,14 @@ impl Selector {
         ]
     }
 
-    pub(super) fn scratch(setup: &AttentionSetup, indexer: Indexer) -> [usize; 3] {
-        let slab = slab_rows(setup);
-        [slab * QUERY_BYTES, 4 * slab * score_stride(setup), 4 * setup.limits.rows * top_k(setup, indexer)]
+    pub(super) fn scratch(setup: &AttentionSetup, indexer: Indexer) -> [usize; 4] {
+        let (slab, rows) = (slab_rows(setup), setup.limits.rows);
+        [
+            slab * QUERY_BYTES,
+            4 * slab * score_stride(setup),
+            4 * rows * top_k(setup, indexer),
+            rows * setup.mask_keys() / 8,
+        ]
     }
 
     pub(super) fn new(
@@ -87,7 +95,7 @@ impl Selector {
         cos_sin: Address,
         kernels: &Kernels,
     ) -> Result<Self> {
-        let [queries, scores, selected] =
+        let [queries, scores, selected, masks] =
             Self::scratch(setup, indexer).map(|bytes| core.stream.zeroed("the indexer", bytes));
         let score = kernels.get("score_index_keys")?;
         Ok(Self {
@@ -102,6 +110,8 @@ impl Selector {
             queries: queries?,
             scores: scores?,
             selected: selected?,
+            masks: masks?,
+            mask_words: setup.mask_keys() / 32,
         })
     }
 
@@ -131,12 +141,22 @@ impl Selector {
         )
     }
 
-    pub(super) fn select(&self, core: &Core, batch: &Batch, slab: &Range<usize>) -> Result<()> {
+    pub(super) fn select(&self, core: &Core, batch: &Batch, slab: &Range<usize>, masked: bool) -> Result<()> {
+        let masks = if masked { self.masks.address } else { 0 };
         let (scores, stride) = (self.scores.address, self.score_stride);
         core.stream.launch(
             &self.select,
             [slab.len(), 1, 1],
-            &[&batch.row_table, &slab.start, &batch.page_table, &scores, &stride, &self.selected.address],
+            &[
+                &batch.row_table,
+                &slab.start,
+                &batch.page_table,
+                &scores,
+                &stride,
+                &self.selected.address,
+                &masks,
+                &self.mask_words,
+            ],
         )
     }
 }

@@ -1,6 +1,6 @@
 //! Sparse attention: an indexer picks the tokens that each query attends to.
 //!
-//! Decodes and chunks take one path. A step's rows go through the [`Stage`]s a *slab* at a time, so that scratch memory
+//! A step's rows go through the [`Stage`]s a *slab* at a time, so that scratch memory
 //! depends on the slab, never on the product of a prompt's length with itself. No launch depends on a context's length.
 
 mod attend;
@@ -18,12 +18,13 @@ use self::{
 };
 use super::{absorb::Absorber, setup::AttentionSetup};
 use crate::{
-    Error, IndexQueries, Indexer, Result,
+    Error, IndexQueries, Indexer, Mla, Result,
     cuda::{
         batch::Batch,
         compile::{Source, Target},
         core::Core,
         driver::{Address, Kernels},
+        tables::SequenceRows,
         tensor::{Plain, Tensor, Vector},
     },
 };
@@ -33,6 +34,8 @@ pub(in crate::cuda) enum Stage {
     /// Quantises the index queries, and scores every key that they can see.
     Score,
     Select,
+    /// Selects, and writes the selections as masks too.
+    Mask,
     Absorb,
     Attend,
     Unabsorb,
@@ -115,16 +118,41 @@ impl Sparse {
         Ok(Operands { batch, layer, queries, index, up, out })
     }
 
+    pub(super) fn masks(&self) -> Address {
+        self.selector.masks.address
+    }
+
+    /// Whether these chunks take fewer multiplications in the expanded form, over all keys that they see.
+    pub(super) fn prefers_masks(&self, chunks: &[SequenceRows]) -> bool {
+        let Ok(Mla { latent, nope, rope, value, .. }) = self.setup.mla() else { return false };
+        let (mut expanded, mut absorbed, projection) = (0, 0, latent * (nope + value));
+        for &SequenceRows { start, rows, .. } in chunks {
+            if start + rows > self.setup.mask_keys() {
+                return false;
+            }
+            let seen = start + rows.div_ceil(2);
+            expanded += (start + rows) * projection + rows * seen * (nope + rope + value);
+            absorbed += rows * (projection + seen.min(self.indexer.top_k) * (2 * latent + rope));
+        }
+        expanded < absorbed && !self.setup.limits.batch_invariant
+    }
+
     /// Queues `stages` for each slab. A stage that is left out leaves the next what it last made.
-    pub(in crate::cuda) fn run(&self, core: &mut Core, operands: &Operands, stages: &[Stage]) -> Result<()> {
+    pub(in crate::cuda) fn run(
+        &self,
+        core: &mut Core,
+        operands: &Operands,
+        rows: Range<usize>,
+        stages: &[Stage],
+    ) -> Result<()> {
         let Self { selector, attention, .. } = self;
-        for slab in self.slabs(operands.batch.rows) {
+        for slab in self.slabs(rows) {
             for stage in stages {
                 match stage {
                     // The selection lists slots, which are the same in every layer.
-                    Stage::Score | Stage::Select if operands.index.is_none() => Ok(()),
+                    Stage::Score | Stage::Select | Stage::Mask if operands.index.is_none() => Ok(()),
                     Stage::Score => selector.score(core, operands, &slab),
-                    Stage::Select => selector.select(core, operands.batch, &slab),
+                    Stage::Select | Stage::Mask => selector.select(core, operands.batch, &slab, *stage == Stage::Mask),
                     Stage::Absorb => attention.absorb(core, operands, &slab),
                     Stage::Attend => attention.attend(core, operands, &slab, selector.selected.address),
                     Stage::Unabsorb => attention.unabsorb(core, operands, &slab),
@@ -135,9 +163,9 @@ impl Sparse {
     }
 
     /// If it takes several, each but the last is whole waves of attention.
-    fn slabs(&self, rows: usize) -> impl Iterator<Item = Range<usize>> + use<> {
+    fn slabs(&self, rows: Range<usize>) -> impl Iterator<Item = Range<usize>> + use<> {
         let (most, wave) = (slab_rows(&self.setup), self.attention.wave);
-        let size = if rows > most && most > wave { most - most % wave } else { most };
-        (0..rows).step_by(size).map(move |first| first..rows.min(first + size))
+        let size = if rows.len() > most && most > wave { most - most % wave } else { most };
+        rows.clone().step_by(size).map(move |first| first..rows.end.min(first + size))
     }
 }

@@ -13,12 +13,13 @@ INLINE void load(Four& v, const bf16* vector) {
     v[0] = low_of(own.x), v[1] = high_of(own.x), v[2] = low_of(own.y), v[3] = high_of(own.y);
 }
 
-INLINE void layer_norm(Four& v, const float* weight, const float* bias) {
+INLINE void layer_norm(Four& v, float4 weights, float4 biases) {
+    const Four weight = {weights.x, weights.y, weights.z, weights.w}, bias = {biases.x, biases.y, biases.z, biases.w};
     const float mean = warp_reduce(v[0] + v[1] + v[2] + v[3], Sum()) / INDEX_SIZE;
     float squares = 0;
     UNROLL for (int i = 0; i < 4; i++) v[i] -= mean, squares += v[i] * v[i];
     const float scale = 1.0f / sqrtf(warp_reduce(squares, Sum()) / INDEX_SIZE + KEY_NORM_EPS);
-    UNROLL for (int i = 0; i < 4; i++) v[i] = v[i] * scale * weight[4 * lane_id() + i] + bias[4 * lane_id() + i];
+    UNROLL for (int i = 0; i < 4; i++) v[i] = v[i] * scale * weight[i] + bias[i];
 }
 
 // Rotates the first ROPE values by one row's `cos_sin`.
@@ -58,22 +59,28 @@ INLINE Quantised quantise(Four& v, const float2* cos_sin) {
     UNROLL for (int i = 0; i < 4; i++) largest = fmaxf(largest, fabsf(v[i]));
     float scale = warp_reduce(largest, Max()) / FP8_MAX;
     if (POWER_OF_TWO_SCALES) scale = power_of_two_above(scale);
-    u32 codes = 0;
-    UNROLL for (int i = 0; i < 4; i++) codes |= to_fp8(v[i] / scale) << 8 * i;
-    return {codes, scale};
+    const float inverse = 1 / scale;
+    UNROLL for (int i = 0; i < 4; i++) v[i] = POWER_OF_TWO_SCALES ? v[i] * inverse : v[i] / scale;
+#if HOPPER
+    return {to_fp8(v[0], v[1]) | to_fp8(v[2], v[3]) << 16, scale};
+#else
+    return {to_fp8(v[0]) | to_fp8(v[1]) << 8 | to_fp8(v[2]) << 16 | to_fp8(v[3]) << 24, scale};
+#endif
 }
 
 KERNEL(THREADS) store_index_keys(const Row* table, int rows, Rows keys, const float* weight, const float* bias,
                                  const float2* cos_sin, u8* cache, Faults faults) {
     const int row = VECTORS_PER_BLOCK * blockIdx.x + warp_id(), slot = row < rows ? table[row].slot : -1;
+    const float4 weights = ((const float4*)weight)[lane_id()], biases = ((const float4*)bias)[lane_id()];
+    if (slot < 0) return await_inputs();
+    u8* page = cache + i64(slot / PAGE_TOKENS) * INDEX_PAGE_BYTES;
+    prefetch_line(page + slot % PAGE_TOKENS * INDEX_SIZE);
     await_inputs();
-    if (slot < 0) return;
     Four v;
     load(v, keys[row]);
-    layer_norm(v, weight, bias);
+    layer_norm(v, weights, biases);
     faults.check(row, v[0] + v[1] + v[2] + v[3]);
     const Quantised key = quantise(v, cos_sin + row * PAIRS);
-    u8* page = cache + i64(slot / PAGE_TOKENS) * INDEX_PAGE_BYTES;
     ((u32*)(page + slot % PAGE_TOKENS * INDEX_SIZE))[lane_id()] = key.codes;
     if (lane_id() == 0) ((float*)(page + INDEX_KEYS_BYTES))[slot % PAGE_TOKENS] = key.scale;
 }

@@ -56,8 +56,9 @@ INLINE void load_queries(Shared& shared, int member, const IndexQueries& from) {
         const int head = first + threadIdx.x / QUERY_VECTORS, vector = threadIdx.x % QUERY_VECTORS;
         copy_async(&shared.queries[member][head][HOPPER ? vector ^ head % 8 : vector], from.heads[head] + 16 * vector);
     }
-    if (threadIdx.x < MAX_INDEX_HEADS / 4)
-        copy_async(shared.weights[member] + 4 * threadIdx.x, from.weights + 4 * threadIdx.x);
+    // A lane's weights for two tiles of heads become neighbours.
+    const int head = threadIdx.x, place = head / 16 * 16 + head % 8 / 2 * 4 + head / 8 % 2 * 2 + head % 2;
+    if (head < MAX_INDEX_HEADS) copy_float_async(shared.weights[member] + place, from.weights + head);
 }
 
 INLINE void load_keys(Stage& stage, const u8* page, int warp) {
@@ -86,13 +87,12 @@ struct Keys {
     }
 
 #if HOPPER
+    // It only queues the products.
     INLINE void multiply(float (&sums)[MAX_INDEX_HEADS / 2], const Shared& shared, int member) const {
         const u64 queries = describe((const bf16*)shared.queries[member]);
         begin_products();
         UNROLL for (int step = 0; step < STEPS; step++) wgmma_fp8(sums, parts[step], advance(queries, 16 * step), step);
         commit_products();
-        await_products<0>();
-        pin(sums);
     }
 #else
     // A lane has four neighbours where `mma` expects two pairs, which is as good so long as the queries agree.
@@ -118,7 +118,8 @@ struct Keys {
 INLINE float weigh_heads(const float (&sums)[MAX_INDEX_HEADS / 2], const float* weights) {
     float upper = 0, lower = 0;
     UNROLL for (int tile = 0; tile < HEAD_TILES; tile++) {
-        const float2 weight = ((const float2*)weights)[4 * tile + lane_id() % 4];
+        const float4 two = ((const float4*)weights)[tile / 2 * 4 + lane_id() % 4];
+        const float2 weight = {tile % 2 ? two.z : two.x, tile % 2 ? two.w : two.y};
         upper = fmaf(weight.y, fmaxf(sums[4 * tile + 1], 0), fmaf(weight.x, fmaxf(sums[4 * tile], 0), upper));
         lower = fmaf(weight.y, fmaxf(sums[4 * tile + 3], 0), fmaf(weight.x, fmaxf(sums[4 * tile + 2], 0), lower));
     }
@@ -128,6 +129,8 @@ INLINE float weigh_heads(const float (&sums)[MAX_INDEX_HEADS / 2], const float* 
 }
 
 // Scores pages `first` to `end` of one group, whose queries are on their way.
+// It takes as long for any number of `members` up to MEMBERS.
+template <int MEMBERS>
 INLINE void score_pages(Shared& shared, int members, const int* pages, int first, int end, const u8* cache,
                         u32* scores, int stride) {
     const int warp = warp_id(), own_key = lane_id() / 4 + lane_id() % 2 * 8;
@@ -145,7 +148,7 @@ INLINE void score_pages(Shared& shared, int members, const int* pages, int first
     fence_async();
 #endif
     __syncthreads();
-    float sums[MAX_INDEX_HEADS / 2] = {};
+    float sums[2][MAX_INDEX_HEADS / 2] = {};
     for (int page = first; page < end; page++) {
         load_next();
         await_copies<STAGES - 1>();
@@ -155,10 +158,17 @@ INLINE void score_pages(Shared& shared, int members, const int* pages, int first
         const float scale = stage.scales[own_key];
         __syncwarp();
         u32* out = scores + page * PAGE_TOKENS + OWN_KEYS * warp + own_key;
-        _Pragma("unroll 1") for (int member = 0; member < members; member++, out += stride) {
-            keys.multiply(sums, shared, member);
-            const float score = scale * weigh_heads(sums, shared.weights[member]);
-            if (lane_id() % 4 < 2) *out = ordered(score);
+        // One member's heads are added up while the next one's are multiplied.
+        keys.multiply(sums[0], shared, 0);
+        UNROLL for (int member = 0; member < MEMBERS; member++, out += stride) {
+            if (member + 1 < MEMBERS) keys.multiply(sums[(member + 1) % 2], shared, member + 1);
+#if HOPPER
+            if (member + 1 < MEMBERS) await_products<1>();
+            else await_products<0>();
+            pin(sums[member % 2]);
+#endif
+            const float score = scale * weigh_heads(sums[member % 2], shared.weights[member]);
+            if (lane_id() % 4 < 2 && member < members) *out = ordered(score);
         }
     }
     __syncthreads();
@@ -182,6 +192,9 @@ KERNEL(THREADS, 3) score_index_keys(const Row* table, int first_row, int rows, c
         const int members = group_size(table, row, rows);
         for (int member = 0; member < members; member++) load_queries(shared, member, queries[row + member]);
         const int* pages = page_table + table[row].pages;
-        score_pages(shared, members, pages, first, end, cache, scores + i64(row) * stride, stride);
+        u32* own = scores + i64(row) * stride;
+        if (members == 1) score_pages<1>(shared, members, pages, first, end, cache, own, stride);
+        else if (members == 2 || GROUP == 2) score_pages<2>(shared, members, pages, first, end, cache, own, stride);
+        else score_pages<GROUP>(shared, members, pages, first, end, cache, own, stride);
     }
 }

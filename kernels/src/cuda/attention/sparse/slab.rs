@@ -20,11 +20,11 @@ const MAX_SCORE_BYTES: usize = 256 << 20;
 pub(in crate::cuda) struct Operands<'a> {
     pub(super) batch: &'a Batch,
     pub(super) layer: usize,
-    pub(super) queries: Rows,
+    pub(in crate::cuda) queries: Rows,
     /// The index queries and their heads' weights. A layer that reuses a selection has none.
     pub(super) index: Option<[Rows; 2]>,
     pub(super) up: &'a Plain,
-    pub(super) out: Rows,
+    pub(in crate::cuda) out: Rows,
 }
 
 /// Scores from one row to the next.

@@ -53,7 +53,10 @@ fn steps(top_k: usize) -> Vec<Step> {
         step(4, &many, &[]),
         step(5, &[], &[(0, 1)]),
         // Two slabs. Groups of rows straddle chunks, pages, and the position at which choosing starts.
-        step(6, &[3, 5000], &[(0, 300), (top_k - 9, 31), (4090, 9), (127, 257)]),
+        step(6, &[3, 5000], &[(0, 300), (top_k - 9, 31), (9090, 9), (127, 257)]),
+        // These take the expanded form, with masks. The last has its keys in two passes if `top_k` is large.
+        step(7, &[3, 5000], &[(0, 90), (top_k * 7 / 4, 600.min(2 * top_k))]),
+        step(8, &[5, top_k + 1, 9000], &[]),
     ]
 }
 
@@ -85,16 +88,21 @@ struct Outcome {
     pages: Pages,
     selected: Vec<Vec<u32>>,
     out: Vec<f32>,
+    masked: bool,
 }
 
 fn run_on_gpu(gpu: &mut Cuda, layer: &mut Layer<Cuda>, shape: Shape, step: &Step, before: &Pages) -> Outcome {
     before.write(&*layer.pool);
+    let mut masked = false;
     gpu.step(step, |gpu, batch| {
         layer.store(gpu, batch)?;
         let [queries, index_queries, _, out] = &mut layer.tensors;
         let index = IndexQueries { queries: index_queries, head_weights: &layer.index };
+        masked = batch.attention[0].masked;
         gpu.attend_sparse(batch, LAYER, queries, Some(index), &layer.up, out)?;
         // The result that is checked comes from a selection that is reused.
+        layer.store(gpu, batch)?;
+        let [queries, .., out] = &mut layer.tensors;
         gpu.linear(batch, queries, &layer.eraser, out)?;
         gpu.attend_sparse(batch, LAYER, queries, None, &layer.up, out)
     })
@@ -108,6 +116,7 @@ fn run_on_gpu(gpu: &mut Cuda, layer: &mut Layer<Cuda>, shape: Shape, step: &Step
     };
     let out = download(gpu, out.buffer.address, step.rows() * out.width);
     Outcome {
+        masked,
         pages: before.clone().read(&*layer.pool),
         selected: rows(step).into_iter().zip(slots.chunks(top_k)).map(positions).collect(),
         out: out.into_iter().map(|bytes| bf16::from_le_bytes(bytes).to_f32()).collect(),
@@ -212,6 +221,9 @@ fn compare(shape: Shape, target: fn(u32) -> Target) {
         let [got, again] = [(); 2].map(|()| run_on_gpu(&mut gpu, &mut on_gpu, shape, step, &before));
         let mut faults = faults(&mut cpu, &mut on_cpu, shape, step, &before, &got);
         faults.extend((got.selected != again.selected || got.out != again.out).then(|| "a second run differs".into()));
+        if shape.latent == V32.latent && matches!(index, 5 | 6) && got.masked != (index == 6) {
+            faults.push("it took the other form".into());
+        }
         all.extend(faults.iter().map(|fault| format!("step {index}: {fault}")));
     }
     assert!(all.is_empty(), "{}", all.join("\n"));
