@@ -36,8 +36,10 @@ class Model:
     flags: tuple[str, ...] = ("--max-model-len=32768",)
 
 
+# For a hybrid model vLLM caches prefixes only if it is asked to.
+QWEN_FLAGS = ("--max-model-len=65536", "--language-model-only", "--enable-prefix-caching")
 MODELS = {
-    "qwen3.5-35b-fp8": Model((*USUAL, "agents"), ("--max-model-len=65536", "--language-model-only")),
+    "qwen3.5-35b-fp8": Model((*USUAL, "agents"), QWEN_FLAGS),
     "llama-3.1-8b": Model(USUAL),
     "v2-lite": Model((*USUAL, "schema", "penalty", "16 streams", LOGPROBS, "mixed")),
 }
