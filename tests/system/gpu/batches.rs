@@ -8,6 +8,7 @@ use crate::harness::{Mesh, Model, repository, together};
 /// No page is cached, so each prompt is computed both times. Among others it is cut at other places than alone.
 const FLAGS: &str = "--enable-deterministic-inference --prefill 0 --no-enable-prefix-caching --kv-cache-tokens 65536 \
                      --max-model-len 8192 --max-num-seqs 64 --state-slots 65 --max-num-batched-tokens 1500";
+const BF16: &str = "--kv-cache-dtype bf16";
 /// These reach several pieces of a decode, and two passes of a chunk.
 const LENGTHS: [u64; 6] = [1, 70, 333, 700, 1900, 4500];
 const OTHERS: u64 = 54;
@@ -42,7 +43,7 @@ fn assert_same_when_cut(name: &str, config: Value, flags: &str) {
 
 #[test]
 fn dense_mla_and_bf16_experts() {
-    assert_same_when_cut("v2-lite", json!({"num_hidden_layers": 3}), "");
+    assert_same_when_cut("v2-lite", json!({"num_hidden_layers": 3}), BF16);
 }
 
 #[test]
@@ -56,16 +57,16 @@ fn delta_layers_and_gqa_in_fp8() {
     assert_same_when_cut(
         "qwen3.5-35b-fp8",
         json!({"text_config": {"num_hidden_layers": 4, "max_position_embeddings": 8192}}),
-        "",
+        BF16,
     );
 }
 
 #[test]
 fn windows_and_fp4_experts() {
-    assert_same_when_cut("gpt-oss-20b", json!({"num_hidden_layers": 2}), "");
+    assert_same_when_cut("gpt-oss-20b", json!({"num_hidden_layers": 2}), BF16);
 }
 
 #[test]
 fn compressed_attention_and_streams() {
-    assert_same_alone_and_together(&small("deepseek_v4"), "");
+    assert_same_alone_and_together(&small("deepseek_v4"), BF16);
 }
