@@ -30,8 +30,11 @@ use baton_scheduler::{
 use rows::StepPlan;
 use sequence::Sequence;
 
-/// While others decode, a step computes this fraction of `max_num_batched_tokens` for prompts, to keep their pace.
+/// While others stream, a step computes this fraction of `max_num_batched_tokens` for prompts, to keep their pace.
 const CHUNK_DIVISOR: usize = 4;
+/// So many streams read most of the weights in every step. Prompts then cost least if they are spread over more steps,
+/// so they get half of that.
+const MANY_STREAMS: usize = 32;
 
 pub struct Decode {
     context: Context,
@@ -185,11 +188,13 @@ impl Decode {
             return;
         }
         let rows = self.context.capacity.max_num_batched_tokens;
-        let budget = match plan.decode_rows {
+        let share = match plan.streams {
             0 => rows,
-            // Never 0, or a prompt would wait for as long as others decode. Its own seat is room for one row.
-            decoding => (rows / CHUNK_DIVISOR).min(rows.saturating_sub(decoding)).max(1),
+            1..MANY_STREAMS => rows / CHUNK_DIVISOR,
+            MANY_STREAMS.. => rows / CHUNK_DIVISOR / 2,
         };
+        // Never 0, or a prompt would wait for as long as others decode. Its own seat is room for one row.
+        let budget = share.min(rows.saturating_sub(plan.decode_rows)).max(1);
         let prompts = Vec::from_iter(self.sequences.running().map(|(_, it)| (it.owner(), it.computable())));
         let shares = divide_rows(budget, self.context.capacity.chunk_alignment, &prompts);
         for ((_, sequence), rows) in self.sequences.running_mut().zip(shares) {
@@ -236,7 +241,7 @@ impl Policy for Decode {
         }
 
         let capacity = self.context.capacity;
-        let mut plan = StepPlan { step: self.in_flight.end, batch: Batch::default(), decode_rows: 0 };
+        let mut plan = StepPlan { step: self.in_flight.end, batch: Batch::default(), decode_rows: 0, streams: 0 };
         for (_, sequence) in self.sequences.running_mut() {
             sequence.plan_decode(&capacity, &mut plan);
         }

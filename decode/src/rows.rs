@@ -46,6 +46,8 @@ pub(crate) struct StepPlan {
     pub step: u64,
     pub batch: Batch,
     pub decode_rows: usize,
+    /// The decodes that are past their first token, and so have a pace to keep.
+    pub streams: usize,
 }
 
 impl Sequence {
@@ -102,6 +104,7 @@ impl Sequence {
         let (index, first_row) = (plan.batch.step.sequences.len(), Some(plan.decode_rows));
         self.parts.push_back(Part::new(plan.step, index, start + tokens.len(), first_row));
         plan.decode_rows += tokens.len();
+        plan.streams += usize::from(start >= self.request.prompt_len);
         let (pages, work) =
             (self.table.lend(held, &plan.batch.lease), Work::Decode(Drafting { count, temperature, seed, choice }));
         let state = self.table.lend_state(start, true);

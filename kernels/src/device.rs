@@ -83,6 +83,11 @@ pub trait Device: Sized + Send + 'static {
         self.finish()
     }
 
+    /// The decodes of a batch alone, for operations whose results its chunks do not need, if that saves work here.
+    fn without_chunks(&self, _batch: &Self::Batch) -> Option<Self::Batch> {
+        None
+    }
+
     /// Has `then` called once the step's operations so far have finished, by [`Device::finish`] at the latest. It must
     /// be quick. The call may be left out if the step has no chunks, or fails.
     fn when_done(&mut self, batch: &Self::Batch, then: Box<dyn FnOnce() + Send>) -> Result<()>;

@@ -64,15 +64,22 @@ impl<D: Device> ModelRunner for Runner<D> {
         // A step without prompts may be recorded, so an idle replica's must not differ from a busy one's.
         let wants_logits = |sequence: &Scheduled| !matches!(sequence.work, Work::Prefill { .. });
         let has_logits = step.sequences.is_empty() || step.sequences.iter().any(wants_logits);
-        let only_pages =
-            !has_logits && !network.has_draft_layer() && replicas.is_empty() && network.device.rank.is_last_stage();
+        // A chunk that is not scored needs the last layer only as far as its pages.
+        let is_scored = |sequence: &Scheduled| matches!(sequence.work, Work::Score { .. });
+        let chunks_only_store = !step.sequences.iter().any(is_scored)
+            && !network.has_draft_layer()
+            && replicas.is_empty()
+            && network.device.rank.is_last_stage();
         device.forward(step, pass, |device, batch| {
+            let decodes;
             let forward = &mut Forward { device, batch, weights, t: activations };
             match program {
                 Program::Store => return network.store_draft(forward),
-                Program::Main if only_pages => return network.store(forward, progress),
+                Program::Main if chunks_only_store && !has_logits => return network.store(forward, progress),
                 Program::Main => {
                     network.store(forward, progress)?;
+                    decodes = forward.device.without_chunks(batch).filter(|_| chunks_only_store);
+                    forward.batch = decodes.as_ref().unwrap_or(batch);
                     network.finish(forward)?;
                 }
                 Program::Propose => {

@@ -37,6 +37,20 @@ fn every_step_but_the_first_is_queued_behind_another_and_none_is_wasted_at_the_l
 }
 
 #[test]
+fn prompts_have_a_whole_step_beside_first_tokens_and_less_the_more_streams_there_are() {
+    for (others, expected) in [(1, [99, 25]), (32, [68, 12])] {
+        let mut world = World::overlapping(40, 33);
+        (0..others).for_each(|_| world.submit(local(vec![1], 9)));
+        world.submit(local(vec![7; 400], 9));
+        let prompt_rows = [(); 2].map(|()| {
+            world.step();
+            world.in_flight[0].step.prompt_rows()
+        });
+        assert_eq!(prompt_rows, expected);
+    }
+}
+
+#[test]
 fn arrivals_and_closes_leave_the_device_busy_and_everyone_their_own_tokens() {
     let mut world = World::overlapping(8, 4);
     (0..2).for_each(|token| world.submit(local(vec![token], 30)));

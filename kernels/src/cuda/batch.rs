@@ -6,6 +6,7 @@ use bytes::Bytes;
 
 use super::driver::Address;
 
+#[derive(Clone)]
 pub struct Batch {
     /// Padding included.
     pub(super) rows: usize,
@@ -36,8 +37,19 @@ pub struct Batch {
     pub(super) attention: Vec<AttentionPlan>,
 }
 
+impl Batch {
+    pub(super) fn without_chunks(&self) -> Option<Self> {
+        if self.rows == self.decodes {
+            return None;
+        }
+        let mut batch = Self { rows: self.decodes, delta: DeltaPlan::default(), ..self.clone() };
+        batch.attention.iter_mut().for_each(|plan| plan.passes.clear());
+        Some(batch)
+    }
+}
+
 /// The step's chunks, as delta layers take them. Each table holds first rows, and comes with its length.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct DeltaPlan {
     pub(super) chunks: (Address, usize),
     /// A *tile* is the part of a chunk that lies in one page.
@@ -45,6 +57,7 @@ pub(super) struct DeltaPlan {
 }
 
 /// How one attention spec divides a step. `attention/plan.rs` describes the tables.
+#[derive(Clone)]
 pub(super) struct AttentionPlan {
     pub(super) splits: Splits,
     pub(super) passes: Vec<KeyPass>,
@@ -54,6 +67,7 @@ pub(super) struct AttentionPlan {
 }
 
 /// The pieces that the decodes' contexts are cut into.
+#[derive(Clone)]
 pub(super) struct Splits {
     pub(super) block_starts: Address,
     pub(super) row_starts: Address,
@@ -61,6 +75,7 @@ pub(super) struct Splits {
 }
 
 /// Segments whose keys fit in the room together. No two are of one sequence.
+#[derive(Clone)]
 pub(super) struct KeyPass {
     pub(super) segments: Range<usize>,
     /// Padding included.

@@ -200,6 +200,11 @@ impl Device for Cuda {
         self.timeline.catch_up()
     }
 
+    fn without_chunks(&self, batch: &Batch) -> Option<Batch> {
+        // Tensor ranks may have divided the rows among them.
+        batch.without_chunks().filter(|_| self.core.setup.spec.rank.sizes.tensor == 1)
+    }
+
     fn when_done(&mut self, batch: &Batch, then: Box<dyn FnOnce() + Send>) -> Result<()> {
         // A step without chunks may be recorded, and a recording has no fence that the host could wait for.
         if batch.rows > batch.decodes { self.timeline.after(&self.core.stream, then) } else { Ok(()) }
