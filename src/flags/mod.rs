@@ -103,9 +103,9 @@ pub(crate) struct Up {
     pub model_operand: Option<String>,
     #[command(flatten)]
     config: ConfigFlag,
-    /// Prefill workers. With 0, decode workers compute prompts too
-    #[arg(long, default_value_t = 1, value_name = "N", value_parser = count(0..=WORKERS_MAX))]
-    pub prefill: usize,
+    /// Prefill workers. With 0, decode workers compute prompts too [default: 0 on a single GPU, or else 1]
+    #[arg(long, value_name = "N", value_parser = count(0..=WORKERS_MAX))]
+    pub prefill: Option<usize>,
     /// Decode workers
     #[arg(long, default_value_t = 1, value_name = "N", value_parser = count(1..=WORKERS_MAX))]
     pub decode: usize,

@@ -102,6 +102,7 @@ async fn serve(
     // A role with no workers yet may be given some later.
     [Role::Prefill, Role::Decode].iter().try_for_each(|role| settings[role].check(&checkpoint))?;
     let Settings { load_format, device, .. } = settings[&Role::Decode];
+    let prefill = prefill.map_or_else(|| default_prefill_workers(device), Ok)?;
     let counts = [(Role::Decode, decode), (Role::Prefill, prefill), (Role::Encode, encode)];
     let (workers, is_opened) = thread::scope(|scope| {
         // A first start waits for the files' hashes, and a worker takes most of a second to reach a GPU. So they are
@@ -166,6 +167,15 @@ async fn serve(
         result = keep_router(router, &relaunch) => result,
         () = scaling::follow(&endpoint, autoscale, supervisor, &spec) => Ok(()),
     }
+}
+
+/// Two workers on one card hold the weights twice and take turns, which is slower and gives no steadier a stream.
+fn default_prefill_workers(device: DeviceChoice) -> Result<usize> {
+    if device.cards()? != 1 {
+        return Ok(1);
+    }
+    tracing::info!("with one GPU, decode workers compute prompts too, which is faster; --prefill 1 splits the roles");
+    Ok(0)
 }
 
 /// Starts the router again whenever it ends. The workers keep their weights and caches, and join the new one.

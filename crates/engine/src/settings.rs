@@ -214,6 +214,16 @@ pub enum DeviceChoice {
     Cuda(usize),
 }
 
+impl DeviceChoice {
+    /// How many of this host's GPUs it allows.
+    pub fn cards(self) -> Result<usize, Error> {
+        #[cfg(feature = "cuda")]
+        return crate::cuda::ordinals(self).map(|ordinals| ordinals.len());
+        #[cfg(not(feature = "cuda"))]
+        Ok(0)
+    }
+}
+
 impl FromStr for DeviceChoice {
     type Err = &'static str;
 

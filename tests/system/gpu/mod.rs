@@ -26,13 +26,23 @@ fn on_the_card(model: &Model, flags: &str, test: impl FnOnce(&Mesh)) {
 fn on_the_card_with(model: &Model, flags: &str, prepare: impl FnOnce(&Home, &mut Command), test: impl FnOnce(&Mesh)) {
     let _turn = CARD.lock().unwrap_or_else(PoisonError::into_inner);
     let home = Home::new();
-    let mut command = home.baton(&format!("up --device cuda --threads 4 {flags}"));
+    let roles = if flags.contains("--prefill ") { "" } else { "--prefill 1" };
+    let mut command = home.baton(&format!("up --device cuda --threads 4 {roles} {flags}"));
     // Shared, so that each kernel is compiled once and not once a test.
     command.env("XDG_CACHE_HOME", repository("target/tests/cache"));
     prepare(&home, &mut command);
     let mesh = Mesh::up_by(command.arg("--model").arg(&model.folder), home);
     assert!(mesh.workers().iter().all(|worker| worker.device.starts_with("cuda")));
     test(&mesh);
+}
+
+#[test]
+fn on_one_card_the_default_is_one_worker_for_both_roles() {
+    let (model, home) = (small("llama"), Home::new());
+    let mut command = home.baton("up --device cuda:0 --kv-cache-tokens 16384 --kv-cache-dtype bf16");
+    let mesh = Mesh::up_by(command.arg("--model").arg(&model.folder), home);
+    assert_eq!(mesh.workers().len(), 1);
+    model.compare(&mesh).assert_close();
 }
 
 fn small(name: &str) -> Model {
