@@ -45,7 +45,8 @@ impl DeviceSpec {
             for (region, own_region) in regions_of(&layouts[0], layer).zip(regions_of(&layouts[1], own_layer)) {
                 let both = [&layouts[0].regions[region], &layouts[1].regions[own_region]];
                 let strides = both.map(Region::page_stride);
-                let cut = match self.kv_heads(whole, kind, dtype) {
+                // A layer with a window has no rows in a page, but may have the word that stands in for them.
+                let cut = match self.kv_heads(whole, kind, dtype).filter(|_| states[0].layers[layer].is_empty()) {
                     Some(Cut { per_row, ranges }) => Cut { per_row: per_row * both[0].rows, ranges },
                     None => Cut::of(1, 0..strides[0]),
                 };

@@ -131,6 +131,7 @@ impl LocalRanks {
                 launch.default_variable("NCCL_SOCKET_IFNAME", "lo");
             }
             if self.placements.iter().filter(|other| other.device == device).count() > 1 {
+                tracing::warn!("rank {rank} shares {device} with another, which is far slower than a GPU for each");
                 // NCCL refuses two ranks on one card unless it takes them for two hosts.
                 launch.default_variable("NCCL_HOSTID", &format!("baton-rank-{rank}"));
             }

@@ -32,6 +32,11 @@ pub(crate) fn plan_on(checkpoint: &Pretrained, settings: &Settings, ordinal: usi
     plan(checkpoint, settings, ordinal, budget)
 }
 
+/// What is free on the card, less what graphs and the driver may yet take.
+pub(crate) fn room_for_a_pool(ordinal: usize) -> Result<usize, Error> {
+    Ok(cuda::keep_open(ordinal)?.free_bytes.saturating_sub(1 << 30))
+}
+
 pub(crate) fn load(
     checkpoint: &Pretrained,
     settings: &Settings,

@@ -160,6 +160,12 @@ impl Engine {
         self.rank.is_leader() && self.group.as_ref().is_some_and(Group::is_called)
     }
 
+    /// Whether starting a step with prompts waits at each layer, to learn how many rows other replicas send. In a
+    /// pipeline that is only the first stage's time.
+    pub fn waits_within_prompts(&self) -> bool {
+        self.rank.sizes.replicas() > 1 && self.rank.sizes.pipeline == 1
+    }
+
     /// Does what a follower's leader has asked, and says whether there may be more to do before [`Group::on_call`].
     pub fn follow(&mut self) -> Result<bool, Error> {
         let Part::Follows(follower) = &mut self.part else { return Ok(false) };

@@ -101,6 +101,13 @@ impl Engine {
         let encoder = encoder.transpose()?.map(Arc::new);
         let activations = network.widths.allocate(|width| device.tensor(width))?;
         if let Some(group) = &group {
+            // What NCCL takes depends on the links, so the plan could only guess it.
+            #[cfg(feature = "cuda")]
+            if let (DeviceChoice::Cuda(ordinal), None) = (choice, settings.kv_cache_tokens) {
+                let room = cuda::room_for_a_pool(ordinal)?.saturating_sub(size.state_slots * own_layout.state_bytes);
+                size.pages = size.pages.min(room / own_layout.page_bytes()).max(1);
+                max_model_len = memory::max_model_len(settings, max_model_len, size.pages)?;
+            }
             (size, max_model_len) = group::common_size(group, settings, size, max_model_len)?;
         }
         let PoolSize { pages, state_slots } = size;

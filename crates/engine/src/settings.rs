@@ -145,7 +145,7 @@ impl Settings {
         let (sizes, each) = (self.parallelism, self.parallelism.stage_ranks());
         let is_planned = |&index: &usize| match &self.group {
             Some(group) => index == group.rank(),
-            None => index == 0 || index % each == each - 1,
+            None => index % each < sizes.tensor || index % each == each - 1,
         };
         (0..sizes.ranks()).filter(is_planned).map(|index| sizes.rank(index)).collect()
     }

@@ -1,5 +1,6 @@
 //! A pool's memory, as transfers see it.
 
+use std::any::Any;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
@@ -28,7 +29,7 @@ pub const SPARE_BYTES: usize = 256;
 /// Any thread may call these while a step runs, and none waits for the step. Each returns once its work is done, and
 /// fails on a span outside the pool. Callers hold claims on the pages: any claim to read valid rows, the only one to
 /// write.
-pub trait Pool: Send + Sync {
+pub trait Pool: Any + Send + Sync {
     fn buffers(&self) -> &[BufferDescriptor];
 
     /// The buffers of its state slots, if the model has state.
@@ -70,6 +71,11 @@ pub trait Pool: Send + Sync {
     /// Likewise, but as a pool of its own, which has an extent and no buffers. Only a replica's leader may write one.
     fn attach(&self, _handle: OwnedFd, _bytes: usize, _writable: bool) -> Result<Arc<dyn Pool>, PoolError> {
         Err(PoolError::Unsupported("only a GPU can map a pool that is on a GPU".into()))
+    }
+
+    /// Copies from `source` without passing through the host, if one GPU reaches both. Says whether it has.
+    fn copy_from(&self, _source: &dyn Pool, _runs: &[Run]) -> Result<bool, PoolError> {
+        Ok(false)
     }
 
     /// The extent of a pool on a GPU, in the form that a network card can register.

@@ -4,6 +4,7 @@
 //! Otherwise a kernel gathers the spans, and they cross the bus in one piece.
 
 use std::{
+    any::Any,
     iter,
     os::fd::OwnedFd,
     sync::{
@@ -95,6 +96,31 @@ impl Copier {
             sums.extend(staged.as_chunks().0.iter().map(|&sum| u64::from_le_bytes(sum)));
         }
         Ok(sums)
+    }
+
+    /// Both extents are mapped on this card.
+    fn copy(&self, theirs: Span, ours: Span, runs: &[Run]) -> Result<()> {
+        let from = |run: &Run| Span { address: run.offset, ..run.into };
+        measure(Span { address: 0, len: theirs.len }, runs.iter().map(from))?;
+        measure(ours, runs.iter().map(|run| run.into))?;
+        let cut = |&Run { offset, into }| {
+            let record = move |at: u64| {
+                [into.address + at, theirs.address + offset + at, (into.len as u64 - at).min(MOVE_BYTES as u64)]
+            };
+            (0..into.len as u64).step_by(MOVE_BYTES).map(record)
+        };
+        let (lane, mut moves) = (&mut *self.lane()?, runs.iter().flat_map(cut).peekable());
+        while moves.peek().is_some() {
+            let mut count = 0;
+            for (record, next) in lane.pieces.bytes().as_chunks_mut::<{ 4 * MOVE_WORDS }>().0.iter_mut().zip(&mut moves)
+            {
+                record.copy_from_slice(next.map(u64::to_le_bytes).as_flattened());
+                count += 1;
+            }
+            lane.stream.launch(&self.gather_runs, [count, 1, 1], &[&lane.pieces.address()])?;
+            lane.stream.finish()?;
+        }
+        Ok(())
     }
 
     fn lane(&self) -> Result<MutexGuard<'_, CopyLane>> {
@@ -296,6 +322,11 @@ impl Pool for DevicePool {
         }))
     }
 
+    fn copy_from(&self, source: &dyn Pool, runs: &[Run]) -> Result<bool, PoolError> {
+        let source = (source as &dyn Any).downcast_ref::<Self>().filter(|it| Arc::ptr_eq(&it.copier, &self.copier));
+        Ok(source.map(|source| self.copier.copy(source.extent, self.extent, runs)).transpose()?.is_some())
+    }
+
     fn dma_buf(&self) -> Result<OwnedFd, PoolError> {
         Ok(self.shared()?.dma_buf()?)
     }
@@ -314,26 +345,6 @@ struct Neighbour {
 
 impl Mapping for Neighbour {
     fn copy(&self, runs: &[Run]) -> Result<(), PoolError> {
-        let from = |run: &Run| Span { address: run.offset, ..run.into };
-        measure(Span { address: 0, len: self.theirs.bytes }, runs.iter().map(from))?;
-        measure(self.ours, runs.iter().map(|run| run.into))?;
-        let cut = |&Run { offset, into }| {
-            let record = move |at: u64| {
-                [into.address + at, self.theirs.address + offset + at, (into.len as u64 - at).min(MOVE_BYTES as u64)]
-            };
-            (0..into.len as u64).step_by(MOVE_BYTES).map(record)
-        };
-        let (lane, mut moves) = (&mut *self.copier.lane()?, runs.iter().flat_map(cut).peekable());
-        while moves.peek().is_some() {
-            let mut count = 0;
-            for (record, next) in lane.pieces.bytes().as_chunks_mut::<{ 4 * MOVE_WORDS }>().0.iter_mut().zip(&mut moves)
-            {
-                record.copy_from_slice(next.map(u64::to_le_bytes).as_flattened());
-                count += 1;
-            }
-            lane.stream.launch(&self.copier.gather_runs, [count, 1, 1], &[&lane.pieces.address()])?;
-            lane.stream.finish()?;
-        }
-        Ok(())
+        Ok(self.copier.copy(Span { address: self.theirs.address, len: self.theirs.bytes }, self.ours, runs)?)
     }
 }

@@ -14,6 +14,7 @@ use crate::{images, quantised};
 
 mod alone;
 mod batches;
+mod ranks;
 
 /// A mesh may take most of the card's memory, so the tests of one process take turns. `tests/gpu` gives each test a
 /// process, and runs several at a time unless they are in [`alone`].
@@ -73,8 +74,6 @@ macro_rules! stay_close {
         }
     };
 }
-
-mod ranks;
 
 // Not deepseek_v32: any rounding changes what its random indexer selects. The engine's tests take all the others.
 stay_close!(small_in_bf16_stays_close, small, "--kv-cache-dtype bf16":

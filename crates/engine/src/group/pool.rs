@@ -85,7 +85,21 @@ impl RemotePool {
         if given != key {
             return Err("another process came in its place".into());
         }
-        Ok(own.attach(descriptor::receive(&visitor)?, u64::from_le_bytes(len.as_chunks().0[0]) as usize, true)?)
+        let len = u64::from_le_bytes(len.as_chunks().0[0]) as usize;
+        let mapped = own.attach(descriptor::receive(&visitor)?, len, true)?;
+        // Some PCIe hosts grant access between cards and then lose what is sent. A pool's last word holds no page.
+        let extent = mapped.extent().ok_or(PoolError::BadSpan)?;
+        let last_word = |base: u64| [Span { address: base + extent.len as u64 - 8, len: 8 }];
+        let [near, far]: [(&dyn Pool, _); 2] = [(&*mapped, last_word(extent.address)), (self, last_word(0))];
+        for ((writer, written), (reader, read)) in [(near, far), (far, near)] {
+            let (word, mut found) = (random_u64().to_le_bytes(), [0; 8]);
+            writer.write(&written, &word)?;
+            reader.read(&read, &mut found)?;
+            if found != word {
+                return Err("a test word was lost between the cards".into());
+            }
+        }
+        Ok(mapped)
     }
 }
 

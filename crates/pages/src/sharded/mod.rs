@@ -147,6 +147,17 @@ impl ShardedPool {
         Ok(None)
     }
 
+    /// Has `rank` take its part from an earlier rank that has just been given the same, as each of an MLA replica is.
+    fn copy_from_twin(&self, parts: &[Part], rank: usize) -> Result<bool, PoolError> {
+        let Part { spans, places } = &parts[rank];
+        let lens = |spans: &[Span]| Vec::from_iter(spans.iter().map(|span| span.len));
+        let is_twin = |part: &Part| part.places == *places && lens(&part.spans) == lens(spans);
+        let Some(twin) = parts[..rank].iter().position(is_twin) else { return Ok(false) };
+        let (source, areas) = &self.ranks[twin];
+        let run = |(from, &into): (&Span, &Span)| Run { offset: from.address - areas.extent().address, into };
+        self.ranks[rank].0.copy_from(&**source, &Vec::from_iter(parts[twin].spans.iter().zip(spans).map(run)))
+    }
+
     fn own(&self) -> &dyn Pool {
         &*self.ranks[0].0
     }
@@ -186,11 +197,14 @@ impl Pool for Arc<ShardedPool> {
     }
 
     fn write(&self, spans: &[Span], bytes: &[u8]) -> Result<(), PoolError> {
-        for ((pool, _), Part { spans, places }) in self.ranks.iter().zip(self.parts(spans, bytes.len(), true)?) {
+        let parts = self.parts(spans, bytes.len(), true)?;
+        for (rank, ((pool, _), Part { spans, places })) in self.ranks.iter().zip(&parts).enumerate() {
+            if places.is_empty() || self.copy_from_twin(&parts, rank)? {
+                continue;
+            }
             match &places[..] {
-                [] => {}
-                [place] => pool.write(&spans, &bytes[place.clone()])?,
-                _ => pool.write(&spans, &Vec::from_iter(places.into_iter().map(|place| &bytes[place])).concat())?,
+                [place] => pool.write(spans, &bytes[place.clone()])?,
+                _ => pool.write(spans, &Vec::from_iter(places.iter().map(|place| &bytes[place.clone()])).concat())?,
             }
         }
         Ok(())

@@ -154,6 +154,10 @@ impl StepLoop {
             if let Some(batch) = batch {
                 let mut samplings = vec![Sampling::GREEDY; batch.step.decode_rows()];
                 let has_prompts = batch.step.prompt_rows() > 0;
+                // Starting it would keep the step before from its receivers until this one is nearly done.
+                if has_prompts && samplings.is_empty() && self.engine.waits_within_prompts() {
+                    self.finish_down_to(0)?;
+                }
                 self.start(batch)?;
                 // How to sample depends on the step before. Chunks do not, so they follow each other through a pipeline.
                 let decodes = self.in_flight.iter().any(|flight| flight.batch.step.decode_rows() > 0);
