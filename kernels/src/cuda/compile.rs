@@ -15,6 +15,8 @@ use cudarc::nvrtc::sys;
 
 use crate::{Error, Result};
 
+const NICENESS: i32 = 5;
+
 /// A file's name and its text.
 pub(super) type File = (&'static str, &'static str);
 
@@ -110,6 +112,8 @@ fn cached(source: &Source, target: Target, compiler: &str) -> Result<Vec<u8>> {
     if let Some(cubin) = path.as_deref().and_then(recall) {
         return Ok(cubin);
     }
+    // This thread is the source's own. A first start waits for the hashing of the weights, which needs its cores whole.
+    rustix::process::nice(NICENESS).ok();
     let cubin = run_nvrtc(source, &options)
         .map_err(|log| Error::Unsupported(format!("{compiler} could not compile {}: {log}", source.file.0)))?;
     if let Some(path) = path

@@ -76,6 +76,16 @@ fn reading_a_file_that_was_cut_short_fails_the_check_and_not_the_process() {
 }
 
 #[test]
+fn a_file_that_is_cut_short_before_it_is_read_ahead_is_named() {
+    let home = Home::new();
+    let (file, weights) = (write(&home), home.weights().unwrap());
+    let read = |weights: &Weights| weights.vector("a", VALUES).map(drop);
+    let plan = weights.plan(read).unwrap();
+    file.set_len(100).unwrap();
+    assert!(matches!(weights.stream(plan, || read(&weights)), Err(Error::WeightsChanged(_))));
+}
+
+#[test]
 fn a_new_mode_a_link_and_a_rename_over_the_file_change_nothing() {
     let home = Home::new();
     let file = write(&home);

@@ -122,6 +122,7 @@ impl Hasher {
         let hash = shard.hash.get_or_init(|| Sha256::finish(context));
         // The hash of a file that changed meanwhile is not kept. The caller finds out whether the change matters.
         let has_changed = match &shard.content {
+            Content::File(mapped) if mapped.mapping.region.has_faulted() => true,
             Content::File(mapped) => Stamp::of(&mapped.file).map_err(Error::io(&shard.path))? != mapped.stamp,
             _ => false,
         };

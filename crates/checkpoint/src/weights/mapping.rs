@@ -6,13 +6,14 @@
 #![allow(unsafe_code)]
 
 use std::fs::File;
-use std::sync::OnceLock;
+use std::ops::Range;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, OnceLock};
 use std::{io, iter, mem, ptr};
 
 use libc::{c_int, c_void, sigaction, siginfo_t};
-use memmap2::Mmap;
+use memmap2::{Advice, Mmap, UncheckedAdvice};
 
 /// A list that only grows, since the handler can take no lock. It has an entry for each file that was ever mapped.
 static REGIONS: OnceLock<&Region> = OnceLock::new();
@@ -58,11 +59,39 @@ impl Mapping {
         }
         Ok(Self { map, region })
     }
+
+    /// Reads a byte, and says whether the system had it in its cache. `mincore` tells that only to the file's owner.
+    pub(super) fn was_cached(&self, offset: usize) -> bool {
+        let waits = || {
+            // SAFETY: all zeros is a valid `rusage`, which the call fills in.
+            unsafe {
+                let mut usage = mem::zeroed();
+                libc::getrusage(libc::RUSAGE_THREAD, &mut usage);
+                usage.ru_majflt
+            }
+        };
+        let before = waits();
+        self.enter(offset..offset + 1) && waits() == before
+    }
+
+    /// Takes these bytes' page faults now and all at once. It fails before Linux 5.14, and past the file's end.
+    pub(super) fn enter(&self, range: Range<usize>) -> bool {
+        self.map.advise_range(Advice::PopulateRead, range.start, range.len()).is_ok()
+    }
+
+    /// Undoes that. Otherwise a large model leaves gigabytes of page tables, and unmapping it stalls the process.
+    pub(super) fn leave(&self, range: Range<usize>) {
+        // SAFETY: a mapped file's bytes stay what they are, and are faulted in again by whoever still reads them.
+        drop(unsafe { self.map.unchecked_advise_range(UncheckedAdvice::DontNeed, range.start, range.len()) });
+    }
 }
 
-impl AsRef<[u8]> for Mapping {
+/// Lets `Bytes` share a mapping.
+pub(super) struct Shared(pub(super) Arc<Mapping>);
+
+impl AsRef<[u8]> for Shared {
     fn as_ref(&self) -> &[u8] {
-        &self.map
+        &self.0.map
     }
 }
 

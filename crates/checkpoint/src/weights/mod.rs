@@ -137,7 +137,7 @@ impl Weights {
         let watch = |shard: &Shard| {
             let Content::File(mapped) = &shard.content else { return None };
             let (path, hash) = (shard.path.clone(), shard.hash.get().expect("the digest was taken").clone());
-            Some(Watched { path, file: mapped.file.clone(), region: mapped.region, stamp: mapped.stamp, hash })
+            Some(Watched { path, file: mapped.file.clone(), region: mapped.mapping.region, stamp: mapped.stamp, hash })
         };
         WeightFiles(self.stored.iter().flat_map(|stored| stored.shards.iter().filter_map(watch)).collect())
     }

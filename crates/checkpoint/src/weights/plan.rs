@@ -15,6 +15,8 @@ use crate::{Error, Progress};
 const STREAM_WINDOW_BYTES: usize = 1 << 30;
 /// Enough to keep every reader busy.
 pub(super) const SCAN_WINDOW_READS: usize = 2 * READERS;
+/// What a scan takes at once. Each time it wakes readers, which may take its core for a moment.
+const SCAN_STEP_BYTES: usize = 8 << 20;
 
 /// The bytes that one rank loads.
 #[derive(Default)]
@@ -122,7 +124,8 @@ pub(super) fn scan(
 ) -> Result<(), Error> {
     let Some(first) = extents.first() else { return Ok(()) };
     let window = SCAN_WINDOW_READS * readers / READERS * shards[first.shard].read_bytes();
-    let pieces = extents.iter().flat_map(|extent| extent.pieces(shards)).collect();
+    let window = window.max(2 * SCAN_STEP_BYTES);
+    let pieces = extents.iter().flat_map(|extent| extent.cut(SCAN_STEP_BYTES)).collect();
     ReadAhead::start(shards, pieces, readers, window).try_for_each(|piece| piece.map(|bytes| each(&bytes)))
 }
 

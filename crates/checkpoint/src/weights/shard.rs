@@ -13,7 +13,7 @@ use baton_bucket::{Bucket, Object};
 use bytes::Bytes;
 use safetensors::tensor::{Metadata, TensorInfo};
 
-use super::mapping::{Mapping, Region};
+use super::mapping::{Mapping, Shared};
 use crate::fields::{self, Fields};
 use crate::sha256::{Sha256, Stamp};
 use crate::{Error, files};
@@ -98,7 +98,7 @@ pub(crate) struct MappedFile {
     pub(super) file: Arc<File>,
     /// From before anything was read.
     pub(crate) stamp: Stamp,
-    pub(super) region: &'static Region,
+    pub(super) mapping: Arc<Mapping>,
     bytes: Bytes,
 }
 
@@ -106,9 +106,9 @@ impl Content {
     pub(crate) fn map(path: &Path) -> Result<Self, Error> {
         let file = files::open(path)?.ok_or_else(|| Error::invalid(path, MISSING))?;
         let stamp = Stamp::of(&file).map_err(Error::io(path))?;
-        let mapping = Mapping::new(&file).map_err(Error::io(path))?;
-        let (region, bytes) = (mapping.region, Bytes::from_owner(mapping));
-        Ok(Self::File(MappedFile { file: Arc::new(file), stamp, region, bytes }))
+        let mapping = Arc::new(Mapping::new(&file).map_err(Error::io(path))?);
+        let bytes = Bytes::from_owner(Shared(mapping.clone()));
+        Ok(Self::File(MappedFile { file: Arc::new(file), stamp, mapping, bytes }))
     }
 
     /// All of them, unless they are in a bucket.
@@ -196,6 +196,19 @@ impl Shard {
 
     pub(super) fn read_at(&self, start: usize, into: &mut [u8]) -> Result<(), Error> {
         self.content.read_at(&self.path, start, into)
+    }
+
+    /// Makes bytes that lie in memory quick to read there. What the system has not cached is read into `scratch` first,
+    /// since many file systems serve one large read far sooner than its pages' faults.
+    pub(super) fn bring_in(&self, range: Range<usize>, scratch: &mut Vec<u8>) -> Result<(), Error> {
+        let Content::File(MappedFile { mapping, .. }) = &self.content else { return Ok(()) };
+        // The pages at either end may have come with a neighbour's.
+        if !mapping.was_cached(range.start.midpoint(range.end)) {
+            scratch.resize(range.len(), 0);
+            self.read_at(range.start, scratch)?;
+        }
+        mapping.enter(range);
+        Ok(())
     }
 
     pub(super) fn range_of(&self, tensor: &TensorInfo) -> Range<usize> {
