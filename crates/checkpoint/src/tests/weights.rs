@@ -194,6 +194,23 @@ fn a_plan_names_only_what_is_asked_for_and_a_stream_gives_its_bytes_in_any_order
 }
 
 #[test]
+fn warming_keeps_the_bytes_and_does_not_keep_the_file_mapped() {
+    const LEN: usize = 7 << 20;
+    let (home, content) = (Home::new(), Vec::from_iter((0..LEN).map(|index| (index % 251) as u8)));
+    home.write(SINGLE, safetensors(&[("a", "BF16", &[LEN / 2], &content)]));
+    let weights = home.weights().unwrap();
+    weights.warm(&weights.plan(|weights| weights.vector("a", LEN / 2).map(drop)).unwrap()).unwrap();
+    assert!(stored(weights.vector("a", LEN / 2).unwrap()) == content);
+    drop(weights);
+    let is_mapped = || fs::read_to_string("/proc/self/maps").unwrap().contains(home.path(SINGLE).to_str().unwrap());
+    let is_gone = |_| {
+        std::thread::sleep(std::time::Duration::from_millis(1));
+        !is_mapped()
+    };
+    assert!((0..60_000).any(is_gone));
+}
+
+#[test]
 fn dummy_weights_need_only_a_config_and_depend_on_the_name() {
     let weights = open(llama()).weights(LoadFormat::Dummy).unwrap();
     let parts = |weight: Result<Weight, Error>| match weight.unwrap().values {

@@ -15,6 +15,10 @@ use std::{io, iter, mem, ptr};
 use libc::{c_int, c_void, sigaction, siginfo_t};
 use memmap2::{Advice, Mmap, UncheckedAdvice};
 
+pub(super) const HUGE_PAGE_BYTES: usize = 2 << 20;
+/// `MADV_COLLAPSE`, which the libc crate has only for glibc.
+const COLLAPSE: c_int = 25;
+
 /// A list that only grows, since the handler can take no lock. It has an entry for each file that was ever mapped.
 static REGIONS: OnceLock<&Region> = OnceLock::new();
 static EARLIER_ACTION: OnceLock<sigaction> = OnceLock::new();
@@ -79,7 +83,14 @@ impl Mapping {
         self.map.advise_range(Advice::PopulateRead, range.start, range.len()).is_ok()
     }
 
-    /// Undoes that. Otherwise a large model leaves gigabytes of page tables, and unmapping it stalls the process.
+    /// Has the system cache this part of the file in one huge page. Only some kernels and file systems can.
+    pub(super) fn collapse(&self, page: usize) -> bool {
+        let bytes = &self.map[page * HUGE_PAGE_BYTES..][..HUGE_PAGE_BYTES];
+        // SAFETY: the range is mapped, and keeps its bytes and its address.
+        unsafe { libc::madvise(bytes.as_ptr().cast_mut().cast(), bytes.len(), COLLAPSE) == 0 }
+    }
+
+    /// Undoes [`Self::enter`]. Otherwise a large model leaves gigabytes of page tables, and unmapping it stalls the process.
     pub(super) fn leave(&self, range: Range<usize>) {
         // SAFETY: a mapped file's bytes stay what they are, and are faulted in again by whoever still reads them.
         drop(unsafe { self.map.unchecked_advise_range(UncheckedAdvice::DontNeed, range.start, range.len()) });

@@ -1,13 +1,14 @@
 //! Finds out which bytes a load needs, and in what order, so that they can be read before it asks.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
 
+use super::mapping::HUGE_PAGE_BYTES;
 use super::read_ahead::{Extent, READERS, ReadAhead, lock};
-use super::shard::Shard;
+use super::shard::{Content, Shard};
 use super::{Stored, Weights};
 use crate::{Error, Progress};
 
@@ -104,14 +105,31 @@ impl Weights {
     /// Brings the plan's tensors into the system's cache. For a device that reads them where they are mapped.
     pub fn warm(&self, plan: &ReadPlan) -> Result<(), Error> {
         let Some(Stored { shards, .. }) = &self.stored else { return Ok(()) };
-        let mut cold = Vec::from_iter(plan.extents.iter().filter(|extent| !shards[extent.shard].is_warm.load(Relaxed)));
-        cold.sort_unstable_by_key(|extent| (extent.shard, extent.range.start));
+        let mut extents = Vec::from_iter(&plan.extents);
+        extents.sort_unstable_by_key(|extent| (extent.shard, extent.range.start));
         let touch = |a: &&Extent, b: &&Extent| a.shard == b.shard && a.range.end == b.range.start;
         let join = |run: &[&Extent]| Extent { range: run[0].range.start..run[run.len() - 1].range.end, ..*run[0] };
-        let cold = Vec::from_iter(cold.chunk_by(touch).map(join));
+        let runs = Vec::from_iter(extents.chunk_by(touch).map(join));
+        let cold = Vec::from_iter(runs.iter().filter(|run| !shards[run.shard].is_warm.load(Relaxed)).cloned());
         let bytes = cold.iter().map(|extent| extent.range.len() as u64).sum();
         let progress = Progress::new("loading the weights".into(), bytes);
-        scan(shards, &cold, READERS, |bytes| progress.advance(bytes.len() as u64))
+        scan(shards, &cold, READERS, |bytes| progress.advance(bytes.len() as u64))?;
+        let shards = Arc::downgrade(shards);
+        std::thread::spawn(move || use_huge_pages(&shards, &runs));
+        Ok(())
+    }
+}
+
+/// A core reads huge pages about a tenth faster. Moving bytes there takes a while, so the worker serves meanwhile.
+fn use_huge_pages(shards: &Weak<[Shard]>, runs: &[Extent]) {
+    for Extent { shard, range } in runs {
+        for page in range.start.div_ceil(HUGE_PAGE_BYTES)..range.end / HUGE_PAGE_BYTES {
+            let Some(shards) = shards.upgrade() else { return };
+            let Content::File(mapped) = &shards[*shard].content else { return };
+            if !mapped.mapping.collapse(page) {
+                return;
+            }
+        }
     }
 }
 

@@ -24,7 +24,7 @@ pub(super) const SEGMENT: usize = 768;
 pub(super) const STREAMED_ROWS: usize = 5 * TILE_ROWS;
 
 /// How far each band is fetched ahead of its reading. Twice as far gains little on Zen 4, and loses on older cores.
-const BAND_AHEAD_BYTES: usize = 1024;
+pub(super) const BAND_AHEAD_BYTES: usize = 1024;
 
 #[inline(always)]
 pub(super) fn product<const N: usize, V: Vector<N>>(x: Grid, w: Stored, out: GridMut) {
@@ -60,15 +60,21 @@ fn streamed<const N: usize, V: Vector<N>, F: Format>(x: Grid, w: Stored, mut out
     let band_bytes = w.bytes.address(band).addr().wrapping_sub(w.bytes.address(0).addr());
     for first in 0..band {
         // Where the bands run out, the tile repeats the last row, and the repeats are not stored.
-        let columns = [0, 1, 2, 3].map(|index| first + index * band);
-        let rows = columns.map(|column| F::split(w.bytes.row(column.min(w.rows() - 1))));
+        let columns = each([0, 1, 2, 3], |index| first + index * band);
+        let rows = each(columns, |column| F::split(w.bytes.row(column.min(w.rows() - 1))));
         for segment in runs(x.columns(), len) {
-            let (x, weights) = (x.slice_columns(segment.clone()), rows.map(|row| &row[segment.clone()]));
+            let (x, weights) = (x.slice_columns(segment.clone()), each(rows, |row| &row[segment.clone()]));
             let fetch = Fetch { first: weights[0].as_ptr().cast::<u8>().wrapping_add(ahead), band_bytes };
             let add = segment.start > 0;
             tiles::<N, V, F>(x, weights, Some(fetch), || {}, |row, sums| scatter(sums, out.row(row), columns, add));
         }
     }
+}
+
+/// An array's own `map` is not always inlined, and a call for each tile costs a hundredth of a decode.
+#[inline(always)]
+pub(super) fn each<T, U>([a, b, c, d]: [T; TILE_COLUMNS], change: impl Fn(T) -> U) -> [U; TILE_COLUMNS] {
+    [change(a), change(b), change(c), change(d)]
 }
 
 /// The bytes to fetch while a tile is read: a run in each band.
@@ -212,7 +218,7 @@ fn tile<const N: usize, V: Vector<N>, F: Format, const ROWS: usize>(
 
 /// Writes or adds the sums that `out` has room for.
 #[inline(always)]
-fn store(sums: [f32; TILE_COLUMNS], out: &mut [f32], add: bool) {
+pub(super) fn store(sums: [f32; TILE_COLUMNS], out: &mut [f32], add: bool) {
     match out.first_chunk_mut::<TILE_COLUMNS>() {
         Some(out) if add => *out = [out[0] + sums[0], out[1] + sums[1], out[2] + sums[2], out[3] + sums[3]],
         Some(out) => *out = sums,
@@ -222,7 +228,7 @@ fn store(sums: [f32; TILE_COLUMNS], out: &mut [f32], add: bool) {
 
 /// As [`store`], to columns that need not be neighbours.
 #[inline(always)]
-fn scatter(sums: [f32; TILE_COLUMNS], out: &mut [f32], columns: [usize; TILE_COLUMNS], add: bool) {
+pub(super) fn scatter(sums: [f32; TILE_COLUMNS], out: &mut [f32], columns: [usize; TILE_COLUMNS], add: bool) {
     for (column, sum) in columns.into_iter().zip(sums) {
         if let Some(out) = out.get_mut(column) {
             *out = if add { *out + sum } else { sum };
