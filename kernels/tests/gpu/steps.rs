@@ -49,6 +49,7 @@ pub(crate) fn all() -> Vec<Step> {
         prompt_end(),
         // As many rows as the thin products take, one of which is padding.
         step(11, &[3000, 0, 65], &[]),
+        step(12, &[64, 9], &[]),
     ]
 }
 

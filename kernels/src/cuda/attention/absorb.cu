@@ -17,7 +17,7 @@ KERNEL(THREADS) absorb(Rows queries, Rows up, const float2* cos_sin, int first_r
 #if HOPPER
         // Memory is idle in a small batch's attention, so L2 fetches the head's V for what follows that.
         const bf16* values = up[head * (NOPE + VALUE) + NOPE];
-        if (rows <= 4 && threadIdx.x < VALUE / 16) prefetch(values + 16 * LATENT * threadIdx.x, 2 * 16 * LATENT);
+        if (rows <= FEW_ROWS && threadIdx.x < VALUE / 16) prefetch(values + 16 * LATENT * threadIdx.x, 2 * 16 * LATENT);
 #endif
         await_inputs();
         for (int i = threadIdx.x; i < min(ROWS, rows - tile) * ROPE_UNITS; i += THREADS) {
@@ -73,11 +73,11 @@ struct Pieces {
     Rows whole;  // for rows of one piece
 };
 
-constexpr int WAYS = 8, WAY_THREADS = 64, WARP_OUTPUTS = 2, BLOCK_OUTPUTS = WAYS * WAY_THREADS / 32 * WARP_OUTPUTS;
-static_assert(BLOCK_OUTPUTS == UNABSORBED_OUTPUTS && LATENT <= 8 * WAY_THREADS);
+constexpr int WAYS = 8, WAY_THREADS = 64, WARP_OUTPUTS = BLOCK_OUTPUTS / (WAYS * WAY_THREADS / 32);
+static_assert(WARP_OUTPUTS % 2 == 0 && LATENT <= 8 * WAY_THREADS);
 
 // For a few rows, merges a head's pieces and multiplies the result by V. The grid is runs of outputs by heads by rows.
-KERNEL(WAYS * WAY_THREADS, 2) merge_and_unabsorb(Pieces pieces, Rows up, Rows out) {
+KERNEL(WAYS * WAY_THREADS, WARP_OUTPUTS > 2 ? 1 : 2) merge_and_unabsorb(Pieces pieces, Rows up, Rows out) {
     constexpr int BATCH = 4, VECTORS = div_ceil(LATENT, 8 * 32);
     const int head = blockIdx.y, row = blockIdx.z, way = threadIdx.x / WAY_THREADS, own = threadIdx.x % WAY_THREADS;
     const int output = BLOCK_OUTPUTS * blockIdx.x + WARP_OUTPUTS * warp_id();
@@ -120,6 +120,8 @@ KERNEL(WAYS * WAY_THREADS, 2) merge_and_unabsorb(Pieces pieces, Rows up, Rows ou
             UNROLL for (int at = 0; at < 8; at++) results[i] += factors[at] * latent[at];
         }
     }
-    const u32 pair = pack(warp_reduce(results[0], Sum()), warp_reduce(results[1], Sum()));
-    if (lane_id() == 0 && output < VALUE) *(u32*)(out[row] + head * VALUE + output) = pair;
+    UNROLL for (float& result : results) result = warp_reduce(result, Sum());
+    UNROLL for (int i = 0; i < WARP_OUTPUTS; i += 2)
+        if (lane_id() == 0 && output + i < VALUE)
+            *(u32*)(out[row] + head * VALUE + output + i) = pack(results[i], results[i + 1]);
 }

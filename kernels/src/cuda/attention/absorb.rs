@@ -11,19 +11,22 @@ use crate::{
         driver::{Address, Argument, Kernel, Kernels},
         product::{Product, Shape, Strides},
         tensor::{Plain, Rows},
+        thin,
     },
 };
 
 /// A block computes this many rows by this many latent values of one head.
 const TILE: [usize; 2] = [32, 128];
 
-/// The values of one head that a block of `merge_and_unabsorb` computes.
-const UNABSORBED_OUTPUTS: usize = 32;
-
-/// With more heads in all rows, its blocks would not fit on the card together.
-const MAX_MERGED_HEADS: usize = 64;
+/// With more blocks than this, merging and multiplying apart is faster.
+const MAX_MERGING_BLOCKS: usize = 256;
 /// From this many heads in all rows on, the library absorbs them sooner.
 const LIBRARY_HEADS: usize = 8192;
+
+/// The values of one head that a block of `merge_and_unabsorb` computes. Each such block merges the head again.
+fn block_outputs(heads: usize) -> usize {
+    if heads > 32 { 128 } else { 32 }
+}
 
 /// What `absorb.cu` calls `Pieces`.
 #[repr(C)]
@@ -47,8 +50,10 @@ pub(in crate::cuda) struct Absorber {
 }
 
 impl Absorber {
-    pub(super) fn source() -> Source {
-        Source::new("absorb.cu", include_str!("absorb.cu")).define("UNABSORBED_OUTPUTS", UNABSORBED_OUTPUTS)
+    pub(super) fn source(setup: &AttentionSetup) -> Source {
+        Source::new("absorb.cu", include_str!("absorb.cu"))
+            .define("BLOCK_OUTPUTS", block_outputs(setup.spec.heads))
+            .define("FEW_ROWS", thin::MAX_ROWS)
     }
 
     pub(super) fn new(setup: &AttentionSetup, cos_sin: Address, kernels: &Kernels) -> Result<Self> {
@@ -128,7 +133,8 @@ impl Absorber {
 
     /// Whether so few rows have their pieces merged by [`Absorber::unabsorb_pieces`], which reads V again for each.
     pub(super) fn merges(&self, core: &Core, rows: usize) -> bool {
-        core.is_few(rows) && rows * self.heads <= MAX_MERGED_HEADS
+        core.is_few(rows)
+            && rows * self.heads * self.mla.value.div_ceil(block_outputs(self.heads)) <= MAX_MERGING_BLOCKS
     }
 
     /// As [`Absorber::unabsorb`], for results that are still in pieces.
@@ -140,7 +146,7 @@ impl Absorber {
         up: &Plain,
         out: Rows,
     ) -> Result<()> {
-        let grid = [self.check(up)?.value.div_ceil(UNABSORBED_OUTPUTS), self.heads, rows];
+        let grid = [self.check(up)?.value.div_ceil(block_outputs(self.heads)), self.heads, rows];
         core.stream.launch(&self.merge, grid, &[pieces, &up.view(), &out])
     }
 

@@ -56,6 +56,9 @@ INLINE void load(Shared& shared, const Work& work, const TensorMap& queries, con
     }
 }
 
+INLINE void await_turn(int group) { asm volatile("bar.sync %0, 256;" :: "r"(1 + group) : "memory"); }
+INLINE void pass_turn(int group) { asm volatile("bar.arrive %0, 256;" :: "r"(2 - group) : "memory"); }
+
 INLINE void attend(Shared& shared, const Work& work, int warp, Rows out, float* log_sums, const float* sinks,
                    const u32* masks) {
     const int group = warp / 4;

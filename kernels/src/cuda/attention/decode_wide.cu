@@ -3,6 +3,7 @@
 #include "wide.cuh"
 
 struct Paged {
+    static constexpr bool IS_PAGE = true;
     const int* pages;
     int keys;
 

@@ -43,7 +43,7 @@ impl Attention {
             ChunkAttention::source(setup, target)?,
         ];
         if setup.mla().is_ok() {
-            sources.push(Absorber::source());
+            sources.push(Absorber::source(setup));
         }
         if let Ok(indexer) = setup.spec.indexer() {
             sources.extend(Sparse::sources(setup, indexer, target)?);

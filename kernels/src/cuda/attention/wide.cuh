@@ -9,8 +9,8 @@
 //
 // A Job says what the pieces are:
 //   first, end, stride     their numbers
-//   piece(index)           with `keys` and `slot(key)`. Keys past the end must repeat the last: any other slot might
-//                          hold NaN, which even a weight of 0 would spread
+//   piece(index)           with `keys`, `slot(key)` and whether a tile IS_PAGE. Keys past the end must repeat the
+//                          last: any other slot might hold NaN, which even a weight of 0 would spread
 //   queries(index), means(index), log_sums(index)
 #pragma once
 #include "hopper.cuh"
@@ -109,11 +109,21 @@ struct Codes {
     }
 };
 
-// There is no room for a third stage, so the tile after next waits in L2.
-INLINE void prefetch_row(const u8* row) {
-    constexpr int LINE = 128;
-    UNROLL for (int first = 0; first < CACHED_BYTES; first += 8 * LINE)
-        prefetch_line(row + min(first + member() % 8 * LINE, CACHED_BYTES - 1));
+// There is no room for a third stage, so the tile after next waits in L2. Blocks of other heads fetch their share
+// of scattered rows. A page in FP8 comes sooner by lines than in one piece.
+template <bool IS_PAGE> INLINE void prefetch_tile(const u8* cache, const int (&slots)[PASSES]) {
+    constexpr int LINE = 128, BLOCKS = div_ceil(HEADS, WIDE_HEADS);
+    if constexpr (IS_PAGE && !FP8_CACHE) {
+        if (member() == 0 && slots[0] % PAGE_TOKENS == 0)
+            prefetch(cache + i64(slots[0]) * CACHED_BYTES, PAGE_TOKENS * CACHED_BYTES);
+    } else {
+        UNROLL for (int pass = 0; pass < PASSES; pass++) {
+            const u8* row = cache + i64(slots[pass]) * CACHED_BYTES;
+            if (!IS_PAGE && pass % BLOCKS != blockIdx.x) continue;
+            UNROLL for (int first = 0; first < CACHED_BYTES; first += 8 * LINE)
+                prefetch_line(row + min(first + member() % 8 * LINE, CACHED_BYTES - 1));
+        }
+    }
 }
 
 template <class Piece> INLINE void gather(Shared& shared, const Piece& piece, const u8* cache, u32& turn) {
@@ -130,10 +140,8 @@ template <class Piece> INLINE void gather(Shared& shared, const Piece& piece, co
     for (int first = 0; first < piece.keys; first += KEY_TILE, turn++) {
         const int stage = turn % STAGES;
         int later[PASSES];
-        UNROLL for (int pass = 0; pass < PASSES; pass++) {
-            later[pass] = piece.slot(first + 2 * KEY_TILE + own_row(pass));
-            if (!FP8_CACHE) prefetch_row(row(ahead[pass]));
-        }
+        UNROLL for (int pass = 0; pass < PASSES; pass++) later[pass] = piece.slot(first + 2 * KEY_TILE + own_row(pass));
+        if (!FP8_CACHE) prefetch_tile<Piece::IS_PAGE>(cache, ahead);
         UNROLL for (int half = 0; half < 2; half++) {
             const Role role = Role(half);
             shared.empty[stage][role].await(turn / STAGES - 1);
@@ -155,10 +163,8 @@ template <class Piece> INLINE void gather(Shared& shared, const Piece& piece, co
                 shared.full[stage][role].arrive_after_copies();
             }
         }
-        UNROLL for (int pass = 0; pass < PASSES; pass++) {
-            slots[pass] = ahead[pass], ahead[pass] = later[pass];
-            if (FP8_CACHE) prefetch_row(row(ahead[pass]));
-        }
+        UNROLL for (int pass = 0; pass < PASSES; pass++) slots[pass] = ahead[pass], ahead[pass] = later[pass];
+        if (FP8_CACHE) prefetch_tile<Piece::IS_PAGE>(cache, ahead);
     }
 }
 

@@ -36,6 +36,15 @@ struct Matrix {
     }
 };
 
+// The convolution's channel for value `at` of a head's query, key and value.
+INLINE int channel_of(int head, int at) {
+    if (at >= 2 * KEY_SIZE) return 2 * KEYS + head * VALUE_SIZE + at - 2 * KEY_SIZE;
+    return at / KEY_SIZE * KEYS + head / GROUP * KEY_SIZE + at % KEY_SIZE;
+}
+
+// Starts bringing a line into L1, so that the steps below do not each wait for memory in turn.
+INLINE void keep_near(const void* from) { asm volatile("prefetch.global.L1 [%0];" :: "l"(from)); }
+
 KERNEL(THREADS, 2) delta_decode(const Row* table, States states, Rows inputs, Weights weights, Rows out, Faults faults) {
     __shared__ Update pending[UPDATE_ROWS];
     __shared__ float mixed[HEAD_CHANNELS];
@@ -48,11 +57,24 @@ KERNEL(THREADS, 2) delta_decode(const Row* table, States states, Rows inputs, We
     const State state = {states.of(run.state_slot)};
     Matrix matrix;
     UNROLL for (int i = 0; i < OWN; i++) matrix.rows[i] = __ldcs((const float4*)state.matrix(head) + Matrix::place(i));
-    const int start = table[first_row].position, stands_at = max(min(int(state.stands_at(head)), start), start - UPDATE_ROWS);
+    const int start = table[first_row].position;
+    UNROLL for (int at = own; at < HEAD_CHANNELS; at += THREADS) {
+        keep_near(weights.convolution + channel_of(head, at) * TAPS);
+        UNROLL for (int back = 1; back < TAPS; back++)
+            keep_near(state.inputs(max(start - back, 0)) + channel_of(head, at));
+    }
+    keep_near(weights.norm + own % VALUE_SIZE), keep_near(weights.decay + own % 2 * VALUE_HEADS + head);
+    const Update& recent = state.update(max(start - 1 - own / 128, 0), head);
+    keep_near((const float4*)&recent + min(own % 128, int(sizeof(Update)) / 16 - 1));
+    const int stands_at = max(min(int(state.stands_at(head)), start), start - UPDATE_ROWS);
     constexpr int VECTORS = sizeof(Update) / 16;
     for (int at = own; at < (start - stands_at) * VECTORS; at += THREADS)
         ((float4*)pending)[at] = ((const float4*)&state.update(stands_at + at / VECTORS, head))[at % VECTORS];
     await_inputs();
+    UNROLL for (int at = own; at < HEAD_CHANNELS; at += THREADS)
+        keep_near(inputs[first_row] + channel_column(channel_of(head, at)));
+    keep_near(inputs[first_row] + gate_column(head * VALUE_SIZE + own % VALUE_SIZE));
+    keep_near(inputs[first_row] + (own % 2 ? beta_column(head) : decay_column(head)));
     __syncthreads();
     for (int position = stands_at; position < start; position++) {
         matrix.apply(pending[position - stands_at]);
@@ -69,8 +91,7 @@ KERNEL(THREADS, 2) delta_decode(const Row* table, States states, Rows inputs, We
         const float gate = weights.norm[own % VALUE_SIZE] * silu(low_of(inputs[row][gate_column(value)]));
         UNROLL for (int at = own; at < HEAD_CHANNELS; at += THREADS) {
             const bool is_value = at >= 2 * KEY_SIZE;
-            const int channel = is_value ? 2 * KEYS + head * VALUE_SIZE + at - 2 * KEY_SIZE
-                                         : at / KEY_SIZE * KEYS + head / GROUP * KEY_SIZE + at % KEY_SIZE;
+            const int channel = channel_of(head, at);
             const int column = channel_column(channel);
             float sum = 0;
             UNROLL for (int back = TAPS - 1; back >= 0; back--) {

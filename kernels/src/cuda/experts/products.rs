@@ -293,7 +293,8 @@ impl GroupedProducts {
             }
             _ => return Ok(false),
         };
-        let Some(kernels) = kernels.as_ref().filter(|kernels| core.is_few(rows) && kernels.takes(&self.moe)) else {
+        let Some(kernels) = kernels.as_ref().filter(|kernels| core.is_few(rows) && kernels.takes(&self.moe, rows))
+        else {
             return Ok(false);
         };
         let arguments = Arguments {

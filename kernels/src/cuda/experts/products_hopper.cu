@@ -16,14 +16,15 @@ template <class P> INLINE void fetch_shared(const Operands& operands, int expert
         prefetch(end - 1 - back, sizeof(Panel));
 }
 
-// One projection, whose tiles the blocks take in turn.
+// One projection, whose tiles the blocks take in turn, or draw if arithmetic is the limit.
 template <class R, class P> struct Single {
     R ring;
     Schedule<R::PAIRS> schedule;
+    Tickets<R::STAGES> tickets;
 
     INLINE void run(const Operands& operands, const Lists& lists, int shared, Company company) {
         const int warp = warp_id();
-        ring.init();
+        ring.init(), tickets.init();
         if (R::QUIET && warp == R::WORKING_WARPS) fetch_shared<P>(operands, lists.experts, shared);
         company.await_inputs();
         if (warp == 0) schedule.fill(lists);
@@ -31,9 +32,11 @@ template <class R, class P> struct Single {
         u32 turn = 0;
         const auto each_tile = [&](auto work) {
             const int tiles = schedule.template tiles<P>();
+            int* counter = R::QUIET ? nullptr : lists.tickets<P>();
             // Backwards, so that shared experts are used while L2 has them.
-            for (int index = blockIdx.x; index < tiles; index += gridDim.x)
+            tickets.each(tiles, counter, threadIdx.x == R::FIRST_LOADER, [&](int index) {
                 work(schedule.template tile<P>(R::QUIET ? tiles - 1 - index : index, lists));
+            });
         };
         if (warp >= R::WORKING_WARPS) {
             each_tile([&](const Tile& tile) { ring.template load<P>(tile, operands, turn); });
@@ -63,7 +66,7 @@ struct Both {
 
     INLINE void draw(const Lists& lists, int place) {
         if (threadIdx.x == R::FIRST_LOADER) {
-            tickets[place] = atomicAdd(&lists.counters->tickets, 1);
+            tickets[place] = atomicAdd(lists.counters->tickets, 1);
             drawn[place].arrive();
         }
         __syncwarp();

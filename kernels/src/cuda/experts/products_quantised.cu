@@ -15,6 +15,8 @@ template <int TOKENS, bool GATE_UP, int BANDS> struct Grouped {
 
     INLINE int tasks() const { return schedule.template tiles<P>(); }
 
+    INLINE int* tickets() const { return lists.tickets<P>(); }
+
     INLINE Task task(int index) const {
         const Tile tile = schedule.template tile<P>(index, lists);
         const int first = tile.pairs - lists.pairs;

@@ -10,6 +10,9 @@ use crate::{
     },
 };
 
+/// An expert is read again for each row that chooses it, and drafts often choose the same.
+const MAX_ROWS: usize = 2;
+
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub(super) struct Arguments {
@@ -44,8 +47,8 @@ impl ThinExperts {
         [moe.hidden.div_ceil(self.columns), (moe.active + moe.shared) * moe.width.div_ceil(self.columns)]
     }
 
-    pub(super) fn takes(&self, moe: &MoeSpec) -> bool {
-        !moe.biased && self.chunks(moe).iter().all(|&chunks| chunks <= thin::MAX_CHUNKS)
+    pub(super) fn takes(&self, moe: &MoeSpec, rows: usize) -> bool {
+        rows <= MAX_ROWS && !moe.biased && self.chunks(moe).iter().all(|&chunks| chunks <= thin::MAX_CHUNKS)
     }
 
     /// Replaces the rows that `gate_up` reads with their experts' sums.

@@ -21,10 +21,10 @@ template <bool GATE_UP, int BANDS = 1> struct Projection {
 // Each expert has its own. All are zero when routing starts.
 struct alignas(COUNTER_BYTES) Counters {
     int pairs;
-    // For a launch that makes both projections. It draws its tickets from its first expert's.
-    int parts_stored, tickets;
+    // A launch draws its tickets from its first expert's, by projection. One that makes both counts their parts too.
+    int tickets[2], parts_stored;
 
-    INLINE void clear() { pairs = parts_stored = tickets = 0; }
+    INLINE void clear() { pairs = tickets[0] = tickets[1] = parts_stored = 0; }
 };
 
 // The lists of a run of experts whose weights lie together. Tiles count experts and bands from the first of these.
@@ -36,6 +36,12 @@ struct Lists {
     const float2* biases;
 
     INLINE const float2* biases_of(int expert) const { return biases + expert * WIDTH; }
+
+    // The counter for a projection's tiles. Short ones go in turn, since drawing a ticket would hold them up.
+    template <class P> INLINE int* tickets() const {
+        constexpr int SHORT_INPUTS = 1024;
+        return P::INPUTS > SHORT_INPUTS ? &counters->tickets[P::GATED] : nullptr;
+    }
 };
 
 // Joins the gate and the up of one of an expert's outputs, which may lie past the last.
@@ -56,6 +62,7 @@ struct Tile {
 
 // Numbers the tiles, expert by expert, so that blocks that run together share weights and inputs in L2.
 template <int PAIRS> struct Schedule {
+    static constexpr u32 RUNS_TOGETHER = 16;
     int counts[EXPERTS], ends[EXPERTS];
 
     // One warp calls it.
@@ -82,11 +89,19 @@ template <int PAIRS> struct Schedule {
 
     // A whole warp calls it.
     template <class P> INLINE Tile tile(int index, const Lists& lists) const {
-        const int run = index / P::COLUMN_TILES, first_output = index % P::COLUMN_TILES * P::TILE_OUTPUTS;
+        int run = index / P::COLUMN_TILES, column_tile = index % P::COLUMN_TILES;
         int expert = 0;
         UNROLL for (int first = 0; first < EXPERTS; first += 32)
             expert += __popc(__ballot_sync(WARP, ends[min(first + lane_id(), EXPERTS - 1)] <= run));
-        const int first = (run - (expert > 0 ? ends[expert - 1] : 0)) * PAIRS;
+        run -= expert > 0 ? ends[expert - 1] : 0;
+        if (P::TILE_OUTPUTS > P::BAND_OUTPUTS) {
+            // With many pairs, the runs that read the same weights are neighbours, up to RUNS_TOGETHER at a time.
+            const u32 first_run = run / RUNS_TOGETHER * RUNS_TOGETHER;
+            const u32 together = min(runs(expert) - first_run, RUNS_TOGETHER);
+            const u32 within = (run - first_run) * P::COLUMN_TILES + column_tile;
+            run = first_run + within % together, column_tile = within / together;
+        }
+        const int first = run * PAIRS, first_output = column_tile * P::TILE_OUTPUTS;
         const int count = min(counts[expert] - first, PAIRS);
         const int* pairs = lists.pairs + expert * lists.capacity + first;
         const int band = expert * P::EXPERT_BANDS + first_output / P::BAND_OUTPUTS;

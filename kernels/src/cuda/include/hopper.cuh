@@ -64,6 +64,33 @@ template <int STAGES> struct Turn {
     }
 };
 
+// Shares out tasks among resident blocks as they become free, so that neighbouring tasks run at the same time and find
+// each other's operands in L2. A task takes at least one of STAGES, so all read a ticket before its place is reused.
+template <int STAGES> struct Tickets {
+    int numbers[STAGES + 1];
+    Barrier drawn[STAGES + 1];
+
+    // The whole block calls it, and then synchronises.
+    INLINE void init() {
+        if (threadIdx.x <= STAGES) drawn[threadIdx.x].init(1);
+    }
+
+    // The whole block calls it, and one thread that loads `draws`. The counter starts at zero. Without one, blocks
+    // take the tasks in turn.
+    template <class Work> INLINE void each(int tasks, int* counter, bool draws, Work work) {
+        Turn<STAGES + 1> place;
+        for (int index = blockIdx.x; index < tasks; place.next()) {
+            work(index);
+            index += gridDim.x;
+            if (!counter) continue;
+            if (draws) numbers[place.stage] = gridDim.x + atomicAdd(counter, 1), drawn[place.stage].arrive();
+            __syncwarp();
+            drawn[place.stage].await(place.lap);
+            index = __shfl_sync(WARP, numbers[place.stage], 0);
+        }
+    }
+};
+
 // Shows this thread's writes to shared memory, new barriers included, to bulk copies and warpgroup products.
 INLINE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
@@ -117,10 +144,6 @@ INLINE void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%
 
 template <int N> INLINE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(N)); }
 template <int N> INLINE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(N)); }
-
-// Two warpgroups take turns on the tensor cores. The second passes first, and the first awaits last.
-INLINE void await_turn(int group) { asm volatile("bar.sync %0, 256;" :: "r"(1 + group) : "memory"); }
-INLINE void pass_turn(int group) { asm volatile("bar.arrive %0, 256;" :: "r"(2 - group) : "memory"); }
 
 // Describes an operand that starts in row 0 of a group of 8. Only a transposed one spans panels, `panel_bytes` apart.
 INLINE u64 describe(const bf16* start, int panel_bytes = 16, int eight_rows_bytes = PANEL_ALIGNMENT) {

@@ -1,4 +1,5 @@
-// An FP8 product of many tokens on Hopper, for the jobs that pipeline.cuh describes.
+// An FP8 product of many tokens on Hopper, for the jobs that pipeline.cuh describes. They also name the
+// counter of their `tickets()`, or none.
 //
 // L2 cannot feed the tensor cores with tasks of one tile, so these have two, and a warpgroup for each. Tokens are the
 // rows of a product, 64 at a time, so a thread needs only two of their scales. One warpgroup scales a step's sums and
@@ -20,6 +21,7 @@ struct LargeProduct {
     // Gathering them takes as long as gathering the codes, so every fourth stage brings four steps' worth.
     alignas(16) float input_scales[2][STAGES][TOKENS][4];
     Barrier full[STAGES], empty[STAGES];
+    Tickets<STAGES> tickets;
 
     template <class Job> static INLINE int first_output(const Task& task, int tile) {
         return task.first_output + tile * (Job::GATED ? TILE_ROWS / 2 : TILE_ROWS);
@@ -159,17 +161,18 @@ struct LargeProduct {
             empty[threadIdx.x].init(4 * LARGE_TILES);
             fence_async();
         }
+        tickets.init();
         __syncthreads();
         Turn<STAGES> turn;
         if (warp >= 4 * LARGE_TILES) {
             shrink_registers<40>();
-            for (int index = blockIdx.x; index < job.tasks(); index += gridDim.x)
-                load(job, job.task(index), operands, turn);
+            tickets.each(job.tasks(), job.tickets(), threadIdx.x == WARPGROUP * LARGE_TILES,
+                         [&](int index) { load(job, job.task(index), operands, turn); });
             await_all_copies();
         } else {
             grow_registers<232>();
-            for (int index = blockIdx.x; index < job.tasks(); index += gridDim.x)
-                compute(job, job.task(index), operands, warp, turn);
+            tickets.each(job.tasks(), job.tickets(), false,
+                         [&](int index) { compute(job, job.task(index), operands, warp, turn); });
         }
     }
 };

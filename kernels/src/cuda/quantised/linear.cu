@@ -20,6 +20,7 @@ template <int TOKENS, int TILES = 1> struct Linear {
 
     INLINE int runs() const { return div_ceil(rows, TOKENS); }
     INLINE int tasks() const { return runs() * tiles * ways; }
+    INLINE int* tickets() const { return nullptr; }
 
     INLINE Task task(int index) const {
         const int way = index % ways, whole = index / ways, within = whole % (BAND_RUNS * tiles);

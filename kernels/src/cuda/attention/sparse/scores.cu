@@ -114,17 +114,22 @@ struct Keys {
 #endif
 };
 
-// Adds up the heads. Even lanes end with the upper of their two keys, and odd lanes with the lower.
-INLINE float weigh_heads(const float (&sums)[MAX_INDEX_HEADS / 2], const float* weights) {
-    float upper = 0, lower = 0;
-    UNROLL for (int tile = 0; tile < HEAD_TILES; tile++) {
-        const float4 two = ((const float4*)weights)[tile / 2 * 4 + lane_id() % 4];
-        const float2 weight = {tile % 2 ? two.z : two.x, tile % 2 ? two.w : two.y};
-        upper = fmaf(weight.y, fmaxf(sums[4 * tile + 1], 0), fmaf(weight.x, fmaxf(sums[4 * tile], 0), upper));
-        lower = fmaf(weight.y, fmaxf(sums[4 * tile + 3], 0), fmaf(weight.x, fmaxf(sums[4 * tile + 2], 0), lower));
+// A lane's part of its two keys' scores, doubled.
+INLINE float2 weigh_heads(const float (&sums)[MAX_INDEX_HEADS / 2], const float* weights) {
+    float parts[4] = {};
+    UNROLL for (int i = 0; i < 4 * HEAD_TILES; i++) {
+        const float4 four = ((const float4*)weights)[i / 8 * 4 + lane_id() % 4];
+        const float weight = i / 4 % 2 ? (i % 2 ? four.w : four.z) : (i % 2 ? four.y : four.x);
+        // Adding runs at twice the rate of taking a maximum.
+        parts[i % 4] = fmaf(weight, sums[i] + fabsf(sums[i]), parts[i % 4]);
     }
+    return {parts[0] + parts[1], parts[2] + parts[3]};
+}
+
+// Adds up the lanes' parts. Even lanes end with the upper of their two keys, and odd lanes with the lower.
+INLINE float add_lanes(float2 own) {
     const bool odd = lane_id() % 2;
-    const float half = (odd ? lower : upper) + __shfl_xor_sync(WARP, odd ? upper : lower, 1);
+    const float half = (odd ? own.y : own.x) + __shfl_xor_sync(WARP, odd ? own.x : own.y, 1);
     return half + __shfl_xor_sync(WARP, half, 2);
 }
 
@@ -160,14 +165,18 @@ INLINE void score_pages(Shared& shared, int members, const int* pages, int first
         u32* out = scores + page * PAGE_TOKENS + OWN_KEYS * warp + own_key;
         // One member's heads are added up while the next one's are multiplied.
         keys.multiply(sums[0], shared, 0);
-        UNROLL for (int member = 0; member < MEMBERS; member++, out += stride) {
+        float2 parts[MEMBERS];
+        UNROLL for (int member = 0; member < MEMBERS; member++) {
             if (member + 1 < MEMBERS) keys.multiply(sums[(member + 1) % 2], shared, member + 1);
 #if HOPPER
             if (member + 1 < MEMBERS) await_products<1>();
             else await_products<0>();
             pin(sums[member % 2]);
 #endif
-            const float score = scale * weigh_heads(sums[member % 2], shared.weights[member]);
+            parts[member] = weigh_heads(sums[member % 2], shared.weights[member]);
+        }
+        UNROLL for (int member = 0; member < MEMBERS; member++, out += stride) {
+            const float score = 0.5f * scale * add_lanes(parts[member]);
             if (lane_id() % 4 < 2 && member < members) *out = ordered(score);
         }
     }

@@ -15,6 +15,7 @@ struct Selections {
 };
 
 struct Piece {
+    static constexpr bool IS_PAGE = false;
     const int* slots;
     int keys;
 
