@@ -74,8 +74,7 @@ impl Experts {
     pub(super) fn load(context: &mut Context, spec: &DeviceSpec, weights: &MoeWeights) -> Result<Self> {
         let (Context { isa, threads, .. }, moe) = (&mut *context, weights.spec);
         weights.check_extras()?;
-        let router =
-            Matrix::load(threads, [&weights.router].into_iter().chain(&weights.extras.shared_gate))?.sensitive();
+        let router = Matrix::load(threads, [&weights.router].into_iter().chain(&weights.extras.shared_gate))?;
         if (router.rows, router.columns) != (moe.experts + usize::from(moe.shared_gate), moe.hidden) {
             return Err(Error::Unsupported(format!("a router needs {} by {} values", moe.experts, moe.hidden)));
         }

@@ -14,7 +14,7 @@ use part::Part;
 pub(super) use part::View;
 
 /// The most input rows in one task. A segment of each must stay in the L2 cache while the weights go by.
-const TASK_ROWS: usize = 32 * TILE_ROWS;
+const TASK_ROWS: usize = 16 * TILE_ROWS;
 
 /// A task's output is a multiple of this many columns, a cache line, so that threads seldom write to the same one.
 const TASK_COLUMNS: usize = 16;
@@ -24,8 +24,6 @@ pub struct Matrix {
     parts: Vec<Part>,
     pub(super) rows: usize,
     pub(super) columns: usize,
-    /// Whether rounding its inputs for speed's sake is ruled out.
-    is_sensitive: bool,
 }
 
 impl Matrix {
@@ -36,12 +34,7 @@ impl Matrix {
             return Err(Error::Unsupported("a weight has no columns".into()));
         }
         let parts: Vec<Part> = weights.map(|weight| Part::load(threads, weight, columns)).collect::<Result<_>>()?;
-        Ok(Self { rows: parts.iter().map(|part| part.rows).sum(), columns, parts, is_sensitive: false })
-    }
-
-    /// For a matrix whose results are ranked, where a small error can change the choice.
-    pub(super) fn sensitive(self) -> Self {
-        Self { is_sensitive: true, ..self }
+        Ok(Self { rows: parts.iter().map(|part| part.rows).sum(), columns, parts })
     }
 
     /// The matrix as one array, which must have this shape.
@@ -62,20 +55,16 @@ impl Matrix {
         Err(Error::Unsupported(format!("row {} is outside a matrix of {} rows", row + self.rows, self.rows)))
     }
 
-    /// `out = x selfᵀ`. Unless `exact`, int8 parts round `x` first, once for all the neighbours that round alike,
-    /// and bf16 parts may.
+    /// `out = x selfᵀ`. Unless `exact`, int8 parts round `x` first, once for all the neighbours that round alike.
     pub(super) fn apply(&self, isa: Isa, threads: &mut Threads, exact: bool, x: Grid, mut out: GridMut) {
         for parts in self.parts.chunk_by(|a, b| a.rounding() == b.rounding()) {
             let rounded = parts[0].rounding().filter(|_| !exact).map(|scale| isa.round(x, scale));
             let out = out.take_columns(parts.iter().map(|part| part.rows).sum());
             let work = x.rows() * out.columns() * self.columns;
-            threads.for_each(work, tasks(parts, threads.count(), out), |(first, w, out), scratch| {
+            threads.for_each(work, tasks(parts, threads.count(), out), |(first, w, out), _| {
                 let rows = first..first + out.rows();
                 match (&rounded, w) {
                     (Some(rounded), View::Coded(w)) => isa.int8_product(rounded, rows, w, out),
-                    (_, View::Plain(w)) if !exact && !self.is_sensitive => {
-                        isa.quick_product(x.slice_rows(rows), w, out, scratch)
-                    }
                     _ => w.product(isa, x.slice_rows(rows), out),
                 }
             });
@@ -90,7 +79,7 @@ fn tasks<'a>(
     out: GridMut<'a>,
 ) -> impl Iterator<Item = (usize, View<'a>, GridMut<'a>)> {
     let blocks = out.rows().div_ceil(TASK_ROWS).max(1);
-    let block_rows = out.rows().div_ceil(blocks).next_multiple_of(2 * TILE_ROWS);
+    let block_rows = out.rows().div_ceil(blocks).next_multiple_of(TILE_ROWS);
     let (shares, mut left, mut piece) = (2 * threads - 1, blocks * out.columns(), None);
     let mut pieces = out.row_blocks(block_rows).enumerate().flat_map(move |(block, mut out)| {
         parts.iter().map(move |part| (block * block_rows, part.view(), out.take_columns(part.rows)))

@@ -12,8 +12,6 @@ mod combine;
 mod exp;
 mod format;
 mod int8;
-#[cfg(target_arch = "x86_64")]
-mod pairs;
 mod portable;
 mod product;
 
@@ -22,7 +20,6 @@ use std::ops::Range;
 use baton_weights::StaticScale;
 
 use super::grid::{Grid, GridMut};
-use super::memory::Scratch;
 pub(super) use coded::Coded;
 pub(super) use format::{Stored, to_bf16};
 pub(super) use int8::{INT8_COLUMNS_MAX, Rounded};
@@ -84,16 +81,6 @@ impl Isa {
 
     pub(super) fn best() -> Self {
         Self::available().last().unwrap_or(Self::Portable)
-    }
-
-    /// `out = x wᵀ`, with `x` rounded to bf16 where that is faster.
-    #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
-    pub(super) fn quick_product(self, x: Grid, w: Stored, out: GridMut, scratch: &mut Scratch) {
-        #[cfg(target_arch = "x86_64")]
-        if matches!(self, Self::Avx512(_)) && pairs::suits(w) {
-            return pairs::product(x, w, out, scratch);
-        }
-        self.product(x, w, out);
     }
 }
 

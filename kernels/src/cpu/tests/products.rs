@@ -1,7 +1,6 @@
 use std::mem;
 
 use super::*;
-use crate::cpu::context::Context;
 use crate::cpu::grid::{Grid, GridMut};
 use crate::cpu::matrix::Matrix;
 use crate::cpu::simd::to_bf16;
@@ -42,32 +41,6 @@ fn a_row_of_a_product_is_the_same_in_any_batch_on_any_threads() {
             let mut cpu = cpu(isa, threads, &small_spec());
             let found: Rows = x.chunks(rows).flat_map(|x| linear(&mut cpu, x, &w)).collect();
             assert!(found == expected, "{isa:?}, {dtype:?}, {rows} rows on {threads} threads");
-        }
-    }
-}
-
-/// Where the processor makes it faster, that is. Elsewhere the product is exact.
-#[test]
-fn beside_a_bf16_cache_inputs_are_rounded_alike_in_any_batch_on_any_threads() {
-    let rounding = |threads| {
-        let mut cpu = cpu(Isa::best(), threads, &small_spec());
-        cpu.context = Context::new(Isa::best(), threads, CacheDtype::Bf16).unwrap();
-        cpu
-    };
-    for columns in [128, 576, 4160] {
-        let (x, (w, exact), mut alone) =
-            (random_rows(1, 110, columns), weight(2, Dtype::Bf16, 87, columns), rounding(1));
-        let w = alone.load_matrix(&[w]).unwrap();
-        let expected: Rows = x.chunks(1).flat_map(|x| linear(&mut alone, x, &w)).collect();
-        let rounds = expected[0] != linear(&mut cpu(Isa::best(), 1, &small_spec()), &x[..1], &w)[0];
-        for (found, x) in expected.iter().zip(&x).take(4) {
-            let x = Vec::from_iter(x.iter().map(|&x| if rounds { bf16::from_f32(x).to_f32() } else { x }));
-            assert_close(found, &times(&exact, &wide(&x)), 1e-5);
-        }
-        for (threads, rows) in [(1, 110), (3, 110), (3, 5), (2, 13), (2, 16)] {
-            let mut cpu = rounding(threads);
-            let found: Rows = x.chunks(rows).flat_map(|x| linear(&mut cpu, x, &w)).collect();
-            assert!(found == expected, "{columns} columns, {rows} rows on {threads} threads");
         }
     }
 }

@@ -84,8 +84,6 @@ fn a_mixed_stack_is_right_and_rounds_int8_inputs_unless_the_cache_is_float32() {
     {
         let (parts, mut x) = (stack(columns), random_rows(7, 19, columns));
         x[3].fill(0.0);
-        // Some processors would round these for the plain weight.
-        x.iter_mut().flatten().for_each(|value| *value = bf16::from_f32(*value).to_f32());
         let mut expected = vec![Vec::new(); x.len()];
         for part in &parts {
             let int8 = part.quantised().filter(|it| it.scheme == Scheme::Int8 && dtype != CacheDtype::Float32);
