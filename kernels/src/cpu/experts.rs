@@ -18,7 +18,6 @@ pub struct Experts {
     pub(super) moe: MoeSpec,
     router: Matrix,
     bias: Vec<f32>,
-    first_routed: usize,
     /// Those whose home this device is, and copies of others.
     routed: Vec<Expert>,
     pub(super) spares: Vec<Option<Expert>>,
@@ -63,12 +62,8 @@ impl Experts {
     pub(super) fn held(&self, rank: usize, expert: usize) -> Option<&Expert> {
         match self.map.spare_of(rank, expert) {
             Some(spare) => self.spares[spare].as_ref(),
-            None => self.at_home(expert),
+            None => self.routed.get(expert.checked_sub(self.map.homed(rank).start)?),
         }
-    }
-
-    fn at_home(&self, expert: usize) -> Option<&Expert> {
-        self.routed.get(expert.checked_sub(self.first_routed)?)
     }
 
     pub(super) fn load(context: &mut Context, spec: &DeviceSpec, weights: &MoeWeights) -> Result<Self> {
@@ -80,7 +75,7 @@ impl Experts {
         }
         let bias = weights.bias.as_ref().map_or(Ok(vec![0.0; moe.experts]), |bias| load_vector(*isa, threads, bias))?;
         let held = weights.first_routed..weights.first_routed + weights.routed.len();
-        if held.end > moe.experts || bias.len() != moe.experts {
+        if held != spec.rank.experts(moe.experts) || bias.len() != moe.experts {
             return Err(Error::Unsupported(format!(
                 "a layer needs its share of {} experts, and a bias each",
                 moe.experts
@@ -94,7 +89,6 @@ impl Experts {
             moe,
             router,
             bias,
-            first_routed: weights.first_routed,
             routed,
             spares: (0..spec.spare_experts).map(|_| None).collect(),
             biases,
@@ -155,7 +149,7 @@ impl MoeKernel {
         Ok(rows)
     }
 
-    /// Experts that this device does not hold add nothing. `sum` is scratch.
+    /// For a device that holds every expert. `sum` is scratch.
     pub(super) fn mix(
         &mut self,
         context: &mut Context,
@@ -169,7 +163,7 @@ impl MoeKernel {
         let mut sum = sum.write(x.rows(), x.columns())?;
         sum.clear();
         for choices in choices.chunk_by(|a, b| a.expert == b.expert) {
-            let (Some(expert), inputs) = (experts.at_home(choices[0].expert), x.view()) else { continue };
+            let (expert, inputs) = (&experts.routed[choices[0].expert], x.view());
             let results = self.apply(context, experts, expert, choices.iter().map(|choice| inputs.row(choice.row)))?;
             for (result, choice) in results.into_rows().zip(choices) {
                 add_scaled(sum.row(choice.row), choice.weight, result);

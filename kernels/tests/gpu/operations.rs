@@ -353,18 +353,6 @@ twins!(experts_match_the_cpu, Experts: v2_lite, v3, glm, tiny_mla, thin_experts)
 twins!(attention_matches_the_cpu, Attention:
     v2_lite, v3, glm, few_heads, few_heads_fp8, tiny_mla, converted, tiny_gqa, smollm, llama, glm4_fp8, odd_heads_fp8);
 
-/// The first's shared experts are a second expert group. The others have one, and in some steps no row chooses from it.
-#[test]
-fn experts_that_another_device_holds_add_nothing() {
-    for (name, held) in [("tiny_mla", 6..12), ("glm", 16..32), ("glm", 63..64)] {
-        let (shape, dtype) = shapes::named(name);
-        let mut case = Case::new(&shape, Operation::Experts);
-        let moe_weights = case.moe_weights.as_mut().unwrap();
-        (moe_weights.first_routed, moe_weights.routed) = (held.start, moe_weights.routed[held].to_vec());
-        compare(&shape, dtype, &case);
-    }
-}
-
 #[test]
 fn only_the_rows_that_cache_a_nan_are_marked_in_graphs_and_out_of_them() {
     for name in ["llama", "glm4_fp8", "v2_lite", "few_heads_fp8"] {

@@ -149,10 +149,9 @@ fn large_fp8_products_match_the_cpu() {
 fn experts_that_are_all_in_fp8_match_the_cpu() {
     let [with_shared, mut odd] = shapes::quantised();
     odd.moe = odd.moe.map(|moe| MoeSpec { experts: 9, shared: 0, width: 296, ..moe });
-    for (shape, scheme, held) in [(&with_shared, UE8M0, 0..4), (&odd, FP8, 0..9), (&odd, FP8, 2..6)] {
+    for (shape, scheme) in [(&with_shared, UE8M0), (&odd, FP8)] {
         let mut case = case(shape, scheme, Operation::Experts);
         let weights = case.moe_weights.as_mut().unwrap();
-        (weights.first_routed, weights.routed) = (held.start, weights.routed[held].to_vec());
         let parts =
             weights.routed.iter_mut().chain(&mut weights.shared).flat_map(|Mlp { gate, up, down }| [gate, up, down]);
         for (seed, weight) in (0..).zip(parts) {

@@ -99,14 +99,12 @@ fn every_gate_is_right_with_and_without_groups_and_shared_experts() {
 }
 
 #[test]
-fn the_results_of_devices_that_each_hold_some_experts_add_up() {
-    let (mut layer, x) = (Layer::new(Gate::BiasedSigmoid, 2, 16, 0), random_rows(3, 40, HIDDEN));
-    let (routed, mut sum) = (layer.weights.routed.clone(), vec![0.0; 40 * HIDDEN]);
-    for held in [0..4, 4..5, 5..15] {
-        (layer.weights.first_routed, layer.weights.routed) = (held.start, routed[held].to_vec());
-        sum.iter_mut().zip(layer.run(Isa::best(), 1, &x, 40).concat()).for_each(|(sum, value)| *sum += value);
-    }
-    assert_close(&sum, &Vec::from_iter(x.iter().flat_map(|x| layer.expected(&wide(x)))), 1e-5);
+fn a_layer_without_all_of_its_ranks_experts_is_refused() {
+    let mut layer = Layer::new(Gate::BiasedSigmoid, 2, 16, 0);
+    layer.weights.routed.truncate(4);
+    let spec = DeviceSpec { experts: vec![layer.moe], ..small_spec() };
+    let refusal = cpu(Isa::best(), 1, &spec).load_experts(&layer.weights).err().unwrap();
+    assert!(refusal.to_string().contains("its share of 15 experts"), "{refusal}");
 }
 
 #[test]

@@ -99,7 +99,7 @@ impl MoeKernel {
     }
 
     pub(super) fn load(&mut self, core: &mut Core, layer: &MoeWeights) -> Result<Experts> {
-        self.check_shapes(layer)?;
+        self.check_shapes(layer, core.setup.spec.rank)?;
         layer.check_extras()?;
         // The library is many times slower for an odd number of outputs, so the shared gate fills their padding too.
         let gates = layer.extras.shared_gate.iter().cycle().take(padded(self.moe.experts + 1) - self.moe.experts);
@@ -121,7 +121,7 @@ impl MoeKernel {
         })
     }
 
-    fn check_shapes(&self, layer: &MoeWeights) -> Result<()> {
+    fn check_shapes(&self, layer: &MoeWeights, rank: crate::Rank) -> Result<()> {
         let (moe, MoeWeights { router, bias, first_routed, routed, shared, .. }) = (&self.moe, layer);
         let hidden = moe.hidden;
         let is = |mlp: &crate::Mlp, width| {
@@ -129,7 +129,7 @@ impl MoeKernel {
                 == [(width, hidden), (width, hidden), (hidden, width)]
         };
         let matches = (router.rows, router.columns) == (moe.experts, hidden)
-            && first_routed + routed.len() <= moe.experts
+            && (*first_routed..first_routed + routed.len()) == rank.experts(moe.experts)
             && bias.as_ref().is_none_or(|bias| bias.rows * bias.columns == moe.experts)
             && routed.iter().all(|mlp| is(mlp, moe.width))
             && shared.as_ref().map_or(moe.shared == 0, |mlp| is(mlp, moe.shared * moe.width));
