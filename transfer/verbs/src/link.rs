@@ -63,7 +63,7 @@ impl Nics {
     pub fn accept(&self, offer: &Offer, memory: &[Memory]) -> Result<(Responder, Answer)> {
         let addresses = self.addresses()?;
         let pairs = offer.pair_with(&Vec::from_iter(addresses.iter().map(|(_, address)| address.facts)))?;
-        let (mut ends, mut queue_pairs, mut nics, mut dead) = (vec![None; pairs.len()], vec![], vec![], vec![]);
+        let (mut ends, mut queue_pairs, mut nics, mut dead) = (vec![None; pairs.len()], vec![], vec![], self.faults());
         for ((theirs, port), end) in offer.ends.iter().zip(pairs).zip(&mut ends) {
             let Some((nic, address)) = port.map(|port| &addresses[port]) else { continue };
             let mut ours = QueuePair::new(&self.devices[*nic], address.clone(), Role::Source)?;
@@ -90,6 +90,7 @@ impl Pending {
         // It is dropped after the queue pairs that write to it.
         let scratch = self.nics.scratch(TRIAL_BYTES)?;
         let (mut queue_pairs, mut lanes, mut dead) = (Vec::new(), Vec::new(), answer.pathless.clone());
+        dead.extend(self.nics.faults());
         let answered = self.queue_pairs.into_iter().zip(&answer.ends).filter_map(|(ours, end)| Some((ours, (*end)?)));
         for (key, ((nic, mut ours), theirs)) in answered.enumerate() {
             let (terms, name) = (Terms::between(&ours.address.facts, &theirs.port), name(&ours, &theirs));

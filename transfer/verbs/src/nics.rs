@@ -83,6 +83,11 @@ impl Nics {
         if addresses.is_empty() { Err(fault) } else { Ok(addresses) }
     }
 
+    /// What is wrong with each port that was opened and is not usable now.
+    pub(crate) fn faults(&self) -> Vec<String> {
+        self.devices.iter().filter_map(|device| Some(format!("of a port ({})", device.address().err()?))).collect()
+    }
+
     /// Memory that reads can land in, and that nobody looks at.
     pub(crate) fn scratch(&self, bytes: usize) -> Result<Memory> {
         let mut owner = vec![0u8; bytes];

@@ -101,6 +101,9 @@ fn a_part_of_the_weights_is_not_taken_for_none() {
     assert_eq!(listing(&[]).unwrap(), None);
     assert_eq!(listing(&[index]).unwrap(), None);
     assert_eq!(listing(&[("model/training_args.bin", ""), ("model/rng_state_0.pth", "")]).unwrap(), None);
+    for saved in ["model/global_step200/mp_rank_00_model_states.pt", "model/pytorch_model_fsdp_0/__0_0.distcp"] {
+        assert!(listing(&[("model/training_args.bin", ""), (saved, "")]).is_err(), "{saved}");
+    }
     assert!(listing(&[index, first, second]).unwrap().is_some());
     assert_refused(listing(&[index, first]), "2.safetensors: listed in the shard index, but missing");
     assert_refused(listing(&[index, ("model/.1.safetensors.part", "")]), "1.safetensors: listed in the shard index");

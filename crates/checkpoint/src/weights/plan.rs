@@ -127,7 +127,7 @@ fn use_huge_pages(shards: &Weak<[Shard]>, runs: &[Extent]) {
             let Some(shards) = shards.upgrade() else { return };
             let Content::File(mapped) = &shards[*shard].content else { return };
             if !mapped.mapping.collapse(page) {
-                return;
+                break;
             }
         }
     }

@@ -26,6 +26,8 @@ pub(crate) const MISSING: &str = "listed in the shard index, but missing";
 const OTHER_FORMATS: [&str; 4] = ["bin", "pt", "pth", "gguf"];
 /// How the names begin of what trainers save beside the weights, in those formats.
 const TRAINING_STATE: [&str; 5] = ["training_args", "optimizer", "scheduler", "rng_state", "scaler"];
+/// How the names begin of the folders in which DeepSpeed and FSDP save the weights themselves.
+const TRAINERS_FOLDERS: [&str; 2] = ["global_step", "pytorch_model_fsdp"];
 
 /// The files that hold the weights. As in transformers, a single file wins over an index.
 pub(crate) fn names(folder: &Path) -> Result<BTreeSet<String>, Error> {
@@ -45,7 +47,9 @@ pub(crate) fn names(folder: &Path) -> Result<BTreeSet<String>, Error> {
 
 /// Whether a file of this name holds weights in any format, or is one that a copy has yet to finish.
 pub(crate) fn looks_like_weights(name: &str) -> bool {
-    is_other_format(name) || (name.contains(".safetensors") && name != files::SHARD_INDEX)
+    is_other_format(name)
+        || TRAINERS_FOLDERS.iter().any(|start| name.starts_with(start))
+        || (name.contains(".safetensors") && name != files::SHARD_INDEX)
 }
 
 fn is_other_format(name: &str) -> bool {

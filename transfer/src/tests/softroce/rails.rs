@@ -88,6 +88,12 @@ async fn the_test_read_finds_a_dead_lane_and_the_link_goes_on_without_it() {
     let LinkStatus { reason, degraded, .. } = link(&source, &receiver).await;
     let (live, dead) = reason.split_once("without the dead lane").expect(&reason);
     assert!(degraded && live.contains("over rxe0:1") && dead.contains("198.51.100.2"), "{reason}");
+
+    // A port that has gone down is offered to nobody, and its link must still be tried again.
+    assert!(run("ip link set loose down"));
+    let LinkStatus { reason, degraded, .. } =
+        link(&worker(Some(Transport::Rdma), "rxe0,rxe1", Host, 0), &receiver).await;
+    assert!(degraded && reason.contains("without the dead lane of a port") && reason.contains("rxe2"), "{reason}");
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
