@@ -351,7 +351,8 @@ twins!(gqa_options_match_the_cpu, GqaWithOptions: tiny_gqa, llama, glm4_fp8, odd
 twins!(norms_and_dense_products_match_the_cpu, Mlp: v2_lite, tiny_mla, tiny_gqa);
 twins!(experts_match_the_cpu, Experts: v2_lite, v3, glm, tiny_mla, thin_experts);
 twins!(attention_matches_the_cpu, Attention:
-    v2_lite, v3, glm, few_heads, few_heads_fp8, tiny_mla, converted, tiny_gqa, smollm, llama, glm4_fp8, odd_heads_fp8);
+    v2_lite, v3, glm, few_heads, few_heads_fp8, tiny_mla, converted, tiny_gqa, smollm, llama, llama_8b, wide_heads,
+    glm4_fp8, odd_heads_fp8);
 
 #[test]
 fn only_the_rows_that_cache_a_nan_are_marked_in_graphs_and_out_of_them() {

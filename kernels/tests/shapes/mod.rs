@@ -96,6 +96,8 @@ pub(crate) fn all() -> Vec<(&'static str, Shape, CacheDtype)> {
         ("tiny_gqa", gqa(6, 3, 16), Bf16),
         ("smollm", gqa(9, 3, 64), Bf16),
         ("llama", gqa(16, 2, 128), Bf16),
+        ("llama_8b", gqa(32, 8, 128), Bf16),
+        ("wide_heads", gqa(22, 2, 256), Bf16),
         ("glm4_fp8", with_partial_rope(gqa(24, 2, 128), 64, false), Fp8),
         ("odd_heads_fp8", with_partial_rope(gqa(21, 3, 80), 48, true), Fp8),
     ]

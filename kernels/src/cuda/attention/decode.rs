@@ -57,6 +57,7 @@ pub(in crate::cuda) struct Tile {
 
 impl Tile {
     const PORTABLE: Self = Self { heads: 16, keys: 32 };
+    const WHOLE_ROWS: Self = Self { heads: usize::MAX, keys: 16 };
     const NARROW: Self = Self { heads: 16, keys: 64 };
     pub(in crate::cuda) const WIDE: Self = Self { heads: 64, keys: 64 };
 
@@ -69,6 +70,9 @@ impl Tile {
     }
 
     fn paged(setup: &AttentionSetup, target: Target) -> Self {
+        if target.hopper && reads_whole_rows(setup) {
+            return Self::WHOLE_ROWS;
+        }
         let usual_latent = setup.mla().is_ok_and(|mla| (mla.latent, mla.rope) == (512, 64));
         match target.hopper && usual_latent {
             true if setup.spec.heads > Self::NARROW.heads => Self::WIDE,
@@ -79,9 +83,20 @@ impl Tile {
 
     /// How many it takes to cover the heads.
     pub(in crate::cuda) fn count(self, setup: &AttentionSetup) -> usize {
-        let kv_heads = if let AttentionKind::Gqa(gqa) = setup.spec.kind { gqa.kv_heads } else { 1 };
+        let kv_heads = match setup.spec.kind {
+            AttentionKind::Gqa(gqa) if self != Self::WHOLE_ROWS => gqa.kv_heads,
+            _ => 1,
+        };
         kv_heads * (setup.spec.heads / kv_heads).div_ceil(self.heads)
     }
+}
+
+/// Whether `decode_rows.cu` takes this attention. Shorter rows cost too many copies, and longer ones do not fit its ring.
+fn reads_whole_rows(setup: &AttentionSetup) -> bool {
+    let AttentionKind::Gqa(gqa) = setup.spec.kind else { return false };
+    let warps = gqa.kv_heads * (setup.spec.heads / gqa.kv_heads).div_ceil(8);
+    let row_bytes = 4 * gqa.kv_heads * gqa.head_size;
+    setup.dtype == CacheDtype::Bf16 && setup.ring == 0 && (2048..=4096).contains(&row_bytes) && warps <= 16
 }
 
 fn max_blocks(setup: &AttentionSetup) -> usize {
@@ -105,6 +120,7 @@ impl DecodeAttention {
                 .header("wide.cuh", include_str!("wide.cuh")),
             Tile::NARROW => Source::new("decode_narrow.cu", include_str!("decode_narrow.cu"))
                 .header("page_ring.cuh", include_str!("page_ring.cuh")),
+            Tile::WHOLE_ROWS => Source::new("decode_rows.cu", include_str!("decode_rows.cu")),
             _ => Source::new("decode.cu", include_str!("decode.cu")),
         };
         source.header("pieces.cuh", include_str!("pieces.cuh")).define("KEY_TILE", tile.keys)

@@ -126,35 +126,35 @@ struct Attended {
     }
 };
 
-// The step writes only a sequence's last `step_rows` rows at most, so earlier pages need not wait for its kernels.
-INLINE void load_piece(Ring& ring, Turn<STAGES>& turn, Piece piece, const int* page_table, const Cache& cache,
-                       const u8* pool, int step_rows) {
-    const int* page = page_table + piece.pages + piece.first_key / PAGE_TOKENS;
-    for (int left = piece.end_key - piece.first_key; left > 0; left -= PAGE_TOKENS, page++, turn.next()) {
-        if (left < PAGE_TOKENS + step_rows) {
-            // L2 sees their writes, so it may fetch the page meanwhile.
-            const u8* rows = pool + i64(*page) * PAGE_TOKENS * CACHED_BYTES;
-            if (threadIdx.x == 32 * WARPS) prefetch(rows, min(left, PAGE_TOKENS) * CACHED_BYTES);
-            await_inputs();
-        }
-        ring.load(turn, cache, page, left, threadIdx.x / 32 - WARPS);
+INLINE void load_piece(Ring& ring, Turn<STAGES>& turn, Piece piece, const int* pages, const Cache& cache, const u8* pool,
+                       int settled) {
+    for (int key = piece.first_key; key < piece.end_key; key += PAGE_TOKENS, turn.next()) {
+        const int* page = pages + key / PAGE_TOKENS;
+        const int left = piece.end_key - key, octet = threadIdx.x - 32 * WARPS;
+        // L2 sees the step's writes, so it may fetch the rows that wait for them.
+        if (8 * octet < min(left, PAGE_TOKENS) && key + 8 * octet + 8 > settled)
+            prefetch(pool + (i64(*page) * PAGE_TOKENS + 8 * octet) * CACHED_BYTES, 8 * CACHED_BYTES);
+        ring.load(turn, cache, page, left, settled - key, octet / 32);
     }
 }
 
 SHARED_BYTES(attend_decodes, sizeof(Shared) + PANEL_ALIGNMENT)
 KERNEL(32 * (WARPS + LOADERS), 1) attend_decodes(const int* page_table, const int* block_starts, const Piece* pieces,
                                                  const __grid_constant__ Cache cache, Rows queries, Results results,
-                                                 int step_rows, const Row*, States, const float*, const u8* pool) {
+                                                 int step_rows, const Row* table, States, const float*, const u8* pool) {
     Shared& shared = aligned_shared<Shared>();
     const int first_piece = block_starts[blockIdx.y], end_piece = block_starts[blockIdx.y + 1];
+    if (first_piece == end_piece) return stand_aside();
     shared.ring.open(cache, WARPS);
     Turn<STAGES> turn;
     if (warp_id() >= WARPS) {
-        for (int index = first_piece; index < end_piece; index++)
-            load_piece(shared.ring, turn, pieces[index], page_table, cache, pool, step_rows);
+        for (int index = first_piece; index < end_piece; index++) {
+            const Piece piece = pieces[index];
+            load_piece(shared.ring, turn, piece, page_table + piece.pages, cache, pool,
+                       settled_keys(table[piece.row], step_rows));
+        }
         return;
     }
-    if (first_piece == end_piece) await_inputs();
     for (int index = first_piece; index < end_piece; index++) {
         const Piece piece = pieces[index];
         bf16* heads = results.of(index, piece.row);

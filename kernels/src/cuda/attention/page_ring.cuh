@@ -44,7 +44,8 @@ struct Ring {
     }
 
     // All LOADERS warps call it. Of `page` and those after it, `left` rows are wanted, and others may hold anything.
-    INLINE void load(Turn<STAGES> turn, const Cache& cache, const int* page, int left, int loader);
+    // The first `settled` need not wait for the step's other kernels.
+    INLINE void load(Turn<STAGES> turn, const Cache& cache, const int* page, int left, int settled, int loader);
 };
 
 #if FP8_CACHE
@@ -52,9 +53,10 @@ static_assert(LATENT == 16 * 32 && ROPE == PANEL, "a lane takes 16 codes of a ro
 
 constexpr int PAGE_BYTES = PAGE_TOKENS * CACHED_BYTES;
 
-INLINE void Ring::load(Turn<STAGES> turn, const Cache& cache, const int* page, int left, int loader) {
+INLINE void Ring::load(Turn<STAGES> turn, const Cache& cache, const int* page, int left, int settled, int loader) {
     const int lane = lane_id(), own = 8 * loader * CACHED_BYTES;
     const u8* rows = cache + i64(*page) * PAGE_BYTES + own;
+    if (8 * loader + 8 > settled) await_inputs();
     uint4 codes[8], rope[2];
     float scales[8];
     UNROLL for (int row = 0; row < 8; row++) {
@@ -83,11 +85,16 @@ INLINE void Ring::load(Turn<STAGES> turn, const Cache& cache, const int* page, i
     if (lane == 0) full[turn.stage].arrive();
 }
 #else
-INLINE void Ring::load(Turn<STAGES> turn, const Cache& cache, const int* page, int left, int) {
+INLINE void Ring::load(Turn<STAGES> turn, const Cache& cache, const int* page, int left, int settled, int) {
     const int octets = div_ceil(min(left, PAGE_TOKENS), 8), slot = *page * PAGE_TOKENS + 8 * lane_id();
     empty[turn.stage].await(turn.lap - 1);
     if (lane_id() == 0) full[turn.stage].arrive_expecting(octets * sizeof(Octet));
     __syncwarp();
-    if (lane_id() < octets) copy_whole_rows(pages[turn.stage][lane_id()], cache, slot, full[turn.stage]);
+    const auto copy = [&] { copy_whole_rows(pages[turn.stage][lane_id()], cache, slot, full[turn.stage]); };
+    const bool is_settled = 8 * lane_id() + 8 <= settled;
+    if (lane_id() < octets && is_settled) copy();
+    __syncwarp();
+    if (8 * octets > settled) await_inputs();
+    if (lane_id() < octets && !is_settled) copy();
 }
 #endif

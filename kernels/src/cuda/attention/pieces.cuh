@@ -10,6 +10,14 @@ struct alignas(16) Piece {
     int row, first_key, end_key, pages;
 };
 
+// How many of a row's keys earlier steps cached. They can be read before this step's kernels have ended.
+INLINE int settled_keys(Row row, int step_rows) { return row.position + 1 - step_rows; }
+
+// A block without pieces ends at once, to make room for the next kernel's. Some block must still wait.
+INLINE void stand_aside() {
+    if (blockIdx.y == 0) await_inputs();
+}
+
 struct Results {
     const int* row_starts;
     bf16* partials;

@@ -49,6 +49,13 @@ INLINE Fragment load_matrices(const bf16* row) {
     return f;
 }
 
+INLINE Fragment load_matrices_transposed(const bf16* row) {
+    Fragment f;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(f.x), "=r"(f.y), "=r"(f.z), "=r"(f.w) : "r"(shared_address(row)) : "memory");
+    return f;
+}
+
 // From a tile in shared memory that is [row][depth].
 INLINE Fragment load_left(const bf16* tile, int pitch) {
     return load_matrices(tile + lane_id() % 16 * pitch + lane_id() / 16 * 8);
@@ -61,11 +68,7 @@ INLINE Fragment load_right(const bf16* tile, int pitch) {
 
 // From a tile that is [depth][column], as values are.
 INLINE Fragment load_right_transposed(const bf16* tile, int pitch) {
-    Fragment f;
-    const u32 row = shared_address(tile + lane_id() % 16 * pitch + lane_id() / 16 * 8);
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(f.x), "=r"(f.y), "=r"(f.z), "=r"(f.w) : "r"(row) : "memory");
-    return f;
+    return load_matrices_transposed(tile + lane_id() % 16 * pitch + lane_id() / 16 * 8);
 }
 
 // Of a matrix of 8 by 8, of which a lane has row g at columns 2t and the next.
