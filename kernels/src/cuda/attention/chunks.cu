@@ -14,7 +14,7 @@ KERNEL(THREADS) attend_chunks(Rows queries, Rows own, Rows gathered, const Segme
                               float* log_sums, const float* sinks, const u32* masks) {
     extern __shared__ uint4 memory[];
     Shared& shared = *(Shared*)memory;
-    const Work work(segments, count);
+    const Work work(segments, count, blockIdx.x, gridDim.x);
     const int warp = warp_id();
     const auto load_keys = [&](int tile) {
         const int first = work.key_offset + tile * KEY_TILE;

@@ -65,6 +65,8 @@ pub(super) struct ChunkAttention {
     gathered: Buffer,
     expanded: Buffer,
     log_sums: Buffer,
+    /// What Hopper's blocks draw their work from.
+    counter: Buffer,
 }
 
 /// For batch invariance a window's tiles of keys lie at the same positions wherever its chunk starts.
@@ -99,9 +101,9 @@ impl ChunkAttention {
             .define("MASK_WORDS", setup.mask_keys() / 32))
     }
 
-    pub(super) fn scratch(setup: &AttentionSetup) -> [usize; 3] {
+    pub(super) fn scratch(setup: &AttentionSetup) -> [usize; 4] {
         let [gathered, expanded] = widths(setup).map(|width| 2 * pass_keys(setup) * width);
-        [gathered, expanded, 4 * setup.limits.rows * setup.spec.heads]
+        [gathered, expanded, 4 * setup.limits.rows * setup.spec.heads, 4]
     }
 
     pub(super) fn table_words(setup: &AttentionSetup) -> usize {
@@ -109,7 +111,8 @@ impl ChunkAttention {
     }
 
     pub(super) fn new(core: &Core, setup: &AttentionSetup, kernels: &Kernels) -> Result<Self> {
-        let [gathered, expanded, log_sums] = Self::scratch(setup).map(|bytes| core.stream.zeroed("keys", bytes));
+        let [gathered, expanded, log_sums, counter] =
+            Self::scratch(setup).map(|bytes| core.stream.zeroed("keys", bytes));
         Ok(Self {
             setup: setup.clone(),
             gather: kernels.get("gather_keys")?,
@@ -119,6 +122,7 @@ impl ChunkAttention {
             gathered: gathered?,
             expanded: expanded?,
             log_sums: log_sums?,
+            counter: counter?,
         })
     }
 
@@ -142,7 +146,7 @@ impl ChunkAttention {
         let [gathered, expanded] = widths(&self.setup);
         let gathered = Rows::new(self.gathered.address, gathered);
         let own = if up.is_some() { Rows::new(self.expanded.address, expanded) } else { gathered };
-        let (states, log_sums) = (core.states(batch, layer)?, self.log_sums.address);
+        let (states, log_sums, counter) = (core.states(batch, layer)?, self.log_sums.address, self.counter.address);
         let plan = &batch.attention[self.setup.index];
         for pass in &plan.passes {
             let segments = plan.segments + (4 * SEGMENT_WORDS * pass.segments.start) as u64;
@@ -151,25 +155,28 @@ impl ChunkAttention {
             core.stream.launch(
                 &self.gather,
                 grid,
-                &[&segments, &count, &batch.page_table, &cache, &gathered, &states],
+                &[&segments, &count, &batch.page_table, &cache, &gathered, &states, &counter],
             )?;
             if let Some(up) = up {
                 core.multiply(&Product::new(pass.keys, gathered, up, own))?;
             }
-            let grid = [pass.query_tiles * self.setup.spec.heads, 1, 1];
+            let tasks = pass.query_tiles * self.setup.spec.heads;
             if self.tile.hopper {
                 let queries = TensorMap::boxes(queries, [batch.rows, queries.stride], self.tile.queries)?;
                 let [own, gathered] =
                     [own, gathered].map(|keys| TensorMap::boxes(keys, [pass.keys, keys.stride], self.tile.keys));
                 core.stream.launch(
                     &self.attend,
-                    grid,
-                    &[&queries, &own?, &gathered?, &segments, &count, &out, &log_sums, &sinks, &masks],
+                    [tasks.min(core.stream.context.processors), 1, 1],
+                    &[
+                        &queries, &own?, &gathered?, &segments, &count, &out, &log_sums, &sinks, &masks, &tasks,
+                        &counter,
+                    ],
                 )?;
             } else {
                 core.stream.launch(
                     &self.attend,
-                    grid,
+                    [tasks, 1, 1],
                     &[&queries, &own, &gathered, &segments, &count, &out, &log_sums, &sinks, &masks],
                 )?;
             }

@@ -23,8 +23,9 @@ INLINE Segment find_segment(const Segment* segments, int count, int Segment::*of
 }
 
 // A warp copies each cached row, or writes a row of padding. With a WINDOW, `cache` has only the chunks' own rows.
+// It also clears the counter that the pass's attention draws its work from.
 KERNEL(256) gather_keys(const Segment* segments, int count, const int* page_table, const u8* cache, Rows gathered,
-                        States states) {
+                        States states, int* counter) {
     const int row = 8 * blockIdx.x + warp_id();
     const Segment segment = find_segment(segments, count, &Segment::key_offset, row);
     const int key = row - segment.key_offset, position = segment.first_key + min(key, segment.keys - 1);
@@ -33,6 +34,7 @@ KERNEL(256) gather_keys(const Segment* segments, int count, const int* page_tabl
     const u8* cached = cache + slot * CACHED_BYTES;
     if (WINDOW && key < segment.lead) cached = states.of(segment.pages) + i64(position % RING) * CACHED_BYTES;
     await_inputs();
+    if (blockIdx.x == 0 && threadIdx.x == 0) *counter = 0;
     for (int vector = lane_id(); vector < CACHED_VALUES / 8; vector += 32)
         ((uint4*)gathered[row])[vector] = key < segment.keys ? cached_vector(cached, vector) : uint4{};
 }
@@ -58,12 +60,12 @@ struct Work {
     int head, first_row, rows, lead, first_position, keys, key_offset, key_tiles;
     bool resumes;
 
-    // A segment's last rows see the most keys, so they go first.
-    INLINE Work(const Segment* segments, int count) {
-        const int in_group = gridDim.x / HEADS * HEAD_GROUP, tile = blockIdx.x % in_group / HEAD_GROUP;
+    // Number `index` of the pass's `tasks`. A segment's last rows see the most keys, so they go first.
+    INLINE Work(const Segment* segments, int count, u32 index, u32 tasks) {
+        const int in_group = tasks / HEADS * HEAD_GROUP, tile = index % in_group / HEAD_GROUP;
         const Segment segment = find_segment(segments, count, &Segment::tile_offset, tile);
         const int skipped = (div_ceil(segment.rows, QUERY_TILE) - 1 - (tile - segment.tile_offset)) * QUERY_TILE;
-        head = blockIdx.x / in_group * HEAD_GROUP + blockIdx.x % HEAD_GROUP;
+        head = index / in_group * HEAD_GROUP + index % HEAD_GROUP;
         first_row = segment.first_row + skipped, rows = min(segment.rows - skipped, QUERY_TILE);
         const int behind = WINDOW ? max(segment.lead + skipped + 1 - WINDOW, 0) / KEY_TILE * KEY_TILE : 0;
         lead = segment.lead + skipped - behind, keys = min(segment.keys - behind, lead + rows);
@@ -112,14 +114,22 @@ struct Work {
             const float top = fmaxf(fresh, old), both = top + __log2f(fast_exp2(fresh - top) + fast_exp2(old - top));
             const float scale = fast_exp2(fresh - both) / softmax.sum[half], kept = fast_exp2(old - both);
             __syncwarp();
-            if (own >= rows) continue;
-            if (lane_id() % 4 == 0) log_sums[row * HEADS + head] = both;
-            u32* pairs = (u32*)(out[row] + head * VALUE) + lane_id() % 4;
-            u32 before[VALUE / 8] = {};
-            if (resumes) UNROLL for (int i = 0; i < VALUE / 8; i++) before[i] = pairs[4 * i];
+            const bool live = own < rows;
+            if (live && lane_id() % 4 == 0) log_sums[row * HEADS + head] = both;
+            bf16* to = out[row] + head * VALUE;
+            u32* pairs = (u32*)to + lane_id() % 4;
+            u32 two[VALUE / 8] = {};
+            if (resumes && live) UNROLL for (int i = 0; i < VALUE / 8; i++) two[i] = pairs[4 * i];
             UNROLL for (int i = 0; i < VALUE / 8; i++)
-                pairs[4 * i] = pack(sums[4 * i + 2 * half] * scale + low_of(before[i]) * kept,
-                                    sums[4 * i + 2 * half + 1] * scale + high_of(before[i]) * kept);
+                two[i] = pack(sums[4 * i + 2 * half] * scale + low_of(two[i]) * kept,
+                              sums[4 * i + 2 * half + 1] * scale + high_of(two[i]) * kept);
+            // Whole vectors as far as there are four of them.
+            constexpr int GATHERED = VALUE / 32 * 4;
+            UNROLL for (int i = 0; i < GATHERED; i += 4) {
+                const uint4 eight = gather_columns({two[i], two[i + 1], two[i + 2], two[i + 3]});
+                store_if(live, (uint4*)to + i + lane_id() % 4, eight);
+            }
+            if (live) UNROLL for (int i = GATHERED; i < VALUE / 8; i++) pairs[4 * i] = two[i];
         }
     }
 };

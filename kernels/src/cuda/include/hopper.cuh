@@ -89,6 +89,18 @@ template <int STAGES> struct Tickets {
             index = __shfl_sync(WARP, numbers[place.stage], 0);
         }
     }
+
+    // The same, but a block draws its first task too. So a task may wait for an earlier one, which a running block has.
+    template <class Work> INLINE void each_drawn(int tasks, int* counter, bool draws, Work work) {
+        for (Turn<STAGES + 1> place;; place.next()) {
+            if (draws) numbers[place.stage] = atomicAdd(counter, 1), drawn[place.stage].arrive();
+            __syncwarp();
+            drawn[place.stage].await(place.lap);
+            const int index = __shfl_sync(WARP, numbers[place.stage], 0);
+            if (index >= tasks) return;
+            work(index);
+        }
+    }
 };
 
 // Shows this thread's writes to shared memory, new barriers included, to bulk copies and warpgroup products.

@@ -104,6 +104,13 @@ template <class T> INLINE void mma(T* sums, Fragment left, Fragment right) {
     mma(sums + 4, left, right.z, right.w);
 }
 
+// An `if` would be a branch, across which the work on one vector does not overlap that on the next.
+INLINE void store_if(bool wanted, uint4* to, uint4 v) {
+    asm volatile("{\n .reg .pred wanted;\n setp.ne.b32 wanted, %0, 0;\n"
+                 " @wanted st.global.v4.b32 [%1], {%2, %3, %4, %5};\n}"
+                 :: "r"(int(wanted)), "l"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory");
+}
+
 // Takes a lane's pairs from 32 columns of one row, and returns its 8 neighbouring columns, from 8t on.
 INLINE uint4 gather_columns(uint4 v) {
     const auto trade = [](u32& kept_by_low, u32& kept_by_high, int bit) {
