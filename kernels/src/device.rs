@@ -168,7 +168,21 @@ pub trait Device: Sized + Send + 'static {
     /// Routes each row of `x`, and replaces it with the weighted sum of its experts plus the shared MLP.
     fn mix_experts(&mut self, batch: &Self::Batch, experts: &Self::Experts, x: &mut Self::Tensor) -> Result<()>;
 
-    /// With the next two, it does that for experts that are spread over ranks and have no shared MLP. This one routes
+    /// That and then [`Device::add_norm`], on a rank that has no tensor peers.
+    fn mix_and_add_norm(
+        &mut self,
+        batch: &Self::Batch,
+        experts: &Self::Experts,
+        [residual, x]: [&mut Self::Tensor; 2],
+        scale: f32,
+        weight: &Self::Vector,
+        eps: f32,
+    ) -> Result<()> {
+        self.mix_experts(batch, experts, x)?;
+        self.add_norm(batch, residual, x, scale, weight, eps)
+    }
+
+    /// With the next two, it mixes experts that are spread over ranks and have no shared MLP. This one routes
     /// the rows, and starts them on their way. Work that is queued before the next runs meanwhile.
     fn dispatch(&mut self, batch: &Self::Batch, experts: &Self::Experts, x: &Self::Tensor) -> Result<()>;
 

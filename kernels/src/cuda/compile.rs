@@ -21,10 +21,11 @@ const NICENESS: i32 = 5;
 pub(super) type File = (&'static str, &'static str);
 
 /// What any source may include.
-const HEADERS: [File; 6] = [
+const HEADERS: [File; 7] = [
     ("common.cuh", include_str!("include/common.cuh")),
     ("hopper.cuh", include_str!("include/hopper.cuh")),
     ("mma.cuh", include_str!("include/mma.cuh")),
+    ("norm.cuh", include_str!("include/norm.cuh")),
     ("rope.cuh", include_str!("include/rope.cuh")),
     ("softmax.cuh", include_str!("include/softmax.cuh")),
     ("thin.cuh", include_str!("include/thin.cuh")),

@@ -10,7 +10,7 @@ use super::{
     attention::Attention,
     batch::Batch,
     core::Core,
-    experts::{Experts, MoeKernel},
+    experts::{Experts, Mixed, MoeKernel},
     matrix::Matrix,
     open::{Cuda, Recorded},
     pool::DevicePool,
@@ -247,7 +247,8 @@ impl Device for Cuda {
         weight: &Vector,
         eps: f32,
     ) -> Result<()> {
-        self.rows.add_norm(&self.core.stream, batch, [residual, x], scale, weight, eps)
+        let residual = self.rows.residual(batch, residual, scale, weight, eps)?;
+        self.rows.add_norm(&self.core.stream, batch, &residual, x)
     }
 
     fn concat(&mut self, batch: &Batch, left: &Tensor, right: &Tensor, out: &mut Tensor) -> Result<()> {
@@ -283,7 +284,29 @@ impl Device for Cuda {
 
     fn mix_experts(&mut self, batch: &Batch, experts: &Experts, x: &mut Tensor) -> Result<()> {
         let kernel = moe_kernel(&mut self.moe, &experts.spec)?;
-        kernel.mix(&mut self.core, batch, experts, x.input(experts.spec.hidden)?)
+        let x = x.input(experts.spec.hidden)?;
+        match kernel.mix(&mut self.core, batch, experts, x)? {
+            Mixed::Summed => Ok(()),
+            Mixed::Apart => kernel.combine(&self.core, batch, experts, x),
+        }
+    }
+
+    fn mix_and_add_norm(
+        &mut self,
+        batch: &Batch,
+        experts: &Experts,
+        [residual, x]: [&mut Tensor; 2],
+        scale: f32,
+        weight: &Vector,
+        eps: f32,
+    ) -> Result<()> {
+        let (kernel, rows) = (moe_kernel(&mut self.moe, &experts.spec)?, x.input(experts.spec.hidden)?);
+        weight.sized(experts.spec.hidden)?;
+        let residual = self.rows.residual(batch, residual, scale, weight, eps)?;
+        match kernel.mix(&mut self.core, batch, experts, rows)? {
+            Mixed::Summed => self.rows.add_norm(&self.core.stream, batch, &residual, x),
+            Mixed::Apart => kernel.combine_into(&self.core, batch, experts, &residual, rows),
+        }
     }
 
     fn dispatch(&mut self, batch: &Batch, experts: &Experts, x: &Tensor) -> Result<()> {

@@ -4,9 +4,9 @@ use super::{
     batch::Batch,
     compile::Source,
     core::Core,
-    driver::{Buffer, Kernel, Kernels, Stream},
+    driver::{Address, Argument, Buffer, Kernel, Kernels, Stream},
     setup::Setup,
-    tensor::{Plain, Tensor, VECTOR, Vector, to_bf16},
+    tensor::{Plain, Rows, Tensor, VECTOR, Vector, to_bf16},
 };
 use crate::{Error, Result};
 
@@ -28,6 +28,20 @@ pub(super) struct RowKernels {
     /// A byte for each value of the residual. Rounding it to bf16 twice a layer would be a model's largest error.
     remainders: Buffer,
 }
+
+/// What `norm.cuh` calls a `Residual`.
+#[repr(C)]
+pub(super) struct Residual {
+    rows: Rows,
+    weight: Address,
+    remainders: Address,
+    width: u32,
+    has_remainders: u32,
+    eps: f32,
+    factor: f32,
+}
+
+impl Argument for Residual {}
 
 /// A thread for each vector of each row.
 fn vector_grid(rows: usize, width: usize) -> [usize; 3] {
@@ -97,24 +111,31 @@ impl RowKernels {
         stream.launch(&self.norm, [batch.rows, 1, 1], &[&x, &weight.buffer.address, &out, &width, &eps])
     }
 
-    pub(super) fn add_norm(
+    /// This rank's rows of a residual that is about to be added to.
+    pub(super) fn residual(
         &self,
-        stream: &Stream,
         batch: &Batch,
-        [residual, x]: [&mut Tensor; 2],
+        residual: &mut Tensor,
         scale: f32,
         weight: &Vector,
         eps: f32,
-    ) -> Result<()> {
-        let width = self.norm_width(weight)?;
-        let has_remainders = usize::from(std::mem::replace(&mut residual.has_remainders, true));
+    ) -> Result<Residual> {
+        let (width, first) = (self.norm_width(weight)?, batch.own_rows.as_ref().map_or(0, |own| own.start));
+        Ok(Residual {
+            rows: residual.input(width)?.at(first, 0),
+            weight: weight.buffer.address,
+            remainders: self.remainders.address,
+            width: width as u32,
+            has_remainders: std::mem::replace(&mut residual.has_remainders, true).into(),
+            eps,
+            factor: scale,
+        })
+    }
+
+    pub(super) fn add_norm(&self, stream: &Stream, batch: &Batch, residual: &Residual, x: &Tensor) -> Result<()> {
         let own = batch.own_rows.clone().unwrap_or(0..batch.rows);
-        let (residual, x) = (residual.input(width)?.at(own.start, 0), x.input(width)?.at(own.start, 0));
-        stream.launch(
-            &self.add_norm,
-            [own.len(), 1, 1],
-            &[&residual, &weight.buffer.address, &x, &width, &eps, &scale, &self.remainders.address, &has_remainders],
-        )
+        let x = x.input(residual.width as usize)?.at(own.start, 0);
+        stream.launch(&self.add_norm, [own.len(), 1, 1], &[residual, &x])
     }
 
     fn norm_width(&self, weight: &Vector) -> Result<usize> {

@@ -30,6 +30,8 @@ pub(crate) enum Operation {
     Linear,
     Mlp,
     Experts,
+    /// With the addition to the residual, and its norm.
+    ExpertsAndNorm,
     Attention,
 }
 
@@ -109,7 +111,8 @@ impl Case {
             }
             _ => Vec::new(),
         };
-        let moe_weights = moe_weights(shape).filter(|_| operation == Operation::Experts);
+        let moe_weights =
+            moe_weights(shape).filter(|_| matches!(operation, Operation::Experts | Operation::ExpertsAndNorm));
         Self { operation, table: random(2, TOKENS, hidden, 1.0), matrices, moe_weights, tolerance: TOLERANCE }
     }
 }
@@ -129,7 +132,7 @@ impl<D: Device> Rig<D> {
         let (input, output) = match operation {
             Operation::Store | Operation::Attention | Operation::GqaWithOptions => (projected, attended),
             Operation::Linear => (hidden, case.matrices[0].iter().map(|part| part.rows).sum()),
-            Operation::Mlp | Operation::Experts => (hidden, hidden),
+            Operation::Mlp | Operation::Experts | Operation::ExpertsAndNorm => (hidden, hidden),
         };
         let matrices = case.matrices.iter().map(|parts| match operation {
             Operation::Attention => device.load_floats(&parts[0]),
@@ -200,6 +203,11 @@ impl<D: Device> Parts<D> {
             Operation::Experts => {
                 device.embed(batch, &self.tables[1], 1.0, out)?;
                 device.mix_experts(batch, self.moe_weights.as_ref().unwrap(), out)?;
+            }
+            Operation::ExpertsAndNorm => {
+                device.embed(batch, &self.tables[1], 1.0, out)?;
+                device.mix_and_add_norm(batch, self.moe_weights.as_ref().unwrap(), [x, out], 3.0, &self.norm, 0.1)?;
+                device.add_norm(batch, x, out, 1.0, &self.norm, 0.2)?;
             }
             Operation::GqaWithOptions => {
                 let [bias, query_norm, key_norm] = &self.gqa_options;
@@ -350,6 +358,7 @@ twins!(cached_rows_match_the_cpu, Store: v2_lite, v3, tiny_mla, converted, tiny_
 twins!(gqa_options_match_the_cpu, GqaWithOptions: tiny_gqa, llama, glm4_fp8, odd_heads_fp8);
 twins!(norms_and_dense_products_match_the_cpu, Mlp: v2_lite, tiny_mla, tiny_gqa);
 twins!(experts_match_the_cpu, Experts: v2_lite, v3, glm, tiny_mla, thin_experts);
+twins!(experts_into_the_residual_match_the_cpu, ExpertsAndNorm: tiny_mla, thin_experts);
 twins!(attention_matches_the_cpu, Attention:
     v2_lite, v3, glm, few_heads, few_heads_fp8, tiny_mla, converted, tiny_gqa, smollm, llama, llama_8b, wide_heads,
     glm4_fp8, odd_heads_fp8);

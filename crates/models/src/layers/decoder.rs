@@ -73,12 +73,13 @@ impl DecoderLayer {
             Attention::Compressed(compressed) => compressed.project(forward)?,
         }
         self.mlp_entry.add_and_enter(forward)?;
-        match &self.feed_forward {
-            FeedForward::Dense(mlp) => {
+        match (&self.feed_forward, next) {
+            (FeedForward::Dense(mlp), _) => {
                 mlp.activate(forward)?;
                 mlp.project(forward)?;
             }
-            FeedForward::Moe(moe) => moe.run(forward)?,
+            (FeedForward::Moe(moe), Some(next)) => return next.mix_and_enter(forward, moe),
+            (FeedForward::Moe(moe), None) => moe.run(forward)?,
         }
         match next {
             Some(next) => next.add_and_enter(forward),

@@ -48,6 +48,8 @@ pub(crate) struct MoeLayer {
     experts: ExpertsId,
     /// Whether other ranks hold some of them.
     is_spread: bool,
+    /// Whether tensor ranks each have a part of every expert.
+    is_sliced: bool,
     /// Unless it runs as more experts that every row chooses.
     shared: Option<MlpLayer>,
 }
@@ -89,7 +91,13 @@ impl MoeLayer {
             shared: together,
             shared_gate: spec.shared_gate.then(|| b.module(&gate, 1, hidden)),
         });
-        Self { experts: ExpertsId(b.parameters.experts.len() - 1), is_spread, shared: apart }
+        let is_sliced = !is_spread && b.rank().sizes.tensor > 1;
+        Self { experts: ExpertsId(b.parameters.experts.len() - 1), is_spread, is_sliced, shared: apart }
+    }
+
+    /// The experts, if their sum on this rank is the block's whole result.
+    pub(crate) fn whole(&self) -> Option<ExpertsId> {
+        if self.is_spread || self.is_sliced || self.shared.is_some() { None } else { Some(self.experts) }
     }
 
     /// Replaces `x` with the experts' sum. A shared MLP's halves run while rows travel to other ranks, and back.

@@ -3,6 +3,7 @@
 use baton_kernels::{Device, Result, StreamWeights};
 
 use super::Forward;
+use super::moe::MoeLayer;
 use crate::ModelConfig;
 use crate::builder::{Builder, widen};
 use crate::parameters::{MatrixId, VectorId};
@@ -112,6 +113,17 @@ impl Entry {
             Some(_) => self.enter(forward),
             None => forward.device.all_gather(forward.batch, &mut forward.t.x),
         }
+    }
+
+    /// Runs a block of experts first. A device may then add up their outputs and the residual at once.
+    pub(crate) fn mix_and_enter<D: Device>(self, forward: &mut Forward<D>, moe: &MoeLayer) -> Result<()> {
+        let (Some(experts), None) = (moe.whole(), self.streams) else {
+            moe.run(forward)?;
+            return self.add_and_enter(forward);
+        };
+        let Forward { device, batch, weights, t } = forward;
+        let (rows, norm) = ([&mut t.residual, &mut t.x], &weights[self.norm]);
+        device.mix_and_add_norm(batch, &weights[experts], rows, self.residual_scale, norm, self.norm_eps)
     }
 
     pub(crate) fn add_and_hand_on<D: Device>(self, forward: &mut Forward<D>) -> Result<()> {

@@ -22,10 +22,11 @@ use self::{
 use super::{
     batch::Batch,
     core::Core,
-    driver::{Address, Buffer, Kernel, Kernels},
+    driver::{Address, Argument, Buffer, Kernel, Kernels},
     matrix::Matrix,
     product::Product,
     quantised::rounded_bytes,
+    rows::Residual,
     tensor::{Rows, VECTOR, Vector, padded},
     weights,
 };
@@ -58,10 +59,32 @@ impl Experts {
     }
 }
 
+/// How far [`MoeKernel::mix`] took the rows.
+pub(super) enum Mixed {
+    /// Each has been replaced with the sum of its experts.
+    Summed,
+    /// Their experts' outputs have yet to be combined.
+    Apart,
+}
+
+/// What `route.cu` calls a `Mixture`.
+#[repr(C)]
+struct Mixture {
+    table: Address,
+    outputs: Rows,
+    shares: Address,
+    counters: Address,
+    choices: Address,
+    biases: Address,
+}
+
+impl Argument for Mixture {}
+
 pub(super) struct MoeKernel {
     moe: MoeSpec,
     route: Kernel,
     combine: Kernel,
+    combine_add_norm: Kernel,
     products: GroupedProducts,
     logits: Buffer,
     shares: Buffer,
@@ -86,6 +109,7 @@ impl MoeKernel {
             moe: *moe,
             route: kernels.get("route")?,
             combine: kernels.get("combine")?,
+            combine_add_norm: kernels.get("combine_add_rms_norm")?,
             products: GroupedProducts::new(core, moe, kernels, routing)?,
             logits: logits?,
             shares: shares?,
@@ -136,15 +160,32 @@ impl MoeKernel {
         if matches { Ok(()) } else { Err(Error::Unsupported("a layer's experts are not their spec's sizes".into())) }
     }
 
-    /// Replaces each row of `x` that is not padding with the sum of its experts, which this device all holds.
-    pub(super) fn mix(&self, core: &mut Core, batch: &Batch, experts: &Experts, x: Rows) -> Result<()> {
+    /// Runs the experts, which this device all holds, of each row of `x` that is not padding.
+    pub(super) fn mix(&self, core: &mut Core, batch: &Batch, experts: &Experts, x: Rows) -> Result<Mixed> {
         self.route(core, (batch.row_table, batch.drawn), batch.rows, experts, x, true)?;
         let (inner, tables) = (Rows::new(self.inner.address, self.moe.width), [batch.row_table, self.shares.address]);
         if self.products.mix_few(core, &experts.weights, batch.rows, [x, inner], tables)? {
-            return Ok(());
+            return Ok(Mixed::Summed);
         }
-        self.multiply(core, experts, batch.rows, x)?;
+        self.multiply(core, experts, batch.rows, x).map(|()| Mixed::Apart)
+    }
+
+    /// Replaces those rows with the sums of their experts.
+    pub(super) fn combine(&self, core: &Core, batch: &Batch, experts: &Experts, x: Rows) -> Result<()> {
         self.add_up(core, (batch.row_table, self.products.routing.choices.address), batch.rows, experts, x)
+    }
+
+    /// Adds the sums to the residual instead, and leaves its norm in `x`.
+    pub(super) fn combine_into(
+        &self,
+        core: &Core,
+        batch: &Batch,
+        experts: &Experts,
+        residual: &Residual,
+        x: Rows,
+    ) -> Result<()> {
+        let mixture = self.mixture(batch.row_table, self.products.routing.choices.address, experts);
+        core.stream.launch(&self.combine_add_norm, [batch.rows, 1, 1], &[&mixture, residual, &x])
     }
 
     /// Chooses the experts of the rows in `table`, and if it `enlists` puts each pair on its expert's list.
@@ -189,14 +230,14 @@ impl MoeKernel {
         experts: &Experts,
         x: Rows,
     ) -> Result<()> {
-        let (shares, counts) = (self.shares.address, self.products.routing.counts.address);
-        let (grid, biases) =
-            ([rows, self.moe.hidden.div_ceil(VECTOR * COMBINE_THREADS), 1], experts.down_biases.as_ref());
-        core.stream.launch(
-            &self.combine,
-            grid,
-            &[&table, &self.outputs(), &shares, &x, &counts, &choices, &address_of(biases)],
-        )
+        let grid = [rows, self.moe.hidden.div_ceil(VECTOR * COMBINE_THREADS), 1];
+        core.stream.launch(&self.combine, grid, &[&self.mixture(table, choices, experts), &x])
+    }
+
+    fn mixture(&self, table: Address, choices: Address, experts: &Experts) -> Mixture {
+        let (shares, counters) = (self.shares.address, self.products.routing.counts.address);
+        let biases = address_of(experts.down_biases.as_ref());
+        Mixture { table, outputs: self.outputs(), shares, counters, choices, biases }
     }
 }
 
