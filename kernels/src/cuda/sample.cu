@@ -218,17 +218,16 @@ INLINE u64 draw_narrowed(float* logits, float best, const Draw& draw) {
     return rank(original, token);
 }
 
-KERNEL(PART_THREADS) survey(const Draw* draws, const float* logits, Survey* surveys) {
+INLINE void survey_part(const Draw& draw, const float* logits, int part, Survey* surveys) {
     constexpr int OWN = PART_TOKENS / PART_THREADS;
     __shared__ float adjusted[PART_TOKENS];
     __shared__ u32 allowed[PART_TOKENS / 32];
     __shared__ int own_adjustments[2];
-    const Draw draw = fetch(draws + blockIdx.y);
-    const int thread = threadIdx.x, first = blockIdx.x * PART_TOKENS;
+    const int thread = threadIdx.x, first = part * PART_TOKENS;
     const auto place = [=](int i) { return i * PART_THREADS + thread; };
     if (thread < PART_TOKENS / 32)
         allowed[thread] = draw.allowed && first + 32 * thread < VOCAB ? draw.allowed[first / 32 + thread] : ~0u;
-    if (thread < 2) own_adjustments[thread] = draw.adjustment_count > 0 ? draw.part_starts()[blockIdx.x + thread] : 0;
+    if (thread < 2) own_adjustments[thread] = draw.adjustment_count > 0 ? draw.part_starts()[part + thread] : 0;
     await_inputs();
 
     logits += blockIdx.y * i64(PITCH) + first;
@@ -270,7 +269,13 @@ KERNEL(PART_THREADS) survey(const Draw* draws, const float* logits, Survey* surv
             return below_best >= -NOISE_SPAN ? below_best + draw.noise(token) : -INFINITY;
         });
     }
-    if (thread == 0) surveys[blockIdx.y * PARTS + blockIdx.x] = {peak, weight, best, drawn};
+    if (thread == 0) surveys[blockIdx.y * PARTS + part] = {peak, weight, best, drawn};
+}
+
+// Fetching a draw from the host takes longer than a part does, so with many rows a block takes several parts.
+KERNEL(PART_THREADS, 4) survey(const Draw* draws, const float* logits, Survey* surveys) {
+    const Draw draw = fetch(draws + blockIdx.y);
+    for (int part = blockIdx.x; part < PARTS; part += gridDim.x) survey_part(draw, logits, part, surveys);
 }
 
 // Joins one `term` of each of a row's surveys.

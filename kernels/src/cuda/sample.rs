@@ -32,6 +32,8 @@ const MIN_SCORED_ROWS: usize = 64;
 
 pub(super) struct Sampler {
     survey: Kernel,
+    /// How many of its blocks the card runs at once.
+    survey_blocks: usize,
     sample: Kernel,
     vocab: usize,
     logits: Buffer,
@@ -160,8 +162,10 @@ impl Sampler {
                 scored: Vec::with_capacity(limits.sequences),
             })
         };
+        let survey = kernels.get("survey")?;
         Ok(Self {
-            survey: kernels.get("survey")?,
+            survey_blocks: survey.resident_blocks(&stream.context)?,
+            survey,
             sample: kernels.get("sample")?,
             surveys: stream.zeroed("samples", surveys)?,
             vocab,
@@ -232,7 +236,8 @@ impl Sampler {
     /// Queues the `draws` of the leading `rows` of logits. Their tokens also go to `kept`, unless that is 0.
     fn draw(&self, stream: &Stream, draws: Address, rows: usize, kept: Address) -> Result<()> {
         let (logits, surveys) = (self.logits.address, self.surveys.address);
-        stream.launch(&self.survey, [parts(self.vocab), rows, 1], &[&draws, &logits, &surveys])?;
+        let blocks = parts(self.vocab).min((self.survey_blocks / rows.max(1)).max(1));
+        stream.launch(&self.survey, [blocks, rows, 1], &[&draws, &logits, &surveys])?;
         stream.launch(&self.sample, [rows, 1, 1], &[&draws, &logits, &surveys, &kept])
     }
 
