@@ -13,7 +13,7 @@ use crate::Result;
 /// A block of the thin kernel computes this many rows by this many outputs.
 const TILE: usize = 16;
 /// It reads the weights again for every tile of rows, and beats the library while that is no more than this many.
-const MAX_REREAD_WEIGHTS: usize = 4 << 20;
+const MAX_REREAD_WEIGHTS: usize = 4_500_000;
 /// The matrices that are multiplied an output at a time. The thin kernel loads shorter rows in one go.
 const MAX_DOT_OUTPUTS: usize = 512;
 const DOT_INPUTS: std::ops::RangeInclusive<usize> = 2049..=8192;

@@ -43,6 +43,17 @@ impl Argument for f32 {}
 impl Argument for Rows {}
 impl Argument for TensorMap {}
 
+/// Whether a launch runs beside its neighbours, as `common.cuh` describes.
+#[derive(Clone, Copy)]
+#[repr(u64)]
+pub(in crate::cuda) enum Company {
+    Alone,
+    Leads,
+    Follows,
+}
+
+impl Argument for Company {}
+
 struct Module {
     context: Arc<Context>,
     raw: sys::CUmodule,

@@ -18,7 +18,7 @@ pub(super) use context::Context;
 pub use context::keep_open;
 pub use discover::gpu_count;
 pub(super) use fence::Fence;
-pub(super) use kernel::{Argument, Kernel, Kernels, PANEL, Rows, TensorMap, VECTOR, padded};
+pub(super) use kernel::{Argument, Company, Kernel, Kernels, PANEL, Rows, TensorMap, VECTOR, padded};
 pub use libraries::nccl_version;
 pub(super) use memory::{Buffer, Pinned, footprint};
 pub(super) use shared::Shared;

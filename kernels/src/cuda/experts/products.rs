@@ -14,7 +14,7 @@ use crate::{
     cuda::{
         compile::compile,
         core::Core,
-        driver::{Address, Argument, Buffer, Kernel, Kernels, PANEL},
+        driver::{Address, Argument, Buffer, Company, Kernel, Kernels, PANEL},
         quantised::{Packed, Readers, STEP_COLUMNS},
         tensor::{Rows, Vector},
         weights::{Block, Window, check_length, floats},
@@ -141,17 +141,6 @@ struct Lists {
 }
 
 impl Argument for Lists {}
-
-/// Whether a launch runs beside its neighbours, as `common.cuh` describes.
-#[derive(Clone, Copy)]
-#[repr(u64)]
-enum Company {
-    Alone,
-    Leads,
-    Follows,
-}
-
-impl Argument for Company {}
 
 /// The two bf16 products, at one size of tile.
 struct Products {
@@ -328,13 +317,20 @@ impl GroupedProducts {
             let (lists, shared) = (self.lists_of(core, first), self.shared_in(first));
             return core.stream.launch(both, [self.quiet.blocks, 1, 1], &[&gate_up, &down, &lists, &shared]);
         }
-        self.project(core, &experts.gate_up, rows, [x, inner])?;
-        self.project(core, &experts.down, rows, [inner, outputs])
+        self.project(core, &experts.gate_up, rows, [x, inner], false)?;
+        self.project(core, &experts.down, rows, [inner, outputs], experts.input_rounding().is_some())
     }
 
     /// Queues one projection. Later groups take up the processors that the first leaves idle, which hides bf16 shared
-    /// experts behind int4 routed ones.
-    fn project(&self, core: &Core, groups: &[ExpertGroup], rows: usize, ends: [Rows; 2]) -> Result<()> {
+    /// experts behind int4 routed ones. It `is_routed` if no kernel from here on can start before the lists are whole.
+    fn project(
+        &self,
+        core: &Core,
+        groups: &[ExpertGroup],
+        rows: usize,
+        ends: [Rows; 2],
+        is_routed: bool,
+    ) -> Result<()> {
         let rounds = |group: &ExpertGroup| matches!(&group.weights, Weights::Packed(weights, _) if weights.kernels.rounds_inputs());
         // A group that rounds its inputs must wait for the kernel that does it, whose room all groups share.
         let together = groups.len() > 1 && !groups.iter().any(rounds);
@@ -347,7 +343,7 @@ impl GroupedProducts {
             match &group.weights {
                 Weights::Plain(weights) => self.multiply_plain(core, group, weights, rows, ends, company),
                 Weights::Packed(weights, kernels) => {
-                    self.multiply_packed(core, group, (weights, kernels), rows, ends, company)
+                    self.multiply_packed(core, group, (weights, kernels), rows, ends, (company, is_routed))
                 }
             }
         })
@@ -400,7 +396,7 @@ impl GroupedProducts {
         (weights, kernels): (&Packed, &QuantisedProducts),
         rows: usize,
         [from, to]: [Rows; 2],
-        company: Company,
+        (company, is_routed): (Company, bool),
     ) -> Result<()> {
         let (slots, lists) = (self.moe.active + self.moe.shared, self.lists_of(core, group));
         let first = group.experts.start as u32;
@@ -418,10 +414,18 @@ impl GroupedProducts {
             }
         };
         let by_pair = usize::from(readers.copies > 1);
-        let operands = weights.operands(weights.inputs(&core.stream, from, inputs, space, readers)?, to, outputs);
+        // A kernel that starts only once the routing is done can fetch its weights while its inputs are being made.
+        let rounding = if is_routed { Company::Alone } else { Company::Leads };
+        let inputs = weights.inputs(&core.stream, from, inputs, space, readers, rounding)?;
+        let (operands, is_routed) =
+            (weights.operands(inputs, to, outputs), is_routed || weights.kernels.rounds_inputs());
         let busy = self.exceeds(core, rows, BUSY_QUANTISED_ROWS);
         let products = &weights.kernels.products[usize::from(busy)];
         let kernel = &kernels.kernels[usize::from(busy)][group.projection as usize];
-        core.stream.launch(kernel, [products.blocks, 1, 1], &[&operands, &lists, &by_pair, &company])
+        core.stream.launch(
+            kernel,
+            [products.blocks, 1, 1],
+            &[&operands, &lists, &by_pair, &usize::from(is_routed), &company],
+        )
     }
 }

@@ -12,7 +12,13 @@ template <int TOKENS, bool GATE_UP, int BANDS> struct Grouped {
     Lists lists;
     // Whether each pair has inputs of its own, rather than its row's.
     bool by_pair;
+    // Whether the kernel has yet to wait for its inputs.
+    bool is_early;
+    Company company;
 
+    INLINE void await_inputs() const {
+        if (is_early) company.await_inputs();
+    }
     INLINE int tasks() const { return schedule.template tiles<P>(); }
 
     INLINE int* tickets() const { return lists.tickets<P>(); }
@@ -28,18 +34,19 @@ template <int TOKENS, bool GATE_UP, int BANDS> struct Grouped {
     INLINE float activate(const Task& task, int output, float gate, float up) const {
         return ::activate(gate, up, lists.biases_of(task.tile / P::EXPERT_BANDS), output);
     }
-    INLINE bool merge(float (&)[TOKENS / 2], int, int) const { return true; }
+    INLINE PartialSums partial_sums(const Task&) const { return {}; }
 };
 
 template <int TOKENS, int BANDS, class Product> struct Shared {
     Product product;
     Schedule<TOKENS> schedule;
 
+    // If the step `is_routed`, the lists were whole when the kernel started.
     template <bool GATE_UP>
-    INLINE void run(const Operands& operands, const Lists& lists, bool by_pair, Company company) {
-        company.await_inputs();
+    INLINE void run(const Operands& operands, const Lists& lists, bool by_pair, bool is_routed, Company company) {
+        if (!is_routed) company.await_inputs();
         if (warp_id() == 0) schedule.fill(lists);
-        product.run(Grouped<TOKENS, GATE_UP, BANDS>{schedule, lists, by_pair}, operands);
+        product.run(Grouped<TOKENS, GATE_UP, BANDS>{schedule, lists, by_pair, is_routed, company}, operands);
         company.leave();
     }
 };
@@ -53,8 +60,9 @@ using Busy = Shared<MANY_TOKENS, 1, Pipeline<MANY_TOKENS, 1, sizeof(Schedule<MAN
 
 #define PRODUCT(name, Kind, BLOCKS, GATE_UP)                                                                           \
     SHARED_BYTES(name, sizeof(Kind) + PANEL_ALIGNMENT)                                                                 \
-    KERNEL(PIPELINE_THREADS, BLOCKS) name(Operands operands, Lists lists, int by_pair, Company company) {              \
-        aligned_shared<Kind>().run<GATE_UP>(operands, lists, by_pair, company);                                        \
+    KERNEL(PIPELINE_THREADS, BLOCKS) name(Operands operands, Lists lists, int by_pair, int is_routed,                  \
+                                          Company company) {                                                           \
+        aligned_shared<Kind>().run<GATE_UP>(operands, lists, by_pair, is_routed, company);                             \
     }
 
 PRODUCT(quiet_gate_up, Quiet, FEW_BLOCKS, true)

@@ -17,8 +17,11 @@ pub(in crate::cuda) const STEP_COLUMNS: usize = 128;
 /// The tokens in a task of the quiet kernels, and the most in one of the busy kernels.
 pub(super) const FEW_TOKENS: usize = 32;
 pub(super) const MANY_TOKENS: usize = 128;
-/// The most tasks that a dense product is split into, each of which has room for its sums.
-pub(super) const MAX_SPLIT_TASKS: usize = 160;
+/// A dense product is split at most so many ways, and into tasks of at most so many tokens between them.
+pub(super) const MAX_WAYS: usize = 8;
+pub(super) const MAX_SPLIT_TOKENS: usize = 160 * MANY_TOKENS;
+/// A block that adds up a split has this many threads, with four outputs each.
+pub(super) const ADDING_THREADS: usize = 256;
 /// Steps that half a warp rounds to FP8.
 pub(super) const ROUNDED_UNITS: usize = 4;
 /// The size of a `Rounding`.
@@ -29,17 +32,18 @@ pub(in crate::cuda) struct QuantisedKernels {
     pub(in crate::cuda) scheme: Scheme,
     pub(super) pack: Kernel,
     pub(super) dequantise: Kernel,
+    pub(super) add_splits: Kernel,
     /// Absent where inputs stay in bf16.
     pub(super) round: Option<Kernel>,
     /// The quiet, and then the busy.
     pub(in crate::cuda) products: [Products; 2],
-    /// Only for FP8 on Hopper: the dense products for very few rows, and for very many.
+    /// Only for FP8 on Hopper: rounding a few inputs, and the dense products for very few rows and for very many.
+    pub(super) round_few: Option<Kernel>,
     pub(super) thin: Option<Kernel>,
     pub(super) large: Option<Kernel>,
     /// Room for one product's rounded inputs.
     pub(in crate::cuda) rounded: Buffer,
     pub(super) split_sums: Buffer,
-    pub(super) tickets: Buffer,
     pub(super) batch_invariant: bool,
 }
 
@@ -105,8 +109,11 @@ impl QuantisedKernels {
             .define("RANDOM_MASK", format_args!("{}ull", scheme.random_mask()))
             .define("RANDOM_GROUP_LEAST", scheme.random_group_bytes().0)
             .define("RANDOM_GROUP_MASK", scheme.random_group_bytes().1);
-        let round = Source::new("round.cu", include_str!("round.cu")).define("UNITS", ROUNDED_UNITS);
-        let mut sources = vec![pack, Source::new("linear.cu", include_str!("linear.cu"))];
+        let round = Source::new("round.cu", include_str!("round.cu")).define("ROUNDED_UNITS", ROUNDED_UNITS);
+        let linear = Source::new("linear.cu", include_str!("linear.cu"))
+            .define("MAX_WAYS", MAX_WAYS)
+            .define("ADDING_THREADS", ADDING_THREADS);
+        let mut sources = vec![pack, linear];
         sources.extend(rounds_inputs(scheme, target).then_some(round));
         if is_native_fp8(scheme, target) {
             sources.push(Source::new("linear_thin.cu", include_str!("linear_thin.cu")));
@@ -114,11 +121,10 @@ impl QuantisedKernels {
         sources.into_iter().map(|source| Self::specialise(source, target, scheme)).collect()
     }
 
-    pub(in crate::cuda) fn scratch(Setup { spec, limits, .. }: &Setup) -> [usize; 3] {
+    pub(in crate::cuda) fn scratch(Setup { spec, limits, .. }: &Setup) -> [usize; 2] {
         let dense = rounded_bytes(limits.rows, spec.widest_input);
         let pairs = spec.experts.iter().map(|moe| rounded_bytes(limits.rows * (moe.active + moe.shared), moe.width));
-        let tasks = MAX_SPLIT_TASKS;
-        [pairs.fold(dense, usize::max), 4 * tasks * TILE_ROWS * MANY_TOKENS, 4 * tasks * STRIPS]
+        [pairs.fold(dense, usize::max), 4 * MAX_SPLIT_TOKENS * TILE_ROWS]
     }
 
     pub(in crate::cuda) fn rounds_inputs(&self) -> bool {
@@ -134,19 +140,20 @@ impl QuantisedKernels {
         };
         let round = rounds_inputs(scheme, target).then(|| kernels.get("round_inputs")).transpose()?;
         let native = is_native_fp8(scheme, target);
-        let [rounded, split_sums, tickets] = Self::scratch(setup);
+        let [rounded, split_sums] = Self::scratch(setup);
         let zeroed = |bytes| stream.zeroed("quantised products", bytes);
         Ok(Self {
             scheme,
             pack: kernels.get("pack_strips")?,
             dequantise: kernels.get("dequantise_window")?,
+            add_splits: kernels.get("add_splits")?,
             products: [products(FEW_TOKENS, "quiet_linear")?, products(many_tokens(target), "busy_linear")?],
+            round_few: native.then(|| kernels.get("round_few_inputs")).transpose()?,
             thin: native.then(|| kernels.get("thin_linear")).transpose()?,
             large: native.then(|| kernels.get("large_linear")).transpose()?,
             rounded: zeroed(if round.is_some() { rounded } else { 1 })?,
             round,
             split_sums: zeroed(split_sums)?,
-            tickets: zeroed(tickets)?,
             batch_invariant: setup.limits.batch_invariant,
         })
     }

@@ -153,7 +153,7 @@ struct LargeProduct {
         }
     }
 
-    // The whole block calls it, once the job's inputs are there.
+    // The whole block calls it, once the job's tasks are known.
     template <class Job> INLINE void run(const Job& job, const Operands& operands) {
         const int warp = warp_id();
         if (threadIdx.x < STAGES) {
@@ -163,6 +163,7 @@ struct LargeProduct {
         }
         tickets.init();
         __syncthreads();
+        job.await_inputs();
         Turn<STAGES> turn;
         if (warp >= 4 * LARGE_TILES) {
             shrink_registers<40>();

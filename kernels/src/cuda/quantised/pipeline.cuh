@@ -4,9 +4,10 @@
 //
 // A Job says what the tasks are:
 //   GATED                       whether odd rows are the up of even rows' gates, for its `activate` to join
+//   await_inputs()              only weights are read before it
 //   tasks(), task(index)        a whole warp calls the second
 //   output_row(task, token)     and input_row(output_row)
-//   merge(sums, index, warp)    whether the sums are complete, after adding those of tasks that took other steps
+//   partial_sums(task)          where a task that takes only some of the steps leaves its sums, or else null
 #pragma once
 #include "step.cuh"
 
@@ -24,6 +25,14 @@ struct Task {
     int tile, first_output, first_step, end_step;
     // The job's own number for the first token, and how many there are.
     int first_token, tokens;
+    // Its number among those that share the steps.
+    int way;
+};
+
+// Rows of float32, a whole number of tiles wide.
+struct PartialSums {
+    float* data;
+    int stride;
 };
 
 constexpr int PIPELINE_THREADS = 32 * STRIPS + WARPGROUP;
@@ -51,6 +60,16 @@ template <int TOKENS, int BLOCKS, int JOB_BYTES = 0> struct Pipeline {
 #endif
     }
 
+    // Weights need nothing of the kernel before, so their first lap starts while that still runs.
+    template <class Job> INLINE void load_first_lap(const Job& job, const Operands& operands, int tasks) {
+        for (int index = blockIdx.x, stage = 0; index < tasks && stage < STAGES; index += gridDim.x) {
+            const Task task = job.task(index);
+            const Slab* slabs = operands.weights + i64(task.tile) * operands.steps();
+            _Pragma("unroll 1") for (int step = task.first_step; step < task.end_step && stage < STAGES; step++)
+                load_slab(stage++, slabs + step, threadIdx.x % WARPGROUP);
+        }
+    }
+
     template <class Job>
     INLINE void load(const Job& job, const Task& task, const Operands& operands, Turn<STAGES>& turn) {
         const int thread = threadIdx.x % WARPGROUP, first = thread / 8, vector = thread % 8;
@@ -69,7 +88,7 @@ template <int TOKENS, int BLOCKS, int JOB_BYTES = 0> struct Pipeline {
         for (int step = task.first_step; step < task.end_step; step++, turn.next()) {
             const int stage = turn.stage;
             empty[stage].await(turn.lap - 1);
-            load_slab(stage, slabs + step, thread);
+            if (turn.lap > 0) load_slab(stage, slabs + step, thread);
             // Rows past the last token keep whatever they held: it reaches only sums that are not stored.
             UNROLL for (int panel = 0; panel < PANELS; panel++) {
                 const u32 byte = 128 * (PANELS * step + panel);
@@ -103,8 +122,7 @@ template <int TOKENS, int BLOCKS, int JOB_BYTES = 0> struct Pipeline {
     }
 
     template <class Job>
-    INLINE void compute(const Job& job, int index, const Operands& operands, int warp, Turn<STAGES>& turn) {
-        const Task task = job.task(index);
+    INLINE void compute(const Job& job, const Task& task, const Operands& operands, int warp, Turn<STAGES>& turn) {
         int targets[TOKENS / 32];
         UNROLL for (int i = 0; i < TOKENS / 32; i++)
             targets[i] = job.output_row(task, min(32 * i + lane_id(), task.tokens - 1));
@@ -143,9 +161,15 @@ template <int TOKENS, int BLOCKS, int JOB_BYTES = 0> struct Pipeline {
         if (ROW_SCALED)
             UNROLL for (int at = 0; at < TOKENS / 2; at++) sums[at] *= at / 2 % 2 ? row_scales.y : row_scales.x;
 #endif
-        if (!job.merge(sums, index, warp)) return;
-
         const int output = task.first_output + (Job::GATED ? row / 2 : row);
+        if (const PartialSums partial = job.partial_sums(task); partial.data) {
+            UNROLL for (int at = 0; at < TOKENS / 4; at++) {
+                const int token = at / 2 * 8 + lane_id() % 4 * 2 + at % 2, even = at / 2 * 4 + at % 2;
+                if (token < task.tokens)
+                    *(float2*)(partial.data + token * partial.stride + output) = {sums[even], sums[even + 2]};
+            }
+            return;
+        }
         UNROLL for (int j = 0; j < TOKENS / 8; j++) {
             if (8 * j >= task.tokens) break;
             UNROLL for (int i = 0; i < 2; i++) {
@@ -158,7 +182,7 @@ template <int TOKENS, int BLOCKS, int JOB_BYTES = 0> struct Pipeline {
         }
     }
 
-    // The whole block calls it, once the job's inputs are there.
+    // The whole block calls it, once the job's tasks are known.
     template <class Job> INLINE void run(const Job& job, const Operands& operands) {
         // Many tokens' sums need more registers than an equal share.
         constexpr bool UNEQUAL = HOPPER && BLOCKS == 1;
@@ -173,11 +197,15 @@ template <int TOKENS, int BLOCKS, int JOB_BYTES = 0> struct Pipeline {
         Turn<STAGES> turn;
         if (warp >= STRIPS) {
             if constexpr (UNEQUAL) shrink_registers<72>();
+            load_first_lap(job, operands, tasks);
+            job.await_inputs();
             for (int index = blockIdx.x; index < tasks; index += gridDim.x) load(job, job.task(index), operands, turn);
             await_all_copies();
         } else {
             if constexpr (UNEQUAL) grow_registers<216>();
-            for (int index = blockIdx.x; index < tasks; index += gridDim.x) compute(job, index, operands, warp, turn);
+            job.await_inputs();
+            for (int index = blockIdx.x; index < tasks; index += gridDim.x)
+                compute(job, job.task(index), operands, warp, turn);
         }
     }
 };

@@ -4,7 +4,8 @@ use baton_weights::Scheme;
 
 use super::{
     kernels::{
-        FEW_TOKENS, MANY_TOKENS, MAX_SPLIT_TASKS, ROUNDED_UNITS, STEP_COLUMNS, STRIP_ROWS, TILE_ROWS, rounded_bytes,
+        ADDING_THREADS, FEW_TOKENS, MANY_TOKENS, MAX_SPLIT_TOKENS, MAX_WAYS, ROUNDED_UNITS, STEP_COLUMNS, STRIP_ROWS,
+        TILE_ROWS, rounded_bytes,
     },
     pack::Packed,
 };
@@ -12,21 +13,21 @@ use crate::{
     Error, Result,
     cuda::{
         core::Core,
-        driver::{Address, Argument, Buffer, Stream},
+        driver::{Address, Argument, Buffer, Company, Stream},
         tensor::Rows,
         thin,
     },
 };
 
-/// Steps that one block rounds to FP8.
-const ROUNDED_STEPS: usize = 8 * ROUNDED_UNITS;
+/// The half warps of a block that rounds to FP8, and the most steps for which each takes only one.
+const HALF_WARPS: usize = 8;
+const MAX_FEW_STEPS: usize = 8192;
 /// The tiles in a task of the large kernel.
 const LARGE_TILES: usize = 2;
 /// Small tasks fill the card sooner, but each run of tokens reads the weights again. That pays up to this many bytes.
 const MAX_REREAD_BYTES: usize = 32 << 20;
-/// Adding up a split costs about as much as this many steps.
-const MIN_SPLIT_STEPS: usize = 12;
-const MAX_WAYS: usize = 8;
+/// The fewest steps in a task of a split product.
+const MIN_SPLIT_STEPS: usize = 4;
 
 /// A product's inputs, in bf16 or rounded.
 #[repr(C)]
@@ -49,7 +50,6 @@ pub(in crate::cuda) struct Operands {
 #[repr(C)]
 struct Split {
     sums: Address,
-    tickets: Address,
     ways: usize,
 }
 
@@ -98,6 +98,7 @@ impl Packed {
         rows: usize,
         space: &Buffer,
         readers: Readers,
+        company: Company,
     ) -> Result<Inputs> {
         let Some(round) = &self.kernels.round else {
             return Ok(Inputs { data: x.address, stride_bytes: 2 * x.stride, scales: 0 });
@@ -109,9 +110,18 @@ impl Packed {
         let stride_bytes = steps * STEP_COLUMNS;
         let inputs = Inputs { data: space.address, stride_bytes, scales: space.address + (rows * stride_bytes) as u64 };
         if self.kernels.scheme == Scheme::Int8 {
-            stream.launch(round, [rows, 1, 1], &[&x, &columns, &inputs, &self.statics.unwrap_or(0), &readers])?;
+            stream.launch(
+                round,
+                [rows, 1, 1],
+                &[&x, &columns, &inputs, &self.statics.unwrap_or(0), &readers, &company],
+            )?;
         } else {
-            stream.launch(round, [(rows * steps).div_ceil(ROUNDED_STEPS), 1, 1], &[&x, &rows, &columns, &inputs])?;
+            let (round, units) = match &self.kernels.round_few {
+                Some(few) if rows * steps <= MAX_FEW_STEPS => (few, 1),
+                _ => (round, ROUNDED_UNITS),
+            };
+            let grid = [(rows * steps).div_ceil(HALF_WARPS * units), 1, 1];
+            stream.launch(round, grid, &[&x, &rows, &columns, &inputs, &company])?;
         }
         Ok(inputs)
     }
@@ -135,7 +145,11 @@ impl Packed {
             let grid = [self.rows.div_ceil(STRIP_ROWS) * rows.div_ceil(thin::TOKENS), 1, 1];
             return thin::launch(stream, kernel, grid, self.columns.div_ceil(STEP_COLUMNS), &operands);
         }
-        let operands = self.operands(self.inputs(stream, x, rows, &kernels.rounded, Readers::ONE)?, out, self.rows);
+        let operands = self.operands(
+            self.inputs(stream, x, rows, &kernels.rounded, Readers::ONE, Company::Alone)?,
+            out,
+            self.rows,
+        );
         let large_tasks = rows.div_ceil(MANY_TOKENS) * self.rows.div_ceil(LARGE_TILES * TILE_ROWS);
         if let Some(large) = &kernels.large
             && !kernels.batch_invariant
@@ -148,10 +162,17 @@ impl Packed {
         let busy = kernels.batch_invariant || (quiet_runs > 1 && quiet_runs * self.buffer.bytes > MAX_REREAD_BYTES);
         let products = &kernels.products[usize::from(busy)];
         let tasks = rows.div_ceil(products.tokens) * tiles;
-        let room = if kernels.batch_invariant { 1 } else { processors.min(MAX_SPLIT_TASKS) / tasks.max(1) };
-        let ways = room.min(self.columns.div_ceil(STEP_COLUMNS) / MIN_SPLIT_STEPS).clamp(1, MAX_WAYS);
-        let split = Split { sums: kernels.split_sums.address, tickets: kernels.tickets.address, ways };
-        let grid = [products.blocks.min(tasks * ways), 1, 1];
-        stream.launch(&products.linear, grid, &[&operands, &rows, &split])
+        let room = if kernels.batch_invariant { 1 } else { products.blocks.min(MAX_SPLIT_TOKENS / products.tokens) };
+        let ways = (room / tasks.max(1)).min(self.columns.div_ceil(STEP_COLUMNS) / MIN_SPLIT_STEPS).clamp(1, MAX_WAYS);
+        let split = Split { sums: kernels.split_sums.address, ways };
+        stream.launch(&products.linear, [products.blocks.min(tasks * ways), 1, 1], &[&operands, &rows, &split])?;
+        if ways == 1 {
+            return Ok(());
+        }
+        stream.launch(
+            &kernels.add_splits,
+            [rows, self.rows.div_ceil(4 * ADDING_THREADS), 1],
+            &[&split, &out, &self.rows],
+        )
     }
 }

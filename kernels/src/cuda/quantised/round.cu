@@ -22,24 +22,37 @@ INLINE float largest(float size, const Eight& values) {
 
 #if FP8
 // Each step of each row has a scale of its own, and half a warp, which takes UNITS of them.
-KERNEL(THREADS) round_inputs(Rows x, int rows, int columns, Inputs to) {
+template <int UNITS> INLINE void round_steps(Rows x, int rows, int columns, Inputs to, Company company) {
     const u32 steps = div_ceil(columns, STEP_COLUMNS), first = THREADS / 16 * UNITS * blockIdx.x + threadIdx.x / 16;
     const auto unit = [=](int i) { return first + THREADS / 16 * i; };
-    await_inputs();
-    Eight values[UNITS];
+    u32 row[UNITS], step[UNITS];
     UNROLL for (int i = 0; i < UNITS; i++) {
-        const int column = unit(i) % steps * STEP_COLUMNS + threadIdx.x % 16 * 8;
-        values[i] = load_padded(x[min(unit(i) / steps, rows - 1)], column, columns);
+        row[i] = unit(i) / steps, step[i] = unit(i) % steps;
+        // Or the compiler would divide after the wait.
+        asm volatile("" : "+r"(row[i]), "+r"(step[i]));
     }
+    company.await_inputs();
+    Eight values[UNITS];
+    UNROLL for (int i = 0; i < UNITS; i++)
+        values[i] = load_padded(x[min(row[i], rows - 1)], step[i] * STEP_COLUMNS + threadIdx.x % 16 * 8, columns);
     UNROLL for (int i = 0; i < UNITS; i++) {
         const float scale = input_scale(warp_reduce<16>(largest(LEAST_INPUT_SIZE, values[i]), MaxOrNan()));
-        if (unit(i) >= rows * steps) continue;
+        if (row[i] >= rows) continue;
         const float inverse = 1 / scale;
         const auto two = [&](int at) { return to_fp8(values[i][at] * inverse, values[i][at + 1] * inverse); };
         // Rows of codes have no gaps between them.
         ((uint2*)to.data)[16ull * unit(i) + threadIdx.x % 16] = {two(0) | two(2) << 16, two(4) | two(6) << 16};
-        if (threadIdx.x % 16 == 0) ((float*)to.scales)[unit(i) / steps * scale_pitch(steps) + unit(i) % steps] = scale;
+        if (threadIdx.x % 16 == 0) ((float*)to.scales)[row[i] * scale_pitch(steps) + step[i]] = scale;
     }
+}
+
+KERNEL(THREADS) round_inputs(Rows x, int rows, int columns, Inputs to, Company company) {
+    round_steps<ROUNDED_UNITS>(x, rows, columns, to, company);
+}
+
+// It takes more blocks, and ends sooner if the card has room for them all.
+KERNEL(THREADS) round_few_inputs(Rows x, int rows, int columns, Inputs to, Company company) {
+    round_steps<1>(x, rows, columns, to, company);
 }
 #else
 template <class Encode> INLINE void store_codes(u8* to, const Eight& values, Encode encode) {
@@ -55,10 +68,11 @@ struct Readers {
 };
 
 // A block takes each row. With `statics` it is rounded as its choice asks, and not at all if that is not among them.
-KERNEL(THREADS) round_inputs(Rows x, int columns, Inputs to, const Rounding* statics, Readers readers) {
+KERNEL(THREADS) round_inputs(Rows x, int columns, Inputs to, const Rounding* statics, Readers readers,
+                             Company company) {
     const int row = blockIdx.x, slot = row % readers.slots;
     const bf16* from = x[row / readers.copies];
-    await_inputs();
+    company.await_inputs();
     Rounding rounding = {};
     if (statics) {
         const u32 choice = readers.choices ? readers.choices[row] - readers.first : 0;
