@@ -9,6 +9,9 @@
 //! A *ring* has position `p` in row `p % rows`. It has some rows to spare, so that tokens which turn out to be unwanted
 //! overwrite nothing that is still needed. A matrix cannot be taken back like that, so a decode leaves it one position
 //! before its own first row. Later tokens are kept as updates, and applied once a step starts beyond them.
+//!
+//! A GPU lets a matrix lag further, since writing it costs as much as reading it. The updates that the ring has no room
+//! for are in the slot's *backlog*, which lies apart and never leaves the device. At the end of a page it is empty.
 
 use baton_pages::CacheDtype;
 
@@ -16,6 +19,8 @@ use crate::layout::{compressed_row_bytes, row_bytes, value_bytes};
 use crate::{CacheLayer, DeviceSpec, Result};
 
 const PART_ALIGNMENT: usize = 256;
+/// The most updates that a matrix lags by on a GPU. Without drafts it is then written every sixth step.
+const MAX_PENDING: usize = 7;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Part {
@@ -36,6 +41,25 @@ impl DeviceSpec {
     /// behind it has been given.
     pub(crate) fn unsettled(&self) -> usize {
         self.drafts + 2
+    }
+
+    /// The updates of each head that a backlog has room for.
+    pub(crate) fn backlog_rows(&self) -> usize {
+        MAX_PENDING.saturating_sub(self.unsettled())
+    }
+
+    /// Where a layer's part of a backlog starts.
+    pub(crate) fn backlog_offset(&self, layer: usize) -> usize {
+        let row_bytes = |layer: &CacheLayer| match *layer {
+            CacheLayer::Delta(spec) => 4 * self.delta[spec].heads * self.delta[spec].update_len(),
+            _ => 0,
+        };
+        self.backlog_rows() * self.layers[..layer].iter().map(row_bytes).sum::<usize>()
+    }
+
+    /// What a GPU keeps beside each state slot.
+    pub fn backlog_bytes(&self) -> usize {
+        self.backlog_offset(self.layers.len())
     }
 
     pub(crate) fn state_layout(&self, dtype: CacheDtype) -> Result<StateLayout> {

@@ -104,7 +104,8 @@ impl Engine {
             // What NCCL takes depends on the links, so the plan could only guess it.
             #[cfg(feature = "cuda")]
             if let (DeviceChoice::Cuda(ordinal), None) = (choice, settings.kv_cache_tokens) {
-                let room = cuda::room_for_a_pool(ordinal)?.saturating_sub(size.state_slots * own_layout.state_bytes);
+                let slot_bytes = own_layout.state_bytes + network.device.backlog_bytes();
+                let room = cuda::room_for_a_pool(ordinal)?.saturating_sub(size.state_slots * slot_bytes);
                 size.pages = size.pages.min(room / own_layout.page_bytes()).max(1);
                 max_model_len = memory::max_model_len(settings, max_model_len, size.pages)?;
             }

@@ -6,8 +6,17 @@ use baton_pages::{BufferDescriptor, Pool};
 use baton_weights::Scheme;
 
 use super::{
-    compile::Target, dense::Dense, driver::Stream, group::Collectives, pool::DevicePool, product::Product,
-    quantised::QuantisedKernels, setup::Setup, stager::Stager, thin, weights::Loader,
+    compile::Target,
+    dense::Dense,
+    driver::{Buffer, Stream},
+    group::Collectives,
+    pool::DevicePool,
+    product::Product,
+    quantised::QuantisedKernels,
+    setup::Setup,
+    stager::Stager,
+    thin,
+    weights::Loader,
 };
 use crate::{Error, Result, state::StateLayout};
 
@@ -23,6 +32,8 @@ pub(super) struct Core {
     /// One for each quantisation scheme among the weights so far.
     pub(super) quantised: Vec<Arc<QuantisedKernels>>,
     pub(super) pool: Option<Arc<DevicePool>>,
+    /// One for each of the pool's state slots.
+    pub(super) backlogs: Option<Buffer>,
 }
 
 impl Core {

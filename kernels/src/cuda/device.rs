@@ -154,6 +154,8 @@ impl Device for Cuda {
         let layout = setup.spec.layout(setup.dtype)?;
         let copier = self.copier.take().ok_or_else(|| Error::Unsupported("a device has only one pool".into()))?;
         let pool = Arc::new(DevicePool::new(copier, &self.core.stream, &layout, pages, state_slots)?);
+        let backlog_bytes = state_slots * setup.spec.backlog_bytes();
+        self.core.backlogs = Some(self.core.stream.zeroed("the state slots", backlog_bytes)?);
         self.core.pool = Some(pool.clone());
         Ok(pool)
     }

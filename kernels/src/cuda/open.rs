@@ -125,6 +125,7 @@ impl Cuda {
             dense,
             quantised: Vec::new(),
             pool: None,
+            backlogs: None,
         };
         let attention = AttentionSetup::all(&core.setup)
             .zip(attention)

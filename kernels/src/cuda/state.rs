@@ -1,6 +1,6 @@
 //! The state slots, as a step's kernels find them.
 
-use baton_pages::{PageId, Pool};
+use baton_pages::{PAGE_TOKENS, PageId, Pool};
 use baton_protocol::Step;
 
 use super::{
@@ -26,6 +26,27 @@ impl Core {
         Ok(first.ok_or_else(|| Error::Unsupported("the pool has no state slots".into()))?.span(slot, 1).address)
     }
 
+    fn backlog_address(&self, slot: PageId) -> Result<Address> {
+        let all = self.backlogs.as_ref().ok_or_else(|| Error::Unsupported("the device has no pool".into()))?;
+        Ok(all.address + (slot as usize * self.setup.spec.backlog_bytes()) as u64)
+    }
+
+    /// A delta layer's part of every slot's backlog.
+    pub(super) fn backlogs(&self, batch: &Batch, layer: usize) -> Result<States> {
+        let base = self.backlog_address(0)? + self.setup.spec.backlog_offset(layer) as u64;
+        Ok(States { base, stride: self.setup.spec.backlog_bytes(), runs: batch.runs })
+    }
+
+    /// Copies the state of a sequence that stands at `position`.
+    fn copy_state(&self, from: PageId, to: PageId, position: usize) -> Result<()> {
+        self.stream.queue_copy(self.slot_address(to)?, self.slot_address(from)?, self.state.bytes)?;
+        let bytes = self.setup.spec.backlog_bytes();
+        if bytes == 0 || position.is_multiple_of(PAGE_TOKENS) {
+            return Ok(());
+        }
+        self.stream.queue_copy(self.backlog_address(to)?, self.backlog_address(from)?, bytes)
+    }
+
     /// A layer's part of every slot. Without state it is null.
     pub(super) fn states(&self, batch: &Batch, layer: usize) -> Result<States> {
         let base = match self.state.layers.get(layer).and_then(|parts| parts.first()) {
@@ -37,10 +58,9 @@ impl Core {
 
     /// Queues the clearing, restoring and saving of slots that a checked step asks for.
     pub(super) fn copy_states(&self, step: &Step) -> Result<()> {
-        let copy =
-            |from, to| self.stream.queue_copy(self.slot_address(to)?, self.slot_address(from)?, self.state.bytes);
         for sequence in &step.sequences {
             let Some(slots) = sequence.state else { continue };
+            let copy = |from, to| self.copy_state(from, to, sequence.start);
             if slots.clear {
                 self.stream.zero(self.slot_address(slots.working)?, self.state.bytes)?;
             }

@@ -1,5 +1,6 @@
 //! Each CUDA operation against its twin on the CPU, through the `Device` trait alone.
 
+mod delta;
 mod operations;
 mod pool;
 mod quantised;

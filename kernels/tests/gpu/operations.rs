@@ -18,7 +18,7 @@ use crate::{
 const ATTENDED_LAYER: usize = 0;
 const SPARE_LAYER: usize = 1;
 /// The length of a row's error over the length of the row: a few roundings to bf16.
-const TOLERANCE: f32 = 0.02;
+pub(crate) const TOLERANCE: f32 = 0.02;
 /// A rounding before the one to e4m3 moves a few values by a whole step of that.
 const FP8_TOLERANCE: f32 = 0.04;
 
@@ -297,7 +297,7 @@ fn values(row: &[u8], form: RowForm) -> Vec<f32> {
     }
 }
 
-fn relative_error(got: &[f32], expected: &[f32]) -> f32 {
+pub(crate) fn relative_error(got: &[f32], expected: &[f32]) -> f32 {
     let error: f32 = got.iter().zip(expected).map(|(got, expected)| (got - expected).powi(2)).sum();
     // A row that should be zero must be so exactly.
     if error == 0.0 { 0.0 } else { (error / expected.iter().map(|value| value * value).sum::<f32>()).sqrt() }

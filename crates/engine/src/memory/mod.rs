@@ -63,8 +63,9 @@ impl Budget {
 
     fn of_rank(checkpoint: &Pretrained, settings: &Settings, rank: Rank, share: usize) -> Result<Self, Error> {
         let network = settings.network_of(rank, checkpoint.config(), false);
-        let (layout, weights) =
+        let (mut layout, weights) =
             (network.device.layout(settings.kv_cache_dtype)?, network.parameters.gpu_bytes(checkpoint));
+        layout.state_bytes += network.device.backlog_bytes();
         let working =
             gpu_working_bytes(&network, settings, checkpoint.max_model_len()) + expert_padding_bytes(&network);
         let size = PoolSize::new(settings, DeviceChoice::AnyCuda, &layout, share.saturating_sub(weights + working));

@@ -3,29 +3,48 @@
 
 constexpr int THREADS = 128;
 
-// A thread takes 8 channels of some rows. KEY_SIZE / 8 neighbours then hold one query or key.
-KERNEL(THREADS) convolve_chunks(const Row* table, States states, Rows inputs, Weights weights, Prepared prepared,
-                                int decodes, int rows) {
+// A thread takes 8 channels through CONVOLVED_ROWS of a tile. KEY_SIZE / 8 neighbours then hold one query or key.
+KERNEL(THREADS, 4) convolve_chunks(const Row* table, States states, Rows inputs, Weights weights, Prepared prepared,
+                                   const int* tiles) {
+    constexpr int PARTS = TILE / CONVOLVED_ROWS, BATCH = 8;
     const int own = 8 * (blockIdx.y * THREADS + threadIdx.x), channel = min(own, CHANNELS - 8);
-    const int column = channel_column(channel), first_row = decodes + blockIdx.x * CONVOLVED_ROWS;
-    float taps[8 * TAPS];
-    UNROLL for (int i = 0; i < 8 * TAPS; i++) taps[i] = weights.convolution[channel * TAPS + i];
+    const int tile_row = tiles[blockIdx.x / PARTS], skipped = blockIdx.x % PARTS * CONVOLVED_ROWS;
+    const Run run = states.runs[tile_row];
+    const int column = channel_column(channel), first_row = tile_row + skipped;
+    const int start = table[tile_row].position + skipped;
+    const int count = min(tile_rows(start - skipped, run.rows - run.index) - skipped, CONVOLVED_ROWS);
+    Eight taps[TAPS];
+    UNROLL for (int i = 0; i < TAPS; i++) taps[i] = load8(weights.convolution + channel * TAPS + 8 * i);
+    const auto tap_of = [&](int i, int tap) { return taps[(i * TAPS + tap) / 8][(i * TAPS + tap) % 8]; };
     await_inputs();
-    _Pragma("unroll 4") for (int row = first_row; row < min(first_row + CONVOLVED_ROWS, rows); row++) {
-        const Run run = states.runs[row];
-        const State state = {states.of(run.state_slot)};
-        const int position = table[row].position;
-        Eight sums = {};
-        UNROLL for (int back = TAPS - 1; back >= 0; back--) {
-            if (back > position) continue;
-            const Eight input = load8(back <= run.index ? inputs[row - back] + column : state.inputs(position - back) + channel);
-            UNROLL for (int i = 0; i < 8; i++) sums[i] = fmaf(input[i], taps[i * TAPS + TAPS - 1 - back], sums[i]);
+    if (count <= 0) return;
+
+    // The oldest token's first.
+    uint4 window[TAPS - 1 + BATCH] = {};
+    const State state = {states.of(run.state_slot)};
+    UNROLL for (int back = 1; back < TAPS; back++) {
+        if (back > start) break;
+        const bool is_fresh = back <= run.index + skipped;
+        const bf16* from = is_fresh ? inputs[first_row - back] + column : state.inputs(start - back) + channel;
+        window[TAPS - 1 - back] = *(const uint4*)from;
+    }
+    _Pragma("unroll 1") for (int done = 0; done < count; done += BATCH) {
+        UNROLL for (int row = 0; row < BATCH; row++)
+            window[TAPS - 1 + row] = *(const uint4*)(inputs[first_row + min(done + row, count - 1)] + column);
+        UNROLL for (int row = 0; row < BATCH; row++) {
+            Eight sums = {};
+            UNROLL for (int tap = 0; tap < TAPS; tap++) {
+                const Eight input = unpack(window[row + tap]);
+                UNROLL for (int i = 0; i < 8; i++) sums[i] = fmaf(input[i], tap_of(i, tap), sums[i]);
+            }
+            UNROLL for (int i = 0; i < 8; i++) sums[i] = silu(sums[i]);
+            const float squares = warp_reduce<KEY_SIZE / 8>(sum_of_squares(sums), Sum()) + LENGTH_EPS;
+            const float scale = channel >= 2 * KEYS ? 1.0f : rsqrtf(channel < KEYS ? squares * KEY_SIZE : squares);
+            UNROLL for (int i = 0; i < 8; i++) sums[i] *= scale;
+            if (own < CHANNELS && done + row < count)
+                store8(prepared.mixed + i64(first_row + done + row) * CHANNELS + channel, sums);
         }
-        UNROLL for (int i = 0; i < 8; i++) sums[i] = silu(sums[i]);
-        const float squares = warp_reduce<KEY_SIZE / 8>(sum_of_squares(sums), Sum()) + LENGTH_EPS;
-        const float scale = channel >= 2 * KEYS ? 1.0f : rsqrtf(channel < KEYS ? squares * KEY_SIZE : squares);
-        UNROLL for (int i = 0; i < 8; i++) sums[i] *= scale;
-        if (own < CHANNELS) store8(prepared.mixed + i64(row) * CHANNELS + channel, sums);
+        UNROLL for (int i = 0; i < TAPS - 1; i++) window[i] = window[BATCH + i];
     }
 }
 
@@ -61,7 +80,7 @@ KERNEL(THREADS) prepare_tiles(const Row* table, States states, Rows inputs, Weig
         float before = 0;
         UNROLL for (int token = own; token < TILE; token += 32) {
             const bf16* row = inputs[first_row + min(token, count - 1)];
-            float sum = token < count ? LOG2_E * weights.log_decay(row, head) : 0.0f;
+            float sum = token < count ? LOG2_E * weights.decay_of(head).logarithm(row[decay_column(head)]) : 0.0f;
             UNROLL for (int step = 1; step < 32; step *= 2) {
                 const float earlier = __shfl_up_sync(WARP, sum, step);
                 if (own >= step) sum += earlier;
@@ -132,5 +151,5 @@ KERNEL(THREADS) finish_chunks(const Row* table, States states, Rows inputs, Weig
     for (int vector = own; vector < CHANNELS / 8; vector += stride)
         ((uint4*)state.inputs(position))[vector] = *(const uint4*)(inputs[row] + channel_column(8 * vector));
     if (run.index + 1 == run.rows)
-        for (int head = own; head < VALUE_HEADS; head += stride) state.stands_at(head) = position + 1;
+        for (int head = own; head < VALUE_HEADS; head += stride) state.position(head) = position + 1;
 }

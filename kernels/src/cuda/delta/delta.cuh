@@ -21,13 +21,17 @@ INLINE int gate_column(int value) { return channel_column(2 * KEYS + value) + (B
 INLINE int beta_column(int head) { return CHANNELS + VALUES + head + (BY_KEY_HEAD ? head / GROUP * GROUP : 0); }
 INLINE int decay_column(int head) { return beta_column(head) + (BY_KEY_HEAD ? GROUP : VALUE_HEADS); }
 
+// What makes one head's α of its input.
+struct Decay {
+    float rate, bias;
+
+    INLINE float logarithm(bf16 input) const { return -rate * softplus(low_of(input) + bias); }
+};
+
 struct Weights {
     const float *convolution, *decay, *norm;
 
-    // The logarithm of a token's α.
-    INLINE float log_decay(const bf16* inputs, int head) const {
-        return -expf(decay[head]) * softplus(low_of(inputs[decay_column(head)]) + decay[VALUE_HEADS + head]);
-    }
+    INLINE Decay decay_of(int head) const { return {expf(decay[head]), decay[VALUE_HEADS + head]}; }
 };
 
 // What one token does to one head's matrix.
@@ -35,16 +39,28 @@ struct alignas(16) Update {
     float key[KEY_SIZE], change[VALUE_SIZE], decay, unused[3];
 };
 
+// The most updates that a matrix lags by.
+constexpr int MAX_PENDING = UPDATE_ROWS + BACKLOG_ROWS;
+
+// Where a matrix stands for a step that starts at `start`. It is in bounds whatever a slot holds.
+INLINE int stands_at(float position, int start) {
+    return max(min(int(position), start), max(start - MAX_PENDING, 0));
+}
+
 // One sequence's state in this layer.
 struct State {
     u8* bytes;
+    Update* backlog;
 
     INLINE float* matrix(int head) const { return (float*)bytes + head * KEY_SIZE * VALUE_SIZE; }
-    INLINE Update& update(int position, int head) const {
-        return ((Update*)(bytes + UPDATES_OFFSET))[position % UPDATE_ROWS * VALUE_HEADS + head];
+    // The first updates after where the matrix stands are in the slot's ring, and later ones in its backlog.
+    INLINE Update& update(int stands_at, int position, int head) const {
+        const int beyond = position - stands_at - UPDATE_ROWS;
+        Update* ring = (Update*)(bytes + UPDATES_OFFSET);
+        return (beyond < 0 ? ring + u32(position) % UPDATE_ROWS * VALUE_HEADS : backlog + beyond * VALUE_HEADS)[head];
     }
-    INLINE float& stands_at(int head) const { return ((float*)(bytes + POSITIONS_OFFSET))[head]; }
-    INLINE bf16* inputs(int position) const { return (bf16*)(bytes + INPUTS_OFFSET) + position % INPUT_ROWS * CHANNELS; }
+    INLINE float& position(int head) const { return ((float*)(bytes + POSITIONS_OFFSET))[head]; }
+    INLINE bf16* inputs(u32 position) const { return (bf16*)(bytes + INPUTS_OFFSET) + position % INPUT_ROWS * CHANNELS; }
 };
 
 // What is known of a chunk's rows before its state is. With γ the product of the α from the start of a tile on:

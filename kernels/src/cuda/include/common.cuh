@@ -31,6 +31,13 @@ INLINE void await_inputs() {
 #endif
 }
 
+// The first half of that, for a kernel that has much to do before it waits.
+INLINE void allow_next_kernel() {
+#if HOPPER
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 // Kernels in a row that need nothing of each other may run side by side. The one that LEADS holds back those that
 // follow until its inputs are there, which are theirs too. They read those past L1, which may be stale without a wait
 // of their own, and end only after the leader, so that the next kernel waits for all.
