@@ -108,7 +108,13 @@ async fn serve(
         // A first start waits for the files' hashes, and a worker takes most of a second to reach a GPU. So they are
         // begun here, and the workers read them from the records. With etcd, a peer may make them needless.
         let is_early = device != DeviceChoice::Cpu && mesh.etcd.is_empty() && checkpoint.has_weights_on_disk();
-        let open = || checkpoint.open_weights(load_format).map(|weights| weights.hash_ahead()).is_ok();
+        let open = || {
+            let Ok(weights) = checkpoint.open_weights(load_format) else { return false };
+            if weights.can_record_hashes() {
+                weights.hash_ahead();
+            }
+            true
+        };
         let opening = is_early.then(|| scope.spawn(open));
         let workers = supervisor::place(&checkpoint, &settings, &counts);
         (workers, opening.is_some_and(|opening| matches!(opening.join(), Ok(true))))

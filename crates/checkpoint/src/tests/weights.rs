@@ -1,3 +1,4 @@
+use std::io::Write;
 use std::os::unix::fs::{FileExt, MetadataExt};
 
 use baton_weights::Dtype;
@@ -9,6 +10,20 @@ use crate::weights::REMEMBERED_BYTES_MIN;
 
 const SINGLE: &str = "model/model.safetensors";
 const INDEX: &str = "model/model.safetensors.index.json";
+const RECORDS: &str = ".cache/baton/sha256";
+
+/// Its hash is worth a record.
+fn home_with_a_large_file() -> (Home, Vec<u8>) {
+    let home = Home::new();
+    let content = safetensors(&[("a", "BF16", &[REMEMBERED_BYTES_MIN / 2], &vec![0; REMEMBERED_BYTES_MIN])]);
+    home.write(SINGLE, &content);
+    home.write("model/config.json", llama().to_string());
+    (home, content)
+}
+
+fn unhashed(home: &Home) -> Weights {
+    home.open(home.path("model"), None).unwrap().open_weights(LoadFormat::Auto).unwrap()
+}
 
 fn one(name: &str) -> Vec<u8> {
     safetensors(&[(name, "BF16", &[2], &[1, 2, 3, 4])])
@@ -125,35 +140,54 @@ fn the_digest_follows_the_content_and_not_the_place() {
 
 #[test]
 fn work_gives_way_only_while_there_is_a_file_to_hash() {
-    let home = Home::new();
-    home.write(SINGLE, one("a"));
-    home.write("model/config.json", llama().to_string());
-    let weights = home.open(home.path("model"), None).unwrap().open_weights(LoadFormat::Auto).unwrap();
+    let (home, content) = home_with_a_large_file();
     let niceness = || rustix::process::getpriority_process(None).unwrap();
     let usual = niceness();
+    // The second opening finds the first one's record.
     for expected in [(usual + 10).min(19), usual] {
-        let (found, digest) = weights.digest_during(niceness);
-        assert_eq!((found, digest.unwrap()), (expected, Digest::of([mock::sha256(&one("a"))])));
+        let found = unhashed(&home).digest_during(|| Ok::<_, Error>(niceness())).unwrap();
+        assert_eq!(found, (expected, Digest::of([mock::sha256(&content)])));
     }
     assert_eq!(niceness(), usual);
 }
 
 #[test]
+fn failed_work_does_not_wait_for_the_hashes() {
+    let (home, _) = home_with_a_large_file();
+    let weights = unhashed(&home);
+    assert!(weights.can_record_hashes());
+    // Another process seems to be hashing the file, and never ends.
+    let turn = fs::File::open(fs::read_dir(home.path(RECORDS)).unwrap().next().unwrap().unwrap().path()).unwrap();
+    turn.lock().unwrap();
+    assert!(matches!(weights.digest_during(|| weights.vector("b", 1)), Err(Error::NoTensor { .. })));
+}
+
+#[test]
+fn failed_work_is_put_down_to_a_file_that_was_overwritten_meanwhile() {
+    let (home, _) = home_with_a_large_file();
+    let (weights, path) = (home.weights().unwrap(), home.path(SINGLE));
+    let failure = weights.digest_during(|| {
+        fs::File::options().append(true).open(path).unwrap().write_all(&[1]).unwrap();
+        weights.vector("b", 1)
+    });
+    assert!(matches!(failure, Err(Error::WeightsChanged(_))));
+}
+
+#[test]
 fn a_hash_is_remembered_until_the_file_changes_even_if_its_mtime_is_put_back() {
-    let home = Home::new();
-    let content = safetensors(&[("a", "BF16", &[REMEMBERED_BYTES_MIN / 2], &vec![0; REMEMBERED_BYTES_MIN])]);
-    home.write(SINGLE, &content);
+    let (home, content) = home_with_a_large_file();
     let file = fs::File::options().write(true).open(home.path(SINGLE)).unwrap();
     let digest = || home.weights().unwrap().digest().unwrap();
-    let (hash, records) = (mock::sha256(&content), ".cache/baton/sha256");
+    let hash = mock::sha256(&content);
     let zeros = Digest::of([&hash]);
-    home.write(records, "a file, so that no record can be written");
+    home.write(RECORDS, "a file, so that no record can be written");
+    assert!(!unhashed(&home).can_record_hashes());
     assert_eq!(digest(), zeros);
-    fs::remove_file(home.path(records)).unwrap();
+    fs::remove_file(home.path(RECORDS)).unwrap();
     assert_eq!(digest(), zeros);
 
     // An altered record comes back, which shows that the file is not read again. A broken one is ignored.
-    let mut files = fs::read_dir(home.path(records)).unwrap().map(|entry| entry.unwrap().path());
+    let mut files = fs::read_dir(home.path(RECORDS)).unwrap().map(|entry| entry.unwrap().path());
     let record = files.find(|path| path.extension() != Some("lock".as_ref())).unwrap();
     let line = fs::read_to_string(&record).unwrap();
     fs::write(&record, line.replace(&hash, &"a".repeat(64))).unwrap();

@@ -4,16 +4,16 @@ use std::fs::{self, File, TryLockError};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, Mutex};
 use std::{panic, thread};
 
 use baton_pages::Digest;
 use ring::digest::{Context, SHA256};
 
-use super::Weights;
 use super::plan::scan;
-use super::read_ahead::{Extent, READERS};
+use super::read_ahead::{Extent, READERS, lock};
 use super::shard::{Content, Shard};
+use super::{Stored, Weights};
 use crate::sha256::{Sha256, Stamp};
 use crate::{Error, Progress, bucket, files, parallel};
 
@@ -41,38 +41,79 @@ impl Record {
 }
 
 impl Weights {
-    /// Takes the digest while `work` runs. No file can be hashed on more than one core, so while there is any to hash,
-    /// `work` and the threads that it starts give way.
-    pub fn digest_during<T: Send>(&self, work: impl FnOnce() -> T + Send) -> (T, Result<Digest, Error>) {
-        let is_hashing = self.stored.iter().any(|it| it.shards.iter().any(|shard| shard.hash.get().is_none()));
-        thread::scope(|scope| {
-            let working = scope.spawn(|| {
-                if is_hashing {
-                    // On Linux this holds for the calling thread alone.
-                    rustix::process::nice(NICENESS).ok();
-                }
-                work()
-            });
-            let digest = self.digest();
-            (working.join().unwrap_or_else(|cause| panic::resume_unwind(cause)), digest)
-        })
+    /// Begins the work of [`Self::digest`] on another thread. A failure is left for that call to meet again.
+    pub fn hash_ahead(&self) {
+        if let Some(hasher) = self.stored.as_ref().map(|stored| stored.hasher.clone()) {
+            thread::spawn(move || drop(hasher.hash()));
+        }
     }
+
+    /// Whether other processes would find the hashes that this one takes.
+    pub fn can_record_hashes(&self) -> bool {
+        let Some(Stored { shards, hasher, .. }) = &self.stored else { return false };
+        shards.iter().any(|shard| hasher.record(shard).and_then(|record| record.open_lock()).is_some())
+    }
+
+    /// Takes the digest while `work` reads the files, and then checks that they have not changed. No file can be hashed
+    /// on more than one core, so while there is any to hash, `work` and the threads that it starts give way.
+    pub fn digest_during<T: Send, E: From<Error> + Send>(
+        &self,
+        work: impl FnOnce() -> Result<T, E> + Send,
+    ) -> Result<(T, Digest), E> {
+        self.stored.iter().for_each(|stored| stored.hasher.read_records());
+        let shards = || self.stored.iter().flat_map(|stored| stored.shards.iter());
+        let is_hashing = shards().any(|shard| shard.hash.get().is_none() && shard.len() >= REMEMBERED_BYTES_MIN);
+        self.hash_ahead();
+        let give_way_and_work = || {
+            if is_hashing {
+                // On Linux this holds for the calling thread alone.
+                rustix::process::nice(NICENESS).ok();
+            }
+            work()
+        };
+        let outcome = thread::scope(|scope| scope.spawn(give_way_and_work).join());
+        match outcome.unwrap_or_else(|cause| panic::resume_unwind(cause)) {
+            // A failure waits for the hashes only if an overwritten file may be its cause.
+            Err(error) if shards().all(|shard| matches!(has_changed(shard), Ok(false))) => Err(error),
+            outcome => {
+                let digest = self.digest()?;
+                self.files().check()?;
+                Ok((outcome?, digest))
+            }
+        }
+    }
+}
+
+/// Whether its file may differ from the one that was opened.
+fn has_changed(shard: &Shard) -> Result<bool, Error> {
+    Ok(match &shard.content {
+        Content::File(mapped) if mapped.mapping.region.has_faulted() => true,
+        Content::File(mapped) => Stamp::of(&mapped.file).map_err(Error::io(&shard.path))? != mapped.stamp,
+        _ => false,
+    })
 }
 
 pub(super) struct Hasher {
     pub(super) shards: Arc<[Shard]>,
     /// Where the hashes of files are remembered.
     pub(super) records: PathBuf,
+    /// Locked while it hashes.
+    pub(super) busy: Mutex<()>,
 }
 
 impl Hasher {
-    /// Gives each shard its hash.
-    pub(super) fn hash(&self) -> Result<(), Error> {
+    fn read_records(&self) {
         for shard in self.shards.iter().filter(|shard| shard.hash.get().is_none()) {
             if let Some(hash) = self.record(shard).and_then(|record| record.read()) {
                 shard.hash.get_or_init(|| hash);
             }
         }
+    }
+
+    /// Gives each shard its hash.
+    pub(super) fn hash(&self) -> Result<(), Error> {
+        let _busy = lock(&self.busy);
+        self.read_records();
         let unknown = || Vec::from_iter((0..self.shards.len()).filter(|&at| self.shards[at].hash.get().is_none()));
         let bytes = unknown().into_iter().map(|index| self.shards[index].len() as u64).sum();
         // A process that only waits for others has nothing to show.
@@ -121,11 +162,7 @@ impl Hasher {
         shard.is_warm.store(true, Relaxed);
         let hash = shard.hash.get_or_init(|| Sha256::finish(context));
         // The hash of a file that changed meanwhile is not kept. The caller finds out whether the change matters.
-        let has_changed = match &shard.content {
-            Content::File(mapped) if mapped.mapping.region.has_faulted() => true,
-            Content::File(mapped) => Stamp::of(&mapped.file).map_err(Error::io(&shard.path))? != mapped.stamp,
-            _ => false,
-        };
+        let has_changed = has_changed(shard)?;
         if let Some(Record { path, stamp }) = record.filter(|_| !has_changed)
             && let Err(cause) = files::publish(&path, |draft| fs::write(draft, stamp + hash.as_str()))
         {

@@ -57,8 +57,7 @@ struct Stored {
     folder: PathBuf,
     shards: Arc<[Shard]>,
     shard_of: HashMap<String, usize>,
-    /// Locked while it is at work.
-    hasher: Arc<Mutex<Hasher>>,
+    hasher: Arc<Hasher>,
     mode: Mutex<Mode>,
 }
 
@@ -100,7 +99,7 @@ impl Weights {
             }
         }
         let shards = Arc::<[Shard]>::from(shards);
-        let hasher = Arc::new(Mutex::new(Hasher { shards: shards.clone(), records: records.to_owned() }));
+        let hasher = Arc::new(Hasher { shards: shards.clone(), records: records.to_owned(), busy: Mutex::default() });
         let stored = Stored { folder: folder.to_owned(), shards, shard_of, hasher, mode: Mutex::default() };
         Ok(Self::new(Some(stored), quantisation))
     }
@@ -118,8 +117,8 @@ impl Weights {
             })?;
             files.push((shard.path.clone(), Content::Memory(content.into())));
         }
-        let records = lock(&stored.hasher).records.clone();
-        let weights = Self::open(&stored.folder, &files, self.quantisation.clone(), &records, |_, _| None)?;
+        let weights =
+            Self::open(&stored.folder, &files, self.quantisation.clone(), &stored.hasher.records, |_, _| None)?;
         Ok(weights.with_activation_scales(self.activation_scales))
     }
 
@@ -148,13 +147,6 @@ impl Weights {
         Self { activation_scales, ..self }
     }
 
-    /// Begins the work of [`Self::digest`] on another thread. A failure is left for that call to meet again.
-    pub fn hash_ahead(&self) {
-        if let Some(hasher) = self.stored.as_ref().map(|stored| stored.hasher.clone()) {
-            std::thread::spawn(move || drop(lock(&hasher).hash()));
-        }
-    }
-
     /// The same for the same files, wherever they come from. The first call reads those whose hashes are not known.
     pub fn digest(&self) -> Result<Digest, Error> {
         let Some(stored) = &self.stored else {
@@ -163,7 +155,7 @@ impl Weights {
         if let Some(&digest) = self.digest.get() {
             return Ok(digest);
         }
-        lock(&stored.hasher).hash()?;
+        stored.hasher.hash()?;
         self.files().check()?;
         // No tensor is in two files, so neither the files' names nor their order can change a result.
         let mut sorted = Vec::from_iter(stored.shards.iter().filter_map(|shard| Some(shard.hash.get()?.as_str())));

@@ -22,15 +22,12 @@ impl HoldsWeights for Cuda {
 
     fn read(&mut self, recipe: Recipe, weights: Weights) -> Result<Held<Self>, Error> {
         let (network, untied_head, plan) = recipe.plan(&weights)?;
-        let (loaded, digest) = weights.digest_during(|| {
+        // After this the card has its own copy, and the files no longer matter.
+        let ((loaded, checksum, image), digest) = weights.digest_during(|| {
             let loaded = weights.stream(plan, || network.parameters.load(self, &weights))?;
             let image = self.image(loaded.parts());
             Ok::<_, Error>((loaded, self.image_checksum(&image)?, image))
-        });
-        let digest = digest?;
-        // The card has its own copy now, so this is the last time that the files matter.
-        weights.files().check()?;
-        let (loaded, checksum, image) = loaded?;
+        })?;
         let device = DeviceOutline { checksum, untied_head, formats: weights.formats() };
         let (layout, parts) = (self.layout(recipe), image.parts().to_vec());
         let outline = Arc::new(Outline { weights: digest, layout, parts, device: Some(device) });
