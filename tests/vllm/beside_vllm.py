@@ -36,10 +36,11 @@ class Model:
     flags: tuple[str, ...] = ("--max-model-len=32768",)
 
 
-# For a hybrid model vLLM caches prefixes only if it is asked to.
-QWEN_FLAGS = ("--max-model-len=65536", "--language-model-only", "--enable-prefix-caching")
+# For a hybrid model vLLM caches prefixes only if it is asked to, and then cuts each prompt's chunks at its pages. So
+# it is asked in a start of its own, for the workloads that have a history.
+CACHING = "--enable-prefix-caching"
 MODELS = {
-    "qwen3.5-35b-fp8": Model((*USUAL, "agents"), QWEN_FLAGS),
+    "qwen3.5-35b-fp8": Model((*USUAL, "agents"), ("--max-model-len=65536", "--language-model-only")),
     "llama-3.1-8b": Model(USUAL),
     "v2-lite": Model((*USUAL, "schema", "penalty", "16 streams", LOGPROBS, "mixed")),
 }
@@ -68,12 +69,14 @@ def prepare(options: argparse.Namespace, model: str) -> None:
         record(options.out, model, "float32", LOGPROBS, float32.logprobs(folder))
 
 
-def start(options: argparse.Namespace, model: str, name: str) -> Server:
+def start(options: argparse.Namespace, model: str, name: str, caching: bool) -> Server:
     program, flags = {
         "baton": ([options.baton], options.baton_flags),
         "vllm": (shlex.split(options.vllm), f"--enable-prompt-tokens-details {options.vllm_flags}"),
     }[name]
     command = [*program, "serve", str(options.checkpoints / model), *MODELS[model].flags, *shlex.split(flags)]
+    if caching:
+        return Server(name, [*command, CACHING], options.out / f"{model}.{name}.caching.log")
     return Server(name, command, options.out / f"{model}.{name}.log")
 
 
@@ -142,15 +145,20 @@ def parse(arguments: list[str]) -> argparse.Namespace:
 
 
 def compare(options: argparse.Namespace, model: str, name: str) -> None:
-    server = start(options, model, name)
-    try:
-        record(options.out, model, name, "start_s", server.wait())
-        warm_up(server)
-        for title in MODELS[model].workloads:
-            if title in options.workloads:
+    titles = [title for title in MODELS[model].workloads if title in options.workloads]
+    with_history = [title for title in titles if name == "vllm" and title != LOGPROBS and WORKLOADS[title].history]
+    plain = [title for title in titles if title not in with_history]
+    for caching, group in ((False, plain), (True, with_history)):
+        if not group:
+            continue
+        server = start(options, model, name, caching)
+        try:
+            record(options.out, model, name, "caching_start_s" if caching else "start_s", server.wait())
+            warm_up(server)
+            for title in group:
                 measure(options, model, server, title)
-    finally:
-        server.stop()
+        finally:
+            server.stop()
 
 
 def main() -> None:
