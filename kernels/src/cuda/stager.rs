@@ -4,7 +4,7 @@
 
 use std::{
     sync::{Arc, Mutex, PoisonError, mpsc},
-    thread,
+    thread::{self, JoinHandle},
 };
 
 use baton_weights::Dtype;
@@ -40,15 +40,16 @@ impl Upload {
 
 type Job = (Upload, mpsc::Sender<Result<()>>);
 
-/// Its threads start with the first upload, and end when it is dropped.
+/// Its threads start with the first upload, and have ended once it is dropped.
 pub(super) struct Stager {
     context: Arc<Context>,
     jobs: Option<mpsc::Sender<Job>>,
+    threads: Vec<JoinHandle<()>>,
 }
 
 impl Stager {
     pub(super) fn new(context: &Arc<Context>) -> Self {
-        Self { context: context.clone(), jobs: None }
+        Self { context: context.clone(), jobs: None, threads: Vec::new() }
     }
 
     /// Returns once no copy is under way, even if one failed. No queued kernel may be using the targets.
@@ -59,7 +60,7 @@ impl Stager {
         }
         let jobs = match &self.jobs {
             Some(jobs) => jobs,
-            None => self.jobs.insert(start(&self.context)?),
+            None => self.jobs.insert(start(&self.context, &mut self.threads)?),
         };
         let step = (total / THREADS).next_power_of_two().clamp(PIECE_BYTES_MIN, PIECE_BYTES_MAX);
         let ((done, outcomes), mut pieces) = (mpsc::channel(), 0);
@@ -80,23 +81,33 @@ impl Stager {
     }
 }
 
+impl Drop for Stager {
+    fn drop(&mut self) {
+        // Each thread frees its lane as it ends, which must not race with the driver's unloading at exit.
+        self.jobs = None;
+        for thread in self.threads.drain(..) {
+            thread.join().ok();
+        }
+    }
+}
+
 /// A stream, and pinned memory for one piece.
 pub(super) fn lane(context: &Arc<Context>) -> Result<(Stream, Pinned)> {
     let buffer = Pinned::new(context, "moving weights", PIECE_BYTES_MAX / 4)?;
     Ok((Stream::for_steps(context, false)?, buffer))
 }
 
-fn start(context: &Arc<Context>) -> Result<mpsc::Sender<Job>> {
+fn start(context: &Arc<Context>, threads: &mut Vec<JoinHandle<()>>) -> Result<mpsc::Sender<Job>> {
     let (jobs, queue) = mpsc::channel::<Job>();
     let queue = Arc::new(Mutex::new(queue));
     for _ in 0..THREADS.min(thread::available_parallelism().map_or(1, usize::from)) {
         let ((stream, mut buffer), queue) = (lane(context)?, queue.clone());
-        thread::spawn(move || {
+        threads.push(thread::spawn(move || {
             let next = || queue.lock().unwrap_or_else(PoisonError::into_inner).recv();
             while let Ok((piece, done)) = next() {
                 drop(done.send(send(&stream, buffer.bytes(), piece)));
             }
-        });
+        }));
     }
     Ok(jobs)
 }

@@ -391,3 +391,12 @@ fn only_the_rows_that_cache_a_nan_are_marked_in_graphs_and_out_of_them() {
         }
     }
 }
+
+#[test]
+fn a_layer_without_all_of_its_ranks_experts_is_refused() {
+    let shape = shapes::named("tiny_mla").0;
+    let mut layer = moe_weights(&shape).unwrap();
+    layer.routed.pop();
+    let refusal = gpu(&shape, CacheDtype::Bf16).load_experts(&layer).err().unwrap();
+    assert!(refusal.to_string().contains("not their spec's sizes"), "{refusal}");
+}

@@ -1,6 +1,6 @@
 //! A card that is open.
 
-use std::{mem::ManuallyDrop, ptr, sync::Arc};
+use std::{mem, ptr, sync::Arc};
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 
@@ -26,8 +26,16 @@ unsafe impl Send for Context {}
 unsafe impl Sync for Context {}
 
 impl Context {
-    /// Opens a card, and binds it to this thread.
+    /// Opens a card until the process ends, and binds it to this thread. Libraries such as compute-sanitizer's use a
+    /// context that has run kernels as they unload, and crash if it is gone.
     pub(in crate::cuda) fn open(ordinal: usize) -> Result<Arc<Self>> {
+        let context = Self::open_briefly(ordinal)?;
+        mem::forget(context.clone());
+        Ok(context)
+    }
+
+    /// As [`Self::open`], until it is dropped.
+    pub(super) fn open_briefly(ordinal: usize) -> Result<Arc<Self>> {
         let device = usable_device(ordinal)?;
         let capability = capability(device)?;
         let processors = attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize;
@@ -61,14 +69,14 @@ impl Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
-        // SAFETY: this matches the retain in `open`, and all that was made in the context held `self`.
+        // SAFETY: this matches the retain in `open_briefly`, and all that was made in the context held `self`.
         unsafe { sys::cuDevicePrimaryCtxRelease_v2(self.device) };
     }
 }
 
 /// Opens one card until the process ends, and measures it. A context takes a third of a second to make again.
 pub fn keep_open(ordinal: usize) -> Result<Gpu> {
-    ManuallyDrop::new(Context::open(ordinal)?).describe()
+    Context::open(ordinal)?.describe()
 }
 
 impl Context {

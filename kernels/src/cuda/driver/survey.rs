@@ -37,7 +37,7 @@ pub fn survey(ordinal: usize) -> Result<Gpu> {
     check(unsafe { sys::cuDeviceTotalMem_v2(&mut total_bytes, device) }, "measuring memory")?;
     let (free_bytes, is_in_use) = match NVML.as_ref().and_then(|nvml| usage(nvml, device)) {
         Some((free_bytes, is_in_use)) => (free_bytes.saturating_sub(CONTEXT_BYTES), is_in_use),
-        None => match Context::open(ordinal) {
+        None => match Context::open_briefly(ordinal) {
             Ok(context) => (context.describe()?.free_bytes, false),
             // It is full, or taken.
             Err(Error::Unsupported(_)) => (0, true),
