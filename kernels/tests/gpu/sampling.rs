@@ -66,7 +66,8 @@ fn assert_same_samples(vocab: usize, deviation: f32) {
     let chunks = &mut steps[2].0.sequences;
     chunks.extend(steps::step(9, &[], &[(0, 5), (3, 150), (0, 1)]).sequences);
     chunks.iter_mut().rev().take(2).for_each(|chunk| chunk.work = Work::Score { next: 7, top_logprobs: 3 });
-    let expected = samples(cpu(&shape, CacheDtype::Bf16), &shape, deviation, &steps);
+    // Beside a float32 cache no CPU rounds its products, which could reorder close logits.
+    let expected = samples(cpu(&shape, CacheDtype::Float32), &shape, deviation, &steps);
     let got = samples(gpu(&shape, CacheDtype::Bf16), &shape, deviation, &steps);
     assert_eq!(got.len(), expected.len());
     for (index, (got, expected)) in got.iter().zip(&expected).enumerate() {

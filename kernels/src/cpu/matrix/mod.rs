@@ -55,7 +55,8 @@ impl Matrix {
         Err(Error::Unsupported(format!("row {} is outside a matrix of {} rows", row + self.rows, self.rows)))
     }
 
-    /// `out = x selfᵀ`. Unless `exact`, int8 parts round `x` first, once for all the neighbours that round alike.
+    /// `out = x selfᵀ`. Unless `exact`, int8 parts round `x` first, once for all the neighbours that round alike,
+    /// and bf16 parts may go through fixed point.
     pub(super) fn apply(&self, isa: Isa, threads: &mut Threads, exact: bool, x: Grid, mut out: GridMut) {
         for parts in self.parts.chunk_by(|a, b| a.rounding() == b.rounding()) {
             let rounded = parts[0].rounding().filter(|_| !exact).map(|scale| isa.round(x, scale));
@@ -65,6 +66,7 @@ impl Matrix {
                 let rows = first..first + out.rows();
                 match (&rounded, w) {
                     (Some(rounded), View::Coded(w)) => isa.int8_product(rounded, rows, w, out),
+                    (_, View::Plain(w, units)) if !exact => isa.quick_product(x.slice_rows(rows), w, units, out),
                     _ => w.product(isa, x.slice_rows(rows), out),
                 }
             });

@@ -7,7 +7,7 @@ use bytes::Bytes;
 
 use crate::cpu::grid::{Grid, GridMut};
 use crate::cpu::memory::map;
-use crate::cpu::simd::{Coded, INT8_COLUMNS_MAX, Isa, Stored, to_bf16};
+use crate::cpu::simd::{Coded, INT8_COLUMNS_MAX, Isa, Stored, fixed_units, to_bf16};
 use crate::cpu::threads::Threads;
 use crate::{Error, Result};
 
@@ -19,6 +19,8 @@ pub(super) struct Part {
     columns: usize,
     bytes: Bytes,
     encoding: Encoding,
+    /// Each row's, if plain weights are multiplied in fixed point.
+    units: Vec<f32>,
 }
 
 enum Encoding {
@@ -29,7 +31,7 @@ enum Encoding {
 /// Rows of a weight, as kernels read them.
 #[derive(Clone, Copy)]
 pub(in crate::cpu) enum View<'a> {
-    Plain(Stored<'a>),
+    Plain(Stored<'a>, &'a [f32]),
     Coded(Coded<'a>),
 }
 
@@ -70,7 +72,11 @@ impl Part {
                 (codes, Encoding::Coded { scheme, scales, group_bytes, input })
             }
         };
-        Ok(Self { rows, columns, bytes, encoding })
+        let mut part = Self { rows, columns, bytes, encoding, units: Vec::new() };
+        if let View::Plain(w, _) = part.view() {
+            part.units = fixed_units(w, threads);
+        }
+        Ok(part)
     }
 
     pub(super) fn view(&self) -> View<'_> {
@@ -78,10 +84,10 @@ impl Part {
         match self.encoding {
             Encoding::Plain(dtype) => {
                 let row_bytes = columns * dtype.bytes();
-                View::Plain(Stored::new(dtype, Grid::new(bytes, rows, row_bytes, row_bytes)))
+                View::Plain(Stored::new(dtype, Grid::new(bytes, rows, row_bytes, row_bytes)), &self.units)
             }
             Encoding::Coded { scheme, ref scales, ref group_bytes, .. } => {
-                let View::Plain(scales) = scales.view() else { unreachable!("a whole weight's scales are plain") };
+                let View::Plain(scales, _) = scales.view() else { unreachable!("a whole weight's scales are plain") };
                 View::Coded(Coded::new(scheme, bytes, scales, group_bytes, rows, columns))
             }
         }
@@ -108,21 +114,21 @@ fn generate<const N: usize>(threads: &mut Threads, len: usize, make: impl Fn(u64
 impl View<'_> {
     pub(in crate::cpu) fn rows(self) -> usize {
         match self {
-            Self::Plain(w) => w.rows(),
+            Self::Plain(w, _) => w.rows(),
             Self::Coded(w) => w.rows(),
         }
     }
 
     pub(in crate::cpu) fn slice_rows(self, rows: Range<usize>) -> Self {
         match self {
-            Self::Plain(w) => Self::Plain(w.slice_rows(rows)),
+            Self::Plain(w, units) => Self::Plain(w.slice_rows(rows.clone()), units.get(rows).unwrap_or_default()),
             Self::Coded(w) => Self::Coded(w.slice_rows(rows)),
         }
     }
 
     pub(in crate::cpu) fn read_row(self, isa: Isa, row: usize, out: &mut [f32]) {
         match self {
-            Self::Plain(w) => isa.widen(w, row, out),
+            Self::Plain(w, _) => isa.widen(w, row, out),
             Self::Coded(w) => {
                 let len = out.len();
                 out.fill(0.0);
@@ -138,7 +144,7 @@ impl View<'_> {
     /// `out = x selfᵀ`, with `x` as it is.
     pub(in crate::cpu) fn product(self, isa: Isa, x: Grid, out: GridMut) {
         match self {
-            Self::Plain(w) => isa.product(x, w, out),
+            Self::Plain(w, _) => isa.product(x, w, out),
             Self::Coded(w) => isa.coded_product(x, w, out),
         }
     }
@@ -146,7 +152,7 @@ impl View<'_> {
     /// `out += x self`.
     pub(in crate::cpu) fn combine(self, isa: Isa, x: Grid, out: GridMut) {
         match self {
-            Self::Plain(w) => isa.combine(x, w, out),
+            Self::Plain(w, _) => isa.combine(x, w, out),
             Self::Coded(w) => isa.coded_combine(x, w, out),
         }
     }

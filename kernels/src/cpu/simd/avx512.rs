@@ -22,9 +22,9 @@ impl Detected {
     }
 }
 
-/// Only the `kernels!` macro may name this type, since it does so behind a [`Detected`].
+/// Only the `kernels!` macro and `fixed` may name this type, since they do so behind a [`Detected`].
 #[derive(Clone, Copy)]
-pub(super) struct Avx512(__m512);
+pub(super) struct Avx512(pub __m512);
 
 impl Avx512 {
     #[inline(always)]

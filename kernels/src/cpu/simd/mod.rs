@@ -10,6 +10,8 @@ mod avx512;
 mod coded;
 mod combine;
 mod exp;
+#[cfg(target_arch = "x86_64")]
+mod fixed;
 mod format;
 mod int8;
 mod portable;
@@ -20,6 +22,7 @@ use std::ops::Range;
 use baton_weights::StaticScale;
 
 use super::grid::{Grid, GridMut};
+use super::threads::Threads;
 pub(super) use coded::Coded;
 pub(super) use format::{Stored, to_bf16};
 pub(super) use int8::{INT8_COLUMNS_MAX, Rounded};
@@ -82,6 +85,26 @@ impl Isa {
     pub(super) fn best() -> Self {
         Self::available().last().unwrap_or(Self::Portable)
     }
+
+    /// `out = x wᵀ`. It is in fixed point if [`fixed_units`] gave `w` any.
+    #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+    pub(super) fn quick_product(self, x: Grid, w: Stored, units: &[f32], out: GridMut) {
+        #[cfg(target_arch = "x86_64")]
+        if matches!(self, Self::Avx512(_)) && !units.is_empty() {
+            return fixed::product(x, w, units, out);
+        }
+        self.product(x, w, out);
+    }
+}
+
+/// What [`Isa::quick_product`] needs for each row of `w`, or nothing if it leaves `w` to float32.
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+pub(super) fn fixed_units(w: Stored, threads: &mut Threads) -> Vec<f32> {
+    #[cfg(target_arch = "x86_64")]
+    if fixed::suits(w) {
+        return fixed::units(w, threads);
+    }
+    Vec::new()
 }
 
 /// Makes each generic kernel a method of [`Isa`]. Kernels and all that they call are `inline(always)`, so that they

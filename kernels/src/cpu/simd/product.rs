@@ -24,7 +24,7 @@ pub(super) const SEGMENT: usize = 768;
 pub(super) const STREAMED_ROWS: usize = 5 * TILE_ROWS;
 
 /// How far each band is fetched ahead of its reading. Twice as far gains little on Zen 4, and loses on older cores.
-const BAND_AHEAD_BYTES: usize = 1024;
+pub(super) const BAND_AHEAD_BYTES: usize = 1024;
 
 #[inline(always)]
 pub(super) fn product<const N: usize, V: Vector<N>>(x: Grid, w: Stored, out: GridMut) {
@@ -73,7 +73,7 @@ fn streamed<const N: usize, V: Vector<N>, F: Format>(x: Grid, w: Stored, mut out
 
 /// An array's own `map` is not always inlined, and a call for each tile costs a hundredth of a decode.
 #[inline(always)]
-fn each<T, U>([a, b, c, d]: [T; TILE_COLUMNS], change: impl Fn(T) -> U) -> [U; TILE_COLUMNS] {
+pub(super) fn each<T, U>([a, b, c, d]: [T; TILE_COLUMNS], change: impl Fn(T) -> U) -> [U; TILE_COLUMNS] {
     [change(a), change(b), change(c), change(d)]
 }
 
@@ -99,7 +99,7 @@ impl Fetch {
 
 /// Fetches ahead for one cache line of each row of the tile that starts at row `first`.
 #[inline(always)]
-fn fetch_line(w: Stored, first: usize, line: usize) {
+pub(super) fn fetch_line(w: Stored, first: usize, line: usize) {
     for row in 0..TILE_COLUMNS {
         w.fetch_ahead(first.wrapping_add(row), line.wrapping_mul(LINE_BYTES));
     }
@@ -218,7 +218,7 @@ fn tile<const N: usize, V: Vector<N>, F: Format, const ROWS: usize>(
 
 /// Writes or adds the sums that `out` has room for.
 #[inline(always)]
-fn store(sums: [f32; TILE_COLUMNS], out: &mut [f32], add: bool) {
+pub(super) fn store(sums: [f32; TILE_COLUMNS], out: &mut [f32], add: bool) {
     match out.first_chunk_mut::<TILE_COLUMNS>() {
         Some(out) if add => *out = [out[0] + sums[0], out[1] + sums[1], out[2] + sums[2], out[3] + sums[3]],
         Some(out) => *out = sums,
@@ -228,7 +228,7 @@ fn store(sums: [f32; TILE_COLUMNS], out: &mut [f32], add: bool) {
 
 /// As [`store`], to columns that need not be neighbours.
 #[inline(always)]
-fn scatter(sums: [f32; TILE_COLUMNS], out: &mut [f32], columns: [usize; TILE_COLUMNS], add: bool) {
+pub(super) fn scatter(sums: [f32; TILE_COLUMNS], out: &mut [f32], columns: [usize; TILE_COLUMNS], add: bool) {
     for (column, sum) in columns.into_iter().zip(sums) {
         if let Some(out) = out.get_mut(column) {
             *out = if add { *out + sum } else { sum };

@@ -1,6 +1,7 @@
 use std::mem;
 
 use super::*;
+use crate::cpu::context::Context;
 use crate::cpu::grid::{Grid, GridMut};
 use crate::cpu::matrix::Matrix;
 use crate::cpu::simd::to_bf16;
@@ -41,6 +42,54 @@ fn a_row_of_a_product_is_the_same_in_any_batch_on_any_threads() {
             let mut cpu = cpu(isa, threads, &small_spec());
             let found: Rows = x.chunks(rows).flat_map(|x| linear(&mut cpu, x, &w)).collect();
             assert!(found == expected, "{isa:?}, {dtype:?}, {rows} rows on {threads} threads");
+        }
+    }
+}
+
+/// Some processors then multiply bf16 weights in fixed point.
+fn beside_a_bf16_cache(threads: usize) -> Cpu {
+    let mut cpu = cpu(Isa::best(), threads, &small_spec());
+    cpu.context = Context::new(Isa::best(), threads, CacheDtype::Bf16).unwrap();
+    cpu
+}
+
+#[test]
+fn fixed_point_is_ten_times_as_exact_as_bf16_and_the_same_in_any_batch_on_any_threads() {
+    for columns in [32, 576, 1632] {
+        let (x, (w, exact)) = (random_rows(1, 110, columns), weight(2, Dtype::Bf16, 87, columns));
+        let mut alone = beside_a_bf16_cache(1);
+        let w = alone.load_matrix(&[w]).unwrap();
+        let expected: Rows = x.chunks(1).flat_map(|x| linear(&mut alone, x, &w)).collect();
+        let (mut error, mut bf16_error) = (0.0, 0.0);
+        for (found, x) in expected.iter().zip(&x) {
+            let truth = times(&exact, &wide(x));
+            let squared_error = |found: &[f64]| found.iter().zip(&truth).map(|(a, b)| (a - b).powi(2)).sum::<f64>();
+            error += squared_error(&wide(found));
+            bf16_error += squared_error(&times(&exact, &Vec::from_iter(x.iter().map(|&x| bf16::from_f32(x).to_f64()))));
+        }
+        assert!(10.0 * error.sqrt() < bf16_error.sqrt(), "{columns} columns: {error} and {bf16_error}, squared");
+        for (threads, rows) in [(1, 110), (3, 110), (3, 5), (2, 8), (2, 16)] {
+            let mut cpu = beside_a_bf16_cache(threads);
+            let found: Rows = x.chunks(rows).flat_map(|x| linear(&mut cpu, x, &w)).collect();
+            assert!(found == expected, "{columns} columns, {rows} rows on {threads} threads");
+        }
+    }
+}
+
+#[test]
+fn fixed_point_holds_the_fullest_sums_at_any_scale_and_passes_on_what_is_not_finite() {
+    const COLUMNS: usize = 1536;
+    // These weights are as many units as any can be.
+    let [weights, inputs] = [[255.0 / 256.0, -255.0 / 1024.0, 0.0, f32::NAN], [1e-30, -1e30, 0.0, f32::INFINITY]];
+    let bytes = Vec::from_iter(weights.iter().flat_map(|&value| to_bf16(value).repeat(COLUMNS))).into();
+    let w = Weight { rows: weights.len(), columns: COLUMNS, values: Values::Stored { dtype: Dtype::Bf16, bytes } };
+    let mut cpu = beside_a_bf16_cache(1);
+    let w = cpu.load_matrix(&[w]).unwrap();
+    for (found, input) in linear(&mut cpu, &inputs.map(|value| vec![value; COLUMNS]), &w).into_iter().zip(inputs) {
+        for (found, weight) in found.into_iter().zip(weights) {
+            let expected = input * weight * COLUMNS as f32;
+            assert_eq!(found.is_finite(), expected.is_finite());
+            assert!(!found.is_finite() || (found - expected).abs() <= 1e-4 * expected.abs(), "{found}, not {expected}");
         }
     }
 }

@@ -57,7 +57,7 @@ fn rounded(x: &[f32], input: Option<StaticScale>) -> Vec<f64> {
 /// Every scheme and way of rounding in one stack, beside a plain weight. The first has two rows of blocks.
 fn stack(columns: usize) -> Vec<Weight> {
     let int8 = [None, None, Some(STATIC), Some(StaticScale { scale: 0.02, zero_point: 0 })];
-    let mut parts = vec![quantised(1, FP8, 131, columns, None), weight(2, Dtype::Bf16, 5, columns).0];
+    let mut parts = vec![quantised(1, FP8, 131, columns, None), weight(2, Dtype::F16, 5, columns).0];
     parts.extend(int8.into_iter().zip(3..).map(|(input, seed)| quantised(seed, Scheme::Int8, 7, columns, input)));
     let others =
         FOUR_BITS.into_iter().chain([Scheme::Fp8Rows]).filter(|it| columns.is_multiple_of(it.column_multiple()));
