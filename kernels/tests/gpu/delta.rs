@@ -20,7 +20,9 @@ use crate::{
 const SEQUENCES: usize = 11;
 const STEPS: usize = 40;
 /// Those of a sequence.
-const PAGES: usize = 4;
+const PAGES: usize = 8;
+/// One sequence starts with more tiles than the scan has stages.
+const LONG_CHUNK: usize = 300;
 /// The layer that caches the results, the values that it takes, and the last of them, which it keeps.
 const SPARE_LAYER: usize = 0;
 const PROBED: usize = 192;
@@ -48,7 +50,11 @@ fn turns(drafts: usize) -> Vec<Turn> {
             } else if turn > 0 && draw(2, 13) == 0 {
                 (restore, *slot) = (Some(*slot), *slot ^ 1);
             }
-            let rows = if turn == 0 { 1 + 7 * index } else { 1 + draw(3, 1 + drafts) };
+            let rows = match (turn, index) {
+                (0, 2) => LONG_CHUNK,
+                (0, _) => 1 + 7 * index,
+                _ => 1 + draw(3, 1 + drafts),
+            };
             let tokens = Vec::from_iter((0..rows as u64).map(|row| draw(10 + row, TOKENS) as u32));
             let pages = Vec::from_iter((index * PAGES..(index + 1) * PAGES).map(|page| page as PageId));
             let mut sequence = Scheduled::prefill(&tokens, 0, *start, pages);

@@ -10,18 +10,56 @@
 #include "tile.cuh"
 #endif
 
-// A block takes a SLICE of one head's values, through one chunk.
+// The tiles that are on their way while one is scanned.
+constexpr int AHEAD = RING_STAGES - 1;
+
+// A chunk's tiles, as they go through a ring of stages.
+struct Ring {
+    const Prepared& prepared;
+    int first_row, rows, start, head, first_value;
+    int loaded = 0, free_stage = 0;
+
+    static INLINE Stage& stage(int index) { return (&aligned_shared<Stage>())[index]; }
+    INLINE int tile_from(int row) const { return tile_rows(start + row, rows - row); }
+
+    INLINE void load_next() {
+        const int count = tile_from(loaded);
+        if (count > 0) stage(free_stage).load(Sources(prepared, first_row + loaded, count, head, first_value));
+        commit_copies();
+        loaded += count, free_stage = (free_stage + 1) % RING_STAGES;
+    }
+
+    // The whole block calls it, and one warpgroup may do all the loading for another.
+    template <bool LOADS, class Scan> INLINE void each(Scan scan) {
+        await_inputs();
+        if (LOADS) _Pragma("unroll 1") for (int tile = 0; tile < AHEAD; tile++) load_next();
+        for (int done = 0, index = 0; done < rows; done += tile_from(done), index = (index + 1) % RING_STAGES) {
+            if (AHEAD == 0) synchronise(), load_next();
+            if (LOADS) await_copies<(AHEAD > 0 ? AHEAD - 1 : 0)>();
+            if constexpr (LOADS && WARPGROUP_TILES) fence_async();
+            synchronise();
+            if (LOADS && AHEAD > 0) load_next();
+            scan(stage(index), first_row + done, tile_from(done));
+        }
+    }
+
+    // Unlike `__syncthreads`, warps may reach it on different paths.
+    static INLINE void synchronise() { asm volatile("barrier.sync 0;" ::: "memory"); }
+};
+
+// A block takes a SLICE of one head's values, through one chunk. With warpgroup products, the first group only loads.
 SHARED_BYTES(scan_tiles, RING_STAGES * sizeof(Stage) + PANEL_ALIGNMENT)
-KERNEL(THREADS) scan_tiles(const Row* table, States states, States backlogs, Prepared prepared, const int* chunks,
-                           Rows out) {
-    Stage* stages = &aligned_shared<Stage>();
-    const int head = blockIdx.y, first_row = chunks[blockIdx.z], warp = warp_id();
+KERNEL(WARPGROUP_TILES ? 2 * THREADS : THREADS)
+scan_tiles(const Row* table, States states, States backlogs, Prepared prepared, const int* chunks, Rows out) {
+    const int head = blockIdx.y, first_row = chunks[blockIdx.z], warp = warp_id() % (THREADS / 32);
     const int first_value = head * VALUE_SIZE + blockIdx.x * SLICE, own = blockIdx.x * SLICE + 16 * warp;
     const Run run = states.runs[first_row];
     const int start = table[first_row].position;
+    Ring ring = {prepared, first_row, run.rows, start, head, first_value};
+    if (WARPGROUP_TILES && warp_id() < THREADS / 32) return ring.each<true>([](const Stage&, int, int) {});
+
     const State state = {states.of(run.state_slot), (Update*)backlogs.of(run.state_slot)};
     const auto element = [&](int i) -> float& { return state.matrix(head)[column_of(i) * VALUE_SIZE + own + row_of(i)]; };
-
     float matrix[KEY_SIZE / 2];
     UNROLL for (int i = 0; i < KEY_SIZE / 2; i++) matrix[i] = element(i);
     const int first = stands_at(state.position(head), start);
@@ -30,25 +68,8 @@ KERNEL(THREADS) scan_tiles(const Row* table, States states, States backlogs, Pre
         UNROLL for (int i = 0; i < KEY_SIZE / 2; i++)
             matrix[i] = fmaf(update.key[column_of(i)], update.change[own + row_of(i)], update.decay * matrix[i]);
     }
-    await_inputs();
-
-    int loaded = 0;
-    const auto load_next = [&](int stage) {
-        const int count = tile_rows(start + loaded, run.rows - loaded);
-        if (count > 0) stages[stage].load(Sources(prepared, first_row + loaded, count, head, first_value));
-        commit_copies();
-        loaded += count;
-    };
-    UNROLL for (int stage = 0; stage < RING_STAGES; stage++) load_next(stage);
-    for (int done = 0, stage = 0; done < run.rows; stage = (stage + 1) % RING_STAGES) {
-        const int count = tile_rows(start + done, run.rows - done);
-        await_copies<RING_STAGES - 1>();
-        if constexpr (WARPGROUP_TILES) fence_async();
-        __syncthreads();
-        scan_tile(matrix, stages[stage], count, warp, {out[first_row + done] + first_value + 16 * warp, out.stride});
-        __syncthreads();
-        load_next(stage);
-        done += count;
-    }
+    ring.each<!WARPGROUP_TILES>([&](const Stage& stage, int row, int count) {
+        scan_tile(matrix, stage, count, warp, {out[row] + first_value + 16 * warp, out.stride});
+    });
     UNROLL for (int i = 0; i < KEY_SIZE / 2; i++) element(i) = matrix[i];
 }
