@@ -81,7 +81,7 @@ pub(crate) fn all() -> Vec<(&'static str, Shape, CacheDtype)> {
     use {CacheDtype::*, Gate::*};
     let deepseek = |heads| mla(heads, [512, 128, 64, 128]);
     vec![
-        ("v2_lite", with_experts(deepseek(16), 2304, Softmax, [8, 3, 2, 384], [1, 1]), Bf16),
+        ("v2_lite", with_experts(deepseek(16), 2304, Softmax, [8, 5, 2, 384], [1, 1]), Bf16),
         ("v3", with_experts(deepseek(128), 192, BiasedSigmoid, [256, 8, 1, 16], [8, 4]), Fp8),
         ("glm", with_experts(mla(20, [512, 192, 64, 256]), 64, BiasedSigmoid, [64, 4, 0, 32], [1, 1]), Bf16),
         ("tiny_mla", with_experts(mla(5, [96, 48, 16, 48]), 96, Softmax, [24, 5, 2, 48], [4, 2]), Bf16),

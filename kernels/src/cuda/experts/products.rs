@@ -23,6 +23,8 @@ use crate::{
 
 /// With more rows than this for the average expert, arithmetic is the limit rather than reading bf16 weights.
 const BUSY_EXPERT_ROWS: usize = 56;
+/// Between these, weights that are all in bf16 take `products_transposed.cu`.
+const TRANSPOSED_EXPERT_ROWS: Range<usize> = 20..384;
 /// With more than this, many experts would fill a quiet task and have their quantised weights read twice.
 const BUSY_QUANTISED_ROWS: usize = 28;
 
@@ -34,8 +36,8 @@ pub(super) struct GroupedProducts {
     quiet: Products,
     /// Only on Hopper.
     busy: Option<Products>,
-    /// The quiet products in one launch, also only on Hopper.
-    both: Option<Kernel>,
+    /// The quiet products in one launch, and the transposed ones. These too are only on Hopper.
+    both: Option<[Kernel; 2]>,
     thin: Option<ThinExperts>,
     /// For each scheme among the weights so far.
     quantised: Vec<(Scheme, Arc<QuantisedProducts>)>,
@@ -176,7 +178,7 @@ impl GroupedProducts {
         let (mut busy, mut both, mut thin) = (None, None, None);
         if core.target.hopper {
             busy = Some(Products::new(core, kernels, ["busy_experts_gate_up", "busy_experts_down"])?);
-            both = Some(kernels.get("experts_both")?);
+            both = Some([kernels.get("experts_both")?, kernels.get("transposed_experts")?]);
             thin = Some(ThinExperts::new(kernels, PANEL)?);
         }
         let quiet = Products::new(core, kernels, ["experts_gate_up", "experts_down"])?;
@@ -308,14 +310,18 @@ impl GroupedProducts {
         rows: usize,
         [x, inner, outputs]: [Rows; 3],
     ) -> Result<()> {
-        if let (Some(both), [first], [second]) = (&self.both, &experts.gate_up[..], &experts.down[..])
+        if let (Some([quiet, transposed]), [first], [second]) = (&self.both, &experts.gate_up[..], &experts.down[..])
             && let (Weights::Plain(gate_up), Weights::Plain(down)) = (&first.weights, &second.weights)
-            && !self.exceeds(core, rows, BUSY_EXPERT_ROWS)
+            && !self.exceeds(core, rows, TRANSPOSED_EXPERT_ROWS.end)
         {
             let gate_up = Operands { weights: gate_up.address, from: x, to: inner };
             let down = Operands { weights: down.address, from: inner, to: outputs };
             let (lists, shared) = (self.lists_of(core, first), self.shared_in(first));
-            return core.stream.launch(both, [self.quiet.blocks, 1, 1], &[&gate_up, &down, &lists, &shared]);
+            let (kernel, blocks) = match self.exceeds(core, rows, TRANSPOSED_EXPERT_ROWS.start) {
+                true => (transposed, core.stream.context.processors),
+                false => (quiet, self.quiet.blocks),
+            };
+            return core.stream.launch(kernel, [blocks, 1, 1], &[&gate_up, &down, &lists, &shared]);
         }
         self.project(core, &experts.gate_up, rows, [x, inner], false)?;
         self.project(core, &experts.down, rows, [inner, outputs], experts.input_rounding().is_some())

@@ -47,9 +47,15 @@ pub(in crate::cuda) fn floats(moe: &MoeSpec, target: Target) -> Vec<Source> {
         false => Source::new("products.cu", include_str!("products.cu")),
     };
     let banded = [Source::new("bands.cu", include_str!("bands.cu")), products].into_iter();
-    let banded = (banded.chain(target.hopper.then(thin)))
+    let banded = (banded.chain(target.hopper.then(|| [transposed(target), thin()]).into_iter().flatten()))
         .map(|source| source.header("bands.cuh", include_str!("bands.cuh")).define("PANEL_BYTES", PANEL_BYTES));
     banded.chain([route]).map(|source| shaped(moe, source)).collect()
+}
+
+fn transposed(target: Target) -> Source {
+    Source::new("products_transposed.cu", include_str!("products_transposed.cu"))
+        .header("wgmma_columns.cuh", include_str!("wgmma_columns.cuh"))
+        .define("SHARED_LIMIT", target.shared_bytes)
 }
 
 fn thin() -> Source {

@@ -60,8 +60,9 @@ struct Tile {
     const float2* biases;
 };
 
-// Numbers the tiles, expert by expert, so that blocks that run together share weights and inputs in L2.
-template <int PAIRS> struct Schedule {
+// Numbers the tiles, expert by expert, so that blocks that run together share weights and inputs in L2. With a
+// GRAIN an expert's runs are about equally long, and all but the last a multiple of that.
+template <int PAIRS, int GRAIN = PAIRS> struct Schedule {
     static constexpr u32 RUNS_TOGETHER = 16;
     int counts[EXPERTS], ends[EXPERTS];
 
@@ -86,6 +87,9 @@ template <int PAIRS> struct Schedule {
 
     INLINE int runs(int expert) const { return div_ceil(counts[expert], PAIRS); }
     template <class P> INLINE int tiles() const { return ends[EXPERTS - 1] * P::COLUMN_TILES; }
+    template <class P> INLINE int tiles_before(int expert) const {
+        return expert > 0 ? ends[expert - 1] * P::COLUMN_TILES : 0;
+    }
 
     // A whole warp calls it.
     template <class P> INLINE Tile tile(int index, const Lists& lists) const {
@@ -101,8 +105,9 @@ template <int PAIRS> struct Schedule {
             const u32 within = (run - first_run) * P::COLUMN_TILES + column_tile;
             run = first_run + within % together, column_tile = within / together;
         }
-        const int first = run * PAIRS, first_output = column_tile * P::TILE_OUTPUTS;
-        const int count = min(counts[expert] - first, PAIRS);
+        const int length = GRAIN < PAIRS ? div_ceil(counts[expert], runs(expert) * GRAIN) * GRAIN : PAIRS;
+        const int first = run * length, first_output = column_tile * P::TILE_OUTPUTS;
+        const int count = min(counts[expert] - first, length);
         const int* pairs = lists.pairs + expert * lists.capacity + first;
         const int band = expert * P::EXPERT_BANDS + first_output / P::BAND_OUTPUTS;
         return {pairs, count, expert, first_output, band, lists.biases_of(expert)};
