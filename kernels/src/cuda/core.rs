@@ -1,6 +1,6 @@
 //! What every part of the device uses.
 
-use std::sync::Arc;
+use std::{mem, sync::Arc};
 
 use baton_pages::{BufferDescriptor, Pool};
 use baton_weights::Scheme;
@@ -8,7 +8,7 @@ use baton_weights::Scheme;
 use super::{
     compile::Target,
     dense::Dense,
-    driver::{Buffer, Stream},
+    driver::{Buffer, Fence, Stream},
     group::Collectives,
     pool::DevicePool,
     product::Product,
@@ -26,6 +26,9 @@ pub(super) struct Core {
     pub(super) state: StateLayout,
     pub(super) target: Target,
     pub(super) stream: Stream,
+    /// The second stream of [`Core::side_by_side`], and what orders it with the first.
+    pub(super) side_stream: Stream,
+    pub(super) side_fence: Fence,
     pub(super) loader: Loader,
     pub(super) stager: Stager,
     pub(super) dense: Dense,
@@ -39,6 +42,23 @@ pub(super) struct Core {
 impl Core {
     pub(super) fn multiply(&mut self, product: &Product) -> Result<()> {
         self.dense.multiply(&self.stream, product)
+    }
+
+    /// Queues two chains of kernels that need nothing of each other, to run at once. What follows waits for both. Only
+    /// the second may use the matrix library, which has one workspace.
+    pub(super) fn side_by_side<T>(
+        &mut self,
+        first: impl FnOnce(&Self) -> Result<T>,
+        second: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<T> {
+        self.side_fence.order(&self.stream, &self.side_stream)?;
+        let result = first(self)?;
+        mem::swap(&mut self.stream, &mut self.side_stream);
+        let queued = second(self);
+        mem::swap(&mut self.stream, &mut self.side_stream);
+        // Even after a failure, so that waiting for the step's stream waits for all.
+        self.side_fence.order(&self.side_stream, &self.stream)?;
+        queued.map(|()| result)
     }
 
     /// Whether a step takes the kernels for very few rows, whose sums have an order of their own.

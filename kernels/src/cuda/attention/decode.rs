@@ -151,15 +151,32 @@ impl DecodeAttention {
         })
     }
 
+    /// Whether it leaves the tensor cores nearly idle, so that a step's chunks are best attended to meanwhile.
+    pub(super) fn runs_beside_chunks(&self) -> bool {
+        self.tile == Tile::NARROW
+    }
+
     /// Adds tables whose lengths depend only on `rows`, which counts the padding.
-    pub(super) fn plan(&self, decodes: &[SequenceRows], rows: usize, tables: &mut Tables) -> Splits {
+    pub(super) fn plan(
+        &self,
+        decodes: &[SequenceRows],
+        rows: usize,
+        chunks: &[SequenceRows],
+        tables: &mut Tables,
+    ) -> Splits {
+        let blocks = match self.setup.mla() {
+            Ok(mla) if self.runs_beside_chunks() => {
+                plan::decode_blocks(self.blocks, mla, self.setup.spec.heads, decodes, chunks)
+            }
+            _ => self.blocks,
+        };
         // A window is read as its ring lies, so its "pages" are its slot, and its length that of the ring.
         let ring =
             |it: &SequenceRows| SequenceRows { start: it.start.min(self.setup.ring - 1), pages: it.state_slot, ..*it };
         let rings = (self.setup.ring > 0).then(|| Vec::from_iter(decodes.iter().map(ring)));
         let decodes = rings.as_deref().unwrap_or(decodes);
         let split = if self.setup.limits.batch_invariant { plan::split_each_alone } else { plan::split };
-        let plan::Split { block_starts, row_starts, pieces } = split(decodes, self.tile.keys, self.blocks);
+        let plan::Split { block_starts, row_starts, pieces } = split(decodes, self.tile.keys, blocks);
         let mut starts = |starts: Vec<u32>, count: usize| {
             tables.push(starts.into_iter().chain(iter::repeat(pieces.len() as u32)).take(count + 1))
         };
@@ -170,8 +187,12 @@ impl DecodeAttention {
 
     /// `queries` are rotated, and absorbed if the cache holds latents.
     pub(super) fn attend(&self, core: &Core, batch: &Batch, keys: Keys, queries: Rows, out: Rows) -> Result<()> {
-        let Pieces { row_starts, means: partials, log_sums, .. } =
-            self.attend_pieces(core, batch, keys, queries, out)?;
+        self.merge(core, batch, &self.attend_pieces(core, batch, keys, queries, out)?)
+    }
+
+    /// Makes the rows that have several pieces whole.
+    pub(super) fn merge(&self, core: &Core, batch: &Batch, pieces: &Pieces) -> Result<()> {
+        let &Pieces { row_starts, means: partials, log_sums, whole: out, .. } = pieces;
         let merge = if batch.decodes <= FEW_ROWS && !self.setup.limits.batch_invariant {
             &self.merge_many
         } else {
@@ -181,7 +202,7 @@ impl DecodeAttention {
         core.stream.launch(merge, [self.setup.spec.heads, batch.decodes, 1], &[&results])
     }
 
-    /// The same, but only rows of one piece reach `out`.
+    /// As [`DecodeAttention::attend`], but only rows of one piece reach `out`.
     pub(super) fn attend_pieces(
         &self,
         core: &Core,

@@ -92,7 +92,7 @@ impl Attention {
         chunks: &[SequenceRows],
         tables: &mut Tables,
     ) -> AttentionPlan {
-        let splits = self.decode.plan(decodes, rows, tables);
+        let splits = self.decode.plan(decodes, rows, chunks, tables);
         let (passes, segments) = self.chunks.plan(chunks, tables);
         let masked = self.sparse.as_ref().is_some_and(|sparse| sparse.prefers_masks(chunks));
         AttentionPlan { splits, passes, segments, masked }
@@ -153,15 +153,23 @@ impl Attention {
         let [absorbed, mixed] = self.latent_rows();
         absorber.absorb(core, 0..batch.decodes, queries, up, absorbed)?;
         let keys = self.latents(core, layer)?;
-        if absorber.merges(core, batch.decodes) {
-            let pieces = self.decode.attend_pieces(core, batch, keys, absorbed, mixed)?;
-            absorber.unabsorb_pieces(core, batch.decodes, &pieces, up, out)?;
+        let attend_decodes = |core: &Core| self.decode.attend_pieces(core, batch, keys, absorbed, mixed);
+        let attend_chunks = |core: &mut Core| {
+            self.writer.rotate_queries(core, batch.decodes..batch.rows, queries)?;
+            self.chunks.attend(core, batch, keys, queries, Some(up), out)
+        };
+        let pieces = if self.decode.runs_beside_chunks() && (1..batch.rows).contains(&batch.decodes) {
+            core.side_by_side(attend_decodes, attend_chunks)?
         } else {
-            self.attend_absorbed(core, batch, layer)?;
-            absorber.unabsorb(core, batch.decodes, mixed, up, out)?;
+            let pieces = attend_decodes(core)?;
+            attend_chunks(core)?;
+            pieces
+        };
+        if absorber.merges(core, batch.decodes) {
+            return absorber.unabsorb_pieces(core, batch.decodes, &pieces, up, out);
         }
-        self.writer.rotate_queries(core, batch.decodes..batch.rows, queries)?;
-        self.chunks.attend(core, batch, keys, queries, Some(up), out)
+        self.decode.merge(core, batch, &pieces)?;
+        absorber.unabsorb(core, batch.decodes, mixed, up, out)
     }
 
     /// Chunks near their sequences' starts attend in the expanded form, with their selections as masks.

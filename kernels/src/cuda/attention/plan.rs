@@ -1,6 +1,9 @@
 //! Dividing a step's attention among blocks and passes. Nothing here touches the device.
 
-use crate::cuda::{batch::KeyPass, tables::SequenceRows};
+use crate::{
+    Mla,
+    cuda::{batch::KeyPass, tables::SequenceRows},
+};
 
 /// Starting on a row costs a block about as much as this many tiles.
 const ROW_COST: usize = 2;
@@ -10,6 +13,9 @@ pub(super) const PIECE_WORDS: usize = 4;
 /// A row that is cut by its own length alone has at most this many pieces, and all but its last have this many keys.
 pub(super) const MAX_OWN_PIECES: usize = 8;
 const MIN_OWN_PIECE_KEYS: usize = 512;
+
+/// One key takes a block of `decode_narrow.cu` as long as so many of a chunk's multiplications take a processor.
+const DECODE_KEY_COST: usize = 75_000;
 
 /// A segment's keys are padded with zeros to a multiple of this, which every tile of keys divides.
 pub(super) const SEGMENT_ALIGNMENT: usize = 128;
@@ -63,6 +69,24 @@ pub(super) fn split_each_alone(decodes: &[SequenceRows], tile: usize, blocks: us
         at += cost(piece);
     }
     split
+}
+
+/// How many of its `blocks` the decodes' attention keeps while the chunks' runs on the other processors, so that both
+/// end together. It is at least half, since the chunks' products are slow for as long as any processor is missing.
+pub(super) fn decode_blocks(
+    blocks: usize,
+    mla: Mla,
+    heads: usize,
+    decodes: &[SequenceRows],
+    chunks: &[SequenceRows],
+) -> usize {
+    let chunk_cost = |&SequenceRows { start, rows, .. }: &SequenceRows| {
+        let expanding = (start + rows) * mla.latent * (mla.nope + mla.value);
+        heads * (expanding + rows * (start + rows.div_ceil(2)) * (mla.nope + mla.rope + mla.value))
+    };
+    let own = DECODE_KEY_COST * decodes.iter().map(|decode| decode.start + 1).sum::<usize>();
+    let all = own + chunks.iter().map(chunk_cost).sum::<usize>();
+    (blocks * own / all.max(1)).max(blocks.div_ceil(2))
 }
 
 /// A run of one sequence's keys, and the rows of its chunk that see any of them. It mirrors the kernels' `Segment`.
@@ -179,6 +203,16 @@ mod tests {
         let Split { block_starts, pieces, .. } = split(&decodes(&[4096; 128]), 64, 132);
         assert_eq!(block_starts, Vec::from_iter(0..128));
         assert!(pieces.iter().all(|piece| piece[1..3] == [0, 4096]));
+    }
+
+    #[test]
+    fn decodes_give_up_blocks_as_the_chunks_grow_but_keep_half() {
+        let mla = Mla { latent: 512, nope: 128, rope: 64, value: 128, indexer: None };
+        let blocks = |rows| {
+            let chunk = SequenceRows { first_row: 124, rows, start: 0, pages: 0, state_slot: 0 };
+            decode_blocks(132, mla, 16, &decodes(&[2200; 124]), &[chunk])
+        };
+        assert_eq!([0, 64, 1024, 8192].map(blocks), [132, 131, 106, 66]);
     }
 
     #[test]
