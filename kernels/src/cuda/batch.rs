@@ -43,7 +43,7 @@ impl Batch {
             return None;
         }
         let mut batch = Self { rows: self.decodes, delta: DeltaPlan::default(), ..self.clone() };
-        batch.attention.iter_mut().for_each(|plan| plan.passes.clear());
+        batch.attention.iter_mut().for_each(|plan| (plan.passes, plan.widened) = (Vec::new(), None));
         Some(batch)
     }
 }
@@ -64,6 +64,17 @@ pub(super) struct AttentionPlan {
     pub(super) segments: Address,
     /// Whether the chunks of sparse attention take those passes too.
     pub(super) masked: bool,
+    /// If not, whether they attend to a copy of their pages.
+    pub(super) widened: Option<WidenedPages>,
+}
+
+/// `attention/sparse/widen.rs` describes it.
+#[derive(Clone)]
+pub(super) struct WidenedPages {
+    /// The chunks' part of the step's page table.
+    pub(super) pages: Range<usize>,
+    /// Stands in for that table, and names the pages of the copy. Only that part of it exists.
+    pub(super) page_table: Address,
 }
 
 /// The pieces that the decodes' contexts are cut into.

@@ -20,7 +20,7 @@ use crate::{Limits, MAX_PASSES, Pass, Result};
 
 /// The tables that a step has, and those that each attention spec adds.
 const OWN_TABLES: usize = 8;
-const ATTENTION_TABLES: usize = 4;
+const ATTENTION_TABLES: usize = 5;
 const RUN_WORDS: usize = 4;
 const ROTARY_WORDS: usize = 3;
 

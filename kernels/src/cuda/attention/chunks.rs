@@ -126,6 +126,11 @@ impl ChunkAttention {
         })
     }
 
+    /// The room for expanded keys, as rows as wide as a cached one. It is free in a step that takes no passes.
+    pub(super) fn spare_rows(&self) -> Rows {
+        Rows::new(self.expanded.address, widths(&self.setup)[0])
+    }
+
     /// The passes, and where their segments will be.
     pub(super) fn plan(&self, chunks: &[SequenceRows], tables: &mut Tables) -> (Vec<KeyPass>, Address) {
         let (window, alignment) = (self.setup.spec.window(), window_alignment(&self.setup));

@@ -64,7 +64,7 @@ impl Attention {
 
     /// The most that [`Attention::plan`] adds to a step's tables.
     pub(in crate::cuda) fn table_words(setup: &AttentionSetup) -> usize {
-        DecodeAttention::table_words(setup) + ChunkAttention::table_words(setup)
+        DecodeAttention::table_words(setup) + ChunkAttention::table_words(setup) + Sparse::table_words(setup)
     }
 
     pub(in crate::cuda) fn new(core: &Core, setup: AttentionSetup, kernels: &Kernels) -> Result<Self> {
@@ -95,7 +95,8 @@ impl Attention {
         let splits = self.decode.plan(decodes, rows, chunks, tables);
         let (passes, segments) = self.chunks.plan(chunks, tables);
         let masked = self.sparse.as_ref().is_some_and(|sparse| sparse.prefers_masks(chunks));
-        AttentionPlan { splits, passes, segments, masked }
+        let widened = self.sparse.as_ref().filter(|_| !masked).and_then(|sparse| sparse.plan_widening(chunks, tables));
+        AttentionPlan { splits, passes, segments, masked, widened }
     }
 
     pub(in crate::cuda) fn sparse(&self) -> Result<&Sparse> {
@@ -184,7 +185,12 @@ impl Attention {
     ) -> Result<()> {
         let sparse = self.sparse()?;
         let operands = sparse.operands(batch, layer, queries, index, up, out)?;
-        if !batch.attention[self.setup.index].masked {
+        let plan = &batch.attention[self.setup.index];
+        if let Some(pages) = &plan.widened {
+            sparse.run(core, &operands, 0..batch.decodes, &Stage::ALL)?;
+            return sparse.run_widened(core, operands, pages, self.chunks.spare_rows());
+        }
+        if !plan.masked {
             return sparse.run(core, &operands, 0..batch.rows, &Stage::ALL);
         }
         sparse.run(core, &operands, 0..batch.decodes, &Stage::ALL)?;

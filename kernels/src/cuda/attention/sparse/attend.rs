@@ -2,7 +2,10 @@
 
 use std::ops::Range;
 
-use super::slab::{Operands, slab_rows};
+use super::{
+    slab::{Operands, slab_rows},
+    widen::Widener,
+};
 use crate::{
     Result,
     cuda::{
@@ -38,6 +41,8 @@ pub(super) struct SelectedAttention {
     absorber: Absorber,
     latent_widths: [usize; 2],
     attend: Kernel,
+    /// The same on widened pages, if any are.
+    attend_widened: Option<Kernel>,
     merge: Kernel,
     head_tiles: usize,
     /// Whether a block takes several pieces in turn.
@@ -61,7 +66,7 @@ fn pieces(rows: usize, tiles: usize, wave: usize) -> usize {
 }
 
 impl SelectedAttention {
-    pub(super) fn source(setup: &AttentionSetup, target: Target) -> Source {
+    pub(super) fn source(setup: &AttentionSetup, target: Target, widened: bool) -> Source {
         let tile = Tile::gathered(setup, target);
         let source = match tile {
             Tile::WIDE => Source::new("attend_hopper.cu", include_str!("attend_hopper.cu"))
@@ -70,6 +75,7 @@ impl SelectedAttention {
         };
         source
             .header("selection.cuh", include_str!("selection.cuh"))
+            .define("WIDENED", widened)
             .define("HEAD_TILE", tile.heads)
             .define("KEY_TILE", tile.keys)
             .define("MERGE_THREADS", MERGE_THREADS)
@@ -101,6 +107,7 @@ impl SelectedAttention {
             key_tiles: top_k.div_ceil(tile.keys),
             wave: (attend.resident_blocks(&core.stream.context)? / head_tiles).max(1),
             attend,
+            attend_widened: Widener::is_used(setup, core.target).then(|| kernels.get("attend_widened")).transpose()?,
             absorbed: absorbed?,
             mixed: mixed?,
             partials: partials?,
@@ -128,13 +135,17 @@ impl SelectedAttention {
         selected: Address,
     ) -> Result<()> {
         let [absorbed, mixed, partials] = self.rows();
-        let (cache, log_sums) = (core.cache(operands.layer, 0)?.base, self.log_sums.address);
+        let (attend, cache) = match self.attend_widened.as_ref().zip(operands.widened) {
+            Some(widened) => widened,
+            None => (&self.attend, core.cache(operands.layer, 0)?.base),
+        };
+        let log_sums = self.log_sums.address;
         let pieces = if core.setup.limits.batch_invariant { 1 } else { pieces(slab.len(), self.key_tiles, self.wave) };
         let means = if pieces == 1 { mixed } else { partials };
         let (table, count) = (operands.batch.row_table, pieces * slab.len());
         let selections = Selections { table, slots: selected, first_row: slab.start as u32, pieces: pieces as u32 };
         let grid = [self.head_tiles, if self.is_resident { count.min(self.wave) } else { count }, 1];
-        core.stream.launch(&self.attend, grid, &[&selections, &cache, &absorbed, &means, &log_sums, &count])?;
+        core.stream.launch(attend, grid, &[&selections, &cache, &absorbed, &means, &log_sums, &count])?;
         if pieces == 1 || self.absorber.merges(core, slab.len()) {
             return Ok(());
         }

@@ -1,4 +1,9 @@
 // Absorbed attention over gathered rows, for many heads on Hopper. Blocks stay resident and take pieces in turn.
+#if WIDENED
+// It reads the copy that widen.cu makes.
+#undef FP8_CACHE
+#define FP8_CACHE false
+#endif
 #include "selection.cuh"
 #include "wide.cuh"
 
@@ -14,8 +19,15 @@ struct Job {
     INLINE float* log_sums(int index) const { return all_log_sums + index * HEADS; }
 };
 
-SHARED_BYTES(attend_selected, sizeof(Shared) + PANEL_ALIGNMENT)
-KERNEL(3 * WARPGROUP, 1) attend_selected(Selections selections, const u8* cache, Rows queries, Rows means,
-                                         float* log_sums, int pieces) {
-    attend_wide(Job{int(blockIdx.y), pieces, int(gridDim.y), selections, queries, means, log_sums}, cache);
-}
+#define ATTEND(name)                                                                                                   \
+    SHARED_BYTES(name, sizeof(Shared) + PANEL_ALIGNMENT)                                                               \
+    KERNEL(3 * WARPGROUP, 1) name(Selections selections, const u8* cache, Rows queries, Rows means, float* log_sums,   \
+                                  int pieces) {                                                                        \
+        attend_wide(Job{int(blockIdx.y), pieces, int(gridDim.y), selections, queries, means, log_sums}, cache);        \
+    }
+
+#if WIDENED
+ATTEND(attend_widened)
+#else
+ATTEND(attend_selected)
+#endif

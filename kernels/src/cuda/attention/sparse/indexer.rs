@@ -141,16 +141,16 @@ impl Selector {
         )
     }
 
-    pub(super) fn select(&self, core: &Core, batch: &Batch, slab: &Range<usize>, masked: bool) -> Result<()> {
+    pub(super) fn select(&self, core: &Core, operands: &Operands, slab: &Range<usize>, masked: bool) -> Result<()> {
         let masks = if masked { self.masks.address } else { 0 };
         let (scores, stride) = (self.scores.address, self.score_stride);
         core.stream.launch(
             &self.select,
             [slab.len(), 1, 1],
             &[
-                &batch.row_table,
+                &operands.batch.row_table,
                 &slab.start,
-                &batch.page_table,
+                &operands.page_table,
                 &scores,
                 &stride,
                 &self.selected.address,

@@ -8,6 +8,7 @@ mod indexer;
 mod slab;
 #[cfg(all(test, feature = "gpu-tests"))]
 mod tests;
+mod widen;
 
 use std::ops::Range;
 
@@ -15,17 +16,18 @@ use self::{
     attend::SelectedAttention,
     indexer::Selector,
     slab::{Operands, slab_rows, top_k},
+    widen::Widener,
 };
 use super::{absorb::Absorber, setup::AttentionSetup};
 use crate::{
     Error, IndexQueries, Indexer, Mla, Result,
     cuda::{
-        batch::Batch,
+        batch::{Batch, WidenedPages},
         compile::{Source, Target},
         core::Core,
         driver::{Address, Kernels},
-        tables::SequenceRows,
-        tensor::{Plain, Tensor, Vector},
+        tables::{SequenceRows, Tables},
+        tensor::{Plain, Rows, Tensor, Vector},
     },
 };
 
@@ -50,13 +52,23 @@ pub(in crate::cuda) struct Sparse {
     indexer: Indexer,
     selector: Selector,
     attention: SelectedAttention,
+    widener: Option<Widener>,
 }
 
 impl Sparse {
     pub(super) fn sources(setup: &AttentionSetup, indexer: Indexer, target: Target) -> Result<Vec<Source>> {
         indexer::check(indexer)?;
-        let sources = Selector::sources().into_iter().chain([SelectedAttention::source(setup, target)]);
-        Ok(sources.map(|source| indexer::define(setup, indexer, source)).collect())
+        let mut sources = Vec::from(Selector::sources());
+        sources.push(SelectedAttention::source(setup, target, false));
+        if Widener::is_used(setup, target) {
+            sources.extend([Widener::source(), SelectedAttention::source(setup, target, true)]);
+        }
+        Ok(sources.into_iter().map(|source| indexer::define(setup, indexer, source)).collect())
+    }
+
+    /// The most that [`Sparse::plan_widening`] adds to a step's tables.
+    pub(super) fn table_words(setup: &AttentionSetup) -> usize {
+        setup.spec.indexer().map_or(0, |_| Widener::max_pages(setup))
     }
 
     /// The size of each buffer that `new` allocates.
@@ -79,7 +91,8 @@ impl Sparse {
     ) -> Result<Self> {
         let attention = SelectedAttention::new(core, setup, top_k(setup, indexer), absorber.clone(), kernels)?;
         let selector = Selector::new(core, setup, indexer, cos_sin, kernels)?;
-        Ok(Self { setup: setup.clone(), indexer, selector, attention })
+        let widener = Widener::is_used(setup, core.target).then(|| Widener::new(setup, kernels)).transpose()?;
+        Ok(Self { setup: setup.clone(), indexer, selector, attention, widener })
     }
 
     pub(in crate::cuda) fn store_index_key(
@@ -115,7 +128,7 @@ impl Sparse {
             None => None,
         };
         let (queries, out) = (queries.input(heads * (mla.nope + mla.rope))?, out.output(heads * mla.value)?);
-        Ok(Operands { batch, layer, queries, index, up, out })
+        Ok(Operands { batch, layer, queries, index, up, out, page_table: batch.page_table, widened: None })
     }
 
     pub(super) fn masks(&self) -> Address {
@@ -137,6 +150,24 @@ impl Sparse {
         expanded < absorbed && !self.setup.limits.batch_invariant
     }
 
+    pub(super) fn plan_widening(&self, chunks: &[SequenceRows], tables: &mut Tables) -> Option<WidenedPages> {
+        self.widener.as_ref()?.plan(chunks, tables)
+    }
+
+    /// Queues all stages for the step's chunks, on a copy of their pages that it makes in `room`.
+    pub(super) fn run_widened(
+        &self,
+        core: &mut Core,
+        operands: Operands,
+        pages: &WidenedPages,
+        room: Rows,
+    ) -> Result<()> {
+        let (widener, batch) = (self.widener.as_ref().expect("it planned the widening"), operands.batch);
+        widener.widen(core, batch, operands.layer, pages, room)?;
+        let operands = Operands { page_table: pages.page_table, widened: Some(room.address), ..operands };
+        self.run(core, &operands, batch.decodes..batch.rows, &Stage::ALL)
+    }
+
     /// Queues `stages` for each slab. A stage that is left out leaves the next what it last made.
     pub(in crate::cuda) fn run(
         &self,
@@ -152,7 +183,7 @@ impl Sparse {
                     // The selection lists slots, which are the same in every layer.
                     Stage::Score | Stage::Select | Stage::Mask if operands.index.is_none() => Ok(()),
                     Stage::Score => selector.score(core, operands, &slab),
-                    Stage::Select | Stage::Mask => selector.select(core, operands.batch, &slab, *stage == Stage::Mask),
+                    Stage::Select | Stage::Mask => selector.select(core, operands, &slab, *stage == Stage::Mask),
                     Stage::Absorb => attention.absorb(core, operands, &slab),
                     Stage::Attend => attention.attend(core, operands, &slab, selector.selected.address),
                     Stage::Unabsorb => attention.unabsorb(core, operands, &slab),

@@ -7,6 +7,7 @@ use crate::{
     cuda::{
         attention::setup::AttentionSetup,
         batch::Batch,
+        driver::Address,
         tensor::{Plain, Rows},
     },
 };
@@ -25,6 +26,9 @@ pub(in crate::cuda) struct Operands<'a> {
     pub(super) index: Option<[Rows; 2]>,
     pub(super) up: &'a Plain,
     pub(in crate::cuda) out: Rows,
+    /// What selections are made by, and the widened copy of the cache if that is what they name.
+    pub(super) page_table: Address,
+    pub(super) widened: Option<Address>,
 }
 
 /// Scores from one row to the next.

@@ -89,16 +89,17 @@ struct Outcome {
     selected: Vec<Vec<u32>>,
     out: Vec<f32>,
     masked: bool,
+    widened: bool,
 }
 
 fn run_on_gpu(gpu: &mut Cuda, layer: &mut Layer<Cuda>, shape: Shape, step: &Step, before: &Pages) -> Outcome {
     before.write(&*layer.pool);
-    let mut masked = false;
+    let (mut masked, mut widened) = (false, false);
     gpu.step(step, |gpu, batch| {
         layer.store(gpu, batch)?;
         let [queries, index_queries, _, out] = &mut layer.tensors;
         let index = IndexQueries { queries: index_queries, head_weights: &layer.index };
-        masked = batch.attention[0].masked;
+        (masked, widened) = (batch.attention[0].masked, batch.attention[0].widened.is_some());
         gpu.attend_sparse(batch, LAYER, queries, Some(index), &layer.up, out)?;
         // The result that is checked comes from a selection that is reused.
         layer.store(gpu, batch)?;
@@ -115,10 +116,16 @@ fn run_on_gpu(gpu: &mut Cuda, layer: &mut Layer<Cuda>, shape: Shape, step: &Step
         slots.iter().take(last + 1).map(|&slot| position(u32::from_le_bytes(slot))).collect()
     };
     let out = download(gpu, out.buffer.address, step.rows() * out.width);
+    // The slots of widened chunks are those of the copy.
+    let (mut as_selected, mut copies) = (step.clone(), 0..);
+    for chunk in as_selected.sequences.iter_mut().skip(step.decode_rows()).filter(|_| widened) {
+        chunk.pages = copies.by_ref().take(chunk.pages.len()).collect();
+    }
     Outcome {
         masked,
+        widened,
         pages: before.clone().read(&*layer.pool),
-        selected: rows(step).into_iter().zip(slots.chunks(top_k)).map(positions).collect(),
+        selected: rows(&as_selected).into_iter().zip(slots.chunks(top_k)).map(positions).collect(),
         out: out.into_iter().map(|bytes| bf16::from_le_bytes(bytes).to_f32()).collect(),
     }
 }
@@ -223,6 +230,10 @@ fn compare(shape: Shape, target: fn(u32) -> Target) {
         faults.extend((got.selected != again.selected || got.out != again.out).then(|| "a second run differs".into()));
         if shape.latent == V32.latent && matches!(index, 5 | 6) && got.masked != (index == 6) {
             faults.push("it took the other form".into());
+        }
+        let widens = shape.dtype == CacheDtype::Fp8 && shape.heads == V32.heads && gpu.core.target.hopper;
+        if index == 5 && got.widened != widens {
+            faults.push("it read the other kind of pages".into());
         }
         all.extend(faults.iter().map(|fault| format!("step {index}: {fault}")));
     }
