@@ -78,3 +78,60 @@ KERNEL(32 * WARPS) dot_product(Rows x, Rows weights, Rows out, int float_out, in
     sum = block_reduce<32 * WARPS>(sum, Sum());
     if (threadIdx.x == 0) store_output(out, float_out, blockIdx.y * out.stride + blockIdx.x, sum);
 }
+
+// For one or two rows and a large matrix, whose blocks are smaller and so leave memory idle for less at its end.
+//
+// A block takes 8 outputs, which are the columns of its products, and a warp has RUNS *runs* of 256 inputs on their way.
+// One load gives it a token's inputs for a whole run: row g of a product has those of step g, and is zero at every
+// other step. The second token has the lower rows.
+template <int RUNS>
+INLINE void multiply_lone(Rows x, Rows weights, Rows out, int float_out, int rows, int inputs, int outputs) {
+    constexpr int RUN = 256, STRIDE = RUN * WARPS;
+    const int g = lane_id() / 4, t = lane_id() % 4, warp = warp_id();
+    const bf16* own = weights[min(8 * blockIdx.x + g, outputs - 1)] + 8 * t;
+    uint4 w[RUNS][8], v[RUNS][2];
+    const auto load_weights = [&](int run, int first) {
+        UNROLL for (int i = 0; i < 8; i++) w[run][i] = load_once(own + first + 32 * i, first + 32 * i + 8 * t < inputs);
+    };
+    const auto load_inputs = [&](int run, int first) {
+        const int column = first + 8 * lane_id();
+        UNROLL for (int row = 0; row < 2; row++)
+            v[run][row] = column < inputs && row < rows ? *(const uint4*)(x[row] + column) : uint4{};
+    };
+    UNROLL for (int run = 0; run < RUNS; run++) load_weights(run, RUN * warp + run * STRIDE);
+    await_inputs();
+    UNROLL for (int run = 0; run < RUNS; run++) load_inputs(run, RUN * warp + run * STRIDE);
+    float sums[2][4] = {};
+    _Pragma("unroll 1") for (int first = RUN * warp; first < inputs; first += RUNS * STRIDE) {
+        UNROLL for (int run = 0; run < RUNS; run++) {
+            UNROLL for (int i = 0; i < 8; i++) {
+                const uint4 a = g == i ? v[run][0] : uint4{}, b = g == i ? v[run][1] : uint4{};
+                mma(sums[0], {a.x, b.x, a.y, b.y}, w[run][i].x, w[run][i].y);
+                mma(sums[1], {a.z, b.z, a.w, b.w}, w[run][i].z, w[run][i].w);
+            }
+            const int next = first + (RUNS + run) * STRIDE;
+            load_inputs(run, next), load_weights(run, next);
+        }
+    }
+
+    __shared__ float partial[WARPS][16];
+    UNROLL for (int i = 0; i < 4; i++) {
+        float sum = sums[0][i] + sums[1][i];
+        UNROLL for (int step = 4; step < 32; step *= 2) sum += __shfl_xor_sync(WARP, sum, step);
+        if (g == 0) partial[warp][i / 2 * 8 + 2 * t + i % 2] = sum;
+    }
+    __syncthreads();
+    const int row = threadIdx.x / 8, output = 8 * blockIdx.x + threadIdx.x % 8;
+    if (row >= rows || output >= outputs) return;
+    float sum = 0;
+    UNROLL for (int i = 0; i < WARPS; i++) sum += partial[i][threadIdx.x];
+    store_output(out, float_out, row * out.stride + output, sum);
+}
+
+KERNEL(32 * WARPS, 3) lone_product(Rows x, Rows weights, Rows out, int float_out, int rows, int inputs, int outputs) {
+    multiply_lone<1>(x, weights, out, float_out, rows, inputs, outputs);
+}
+
+KERNEL(32 * WARPS, 2) deep_product(Rows x, Rows weights, Rows out, int float_out, int rows, int inputs, int outputs) {
+    multiply_lone<2>(x, weights, out, float_out, rows, inputs, outputs);
+}

@@ -363,6 +363,16 @@ twins!(attention_matches_the_cpu, Attention:
     v2_lite, v3, glm, few_heads, few_heads_fp8, tiny_mla, converted, tiny_gqa, smollm, llama, llama_8b, wide_heads,
     glm4_fp8, odd_heads_fp8);
 
+/// Each size takes other kernels, and its inputs end in the middle of a run.
+#[test]
+fn large_products_match_the_cpu() {
+    for (hidden, outputs) in [(2056, 9736), (4360, 4600)] {
+        let shape = Shape { hidden, ..shapes::gqa(6, 3, 16) };
+        let matrices = vec![vec![projection(3, outputs, hidden)]];
+        compare(&shape, CacheDtype::Bf16, &Case { matrices, ..Case::new(&shape, Operation::Linear) });
+    }
+}
+
 #[test]
 fn only_the_rows_that_cache_a_nan_are_marked_in_graphs_and_out_of_them() {
     for name in ["llama", "glm4_fp8", "v2_lite", "few_heads_fp8"] {

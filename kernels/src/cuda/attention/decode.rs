@@ -23,8 +23,6 @@ use crate::{
 
 /// Bounds the partial results: no card runs blocks for more heads at once, if those are of a real size.
 const MAX_RESIDENT_HEADS: usize = 1 << 14;
-/// Up to this many rows, each has so many pieces that several threads share the merging of one value.
-const FEW_ROWS: usize = 16;
 
 #[repr(C)]
 struct Results {
@@ -193,11 +191,9 @@ impl DecodeAttention {
     /// Makes the rows that have several pieces whole.
     pub(super) fn merge(&self, core: &Core, batch: &Batch, pieces: &Pieces) -> Result<()> {
         let &Pieces { row_starts, means: partials, log_sums, whole: out, .. } = pieces;
-        let merge = if batch.decodes <= FEW_ROWS && !self.setup.limits.batch_invariant {
-            &self.merge_many
-        } else {
-            &self.merge
-        };
+        // A few rows have so many pieces that several threads share one value, while their large blocks all run at once.
+        let is_few = batch.decodes * self.setup.spec.heads <= core.stream.context.processors;
+        let merge = if is_few && !self.setup.limits.batch_invariant { &self.merge_many } else { &self.merge };
         let results = Results { row_starts, partials, log_sums, out };
         core.stream.launch(merge, [self.setup.spec.heads, batch.decodes, 1], &[&results])
     }

@@ -35,7 +35,7 @@ constexpr int MERGE_THREADS = div_ceil(VALUE_SIZE, 8 * 32) * 32;
 // Merges the pieces of one head of one row, WAYS at a time. Padding has none, and comes out as zeros.
 template <int WAYS> INLINE void merge(const Results& results) {
     const auto [row_starts, partials, log_sums, out] = results;
-    constexpr int BATCH = WAYS > 1 ? 8 : 2;
+    constexpr int BATCH = WAYS > 1 ? 8 : 4;
     const int head = blockIdx.x, row = blockIdx.y, way = threadIdx.x / MERGE_THREADS, own = threadIdx.x % MERGE_THREADS;
     const int column = min(8 * own, VALUE_SIZE - 8), start = row_starts[row], end = row_starts[row + 1];
     // One block is enough to keep the next kernel waiting.
@@ -61,5 +61,5 @@ template <int WAYS> INLINE void merge(const Results& results) {
     if (8 * own < VALUE_SIZE) store8(out[row] + head * VALUE_SIZE + column, mean.sum);
 }
 
-KERNEL(MERGE_THREADS) merge_pieces(Results results) { merge<1>(results); }
+KERNEL(MERGE_THREADS, 16) merge_pieces(Results results) { merge<1>(results); }
 KERNEL(8 * MERGE_THREADS, 1) merge_many_pieces(Results results) { merge<8>(results); }

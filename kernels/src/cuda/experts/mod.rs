@@ -162,10 +162,12 @@ impl MoeKernel {
 
     /// Runs the experts, which this device all holds, of each row of `x` that is not padding.
     pub(super) fn mix(&self, core: &mut Core, batch: &Batch, experts: &Experts, x: Rows) -> Result<Mixed> {
-        self.route(core, (batch.row_table, batch.drawn), batch.rows, experts, x, true)?;
-        let (inner, tables) = (Rows::new(self.inner.address, self.moe.width), [batch.row_table, self.shares.address]);
-        if self.products.mix_few(core, &experts.weights, batch.rows, [x, inner], tables)? {
-            return Ok(Mixed::Summed);
+        let thin = self.products.thin(core, &experts.weights, batch.rows);
+        self.route(core, (batch.row_table, batch.drawn), batch.rows, experts, x, thin.is_none())?;
+        if let Some(thin) = thin {
+            let (inner, tables) =
+                (Rows::new(self.inner.address, self.moe.width), [batch.row_table, self.shares.address]);
+            return self.products.mix_few(core, thin, batch.rows, [x, inner], tables).map(|()| Mixed::Summed);
         }
         self.multiply(core, experts, batch.rows, x).map(|()| Mixed::Apart)
     }

@@ -144,6 +144,14 @@ struct Lists {
 
 impl Argument for Lists {}
 
+/// A layer's experts, as the kernels for a few rows take them.
+pub(super) struct Thin<'a> {
+    kernels: &'a ThinExperts,
+    gate_up: Address,
+    down: Address,
+    experts: Range<usize>,
+}
+
 /// The two bf16 products, at one size of tile.
 struct Products {
     /// By projection.
@@ -267,39 +275,40 @@ impl GroupedProducts {
         blocks.chunk_by(|a, b| a.0 + 1 == b.0 && kind(&a.1) == kind(&b.1)).map(load).collect()
     }
 
-    /// For a few rows whose experts have one format, queues both projections and the sum into `x`, and says so.
-    pub(super) fn mix_few(
-        &self,
-        core: &Core,
-        experts: &ExpertWeights,
-        rows: usize,
-        [x, inner]: [Rows; 2],
-        [table, shares]: [Address; 2],
-    ) -> Result<bool> {
-        let ([first], [second]) = (&experts.gate_up[..], &experts.down[..]) else { return Ok(false) };
+    /// The kernels for a few rows, and the weights of both projections, if the experts all have a format that they take.
+    pub(super) fn thin<'a>(&'a self, core: &Core, experts: &'a ExpertWeights, rows: usize) -> Option<Thin<'a>> {
+        let ([first], [second]) = (&experts.gate_up[..], &experts.down[..]) else { return None };
         let (kernels, gate_up, down) = match (&first.weights, &second.weights) {
             (Weights::Plain(gate_up), Weights::Plain(down)) => (&self.thin, gate_up, down),
             (Weights::Packed(gate_up, kernels), Weights::Packed(down, others)) if Arc::ptr_eq(kernels, others) => {
                 (&kernels.thin, &gate_up.buffer, &down.buffer)
             }
-            _ => return Ok(false),
+            _ => return None,
         };
-        let Some(kernels) = kernels.as_ref().filter(|kernels| core.is_few(rows) && kernels.takes(&self.moe, rows))
-        else {
-            return Ok(false);
-        };
+        let kernels = kernels.as_ref().filter(|kernels| core.is_few(rows) && kernels.takes(&self.moe, rows))?;
+        Some(Thin { kernels, gate_up: gate_up.address, down: down.address, experts: first.experts.clone() })
+    }
+
+    /// Queues both projections, and the sum into `x`.
+    pub(super) fn mix_few(
+        &self,
+        core: &Core,
+        Thin { kernels, gate_up, down, experts }: Thin,
+        rows: usize,
+        [x, inner]: [Rows; 2],
+        [table, shares]: [Address; 2],
+    ) -> Result<()> {
         let arguments = Arguments {
-            weights: gate_up.address,
+            weights: gate_up,
             from: x,
             to: inner,
             table,
             choices: self.routing.choices.address,
             shares,
-            counters: self.routing.counts.address,
-            first: first.experts.start as u32,
-            experts: first.experts.len() as u32,
+            first: experts.start as u32,
+            experts: experts.len() as u32,
         };
-        kernels.mix(&core.stream, &self.moe, rows, arguments, down.address).map(|()| true)
+        kernels.mix(&core.stream, &self.moe, rows, arguments, down)
     }
 
     /// Queues both projections for the pairs of `rows` routed rows.

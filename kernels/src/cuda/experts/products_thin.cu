@@ -43,7 +43,6 @@ struct Arguments {
     const Row* table;
     const int* choices;
     const float* shares;
-    Counters* counters;
     // The weights are those of so many experts, from the first on.
     int first, experts;
 
@@ -106,14 +105,12 @@ struct Down : OwnStrip<false> {
     INLINE void await_inputs() const { ::await_inputs(); }
 };
 
-// The grid is strips by rows. Like `combine`, it empties the lists for the next layer.
+// The grid is strips by rows.
 THIN_KERNEL(thin_down)(Arguments arguments, int stages) {
     const bool live = arguments.table[blockIdx.y].slot >= 0;
     float2 sums;
     if (live) sums = multiply_strip<Format>(Down{{}, arguments}, stages);
     else await_inputs();
-    if (blockIdx.x + blockIdx.y == 0)
-        for (int expert = threadIdx.x; expert < EXPERTS; expert += blockDim.x) arguments.counters[expert].clear();
     if (!live || threadIdx.x >= 8) return;
     UNROLL for (int lower = 0; lower < 2; lower++) {
         const int output = 16 * blockIdx.x + Down::row(threadIdx.x, lower);

@@ -22,7 +22,6 @@ pub(super) struct Arguments {
     pub(super) table: Address,
     pub(super) choices: Address,
     pub(super) shares: Address,
-    pub(super) counters: Address,
     pub(super) first: u32,
     pub(super) experts: u32,
 }
