@@ -56,7 +56,8 @@ impl Core {
         Ok(States { base, stride: self.state.bytes, runs: batch.runs })
     }
 
-    /// Queues the clearing, restoring and saving of slots that a checked step asks for.
+    /// Queues the clearing, restoring and saving of slots that a checked step asks for. No kernel may overlap these, since
+    /// delta layers use their slots before they wait.
     pub(super) fn copy_states(&self, step: &Step) -> Result<()> {
         for sequence in &step.sequences {
             let Some(slots) = sequence.state else { continue };

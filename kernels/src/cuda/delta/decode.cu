@@ -212,6 +212,7 @@ KERNEL(THREADS, 2) delta_decode(const Row* table, States states, States backlogs
         UNROLL for (int i = 0; i < OWN; i++) matrix.rows[i] = shared.matrix[i][threadIdx.x];
         if (turn + 1 < shared.count) fetch_state(shared, turn + 1, head);
         Update* pending = shared.pending[turn % 2];
+        // It may write before the wait: no other kernel of the pass touches this state, and slots are copied before a pass.
         const int stands_at = catch_up(matrix, sequence, pending, head);
         if (turn == 0) {
             Window window = convolution.fetched(shared);

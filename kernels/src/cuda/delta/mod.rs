@@ -10,6 +10,8 @@ use super::{
 };
 use crate::{CacheLayer, DeltaSpec, DeltaWeights, Error, Limits, Result};
 
+/// The longest convolution that fits where a matrix takes most of the shared memory.
+const SMALL_CARD_TAPS: usize = 4;
 /// The tokens of a tile.
 const TILE: usize = baton_pages::PAGE_TOKENS;
 /// The threads of a block that takes a vector each, and the rows that it takes.
@@ -57,6 +59,13 @@ impl DeltaKernels {
             return Err(Error::Unsupported(format!(
                 "this model's delta heads are {} by {}, and on a GPU each must be 16, 32, 64 or 128: use --device cpu",
                 spec.key_size, spec.value_size
+            )));
+        }
+        // A decode keeps its convolution's inputs in shared memory, beside the next matrix.
+        if spec.taps > SMALL_CARD_TAPS && spec.key_size * spec.value_size * size_of::<f32>() > target.shared_bytes / 2 {
+            return Err(Error::Unsupported(format!(
+                "this model's delta layers convolve {} tokens, and this GPU has room for {SMALL_CARD_TAPS}: use --device cpu",
+                spec.taps
             )));
         }
         let parts = setup.state_parts(CacheLayer::Delta(index))?;
