@@ -44,8 +44,8 @@ impl DeviceSpec {
                     cost.add_index(keys, indexer.top_k, (indexer.heads, indexer.head_size), dtype);
                 }
             }
-            // Each float of a matrix is read and written, and takes part in `Sᵀk`, `k dᵀ` and `Sᵀq`.
-            CacheLayer::Delta(spec) => cost.add(self.delta[spec].values() * self.delta[spec].key_size, 8, 3),
+            // Each float of a matrix is read, and takes part in `Sᵀk`, `k dᵀ` and `Sᵀq`. Most steps need not write it.
+            CacheLayer::Delta(spec) => cost.add(self.delta[spec].values() * self.delta[spec].key_size, 4, 3),
             CacheLayer::Compressed(spec) => {
                 let spec = &self.compressed[spec];
                 let mut rows = spec.compressor.map_or(0, |compressor| keys / compressor.ratio);

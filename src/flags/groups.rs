@@ -114,7 +114,7 @@ pub(crate) struct EngineFlags {
     /// Launch each kernel by itself, without CUDA graphs
     #[arg(long, alias = "disable-cuda-graph")]
     enforce_eager: bool,
-    /// Queue each step behind the one that runs [default: on for a GPU without ranks]
+    /// Queue each step behind the one that runs [default: on for a GPU or a pipeline]
     #[arg(long, value_name = "on|off", value_parser = values::switch(), hide_possible_values = true)]
     overlap_steps: Option<bool>,
     /// Give a request the same tokens and logprobs in any batch, on a GPU too. It costs speed
