@@ -310,8 +310,8 @@ pub trait Device: Sized + Send + 'static {
         out: &mut Self::Tensor,
     ) -> Result<()>;
 
-    /// Applies `head`, in float32, to the rows of `x` that want logits. Those of a scored prompt are read off at once,
-    /// a block at a time. The decodes' wait for [`Device::sample`]. Tensor ranks each apply their part of the head, and
-    /// all get all logits.
+    /// Applies `head` to the rows of `x` that want logits, which are float32. Those of a scored prompt are read off at
+    /// once, a block at a time. The decodes' wait for [`Device::sample`]. Tensor ranks each apply their part of the
+    /// head, and all get all logits.
     fn logits(&mut self, batch: &Self::Batch, x: &Self::Tensor, head: &Self::Matrix) -> Result<()>;
 }

@@ -77,7 +77,10 @@ const TABLE: &[(&str, Treatment)] = &[
     ("enable-expert-parallel enable-ep-moe", Refuse("use --expert-parallel-size N, where N is the number of GPUs")),
     (
         "dtype",
-        IgnoreOnly(&["auto", "bfloat16", "bf16"], "use --dtype auto: a GPU computes in bf16, and the CPU in float32"),
+        IgnoreOnly(
+            &["auto", "bfloat16", "bf16"],
+            "use --dtype auto: activations are bf16 on a GPU, float32 on the CPU",
+        ),
     ),
     (
         "quantization",

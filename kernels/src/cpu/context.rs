@@ -1,6 +1,7 @@
 //! What every operation has at hand, and the small operations that the larger ones share.
 
 use baton_pages::CacheDtype;
+use baton_weights::Weight;
 
 use super::grid::{Grid, GridMut};
 use super::matrix::Matrix;
@@ -27,6 +28,14 @@ pub(super) struct Context {
 impl Context {
     pub(super) fn new(isa: Isa, threads: usize, dtype: CacheDtype) -> Result<Self> {
         Ok(Self { isa, threads: Threads::new(threads)?, exact: dtype == CacheDtype::Float32 })
+    }
+
+    pub(super) fn load_matrix<'a>(&mut self, weights: impl IntoIterator<Item = &'a Weight>) -> Result<Matrix> {
+        let mut matrix = Matrix::load(&mut self.threads, weights)?;
+        if !self.exact {
+            matrix.find_units(&mut self.threads);
+        }
+        Ok(matrix)
     }
 
     /// Calls `run` with the number and the values of each row.

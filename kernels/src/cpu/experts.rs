@@ -67,12 +67,13 @@ impl Experts {
     }
 
     pub(super) fn load(context: &mut Context, spec: &DeviceSpec, weights: &MoeWeights) -> Result<Self> {
-        let (Context { isa, threads, .. }, moe) = (&mut *context, weights.spec);
+        let moe = weights.spec;
         weights.check_extras()?;
-        let router = Matrix::load(threads, [&weights.router].into_iter().chain(&weights.extras.shared_gate))?;
+        let router = context.load_matrix([&weights.router].into_iter().chain(&weights.extras.shared_gate))?;
         if (router.rows, router.columns) != (moe.experts + usize::from(moe.shared_gate), moe.hidden) {
             return Err(Error::Unsupported(format!("a router needs {} by {} values", moe.experts, moe.hidden)));
         }
+        let Context { isa, threads, .. } = context;
         let bias = weights.bias.as_ref().map_or(Ok(vec![0.0; moe.experts]), |bias| load_vector(*isa, threads, bias))?;
         let held = weights.first_routed..weights.first_routed + weights.routed.len();
         if held != spec.rank.experts(moe.experts) || bias.len() != moe.experts {
@@ -183,8 +184,8 @@ impl MoeKernel {
 }
 
 impl Expert {
-    pub(super) fn load(Context { threads, .. }: &mut Context, moe: &MoeSpec, mlp: &Mlp) -> Result<Self> {
-        let (gate_up, down) = (Matrix::load(threads, [&mlp.gate, &mlp.up])?, Matrix::load(threads, [&mlp.down])?);
+    pub(super) fn load(context: &mut Context, moe: &MoeSpec, mlp: &Mlp) -> Result<Self> {
+        let (gate_up, down) = (context.load_matrix([&mlp.gate, &mlp.up])?, context.load_matrix([&mlp.down])?);
         if (gate_up.rows, gate_up.columns, down.rows) != (2 * down.columns, moe.hidden, moe.hidden) {
             return Err(Error::Unsupported("an expert's three weights do not fit each other and the model".into()));
         }

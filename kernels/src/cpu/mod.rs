@@ -1,8 +1,11 @@
 //! The CPU device.
 //!
-//! Weights are read where they are mapped, in their stored type, and all arithmetic is float32. A token's result is the
-//! same, bit for bit, whatever shares its step, however its prompt was cut into chunks, and on any number of threads.
-//! Only dense MLA rounds differently in a decode than in a chunk, since it takes another form there.
+//! Weights are read where they are mapped, in their stored type, and activations are float32. So is the arithmetic,
+//! but for products with int8 weights, and with bf16 ones on Zen 4, which use integers unless the cache is float32.
+//!
+//! A token's result is the same, bit for bit, whatever shares its step, however its prompt was cut into chunks, and on
+//! any number of threads. Only dense MLA rounds differently in a decode than in a chunk, since it takes another form
+//! there.
 
 mod batch;
 mod best;
@@ -141,7 +144,7 @@ impl Device for Cpu {
     type Tower = tower::Tower;
 
     fn load_matrix(&mut self, parts: &[Weight]) -> Result<Matrix> {
-        Matrix::load(&mut self.context.threads, parts)
+        self.context.load_matrix(parts)
     }
 
     fn load_vector(&mut self, weight: &Weight) -> Result<Vec<f32>> {

@@ -37,6 +37,11 @@ impl Matrix {
         Ok(Self { rows: parts.iter().map(|part| part.rows).sum(), columns, parts })
     }
 
+    /// Reads the bf16 parts through, so that their products can be in fixed point.
+    pub(super) fn find_units(&mut self, threads: &mut Threads) {
+        self.parts.iter_mut().for_each(|part| part.find_units(threads));
+    }
+
     /// The matrix as one array, which must have this shape.
     pub(super) fn whole(&self, rows: usize, columns: usize) -> Result<View<'_>> {
         let part = self.parts.first().filter(|part| part.rows == rows && self.rows == rows && self.columns == columns);

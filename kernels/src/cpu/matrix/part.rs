@@ -72,11 +72,13 @@ impl Part {
                 (codes, Encoding::Coded { scheme, scales, group_bytes, input })
             }
         };
-        let mut part = Self { rows, columns, bytes, encoding, units: Vec::new() };
-        if let View::Plain(w, _) = part.view() {
-            part.units = fixed_units(w, threads);
+        Ok(Self { rows, columns, bytes, encoding, units: Vec::new() })
+    }
+
+    pub(super) fn find_units(&mut self, threads: &mut Threads) {
+        if let View::Plain(w, _) = self.view() {
+            self.units = fixed_units(w, threads);
         }
-        Ok(part)
     }
 
     pub(super) fn view(&self) -> View<'_> {

@@ -1,11 +1,16 @@
 //! `out = x wᵀ` for bf16 weights in 16-bit fixed point, which AMD's cores multiply at twice the rate of float32.
 //!
-//! Weights are rounded as they are read, so they stay in their files. A result's error is under a tenth of what rounding
-//! `x` to bf16 would bring. Integer sums are exact, and the rest is added in the order of [`super::product`], so a token's
-//! result does not depend on its batch.
+//! Weights are rounded as they are read, so they stay in their files. Values that share a unit lose their precision to
+//! the largest of them, so outliers are left to float32: an input with its 15 neighbours, and a weight with its row.
+//! That keeps the root mean square error under what rounding `x` to bf16 would bring, and under a tenth of it for
+//! Gaussian values.
+//!
+//! Integer sums are exact, and the rest is added in a fixed order. What counts as an outlier depends on its own row
+//! alone. So a token's result does not depend on its batch.
 #![allow(unsafe_code)]
 
 use std::arch::x86_64::*;
+use std::array;
 use std::mem::transmute;
 use std::ops::Range;
 use std::sync::LazyLock;
@@ -14,10 +19,10 @@ use baton_weights::Dtype;
 
 use super::avx2::detected;
 use super::avx512::{Avx512, Detected};
-use super::format::{LINE_BYTES, Stored};
+use super::format::{LINE_BYTES, Stored, widen};
 use super::product::{BAND_AHEAD_BYTES, SEGMENT, TILE_COLUMNS, TILE_ROWS};
 use super::product::{each, fetch_line, runs, scatter, segment_len, store};
-use super::{Vector, prefetch};
+use super::{Isa, Vector, prefetch};
 use crate::cpu::grid::{Grid, GridMut};
 use crate::cpu::threads::Threads;
 
@@ -29,7 +34,17 @@ const SEGMENT_LINES: usize = SEGMENT / LINE_VALUES;
 const WEIGHT_BITS: u32 = 13;
 const LANE_UNITS: f32 = (1 << (31 - WEIGHT_BITS)) as f32;
 
-const BF16_EXPONENT: i16 = 0x7f80;
+/// In [`typical`] magnitudes, the limits on an input, on the root mean square of a segment's inputs, and on a weight's
+/// power of two. The last two bound the error where all the large inputs meet weights too small for their unit.
+const INPUT_RANGE: f32 = 32.0;
+const INPUT_RMS: f32 = 3.5;
+const WEIGHT_RANGE: f32 = 16.0;
+
+/// A lone row of weights in float32 takes as long as about this many in fixed point.
+const FLOAT_ROW_COST: usize = 8;
+
+const FLOAT_LANES: usize = 16;
+const F32_EXPONENT: u32 = 0x7f80_0000;
 
 /// Up to this many rows, rounding the weights for each tile costs less than rounding them beforehand.
 const STREAMED_ROWS: usize = 2 * TILE_ROWS;
@@ -50,59 +65,126 @@ pub(super) fn suits(w: Stored) -> bool {
     *IS_FAST && w.dtype == Dtype::Bf16 && w.columns().is_multiple_of(LINE_VALUES)
 }
 
-/// The unit of each row of weights. It is a power of two, so all but the row's smallest weights stay exact.
+/// The unit of each row of weights, or NaN for a row that is left to float32. Empty if too many are for any gain.
 pub(super) fn units(w: Stored, threads: &mut Threads) -> Vec<f32> {
+    assert!(suits(w));
     let mut units = vec![0.0; w.rows()];
     let tasks = units.chunks_mut(TASK_ROWS).zip((0..).step_by(TASK_ROWS));
     threads.for_each(w.rows() * w.columns(), tasks, |(units, first), _| {
-        for (unit, row) in units.iter_mut().zip(first..) {
-            let values = w.bytes.row(row).as_chunks().0;
-            let exponent = values.iter().fold(0, |peak, &bytes| (i16::from_le_bytes(bytes) & BF16_EXPONENT).max(peak));
-            let power = f32::from_bits((exponent as u32) << 16) / (1 << (WEIGHT_BITS - 1)) as f32;
-            *unit = if (ROUND * power).is_finite() { power } else { f32::NAN };
-        }
+        // SAFETY: `suits` has found the features.
+        unsafe { find_units(w.slice_rows(first..first + units.len()), units) }
     });
-    units
+    let float_rows = units.iter().filter(|unit| unit.is_nan()).count();
+    if float_rows > w.rows().div_ceil(FLOAT_ROW_COST) { Vec::new() } else { units }
 }
 
-pub(super) fn product(x: Grid, w: Stored, units: &[f32], out: GridMut) {
+/// A unit is a power of two, so all but the row's smallest weights stay exact.
+#[target_feature(enable = "avx512bw,avx512dq,avx512vnni")]
+fn find_units(w: Stored, units: &mut [f32]) {
+    let mut values = vec![0.0; w.columns()];
+    for (row, unit) in units.iter_mut().enumerate() {
+        widen::<FLOAT_LANES, Avx512>(w, row, &mut values);
+        let power = f32::from_bits(peak(&values).to_bits() & F32_EXPONENT);
+        *unit = power / (1 << (WEIGHT_BITS - 1)) as f32;
+        if power > WEIGHT_RANGE * typical(&values) || !(ROUND * *unit).is_finite() {
+            *unit = f32::NAN;
+        }
+    }
+}
+
+pub(super) fn product(isa: Isa, x: Grid, w: Stored, units: &[f32], mut out: GridMut) {
     assert!(suits(w) && x.columns() == w.columns() && x.rows() == out.rows() && w.rows() == out.columns());
+    let all = out.reborrow();
     // SAFETY: `suits` has found the features.
-    unsafe { if x.rows() > STREAMED_ROWS { blocked(x, w, units, out) } else { streamed(x, w, units, out) } }
+    unsafe { if x.rows() > STREAMED_ROWS { blocked(x, w, units, all) } else { streamed(x, w, units, all) } }
+    for (row, unit) in units.iter().enumerate() {
+        if unit.is_nan() {
+            isa.product(x, w.slice_rows(row..row + 1), out.slice_columns(row..row + 1));
+        }
+    }
 }
 
 /// One segment of a row of `x`, as multiples of a unit. Integers hold no NaN, so it reaches the result through the unit.
 #[derive(Clone, Copy)]
 #[repr(C, align(64))]
-struct Inputs {
+struct Inputs<'a> {
     lines: [[i16; LINE_VALUES]; SEGMENT_LINES],
     unit: f32,
+    /// A bit for each of `floats` that holds an outlier. Those are zeros in `lines`.
+    outliers: u64,
+    floats: &'a [[f32; FLOAT_LANES]],
 }
 
-/// Each row has the smallest unit that its peak and its fullest lane allow.
+/// Without its outliers, each row has the smallest unit that its peak and its fullest lane allow.
 #[target_feature(enable = "avx512bw,avx512dq,avx512vnni")]
-fn round_inputs(x: Grid) -> Vec<Inputs> {
-    let mut rows = vec![Inputs { lines: [[0; _]; _], unit: 0.0 }; x.rows()];
+fn round_inputs(x: Grid<'_>) -> Vec<Inputs<'_>> {
+    let mut rows = vec![Inputs { lines: [[0; _]; _], unit: 0.0, outliers: 0, floats: &[] }; x.rows()];
+    let kept = &mut [0.0; SEGMENT][..x.columns()];
     for (row, inputs) in rows.iter_mut().enumerate() {
-        let mut sums = [0.0; LINE_VALUES];
-        for line in x.row(row).as_chunks::<LINE_VALUES>().0 {
-            sums.iter_mut().zip(line).for_each(|(sum, value)| *sum += value.abs());
-        }
-        let fullest = peak(sums.as_chunks().0.iter().map(|[even, odd]| even + odd));
-        let unit = peak([peak(x.row(row).iter().copied()) / f32::from(i16::MAX), fullest / LANE_UNITS]);
+        inputs.floats = x.row(row).as_chunks().0;
+        kept.copy_from_slice(x.row(row));
+        inputs.outliers = take_outliers(kept);
+        let sums = sums_by_place(kept, f32::abs);
+        let lanes: [f32; FLOAT_LANES] = array::from_fn(|lane| sums[2 * lane] + sums[2 * lane + 1]);
+        let unit = peak(&[peak(kept) / f32::from(i16::MAX), peak(&lanes) / LANE_UNITS]);
         inputs.unit = if unit.is_finite() { unit.max(f32::MIN_POSITIVE) } else { f32::NAN };
         let scale = inputs.unit.recip();
-        for (out, value) in inputs.lines.as_flattened_mut().iter_mut().zip(x.row(row)) {
+        for (out, value) in inputs.lines.as_flattened_mut().iter_mut().zip(&*kept) {
             *out = value.mul_add(scale, ROUND).to_bits() as i16;
         }
     }
     rows
 }
 
+/// Zeroes the vectors with the largest values until the rest are within the limits, and returns a bit for each.
+#[inline(always)]
+fn take_outliers(values: &mut [f32]) -> u64 {
+    let typical = typical(values);
+    let (scale, mut limit, mut taken) = (typical.recip(), INPUT_RANGE * typical, 0);
+    loop {
+        for (index, floats) in values.as_chunks_mut::<FLOAT_LANES>().0.iter_mut().enumerate() {
+            if peak(floats) > limit {
+                taken |= 1 << index;
+                floats.fill(0.0);
+            }
+        }
+        let squares: f32 = sums_by_place(values, |value| (value * scale) * (value * scale)).iter().sum();
+        if squares.is_nan() || squares <= INPUT_RMS * INPUT_RMS * values.len() as f32 {
+            return taken;
+        }
+        limit = limit.min(f32::MAX) / 2.0;
+    }
+}
+
+/// A little under the mean magnitude of the values that are not outliers. Scattered outliers miss some place in a
+/// line, and a run of them misses most lines, so it takes both every place and half of the lines to raise this.
+#[inline(always)]
+fn typical(values: &[f32]) -> f32 {
+    let mut peaks = vec![0.0; values.len() / LINE_VALUES];
+    for (out, line) in peaks.iter_mut().zip(values.as_chunks::<LINE_VALUES>().0) {
+        *out = peak(line);
+    }
+    let lines = peaks.len();
+    let least_mean = sums_by_place(values, f32::abs).into_iter().fold(f32::INFINITY, f32::min) / lines as f32;
+    let median_peak = *peaks.select_nth_unstable_by_key(lines / 2, |peak| peak.to_bits()).1;
+    // For Gaussian values the two are about equal.
+    least_mean.min(median_peak / 4.0)
+}
+
+/// The sum of the values' terms at each place in a line.
+#[inline(always)]
+fn sums_by_place(values: &[f32], term: impl Fn(f32) -> f32) -> [f32; LINE_VALUES] {
+    let mut sums = [0.0; LINE_VALUES];
+    for line in values.as_chunks::<LINE_VALUES>().0 {
+        sums.iter_mut().zip(line).for_each(|(sum, value)| *sum += term(*value));
+    }
+    sums
+}
+
 /// The largest magnitude. Magnitudes are in the order of their bits, and a NaN comes last.
 #[inline(always)]
-fn peak(values: impl IntoIterator<Item = f32>) -> f32 {
-    f32::from_bits(values.into_iter().fold(0, |peak, value| value.abs().to_bits().max(peak)))
+fn peak(values: &[f32]) -> f32 {
+    f32::from_bits(values.iter().fold(0, |peak, value| value.abs().to_bits().max(peak)))
 }
 
 /// One segment of a tile's rows of weights.
@@ -132,6 +214,23 @@ impl<'a> Weights<'a> {
             // The odd weights move up by two bytes, into each lane's upper half.
             _mm512_mask_alignr_epi8::<14>(even, 0xcccc_cccc_cccc_cccc, odd, odd)
         })
+    }
+
+    /// Each row's product with the outliers of `x`, in float32.
+    #[inline]
+    #[target_feature(enable = "avx512bw,avx512dq,avx512vnni")]
+    fn times_outliers(&self, x: &Inputs) -> [f32; TILE_COLUMNS] {
+        let (mut lanes, mut left) = ([Avx512::splat(0.0); TILE_COLUMNS], x.outliers);
+        while left != 0 {
+            let index = left.trailing_zeros() as usize;
+            left &= left - 1;
+            let inputs = Avx512::load(&x.floats[index]);
+            for (lane, row) in lanes.iter_mut().zip(self.rows) {
+                let weights = &row.as_flattened().as_chunks().0.as_chunks().0[index];
+                *lane = inputs.mul_add(Avx512::load_bf16(weights), *lane);
+            }
+        }
+        Avx512::sums(lanes)
     }
 }
 
@@ -228,6 +327,7 @@ fn tile<const ROWS: usize>(
         *sums = Avx512::sums(each(lanes, |lane| Avx512(_mm512_cvtepi32_ps(lane))));
     }
     for (row, sums) in sums.into_iter().enumerate() {
-        take(first + row, each([0, 1, 2, 3], |column| sums[column] * x[row].unit * w.units[column]));
+        let rest = if x[row].outliers == 0 { [0.0; _] } else { w.times_outliers(&x[row]) };
+        take(first + row, each([0, 1, 2, 3], |column| sums[column] * x[row].unit * w.units[column] + rest[column]));
     }
 }

@@ -86,12 +86,12 @@ impl Isa {
         Self::available().last().unwrap_or(Self::Portable)
     }
 
-    /// `out = x wᵀ`. It is in fixed point if [`fixed_units`] gave `w` any.
+    /// `out = x wᵀ`. All but outliers are in fixed point if [`fixed_units`] gave `w` any units.
     #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
     pub(super) fn quick_product(self, x: Grid, w: Stored, units: &[f32], out: GridMut) {
         #[cfg(target_arch = "x86_64")]
         if matches!(self, Self::Avx512(_)) && !units.is_empty() {
-            return fixed::product(x, w, units, out);
+            return fixed::product(self, x, w, units, out);
         }
         self.product(x, w, out);
     }

@@ -1,4 +1,4 @@
-use std::mem;
+use std::{mem, slice};
 
 use super::*;
 use crate::cpu::context::Context;
@@ -53,25 +53,59 @@ fn beside_a_bf16_cache(threads: usize) -> Cpu {
     cpu
 }
 
+/// Each row of `w`'s error over what rounding `x` to bf16 brings, once batches and threads are seen to change nothing.
+fn errors_over_bf16s(x: &Rows, w: &Rows) -> Vec<f64> {
+    let bytes = Vec::from_iter(w.iter().flatten().flat_map(|&value| to_bf16(value))).into();
+    let stored = Weight { rows: w.len(), columns: w[0].len(), values: Values::Stored { dtype: Dtype::Bf16, bytes } };
+    let [alone, batched @ ..] = [(1, 1), (1, x.len()), (3, x.len()), (3, 5), (2, 8)].map(|(threads, rows)| {
+        let mut cpu = beside_a_bf16_cache(threads);
+        let w = cpu.load_matrix(slice::from_ref(&stored)).unwrap();
+        Rows::from_iter(x.chunks(rows).flat_map(|x| linear(&mut cpu, x, &w)))
+    });
+    assert!(batched.iter().all(|found| *found == alone));
+
+    let rounded = |values: &Vec<f32>| Vec::from_iter(values.iter().map(|&value| bf16::from_f32(value).to_f64()));
+    let (w, mut squares) = (Vec::from_iter(w.iter().map(rounded)), vec![(0.0, 0.0); w.len()]);
+    for (x, found) in x.iter().zip(alone) {
+        let (truth, with_bf16) = (times(&w, &wide(x)), times(&w, &rounded(x)));
+        for (row, (square, bf16_square)) in squares.iter_mut().enumerate() {
+            *square += (f64::from(found[row]) - truth[row]).powi(2);
+            *bf16_square += (with_bf16[row] - truth[row]).powi(2);
+        }
+    }
+    squares.into_iter().map(|(square, bf16_square)| f64::sqrt(square / bf16_square)).collect()
+}
+
 #[test]
 fn fixed_point_is_ten_times_as_exact_as_bf16_and_the_same_in_any_batch_on_any_threads() {
     for columns in [32, 576, 1632] {
-        let (x, (w, exact)) = (random_rows(1, 110, columns), weight(2, Dtype::Bf16, 87, columns));
-        let mut alone = beside_a_bf16_cache(1);
-        let w = alone.load_matrix(&[w]).unwrap();
-        let expected: Rows = x.chunks(1).flat_map(|x| linear(&mut alone, x, &w)).collect();
-        let (mut error, mut bf16_error) = (0.0, 0.0);
-        for (found, x) in expected.iter().zip(&x) {
-            let truth = times(&exact, &wide(x));
-            let squared_error = |found: &[f64]| found.iter().zip(&truth).map(|(a, b)| (a - b).powi(2)).sum::<f64>();
-            error += squared_error(&wide(found));
-            bf16_error += squared_error(&times(&exact, &Vec::from_iter(x.iter().map(|&x| bf16::from_f32(x).to_f64()))));
-        }
-        assert!(10.0 * error.sqrt() < bf16_error.sqrt(), "{columns} columns: {error} and {bf16_error}, squared");
-        for (threads, rows) in [(1, 110), (3, 110), (3, 5), (2, 8), (2, 16)] {
-            let mut cpu = beside_a_bf16_cache(threads);
-            let found: Rows = x.chunks(rows).flat_map(|x| linear(&mut cpu, x, &w)).collect();
-            assert!(found == expected, "{columns} columns, {rows} rows on {threads} threads");
+        let errors = errors_over_bf16s(&random_rows(1, 110, columns), &random_rows(2, 87, columns));
+        assert!(errors.iter().all(|&error| error < 0.1), "{columns} columns: {errors:?}");
+    }
+}
+
+#[test]
+fn fixed_point_is_no_worse_than_bf16_with_outliers() {
+    // One outlier, a few, many scattered ones, and a whole head's, in deviations.
+    let places = [(700..701, 1), (3..768, 200), (0..768, 26), (64..128, 1)];
+    for (columns, size) in
+        [768, 1632].into_iter().flat_map(|it| [6.0, 10.0, 16.0, 100.0, 1e3, 1e4].map(|size| (it, size)))
+    {
+        for (range, step) in places.clone() {
+            let (mut x, mut w) = (random_rows(1, 50, columns), random_rows(2, 40, columns));
+            for column in range.clone().step_by(step) {
+                x.iter_mut().for_each(|x| x[column] = size * (x[column].signum() + x[column] / 64.0));
+                // The outliers meet zeros, weights that are too small for the row's unit, and ordinary weights.
+                w[..10].iter_mut().for_each(|w| w[column] = 0.0);
+                w[10..20].iter_mut().for_each(|w| w[column] *= 1e-3);
+            }
+            // Outlying weights meet zeros, so that they add nothing to bf16's error.
+            x.iter_mut().for_each(|x| x[1] = 0.0);
+            for (row, weight) in [(0, 100.0), (10, 15.0), (11, 30.0), (12, 100.0), (20, 15.0), (39, 1e4)] {
+                w[row][1] = weight;
+            }
+            let errors = errors_over_bf16s(&x, &w);
+            assert!(errors.iter().all(|&error| error < 1.0), "{columns} columns, {size} at {range:?}: {errors:?}");
         }
     }
 }

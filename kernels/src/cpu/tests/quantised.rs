@@ -54,10 +54,11 @@ fn rounded(x: &[f32], input: Option<StaticScale>) -> Vec<f64> {
     x.iter().map(|&value| f64::from(code(value) - f32::from(zero_point)) * f64::from(scale)).collect()
 }
 
-/// Every scheme and way of rounding in one stack, beside a plain weight. The first has two rows of blocks.
+/// Every scheme and way of rounding in one stack, beside two plain weights. The first has two rows of blocks.
 fn stack(columns: usize) -> Vec<Weight> {
     let int8 = [None, None, Some(STATIC), Some(StaticScale { scale: 0.02, zero_point: 0 })];
-    let mut parts = vec![quantised(1, FP8, 131, columns, None), weight(2, Dtype::F16, 5, columns).0];
+    let mut parts = vec![quantised(1, FP8, 131, columns, None)];
+    parts.extend([Dtype::Bf16, Dtype::F16].map(|dtype| weight(2, dtype, 5, columns).0));
     parts.extend(int8.into_iter().zip(3..).map(|(input, seed)| quantised(seed, Scheme::Int8, 7, columns, input)));
     let others =
         FOUR_BITS.into_iter().chain([Scheme::Fp8Rows]).filter(|it| columns.is_multiple_of(it.column_multiple()));
@@ -93,6 +94,13 @@ fn a_mixed_stack_is_right_and_rounds_int8_inputs_unless_the_cache_is_float32() {
             }
         }
         for isa in isas() {
+            let mut expected = expected.clone();
+            if dtype == CacheDtype::Bf16 {
+                // The bf16 part may be in fixed point, whose error has its own tests. It must give what it gives alone.
+                for (expected, alone) in expected.iter_mut().zip(linear(isa, 1, dtype, &parts[1..2], &x, 1)) {
+                    expected[parts[0].rows..][..alone.len()].copy_from_slice(&wide(&alone));
+                }
+            }
             assert_close(&linear(isa, 2, dtype, &parts, &x, 19).concat(), &expected.concat(), 1e-5);
         }
     }
