@@ -98,6 +98,13 @@ impl PortFacts {
     }
 }
 
+/// Whether a lane failed only because rails that share a prefix are not joined, as separate InfiniBand fabrics are not.
+/// It is taken to be so if the lane changes rail, and all that work on its subnet keep to theirs.
+pub(crate) fn joins_separate_rails([ours, theirs]: &[PortFacts; 2], working: &[[PortFacts; 2]]) -> bool {
+    let beside = Vec::from_iter(working.iter().filter(|[port, _]| port.shares_subnet(ours)));
+    ours.rail != theirs.rail && !beside.is_empty() && beside.iter().all(|[near, far]| near.rail == far.rail)
+}
+
 impl End {
     fn check(&self) -> Result<()> {
         let port = &self.port;
@@ -112,23 +119,26 @@ impl Offer {
     /// For each offered end, the one of `ours` that should face it.
     ///
     /// Networks with a rail for each NIC often do not route between rails, so a lane leaves its subnet only if all must.
-    /// Among equals the least used port comes first, which pairs two like hosts' NICs in order.
+    /// Among equals the port on its own rail comes first, and then the least used.
     pub(crate) fn pair_with(&self, ours: &[PortFacts]) -> Result<Vec<Option<usize>>> {
         require((1..=LANES_MAX).contains(&self.ends.len()), "it offers no lanes, or too many")?;
         self.ends.iter().try_for_each(End::check)?;
         let mut uses = vec![0; ours.len()];
         let is_local = |port: &PortFacts, end: &End| port.can_reach(&end.port) && port.shares_subnet(&end.port);
         let any_is_local = self.ends.iter().any(|end| ours.iter().any(|port| is_local(port, end)));
-        let face = |end: &End| {
-            let suits = |port: &PortFacts| if any_is_local { is_local(port, end) } else { port.can_reach(&end.port) };
-            // Separate InfiniBand fabrics tend to have the same subnet prefix.
-            let changes_rail = |port: &PortFacts| self.keeps_to_rail && port.rail != end.port.rail;
-            let suitable = (0..ours.len()).filter(|&nic| suits(&ours[nic]));
-            let nic = suitable.min_by_key(|&nic| (changes_rail(&ours[nic]), uses[nic]))?;
-            uses[nic] += 1;
-            Some(nic)
-        };
-        let pairs: Vec<_> = self.ends.iter().map(face).collect();
+        let suits = |port, end| if any_is_local { is_local(port, end) } else { port.can_reach(&end.port) };
+        let mut pairs = vec![None; self.ends.len()];
+        // Separate InfiniBand fabrics tend to have the same subnet prefix.
+        for may_change_rail in [false, true] {
+            for (end, pair) in self.ends.iter().zip(&mut pairs).filter(|(_, pair)| pair.is_none()) {
+                let is_on_rail = |nic: usize| ours[nic].rail == end.port.rail && uses[nic] == 0;
+                let suitable = (0..ours.len()).filter(|&nic| suits(&ours[nic], end));
+                *pair = suitable.filter(|&nic| may_change_rail || is_on_rail(nic)).min_by_key(|&nic| uses[nic]);
+                if let Some(nic) = *pair {
+                    uses[nic] += 1;
+                }
+            }
+        }
         if pairs.iter().all(Option::is_none) {
             let theirs = describe(self.ends.iter().map(|end| &end.port));
             return Err(Error::NoCommonFabric { ours: describe(ours.iter()), theirs });

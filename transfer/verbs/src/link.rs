@@ -3,7 +3,7 @@
 use std::time::Duration;
 use std::{fmt, slice};
 
-use crate::handshake::{End, Terms};
+use crate::handshake::{End, PortFacts, Terms, joins_separate_rails};
 use crate::pump::{Queues, Request, pump, try_each};
 use crate::regions::{Piece, Region, Regions, split};
 use crate::sys::{self, QueuePair, Role};
@@ -24,6 +24,8 @@ struct Lane {
     nic: usize,
     /// Which of each region's keys in the answer is this lane's.
     key: usize,
+    /// Ours, and the source's.
+    ports: [PortFacts; 2],
     terms: Terms,
     name: String,
 }
@@ -96,8 +98,8 @@ impl Pending {
             let (terms, name) = (Terms::between(&ours.address.facts, &theirs.port), name(&ours, &theirs));
             match ours.connect(&theirs, terms) {
                 Ok(()) => {
+                    lanes.push(Lane { nic, key, ports: [ours.address.facts, theirs.port], terms, name });
                     queue_pairs.push(ours);
-                    lanes.push(Lane { nic, key, terms, name });
                 }
                 Err(error) => dead.push(format!("{name} ({error})")),
             }
@@ -113,10 +115,12 @@ impl Pending {
 
         let (remote, local) = regions(&lanes, slice::from_ref(&scratch))?;
         let outcomes = try_each(&mut queue_pairs, trial(&remote[0], &local[0]), timeout)?;
-        let mut live = Vec::new();
+        let passed = lanes.iter().zip(&outcomes).filter(|(_, outcome)| outcome.is_ok());
+        let (working, mut live) = (Vec::from_iter(passed.map(|(lane, _)| lane.ports)), Vec::new());
         for ((ours, lane), outcome) in queue_pairs.into_iter().zip(lanes).zip(outcomes) {
             match outcome {
                 Ok(()) => live.push((ours, lane)),
+                Err(_) if joins_separate_rails(&lane.ports, &working) => {}
                 Err(error) => dead.push(format!("{} ({error})", lane.name)),
             }
         }

@@ -43,6 +43,14 @@ fn a_gpu_beside_each_device() -> Change {
     Change::make(script, "umount /sys/class/infiniband /sys/bus/pci/devices")
 }
 
+/// A third NIC, with an address on the second rail's subnet and no cable to it.
+fn a_loose_nic() -> Change {
+    let script = "ip link add loose type dummy; ip link set loose up; ip addr add 198.51.100.2/24 dev loose
+        rdma link add rxe2 type rxe netdev loose
+        until grep -qs ^0000:0000:0000:0000:0000:ffff: /sys/class/infiniband/rxe2/ports/1/gids/[0-3]; do sleep 0.1; done";
+    Change::make(script, "rdma link delete rxe2; ip link delete loose")
+}
+
 fn worker(transport: Option<Transport>, devices: &str, memory: Memory, gpu: usize) -> Worker {
     let pool = TestPool::new(&nsa(), POOL_PAGES, memory);
     if memory == Device {
@@ -79,11 +87,7 @@ async fn every_pair_of_ranks_uses_rdma_on_the_receivers_rail() {
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn the_test_read_finds_a_dead_lane_and_the_link_goes_on_without_it() {
-    // A NIC with an address on the second rail, and no cable.
-    let script = "ip link add loose type dummy; ip link set loose up; ip addr add 198.51.100.2/24 dev loose
-        rdma link add rxe2 type rxe netdev loose
-        until grep -qs ^0000:0000:0000:0000:0000:ffff: /sys/class/infiniband/rxe2/ports/1/gids/[0-3]; do sleep 0.1; done";
-    let _nic = Change::make(script, "rdma link delete rxe2; ip link delete loose");
+    let _nic = a_loose_nic();
     let [source, receiver] = ["rxe0,rxe1", "rxe0,rxe2"].map(|devices| worker(Some(Transport::Rdma), devices, Host, 0));
     let LinkStatus { reason, degraded, .. } = link(&source, &receiver).await;
     let (live, dead) = reason.split_once("without the dead lane").expect(&reason);
@@ -94,6 +98,14 @@ async fn the_test_read_finds_a_dead_lane_and_the_link_goes_on_without_it() {
     let LinkStatus { reason, degraded, .. } =
         link(&worker(Some(Transport::Rdma), "rxe0,rxe1", Host, 0), &receiver).await;
     assert!(degraded && reason.contains("without the dead lane of a port") && reason.contains("rxe2"), "{reason}");
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn separate_rails_with_one_prefix_do_not_mark_a_link() {
+    let _nic = a_loose_nic();
+    let [source, receiver] = ["rxe1", "rxe1,rxe2"].map(|devices| worker(Some(Transport::Rdma), devices, Host, 0));
+    let LinkStatus { reason, degraded, .. } = link(&source, &receiver).await;
+    assert!(!degraded && reason.contains("over rxe1:1") && !reason.contains("rxe2"), "{reason}");
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]

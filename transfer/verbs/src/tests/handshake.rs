@@ -1,6 +1,6 @@
 //! What two ends agree on, and which messages they refuse.
 
-use crate::handshake::{End, LANES_MAX, PortFacts, Terms};
+use crate::handshake::{End, LANES_MAX, PortFacts, Terms, joins_separate_rails};
 use crate::regions::Region;
 use crate::{Answer, Error, Fabric, Offer};
 
@@ -55,11 +55,32 @@ fn a_lane_leaves_its_subnet_only_if_all_must() {
     assert_eq!(pairs(&theirs[..1], &on_second_rail).unwrap(), [Some(0)]);
 }
 
+fn on_rail(rail: u8) -> PortFacts {
+    PortFacts { fabric: Fabric::InfiniBand, rail, ..port("fe80::1") }
+}
+
 #[test]
 fn rails_with_one_prefix_are_told_apart_by_their_place() {
-    let on_rail = |rail| PortFacts { fabric: Fabric::InfiniBand, rail, ..port("fe80::1") };
-    let offer = Offer { ends: vec![end(on_rail(2))], keeps_to_rail: true };
-    assert_eq!(offer.pair_with(&[0, 1, 2, 3].map(on_rail)).unwrap(), [Some(2)]);
+    let rails_faced = |theirs: &[u8], ours: &[u8]| {
+        let offer = offer(theirs.iter().map(|&rail| end(on_rail(rail))).collect());
+        let pairs = offer.pair_with(&Vec::from_iter(ours.iter().copied().map(on_rail))).unwrap();
+        Vec::from_iter(pairs.into_iter().map(|nic| ours[nic.unwrap()]))
+    };
+    assert_eq!(rails_faced(&[2], &[0, 1, 2, 3]), [2]);
+    assert_eq!(rails_faced(&[0, 1], &[1, 2]), [2, 1]);
+    // A port that is down must not move the later ones off their rails.
+    assert_eq!(rails_faced(&[0, 1, 2, 3], &[0, 2, 3]), [0, 0, 2, 3]);
+}
+
+#[test]
+fn a_failed_lane_is_no_fault_only_between_rails_that_nothing_joins() {
+    let lane = |ours, theirs| [on_rail(ours), on_rail(theirs)];
+    assert!(joins_separate_rails(&lane(0, 1), &[lane(1, 1)]));
+    assert!(!joins_separate_rails(&lane(0, 0), &[lane(1, 1)]));
+    assert!(!joins_separate_rails(&lane(0, 1), &[lane(1, 1), lane(2, 1)]));
+    assert!(!joins_separate_rails(&lane(0, 1), &[]));
+    let with_its_own_prefix = lane(0, 1).map(|port| PortFacts { gid: "fec0::1".parse().unwrap(), ..port });
+    assert!(!joins_separate_rails(&with_its_own_prefix, &[lane(2, 2)]));
 }
 
 #[test]
