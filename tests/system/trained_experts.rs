@@ -2,9 +2,11 @@
 
 use serde_json::json;
 
-use crate::harness::{Home, Mesh, Model, repository, together};
+use crate::harness::{Errors, Home, Mesh, Model, repository, together};
 
 const MODEL: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
+/// Its worst median error on this model, from `tests/reference/README.md`.
+const TRANSFORMERS_IN_BF16: f64 = 0.29;
 
 #[test]
 fn granite_gives_transformers_tokens_alone_and_with_each_kind_of_parallelism() {
@@ -25,4 +27,13 @@ fn granite_gives_transformers_tokens_alone_and_with_each_kind_of_parallelism() {
         assert_eq!(reply["choices"][0]["message"]["content"].as_str(), case.text.as_deref());
         assert_eq!(reply["usage"]["prompt_tokens"], case.prompt.len());
     }
+}
+
+#[test]
+fn granite_with_the_default_bf16_pages_strays_no_further_than_transformers_in_bf16() {
+    let (answers, home) = (Model::at(repository("tests/reference/granite")), Home::new());
+    let flags = "--prefill 0 --threads 2 --kv-cache-tokens 1024 --kv-cache-dtype auto";
+    let mesh = Mesh::up_by(&mut home.baton(&format!("up --model {MODEL} {flags}")), home);
+    let errors = Errors(answers.cases.iter().map(|case| case.errors(&mesh, "")).collect());
+    errors.assert_median_within(TRANSFORMERS_IN_BF16);
 }
