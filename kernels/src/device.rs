@@ -168,18 +168,19 @@ pub trait Device: Sized + Send + 'static {
     /// Routes each row of `x`, and replaces it with the weighted sum of its experts plus the shared MLP.
     fn mix_experts(&mut self, batch: &Self::Batch, experts: &Self::Experts, x: &mut Self::Tensor) -> Result<()>;
 
-    /// That and then [`Device::add_norm`], on a rank that has no tensor peers.
-    fn mix_and_add_norm(
+    /// [`Device::mix_experts`] between two calls of [`Device::add_norm`], on a rank that has no tensor peers.
+    fn mix_between_norms(
         &mut self,
         batch: &Self::Batch,
         experts: &Self::Experts,
         [residual, x]: [&mut Self::Tensor; 2],
         scale: f32,
-        weight: &Self::Vector,
+        [before, after]: [&Self::Vector; 2],
         eps: f32,
     ) -> Result<()> {
+        self.add_norm(batch, residual, x, scale, before, eps)?;
         self.mix_experts(batch, experts, x)?;
-        self.add_norm(batch, residual, x, scale, weight, eps)
+        self.add_norm(batch, residual, x, scale, after, eps)
     }
 
     /// With the next two, it mixes experts that are spread over ranks and have no shared MLP. This one routes
@@ -237,6 +238,21 @@ pub trait Device: Sized + Send + 'static {
         up: &Self::Matrix,
         out: &mut Self::Tensor,
     ) -> Result<()>;
+
+    /// [`Device::store_latent`] and then [`Device::attend_mla`]. Without `queries` of their own, the queries are the
+    /// first columns of `projected`.
+    fn store_and_attend_mla(
+        &mut self,
+        batch: &Self::Batch,
+        layer: usize,
+        (projected, norm): (&mut Self::Tensor, &Self::Vector),
+        queries: Option<&mut Self::Tensor>,
+        up: &Self::Matrix,
+        out: &mut Self::Tensor,
+    ) -> Result<()> {
+        self.store_latent(batch, layer, projected, norm)?;
+        self.attend_mla(batch, layer, queries.unwrap_or(projected), up, out)
+    }
 
     /// Caches the index key of `index`, whose rows are `[key | a weight for each index head]`: LayerNorm, rope and,
     /// unless the cache is float32, the Hadamard rotation and FP8.

@@ -127,12 +127,14 @@ impl Network {
         let lag = usize::from(rank.sizes.tensor > 1);
         let group = self.layers.len().div_ceil(LAYER_GROUPS);
         for (done, layer) in (1usize..).zip(&self.layers) {
-            layer.store(forward)?;
-            let Some(next) = self.layers.get(done) else { break };
+            let Some(next) = self.layers.get(done) else { return layer.store(forward) };
             if let Some(progress) = progress.filter(|_| done.is_multiple_of(group)).cloned() {
+                layer.store(forward)?;
                 forward.device.when_done(forward.batch, Box::new(move || progress(done - lag)))?;
+                layer.finish(forward, Some(next.entry))?;
+            } else {
+                layer.run(forward, next.entry)?;
             }
-            layer.finish(forward, Some(next.entry))?;
         }
         Ok(())
     }

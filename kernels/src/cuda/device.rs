@@ -287,27 +287,34 @@ impl Device for Cuda {
     fn mix_experts(&mut self, batch: &Batch, experts: &Experts, x: &mut Tensor) -> Result<()> {
         let kernel = moe_kernel(&mut self.moe, &experts.spec)?;
         let x = x.input(experts.spec.hidden)?;
-        match kernel.mix(&mut self.core, batch, experts, x)? {
+        match kernel.mix(&mut self.core, batch, experts, None, x)? {
             Mixed::Summed => Ok(()),
             Mixed::Apart => kernel.combine(&self.core, batch, experts, x),
         }
     }
 
-    fn mix_and_add_norm(
+    fn mix_between_norms(
         &mut self,
         batch: &Batch,
         experts: &Experts,
         [residual, x]: [&mut Tensor; 2],
         scale: f32,
-        weight: &Vector,
+        weights: [&Vector; 2],
         eps: f32,
     ) -> Result<()> {
         let (kernel, rows) = (moe_kernel(&mut self.moe, &experts.spec)?, x.input(experts.spec.hidden)?);
-        weight.sized(experts.spec.hidden)?;
-        let residual = self.rows.residual(batch, residual, scale, weight, eps)?;
-        match kernel.mix(&mut self.core, batch, experts, rows)? {
-            Mixed::Summed => self.rows.add_norm(&self.core.stream, batch, &residual, x),
-            Mixed::Apart => kernel.combine_into(&self.core, batch, experts, &residual, rows),
+        let [before, after] = weights.map(|weight| {
+            weight.sized(experts.spec.hidden)?;
+            self.rows.residual(batch, residual, scale, weight, eps)
+        });
+        let (before, after) = (before?, after?);
+        let is_fused = kernel.routes_with_norm(&self.core, batch.rows);
+        if !is_fused {
+            self.rows.add_norm(&self.core.stream, batch, &before, x)?;
+        }
+        match kernel.mix(&mut self.core, batch, experts, is_fused.then_some(&before), rows)? {
+            Mixed::Summed => self.rows.add_norm(&self.core.stream, batch, &after, x),
+            Mixed::Apart => kernel.combine_into(&self.core, batch, experts, &after, rows),
         }
     }
 
@@ -354,7 +361,7 @@ impl Device for Cuda {
 
     fn store_latent(&mut self, batch: &Batch, layer: usize, projected: &Tensor, norm: &Vector) -> Result<()> {
         let (core, attention) = self.layer(layer)?;
-        attention.writer.store_latent(core, batch, layer, projected, norm)
+        attention.writer.store_latents(core, &attention.writer.fresh_latents(core, batch, layer, projected, norm)?)
     }
 
     fn attend_mla(
@@ -366,7 +373,21 @@ impl Device for Cuda {
         out: &mut Tensor,
     ) -> Result<()> {
         let (core, attention) = self.layer(layer)?;
-        attention.mla(core, batch, layer, queries, up.plain()?, out)
+        attention.mla(core, batch, layer, (queries, None), up.plain()?, out)
+    }
+
+    fn store_and_attend_mla(
+        &mut self,
+        batch: &Batch,
+        layer: usize,
+        (projected, norm): (&mut Tensor, &Vector),
+        queries: Option<&mut Tensor>,
+        up: &Matrix,
+        out: &mut Tensor,
+    ) -> Result<()> {
+        let (core, attention) = self.layer(layer)?;
+        let fresh = attention.writer.fresh_latents(core, batch, layer, projected, norm)?;
+        attention.mla(core, batch, layer, (queries.unwrap_or(projected), Some(fresh)), up.plain()?, out)
     }
 
     fn store_index_key(

@@ -74,8 +74,14 @@ fn turns(drafts: usize) -> Vec<Turn> {
     turns
 }
 
-/// What every row of every step gives.
-fn results<D: Device>(mut device: D, delta: DeltaSpec, layer: usize, turns: &[Turn]) -> Vec<Vec<f32>> {
+/// What every row of every step gives. A snapshot that goes through the host is replaced by what `carry` makes of it.
+fn results<D: Device>(
+    mut device: D,
+    delta: DeltaSpec,
+    layer: usize,
+    turns: &[Turn],
+    mut carry: impl FnMut(Vec<u8>) -> Vec<u8>,
+) -> Vec<Vec<f32>> {
     let mut load = |weight| device.load_matrix(&[weight]).unwrap();
     let (table, probe) =
         (load(random(1, TOKENS, delta.input_width(), 1.0)), load(projection(2, PROBED, delta.values())));
@@ -101,7 +107,7 @@ fn results<D: Device>(mut device: D, delta: DeltaSpec, layer: usize, turns: &[Tu
     let mut results = Vec::new();
     for Turn { moves, step } in turns {
         for &[from, to] in moves {
-            pool.write(&[slot_span(to)], &read(slot_span(from))).unwrap();
+            pool.write(&[slot_span(to)], &carry(read(slot_span(from)))).unwrap();
         }
         let forward = |device: &mut D, batch: &D::Batch| {
             device.embed(batch, &table, 1.0, &mut inputs)?;
@@ -128,13 +134,32 @@ fn compare(delta: DeltaSpec, drafts: usize) {
     let [_, layer] = [(); 2].map(|()| spec.add_delta_layer(&delta));
     let turns = turns(drafts);
     assert!(turns.iter().any(|turn| !turn.moves.is_empty()));
-    let expected = results(Cpu::new(4, &spec, CacheDtype::Bf16, LIMITS).unwrap(), delta, layer, &turns);
-    for (kernels, target) in [("best", Target::best as fn(u32) -> Target), ("portable", Target::portable)] {
-        let device = Cuda::with_target(0, &spec, CacheDtype::Bf16, LIMITS, true, target).unwrap();
-        for (row, (got, expected)) in results(device, delta, layer, &turns).iter().zip(&expected).enumerate() {
+    let cpu = || Cpu::new(4, &spec, CacheDtype::Bf16, LIMITS).unwrap();
+    let mut of_cpu = Vec::new();
+    let keep = |snapshot: Vec<u8>| {
+        of_cpu.push(snapshot.clone());
+        snapshot
+    };
+    let expected = results(cpu(), delta, layer, &turns, keep);
+    let check = |what: &str, rows: Vec<Vec<f32>>| {
+        for (row, (got, expected)) in rows.iter().zip(&expected).enumerate() {
             let error = relative_error(got, expected);
-            assert!(error <= TOLERANCE, "{kernels}: row {row} is off by {error}");
+            assert!(error <= TOLERANCE, "{what}: row {row} is off by {error}");
         }
+    };
+    for (kernels, target) in [("best", Target::best as fn(u32) -> Target), ("portable", Target::portable)] {
+        let gpu = || Cuda::with_target(0, &spec, CacheDtype::Bf16, LIMITS, true, target).unwrap();
+        check(kernels, results(gpu(), delta, layer, &turns, |snapshot| snapshot));
+
+        // Each device resumes from the other's snapshots.
+        let (mut given, mut of_gpu) = (of_cpu.iter(), Vec::new());
+        let trade = |snapshot| {
+            of_gpu.push(snapshot);
+            given.next().unwrap().clone()
+        };
+        check(&format!("{kernels}, from the CPU's snapshots"), results(gpu(), delta, layer, &turns, trade));
+        let take = |_| of_gpu.remove(0);
+        check(&format!("the CPU, from the snapshots of {kernels}"), results(cpu(), delta, layer, &turns, take));
     }
 }
 

@@ -3,14 +3,14 @@
 
 use std::sync::Arc;
 
-use baton_kernels::{AttentionKind, Device, GqaOptions, Mlp, MoeWeights, Result};
+use baton_kernels::{AttentionKind, Device, GqaOptions, Limits, Mlp, MoeExtras, MoeWeights, Result, cuda::Cuda};
 use baton_pages::{CacheDtype, PAGE_TOKENS, Pool, Span, mix};
 use baton_protocol::{Scheduled, Step};
 use baton_weights::{Dtype, Values, Weight, e4m3};
 use half::{bf16, f16};
 
 use crate::{
-    cpu, gpu, portable_gpu, projection, random,
+    LIMITS, cpu, gpu, portable_gpu, projection, random,
     shapes::{self, DENSE_WIDTH, Shape},
     steps::{self, PAGES, TOKENS},
 };
@@ -30,8 +30,10 @@ pub(crate) enum Operation {
     Linear,
     Mlp,
     Experts,
-    /// With the addition to the residual, and its norm.
-    ExpertsAndNorm,
+    /// With an addition to the residual and its norm on either side, in one call or in three.
+    ExpertsAndNorms {
+        apart: bool,
+    },
     Attention,
 }
 
@@ -58,6 +60,7 @@ struct Parts<D: Device> {
     matrices: Vec<D::Matrix>,
     moe_weights: Option<D::Experts>,
     norm: D::Vector,
+    second_norm: D::Vector,
     latent_norm: Option<D::Vector>,
     /// The bias, and the two norms.
     gqa_options: [D::Vector; 3],
@@ -78,7 +81,7 @@ pub(crate) fn stored(weight: Weight, dtype: Dtype) -> Weight {
     Weight { values: Values::Stored { dtype, bytes: bytes.into() }, ..weight }
 }
 
-fn moe_weights(shape: &Shape) -> Option<MoeWeights> {
+pub(crate) fn moe_weights(shape: &Shape) -> Option<MoeWeights> {
     let (moe, hidden) = (shape.moe.as_ref()?, shape.hidden);
     let mlp = |seed, width| Mlp {
         gate: projection(seed, width, hidden),
@@ -88,7 +91,7 @@ fn moe_weights(shape: &Shape) -> Option<MoeWeights> {
     let shared = (moe.shared > 0).then(|| mlp(50, moe.shared * moe.width));
     Some(MoeWeights {
         spec: *moe,
-        extras: baton_kernels::MoeExtras::default(),
+        extras: MoeExtras { shared_gate: moe.shared_gate.then(|| projection(42, 1, hidden)), ..MoeExtras::default() },
         router: projection(40, moe.experts, hidden),
         bias: moe.normalise.then(|| stored(random(41, 1, moe.experts, 0.1), Dtype::F32)),
         first_routed: 0,
@@ -112,7 +115,7 @@ impl Case {
             _ => Vec::new(),
         };
         let moe_weights =
-            moe_weights(shape).filter(|_| matches!(operation, Operation::Experts | Operation::ExpertsAndNorm));
+            moe_weights(shape).filter(|_| matches!(operation, Operation::Experts | Operation::ExpertsAndNorms { .. }));
         Self { operation, table: random(2, TOKENS, hidden, 1.0), matrices, moe_weights, tolerance: TOLERANCE }
     }
 }
@@ -132,7 +135,7 @@ impl<D: Device> Rig<D> {
         let (input, output) = match operation {
             Operation::Store | Operation::Attention | Operation::GqaWithOptions => (projected, attended),
             Operation::Linear => (hidden, case.matrices[0].iter().map(|part| part.rows).sum()),
-            Operation::Mlp | Operation::Experts | Operation::ExpertsAndNorm => (hidden, hidden),
+            Operation::Mlp | Operation::Experts | Operation::ExpertsAndNorms { .. } => (hidden, hidden),
         };
         let matrices = case.matrices.iter().map(|parts| match operation {
             Operation::Attention => device.load_floats(&parts[0]),
@@ -152,6 +155,7 @@ impl<D: Device> Rig<D> {
             matrices,
             moe_weights: case.moe_weights.as_ref().map(|moe_weights| device.load_experts(moe_weights)).transpose()?,
             norm: device.load_vector(&gain(hidden))?,
+            second_norm: device.load_vector(&random(12, 1, hidden, 1.0))?,
             latent_norm: mla.map(|mla| device.load_vector(&gain(mla.latent))).transpose()?,
             gqa_options: [(9, projected), (10, queries / heads), (11, queries / heads)]
                 .map(|(seed, len)| device.load_vector(&random(seed, 1, len, 0.7)).unwrap()),
@@ -204,9 +208,16 @@ impl<D: Device> Parts<D> {
                 device.embed(batch, &self.tables[1], 1.0, out)?;
                 device.mix_experts(batch, self.moe_weights.as_ref().unwrap(), out)?;
             }
-            Operation::ExpertsAndNorm => {
+            Operation::ExpertsAndNorms { apart } => {
+                let (experts, norms) = (self.moe_weights.as_ref().unwrap(), [&self.norm, &self.second_norm]);
                 device.embed(batch, &self.tables[1], 1.0, out)?;
-                device.mix_and_add_norm(batch, self.moe_weights.as_ref().unwrap(), [x, out], 3.0, &self.norm, 0.1)?;
+                if apart {
+                    device.add_norm(batch, x, out, 3.0, norms[0], 0.1)?;
+                    device.mix_experts(batch, experts, out)?;
+                    device.add_norm(batch, x, out, 3.0, norms[1], 0.1)?;
+                } else {
+                    device.mix_between_norms(batch, experts, [x, out], 3.0, norms, 0.1)?;
+                }
                 device.add_norm(batch, x, out, 1.0, &self.norm, 0.2)?;
             }
             Operation::GqaWithOptions => {
@@ -216,10 +227,11 @@ impl<D: Device> Parts<D> {
                 device.attend_gqa(batch, ATTENDED_LAYER, x, None, out)?;
             }
             Operation::Attention => {
-                store(device, ATTENDED_LAYER, x)?;
-                match self.matrices.first() {
-                    Some(up) => device.attend_mla(batch, ATTENDED_LAYER, x, up, out)?,
-                    None => device.attend_gqa(batch, ATTENDED_LAYER, x, None, out)?,
+                if let (Some(up), Some(norm)) = (self.matrices.first(), &self.latent_norm) {
+                    device.store_and_attend_mla(batch, ATTENDED_LAYER, (x, norm), None, up, out)?;
+                } else {
+                    store(device, ATTENDED_LAYER, x)?;
+                    device.attend_gqa(batch, ATTENDED_LAYER, x, None, out)?;
                 }
             }
         }
@@ -310,22 +322,25 @@ fn compare_shape(name: &str, operation: Operation) {
 }
 
 pub(crate) fn compare(shape: &Shape, dtype: CacheDtype, case: &Case) {
-    let mut twin = Rig::new(cpu(shape, dtype), shape, case).unwrap();
+    let twin = Rig::new(cpu(shape, dtype), shape, case).unwrap();
     let mut rigs = [("best", gpu(shape, dtype)), ("portable", portable_gpu(shape, dtype))]
         .map(|(kernels, device)| (kernels, Rig::new(device, shape, case).unwrap()));
-    let form = RowForm::new(shape, dtype);
+    compare_rigs(twin, &mut rigs, RowForm::new(shape, dtype), case.tolerance);
+}
+
+fn compare_rigs<D: Device>(mut twin: Rig<D>, rigs: &mut [(&str, Rig<Cuda>)], form: RowForm, tolerance: f32) {
     let (row_bytes, mut faults) = (twin.pool.buffers()[0].row_bytes, Vec::new());
     for (index, step) in steps::all().iter().enumerate() {
         let before = pasts(step, row_bytes, form);
         let expected = twin.run(step, &before);
-        for (kernels, rig) in &mut rigs {
+        for (kernels, rig) in &mut *rigs {
             let (mut got, mut wrong) = (rig.run(step, &before), Vec::new());
             for (row, slot) in
                 steps::sequences(step).flat_map(|(start, end, pages)| slots(pages, start..end)).enumerate()
             {
                 let bytes = slot * row_bytes..(slot + 1) * row_bytes;
                 let error = relative_error(&values(&got[bytes.clone()], form), &values(&expected[bytes.clone()], form));
-                wrong.extend((error > case.tolerance || error.is_nan()).then_some((row, error)));
+                wrong.extend((error > tolerance || error.is_nan()).then_some((row, error)));
                 got[bytes.clone()].copy_from_slice(&before[bytes]);
             }
             if !wrong.is_empty() {
@@ -357,11 +372,42 @@ macro_rules! twins {
 twins!(cached_rows_match_the_cpu, Store: v2_lite, v3, tiny_mla, converted, tiny_gqa, llama, glm4_fp8, odd_heads_fp8);
 twins!(gqa_options_match_the_cpu, GqaWithOptions: tiny_gqa, llama, glm4_fp8, odd_heads_fp8);
 twins!(norms_and_dense_products_match_the_cpu, Mlp: v2_lite, tiny_mla, tiny_gqa);
-twins!(experts_match_the_cpu, Experts: v2_lite, v3, glm, tiny_mla, thin_experts);
-twins!(experts_into_the_residual_match_the_cpu, ExpertsAndNorm: tiny_mla, thin_experts);
+twins!(experts_match_the_cpu, Experts: v2_lite, v3, glm, tiny_mla, thin_experts, shared_gate);
 twins!(attention_matches_the_cpu, Attention:
     v2_lite, v3, glm, few_heads, few_heads_fp8, tiny_mla, converted, tiny_gqa, smollm, llama, llama_8b, wide_heads,
     glm4_fp8, odd_heads_fp8);
+
+/// Batch invariance gives every step to the kernels for busy experts, whose blocks take tiles in couples. With four of
+/// eight experts to a row, some have an odd number of runs, and of tiles in a run.
+#[test]
+fn experts_match_the_cpu_with_batch_invariance() {
+    let mut odd = shapes::named("v2_lite").0;
+    odd.moe.as_mut().unwrap().active = 4;
+    for shape in [odd, shapes::named("thin_experts").0] {
+        let (case, limits) = (Case::new(&shape, Operation::Experts), Limits { batch_invariant: true, ..LIMITS });
+        let twin = Rig::new(cpu(&shape, CacheDtype::Bf16), &shape, &case).unwrap();
+        let device = Cuda::new(0, &shape.spec(), CacheDtype::Bf16, limits, true).unwrap();
+        compare_rigs(twin, &mut [("best", Rig::new(device, &shape, &case).unwrap())], RowForm::Bf16, TOLERANCE);
+    }
+}
+
+/// The twin is a GPU, whose three operations each match the CPU. The CPU does not round a norm, and so breaks near ties
+/// between experts otherwise.
+#[test]
+fn experts_between_norms_match_the_three_operations() {
+    let compare = |name, open: fn(&Shape, CacheDtype) -> Cuda| {
+        let shape = shapes::named(name).0;
+        let [twin, rig] = [true, false].map(|apart| {
+            let case = Case::new(&shape, Operation::ExpertsAndNorms { apart });
+            Rig::new(open(&shape, CacheDtype::Bf16), &shape, &case).unwrap()
+        });
+        compare_rigs(twin, &mut [(name, rig)], RowForm::Bf16, TOLERANCE);
+    };
+    for name in ["v2_lite", "v3", "glm", "tiny_mla", "thin_experts", "large_router", "shared_gate"] {
+        compare(name, gpu);
+    }
+    compare("tiny_mla", portable_gpu);
+}
 
 /// Each size takes other kernels, and its inputs end in the middle of a run.
 #[test]

@@ -1,17 +1,21 @@
 //! The residual keeps more bits than other activations.
 
-use baton_kernels::{Device, Pass};
+use baton_kernels::{Device, MoeWeights, Pass};
 use baton_pages::CacheDtype;
 use baton_protocol::{Sample, Sampling};
 
+use crate::operations::moe_weights;
 use crate::shapes::{self, Shape};
 use crate::steps::{self, PAGES, TOKENS};
 use crate::{cpu, gpu, projection, random};
 
 const ROWS: usize = 8;
+const SCALE: f32 = 1.0 / 1024.0;
 
-/// The samples of two steps, after many additions to the residual that are each under half a step of bf16.
-fn samples<D: Device>(mut device: D, hidden: usize) -> Vec<Sample> {
+/// The samples of two steps, after many additions to the residual that are each under half a step of bf16. With
+/// `experts`, each is the addition before those.
+fn samples<D: Device>(mut device: D, hidden: usize, experts: Option<&MoeWeights>) -> Vec<Sample> {
+    let experts = experts.map(|experts| device.load_experts(experts).unwrap());
     let [first, added] = [1, 2].map(|seed| device.load_matrix(&[random(seed, TOKENS, hidden, 1.0)]).unwrap());
     let head = device.load_matrix(&[projection(3, TOKENS, hidden)]).unwrap();
     let norm = device.load_vector(&random(4, 1, hidden, 1.0)).unwrap();
@@ -22,7 +26,12 @@ fn samples<D: Device>(mut device: D, hidden: usize) -> Vec<Sample> {
             device.embed(batch, &first, 1.0, &mut residual)?;
             for _ in 0..512 {
                 device.embed(batch, &added, 1.0, &mut x)?;
-                device.add_norm(batch, &mut residual, &mut x, 1.0 / 1024.0, &norm, 1e-6)?;
+                match &experts {
+                    Some(experts) => {
+                        device.mix_between_norms(batch, experts, [&mut residual, &mut x], SCALE, [&norm; 2], 1e-6)?
+                    }
+                    None => device.add_norm(batch, &mut residual, &mut x, SCALE, &norm, 1e-6)?,
+                }
             }
             device.logits(batch, &x, &head)
         };
@@ -35,9 +44,15 @@ fn samples<D: Device>(mut device: D, hidden: usize) -> Vec<Sample> {
 
 #[test]
 fn additions_that_bf16_would_drop_still_add_up() {
-    let shape = Shape { vocab: TOKENS, ..shapes::gqa(6, 3, 16) };
-    let expected = samples(cpu(&shape, CacheDtype::Bf16), shape.hidden);
-    for (got, expected) in samples(gpu(&shape, CacheDtype::Bf16), shape.hidden).iter().zip(&expected) {
-        assert!((got.logprob - expected.logprob).abs() < 0.03, "{got:?}, not {expected:?}");
+    let shape = Shape { vocab: TOKENS, moe: shapes::named("tiny_mla").0.moe, ..shapes::gqa(6, 3, 16) };
+    let mut silent = moe_weights(&shape).unwrap();
+    for mlp in silent.routed.iter_mut().chain(&mut silent.shared) {
+        mlp.down = random(0, mlp.down.rows, mlp.down.columns, 0.0);
+    }
+    let expected = samples(cpu(&shape, CacheDtype::Bf16), shape.hidden, None);
+    for experts in [None, Some(&silent)] {
+        for (got, expected) in samples(gpu(&shape, CacheDtype::Bf16), shape.hidden, experts).iter().zip(&expected) {
+            assert!((got.logprob - expected.logprob).abs() < 0.03, "{got:?}, not {expected:?}");
+        }
     }
 }

@@ -77,6 +77,10 @@ fn with_experts(shape: Shape, hidden: usize, gate: Gate, sizes: [usize; 4], grou
     Shape { hidden, moe: Some(moe), ..shape }
 }
 
+fn with_shared_gate(shape: Shape) -> Shape {
+    Shape { moe: shape.moe.map(|moe| MoeSpec { shared_gate: true, ..moe }), ..shape }
+}
+
 pub(crate) fn all() -> Vec<(&'static str, Shape, CacheDtype)> {
     use {CacheDtype::*, Gate::*};
     let deepseek = |heads| mla(heads, [512, 128, 64, 128]);
@@ -87,6 +91,9 @@ pub(crate) fn all() -> Vec<(&'static str, Shape, CacheDtype)> {
         ("tiny_mla", with_experts(mla(5, [96, 48, 16, 48]), 96, Softmax, [24, 5, 2, 48], [4, 2]), Bf16),
         // Each block takes many short tiles, and both sizes end in the middle of a panel.
         ("thin_experts", with_experts(gqa(6, 3, 16), 2056, Softmax, [256, 8, 1, 24], [1, 1]), Bf16),
+        // The largest router that runs with the norm before it, and one whose shared gate starts a tile of logits.
+        ("large_router", with_experts(gqa(6, 3, 16), 2048, Softmax, [128, 8, 0, 16], [1, 1]), Bf16),
+        ("shared_gate", with_shared_gate(with_experts(gqa(6, 3, 16), 520, Softmax, [64, 4, 1, 16], [1, 1])), Bf16),
         ("v32", with_indexer(deepseek(128), 64, 2048, false), Bf16),
         ("v32_fp8", with_indexer(deepseek(128), 64, 2048, false), Fp8),
         ("tiny_v32", with_indexer(mla(4, [512, 32, 64, 16]), 20, 40, true), Fp8),

@@ -72,14 +72,31 @@ impl DecoderLayer {
             Attention::Delta(delta) => delta.project(forward)?,
             Attention::Compressed(compressed) => compressed.project(forward)?,
         }
+        self.feed_forward(forward, next)
+    }
+
+    /// Both halves, for a caller that has nothing to do between them.
+    pub(crate) fn run<D: Device>(&self, forward: &mut Forward<D>, next: Entry) -> Result<()> {
+        if let Attention::Mla(mla) = &self.attention {
+            mla.run(forward)?;
+            return self.feed_forward(forward, Some(next));
+        }
+        self.store(forward)?;
+        self.finish(forward, Some(next))
+    }
+
+    /// All that follows attention, whose result is in `x`.
+    fn feed_forward<D: Device>(&self, forward: &mut Forward<D>, next: Option<Entry>) -> Result<()> {
+        if let (FeedForward::Moe(moe), Some(next)) = (&self.feed_forward, next) {
+            return self.mlp_entry.mix_into(forward, moe, next);
+        }
         self.mlp_entry.add_and_enter(forward)?;
-        match (&self.feed_forward, next) {
-            (FeedForward::Dense(mlp), _) => {
+        match &self.feed_forward {
+            FeedForward::Dense(mlp) => {
                 mlp.activate(forward)?;
                 mlp.project(forward)?;
             }
-            (FeedForward::Moe(moe), Some(next)) => return next.mix_and_enter(forward, moe),
-            (FeedForward::Moe(moe), None) => moe.run(forward)?,
+            FeedForward::Moe(moe) => moe.run(forward)?,
         }
         match next {
             Some(next) => next.add_and_enter(forward),

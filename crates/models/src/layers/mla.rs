@@ -89,12 +89,30 @@ impl MlaLayer {
         }
     }
 
-    pub(crate) fn attend<D: Device>(&self, forward: &mut Forward<D>) -> Result<()> {
-        if let Some((norm, up)) = self.query {
-            let Forward { device, batch, weights, t } = forward;
-            device.norm(batch, &t.projected, &weights[norm], self.norm_eps, &mut t.inner)?;
-            device.linear(batch, &t.inner, &weights[up], &mut t.queries)?;
+    /// [`MlaLayer::store`] and then [`MlaLayer::attend`]. A device may store while it absorbs the queries.
+    pub(crate) fn run<D: Device>(&self, forward: &mut Forward<D>) -> Result<()> {
+        if self.is_sparse {
+            self.store(forward)?;
+            return self.attend(forward);
         }
+        let Forward { device, batch, weights, t } = forward;
+        device.linear(batch, &t.x, &weights[self.input], &mut t.projected)?;
+        self.project_queries(forward)?;
+        let Forward { device, batch, weights, t } = forward;
+        let (fresh, queries) = ((&mut t.projected, &weights[self.latent_norm]), self.query.and(Some(&mut t.queries)));
+        device.store_and_attend_mla(batch, self.cache, fresh, queries, &weights[self.up], &mut t.inner)?;
+        device.linear(batch, &t.inner, &weights[self.out], &mut t.x)
+    }
+
+    /// Makes the queries, if they come from a latent of their own. That latent is left in `inner`.
+    fn project_queries<D: Device>(&self, Forward { device, batch, weights, t }: &mut Forward<D>) -> Result<()> {
+        let Some((norm, up)) = self.query else { return Ok(()) };
+        device.norm(batch, &t.projected, &weights[norm], self.norm_eps, &mut t.inner)?;
+        device.linear(batch, &t.inner, &weights[up], &mut t.queries)
+    }
+
+    pub(crate) fn attend<D: Device>(&self, forward: &mut Forward<D>) -> Result<()> {
+        self.project_queries(forward)?;
         if let Some(indexer) = &self.indexer {
             indexer.project_queries(forward)?;
         }

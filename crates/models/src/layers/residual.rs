@@ -115,15 +115,16 @@ impl Entry {
         }
     }
 
-    /// Runs a block of experts first. A device may then add up their outputs and the residual at once.
-    pub(crate) fn mix_and_enter<D: Device>(self, forward: &mut Forward<D>, moe: &MoeLayer) -> Result<()> {
+    /// Adds and enters, runs a block of experts, and goes on through `next`. A device may do several of these at once.
+    pub(crate) fn mix_into<D: Device>(self, forward: &mut Forward<D>, moe: &MoeLayer, next: Self) -> Result<()> {
         let (Some(experts), None) = (moe.whole(), self.streams) else {
+            self.add_and_enter(forward)?;
             moe.run(forward)?;
-            return self.add_and_enter(forward);
+            return next.add_and_enter(forward);
         };
         let Forward { device, batch, weights, t } = forward;
-        let (rows, norm) = ([&mut t.residual, &mut t.x], &weights[self.norm]);
-        device.mix_and_add_norm(batch, &weights[experts], rows, self.residual_scale, norm, self.norm_eps)
+        let (rows, norms) = ([&mut t.residual, &mut t.x], [&weights[self.norm], &weights[next.norm]]);
+        device.mix_between_norms(batch, &weights[experts], rows, self.residual_scale, norms, self.norm_eps)
     }
 
     pub(crate) fn add_and_hand_on<D: Device>(self, forward: &mut Forward<D>) -> Result<()> {

@@ -3,17 +3,20 @@
 // K is [nope][latent], so a lane loads 4 neighbouring latent columns from each of 4 rows, and feeds column 4g + j to
 // product j. That leaves it with 8 neighbouring results, and needs neither shared memory nor a transposed copy of K.
 #include "hopper.cuh"
-#include "rope.cuh"
 #include "softmax.cuh"
+#include "store.cuh"
 
 constexpr int THREADS = 128, ROWS = 32;
 constexpr int DEPTH = NOPE < 128 ? (NOPE > 0 ? NOPE : 16) : 128;  // rows of K in registers at a time
 
-KERNEL(THREADS) absorb(Rows queries, Rows up, const float2* cos_sin, int first_row, int rows, Rows absorbed) {
+// The grid is blocks by heads by tiles of rows. The first block rotates. With `fresh` latents the second caches two of
+// the tile's rows, or more if there are under 16 heads. Each other block takes 128 latent columns.
+KERNEL(THREADS) absorb(Rows queries, Rows up, const float2* cos_sin, int first_row, int rows, Rows absorbed,
+                       FreshLatents fresh) {
     const int head = blockIdx.y, tile = ROWS * blockIdx.z, g = lane_id() / 4, t = lane_id() % 4;
     const auto query = [&](int row) { return queries[first_row + row] + head * (NOPE + ROPE); };
     const auto result = [&](int row) { return absorbed[row] + head * (LATENT + ROPE); };
-    if (blockIdx.x == gridDim.x - 1) {
+    if (blockIdx.x == 0) {
 #if HOPPER
         // Memory is idle in a small batch's attention, so L2 fetches the head's V for what follows that.
         const bf16* values = up[head * (NOPE + VALUE) + NOPE];
@@ -27,7 +30,14 @@ KERNEL(THREADS) absorb(Rows queries, Rows up, const float2* cos_sin, int first_r
         return;
     }
 
-    const int first_column = 128 * blockIdx.x + 32 * warp_id();
+    const int column_tile = blockIdx.x - (fresh.rows > 0 ? 2 : 1);
+    if (column_tile < 0) {
+        _Pragma("unroll 1") for (int row = THREADS / 64 * head + warp_id() / 2; row < ROWS; row += THREADS / 64 * HEADS)
+            fresh.store(tile + row, cos_sin);
+        return;
+    }
+
+    const int first_column = 128 * column_tile + 32 * warp_id();
     const bf16* keys = up.data + (i64(head) * (NOPE + VALUE) + 4 * t) * LATENT + min(first_column + 4 * g, LATENT - 4);
     float sums[ROWS / 16][4][4] = {};
     for (int base = 0; base == 0 || base < NOPE; base += DEPTH) {

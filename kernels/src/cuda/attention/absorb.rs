@@ -2,7 +2,10 @@
 
 use std::ops::Range;
 
-use super::setup::AttentionSetup;
+use super::{
+    setup::AttentionSetup,
+    store::{CacheWriter, FreshLatents},
+};
 use crate::{
     Error, Mla, Result,
     cuda::{
@@ -51,7 +54,7 @@ pub(in crate::cuda) struct Absorber {
 
 impl Absorber {
     pub(super) fn source(setup: &AttentionSetup) -> Source {
-        Source::new("absorb.cu", include_str!("absorb.cu"))
+        CacheWriter::include_in(setup, Source::new("absorb.cu", include_str!("absorb.cu")))
             .define("BLOCK_OUTPUTS", block_outputs(setup.spec.heads))
             .define("FEW_ROWS", thin::MAX_ROWS)
     }
@@ -67,6 +70,7 @@ impl Absorber {
     }
 
     /// Turns each head of `rows` of the step's `queries` into `[Kᵀ nope | rotated rope]`, from row 0 of `absorbed` on.
+    /// If they are all of the step's rows, it can also cache their `fresh` latents.
     pub(in crate::cuda) fn absorb(
         &self,
         core: &mut Core,
@@ -74,6 +78,7 @@ impl Absorber {
         queries: Rows,
         up: &Plain,
         absorbed: Rows,
+        fresh: Option<&FreshLatents>,
     ) -> Result<()> {
         let mla = self.check(up)?;
         let mut column_tiles = mla.latent.div_ceil(TILE[1]);
@@ -93,12 +98,19 @@ impl Absorber {
             core.multiply(&Product { x, weights, out: absorbed.address, shape })?;
             column_tiles = 0;
         }
-        // One more block for each tile of rows does the rotating.
-        let grid = [column_tiles + 1, self.heads, rows.len().div_ceil(TILE[0])];
+        let grid = [1 + usize::from(fresh.is_some()) + column_tiles, self.heads, rows.len().div_ceil(TILE[0])];
         core.stream.launch(
             &self.kernel,
             grid,
-            &[&queries, &up.view(), &self.cos_sin, &rows.start, &rows.len(), &absorbed],
+            &[
+                &queries,
+                &up.view(),
+                &self.cos_sin,
+                &rows.start,
+                &rows.len(),
+                &absorbed,
+                fresh.unwrap_or(&FreshLatents::NONE),
+            ],
         )
     }
 

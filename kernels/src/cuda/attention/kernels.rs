@@ -7,7 +7,7 @@ use super::{
     decode::DecodeAttention,
     setup::{AttentionSetup, Keys},
     sparse::{Sparse, Stage},
-    store::CacheWriter,
+    store::{CacheWriter, FreshLatents},
 };
 use crate::{
     Error, IndexQueries, Result,
@@ -139,12 +139,13 @@ impl Attention {
         self.decode.attend(core, batch, self.latents(core, layer)?, absorbed, mixed)
     }
 
+    /// It first caches the `fresh` rows, if there are any.
     pub(in crate::cuda) fn mla(
         &self,
         core: &mut Core,
         batch: &Batch,
         layer: usize,
-        queries: &Tensor,
+        (queries, mut fresh): (&Tensor, Option<FreshLatents>),
         up: &Plain,
         out: &mut Tensor,
     ) -> Result<()> {
@@ -152,7 +153,11 @@ impl Attention {
         let absorber = self.absorber.as_ref().expect("MLA has an absorber");
         let (queries, out) = (queries.input(heads * (mla.nope + mla.rope))?, out.output(heads * mla.value)?);
         let [absorbed, mixed] = self.latent_rows();
-        absorber.absorb(core, 0..batch.decodes, queries, up, absorbed)?;
+        // Absorbing reaches only the decodes.
+        if let Some(fresh) = fresh.take_if(|_| batch.rows > batch.decodes) {
+            self.writer.store_latents(core, &fresh)?;
+        }
+        absorber.absorb(core, 0..batch.decodes, queries, up, absorbed, fresh.as_ref())?;
         let keys = self.latents(core, layer)?;
         let attend_decodes = |core: &Core| self.decode.attend_pieces(core, batch, keys, absorbed, mixed);
         let attend_chunks = |core: &mut Core| {

@@ -9,7 +9,7 @@ use crate::{
         batch::Batch,
         compile::Source,
         core::Core,
-        driver::{Address, Buffer, Kernel, Kernels},
+        driver::{Address, Argument, Buffer, Kernel, Kernels},
         tensor::{Rows, Tensor, VECTOR, Vector},
         weights,
     },
@@ -19,6 +19,24 @@ use crate::{
 const THREADS: usize = 256;
 /// Rows in a block that stores latents, which gives each two warps.
 const LATENT_ROWS: usize = 4;
+
+/// `store.cuh` describes it.
+#[repr(C)]
+pub(in crate::cuda) struct FreshLatents {
+    table: Address,
+    rows: usize,
+    projected: Rows,
+    norm: Address,
+    cache: Address,
+    faults: Address,
+}
+
+impl FreshLatents {
+    pub(super) const NONE: Self =
+        Self { table: 0, rows: 0, projected: Rows { address: 0, stride: 0 }, norm: 0, cache: 0, faults: 0 };
+}
+
+impl Argument for FreshLatents {}
 
 pub(in crate::cuda) struct CacheWriter {
     setup: AttentionSetup,
@@ -47,10 +65,14 @@ fn address(vector: Option<&Vector>, len: usize) -> Result<Address> {
 
 impl CacheWriter {
     pub(super) fn source(setup: &AttentionSetup) -> Source {
-        Source::new("store.cu", include_str!("store.cu"))
+        Self::include_in(setup, Source::new("store.cu", include_str!("store.cu")))
             .define("HEAD_LANES", head_lanes(setup))
-            .define_float("NORM_EPS", setup.spec.norm_eps)
             .define_float("ROPE_AMPLITUDE", setup.spec.rope.amplitude)
+    }
+
+    /// For a source that writes to the cache.
+    pub(super) fn include_in(setup: &AttentionSetup, source: Source) -> Source {
+        source.header("store.cuh", include_str!("store.cuh")).define_float("NORM_EPS", setup.spec.norm_eps)
     }
 
     pub(super) fn scratch(setup: &AttentionSetup) -> [usize; 2] {
@@ -149,22 +171,28 @@ impl CacheWriter {
         Ok(())
     }
 
-    /// Caches the last columns of `projected`.
-    pub(in crate::cuda) fn store_latent(
+    /// Describes the rows to cache, which are the last columns of `projected`.
+    pub(in crate::cuda) fn fresh_latents(
         &self,
         core: &Core,
         batch: &Batch,
         layer: usize,
         projected: &Tensor,
         norm: &Vector,
-    ) -> Result<()> {
+    ) -> Result<FreshLatents> {
         let mla = self.setup.mla()?;
-        let (width, norm) = (mla.latent + mla.rope, address(Some(norm), mla.latent)?);
-        let (fresh, cache) = (projected.input(width)?.at(0, projected.width - width), core.cache(layer, 0)?.base);
-        core.stream.launch(
-            &self.store,
-            [batch.rows.div_ceil(LATENT_ROWS), 1, 1],
-            &[&batch.row_table, &batch.rows, &fresh, &norm, &self.cos_sin.address, &cache, &batch.faults],
-        )
+        let width = mla.latent + mla.rope;
+        Ok(FreshLatents {
+            table: batch.row_table,
+            rows: batch.rows,
+            projected: projected.input(width)?.at(0, projected.width - width),
+            norm: norm.sized(mla.latent)?,
+            cache: core.cache(layer, 0)?.base,
+            faults: batch.faults,
+        })
+    }
+
+    pub(in crate::cuda) fn store_latents(&self, core: &Core, fresh: &FreshLatents) -> Result<()> {
+        core.stream.launch(&self.store, [fresh.rows.div_ceil(LATENT_ROWS), 1, 1], &[fresh, &self.cos_sin.address])
     }
 }

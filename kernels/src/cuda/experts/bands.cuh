@@ -19,3 +19,17 @@ struct Operands {
 
     template <class P> INLINE const Panel* band(int index) const { return weights + i64(index) * BAND_PANELS<P>; }
 };
+
+#if HOPPER
+// About half of L2, which keeps a copy of a line on each side of the chip.
+constexpr int EARLY_BYTES_MAX = 24 << 20;
+
+// Memory is idle while the kernels before this one end, and shared experts are read whatever the rows choose. So one
+// warp of each block has L2 fetch a part of them. They are the last `shared` of the group's `experts`.
+template <class P> INLINE void fetch_shared(const Operands& operands, int experts, int shared) {
+    const Panel* end = operands.band<P>(experts * P::EXPERT_BANDS);
+    const int panels = min(shared * P::EXPERT_BANDS * BAND_PANELS<P>, EARLY_BYTES_MAX / PANEL_BYTES);
+    for (int back = blockIdx.x + gridDim.x * lane_id(); back < panels; back += 32 * gridDim.x)
+        prefetch(end - 1 - back, sizeof(Panel));
+}
+#endif

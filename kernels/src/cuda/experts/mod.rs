@@ -9,6 +9,7 @@ mod bands;
 mod placement;
 mod products;
 mod rounds;
+mod router;
 pub(super) mod sources;
 mod spread;
 mod thin;
@@ -24,7 +25,6 @@ use super::{
     core::Core,
     driver::{Address, Argument, Buffer, Kernel, Kernels},
     matrix::Matrix,
-    product::Product,
     quantised::rounded_bytes,
     rows::Residual,
     tensor::{Rows, VECTOR, Vector, padded},
@@ -32,8 +32,7 @@ use super::{
 };
 use crate::{Error, Limits, MoeSpec, MoeWeights, Result};
 
-/// Rows in a block of `route`, and threads in one of `combine`.
-const ROUTED_ROWS: usize = 4;
+/// Threads in a block of `combine`.
 const COMBINE_THREADS: usize = 128;
 
 /// One layer's experts: the routed ones that this device holds, then the parts of the shared one.
@@ -83,6 +82,8 @@ impl Argument for Mixture {}
 pub(super) struct MoeKernel {
     moe: MoeSpec,
     route: Kernel,
+    /// Only on Hopper, and for a small router.
+    add_norm_route: Option<Kernel>,
     combine: Kernel,
     combine_add_norm: Kernel,
     products: GroupedProducts,
@@ -108,6 +109,7 @@ impl MoeKernel {
         Ok(Self {
             moe: *moe,
             route: kernels.get("route")?,
+            add_norm_route: router::fuses_norm(moe, core.target).then(|| kernels.get("add_norm_route")).transpose()?,
             combine: kernels.get("combine")?,
             combine_add_norm: kernels.get("combine_add_rms_norm")?,
             products: GroupedProducts::new(core, moe, kernels, routing)?,
@@ -160,10 +162,22 @@ impl MoeKernel {
         if matches { Ok(()) } else { Err(Error::Unsupported("a layer's experts are not their spec's sizes".into())) }
     }
 
-    /// Runs the experts, which this device all holds, of each row of `x` that is not padding.
-    pub(super) fn mix(&self, core: &mut Core, batch: &Batch, experts: &Experts, x: Rows) -> Result<Mixed> {
+    /// Runs the experts, which this device all holds, of each row of `x` that is not padding. With a `residual`,
+    /// which needs [`MoeKernel::routes_with_norm`], `x` is first added to that and replaced with its norm.
+    pub(super) fn mix(
+        &self,
+        core: &mut Core,
+        batch: &Batch,
+        experts: &Experts,
+        residual: Option<&Residual>,
+        x: Rows,
+    ) -> Result<Mixed> {
         let thin = self.products.thin(core, &experts.weights, batch.rows);
-        self.route(core, (batch.row_table, batch.drawn), batch.rows, experts, x, thin.is_none())?;
+        let routed = self.routed_rows(core, (batch.row_table, batch.drawn), batch.rows, experts, thin.is_none());
+        match residual {
+            Some(residual) => self.add_norm_and_route(core, &routed, experts, residual, x)?,
+            None => self.route(core, &routed, experts, x)?,
+        }
         if let Some(thin) = thin {
             let (inner, tables) =
                 (Rows::new(self.inner.address, self.moe.width), [batch.row_table, self.shares.address]);
@@ -188,29 +202,6 @@ impl MoeKernel {
     ) -> Result<()> {
         let mixture = self.mixture(batch.row_table, self.products.routing.choices.address, experts);
         core.stream.launch(&self.combine_add_norm, [batch.rows, 1, 1], &[&mixture, residual, &x])
-    }
-
-    /// Chooses the experts of the rows in `table`, and if it `enlists` puts each pair on its expert's list.
-    fn route(
-        &self,
-        core: &mut Core,
-        (table, drawn): (Address, Address),
-        rows: usize,
-        experts: &Experts,
-        x: Rows,
-        enlists: bool,
-    ) -> Result<()> {
-        let (routing, capacity) = (&self.products.routing, core.setup.limits.rows);
-        let [logits, counts, choices, shares] =
-            [&self.logits, &routing.counts, &routing.choices, &self.shares].map(|buffer| buffer.address);
-        let lists = if enlists { routing.lists.address } else { 0 };
-        core.multiply(&Product::logits(rows, x, experts.router.plain()?, logits))?;
-        let [bias, by_token] = [&experts.bias, &experts.by_token].map(|vector| address_of(vector.as_ref()));
-        core.stream.launch(
-            &self.route,
-            [rows.div_ceil(ROUTED_ROWS), 1, 1],
-            &[&table, &rows, &logits, &bias, &counts, &lists, &capacity, &choices, &shares, &by_token, &drawn],
-        )
     }
 
     fn outputs(&self) -> Rows {

@@ -1,136 +1,112 @@
-// The grouped products on Hopper. Blocks stay resident, and this is how they share out the tiles.
+// One grouped product on Hopper. Blocks stay resident, and this is how they share out the tiles.
 #include "ring.cuh"
 
-using Quiet = Ring<1, 1, 4>;
-using Busy = Ring<2, 2, 4>;
+// Where reading weights is the limit, the blocks take the tiles in turn.
+template <class P> struct Quiet {
+    using R = Ring<true>;
 
-// About half of L2, which keeps a copy of a line on each side of the chip.
-constexpr int EARLY_BYTES_MAX = 24 << 20;
-
-// Memory is idle while the kernels before this one end, and shared experts are read whatever the rows choose. So one
-// warp of each block has L2 fetch a part of them. They are the last `shared` of the group's `experts`.
-template <class P> INLINE void fetch_shared(const Operands& operands, int experts, int shared) {
-    const Panel* end = operands.band<P>(experts * P::EXPERT_BANDS);
-    const int panels = min(shared * P::EXPERT_BANDS * BAND_PANELS<P>, EARLY_BYTES_MAX / PANEL_BYTES);
-    for (int back = blockIdx.x + gridDim.x * lane_id(); back < panels; back += 32 * gridDim.x)
-        prefetch(end - 1 - back, sizeof(Panel));
-}
-
-// One projection, whose tiles the blocks take in turn, or draw if arithmetic is the limit.
-template <class R, class P> struct Single {
     R ring;
     Schedule<R::PAIRS> schedule;
-    Tickets<R::STAGES> tickets;
 
     INLINE void run(const Operands& operands, const Lists& lists, int shared, Company company) {
         const int warp = warp_id();
-        ring.init(), tickets.init();
-        if (R::QUIET && warp == R::WORKING_WARPS) fetch_shared<P>(operands, lists.experts, shared);
+        ring.init();
+        if (warp == R::WORKING_WARPS) fetch_shared<P>(operands, lists.experts, shared);
         company.await_inputs();
         if (warp == 0) schedule.fill(lists);
         __syncthreads();
-        u32 turn = 0;
+        // Backwards, so that shared experts are used while L2 has them.
         const auto each_tile = [&](auto work) {
-            const int tiles = schedule.template tiles<P>();
-            int* counter = R::QUIET ? nullptr : lists.tickets<P>();
-            // Backwards, so that shared experts are used while L2 has them.
-            tickets.each(tiles, counter, threadIdx.x == R::FIRST_LOADER, [&](int index) {
-                work(schedule.template tile<P>(R::QUIET ? tiles - 1 - index : index, lists));
-            });
+            for (int index = schedule.tiles<P>() - 1 - int(blockIdx.x); index >= 0; index -= gridDim.x)
+                work(schedule.tile<P>(index, lists));
         };
+        u32 turn = 0;
         if (warp >= R::WORKING_WARPS) {
-            each_tile([&](const Tile& tile) { ring.template load<P>(tile, operands, turn); });
+            each_tile([&](const Tile& tile) { ring.load<P>(tile, operands, false, turn); });
             await_all_copies();
         } else {
-            each_tile([&](const Tile& tile) { ring.template compute<P>(tile, operands.to, warp, turn); });
+            each_tile([&](const Tile& tile) { ring.compute<P>(tile, operands.to, warp, turn); });
         }
         company.leave();
     }
 };
 
-// Both projections, so that memory is not idle between them. Blocks draw tiles from one counter, gate-up tiles first,
-// and a down tile waits only for its own expert's. Running blocks have drawn all of those, so the wait ends however
-// few of the blocks are resident.
-struct Both {
-    // A fourth stage gains nothing in a large batch, and slows a batch of one by 6%.
-    using R = Ring<1, 1, 3>;
-    using GateUp = R::GateUp;
-    using Down = R::Down;
+// Where arithmetic is the limit so is power. Two blocks are a cluster, and take a *couple* of tiles in step. If those
+// have the same weights the blocks share them, which spares L2 a third of its work.
+template <class P> struct Busy {
+    using R = Ring<false>;
+    using Tiles = Schedule<R::PAIRS>;
     // A tile takes at least one stage, so a ticket has been read by all before its place comes round again.
     static constexpr int TICKETS = R::STAGES + 1;
 
     R ring;
-    Schedule<R::PAIRS> schedule;
+    Tiles schedule;
     int tickets[TICKETS];
     Barrier drawn[TICKETS];
 
-    INLINE void draw(const Lists& lists, int place) {
-        if (threadIdx.x == R::FIRST_LOADER) {
-            tickets[place] = atomicAdd(lists.counters->tickets, 1);
-            drawn[place].arrive();
+    // Calls `work` with the block's tile, and whether the other block's has the same weights.
+    template <class Work> INLINE void take(int couple, const Lists& lists, Work work) const {
+        const int expert = schedule.find_expert(couple), even_runs = schedule.runs(expert) / 2 * 2;
+        const int index = 2 * couple + blockIdx.x % 2;
+        int run = index / P::COLUMN_TILES, column_tile = index % P::COLUMN_TILES;
+        const bool shares = run < even_runs;
+        // The tiles of an odd run are coupled with each other, and an odd one of those with itself.
+        if (shares) Tiles::put_runs_together<P>(run, column_tile, even_runs);
+        else if (run > even_runs) run = even_runs, column_tile = P::COLUMN_TILES - 1;
+        work(schedule.tile_at<P>(expert, run, column_tile, lists), shares);
+    }
+
+    // As `Tickets::each`, for the whole cluster. Its first block draws the tickets.
+    template <class Work> INLINE void each_tile(const Lists& lists, Work work) {
+        int* counter = lists.tickets<P>();
+        const bool draws = threadIdx.x == R::FIRST_LOADER;
+        Turn<TICKETS> place;
+        for (int couple = blockIdx.x / 2; couple < schedule.ends[EXPERTS - 1]; place.next()) {
+            take(couple, lists, work);
+            couple += gridDim.x / 2;
+            if (!counter) continue;
+            Barrier& landed = drawn[place.stage];
+            if (draws) landed.arrive_expecting(sizeof(int));
+            if (draws && blockIdx.x % 2 == 0) {
+                const int ticket = gridDim.x / 2 + atomicAdd(counter, 1);
+                UNROLL for (int block = 0; block < 2; block++) landed.send(block, &tickets[place.stage], ticket);
+            }
+            __syncwarp();
+            landed.await(place.lap);
+            couple = __shfl_sync(WARP, tickets[place.stage], 0);
         }
-        __syncwarp();
     }
 
-    // The whole block calls it. As in `Single`, the experts go backwards.
-    template <class First, class Second> INLINE void each_tile(const Lists& lists, First gate_up, Second down) {
-        const int gate_ups = schedule.tiles<GateUp>(), all = gate_ups + schedule.tiles<Down>();
-        for (Turn<TICKETS> place;; place.next(), draw(lists, place.stage)) {
-            drawn[place.stage].await(place.lap);
-            const int index = __shfl_sync(WARP, tickets[place.stage], 0);
-            if (index < gate_ups) gate_up(schedule.tile<GateUp>(gate_ups - 1 - index, lists));
-            else if (index < all) down(schedule.tile<Down>(all - 1 - index, lists));
-            else return;
-        }
-    }
-
-    INLINE void await_gate_up(const Tile& tile, const Lists& lists) {
-        const int parts = schedule.runs(tile.expert) * GateUp::COLUMN_TILES * R::WORKING_WARPS;
-        const int* stored = &lists.counters[tile.expert].parts_stored;
-        while (load_acquire(stored) < parts) __nanosleep(100);
-    }
-
-    INLINE void run(const Operands& gate_up, const Operands& down, const Lists& lists, int shared) {
+    INLINE void run(const Operands& operands, const Lists& lists, int, Company company) {
         const int warp = warp_id();
         ring.init();
-        if (threadIdx.x == R::FIRST_LOADER)
-            for (Barrier& barrier : drawn) barrier.init(1);
-        if (warp == R::WORKING_WARPS) fetch_shared<GateUp>(gate_up, lists.experts, shared);
-        await_inputs();
-        draw(lists, 0);
-        if (warp == 0) schedule.fill(lists);
-        __syncthreads();
+        if (threadIdx.x < TICKETS) drawn[threadIdx.x].init(1);
+        company.await_inputs();
+        if (warp == 0) schedule.fill(lists, [](int runs) { return div_ceil(runs * P::COLUMN_TILES, 2); });
+        arrive_in_cluster(), await_cluster();
         u32 turn = 0;
         if (warp >= R::WORKING_WARPS) {
-            const auto load_down = [&](const Tile& tile) {
-                await_gate_up(tile, lists);
-                ring.load<Down>(tile, down, turn);
-            };
-            each_tile(lists, [&](const Tile& tile) { ring.load<GateUp>(tile, gate_up, turn); }, load_down);
+            each_tile(lists, [&](const Tile& tile, bool shares) { ring.load<P>(tile, operands, shares, turn); });
             await_all_copies();
         } else {
-            const auto compute_gate_up = [&](const Tile& tile) {
-                ring.compute<GateUp>(tile, gate_up.to, warp, turn);
-                __syncwarp();
-                if (lane_id() == 0) count_release(&lists.counters[tile.expert].parts_stored);
-            };
-            each_tile(lists, compute_gate_up, [&](const Tile& tile) { ring.compute<Down>(tile, down.to, warp, turn); });
+            each_tile(lists, [&](const Tile& tile, bool) { ring.compute<P>(tile, operands.to, warp, turn); });
         }
+        // Neither block may end while the other still arrives at its barriers.
+        arrive_in_cluster(), await_cluster();
+        company.leave();
     }
 };
 
-#define SINGLE(name, R, P, BLOCKS)                                                                                     \
-    SHARED_BYTES(name, sizeof(Single<R, R::P>) + PANEL_ALIGNMENT)                                                      \
-    KERNEL(R::THREADS, BLOCKS) name(Operands operands, Lists lists, int shared, Company company) {                     \
-        aligned_shared<Single<R, R::P>>().run(operands, lists, shared, company);                                       \
+#define PRODUCT(name, Block, BOUNDS)                                                                                   \
+    SHARED_BYTES(name, sizeof(Block) + PANEL_ALIGNMENT)                                                                \
+    BOUNDS name(Operands operands, Lists lists, int shared, Company company) {                                         \
+        aligned_shared<Block>().run(operands, lists, shared, company);                                                 \
     }
+#define QUIET_PRODUCT(name, P) PRODUCT(name, Quiet<Ring<true>::P>, KERNEL(Ring<true>::THREADS, 2))
+#define BUSY_PRODUCT(name, P)                                                                                          \
+    PRODUCT(name, Busy<Ring<false>::P>, KERNEL(Ring<false>::THREADS, 1) __cluster_dims__(2, 1, 1))
 
-SINGLE(experts_gate_up, Quiet, GateUp, 2)
-SINGLE(experts_down, Quiet, Down, 2)
-SINGLE(busy_experts_gate_up, Busy, GateUp, 1)
-SINGLE(busy_experts_down, Busy, Down, 1)
-
-SHARED_BYTES(experts_both, sizeof(Both) + PANEL_ALIGNMENT)
-KERNEL(Both::R::THREADS, 2) experts_both(Operands gate_up, Operands down, Lists lists, int shared) {
-    aligned_shared<Both>().run(gate_up, down, lists, shared);
-}
+QUIET_PRODUCT(experts_gate_up, GateUp)
+QUIET_PRODUCT(experts_down, Down)
+BUSY_PRODUCT(busy_experts_gate_up, GateUp)
+BUSY_PRODUCT(busy_experts_down, Down)

@@ -1,14 +1,17 @@
-// Both grouped products on Hopper, where reading weights and arithmetic take about as long as each other.
+// Both grouped products in one launch on Hopper, unless arithmetic is the limit.
 //
 // Weights are the rows of these products, and pairs their columns. A tile can then be any multiple of 16 pairs wide, so
-// little arithmetic goes to padding, and an expert with up to PAIRS pairs has its weights read once.
+// little arithmetic goes to padding, and an expert with up to PAIRS pairs has its weights read once. That counts even
+// where memory is the limit: a large decode step reaches the card's power limit, and padding would lower its clock.
 //
-// Two warpgroups multiply a band each. Of the third, two warps gather inputs, one copies weights and draws the tiles,
-// and one tells the other blocks which gate-up tiles are stored.
+// A warpgroup multiplies each band. Of one more, two warps gather inputs, one copies weights and draws the tiles, and
+// one tells the other blocks which gate-up tiles are stored.
+//
+// The QUIET form is for experts with a few pairs each. Its blocks have one band, and two of them share a processor.
 #include "bands.cuh"
 #include "wgmma_columns.cuh"
 
-constexpr int BANDS = 2, STAGES = 4;
+constexpr int BANDS = QUIET ? 1 : 2, STAGES = 4;
 constexpr int WORKING_WARPS = 4 * BANDS, GATHERING_WARPS = 2;
 constexpr int COPYING_WARP = WORKING_WARPS + GATHERING_WARPS;
 
@@ -110,7 +113,7 @@ struct Ring {
                     wgmma_columns<COLUMNS>(sums[i], advance(weights, i * SECOND + depth), advance(inputs, depth),
                                            panel + depth > 0);
             commit_products();
-            // The other warpgroup keeps the tensor cores busy meanwhile.
+            // Another warpgroup keeps the tensor cores busy meanwhile.
             await_products<0>();
             if (lane_id() == 0) empty[turn % STAGES].arrive();
         }
@@ -165,6 +168,8 @@ struct Block {
     // dealt among the others. They stop a round short of the end, since each of their down tiles needs many gate-ups.
     template <class P> INLINE Tile tile(int index, const Lists& lists, int shared) const {
         const int all = schedule.tiles<P>(), routed = schedule.tiles_before<P>(lists.experts - shared);
+        // With few pairs they go first, while L2 has what was fetched of them.
+        if (QUIET) return schedule.tile<P>(all - 1 - index, lists);
         if (routed < all) {
             const int pitch = max((all - int(gridDim.x)) / (all - routed), 1), dealt = index / pitch;
             const bool is_shared = index % pitch == 0 && routed + dealt < all;
@@ -186,6 +191,7 @@ struct Block {
     INLINE void run(const Operands& gate_up, const Operands& down, const Lists& lists, int shared) {
         const int warp = warp_id();
         ring.init(), tickets.init();
+        if (QUIET && warp == COPYING_WARP) fetch_shared<GateUp>(gate_up, lists.experts, shared);
         await_inputs();
         if (warp == 0) schedule.fill(lists);
         __syncthreads();
@@ -199,13 +205,13 @@ struct Block {
         };
         u32 turn = 0;
         if (warp < WORKING_WARPS) {
-            grow_registers<224>();
+            if constexpr (!QUIET) grow_registers<224>();
             each_tile([&](auto projection, const Operands& operands, const Tile& tile) {
                 ring.compute<decltype(projection)>(tile, operands.to, warp, turn);
                 meet(warp / 4);
             });
         } else {
-            shrink_registers<56>();
+            if constexpr (!QUIET) shrink_registers<56>();
             each_tile([&](auto projection, const Operands& operands, const Tile& tile) {
                 using P = decltype(projection);
                 if (warp < COPYING_WARP) {
@@ -223,8 +229,15 @@ struct Block {
     }
 };
 
-static_assert(sizeof(Block) + PANEL_ALIGNMENT <= SHARED_LIMIT);
-SHARED_BYTES(transposed_experts, sizeof(Block) + PANEL_ALIGNMENT)
-KERNEL(3 * WARPGROUP, 1) transposed_experts(Operands gate_up, Operands down, Lists lists, int shared) {
-    aligned_shared<Block>().run(gate_up, down, lists, shared);
-}
+#define PRODUCTS(name, BLOCKS)                                                                                         \
+    static_assert(BLOCKS * (sizeof(Block) + PANEL_ALIGNMENT) <= SHARED_LIMIT);                                         \
+    SHARED_BYTES(name, sizeof(Block) + PANEL_ALIGNMENT)                                                                \
+    KERNEL((BANDS + 1) * WARPGROUP, BLOCKS) name(Operands gate_up, Operands down, Lists lists, int shared) {           \
+        aligned_shared<Block>().run(gate_up, down, lists, shared);                                                     \
+    }
+
+#if QUIET
+PRODUCTS(quiet_experts, 2)
+#else
+PRODUCTS(transposed_experts, 1)
+#endif

@@ -4,12 +4,13 @@
 #pragma once
 #include "bands.cuh"
 
-template <int WORKERS, int BANDS, int STAGE_COUNT> struct Ring {
-    static constexpr int PAIRS = 64 * WORKERS, STAGES = STAGE_COUNT;
+// Reading weights is the limit of a QUIET ring. Any other is one of a cluster's two, and the other block may copy
+// weights into it. So a stage is free only once both blocks have done with theirs.
+template <bool QUIET> struct Ring {
+    static constexpr int WORKERS = QUIET ? 1 : 2, BANDS = WORKERS, BLOCKS = WORKERS;
+    static constexpr int PAIRS = 64 * WORKERS, STAGES = 4;
     static constexpr int WORKING_WARPS = 4 * WORKERS, FIRST_LOADER = WARPGROUP * WORKERS;
     static constexpr int THREADS = FIRST_LOADER + WARPGROUP;
-    // Whether reading weights is the limit, rather than arithmetic.
-    static constexpr bool QUIET = WORKERS == 1;
     using GateUp = Projection<true, BANDS>;
     using Down = Projection<false, BANDS>;
     using Sums = float[BANDS * BAND_ROWS / 2];
@@ -20,15 +21,16 @@ template <int WORKERS, int BANDS, int STAGE_COUNT> struct Ring {
     } stages[STAGES];
     Barrier full[STAGES], empty[STAGES];
 
-    // The whole block calls it, and then synchronises.
+    // The whole block calls it, and then synchronises, with its cluster if it has one.
     INLINE void init() {
         if (threadIdx.x >= STAGES) return;
         full[threadIdx.x].init(WARPGROUP + 1);
-        empty[threadIdx.x].init(WORKING_WARPS);
+        empty[threadIdx.x].init(BLOCKS * WORKING_WARPS);
         fence_async();
     }
 
-    template <class P> INLINE void load(const Tile& tile, const Operands& operands, u32& turn) {
+    // If the other block `shares` the tile's weights, each copies one band to both.
+    template <class P> INLINE void load(const Tile& tile, const Operands& operands, bool shares, u32& turn) {
         const int first_row = threadIdx.x % WARPGROUP / 8, vector = threadIdx.x % 8;
         const bf16* inputs[PAIRS / 16];
         UNROLL for (int i = 0; i < PAIRS / 16; i++)
@@ -44,8 +46,11 @@ template <int WORKERS, int BANDS, int STAGE_COUNT> struct Ring {
             empty[turn % STAGES].await(turn / STAGES - 1);
             if (threadIdx.x == FIRST_LOADER) {
                 landed.arrive_expecting(sizeof stage.weights);
-                UNROLL for (int i = 0; i < BANDS; i++)
-                    copy_bulk<QUIET>(&stage.weights[i], bands[i]++, sizeof(Panel), landed);
+                UNROLL for (int i = 0; i < BANDS; i++) {
+                    if (!shares) copy_bulk<QUIET>(&stage.weights[i], bands[i], sizeof(Panel), landed);
+                    else if (i == blockIdx.x % 2) copy_bulk_to_both(&stage.weights[i], bands[i], sizeof(Panel), landed);
+                    bands[i]++;
+                }
             }
             const bool inside = P::INPUTS % PANEL == 0 || first + 8 * vector < P::INPUTS;
             UNROLL for (int i = 0; i < PAIRS / 16; i++) {
@@ -60,7 +65,9 @@ template <int WORKERS, int BANDS, int STAGE_COUNT> struct Ring {
     }
 
     INLINE void release(u32 turn) {
-        if (lane_id() == 0) empty[turn % STAGES].arrive();
+        if (lane_id() >= BLOCKS) return;
+        if constexpr (QUIET) empty[turn % STAGES].arrive();
+        else empty[turn % STAGES].arrive_in(lane_id());
     }
 
     template <class P> INLINE void multiply(Sums& sums, int group, u32& turn) {

@@ -2,7 +2,10 @@
 
 use baton_weights::Scheme;
 
-use super::bands::{BAND_ROWS, PANEL_BYTES};
+use super::{
+    bands::{BAND_ROWS, PANEL_BYTES},
+    router,
+};
 use crate::{
     Activation, Gate, MoeSpec,
     cuda::{
@@ -30,9 +33,9 @@ fn shaped(moe: &MoeSpec, source: Source) -> Source {
         .define("COUNTER_BYTES", COUNTER_BYTES)
 }
 
-/// Routing, and the products with bf16 weights.
-pub(in crate::cuda) fn floats(moe: &MoeSpec, target: Target) -> Vec<Source> {
-    let route = Source::new("route.cu", include_str!("route.cu"))
+fn routing(moe: &MoeSpec, source: Source) -> Source {
+    source
+        .header("router.cuh", include_str!("router.cuh"))
         .define("SIGMOID", moe.gate == Gate::BiasedSigmoid)
         .define("SOFTPLUS", moe.gate == Gate::SqrtSoftplus)
         .define("LOGIT_BIAS", moe.gate == Gate::BiasedSoftmax)
@@ -40,22 +43,33 @@ pub(in crate::cuda) fn floats(moe: &MoeSpec, target: Target) -> Vec<Source> {
         .define("GROUPS", moe.groups.max(1))
         .define("GROUPS_KEPT", moe.groups_kept.max(1))
         .define("NORMALISE", moe.normalise)
-        .define_float("ROUTED_SCALE", moe.scale);
-    let products = match target.hopper {
-        true => Source::new("products_hopper.cu", include_str!("products_hopper.cu"))
-            .header("ring.cuh", include_str!("ring.cuh")),
-        false => Source::new("products.cu", include_str!("products.cu")),
-    };
-    let banded = [Source::new("bands.cu", include_str!("bands.cu")), products].into_iter();
-    let banded = (banded.chain(target.hopper.then(|| [transposed(target), thin()]).into_iter().flatten()))
-        .map(|source| source.header("bands.cuh", include_str!("bands.cuh")).define("PANEL_BYTES", PANEL_BYTES));
-    banded.chain([route]).map(|source| shaped(moe, source)).collect()
+        .define_float("ROUTED_SCALE", moe.scale)
 }
 
-fn transposed(target: Target) -> Source {
+/// Routing, and the products with bf16 weights.
+pub(in crate::cuda) fn floats(moe: &MoeSpec, target: Target) -> Vec<Source> {
+    let mut routers = vec![Source::new("route.cu", include_str!("route.cu"))];
+    if router::fuses_norm(moe, target) {
+        routers.push(Source::new("norm_route.cu", include_str!("norm_route.cu")).define("BLOCKS", router::CLUSTER));
+    }
+    let mut banded = vec![Source::new("bands.cu", include_str!("bands.cu"))];
+    if target.hopper {
+        let products = Source::new("products_hopper.cu", include_str!("products_hopper.cu"));
+        banded.push(products.header("ring.cuh", include_str!("ring.cuh")));
+        banded.extend([transposed(target, true), transposed(target, false), thin()]);
+    } else {
+        banded.push(Source::new("products.cu", include_str!("products.cu")));
+    }
+    let banded = (banded.into_iter())
+        .map(|source| source.header("bands.cuh", include_str!("bands.cuh")).define("PANEL_BYTES", PANEL_BYTES));
+    banded.chain(routers.into_iter().map(|source| routing(moe, source))).map(|source| shaped(moe, source)).collect()
+}
+
+fn transposed(target: Target, quiet: bool) -> Source {
     Source::new("products_transposed.cu", include_str!("products_transposed.cu"))
         .header("wgmma_columns.cuh", include_str!("wgmma_columns.cuh"))
         .define("SHARED_LIMIT", target.shared_bytes)
+        .define("QUIET", quiet)
 }
 
 fn thin() -> Source {

@@ -187,7 +187,7 @@ impl MoeKernel {
         self.spread.iter_mut().for_each(|spread| spread.x = x);
         let ((way, own), spread, placement) = (way_of(core, batch), self.spread()?, experts.placement()?);
         let (table, x) = (batch.row_table + (size_of_val(&PADDING) * own.start) as u64, x.at(own.start, 0));
-        self.route(core, (table, batch.drawn), own.len(), experts, x, false)?;
+        self.route(core, &self.routed_rows(core, (table, batch.drawn), own.len(), experts, false), experts, x)?;
 
         let (stream, itinerary, ranks) =
             (&core.stream, spread.itinerary(core, way), core.setup.spec.rank.sizes.experts);

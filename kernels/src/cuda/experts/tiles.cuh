@@ -67,14 +67,17 @@ template <int PAIRS, int GRAIN = PAIRS> struct Schedule {
     int counts[EXPERTS], ends[EXPERTS];
 
     // One warp calls it.
-    INLINE void fill(const Lists& lists) {
+    INLINE void fill(const Lists& lists) { fill(lists, [](int runs) { return runs; }); }
+
+    // The same, where `ends` counts what `units` makes of an expert's runs.
+    template <class Units> INLINE void fill(const Lists& lists, Units units) {
         int own[div_ceil(EXPERTS, 32)], before = 0;
         UNROLL for (int i = 0; i < div_ceil(EXPERTS, 32); i++) {
             const int expert = 32 * i + lane_id();
             own[i] = expert < lists.experts ? __ldcg(&lists.counters[expert].pairs) : 0;
         }
         UNROLL for (int i = 0; i < div_ceil(EXPERTS, 32); i++) {
-            int end = div_ceil(own[i], PAIRS);
+            int end = units(div_ceil(own[i], PAIRS));
             UNROLL for (int step = 1; step < 32; step *= 2) {
                 const int earlier = __shfl_up_sync(WARP, end, step);
                 if (lane_id() >= step) end += earlier;
@@ -94,17 +97,28 @@ template <int PAIRS, int GRAIN = PAIRS> struct Schedule {
     // A whole warp calls it.
     template <class P> INLINE Tile tile(int index, const Lists& lists) const {
         int run = index / P::COLUMN_TILES, column_tile = index % P::COLUMN_TILES;
+        const int expert = find_expert(run);
+        if (P::TILE_OUTPUTS > P::BAND_OUTPUTS) put_runs_together<P>(run, column_tile, runs(expert));
+        return tile_at<P>(expert, run, column_tile, lists);
+    }
+
+    // Whose a unit is. It makes the unit's number one within that expert. A whole warp calls it.
+    INLINE int find_expert(int& unit) const {
         int expert = 0;
         UNROLL for (int first = 0; first < EXPERTS; first += 32)
-            expert += __popc(__ballot_sync(WARP, ends[min(first + lane_id(), EXPERTS - 1)] <= run));
-        run -= expert > 0 ? ends[expert - 1] : 0;
-        if (P::TILE_OUTPUTS > P::BAND_OUTPUTS) {
-            // With many pairs, the runs that read the same weights are neighbours, up to RUNS_TOGETHER at a time.
-            const u32 first_run = run / RUNS_TOGETHER * RUNS_TOGETHER;
-            const u32 together = min(runs(expert) - first_run, RUNS_TOGETHER);
-            const u32 within = (run - first_run) * P::COLUMN_TILES + column_tile;
-            run = first_run + within % together, column_tile = within / together;
-        }
+            expert += __popc(__ballot_sync(WARP, ends[min(first + lane_id(), EXPERTS - 1)] <= unit));
+        unit -= expert > 0 ? ends[expert - 1] : 0;
+        return expert;
+    }
+
+    // Reorders tiles so that the runs that read the same weights are neighbours, up to RUNS_TOGETHER at a time.
+    template <class P> static INLINE void put_runs_together(int& run, int& column_tile, int runs) {
+        const u32 first_run = run / RUNS_TOGETHER * RUNS_TOGETHER, together = min(runs - first_run, RUNS_TOGETHER);
+        const u32 within = (run - first_run) * P::COLUMN_TILES + column_tile;
+        run = first_run + within % together, column_tile = within / together;
+    }
+
+    template <class P> INLINE Tile tile_at(int expert, int run, int column_tile, const Lists& lists) const {
         const int length = GRAIN < PAIRS ? div_ceil(counts[expert], runs(expert) * GRAIN) * GRAIN : PAIRS;
         const int first = run * length, first_output = column_tile * P::TILE_OUTPUTS;
         const int count = min(counts[expert] - first, length);

@@ -2,7 +2,7 @@
 #pragma once
 #include "hopper.cuh"
 
-constexpr int COLUMN_GRAIN = 16, COLUMNS_MAX = 192;
+constexpr int COLUMN_GRAIN = 16, COLUMNS_MAX = QUIET ? 64 : 192;
 
 // As `wgmma`. The sums past the first COLUMNS / 2 keep their values.
 template <int COLUMNS> INLINE void wgmma_columns(float (&sums)[COLUMNS_MAX / 2], u64 left, u64 right, bool add);
@@ -20,6 +20,7 @@ DEFINE_COLUMNS(16, 8, 9, 10, NAMES_8, SUMS_8("+f", 0))
 DEFINE_COLUMNS(32, 16, 17, 18, NAMES_16, SUMS_16("+f", 0))
 DEFINE_COLUMNS(48, 24, 25, 26, TEN() TEN(1) "%20, %21, %22, %23", SUMS_16("+f", 0), SUMS_8("+f", 16))
 DEFINE_COLUMNS(64, 32, 33, 34, NAMES_32, SUMS_32("+f", 0))
+#if !QUIET
 DEFINE_COLUMNS(80, 40, 41, 42, FIRST_30 "%30, %31, %32, %33, %34, %35, %36, %37, %38, %39",
                SUMS_32("+f", 0), SUMS_8("+f", 32))
 DEFINE_COLUMNS(96, 48, 49, 50, FIRST_30 TEN(3) "%40, %41, %42, %43, %44, %45, %46, %47",
@@ -34,3 +35,4 @@ DEFINE_COLUMNS(176, 88, 89, 90, FIRST_60 TEN(6) TEN(7) "%80, %81, %82, %83, %84,
                SUMS_64("+f", 0), SUMS_16("+f", 64), SUMS_8("+f", 80))
 DEFINE_COLUMNS(192, 96, 97, 98, FIRST_60 TEN(6) TEN(7) TEN(8) "%90, %91, %92, %93, %94, %95",
                SUMS_64("+f", 0), SUMS_32("+f", 64))
+#endif

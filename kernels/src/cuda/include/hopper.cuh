@@ -20,6 +20,17 @@ template <class T> INLINE T& aligned_shared() {
     return *(T*)(unaligned + (-shared_address(unaligned) & (PANEL_ALIGNMENT - 1)));
 }
 
+// Where something in this block's shared memory is in that of a block of its cluster.
+INLINE u32 remote_address(const void* own, int block) {
+    u32 address;
+    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(own)), "r"(block));
+    return address;
+}
+
+// The two halves of a barrier for all threads of a cluster.
+INLINE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+INLINE void await_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
 // Completes a phase when enough threads have arrived and all expected bytes have landed. Ampere has it too, but cannot
 // expect bytes.
 struct Barrier {
@@ -30,6 +41,15 @@ struct Barrier {
     }
     INLINE void arrive() {
         asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(shared_address(this)) : "memory");
+    }
+    // At this barrier's twin in a block of the cluster.
+    INLINE void arrive_in(int block) {
+        asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" :: "r"(remote_address(this, block)) : "memory");
+    }
+    // Sets a word in such a block, where the twin counts its bytes as landed.
+    INLINE void send(int block, void* word, u32 bits) {
+        asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];"
+                     :: "r"(remote_address(word, block)), "r"(bits), "r"(remote_address(this, block)) : "memory");
     }
     INLINE void arrive_expecting(int bytes) {
         asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
@@ -139,6 +159,15 @@ template <bool ONCE> INLINE void copy_bulk(void* start, const void* from, int by
     else
         asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
                      :: "r"(to), "l"(from), "r"(bytes), "r"(barrier) : "memory");
+}
+
+// The same into both blocks of a cluster of two. It lands at the barrier of each.
+INLINE void copy_bulk_to_both(void* start, const void* from, int bytes, Barrier& landed) {
+    constexpr unsigned short BOTH = 0b11;  // a bit for each block
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+                 "[%0], [%1], %2, [%3], %4;"
+                 :: "r"(shared_address(start)), "l"(from), "r"(bytes), "r"(shared_address(&landed)), "h"(BOTH)
+                 : "memory");
 }
 
 // Stores four matrices of 8 by 8, transposed. Lane l names row l % 8 of matrix l / 8.

@@ -124,7 +124,7 @@ impl SelectedAttention {
 
     pub(super) fn absorb(&self, core: &mut Core, operands: &Operands, slab: &Range<usize>) -> Result<()> {
         let [absorbed, ..] = self.rows();
-        self.absorber.absorb(core, slab.clone(), operands.queries, operands.up, absorbed)
+        self.absorber.absorb(core, slab.clone(), operands.queries, operands.up, absorbed, None)
     }
 
     pub(super) fn attend(

@@ -23,8 +23,10 @@ use crate::{
 
 /// With more rows than this for the average expert, arithmetic is the limit rather than reading bf16 weights.
 const BUSY_EXPERT_ROWS: usize = 56;
-/// Between these, weights that are all in bf16 take `products_transposed.cu`.
-const TRANSPOSED_EXPERT_ROWS: Range<usize> = 20..384;
+/// Up to this many, weights that are all in bf16 take `products_transposed.cu`.
+const TRANSPOSED_EXPERT_ROWS: usize = 384;
+/// Up to this many, they take its quiet form.
+const QUIET_EXPERT_ROWS: usize = 20;
 /// With more than this, many experts would fill a quiet task and have their quantised weights read twice.
 const BUSY_QUANTISED_ROWS: usize = 28;
 
@@ -36,8 +38,8 @@ pub(super) struct GroupedProducts {
     quiet: Products,
     /// Only on Hopper.
     busy: Option<Products>,
-    /// The quiet products in one launch, and the transposed ones. These too are only on Hopper.
-    both: Option<[Kernel; 2]>,
+    /// With one band to a tile, and with two. These too are only on Hopper.
+    transposed: Option<[Kernel; 2]>,
     thin: Option<ThinExperts>,
     /// For each scheme among the weights so far.
     quantised: Vec<(Scheme, Arc<QuantisedProducts>)>,
@@ -129,10 +131,12 @@ impl Products {
 
 impl GroupedProducts {
     pub(super) fn new(core: &Core, moe: &MoeSpec, kernels: &Kernels, routing: Routing) -> Result<Self> {
-        let (mut busy, mut both, mut thin) = (None, None, None);
+        let (mut busy, mut transposed, mut thin) = (None, None, None);
         if core.target.hopper {
-            busy = Some(Products::new(core, kernels, ["busy_experts_gate_up", "busy_experts_down"])?);
-            both = Some([kernels.get("experts_both")?, kernels.get("transposed_experts")?]);
+            // Their blocks come in clusters of two.
+            let coupled = [kernels.get("busy_experts_gate_up")?, kernels.get("busy_experts_down")?];
+            busy = Some(Products { kernels: coupled, blocks: core.stream.context.processors / 2 * 2 });
+            transposed = Some([kernels.get("quiet_experts")?, kernels.get("transposed_experts")?]);
             thin = Some(ThinExperts::new(kernels, PANEL)?);
         }
         let quiet = Products::new(core, kernels, ["experts_gate_up", "experts_down"])?;
@@ -142,7 +146,7 @@ impl GroupedProducts {
             arranger: Arranger::new(kernels)?,
             quiet,
             busy,
-            both,
+            transposed,
             thin,
             quantised: Vec::new(),
         })
@@ -192,16 +196,17 @@ impl GroupedProducts {
         rows: usize,
         [x, inner, outputs]: [Rows; 3],
     ) -> Result<()> {
-        if let (Some([quiet, transposed]), [first], [second]) = (&self.both, &experts.gate_up[..], &experts.down[..])
+        if let (Some([one_band, two_bands]), [first], [second]) =
+            (&self.transposed, &experts.gate_up[..], &experts.down[..])
             && let (Weights::Plain(gate_up), Weights::Plain(down)) = (&first.weights, &second.weights)
-            && !self.exceeds(core, rows, TRANSPOSED_EXPERT_ROWS.end)
+            && !self.exceeds(core, rows, TRANSPOSED_EXPERT_ROWS)
         {
             let gate_up = Operands { weights: gate_up.address, from: x, to: inner };
             let down = Operands { weights: down.address, from: inner, to: outputs };
             let (lists, shared) = (self.lists_of(core, first), self.shared_in(first));
-            let (kernel, blocks) = match self.exceeds(core, rows, TRANSPOSED_EXPERT_ROWS.start) {
-                true => (transposed, core.stream.context.processors),
-                false => (quiet, self.quiet.blocks),
+            let (kernel, blocks) = match self.exceeds(core, rows, QUIET_EXPERT_ROWS) {
+                true => (two_bands, core.stream.context.processors),
+                false => (one_band, 2 * core.stream.context.processors),
             };
             return core.stream.launch(kernel, [blocks, 1, 1], &[&gate_up, &down, &lists, &shared]);
         }
